@@ -1,0 +1,1 @@
+"""The supervised actors, and the channels between them."""

@@ -1,0 +1,38 @@
+"""Block keys: XXH3 of a block's bytes, seeded with its parent's key.
+
+The gateway and the normaliser must agree on these, so the scheme is part of the feed protocol.
+"""
+
+import sys
+from array import array
+from collections.abc import Iterable
+
+from xxhash import xxh3_64_intdigest
+
+TOKEN_BYTES = 4
+ROUGH_BLOCK_BYTES = 256  # 64 token ids, or about as many tokens of text
+
+
+def pack_tokens(token_ids: Iterable[int]) -> bytes:
+    """Little-endian uint32. Raises OverflowError or TypeError for anything else."""
+    packed = array("I", token_ids)
+    if sys.byteorder == "big":
+        packed.byteswap()
+    return packed.tobytes()
+
+
+def root_key(adapter: str | None = None, salt: str | None = None, seed: int = 0) -> int:
+    """The parent of a prompt's first block."""
+    key = seed
+    for tag, part in ((b"adapter:", adapter), (b"salt:", salt)):
+        if part:
+            key = xxh3_64_intdigest(tag + part.encode("utf-8", "surrogatepass"), key)
+    return key
+
+
+def chain(data: bytes, block_bytes: int, parent: int) -> list[int]:
+    """The keys of the whole blocks in `data`."""
+    return [
+        parent := xxh3_64_intdigest(data[start : start + block_bytes], parent)
+        for start in range(0, len(data) - block_bytes + 1, block_bytes)
+    ]

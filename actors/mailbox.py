@@ -1,0 +1,112 @@
+"""The three ways that actors talk: mailboxes, replies and published snapshots."""
+
+from collections.abc import Callable, Iterator
+from typing import Generic, TypeVar
+
+import trio
+
+from messages.address import Address, Reply
+
+T = TypeVar("T")
+M = TypeVar("M")
+
+
+class Mailbox(Generic[T]):
+    """A bounded trio channel that outlives its actor, so a restart loses no queued message.
+
+    When `capacity` is reached, `offer` refuses and `deliver` uses the reserve. Size the reserve
+    by what can be outstanding, such as open requests. `send` waits once both are used up.
+    """
+
+    def __init__(self, capacity: int, reserve: int = 0) -> None:
+        self.capacity = capacity
+        self.accepted = 0
+        self.dropped = 0
+        self._taken = 0
+        self._sender, self._receiver = trio.open_memory_channel[T](capacity + reserve)
+
+    @property
+    def depth(self) -> int:
+        return self._receiver.statistics().current_buffer_used
+
+    def offer(self, message: T) -> bool:
+        if self.accepted - self._taken >= self.capacity:
+            self.dropped += 1
+            return False
+        return self._put(message)
+
+    def deliver(self, message: T) -> None:
+        self._put(message)
+
+    async def send(self, message: T) -> None:
+        await self._sender.send(message)
+        self.accepted += 1
+
+    async def receive(self) -> T:
+        message = await self._receiver.receive()
+        self._taken += 1
+        return message
+
+    def pending(self, limit: int = 256) -> Iterator[T]:
+        """Take what is already queued, one at a time, so that a crash loses only one."""
+        for _ in range(limit):
+            try:
+                message = self._receiver.receive_nowait()
+            except trio.WouldBlock:
+                return
+            self._taken += 1
+            yield message
+
+    def _put(self, message: T) -> bool:
+        try:
+            self._sender.send_nowait(message)
+        except trio.WouldBlock:
+            self.dropped += 1
+            return False
+        self.accepted += 1
+        return True
+
+
+class Published(Generic[T]):
+    """The latest immutable snapshot from one owner. Anyone may read `value`."""
+
+    def __init__(self, value: T) -> None:
+        self.value = value
+        self._watchers: list[Callable[[], object]] = []
+
+    def watch(self, wake: Callable[[], object]) -> None:
+        """Call `wake`, which must only post to a mailbox, after each publication."""
+        self._watchers.append(wake)
+
+    def unwatch(self, wake: Callable[[], object]) -> None:
+        self._watchers.remove(wake)
+
+    def publish(self, value: T) -> None:
+        self.value = value
+        for wake in self._watchers:
+            wake()
+
+
+class NoAnswer(Exception):
+    """The actor was too busy, too late, or crashed on the question."""
+
+
+def answer(reply: Reply[T], value: T) -> bool:
+    """Reply without waiting. False means that the caller has left, which is normal."""
+    try:
+        reply.send_nowait(value)
+    except (trio.BrokenResourceError, trio.ClosedResourceError):
+        return False
+    return True
+
+
+async def ask(address: Address[M], question: Callable[[Reply[T]], M], timeout: float = 5.0) -> T:
+    sender, receiver = trio.open_memory_channel[T](1)
+    message = question(sender)
+    with receiver, trio.move_on_after(timeout):
+        if address.offer(message):
+            try:
+                return await receiver.receive()
+            except trio.EndOfChannel:
+                pass
+    raise NoAnswer(f"no answer to {type(message).__name__}")

@@ -1,0 +1,1 @@
+"""Data only: actor messages, wire formats and the configuration."""

@@ -1,0 +1,26 @@
+"""What a message may carry to say where other messages go."""
+
+from typing import Protocol, TypeVar
+
+T_contra = TypeVar("T_contra", contravariant=True)
+
+
+class Address(Protocol[T_contra]):
+    """The sending side of an actor's mailbox."""
+
+    def offer(self, message: T_contra) -> bool:
+        """Queue the message unless the mailbox is full. Never waits."""
+
+    def deliver(self, message: T_contra) -> None:
+        """Queue a message that must not be lost, in the mailbox's reserve. Never waits."""
+
+    async def send(self, message: T_contra) -> None:
+        """Wait for room. Actors on the request path never call this."""
+
+
+class Reply(Protocol[T_contra]):
+    """The sending side of a trio channel that has room for the answer."""
+
+    def send_nowait(self, value: T_contra) -> None: ...
+
+    def close(self) -> None: ...

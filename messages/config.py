@@ -1,0 +1,195 @@
+"""Every setting and its default, once. The file, the flags and the manual derive from these."""
+
+from typing import Annotated, Any, Literal
+
+from msgspec import Meta, Struct
+
+CONFIG_VERSION = 1
+
+# An upper bound also keeps out NaN and infinity.
+Positive = Annotated[float, Meta(gt=0, le=1e12)]
+NonNegative = Annotated[float, Meta(ge=0, le=1e12)]
+Fraction = Annotated[float, Meta(ge=0, le=1)]
+Count = Annotated[int, Meta(gt=0, le=2**53)]
+CountOrZero = Annotated[int, Meta(ge=0, le=2**53)]
+Port = Annotated[int, Meta(ge=0, le=65535)]
+Name = Annotated[str, Meta(min_length=1, max_length=512)]
+Secret = Annotated[str, Meta(min_length=1, max_length=4096, extra={"secret": True})]
+Ranks = Annotated[int, Meta(gt=0, le=1024)]
+Labels = Annotated[dict[Name, Annotated[str, Meta(max_length=512)]], Meta(max_length=64)]
+
+Role = Literal["regular", "prefill", "decode", "encode"]
+QueueOrder = Literal["shortest_first", "first_come"]
+
+
+def about(description: str) -> Meta:
+    return Meta(description=description)
+
+
+class Settings(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
+    """Base of every table of settings."""
+
+
+class WorkerSpec(Settings, frozen=True, kw_only=True):
+    url: Annotated[Name, about("The engine's base URL.")]
+    kv_events: Annotated[
+        Name | None,
+        about("A bridge (ws://, wss://), a ZeroMQ publisher (tcp://, ipc://), or 'off'."),
+    ] = None
+    kv_replay: Annotated[Name | None, about("The replay socket of a ZeroMQ publisher.")] = None
+    kv_events_token: Annotated[Secret | None, about("The bridge's bearer token.")] = None
+    api_key: Annotated[Secret | None, about("Sent to this worker, and to no other.")] = None
+    role: Annotated[Role, about("The worker's part in disaggregated serving.")] = "regular"
+    labels: Annotated[Labels, about("Free labels for policies and constraints.")] = {}
+    framework: Annotated[Name | None, about("vllm, sglang, llamacpp or another name.")] = None
+    models: Annotated[tuple[Name, ...], about("The models served, if not those listed.")] = ()
+    block_size: Annotated[Count | None, about("Tokens in a KV block.")] = None
+    kv_capacity_tokens: Annotated[Count | None, about("KV cache size of one rank.")] = None
+    ranks: Annotated[Ranks | None, about("Data-parallel ranks.")] = None
+    bootstrap_port: Annotated[Port | None, about("A prefill worker's bootstrap port.")] = None
+    kv_connector: Annotated[
+        Literal["nixl", "mooncake"], about("How a vLLM prefill worker hands over its KV.")
+    ] = "nixl"
+    sampling_defaults: Annotated[
+        dict[Name, Any], about("Body fields to add where the client left them out.")
+    ] = {}
+
+
+class ModelSettings(Settings, frozen=True, kw_only=True):
+    tokenizer: Annotated[Name | None, about("A hub name or a folder.")] = None
+    chat_template: Annotated[Name | None, about("The file given to the engines, if any.")] = None
+    policy: Annotated[Name | None, about("Overrides the global policy.")] = None
+    prefill_policy: Annotated[Name | None, about("Policy for prefill workers.")] = None
+    decode_policy: Annotated[Name | None, about("Policy for decode workers.")] = None
+    policy_settings: Annotated[dict[str, Any], about("Overrides the global table.")] = {}
+
+
+class ClientKey(Settings, frozen=True, kw_only=True):
+    name: Annotated[Name, about("Stands for the key in logs.")]
+    key: Annotated[Secret, about("The bearer token.")]
+    requests_per_second: Annotated[Positive | None, about("Sustained rate.")] = None
+    burst: Annotated[Count | None, about("Requests at once above that rate.")] = None
+    max_concurrent_requests: Annotated[Count | None, about("Open requests.")] = None
+
+
+class QueueClass(Settings, frozen=True, kw_only=True):
+    quantum: Annotated[Count, about("Uncached tokens that the class earns a round.")] = 4096
+    queue_policy: Annotated[QueueOrder | None, about("Overrides the global order.")] = None
+    queue_size: Annotated[Count | None, about("The most of this class that may wait.")] = None
+
+
+class Config(Settings, frozen=True, kw_only=True):
+    version: Annotated[Literal[1], about("The version of this file's format.")] = 1
+
+    # Listeners
+    host: Annotated[Name, about("The gateway's address.")] = "127.0.0.1"
+    port: Annotated[Port, about("The gateway's port.")] = 30000
+    admin_host: Annotated[Name, about("The admin port's address.")] = "127.0.0.1"
+    admin_port: Annotated[Port, about("The admin port.")] = 30001
+
+    # Fleet
+    worker_urls: Annotated[tuple[Name, ...], about("Workers that need no other setting.")] = ()
+    workers: Annotated[tuple[WorkerSpec, ...], about("The workers.")] = ()
+    models: Annotated[dict[Name, ModelSettings], about("Settings by model name.")] = {}
+    min_initial_workers: Annotated[Count, about("Workers to wait for before being ready.")] = 1
+    state_dir: Annotated[
+        Name | None, about("Keeps workers added through the API; else $STATE_DIRECTORY.")
+    ] = None
+
+    # Routing
+    policy: Annotated[Name, about("The routing policy.")] = "fastest"
+    prefill_policy: Annotated[Name | None, about("Policy for prefill workers.")] = None
+    decode_policy: Annotated[Name | None, about("Policy for decode workers.")] = None
+    policy_settings: Annotated[dict[str, Any], about("The policies' own settings.")] = {}
+    classifier: Annotated[Name | None, about("An installed request classifier.")] = None
+    allow_pin_headers: Annotated[bool, about("Let clients choose workers by header.")] = False
+    allow_priority_headers: Annotated[
+        bool, about("Let clients choose priority and queue class by header.")
+    ] = False
+    session_affinity: Annotated[
+        Literal["soft", "hard", "off"], about("How firmly x-session-id keeps its worker.")
+    ] = "soft"
+    session_ttl_secs: Annotated[Positive, about("An idle session is forgotten after this.")] = 3600
+    max_sessions: Annotated[Count, about("Sessions, and stored responses, remembered.")] = 65536
+    session_lineage: Annotated[bool, about("Keep each session's prefix lineage.")] = False
+    reservation_ttl_secs: Annotated[
+        Positive, about("An untouched reservation of the selection API expires after this.")
+    ] = 300
+
+    # Prompts and index
+    tokenize_timeout_secs: Annotated[
+        Positive, about("Route by text when tokenizing takes longer.")
+    ] = 1
+    cache_ttl_secs: Annotated[
+        Positive, about("Life of approximate entries where a worker's capacity is unknown.")
+    ] = 600
+    index_memory_mb: Annotated[Count, about("The memory budget of all indexes together.")] = 2048
+
+    # Admission
+    max_concurrent_requests: Annotated[Count | None, about("Requests running in all.")] = None
+    worker_max_concurrent_requests: Annotated[
+        Count | None, about("A rank with this many requests is overloaded.")
+    ] = None
+    worker_overload_token_usage: Annotated[
+        Annotated[float, Meta(gt=0, le=1)] | None,
+        about("A rank that reports this KV usage is overloaded."),
+    ] = None
+    worker_overload_waiting_requests: Annotated[
+        Count | None, about("A rank that reports this many waiting is overloaded.")
+    ] = None
+    queue_size: Annotated[CountOrZero, about("Requests that may wait in the router.")] = 1024
+    queue_timeout_secs: Annotated[Positive, about("The longest wait in the queue.")] = 60
+    queue_policy: Annotated[QueueOrder, about("The queue's order.")] = "shortest_first"
+    queue_classes: Annotated[dict[Name, QueueClass], about("Classes that share the queue.")] = {}
+
+    # Retries
+    retry_max_retries: Annotated[Count, about("Attempts in all, the first included.")] = 5
+    retry_initial_backoff_ms: Annotated[NonNegative, about("The first pause.")] = 50
+    retry_max_backoff_ms: Annotated[NonNegative, about("The longest pause.")] = 2000
+    retry_backoff_multiplier: Annotated[
+        Annotated[float, Meta(ge=1, le=100)], about("Growth of the pause.")
+    ] = 1.5
+    retry_jitter_factor: Annotated[Fraction, about("Random share of each pause.")] = 0.2
+    retry_budget: Annotated[
+        Fraction, about("Share of a model's running requests that may repeat a tried worker.")
+    ] = 0.2
+
+    # Health
+    health_check_interval_secs: Annotated[Positive, about("Time between probes.")] = 5
+    health_check_timeout_secs: Annotated[Positive, about("A probe's deadline.")] = 5
+    health_failure_threshold: Annotated[Count, about("Failed probes that eject a worker.")] = 3
+    health_success_threshold: Annotated[Count, about("Good probes that bring it back.")] = 2
+    load_monitor_interval: Annotated[Positive, about("Seconds between load reports.")] = 2
+    cb_failure_threshold: Annotated[Count, about("Failures in a row that open a breaker.")] = 5
+    cb_success_threshold: Annotated[Count, about("Successes that close it.")] = 2
+    cb_timeout_duration_secs: Annotated[
+        Positive, about("How long it first stays open; repeats lengthen this.")
+    ] = 5
+
+    # Deadlines and limits
+    connect_timeout_secs: Annotated[Positive, about("To connect to a worker.")] = 3
+    first_byte_timeout_secs: Annotated[Positive, about("Until a stream's first token.")] = 300
+    idle_timeout_secs: Annotated[Positive, about("Between a response's chunks.")] = 120
+    request_timeout_secs: Annotated[Positive, about("For a whole request.")] = 1800
+    upstream_pool_idle_timeout_secs: Annotated[
+        Positive, about("Idle connections to workers close after this; engines allow 5.")
+    ] = 3
+    client_head_timeout_secs: Annotated[Positive, about("To send a request's head.")] = 10
+    client_body_timeout_secs: Annotated[Positive, about("To send a request's body.")] = 120
+    client_keep_alive_secs: Annotated[Positive, about("An idle client is closed after this.")] = 75
+    max_head_size: Annotated[Count, about("Bytes in a request's head.")] = 65536
+    max_payload_size: Annotated[Count, about("Bytes in a request's body.")] = 128 * 2**20
+    max_connections: Annotated[Count, about("Open client connections.")] = 16384
+    shutdown_grace_period_secs: Annotated[NonNegative, about("Time to drain on SIGTERM.")] = 180
+
+    # Security
+    api_key: Annotated[Secret | None, about("A key that clients must present.")] = None
+    client_keys: Annotated[tuple[ClientKey, ...], about("Named keys, with limits.")] = ()
+    admin_token: Annotated[Secret | None, about("Guards the admin port.")] = None
+    tls_cert_path: Annotated[Name | None, about("Serve both ports over TLS.")] = None
+    tls_key_path: Annotated[Name | None, about("The certificate's key.")] = None
+    ca_cert_path: Annotated[Name | None, about("Also trust this CA for workers and feeds.")] = None
+
+    # Logs
+    log_level: Annotated[Literal["debug", "info", "warning", "error"], about("Detail.")] = "info"
+    log_format: Annotated[Literal["console", "json"], about("The form of log lines.")] = "console"

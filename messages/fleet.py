@@ -1,0 +1,128 @@
+"""Workers and pools, as the registry publishes them, and the messages that change them."""
+
+from typing import Any, Literal
+
+from msgspec import Struct
+
+from messages.address import Address, Reply
+from messages.config import Role, WorkerSpec
+
+ANONYMOUS = "anonymous"
+
+Origin = Literal["config", "api"]
+
+
+class EventSource(Struct, frozen=True):
+    """Where one rank publishes KV events over ZeroMQ."""
+
+    rank: int
+    endpoint: str
+    replay_endpoint: str | None = None
+    topic: str = ""
+
+
+class WorkerFacts(Struct, frozen=True, kw_only=True):
+    """What an engine tells about itself."""
+
+    framework: str = ANONYMOUS
+    models: tuple[str, ...] = ()
+    adapters: dict[str, str] = {}  # adapter name to base model
+    model_cards: tuple[dict[str, Any], ...] = ()  # its entries in /v1/models
+    block_size: int | None = None
+    kv_capacity_tokens: int | None = None  # of one rank
+    ranks: int = 1
+    event_sources: tuple[EventSource, ...] = ()
+    role: Role | None = None
+    bootstrap_port: int | None = None
+
+
+class Worker(Struct, frozen=True, kw_only=True):
+    id: int  # never reused
+    incarnation: int  # grows when what was known of its cache stops being valid
+    spec: WorkerSpec
+    origin: Origin
+    facts: WorkerFacts  # `discovered` and the feed's shape, overridden by `spec`
+    discovered: WorkerFacts | None = None
+    feed_block_size: int | None = None
+    draining: bool = False
+    tracker: Address[Any]
+    subscriber: Address[Any] | None = None  # None without a feed
+
+    @property
+    def url(self) -> str:
+        return self.spec.url
+
+    @property
+    def role(self) -> Role:
+        return self.facts.role or "regular"
+
+
+class Target(Struct, frozen=True):
+    """One data-parallel rank: what a request is routed to."""
+
+    worker: Worker
+    rank: int
+
+
+class IndexerAddress(Struct, frozen=True):
+    queries: Address[Any]  # Route, Routed, DumpIndex, InspectIndex
+    events: Address[Any]  # CacheEvents
+
+
+class ModelPools(Struct, frozen=True, kw_only=True):
+    name: str
+    targets: tuple[Target, ...]  # columns of overlaps follow this order
+    pools: dict[str, dict[Role, tuple[int, ...]]]  # framework, role, positions in `targets`
+    block_sizes: tuple[int, ...] = ()  # of the workers with a feed; empty: do not tokenize
+    indexer: IndexerAddress | None = None  # None when no policy of this model reads the cache
+
+
+class Fleet(Struct, frozen=True, kw_only=True):
+    """An immutable snapshot. A model's `ModelPools` is the same object until it changes."""
+
+    workers: dict[int, Worker] = {}
+    models: dict[str, ModelPools] = {}
+    adapters: dict[str, tuple[str, str]] = {}  # name in a request to (model, adapter)
+    next_worker_id: int = 1
+
+
+class Rejected(Struct, frozen=True):
+    code: Literal["worker_not_found", "worker_exists", "invalid_worker", "state_not_saved"]
+    message: str
+
+
+class AddWorker(Struct, frozen=True):
+    spec: WorkerSpec
+    reply: Reply[Worker | Rejected]
+
+
+class UpdateWorker(Struct, frozen=True):
+    worker_id: int
+    reply: Reply[Worker | Rejected]
+    spec: WorkerSpec | None = None
+    draining: bool | None = None
+
+
+class RemoveWorker(Struct, frozen=True):
+    worker_id: int
+    reply: Reply[Worker | Rejected]
+
+
+class Discovered(Struct, frozen=True):
+    worker_id: int
+    facts: WorkerFacts
+
+
+class FeedBlockSize(Struct, frozen=True):
+    """The block size that a worker's events show."""
+
+    worker_id: int
+    incarnation: int
+    block_size: int
+
+
+class Changed(Struct, frozen=True):
+    """Wakes an actor to read a newly published fleet or configuration."""
+
+
+RegistryMessage = AddWorker | UpdateWorker | RemoveWorker | Discovered | FeedBlockSize | Changed

@@ -1,0 +1,121 @@
+"""What the selector, a worker's load tracker and its subscriber tell each other."""
+
+from typing import Literal
+
+from msgspec import Struct
+
+from messages.address import Reply
+from messages.routing import Finished, FirstToken
+
+Health = Literal["pending", "ready", "unhealthy"]
+BreakerState = Literal["closed", "open", "half_open"]
+
+
+class RankLoad(Struct, frozen=True, kw_only=True):
+    """An engine's own report on one rank."""
+
+    rank: int = 0
+    running: int = 0
+    waiting: int = 0
+    waiting_tokens: int = 0
+    kv_usage: float = 0.0
+    tokens_per_second: float = 0.0
+
+
+class FeedStatus(Struct, frozen=True, kw_only=True):
+    """Subscriber to tracker: on every change of state, else at most once a second."""
+
+    state: Literal["connecting", "syncing", "live", "down"]
+    detail: str = ""
+    block_size: int | None = None
+    heard_ranks: tuple[int, ...] = ()  # ranks that have published anything
+    incomplete_ranks: tuple[int, ...] = ()  # ranks that may hold blocks the feed never showed
+    stored_blocks: int = 0  # counters run from the subscriber's start
+    malformed_events: int = 0
+    gaps: int = 0
+    lag_secs: float = 0.0
+
+
+class Booked(Struct, frozen=True, kw_only=True):
+    attempt: int
+    model: str
+    rank: int
+    at: float
+    prompt_tokens: int
+    counted: bool  # `prompt_tokens` came from a tokenizer
+    uncached_tokens: int  # to prefill there
+    work: float  # seconds of prefill on the reference engine
+    streamed: bool
+    holds_slot: bool  # counts towards max_concurrent_requests
+    repeats: bool = False  # counts towards the retry budget
+    feed_cached_tokens: int | None = None  # the feed's prediction, trusted or not
+    in_flight_tokens: int = 0  # the prefix that requests just sent may have added to that
+
+
+class Degraded(Struct, frozen=True):
+    cause: str
+    detail: str
+    remedy: str
+
+
+class Speed(Struct, frozen=True):
+    slowness: float = 1.0  # prefill time there over that on the reference engine
+    evidence: float = 0.0  # roughly, how many observations stand behind it
+    queues: bool = False  # a prefill has been seen to delay the next
+
+
+class Load(Struct, frozen=True, kw_only=True):
+    """Tracker to selector: the worker's whole condition, superseding the last."""
+
+    worker_id: int
+    health: Health = "pending"
+    breaker: BreakerState = "closed"
+    last_error: str | None = None
+    speed: Speed = Speed()
+    report: tuple[RankLoad, ...] = ()
+    reported_at: float | None = None  # bookings from then on are not in `report`
+    feed: FeedStatus | None = None
+    feed_trusted: bool = False
+    degraded: Degraded | None = None
+    predicted_cached_tokens: int = 0  # both summed over the replies that reported a figure
+    reported_cached_tokens: int = 0
+    prediction_accuracy: float | None = None
+
+
+class Ledger(Struct, frozen=True):
+    """All of a worker's bookings, from whichever of tracker and selector still knows them."""
+
+    worker_id: int
+    bookings: tuple[Booked, ...]
+    prefilling: frozenset[int]  # attempts whose first token is still to come
+
+
+class SendLedger(Struct, frozen=True):
+    """Asks the other side for its `Ledger`; a tracker also publishes its `Load` again."""
+
+    worker_id: int
+
+
+class WorkerLoad(Struct, frozen=True):
+    load: Load
+    available: bool
+    in_flight: int
+    active_tokens: int
+    backlog_secs: float
+
+
+class SelectorStatus(Struct, frozen=True, kw_only=True):
+    available_workers: int
+    in_flight: int
+    queued: int
+    queued_tokens: dict[str, tuple[int, int]]  # by model: requests and prompt tokens
+    plugin_failures: dict[str, int]
+    workers: dict[int, WorkerLoad]  # empty unless asked for
+
+
+class InspectSelector(Struct, frozen=True):
+    reply: Reply[SelectorStatus]
+    workers: bool = False
+
+
+TrackerMessage = Booked | FirstToken | Finished | FeedStatus | Ledger | SendLedger

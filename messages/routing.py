@@ -1,0 +1,186 @@
+"""The life of a request: asked, matched, booked, answered, released."""
+
+from typing import Literal
+
+import numpy as np
+from msgspec import Struct
+from numpy.typing import NDArray
+
+from messages.address import Reply
+from messages.config import Role
+from messages.fleet import Target, Worker
+
+Column = NDArray[np.float64]
+Rows = NDArray[np.intp]
+Mask = NDArray[np.bool_]
+
+
+class Prompt(Struct, frozen=True, kw_only=True):
+    """All that routing keeps of a prompt: sizes and hashes, never text or tokens."""
+
+    tokens: int  # counted, else the client's x-prompt-tokens, else estimated
+    counted: bool = False
+    stated_tokens: int | None = None  # x-prompt-tokens
+    characters: int = 0  # 0 for a prompt given as token ids
+    chains: dict[int, list[int]] = {}  # keys of whole blocks, by block size; for feeds
+    rough: list[int] = []  # keys of stand-in blocks; for the approximate index
+    tokens_per_rough_block: float = 64.0
+    head: int | None = None  # hash of the first 256 tokens, else 1,024 characters
+
+
+class Constraints(Struct, frozen=True, kw_only=True):
+    pinned_worker: int | None = None
+    pinned_rank: int | None = None
+    allowed_workers: frozenset[int] | None = None
+    required_labels: tuple[str, ...] = ()  # "name" or "name=value"
+    preferred_labels: dict[str, float] = {}  # the same, each with a weight
+
+
+class Request(Struct, frozen=True, kw_only=True):
+    """What is known of a request, whichever leg or attempt is being routed."""
+
+    id: str
+    model: str
+    prompt: Prompt
+    adapter: str | None = None
+    streamed: bool = False  # the caller will report the first token
+    generates: bool = True  # False for embeddings and the like, which are never held back
+    session: str | None = None
+    routing_key: str | None = None  # for hashing policies; the session stands in for it
+    follows_response: str | None = None  # must reach the worker that stored this response
+    constraints: Constraints | None = None
+    priority_jump: float = 0.0  # seconds of waiting to credit it with
+    strict_priority: int = 0
+    queue_class: str | None = None
+    max_wait_secs: float | None = None  # shortens queue_timeout_secs
+    expected_output_tokens: int | None = None
+    overrides: dict[str, float] = {}  # policy settings for this request alone
+
+
+class Overlaps(Struct, frozen=True):
+    """Leading prompt tokens held by each of `targets`. The receiver owns the columns."""
+
+    targets: tuple[Target, ...]
+    approximate: Column | None = None  # None stands for zeros, here and below
+    device: Column | None = None
+    host: Column | None = None  # on the device or the host; None: same as `device`
+    disk: Column | None = None  # on any tier; None: same as `host`
+
+
+class Candidate(Struct, frozen=True, kw_only=True):
+    """One target as a decision saw it."""
+
+    worker_id: int
+    url: str
+    rank: int
+    cached_tokens: int
+    running: int
+    cost: float | None
+    terms: dict[str, float]
+
+
+class Booking(Struct, frozen=True, kw_only=True):
+    attempt: int
+    worker: Worker
+    rank: int
+    cached_tokens: int  # what the engine is expected to report
+    credited_tokens: int  # what placement counted on, slower tiers and prefixes in flight too
+    queued_secs: float = 0.0
+    progress_every: int = 0  # report `Progress` after this many tokens; 0: never
+
+
+RefusalCode = Literal[
+    "model_not_found",
+    "no_available_workers",
+    "workers_filtered_out",
+    "pinned_worker_not_allowed",
+    "workers_overloaded",
+    "queue_full",
+    "queue_timeout",
+    "retry_budget_exhausted",
+    "request_rejected",
+    "shutting_down",
+    "router_unavailable",
+]
+
+
+class Refusal(Struct, frozen=True):
+    code: RefusalCode
+    message: str
+
+
+class Queued(Struct, frozen=True):
+    """Sent once, ahead of the answer, so that the caller knows that it was heard."""
+
+    max_wait_secs: float
+
+
+class Leg(Struct, frozen=True, kw_only=True):
+    """Which workers one attempt may use, and what it does there."""
+
+    role: Role = "regular"
+    frameworks: tuple[str, ...] | None = None
+    tried: frozenset[int] = frozenset()  # workers to use only if no other is available
+    prefills: bool = True  # False for a decode leg that receives its KV
+    admitted: bool = False  # a further leg of a request that has its concurrency slot
+    books: bool = True  # False only asks, and never waits
+
+
+class Route(Struct, frozen=True):
+    """Gateway to indexer, which adds `overlaps` and passes it to the selector."""
+
+    attempt: int
+    request: Request
+    leg: Leg
+    reply: Reply[Booking | Refusal | Queued]
+    overlaps: Overlaps | None = None
+
+
+class Routed(Struct, frozen=True):
+    """Selector to indexer: fills the approximate index."""
+
+    worker_id: int
+    incarnation: int
+    rank: int
+    rough: list[int]
+    tokens_per_rough_block: float
+
+
+class FirstToken(Struct, frozen=True):
+    attempt: int
+    worker_id: int
+    at: float
+
+
+class Progress(Struct, frozen=True):
+    attempt: int
+    output_tokens: int
+    decay: float | None = None  # how much of the request's own KV still counts, 0 to 1
+
+
+class ResponseStored(Struct, frozen=True):
+    response_id: str
+    worker_id: int
+    rank: int
+
+
+# Only "failed" counts against a worker. "declined" is a client's error or a full engine queue.
+Outcome = Literal["ok", "failed", "declined", "cancelled"]
+
+
+class Usage(Struct, frozen=True):
+    prompt_tokens: int | None = None
+    cached_tokens: int | None = None
+    output_tokens: int | None = None
+
+
+class Finished(Struct, frozen=True):
+    attempt: int
+    worker_id: int | None  # None if it was never booked
+    outcome: Outcome
+    at: float
+    usage: Usage | None = None
+
+
+class StopAdmitting(Struct, frozen=True):
+    """The daemon is draining: refuse what waits in the queue."""
