@@ -1,0 +1,1 @@
+"""Simulated engines, shared by the demo, the tests, the replay and the benchmarks."""

@@ -1,0 +1,273 @@
+"""One rank's continuous batching, as synchronous state that takes time as an argument.
+
+The costs are a roofline estimate for an 8B model on an H100, not a measurement. Every decoder
+gains one token a step, so they are kept as a count and a sum of contexts, and a run of steps
+without prefill is priced at once.
+"""
+
+import heapq
+import math
+from bisect import bisect_left
+from collections import deque
+
+from msgspec import Struct
+
+from actors.blockkeys import TOKEN_BYTES, chain, root_key
+from router.sim.cache import PrefixCache
+from router.sim.settings import EngineSettings
+from router.sim.tokenizer import OUTPUT_TOKEN
+
+PREFILL_TOKENS_PER_STEP = 8192
+STEP_SECS = 8e-3
+PREFILL_TOKEN_SECS = 32e-6
+ATTENTION_PAIR_SECS = 1.05e-9
+DECODE_CONTEXT_TOKEN_SECS = 50e-9
+
+
+class Job(Struct, eq=False):
+    """One sequence. Its sender gives the first five fields; the scheduler keeps the rest."""
+
+    tokens: bytes  # the prompt, from `pack_tokens`
+    max_tokens: int  # exactly this many are generated
+    streamed: bool = False  # also report progress between the first token and the last
+    adapter: str | None = None
+    salt: str | None = None
+
+    cached_tokens: int = 0
+    generated: int = 0  # as last reported
+    keys: list[int] = []
+    filled: int = 0  # leading keys that it holds in the cache
+    prefilled: int = 0
+    first_step: int = 0  # the step that gave its first token
+
+    @property
+    def prompt_tokens(self) -> int:
+        return len(self.tokens) // TOKEN_BYTES
+
+    @property
+    def finished(self) -> bool:
+        return self.generated == self.max_tokens
+
+
+class BlocksStored(Struct, frozen=True):
+    keys: list[int]  # the router's own block keys, so a replay needs no normaliser
+    parent: int | None
+    tokens: bytes
+    adapter: str | None
+    salt: str | None
+
+
+class BlocksRemoved(Struct, frozen=True):
+    keys: list[int]
+
+
+class AllCleared(Struct, frozen=True):
+    pass
+
+
+KvEvent = BlocksStored | BlocksRemoved | AllCleared
+
+
+class Scheduler:
+    """Call `advance` at `wake_at`; then take what is in `progressed` and `batches`."""
+
+    def __init__(self, settings: EngineSettings) -> None:
+        self.settings = settings
+        self.cache = PrefixCache(settings.kv_capacity_tokens // settings.block_size)
+        self.waiting = deque[Job]()
+        self.wake_at = math.inf  # the end of the steps under way
+        self.progressed: list[Job] = []
+        self.batches: list[list[KvEvent]] = []
+        self.prompt_tokens_total = 0
+        self.cached_tokens_total = 0
+        self.generated_tokens_total = 0
+
+        self._prefilling: list[Job] = []  # only the last can outlast the step
+        self._decoding: dict[Job, None] = {}
+        self._context = 0  # summed over the decoders
+        self._endings: list[tuple[int, int, Job]] = []  # a heap: last step, arrival, decoder
+        self._arrivals = 0
+        self._streams = 0
+        self._aborted: list[Job] = []
+        self._events: list[KvEvent] = []
+        self._step = 0  # steps completed
+        self._run_started_at = 0.0
+        self._run_steps = 0
+
+    @property
+    def running(self) -> int:
+        return len(self._prefilling) + len(self._decoding)
+
+    @property
+    def max_context(self) -> int:
+        return self.cache.capacity * self.settings.block_size
+
+    def check(self, job: Job) -> None:
+        """Raise ValueError for a job that could never run."""
+        if not job.tokens or job.max_tokens < 1:
+            raise ValueError("The prompt must not be empty, and max_tokens must be at least 1.")
+        if (needed := job.prompt_tokens + job.max_tokens) > self.max_context:
+            raise ValueError(
+                f"This model's maximum context length is {self.max_context} tokens, "
+                f"and the request needs {needed}."
+            )
+
+    def submit(self, job: Job, now: float) -> None:
+        self.check(job)
+        block_bytes = self.settings.block_size * TOKEN_BYTES
+        job.keys = chain(job.tokens, block_bytes, root_key(job.adapter, job.salt))
+        self.advance(now)
+        self.waiting.append(job)
+        self._reconsider(now)
+
+    def abort(self, job: Job, now: float) -> None:
+        """Drop the job at the end of the current step, unless it has finished."""
+        self.advance(now)
+        if job in self._decoding or job in self._prefilling:
+            self._aborted.append(job)
+        elif job in self.waiting:
+            self.waiting.remove(job)
+        else:
+            return
+        self._reconsider(now)
+
+    def reset_cache(self) -> bool:
+        if cleared := self.cache.clear():
+            self.batches.append([AllCleared()])
+        return cleared
+
+    def advance(self, now: float) -> None:
+        """Each step starts when the last one ended, so a late caller causes no drift."""
+        while self.wake_at <= now:
+            self._end_run()
+            self._start_run(self.wake_at)
+
+    def _reconsider(self, now: float) -> None:
+        if self.wake_at == math.inf:
+            self._start_run(now)
+        elif self._run_steps > 1:
+            self._run_steps = 1 + bisect_left(range(1, self._run_steps), now, key=self._end_of)
+            self.wake_at = self._end_of(self._run_steps)
+
+    def _end_of(self, steps: int, prefill_secs: float = 0.0) -> float:
+        context = steps * self._context + len(self._decoding) * steps * (steps - 1) // 2
+        secs = steps * STEP_SECS + context * DECODE_CONTEXT_TOKEN_SECS + prefill_secs
+        return self._run_started_at + secs / self.settings.speed
+
+    def _start_run(self, now: float) -> None:
+        prefill_secs = self._schedule_prefill()
+        self._run_started_at = now
+        if self._prefilling:
+            self._run_steps = 1
+        elif self._decoding:
+            self._run_steps = self._endings[0][0] - self._step
+            if self._streams:
+                chunk = self.settings.tokens_per_chunk
+                self._run_steps = min(self._run_steps, chunk - self._step % chunk)
+        else:
+            self._run_steps = 0
+        self.wake_at = self._end_of(self._run_steps, prefill_secs) if self._run_steps else math.inf
+
+    def _schedule_prefill(self) -> float:
+        budget, secs = PREFILL_TOKENS_PER_STEP, 0.0
+        job = self._prefilling[0] if self._prefilling else self._admit()
+        while job is not None:
+            count = min(budget, job.prompt_tokens - job.prefilled)
+            secs += count * (PREFILL_TOKEN_SECS + ATTENTION_PAIR_SECS * (job.prefilled + count / 2))
+            job.prefilled += count
+            # As in vLLM, blocks count as cached once scheduled: a sibling in this step hits them.
+            self._fill(job, job.tokens, job.prefilled // self.settings.block_size)
+            budget -= count
+            job = self._admit() if budget else None
+        return secs
+
+    def _admit(self) -> Job | None:
+        if not self.waiting:
+            return None
+        job, size = self.waiting[0], self.settings.block_size
+        matched = self.cache.match(job.keys)
+        evicted = self.cache.admit(matched, self._blocks_for(job))
+        if evicted is None:
+            return None
+        if evicted:
+            self._events.append(BlocksRemoved(evicted))
+        job.filled = len(matched)
+        # The last prompt token is always computed, for its logits.
+        job.prefilled = job.cached_tokens = min(job.filled, (job.prompt_tokens - 1) // size) * size
+        self.prompt_tokens_total += job.prompt_tokens
+        self.cached_tokens_total += job.cached_tokens
+        self._prefilling.append(self.waiting.popleft())
+        return job
+
+    def _blocks_for(self, job: Job) -> int:
+        """Output is reserved up front, so that nothing is ever preempted."""
+        return -(-(job.prompt_tokens + job.max_tokens) // self.settings.block_size)
+
+    def _fill(self, job: Job, tokens: bytes, end: int) -> None:
+        if end <= job.filled:
+            return
+        start = job.filled + self.cache.fill(job.keys[job.filled : end])
+        job.filled = end
+        if start < end:
+            size = self.settings.block_size * TOKEN_BYTES
+            parent = job.keys[start - 1] if start else None
+            covered = tokens[start * size : end * size]
+            self._events.append(
+                BlocksStored(job.keys[start:end], parent, covered, job.adapter, job.salt)
+            )
+
+    def _end_run(self) -> None:
+        self._step += self._run_steps
+        self._context += self._run_steps * len(self._decoding)
+        self.generated_tokens_total += self._run_steps * len(self._decoding)
+        while self._prefilling and (job := self._prefilling[0]).prefilled == job.prompt_tokens:
+            self._start_decoding(self._prefilling.pop(0))
+        if self._streams and self._step % self.settings.tokens_per_chunk == 0:
+            for job in self._decoding:
+                if job.streamed:
+                    self._report(job)
+        while self._endings and self._endings[0][0] <= self._step:
+            self._retire(heapq.heappop(self._endings)[2])
+        if self._aborted:
+            self._drop_aborted()
+        if self._events:
+            self.batches.append(self._events)
+            self._events = []
+
+    def _start_decoding(self, job: Job) -> None:
+        job.first_step = self._step
+        self._decoding[job] = None
+        self._context += job.prompt_tokens + 1
+        self._streams += job.streamed
+        self._arrivals += 1
+        self.generated_tokens_total += 1
+        heapq.heappush(self._endings, (self._step + job.max_tokens - 1, self._arrivals, job))
+        self._report(job)
+
+    def _report(self, job: Job) -> None:
+        if (generated := self._step - job.first_step + 1) > job.generated:
+            job.generated = generated
+            self.progressed.append(job)
+
+    def _retire(self, job: Job) -> None:
+        self._report(job)
+        del self._decoding[job]
+        self._context -= job.prompt_tokens + job.generated
+        self._streams -= job.streamed
+        # No request can contain the output before now, so its blocks are cached in one go.
+        tokens = job.tokens + OUTPUT_TOKEN * (job.generated - 1)
+        size = self.settings.block_size * TOKEN_BYTES
+        parent = job.keys[-1] if job.keys else root_key(job.adapter, job.salt)
+        job.keys += chain(tokens[len(job.keys) * size :], size, parent)
+        self._fill(job, tokens, len(job.keys))
+        self.cache.release(job.keys, self._blocks_for(job))
+
+    def _drop_aborted(self) -> None:
+        for job in self._aborted:
+            if job in self._decoding:
+                self._retire(job)
+            elif job in self._prefilling:
+                self._prefilling.remove(job)
+                self.cache.release(job.keys[: job.filled], self._blocks_for(job))
+        self._aborted.clear()
+        self._endings = sorted(ending for ending in self._endings if ending[2] in self._decoding)
