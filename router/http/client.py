@@ -1,0 +1,197 @@
+"""The pooled HTTP/1.1 client that serves requests and probes alike."""
+
+import ssl
+from collections.abc import Mapping
+from functools import lru_cache
+from typing import NamedTuple
+from urllib.parse import urlsplit
+
+import trio
+
+from actors.mailbox import Published
+from messages.config import Config
+from router.http.upstream import HttpError, HttpTimeout, Upstream
+from router.http.wire import Headers, format_head
+
+__all__ = ["HttpClient", "HttpError", "HttpTimeout", "Response", "Upstream"]
+
+_MAX_IDLE_CONNECTIONS = 4096
+_SWEEP_SECS = 0.25
+
+
+class Response(NamedTuple):
+    status: int
+    headers: Headers
+    body: bytes
+
+
+class HttpClient:
+    def __init__(self, config: Published[Config]) -> None:
+        self._config = config
+        self._idle_since: dict[Upstream, float] = {}  # oldest first
+        self._idle: dict[str, dict[Upstream, None]] = {}  # the same, by origin
+        self._tls: tuple[Config, ssl.SSLContext] | None = None
+        self._loading_tls = trio.CapacityLimiter(1)
+
+    @property
+    def idle_connections(self) -> int:
+        return len(self._idle_since)
+
+    async def run(self) -> None:
+        """Close idle connections as they expire, and all of them when cancelled."""
+        try:
+            while True:
+                await trio.sleep(_SWEEP_SECS)
+                for upstream in [each for each in self._idle_since if not self._is_fresh(each)]:
+                    self._unpool(upstream).close()
+        finally:
+            for upstream in list(self._idle_since):
+                self._unpool(upstream).close()
+
+    async def fetch(
+        self,
+        method: str,
+        url: str,
+        *,
+        body: bytes = b"",
+        headers: Mapping[str, str] = {},
+        timeout: float,
+        max_bytes: int = 16 * 2**20,
+    ) -> Response:
+        """Make a request and read its whole response. Raises only `HttpError`."""
+        upstream = await self.open(method, url, headers, body, trio.current_time() + timeout)
+        try:
+            await upstream.fill(max_bytes + 1)
+            if len(content := upstream.take()) > max_bytes:
+                raise HttpError(f"the response is over {max_bytes} bytes")
+            return Response(upstream.status, upstream.headers, content)
+        finally:
+            self.release(upstream)
+
+    async def open(
+        self, method: str, url: str, headers: Mapping[str, str], body: bytes, deadline: float
+    ) -> Upstream:
+        """Make a request and wait for its response's head. The caller must `release` the result."""
+        try:
+            origin, target = _split(url)
+            framing = f"host: {_locate(origin).authority}\r\n"
+            if body or method != "GET":
+                framing += f"content-length: {len(body)}\r\n"
+            head = format_head(f"{method} {target} HTTP/1.1", headers, framing)
+        except ValueError as error:
+            raise HttpError(f"the request cannot be sent: {error}") from None
+        reused = self._reuse(origin)
+        while True:
+            upstream = reused or await self._connect(origin, deadline)
+            try:
+                await upstream.ask(head, body, deadline)
+            except BaseException as error:
+                upstream.close()
+                # The worker may have closed the idle connection just as it was reused.
+                if type(error) is not HttpError or not reused or upstream.heard:
+                    raise
+                reused = None
+            else:
+                return upstream
+
+    def release(self, upstream: Upstream) -> None:
+        """Keep the connection if its response is complete. Closing it aborts the request."""
+        upstream.take()
+        if upstream.closed or not upstream.reusable:
+            upstream.close()
+            return
+        if len(self._idle_since) >= _MAX_IDLE_CONNECTIONS:
+            self._unpool(next(iter(self._idle_since))).close()
+        upstream.resume()
+        self._idle_since[upstream] = trio.current_time()
+        self._idle.setdefault(upstream.origin, {})[upstream] = None
+
+    def _reuse(self, origin: str) -> Upstream | None:
+        while idle := self._idle.get(origin):
+            upstream = next(reversed(idle))
+            fresh = self._is_fresh(upstream)
+            self._unpool(upstream)
+            if fresh:
+                return upstream
+            upstream.close()
+        return None
+
+    def _is_fresh(self, upstream: Upstream) -> bool:
+        idle_secs = trio.current_time() - self._idle_since[upstream]
+        return (
+            not upstream.closed and idle_secs < self._config.value.upstream_pool_idle_timeout_secs
+        )
+
+    def _unpool(self, upstream: Upstream) -> Upstream:
+        del self._idle_since[upstream]
+        siblings = self._idle[upstream.origin]
+        del siblings[upstream]
+        if not siblings:
+            del self._idle[upstream.origin]
+        return upstream
+
+    async def _connect(self, origin: str, deadline: float) -> Upstream:
+        place = _locate(origin)
+        try:
+            context = await self._tls_context() if place.encrypted else None
+            limit = trio.current_time() + self._config.value.connect_timeout_secs
+            with trio.move_on_at(min(deadline, limit)):
+                stream = await trio.open_tcp_stream(place.host, place.port)
+                try:
+                    if context is None:
+                        return Upstream(stream, origin)
+                    secured = trio.SSLStream(
+                        stream, context, server_hostname=place.host, https_compatible=True
+                    )
+                    await secured.do_handshake()
+                    return Upstream(secured, origin)
+                except BaseException:
+                    stream.socket.close()
+                    raise
+        except (OSError, ValueError, trio.BrokenResourceError) as error:
+            raise HttpError(f"cannot connect: {_root_cause(error)}") from None
+        raise HttpTimeout("timed out connecting")
+
+    async def _tls_context(self) -> ssl.SSLContext:
+        async with self._loading_tls:  # reading the system's certificates is slow: do it once
+            config = self._config.value
+            if self._tls is None or self._tls[0] is not config:
+                self._tls = config, await trio.to_thread.run_sync(_trust, config.ca_cert_path)
+            return self._tls[1]
+
+
+class _Place(NamedTuple):
+    host: str
+    port: int
+    authority: str
+    encrypted: bool
+
+
+def _split(url: str) -> tuple[str, str]:
+    if " " in url or not url.isprintable():
+        raise ValueError("the URL holds a space or a control character")
+    slash = url.find("/", len("https://"))
+    return (url, "/") if slash < 0 else (url[:slash], url[slash:])
+
+
+@lru_cache(maxsize=16384)
+def _locate(origin: str) -> _Place:
+    parts = urlsplit(origin)
+    if parts.scheme not in ("http", "https") or not parts.hostname:
+        raise ValueError("the URL needs http:// or https://, and a host")
+    encrypted = parts.scheme == "https"
+    port = parts.port or (443 if encrypted else 80)
+    return _Place(parts.hostname, port, parts.netloc.rpartition("@")[2], encrypted)
+
+
+def _trust(ca_cert_path: str | None) -> ssl.SSLContext:
+    context = ssl.create_default_context()
+    if ca_cert_path:
+        context.load_verify_locations(ca_cert_path)
+    return context
+
+
+def _root_cause(error: BaseException) -> str:
+    if isinstance(error, BaseExceptionGroup):
+        return _root_cause(error.exceptions[0])
+    return _root_cause(error.__cause__) if error.__cause__ else str(error)

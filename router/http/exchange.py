@@ -1,0 +1,112 @@
+"""One request and its response, as a handler sees them."""
+
+from collections.abc import Mapping
+from http import HTTPStatus
+from io import BytesIO
+
+import trio
+
+from messages.config import Config
+from router.http.link import Link
+from router.http.wire import Headers, Rejection, format_head
+
+_STATUS_LINES = {status.value: f"HTTP/1.1 {status.value} {status.phrase}" for status in HTTPStatus}
+
+
+class Exchange:
+    """Answer with `respond`, or with `start`, any number of `send`, and `end`.
+
+    A response that the handler leaves unfinished is cut, so the client sees that it is incomplete.
+    """
+
+    def __init__(
+        self,
+        link: Link,
+        config: Config,
+        method: str = "GET",
+        path: str = "",
+        query: str = "",
+        headers: Headers | None = None,
+        version: str = "1.1",
+        keep_alive: bool = False,
+    ) -> None:
+        self.method = method
+        self.path = path  # as sent, not percent-decoded
+        self.query = query
+        self.headers = headers or {}
+        self.keep_alive = keep_alive
+        self.status = 0  # 0 until the response has begun
+        self.finished = False
+        # The connection fills these three as the request arrives.
+        self.upload = BytesIO()
+        self.uploaded = False
+        self.fault: Rejection | None = None
+        self._link = link
+        self._config = config
+        self._chunked = version == "1.1"
+        self._head = b""  # held back to share a packet with the first chunk
+
+    async def read_body(self) -> bytes:
+        """Hand over the whole body, once. The exchange keeps no reference to it."""
+        if not self.uploaded and not self.fault:
+            if self._chunked and self.headers.get("expect", "").lower() == "100-continue":
+                self._link.write(b"HTTP/1.1 100 Continue\r\n\r\n")
+                await self.flush()
+            seconds = self._config.client_body_timeout_secs
+            self._link.deadline = trio.current_time() + seconds
+            while not self.uploaded and not self.fault:
+                if not await self._link.wait():
+                    message = f"The request's body took over {seconds:g} s to arrive."
+                    self.fault = Rejection(408, "request_timeout", message)
+        with self.upload:
+            if self.fault:
+                raise self.fault
+            return self.upload.getvalue()
+
+    async def respond(self, status: int, headers: Mapping[str, str], body: bytes = b"") -> None:
+        bodiless = status in (204, 304)
+        head = self._begin(status, headers, "" if bodiless else f"content-length: {len(body)}\r\n")
+        self.finished = True
+        if not self._link.write(head if bodiless or self.method == "HEAD" else head + body):
+            await self.flush()
+
+    async def reject(self, rejection: Rejection) -> None:
+        await self.respond(rejection.status, rejection.headers, rejection.body)
+
+    def start(self, status: int, headers: Mapping[str, str]) -> None:
+        """Begin a response of unknown length. The head leaves with the first write, even of b""."""
+        self.keep_alive &= self._chunked
+        framing = "transfer-encoding: chunked\r\n" if self._chunked else ""
+        self._head = self._begin(status, headers, framing)
+
+    def write(self, data: bytes) -> bool:
+        """Send without waiting. After False, `flush` before writing more."""
+        if data and self._chunked:
+            data = b"%x\r\n%b\r\n" % (len(data), data)
+        if self._head:
+            data, self._head = self._head + data, b""
+        return not data or self._link.write(data)
+
+    async def flush(self) -> None:
+        await self._link.flush(self._config.idle_timeout_secs)
+
+    async def send(self, data: bytes) -> None:
+        if not self.write(data):
+            await self.flush()
+
+    async def end(self, data: bytes = b"") -> None:
+        self.write(data)
+        self.finished = True
+        if self._chunked:
+            self._link.write(b"0\r\n\r\n")
+        await self.flush()
+
+    def _begin(self, status: int, headers: Mapping[str, str], framing: str) -> bytes:
+        self.keep_alive &= self.uploaded
+        if not self.keep_alive:
+            framing += "connection: close\r\n"
+        elif not self._chunked:
+            framing += "connection: keep-alive\r\n"
+        head = format_head(_STATUS_LINES.get(status) or f"HTTP/1.1 {status} ", headers, framing)
+        self.status = status
+        return head

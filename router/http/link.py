@@ -1,0 +1,214 @@
+"""A connection that pushes what it reads to a callback, so that a chunk costs no task switch.
+
+On Linux one task reads every plain socket through an epoll set of its own. An encrypted
+connection, or any connection elsewhere, gets an ordinary task that feeds the same callback.
+"""
+
+import math
+import os
+import select
+from abc import ABC, abstractmethod
+from collections import deque
+from contextlib import suppress
+
+import structlog
+import trio
+from trio.lowlevel import Abort, RunVar, Task
+
+USE_EPOLL = hasattr(select, "epoll")
+
+_READ_SIZE = 65536
+_WRITE_SIZE = 262144
+_DEADLINE_RESOLUTION_SECS = 0.1
+
+_log = structlog.get_logger()
+
+
+class LinkError(Exception):
+    """The peer has gone, or has stopped reading."""
+
+
+class Link(ABC):
+    """One task at a time may `wait` on a link, and one may `flush` it."""
+
+    def __init__(self, stream: trio.abc.Stream) -> None:
+        self.stream = stream
+        self.closed = False
+        self.deadline = math.inf  # ends `wait`; it may be moved while a task is waiting
+        self._reactor = _Reactor.current()
+        self._unsent: deque[bytes | memoryview] = deque()
+        self._waiter: Task | None = None
+        self._resumed: trio.Event | None = None  # exists while reading is paused
+        self._fd = -1  # stays so unless the reactor reads this link
+        self._reactor.links.add(self)
+        if USE_EPOLL and isinstance(stream, trio.SocketStream):
+            self._fd = stream.socket.fileno()
+            self._reactor.watch(self._fd, self)
+        else:
+            trio.lowlevel.spawn_system_task(self._read_in_task)
+
+    @abstractmethod
+    def received(self, data: bytes) -> None:
+        """Take the next bytes, without waiting."""
+
+    @abstractmethod
+    def ended(self, error: str | None) -> None:
+        """Learn that the peer closed the connection, or that it broke. It is closed by now."""
+
+    def write(self, data: bytes) -> bool:
+        """Send what the socket takes at once. False means that `flush` must send the rest."""
+        if self._fd < 0 or self._unsent:
+            self._unsent.append(data)
+            return False
+        try:
+            sent = os.write(self._fd, data)
+        except OSError:
+            sent = 0  # if it is more than a full buffer, `flush` meets it again
+        if sent == len(data):
+            return True
+        self._unsent.append(memoryview(data)[sent:])
+        return False
+
+    async def flush(self, patience: float) -> None:
+        """Send all that was written, unless the peer takes nothing for `patience` seconds."""
+        try:
+            while self._unsent:
+                data = memoryview(self._unsent[0])
+                for start in range(0, len(data), _WRITE_SIZE):
+                    with trio.fail_after(patience):
+                        await self.stream.send_all(data[start : start + _WRITE_SIZE])
+                self._unsent.popleft()
+        except trio.TooSlowError:
+            raise LinkError(f"the peer read nothing for {patience:g} s") from None
+        except (trio.BrokenResourceError, trio.ClosedResourceError):
+            raise LinkError("the connection closed while sending") from None
+        finally:
+            if self._unsent:  # how much of it went out is unknown, so nothing may follow
+                self._unsent.clear()
+                self.close()
+
+    async def wait(self) -> bool:
+        """Sleep until `wake` is called. False means that the deadline came first."""
+        self._waiter = trio.lowlevel.current_task()
+        await trio.lowlevel.wait_task_rescheduled(self._stop_waiting)
+        return trio.current_time() < self.deadline
+
+    def wake(self) -> None:
+        if waiter := self._waiter:
+            self._waiter = None
+            trio.lowlevel.reschedule(waiter)
+
+    def pause(self) -> None:
+        if self._resumed is None and not self.closed:
+            self._resumed = trio.Event()
+            if self._fd >= 0:
+                self._reactor.unwatch(self._fd)
+
+    def resume(self) -> None:
+        if self._resumed is not None:
+            self._resumed.set()
+            self._resumed = None
+            if self._fd >= 0:
+                self._reactor.watch(self._fd, self)
+
+    def close(self) -> None:
+        if self.closed:
+            return
+        self.closed = True
+        if self._fd >= 0 and self._resumed is None:
+            self._reactor.unwatch(self._fd)
+        self._fd = -1
+        self._reactor.links.discard(self)
+        self.resume()
+        self.wake()
+        stream = self.stream
+        transport = stream.transport_stream if isinstance(stream, trio.SSLStream) else stream
+        if isinstance(transport, trio.SocketStream):
+            transport.socket.close()
+
+    def _stop_waiting(self, _: object) -> Abort:
+        self._waiter = None
+        return Abort.SUCCEEDED
+
+    def _end(self, error: str | None) -> None:
+        if not self.closed:
+            self.close()
+            self.ended(error)
+
+    def _deliver(self, data: bytes) -> None:
+        try:
+            if data:
+                self.received(data)
+            else:
+                self._end(None)
+        except Exception:  # the reading task is shared, and must outlive any one connection
+            _log.exception("connection failed")
+            self._end("an internal error")
+
+    def _read_now(self) -> None:
+        try:
+            data = os.read(self._fd, _READ_SIZE)
+        except BlockingIOError:
+            return
+        except OSError as error:
+            self._end(error.strerror or "a socket error")
+        else:
+            self._deliver(data)
+
+    async def _read_in_task(self) -> None:
+        try:
+            while not self.closed:
+                if self._resumed is not None:
+                    await self._resumed.wait()
+                else:
+                    self._deliver(bytes(await self.stream.receive_some(_READ_SIZE)))
+        except Exception as error:  # anything that left a system task would end the process
+            self._end(str(error.__cause__ or error) or "the connection broke")
+
+
+_current_reactor: RunVar["_Reactor"] = RunVar("reactor")
+
+
+class _Reactor:
+    """The two tasks that all links of a trio run share: one reads, one keeps the deadlines."""
+
+    def __init__(self) -> None:
+        self.links: set[Link] = set()
+        self._watched: dict[int, Link] = {}
+        trio.lowlevel.spawn_system_task(self._keep_deadlines)
+        if hasattr(select, "epoll"):
+            self._epoll = select.epoll()
+            trio.lowlevel.spawn_system_task(self._read)
+
+    @classmethod
+    def current(cls) -> "_Reactor":
+        with suppress(LookupError):
+            return _current_reactor.get()
+        _current_reactor.set(reactor := cls())
+        return reactor
+
+    def watch(self, fd: int, link: Link) -> None:
+        self._epoll.register(fd, select.EPOLLIN)
+        self._watched[fd] = link
+
+    def unwatch(self, fd: int) -> None:
+        del self._watched[fd]
+        if not self._epoll.closed:
+            self._epoll.unregister(fd)
+
+    async def _read(self) -> None:
+        with self._epoll as epoll:
+            while True:
+                await trio.lowlevel.wait_readable(epoll.fileno())
+                for fd, _ in epoll.poll(0, 256):
+                    if link := self._watched.get(fd):
+                        link._read_now()
+
+    async def _keep_deadlines(self) -> None:
+        # A sweep, since a timer would have to be moved for every chunk.
+        while True:
+            await trio.sleep(_DEADLINE_RESOLUTION_SECS)
+            now = trio.current_time()
+            for link in self.links:
+                if link.deadline <= now:
+                    link.wake()

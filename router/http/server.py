@@ -1,0 +1,259 @@
+"""The HTTP/1.1 server: strict parsing, limits, keep-alive, and noticing a client that left."""
+
+from collections import deque
+from collections.abc import Awaitable, Callable, Sequence
+from contextlib import suppress
+from typing import Any
+
+import httptools
+import structlog
+import trio
+
+from actors.mailbox import Published
+from messages.config import Config
+from router.http.exchange import Exchange
+from router.http.link import Link, LinkError
+from router.http.wire import Headers, Rejection, add_header, format_head
+
+__all__ = ["Exchange", "Handler", "HttpServer", "Rejection"]
+
+Handler = Callable[[Exchange], Awaitable[None]]
+
+_READ_AHEAD_BYTES = 65536
+_LINGER_SECS = 2.0
+
+_log = structlog.get_logger()
+
+
+class HttpServer:
+    """Calls `handler` once a request's head is in, and cancels it if the client leaves."""
+
+    def __init__(self, handler: Handler, config: Published[Config]) -> None:
+        self.open_connections = 0
+        self._handler = handler
+        self._config = config
+
+    async def serve(self, listeners: Sequence[trio.abc.Listener[Any]]) -> None:
+        """Run until cancelled, then close the listeners and every connection."""
+        await trio.serve_listeners(self._serve_connection, list(listeners))
+
+    async def _serve_connection(self, stream: trio.abc.Stream) -> None:
+        connection = None
+        self.open_connections += 1
+        try:
+            connection = _Connection(stream, self._config)
+            if self.open_connections > (limit := self._config.value.max_connections):
+                message = f"The router has its limit of {limit} connections (max_connections)."
+                connection.refuse(
+                    Rejection(503, "too_many_connections", message, {"retry-after": "1"})
+                )
+            with connection.present:
+                await connection.serve(self._handler)
+        except LinkError:
+            pass
+        except Exception:
+            _log.exception("connection failed")
+        finally:
+            self.open_connections -= 1
+            if connection:
+                connection.close()
+
+
+class _Connection(Link):
+    def __init__(self, stream: trio.abc.Stream, config: Published[Config]) -> None:
+        super().__init__(stream)
+        self.present = trio.CancelScope()  # cancelled when the client leaves
+        self._config = config
+        self._parser = httptools.HttpRequestParser(self)
+        self._exchanges: deque[Exchange] = deque()  # the first is being answered
+        self._uploading: Exchange | None = None
+        self._ahead = bytearray()  # pipelined bytes, parsed when their turn comes
+        self._discarding = False
+        self._in_head = False
+        self._target = b""
+        self._headers: Headers = {}
+        self._head_size = 0
+        self._unreported = 0  # bytes that the parser has taken since it last reported anything
+
+    async def serve(self, handler: Handler) -> None:
+        patience = self._config.value.client_head_timeout_secs
+        while await self._await_request(patience):
+            exchange = self._exchanges[0]
+            await _answer(exchange, handler)
+            if not exchange.finished:
+                return
+            if not exchange.keep_alive:
+                await self._take_leave(unread=not exchange.uploaded or bool(self._ahead))
+                return
+            self._exchanges.popleft()
+            patience = self._config.value.client_keep_alive_secs
+
+    async def _await_request(self, patience: float) -> bool:
+        if self._ahead and not self._exchanges:
+            ahead, self._ahead = bytes(self._ahead), bytearray()
+            self.resume()
+            self.received(ahead)
+        if self._exchanges:
+            await trio.lowlevel.checkpoint()  # a pipelining client must not hog the thread
+            return True
+        head_timeout = self._config.value.client_head_timeout_secs
+        self.deadline = trio.current_time() + (head_timeout if self._in_head else patience)
+        while not self._exchanges:
+            if not await self.wait() and not self._exchanges:
+                if not self._in_head:
+                    return False
+                message = f"The request's head took over {head_timeout:g} s to arrive."
+                self.refuse(Rejection(408, "request_timeout", message))
+        return True
+
+    async def _take_leave(self, unread: bool) -> None:
+        # Closing on unread bytes resets the connection, which may destroy the response.
+        self._discarding = True
+        self.resume()
+        with (
+            trio.move_on_after(_LINGER_SECS),
+            suppress(trio.BrokenResourceError, trio.ClosedResourceError),
+        ):
+            if unread:
+                if isinstance(self.stream, trio.SocketStream):
+                    await self.stream.send_eof()
+                await trio.sleep_forever()
+            elif isinstance(self.stream, trio.SSLStream):
+                await self.stream.aclose()
+
+    def refuse(self, rejection: Rejection) -> None:
+        """Answer the arriving request with an error, in its turn, and parse nothing more."""
+        if self._uploading is None:
+            self._uploading = Exchange(self, self._config.value)
+            self._exchanges.append(self._uploading)
+        self._uploading.fault = rejection
+        self._uploading.upload.close()
+        self._discarding = True
+        self.wake()
+
+    def received(self, data: bytes) -> None:
+        if self._discarding:
+            return
+        if self._exchanges and self._exchanges[0].uploaded:
+            self._ahead += data
+            if len(self._ahead) > _READ_AHEAD_BYTES:
+                self.pause()
+            return
+        self._unreported += len(data)
+        try:
+            self._parse(data)
+            self._check_head_size(self._unreported)
+        except Rejection as rejection:
+            self.refuse(rejection)
+        except httptools.HttpParserError as error:
+            if isinstance(error.__context__, Rejection):
+                self.refuse(error.__context__)
+            elif not (self._exchanges and self._is_last(self._exchanges[-1])):
+                self.refuse(_malformed(str(error)))
+
+    def ended(self, error: str | None) -> None:
+        self.present.cancel()
+
+    @staticmethod
+    def _is_last(exchange: Exchange) -> bool:
+        return exchange.uploaded and not exchange.keep_alive
+
+    def _parse(self, data: bytes) -> None:
+        while True:
+            try:
+                return self._parser.feed_data(data)
+            except httptools.HttpParserUpgrade as upgrade:
+                # Some clients offer h2c with every request. The parser stops short of the body
+                # then, so it is given the same request without the offer.
+                method, version = self._parser.get_method(), self._parser.get_http_version()
+                if self._headers.pop("upgrade", None) is None:
+                    raise _malformed("tunnels are not supported") from None
+                line = f"{method.decode()} {self._target.decode('latin-1')} HTTP/{version}"
+                data = format_head(line, self._headers) + data[upgrade.args[0] :]
+                self._parser = httptools.HttpRequestParser(self)
+
+    def _check_head_size(self, size: int) -> None:
+        if size > (limit := self._config.value.max_head_size):
+            message = f"The request's head is over {limit} bytes (max_head_size)."
+            raise Rejection(431, "head_too_large", message)
+
+    def _check_body_size(self, size: int) -> None:
+        if size > (limit := self._config.value.max_payload_size):
+            message = f"The request's body is over {limit} bytes (max_payload_size)."
+            raise Rejection(413, "payload_too_large", message)
+
+    # The parser's callbacks.
+
+    def on_message_begin(self) -> None:
+        self._in_head = True
+        self._target, self._headers, self._head_size = b"", {}, 0
+        self.deadline = trio.current_time() + self._config.value.client_head_timeout_secs
+
+    def on_url(self, part: bytes) -> None:
+        self._target += part
+        self._head_size += len(part)
+
+    def on_header(self, name: bytes, value: bytes) -> None:
+        self._unreported = 0
+        self._head_size += len(name) + len(value) + 4
+        self._check_head_size(self._head_size)
+        if self._in_head:  # trailers are dropped
+            add_header(self._headers, name, value)
+
+    def on_headers_complete(self) -> None:
+        parser, headers = self._parser, self._headers
+        if parser.should_upgrade():
+            return
+        version = parser.get_http_version()
+        if version not in ("1.1", "1.0"):
+            raise Rejection(505, "http_version_not_supported", "Use HTTP/1.1 or HTTP/1.0.")
+        if version == "1.1" and "," in headers.get("host", ","):
+            raise _malformed("it needs exactly one Host header")
+        coding = headers.get("transfer-encoding")
+        if coding is not None and (coding.lower() != "chunked" or version == "1.0"):
+            raise _malformed("the only Transfer-Encoding is chunked, in HTTP/1.1")
+        self._check_body_size(int(headers.get("content-length", "").lstrip("0") or 0))
+        path, _, query = self._target.decode("latin-1").partition("?")
+        if not path.startswith("/"):
+            path = "/" + path.partition("://")[2].partition("/")[2]
+        method, keep_alive = parser.get_method().decode(), parser.should_keep_alive()
+        self._in_head = False
+        self._uploading = Exchange(
+            self, self._config.value, method, path, query, headers, version, keep_alive
+        )
+        self._exchanges.append(self._uploading)
+        self.wake()
+
+    def on_body(self, data: bytes) -> None:
+        self._unreported = 0
+        if self._uploading and not (upload := self._uploading.upload).closed:
+            self._check_body_size(upload.tell() + len(data))
+            upload.write(data)
+
+    def on_message_complete(self) -> None:
+        self._unreported = 0
+        if self._uploading:
+            self._uploading.uploaded = True
+            self._uploading = None
+            self.wake()
+
+
+async def _answer(exchange: Exchange, handler: Handler) -> None:
+    try:
+        if exchange.fault:
+            raise exchange.fault
+        await handler(exchange)
+    except LinkError:
+        raise
+    except Rejection as rejection:
+        if not exchange.status:
+            await exchange.reject(rejection)
+    except Exception:
+        _log.exception("request failed", method=exchange.method, path=exchange.path[:200])
+        if not exchange.status:
+            message = "The request failed inside the server; its log has the cause."
+            await exchange.reject(Rejection(500, "internal_error", message))
+
+
+def _malformed(reason: str) -> Rejection:
+    return Rejection(400, "malformed_request", f"The request is not valid HTTP: {reason}.")

@@ -1,0 +1,174 @@
+"""One connection to a worker, and the response that is arriving on it."""
+
+import math
+from collections.abc import Callable
+
+import httptools
+import trio
+
+from router.http.exchange import Exchange
+from router.http.link import Link, LinkError
+from router.http.wire import Headers, add_header
+
+_MAX_HEAD_BYTES = 262144
+_READ_AHEAD_BYTES = 65536
+_ONE_PACKET_BYTES = 65536
+
+
+class HttpError(Exception):
+    """A request got no complete response. The message says why, and quotes no secret."""
+
+
+class HttpTimeout(HttpError):
+    """The peer was too slow."""
+
+
+class Upstream(Link):
+    """Every wait ends at `deadline`. Once `idle_timeout` is set, arriving bytes move that on."""
+
+    def __init__(self, stream: trio.abc.Stream, origin: str) -> None:
+        super().__init__(stream)
+        self.origin = origin
+        self.status = 0
+        self.headers: Headers = {}
+        self.complete = True
+        self.reusable = False
+        self.heard = False  # some byte of the response has arrived
+        self.idle_timeout: float | None = None
+        self._parser = httptools.HttpResponseParser(self)
+        self._error = "the connection closed before the response was complete"
+        self._parts: list[bytes] = []
+        self._buffered = 0
+        self._overhead = 0  # bytes read since the last byte of a body
+        self._wanted = 0
+        self._forward: Callable[[], None] | None = None
+
+    async def ask(self, head: bytes, body: bytes, deadline: float) -> None:
+        """Send a request, and wait for the head of its response."""
+        self.status, self.headers, self.deadline, self.idle_timeout = 0, {}, deadline, None
+        self.complete = self.reusable = self.heard = False
+        self._wanted = self._overhead = 0
+        self.take()
+        if len(body) <= _ONE_PACKET_BYTES:
+            sent = self.write(head + body)
+        else:
+            self.write(head)
+            sent = self.write(body)
+        if not sent:
+            try:
+                with trio.move_on_at(deadline) as sending:
+                    await self.flush(math.inf)
+                if sending.cancelled_caught:
+                    raise HttpTimeout("timed out sending the request")
+            except LinkError:
+                pass  # a refusal may have come before the whole body was sent
+        while not self.status:
+            await self._await_more()
+
+    async def fill(self, size: int) -> None:
+        """Wait until the body is complete, or `size` bytes of it are there to `take`."""
+        self._wanted = size
+        while not self.complete and self._buffered < size:
+            self.resume()
+            await self._await_more()
+
+    def take(self) -> bytes:
+        data = b"".join(self._parts)
+        self._parts.clear()
+        self._buffered = 0
+        return data
+
+    async def copy_to(self, exchange: Exchange, inspect: Callable[[bytes], bytes]) -> None:
+        """Pass the rest of the body through `inspect` to the client.
+
+        The reading task does the copying. This one wakes only when the client cannot take more
+        at once, and the worker is not read again until it has.
+        """
+        blocked = False
+
+        def forward() -> None:
+            nonlocal blocked
+            if not exchange.write(inspect(self.take())):
+                blocked = True
+                self.pause()
+                self.wake()
+
+        self._forward = forward
+        try:
+            self.resume()
+            forward()
+            while blocked or not self.complete:
+                if blocked:
+                    blocked, since = False, trio.current_time()
+                    await exchange.flush()
+                    self.deadline += trio.current_time() - since  # not the worker's delay
+                    if not blocked:
+                        self.resume()
+                else:
+                    await self._await_more()
+        finally:
+            self._forward = None
+
+    async def _await_more(self) -> None:
+        if self.closed:
+            raise HttpError(self._error)
+        if not await self.wait() and not self.complete:
+            raise HttpTimeout("timed out waiting for the response")
+
+    def received(self, data: bytes) -> None:
+        self.heard = True
+        self._overhead += len(data)
+        try:
+            self._parser.feed_data(data)
+        except (httptools.HttpParserError, httptools.HttpParserUpgrade):
+            self._fail("the response is not valid HTTP")
+        if self.idle_timeout is not None:
+            self.deadline = trio.current_time() + self.idle_timeout
+        if self._overhead:
+            if self._overhead > _MAX_HEAD_BYTES:
+                self._fail("the response's head is too large")
+        elif self._forward:
+            self._forward()
+        elif self._buffered >= self._wanted:
+            self.wake()
+            if self._buffered > _READ_AHEAD_BYTES:
+                self.pause()
+
+    def ended(self, error: str | None) -> None:
+        framed = "content-length" in self.headers or "transfer-encoding" in self.headers
+        if error:
+            self._error = f"the connection broke: {error}"
+        elif self.status and not framed:
+            self.complete = True
+
+    def _fail(self, reason: str) -> None:
+        self._error = reason
+        self.close()
+
+    # The parser's callbacks.
+
+    def on_message_begin(self) -> None:
+        if self.complete:
+            raise HttpError("a response that nobody asked for")
+
+    def on_header(self, name: bytes, value: bytes) -> None:
+        if not self.status:  # trailers are dropped
+            add_header(self.headers, name, value)
+
+    def on_headers_complete(self) -> None:
+        if (status := self._parser.get_status_code()) < 200:
+            self.headers = {}
+        else:
+            self.status = status
+            self.wake()
+
+    def on_body(self, data: bytes) -> None:
+        self._parts.append(data)
+        self._buffered += len(data)
+        self._overhead = 0
+
+    def on_message_complete(self) -> None:
+        if self.status:
+            self.complete = True
+            self.reusable = self._parser.should_keep_alive()
+            self.wake()

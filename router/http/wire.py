@@ -1,0 +1,72 @@
+"""What the server and the client share: heads, and errors in OpenAI's shape."""
+
+from collections.abc import Mapping
+
+import msgspec
+
+Headers = dict[str, str]  # names in lower case; repeated fields are joined with commas
+
+JSON = {"content-type": "application/json"}
+
+_HOP_BY_HOP = frozenset(
+    {
+        "connection",
+        "content-length",
+        "expect",
+        "host",
+        "keep-alive",
+        "proxy-authenticate",
+        "proxy-authorization",
+        "proxy-connection",
+        "te",
+        "trailer",
+        "transfer-encoding",
+        "upgrade",
+    }
+)
+
+
+class Rejection(Exception):
+    """An error of our own. Raised in a handler, it becomes the response."""
+
+    def __init__(
+        self, status: int, code: str, message: str, headers: Mapping[str, str] = {}
+    ) -> None:
+        super().__init__(message)
+        self.status = status
+        self.code = code
+        self.headers = {**JSON, **headers}
+
+    @property
+    def error(self) -> dict[str, str]:
+        kind = "server_error" if self.status >= 500 else "invalid_request_error"
+        return {
+            "message": str(self).encode(errors="replace").decode(),
+            "type": "rate_limit_error" if self.status == 429 else kind,
+            "code": self.code,
+        }
+
+    @property
+    def body(self) -> bytes:
+        return msgspec.json.encode({"error": self.error})
+
+
+def add_header(headers: Headers, name: bytes, value: bytes) -> None:
+    key, text = name.lower().decode("latin-1"), value.strip(b" \t").decode("latin-1")
+    headers[key] = f"{headers[key]}, {text}" if key in headers else text
+
+
+def end_to_end(headers: Headers) -> Headers:
+    """The fields that a proxy may pass on: not those about one connection or its framing."""
+    dropped = _HOP_BY_HOP
+    if (named := headers.get("connection", "keep-alive")) != "keep-alive":
+        dropped = dropped.union(name.strip() for name in named.lower().split(","))
+    return {name: value for name, value in headers.items() if name not in dropped}
+
+
+def format_head(first_line: str, headers: Mapping[str, str], framing: str = "") -> bytes:
+    """`framing` holds whole lines of our own making."""
+    lines = "".join([f"{name}: {value}\r\n" for name, value in headers.items()])
+    if not lines.count("\n") == lines.count("\r") == len(headers):
+        raise ValueError("a header holds a line break")
+    return f"{first_line}\r\n{lines}{framing}\r\n".encode("latin-1", "replace")
