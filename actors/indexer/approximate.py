@@ -1,0 +1,190 @@
+"""What each target probably holds, judging by the prompts that were sent to it."""
+
+from array import array
+from bisect import bisect_left
+from collections.abc import Iterator, Sequence
+from heapq import heapify, heappop, heappush
+from math import ceil, inf
+
+from msgspec import Struct
+
+from actors.indexer.slots import Holder, Slots
+from actors.indexer.table import SLICE_KEYS, BlockTable
+from messages.routing import Column
+
+_KEY_BYTES = 8
+_RUN_BYTES = 400  # a run, apart from its keys
+_RUN_WORK = 16  # what handling a run costs, in keys
+
+
+class _Run(Struct, gc=False):
+    """Consecutive blocks of one prompt that no later prompt has used."""
+
+    packed: bytes
+    block_tokens: float
+    used_at: float
+
+    @property
+    def keys(self) -> memoryview:
+        return memoryview(self.packed).cast("Q")
+
+
+class _History:
+    """One target's blocks in order of use, kept by the run so that reuse costs nothing per key.
+
+    Keys are chained, so a prompt can only share the heads of runs. It takes them over, which leaves
+    every block older than its parent: trimming the oldest run from its end never makes a hole.
+    """
+
+    def __init__(self) -> None:
+        self.runs: dict[int, _Run] = {}  # by serial number, so oldest first
+        self.tokens = 0.0
+        self.estimated_bytes = 0
+        self.expires = False
+        self._starts: dict[int, int] = {}  # a run's first key to its serial number
+        self._oldest = self._newest = 0
+
+    def use(self, keys: list[int], block_tokens: float, now: float) -> int:
+        """Make `keys` the newest run. Returns how many of them were here already."""
+        known = 0
+        while known < len(keys) and (serial := self._starts.pop(keys[known], 0)):
+            run = self.runs[serial]
+            shared = _shared_length(run.keys, keys, known)
+            self._keep(serial, run.packed[shared * _KEY_BYTES :])
+            if run.packed:
+                self._starts[run.keys[0]] = serial
+            known += shared
+        self._newest += 1
+        self._starts[keys[0]] = self._newest
+        self.runs[self._newest] = _Run(b"", block_tokens, now)
+        self.estimated_bytes += _RUN_BYTES
+        self._keep(self._newest, array("Q", keys).tobytes())
+        return known
+
+    def oldest(self) -> _Run:
+        # A dict finds its first entry by walking over all the deleted ones, so look nearby first.
+        for serial in range(self._oldest, self._oldest + 64):
+            if serial in self.runs:
+                break
+        else:
+            serial = next(iter(self.runs))
+        self._oldest = serial
+        return self.runs[serial]
+
+    def trim(self, limit: int) -> Sequence[int]:
+        """Take up to `limit` keys off the end of the oldest run."""
+        run = self.oldest()
+        keys = run.keys
+        kept = max(0, len(keys) - limit)
+        if not kept:
+            self._starts.pop(keys[0], None)
+        self._keep(self._oldest, run.packed[: kept * _KEY_BYTES])
+        return keys[kept:]
+
+    def _keep(self, serial: int, packed: bytes) -> None:
+        run = self.runs[serial]
+        growth = len(packed) - len(run.packed)
+        run.packed = packed
+        self.tokens += growth // _KEY_BYTES * run.block_tokens
+        self.estimated_bytes += growth
+        if not packed:
+            del self.runs[serial]
+            self.estimated_bytes -= _RUN_BYTES
+
+
+def _shared_length(run: Sequence[int], keys: list[int], start: int) -> int:
+    """Chains that have parted never meet again, so a binary search finds where they part."""
+    length = min(len(run), len(keys) - start)
+    if run[length - 1] == keys[start + length - 1]:
+        return length
+    return bisect_left(range(length), True, 1, key=lambda at: run[at] != keys[start + at])
+
+
+class ApproximateIndex:
+    def __init__(self) -> None:
+        self.slots = Slots()
+        self.table = BlockTable()
+        self.retired: list[int] = []  # slots that wait for `purge`
+        self.expiring_since = inf  # no block that can expire was last used before this
+        self._histories: dict[int, _History] = {}  # by slot
+        self._history_bytes = 0
+
+    @property
+    def estimated_bytes(self) -> int:
+        return self.table.estimated_bytes + self._history_bytes
+
+    def arrange(self, positions: dict[Holder, int]) -> None:
+        self.retired += self.slots.arrange(positions)
+
+    def record(
+        self, holder: Holder, keys: list[int], block_tokens: float, capacity: int | None, now: float
+    ) -> None:
+        slot = self.slots.claim(holder)
+        history = self._histories.get(slot)
+        if history is None:
+            history = self._histories[slot] = _History()
+        self._history_bytes -= history.estimated_bytes
+        known = history.use(keys, block_tokens, now)
+        self._history_bytes += history.estimated_bytes
+        if known < len(keys):
+            self.table.add(keys[known:], 1 << slot)
+        if not capacity:
+            if not history.expires or self.expiring_since > now:
+                self.expiring_since = min(self.expiring_since, history.oldest().used_at)
+            history.expires = True
+            return
+        history.expires = False
+        allowance = len(keys) + SLICE_KEYS  # a capacity that has shrunk is met over several calls
+        while allowance > 0 and (excess := history.tokens - capacity) > 1e-3:
+            blocks = ceil(excess / max(history.oldest().block_tokens, 1e-3))
+            allowance -= self._trim(slot, min(blocks, allowance))
+
+    def match(self, keys: list[int], block_tokens: float) -> Column | None:
+        return self.slots.leading_tokens(self.table.spans(keys), block_tokens)
+
+    def expire(self, cutoff: float) -> Iterator[None]:
+        """Drop what was last used by `cutoff`, on the targets whose capacity is unknown."""
+        self.expiring_since = inf
+        work = 0
+        for slot, history in list(self._histories.items()):
+            while history.expires and history.runs:
+                used_at = history.oldest().used_at
+                if used_at > cutoff:
+                    self.expiring_since = min(self.expiring_since, used_at)
+                    break
+                work += self._trim(slot, SLICE_KEYS) + _RUN_WORK
+                if work >= SLICE_KEYS:
+                    work = 0
+                    yield
+
+    def shed(self) -> Iterator[int]:
+        """Drop a run at each step, the oldest of all targets. Yields the work that it took."""
+        queue = [(h.oldest().used_at, slot) for slot, h in self._histories.items() if h.runs]
+        heapify(queue)
+        while queue:
+            used_at, slot = heappop(queue)
+            history = self._histories.get(slot)
+            if history and history.runs and history.oldest().used_at <= used_at:
+                yield self._trim(slot, SLICE_KEYS) + _RUN_WORK
+            if history and history.runs:
+                heappush(queue, (history.oldest().used_at, slot))
+
+    def purge(self) -> Iterator[None]:
+        work = 0
+        while self.retired:
+            slot = self.retired.pop()
+            while self._histories[slot].runs:
+                work += self._trim(slot, SLICE_KEYS) + _RUN_WORK
+                if work >= SLICE_KEYS:
+                    work = 0
+                    yield
+            del self._histories[slot]
+            self.slots.release(slot)
+
+    def _trim(self, slot: int, limit: int) -> int:
+        history = self._histories[slot]
+        self._history_bytes -= history.estimated_bytes
+        keys = history.trim(limit)
+        self._history_bytes += history.estimated_bytes
+        self.table.remove(keys, 1 << slot)
+        return len(keys)

@@ -1,0 +1,78 @@
+"""What the feeds say that each target holds."""
+
+from collections.abc import Iterator
+
+import numpy as np
+
+from actors.indexer.slots import Holder, Slots, slots_in
+from actors.indexer.table import BlockTable
+from messages.cache import TIERS, Tier
+from messages.routing import Column
+
+
+class ExactIndex:
+    """Keeps no list of keys per target: one pass over the tables purges all that have left."""
+
+    def __init__(self) -> None:
+        self.slots = Slots()
+        self.tables = {tier: BlockTable() for tier in TIERS}
+        self.retired = 0  # a mask of the slots that wait for `purge`
+
+    @property
+    def blocks(self) -> int:
+        return sum(table.blocks for table in self.tables.values())
+
+    @property
+    def estimated_bytes(self) -> int:
+        return sum(table.estimated_bytes for table in self.tables.values())
+
+    def arrange(self, positions: dict[Holder, int]) -> None:
+        for slot in self.slots.arrange(positions):
+            self.retired |= 1 << slot
+
+    def store(self, holder: Holder, tier: Tier, keys: list[int]) -> None:
+        self.tables[tier].add(keys, 1 << self.slots.claim(holder))
+
+    def remove(self, holder: Holder, tier: Tier, keys: list[int]) -> None:
+        if slot := self.slots.of.get(holder):
+            self.tables[tier].remove(keys, 1 << slot)
+
+    def clear(self, holder: Holder) -> None:
+        if holder in self.slots.of:
+            self.retired |= 1 << self.slots.retire(holder)
+
+    def match(self, chains: dict[int, list[int]]) -> list[Column | None]:
+        """A column for each tier, which counts the faster tiers too. None where it adds nothing."""
+        columns: list[Column | None] = []
+        faster: list[BlockTable] = []
+        for table in self.tables.values():
+            best = None
+            if table.blocks:
+                for block_size, keys in chains.items():
+                    found = self.slots.leading_tokens(table.spans(keys, *faster), block_size)
+                    if found is not None:
+                        best = found if best is None else np.maximum(best, found)
+                faster.append(table)
+            columns.append(best)
+        return columns
+
+    def refresh(self, chains: dict[int, list[int]]) -> None:
+        for table in self.tables.values():
+            if table.blocks:
+                for keys in chains.values():
+                    table.refresh(reversed(keys))
+
+    def shed(self, limit: int) -> int:
+        """Drop up to `limit` old blocks, from the slowest tier that has any."""
+        for table in reversed(self.tables.values()):
+            if table.blocks:
+                return table.shed(limit)
+        return 0
+
+    def purge(self) -> Iterator[None]:
+        mask, self.retired = self.retired, 0
+        for table in self.tables.values():
+            if table.blocks:
+                yield from table.purge(mask)
+        for slot in slots_in(mask):
+            self.slots.release(slot)

@@ -1,0 +1,169 @@
+"""One model's exact and approximate indexes, kept in step with its targets and within a budget."""
+
+from collections.abc import Iterator
+from math import inf
+from typing import Literal, assert_never
+
+from actors.indexer.approximate import ApproximateIndex
+from actors.indexer.exact import ExactIndex
+from actors.indexer.slots import Holder, Slots, slots_in
+from actors.indexer.table import SLICE_KEYS, BlockTable
+from messages.cache import CacheEvent, Cleared, HeldBlocks, IndexStatus, Removed, Stored, Tier
+from messages.fleet import Target
+from messages.routing import Overlaps, Prompt, Routed
+
+_EXPIRY_STEP_SECS = 1.0  # entries may outlive their TTL by this much, so that sweeps are rare
+_SHED_TO = 0.95  # of the budget, so that shedding comes in bouts
+
+_Kind = Tier | Literal["approximate"]
+
+
+class Index:
+    """Every call is brief. Long work is left for `tidy`, which does one slice at a time."""
+
+    def __init__(self, budget_bytes: int, ttl_secs: float) -> None:
+        self.budget_bytes = budget_bytes
+        self.ttl_secs = ttl_secs
+        self.targets: tuple[Target, ...] = ()
+        self.shed_blocks = 0
+        self._applied_blocks = 0
+        self._positions: dict[Holder, int] = {}
+        self._exact = ExactIndex()
+        self._approximate = ApproximateIndex()
+        self._crowded = False
+        self._expired_at = -inf
+        self._chores: dict[str, Iterator[None]] = {}
+
+    @property
+    def estimated_bytes(self) -> int:
+        return self._exact.estimated_bytes + self._approximate.estimated_bytes
+
+    def follow(self, targets: tuple[Target, ...]) -> None:
+        """Answer for these targets from now on, and forget any others."""
+        if targets is self.targets:
+            return
+        self.targets = targets
+        self._positions = {
+            (target.worker.id, target.worker.incarnation, target.rank): position
+            for position, target in enumerate(targets)
+        }
+        self._exact.arrange(self._positions)
+        self._approximate.arrange(self._positions)
+
+    def match(self, prompt: Prompt) -> Overlaps:
+        approximate = self._approximate.match(prompt.rough, prompt.tokens_per_rough_block)
+        if not prompt.chains:
+            return Overlaps(self.targets, approximate)
+        if self._crowded:
+            # A popular prefix is among the oldest entries, and no event would bring it back.
+            self._exact.refresh(prompt.chains)
+        return Overlaps(self.targets, approximate, *self._exact.match(prompt.chains))
+
+    def record(self, routed: Routed, now: float) -> None:
+        holder = (routed.worker_id, routed.incarnation, routed.rank)
+        position = self._positions.get(holder)
+        if position is not None and routed.rough:
+            capacity = self.targets[position].worker.facts.kv_capacity_tokens
+            block_tokens = routed.tokens_per_rough_block
+            self._approximate.record(holder, routed.rough, block_tokens, capacity, now)
+
+    def apply(self, worker_id: int, incarnation: int, event: CacheEvent) -> None:
+        match event:
+            case Stored() | Removed():
+                holder = (worker_id, incarnation, event.rank)
+                if holder in self._positions:
+                    change = self._exact.store if isinstance(event, Stored) else self._exact.remove
+                    change(holder, event.tier, event.keys)
+                    self._applied_blocks += len(event.keys)
+            case Cleared(rank=None):
+                rank = 0
+                while (worker_id, incarnation, rank) in self._positions:
+                    self._exact.clear((worker_id, incarnation, rank))
+                    rank += 1
+            case Cleared():
+                self._exact.clear((worker_id, incarnation, event.rank or 0))
+            case _:
+                assert_never(event)
+
+    def tidy_at(self) -> float:
+        """When `tidy` next has something to do."""
+        size = self.estimated_bytes
+        self._crowded = self._exact.estimated_bytes > self.budget_bytes // 2
+        if self._chores or self._exact.retired or self._approximate.retired:
+            return -inf
+        return -inf if size > self.budget_bytes else self._expiry_at()
+
+    def tidy(self, now: float) -> None:
+        """Do a slice of each chore that is due: purging, expiring and shedding."""
+        chores = self._chores
+        if self._exact.retired:
+            chores.setdefault("purge exact", self._exact.purge())
+        if self._approximate.retired:
+            chores.setdefault("purge approximate", self._approximate.purge())
+        if now >= self._expiry_at():
+            self._expired_at = now
+            chores.setdefault("expire", self._approximate.expire(now - self.ttl_secs))
+        if self.estimated_bytes > self.budget_bytes:
+            chores.setdefault("shed", self._shed())
+        for name, chore in list(chores.items()):
+            try:
+                next(chore)
+            except StopIteration:
+                del chores[name]
+
+    def status(self, model: str) -> IndexStatus:
+        return IndexStatus(
+            model=model,
+            exact_blocks=self._exact.blocks,
+            approximate_blocks=self._approximate.table.blocks,
+            estimated_bytes=self.estimated_bytes,
+            budget_bytes=self.budget_bytes,
+            shed_blocks=self.shed_blocks,
+            applied_blocks=self._applied_blocks,
+        )
+
+    def dump(self, into: list[HeldBlocks], max_blocks: int) -> Iterator[None]:
+        """List up to `max_blocks` holdings, pausing after each slice of work."""
+        sources: list[tuple[_Kind, BlockTable, Slots]] = [
+            (tier, table, self._exact.slots) for tier, table in self._exact.tables.items()
+        ]
+        sources.append(("approximate", self._approximate.table, self._approximate.slots))
+        work = 0
+        for kind, table, slots in sources:
+            listed: dict[Holder, list[int]] = {}
+            for key, mask in table.entries():
+                for holder in filter(None, map(slots.owners.get, slots_in(mask))):
+                    if max_blocks <= 0:
+                        return
+                    if holder not in listed:
+                        listed[holder] = []
+                        into.append(HeldBlocks(holder[0], holder[2], kind, listed[holder]))
+                    listed[holder].append(key)
+                    max_blocks -= 1
+                work += 2 * mask.bit_count() + 1
+                if work >= SLICE_KEYS:
+                    work = 0
+                    yield
+
+    def _expiry_at(self) -> float:
+        due = self._approximate.expiring_since + self.ttl_secs
+        return max(due, self._expired_at + _EXPIRY_STEP_SECS)
+
+    def _shed(self) -> Iterator[None]:
+        guesses = self._approximate.table
+        oldest_guesses = self._approximate.shed()
+        work = 0
+        while self.estimated_bytes > self.budget_bytes * _SHED_TO:
+            if before := guesses.blocks:
+                if not (step := next(oldest_guesses, 0)):
+                    oldest_guesses = self._approximate.shed()
+                self.shed_blocks += before - guesses.blocks
+            elif step := self._exact.shed(SLICE_KEYS // 8):
+                self.shed_blocks += step
+            else:
+                return
+            work += step + 1
+            # More than the two slices that queries and events can add in the meantime.
+            if work >= 3 * SLICE_KEYS:
+                work = 0
+                yield

@@ -1,0 +1,90 @@
+"""Gives each target that holds something a bit in the masks, and turns masks into columns."""
+
+from collections.abc import Iterable, Iterator
+from heapq import heappop, heappush
+from itertools import repeat
+
+import numpy as np
+
+from actors.indexer.table import Span
+from messages.routing import Column
+
+Holder = tuple[int, int, int]  # worker id, incarnation, rank
+
+_VACANT = 0  # the slot of every target that holds nothing; its bit is never set
+_FEW = 6  # up to this many bits are quicker to visit than to unpack
+
+
+class Slots:
+    """A retired slot counts for nobody at once, and is reused only after `release`."""
+
+    def __init__(self) -> None:
+        self.of: dict[Holder, int] = {}
+        self.owners: dict[int, Holder] = {}
+        self._free: list[int] = []  # a heap: low slots keep masks short
+        self._count = 1
+        self._positions: dict[Holder, int] = {}
+        self._by_position = np.zeros(0, np.intp)
+
+    def arrange(self, positions: dict[Holder, int]) -> list[int]:
+        """Follow a new order of targets. Returns the slots retired because their holder left."""
+        retired = [self.retire(holder) for holder in self.of.keys() - positions.keys()]
+        self._positions = positions
+        slots = map(self.of.get, positions, repeat(_VACANT))
+        self._by_position = np.fromiter(slots, np.intp, len(positions))
+        return retired
+
+    def claim(self, holder: Holder) -> int:
+        slot = self.of.get(holder)
+        if slot is None:
+            if self._free:
+                slot = heappop(self._free)
+            else:
+                slot = self._count
+                self._count += 1
+            self.of[holder] = slot
+            self.owners[slot] = holder
+            self._by_position[self._positions[holder]] = slot
+        return slot
+
+    def retire(self, holder: Holder) -> int:
+        slot = self.of.pop(holder)
+        del self.owners[slot]
+        self._by_position[self._positions[holder]] = _VACANT
+        return slot
+
+    def release(self, slot: int) -> None:
+        heappush(self._free, slot)
+
+    def leading_tokens(self, spans: Iterable[Span], block_tokens: float) -> Column | None:
+        """How far each target gets along `spans` before its first hole. None if nobody starts."""
+        ends: list[Span] = []
+        running = depth = 0
+        for mask, blocks in spans:
+            remaining = running & mask if depth else mask
+            if not remaining:
+                break
+            if depth and remaining != running:
+                ends.append((running ^ remaining, depth))
+            running = remaining
+            depth += blocks
+        if not depth:
+            return None
+        ends.append((running, depth))
+        tokens = np.zeros(self._count)
+        for mask, blocks in ends:
+            if mask.bit_count() <= _FEW:
+                for slot in slots_in(mask):
+                    tokens[slot] = blocks * block_tokens
+            else:
+                packed = np.frombuffer(mask.to_bytes((self._count + 7) // 8, "little"), np.uint8)
+                bits = np.unpackbits(packed, count=self._count, bitorder="little")
+                tokens[bits.view(np.bool_)] = blocks * block_tokens
+        return tokens[self._by_position]
+
+
+def slots_in(mask: int) -> Iterator[int]:
+    while mask:
+        slot = mask.bit_length() - 1
+        yield slot
+        mask ^= 1 << slot
