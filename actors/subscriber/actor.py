@@ -1,0 +1,196 @@
+"""The actor: passes a feed's events to the indexers, and its condition to the tracker."""
+
+from typing import assert_never
+
+import trio
+from msgspec.structs import replace
+
+from actors.failure import ActorFailure
+from actors.mailbox import Mailbox, Published
+from actors.subscriber.feed import EngineFeed, Follower
+from actors.subscriber.websocket import read_bridge
+from actors.subscriber.zeromq import event_sources
+from messages.address import Address
+from messages.cache import CacheEvent, CacheEvents, Cleared, Resynchronise, Stored
+from messages.config import Config
+from messages.feed import SourceStatus, Update
+from messages.fleet import FeedBlockSize, Fleet, RegistryMessage, Worker
+from messages.load import FeedStatus
+
+_BUSY_REPORT_SECS = 1.0
+_IDLE_REPORT_SECS = 25.0
+_INDEXER_RECHECK_SECS = 1.0
+
+
+async def run_subscriber(
+    worker: Worker,
+    inbox: Mailbox[Resynchronise],
+    fleet: Published[Fleet],
+    config: Published[Config],
+    registry: Address[RegistryMessage],
+    seed: int = 0,
+) -> None:
+    """Runs until cancelled, or until the feed fails with `ActorFailure`."""
+    subscriber = _Subscriber(worker, inbox, fleet, config, registry, seed)
+    detail = "the subscriber was stopped"
+    try:
+        await subscriber.run()
+    except Exception as error:
+        cause: BaseException = error
+        while isinstance(cause, BaseExceptionGroup):
+            cause = cause.exceptions[0]
+        detail = str(cause) if isinstance(cause, ActorFailure) else "the subscriber crashed"
+        with trio.move_on_after(_INDEXER_RECHECK_SECS):  # no removal will be heard from now on
+            await subscriber.send([Cleared()])
+        if isinstance(cause, ActorFailure):
+            raise cause from None
+        raise
+    finally:
+        subscriber.reporter.update(replace(subscriber.reporter.status, state="down", detail=detail))
+
+
+class Reporter:
+    """Tells the tracker of a new state at once, of counters each second, else seldom."""
+
+    def __init__(self, tracker: Address[FeedStatus]) -> None:
+        self.status = FeedStatus(state="connecting")
+        self._tracker = tracker
+        self._reported: FeedStatus | None = None
+        self._changed = trio.Event()
+
+    def update(self, status: FeedStatus) -> None:
+        previous, self.status = self.status, status
+        if status.state != previous.state:
+            self.report()
+        if status != self._reported:
+            self._changed.set()
+
+    def report(self) -> None:
+        if self._tracker.offer(self.status):
+            self._reported = self.status
+        else:
+            self._changed.set()
+
+    async def run(self) -> None:
+        while True:
+            with trio.move_on_after(_IDLE_REPORT_SECS):
+                await self._changed.wait()
+            changed, self._changed = self._changed.is_set(), trio.Event()
+            if not changed:
+                self.status = replace(self.status, lag_secs=0.0)
+            self.report()
+            if changed:
+                await trio.sleep(_BUSY_REPORT_SECS)
+
+
+class _Subscriber:
+    def __init__(
+        self,
+        worker: Worker,
+        inbox: Mailbox[Resynchronise],
+        fleet: Published[Fleet],
+        config: Published[Config],
+        registry: Address[RegistryMessage],
+        seed: int,
+    ) -> None:
+        self.reporter = Reporter(worker.tracker)
+        self._worker = worker
+        self._inbox = inbox
+        self._fleet = fleet
+        self._config = config
+        self._registry = registry
+        self._seed = seed
+        self._baseline: SourceStatus | None = None  # a bridge counts from its own start
+        self._block_size: int | None = None
+        self._stored_blocks = 0
+
+    async def run(self) -> None:
+        self.reporter.report()
+        list(self._inbox.pending())  # the first snapshot answers these
+        await self.send([Cleared()])
+        async with trio.open_nursery() as nursery:
+            nursery.start_soon(self.reporter.run)
+            url = self._worker.spec.kv_events or ""
+            if url.startswith(("ws://", "wss://")):
+                await self._follow_bridge(url)
+            else:
+                await self._follow_engine(url)
+
+    async def send(self, events: list[CacheEvent]) -> None:
+        message = CacheEvents(self._worker.id, self._worker.incarnation, events)
+        for model in self._worker.facts.models:
+            # A full mailbox may belong to an indexer that has since been stopped.
+            while (pools := self._fleet.value.models.get(model)) and pools.indexer:
+                with trio.move_on_after(_INDEXER_RECHECK_SECS):
+                    await pools.indexer.events.send(message)
+                    break
+
+    async def _follow_bridge(self, url: str) -> None:
+        token = self._worker.spec.kv_events_token
+        while True:
+            async with trio.open_nursery() as nursery:
+                config = self._config.value
+                nursery.start_soon(read_bridge, url, token, config, self._seed, self._handle)
+                await self._asked_to_resynchronise()
+                nursery.cancel_scope.cancel()
+
+    async def _follow_engine(self, endpoint: str) -> None:
+        worker = self._worker
+        sources = list(worker.facts.event_sources)
+        if endpoint:
+            try:
+                sources = event_sources(endpoint, worker.spec.kv_replay, worker.facts.ranks)
+            except ValueError as error:
+                raise ActorFailure("misconfigured", str(error)) from None
+        if not sources:
+            raise ActorFailure("misconfigured", "the worker has no source of KV events")
+        block_size = worker.feed_block_size or worker.facts.block_size
+        feed = EngineFeed(sources, seed=self._seed, block_size=block_size)
+        with feed.follow() as follower:
+            async with trio.open_nursery() as nursery:
+                nursery.start_soon(feed.run, self._config.value.connect_timeout_secs)
+                nursery.start_soon(self._read_engine, follower)
+                while True:
+                    await self._asked_to_resynchronise()
+                    follower.resynchronise()
+
+    async def _read_engine(self, follower: Follower) -> None:
+        reason = "refused"
+        while (update := await follower.next_update()).status.state != "down":
+            if update.status.state != "connecting":
+                reason = "lost"
+            await self._handle(update)
+        raise ActorFailure(reason, update.status.detail)
+
+    async def _asked_to_resynchronise(self) -> None:
+        match message := await self._inbox.receive():
+            case Resynchronise():
+                pass
+            case _:
+                assert_never(message)
+
+    async def _handle(self, update: Update) -> None:
+        source, worker = update.status, self._worker
+        if source.block_size and source.block_size != self._block_size:
+            self._block_size = source.block_size
+            self._registry.deliver(FeedBlockSize(worker.id, worker.incarnation, source.block_size))
+        lag_secs = 0.0
+        if events := [Cleared(), *update.events] if update.seq == 0 else update.events:
+            started = trio.current_time()
+            await self.send(events)
+            lag_secs = round(source.lag_secs + trio.current_time() - started, 3)
+        self._stored_blocks += sum(len(each.keys) for each in events if isinstance(each, Stored))
+        baseline = self._baseline = self._baseline or source
+        self.reporter.update(
+            FeedStatus(
+                state=source.state,
+                detail=source.detail,
+                block_size=self._block_size,
+                heard_ranks=source.heard_ranks,
+                incomplete_ranks=source.incomplete_ranks,
+                stored_blocks=self._stored_blocks,
+                malformed_events=max(0, source.malformed_events - baseline.malformed_events),
+                gaps=max(0, source.gaps - baseline.gaps),
+                lag_secs=lag_secs,
+            )
+        )

@@ -1,0 +1,174 @@
+"""Turns one rank's engine events into block-key events. No I/O."""
+
+from collections.abc import Iterator
+from typing import Any
+
+from actors.subscriber.engine_events import (
+    MALFORMED,
+    block_ids,
+    block_keys,
+    parent_id,
+    read_batch,
+    read_event,
+)
+from actors.subscriber.mirror import TierMirror
+from messages.cache import MAX_KEYS_PER_EVENT, TIERS, CacheEvent, Cleared, Removed, Stored, Tier
+from messages.feed import EngineEvent, EngineStored
+
+MAX_BLOCKS = 2_000_000  # of one rank on one tier
+
+_TIER_OF_MEDIUM: dict[str | None, Tier] = {
+    None: "device",
+    "GPU": "device",
+    "CPU": "host",
+    "CPU_PINNED": "host",
+    "STORAGE": "disk",
+    "DISK": "disk",
+    "EXTERNAL": "disk",
+}
+_PREFIX_KINDS = (None, "full_attention", "mla_attention", "sink_full_attention")
+_MAX_GROUPS = 256
+_DEPARTED_KEPT = 2048
+
+
+class Normaliser:
+    """Emits a key when its first copy reaches a tier and when its last copy leaves."""
+
+    def __init__(
+        self,
+        rank: int,
+        *,
+        seed: int = 0,
+        block_size: int | None = None,
+        max_blocks: int = MAX_BLOCKS,
+    ) -> None:
+        self.rank = rank
+        self.block_size: int | None = None  # once the events have shown it
+        self.incomplete = False  # the engine may hold blocks that are not mirrored
+        self.malformed = 0
+        self.sent_at = 0.0  # of the latest batch
+        self._seed = seed
+        self._max_blocks = max_blocks
+        self._expected_size = block_size or 0
+        self._tiers: dict[Tier, TierMirror] = {}
+        # An offloaded copy, which names only a hash, may be announced after the original left.
+        self._departed: dict[int, int] = {}
+        self._departed_earlier: dict[int, int] = {}
+        self._largest_page = 0
+        self._group: int | None = None  # groups repeat each other's hashes, so one is followed
+        self._other_groups: set[int] = set()
+
+    def apply(self, payload: bytes) -> list[CacheEvent]:
+        """Apply a batch. Whatever cannot be read is counted and skipped."""
+        changes: list[CacheEvent] = []
+        try:
+            self.sent_at, events = read_batch(payload)
+        except MALFORMED:
+            self.malformed += 1
+            return changes
+        for event in events:
+            try:
+                self._apply(event, changes)
+            except MALFORMED:
+                self.malformed += 1
+        return changes
+
+    def clear(self, *, incomplete: bool = False) -> Cleared:
+        self._tiers = {}
+        self._departed, self._departed_earlier = {}, {}
+        self.incomplete = incomplete
+        return Cleared(self.rank)
+
+    def restart(self) -> Cleared:
+        """Also forget the cache's shape, which a new process need not share."""
+        self._largest_page = 0
+        self._group = None
+        self._other_groups.clear()
+        return self.clear()
+
+    def snapshot(self) -> Iterator[Stored]:
+        """What is held now, however late the iterator is read."""
+        held = [(tier, list(mirror.copies)) for tier, mirror in self._tiers.items()]
+        return (
+            Stored(self.rank, tier, keys[start : start + MAX_KEYS_PER_EVENT])
+            for tier, keys in held
+            for start in range(0, len(keys), MAX_KEYS_PER_EVENT)
+        )
+
+    def _apply(self, unread: Any, changes: list[CacheEvent]) -> None:
+        event = read_event(unread)
+        if event is None:
+            changes.append(self.clear())
+            return
+        tier = _TIER_OF_MEDIUM.get(event.medium)
+        if tier is None or event.ownership is not None or event.locality == "REMOTE":
+            return
+        if isinstance(event, EngineStored):
+            self._store(event, tier, changes)
+        elif tier in self._tiers and self._follows(event):
+            left = self._tiers[tier].remove(block_ids(event.block_hashes), self._departed)
+            self._emit(Removed, tier, left, changes)
+            if len(self._departed) > _DEPARTED_KEPT:
+                self._departed_earlier, self._departed = self._departed, {}
+
+    def _store(self, event: EngineStored, tier: Tier, changes: list[CacheEvent]) -> None:
+        if event.kv_cache_spec_kind not in _PREFIX_KINDS:
+            if event.group_idx is not None and len(self._other_groups) < _MAX_GROUPS:
+                self._other_groups.add(event.group_idx)
+            return
+        if not event.block_hashes or not self._follows(event):
+            return
+        hashes = block_ids(event.block_hashes)
+        keys = self._keys_from_tokens(event) if event.token_ids else None
+        if keys is None:
+            known = [(each, key) for each in hashes if (key := self._key_of(each)) is not None]
+            hashes, keys = [each for each, _ in known], [key for _, key in known]
+        if tier not in self._tiers:
+            self._tiers[tier] = TierMirror()
+        mirror = self._tiers[tier]
+        self._emit(Stored, tier, mirror.store(hashes, keys), changes)
+        if (excess := len(mirror) - self._max_blocks) > 0:
+            self.incomplete = True
+            self._emit(Removed, tier, mirror.shed(excess + self._max_blocks // 512), changes)
+
+    def _keys_from_tokens(self, event: EngineStored) -> list[int] | None:
+        """None where the tokens cannot place the blocks, which may still be known by hash."""
+        size, tokens = event.block_size or 0, len(event.token_ids or ())
+        covered = size * len(event.block_hashes)
+        if not size or tokens < covered or tokens % size:
+            raise ValueError("token_ids does not match block_hashes")
+        if tokens > covered or size < self._largest_page:  # skipped blocks, or a partial page
+            return None
+        parent_hash = parent_id(event)
+        parent = None if parent_hash is None else self._key_of(parent_hash)
+        placed = parent_hash is None or parent is not None
+        keys = block_keys(event, parent, self._seed) if placed else None
+        if self._group is None:
+            self._group = event.group_idx
+        self._largest_page = size
+        # A lone page may be partial. One with a successor is whole.
+        if size >= self._expected_size or len(event.block_hashes) > 1 or parent is not None:
+            self.block_size = self._expected_size = size
+        return keys
+
+    def _follows(self, event: EngineEvent) -> bool:
+        group = event.group_idx
+        return group is None or (self._group in (None, group) and group not in self._other_groups)
+
+    def _key_of(self, block_hash: int) -> int | None:
+        for tier in TIERS:
+            if tier in self._tiers and block_hash in self._tiers[tier].key_of:
+                return self._tiers[tier].key_of[block_hash]
+        return self._departed.get(block_hash, self._departed_earlier.get(block_hash))
+
+    def _emit(
+        self, kind: type[Stored | Removed], tier: Tier, keys: list[int], changes: list[CacheEvent]
+    ) -> None:
+        """Engines often send an event a block: join those, and split long runs."""
+        last = changes[-1] if changes else None
+        start = 0
+        if isinstance(last, kind) and last.tier == tier:
+            start = MAX_KEYS_PER_EVENT - len(last.keys)
+            last.keys.extend(keys[:start])
+        for offset in range(start, len(keys), MAX_KEYS_PER_EVENT):
+            changes.append(kind(self.rank, tier, keys[offset : offset + MAX_KEYS_PER_EVENT]))

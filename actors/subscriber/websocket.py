@@ -1,0 +1,178 @@
+"""The subscriber's end of the feed protocol."""
+
+import os
+import ssl
+from collections.abc import Awaitable, Callable
+from functools import lru_cache
+from typing import NoReturn, TypeVar
+from urllib.parse import urlsplit
+
+import msgspec
+import trio
+from trio_websocket import (
+    ConnectionClosed,
+    ConnectionRejected,
+    WebSocketConnection,
+    wrap_client_stream,
+)
+
+from actors.failure import ActorFailure
+from actors.subscriber.feed import key_fingerprint
+from messages.cache import MAX_KEYS_PER_EVENT, Cleared
+from messages.config import Config
+from messages.feed import FEED_VERSION, MAX_FEED_MESSAGE_BYTES, MAX_RANKS, Hello, Update, Versioned
+
+T = TypeVar("T")
+Stream = trio.SocketStream | trio.SSLStream[trio.SocketStream]
+
+_HEARTBEATS_MISSED = 2.5
+_MESSAGE_TOO_BIG = 1009
+
+
+class FeedChecker:
+    """Decodes one connection's messages, and raises `ActorFailure` at any breach. No I/O."""
+
+    def __init__(self, greeting: bytes | str, seed: int) -> None:
+        version = _decode(greeting, Versioned).version
+        if version != FEED_VERSION:
+            detail = f"the feed speaks version {version}, and this router version {FEED_VERSION}"
+            raise ActorFailure("incompatible", detail)
+        hello = _decode(greeting, Hello)
+        if hello.key_fingerprint != key_fingerprint(seed):
+            raise ActorFailure("incompatible", "the feed's block keys differ from this router's")
+        self.patience = hello.heartbeat_secs * _HEARTBEATS_MISSED
+        self._epoch = -1
+        self._seq = -1
+
+    def read(self, message: bytes | str) -> Update:
+        update = _decode(message, Update)
+        starts_epoch = update.epoch > self._epoch and update.seq == 0
+        if not starts_epoch and (update.epoch, update.seq) != (self._epoch, self._seq + 1):
+            detail = f"update {update.epoch}.{update.seq} followed {self._epoch}.{self._seq}"
+            raise ActorFailure("lost", detail)
+        self._epoch, self._seq = update.epoch, update.seq
+        for event in update.events:
+            keys = () if isinstance(event, Cleared) else event.keys
+            if not 0 <= (event.rank or 0) < MAX_RANKS:
+                raise ActorFailure("incompatible", f"an event names rank {event.rank}")
+            if len(keys) > MAX_KEYS_PER_EVENT or min(keys, default=0) < 0:
+                detail = f"an event must hold at most {MAX_KEYS_PER_EVENT} keys, all unsigned"
+                raise ActorFailure("incompatible", detail)
+        return update
+
+
+def _decode(message: bytes | str, kind: type[T]) -> T:
+    if isinstance(message, str):
+        raise ActorFailure("incompatible", "the feed sent text where MessagePack is due")
+    try:
+        return msgspec.msgpack.decode(message, type=kind)
+    except (msgspec.DecodeError, UnicodeError, RecursionError) as error:
+        raise ActorFailure("incompatible", f"unreadable message: {error}") from None
+
+
+async def read_bridge(
+    url: str,
+    token: str | None,
+    config: Config,
+    seed: int,
+    handle: Callable[[Update], Awaitable[None]],
+) -> NoReturn:
+    """Pass on every update, until the connection fails with `ActorFailure`."""
+    host, port, resource, secure = _parse(url)
+    if token and not token.isprintable():
+        raise ActorFailure("misconfigured", "kv_events_token holds a control character")
+    headers = [(b"authorization", f"Bearer {token}".encode())] if token else []
+    tls = await trio.to_thread.run_sync(_tls_context, config.ca_cert_path) if secure else None
+    stream: Stream | None = None
+    try:
+        async with trio.open_nursery() as nursery:
+            with trio.move_on_after(config.connect_timeout_secs) as connecting:
+                stream = await _connect(host, port, tls)
+                connection = await wrap_client_stream(
+                    nursery,
+                    stream,
+                    f"[{host}]:{port}" if ":" in host else f"{host}:{port}",
+                    resource,
+                    extra_headers=headers,
+                    max_message_size=MAX_FEED_MESSAGE_BYTES,
+                    receive_buffer_size=65536,
+                )
+            if connecting.cancelled_caught:
+                raise ActorFailure("refused", f"no websocket handshake from {host}:{port}")
+            checker = FeedChecker(await _receive(connection, config.connect_timeout_secs), seed)
+            while True:
+                await handle(checker.read(await _receive(connection, checker.patience)))
+    except* ConnectionRejected as group:
+        raise _rejection(group.exceptions[0]) from None
+    finally:
+        if stream:
+            await trio.aclose_forcefully(stream)
+    raise AssertionError("unreachable")
+
+
+def _parse(url: str) -> tuple[str, int, str, bool]:
+    try:
+        parts = urlsplit(url)
+        secure = parts.scheme == "wss"
+        port = parts.port or (443 if secure else 80)
+        host = (parts.hostname or "").encode("idna").decode()
+    except ValueError as error:
+        raise ActorFailure("misconfigured", f"kv_events is not a URL: {error}") from None
+    if not host:
+        raise ActorFailure("misconfigured", "kv_events names no host")
+    return host, port, (parts.path or "/") + (f"?{parts.query}" if parts.query else ""), secure
+
+
+def _tls_context(ca_path: str | None) -> ssl.SSLContext:
+    try:
+        return _load_tls_context(ca_path, os.stat(ca_path).st_mtime_ns if ca_path else 0)
+    except OSError as error:
+        raise ActorFailure("misconfigured", f"cannot load ca_cert_path: {error}") from None
+
+
+@lru_cache(maxsize=2)  # a fleet shares one, since each holds all of the system's authorities
+def _load_tls_context(ca_path: str | None, modified_at: int) -> ssl.SSLContext:
+    context = ssl.create_default_context()
+    if ca_path:
+        context.load_verify_locations(ca_path)
+    return context
+
+
+async def _connect(host: str, port: int, tls: ssl.SSLContext | None) -> Stream:
+    try:
+        stream = await trio.open_tcp_stream(host, port)
+    except OSError as error:
+        cause = error.__cause__ if isinstance(error.__cause__, OSError) else error
+        raise ActorFailure("refused", f"cannot connect to {host}:{port}: {cause}") from None
+    if tls is None:
+        return stream
+    secured = trio.SSLStream(stream, tls, server_hostname=host, https_compatible=True)
+    try:
+        await secured.do_handshake()
+    except BaseException as error:
+        await trio.aclose_forcefully(stream)
+        if isinstance(error, trio.BrokenResourceError):
+            raise ActorFailure("tls", f"{host}:{port}: {error.__cause__ or error}") from None
+        raise
+    return secured
+
+
+async def _receive(connection: WebSocketConnection, patience: float) -> bytes | str:
+    with trio.move_on_after(patience):
+        try:
+            return await connection.get_message()
+        except ConnectionClosed as closed:
+            if closed.reason and closed.reason.code == _MESSAGE_TOO_BIG:
+                detail = f"a message passed {MAX_FEED_MESSAGE_BYTES} bytes"
+                raise ActorFailure("incompatible", detail) from None
+            raise ActorFailure("lost", "the feed closed the connection") from None
+    raise ActorFailure("silent", f"nothing from the feed for {patience:g} s")
+
+
+def _rejection(error: BaseException) -> ActorFailure:
+    status = error.status_code if isinstance(error, ConnectionRejected) else 0
+    if status in (401, 403):
+        return ActorFailure("unauthorised", f"HTTP {status}: set kv_events_token to the bridge's")
+    if status >= 500:
+        return ActorFailure("refused", f"the feed answered HTTP {status}")
+    return ActorFailure("incompatible", f"HTTP {status} where a feed's websocket is due")

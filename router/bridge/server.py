@@ -1,0 +1,148 @@
+"""Serves an engine's feed to each router that connects."""
+
+import hmac
+import ssl
+
+import msgspec
+import structlog
+import trio
+from trio_websocket import (
+    ConnectionClosed,
+    WebSocketConnection,
+    WebSocketRequest,
+    wrap_server_stream,
+)
+
+from actors.subscriber.feed import EngineFeed, Follower, key_fingerprint
+from actors.subscriber.zeromq import event_sources
+from messages.feed import FEED_VERSION, Hello
+from router.bridge.settings import BridgeSettings, required_token, tls_context
+
+log = structlog.get_logger()
+
+_SOURCE_CONNECT_SECS = 3.0
+_HANDSHAKE_SECS = 5.0
+_SEND_SECS = 30.0
+_MAX_HANDSHAKES = 512
+
+
+async def run_bridge(
+    settings: BridgeSettings,
+    *,
+    seed: int = 0,
+    task_status: trio.TaskStatus[int] = trio.TASK_STATUS_IGNORED,
+) -> None:
+    """Runs until cancelled. Raises ValueError, before it starts, for unusable settings."""
+    sources = event_sources(settings.source, settings.replay, settings.ranks)
+    feed = EngineFeed(sources, seed=seed, max_blocks=settings.max_blocks)
+    server = _Server(settings, feed, seed, required_token(settings), tls_context(settings))
+    try:
+        listeners = await trio.open_tcp_listeners(settings.port, host=settings.host)
+    except (OSError, UnicodeError) as error:
+        raise ValueError(f"cannot listen on {settings.host}:{settings.port}: {error}") from None
+    port = listeners[0].socket.getsockname()[1]
+    async with trio.open_nursery() as nursery:
+        nursery.start_soon(feed.run, _SOURCE_CONNECT_SECS)
+        nursery.start_soon(_log_changes, feed)
+        await nursery.start(trio.serve_listeners, server.serve, listeners)
+        log.info("bridge listening", host=settings.host, port=port, source=settings.source)
+        task_status.started(port)
+
+
+async def _log_changes(feed: EngineFeed) -> None:
+    logged = None
+    while True:
+        await trio.sleep(1)
+        status = feed.status()
+        fields = {
+            "state": status.state,
+            "detail": status.detail,
+            "block_size": status.block_size,
+            "incomplete_ranks": status.incomplete_ranks,
+        }
+        if fields != logged:
+            logged = fields
+            troubled = status.detail or status.incomplete_ranks
+            (log.warning if troubled else log.info)("source changed", **fields)
+
+
+class _Server:
+    def __init__(
+        self,
+        settings: BridgeSettings,
+        feed: EngineFeed,
+        seed: int,
+        token: str | None,
+        tls: ssl.SSLContext | None,
+    ) -> None:
+        self._settings = settings
+        self._feed = feed
+        self._token = token
+        self._tls = tls
+        self._connections = 0
+        self._hello = Hello(
+            version=FEED_VERSION,
+            key_fingerprint=key_fingerprint(seed),
+            heartbeat_secs=settings.heartbeat_secs,
+        )
+
+    async def serve(self, socket: trio.SocketStream) -> None:
+        """Whatever one connection does, it ends only that connection."""
+        if self._connections >= self._settings.max_subscribers + _MAX_HANDSHAKES:
+            return
+        stream: trio.abc.Stream = socket
+        if self._tls:
+            stream = trio.SSLStream(socket, self._tls, server_side=True, https_compatible=True)
+        self._connections += 1
+        try:
+            async with trio.open_nursery() as nursery:
+                nursery.cancel_scope.relative_deadline = _HANDSHAKE_SECS
+                request = await wrap_server_stream(nursery, stream, max_message_size=1024)
+                if refusal := self._refusal(request):
+                    status, reason = refusal
+                    log.warning("subscriber refused", peer=str(request.remote), reason=reason)
+                    headers = [(b"www-authenticate", b"Bearer")] if status == 401 else []
+                    await request.reject(status, extra_headers=headers, body=reason.encode())
+                else:
+                    with self._feed.follow() as follower:
+                        connection = await request.accept()
+                        log.info("subscriber connected", peer=str(request.remote))
+                        nursery.start_soon(_discard_messages, connection)
+                        await self._send_feed(connection, follower, nursery.cancel_scope)
+                nursery.cancel_scope.cancel()
+        except* ConnectionClosed:
+            log.info("subscriber left")
+        except* Exception as group:
+            # Only the type: a parser's message may quote the request, token included.
+            log.warning("connection failed", error=type(group.exceptions[0]).__name__)
+        finally:
+            self._connections -= 1
+
+    def _refusal(self, request: WebSocketRequest) -> tuple[int, str] | None:
+        headers = dict(request.headers)
+        if self._token:
+            scheme, _, presented = headers.get(b"authorization", b"").partition(b" ")
+            matches = hmac.compare_digest(presented.strip(), self._token.encode())
+            if not matches or scheme.lower() != b"bearer":
+                return 401, "the bearer token is missing or wrong"
+        elif b"origin" in headers:  # any web page can reach loopback through its reader's browser
+            return 403, "browsers are not served"
+        if len(self._feed.followers) >= self._settings.max_subscribers:
+            return 503, "max_subscribers is reached"
+        return None
+
+    async def _send_feed(
+        self, connection: WebSocketConnection, follower: Follower, life: trio.CancelScope
+    ) -> None:
+        heartbeat_secs = self._settings.heartbeat_secs
+        await connection.send_message(msgspec.msgpack.encode(self._hello))
+        while True:
+            life.relative_deadline = heartbeat_secs + _SEND_SECS
+            update = await follower.next_update(heartbeat_secs)
+            await connection.send_message(msgspec.msgpack.encode(update))
+
+
+async def _discard_messages(connection: WebSocketConnection) -> None:
+    """Reading is what answers pings and notices that the peer left."""
+    while True:
+        await connection.get_message()
