@@ -1,0 +1,35 @@
+"""llama.cpp's server has slots in place of blocks, and publishes no KV events."""
+
+from typing import Any
+
+from actors.probe import ProbeFailed
+from messages.fleet import WorkerFacts
+from messages.load import RankLoad
+from router.engines.api import EngineApi, as_count, as_table
+from router.engines.plain import Engine, tokens_in
+from router.engines.prometheus import samples
+
+
+class LlamaCpp(Engine):
+    async def describe(self, api: EngineApi) -> WorkerFacts:
+        props = as_table(await api.first_json("/props"))
+        per_slot = as_count(as_table(props.get("default_generation_settings")).get("n_ctx")) or 0
+        slots = as_count(props.get("total_slots")) or 1
+        return WorkerFacts(kv_capacity_tokens=as_count(per_slot * slots))
+
+    async def read_load(self, api: EngineApi) -> tuple[RankLoad, ...]:
+        metrics = await api.metrics()
+        running = samples(metrics, "llamacpp:requests_processing")
+        waiting = samples(metrics, "llamacpp:requests_deferred")
+        if not running or not waiting:
+            api.not_offered.setdefault("/metrics", "/metrics holds no load")
+            return ()
+        return (RankLoad(running=int(running[0].value), waiting=int(waiting[0].value)),)
+
+    async def tokenize(self, api: EngineApi, request: dict[str, Any]) -> list[Any]:
+        if "messages" in request:
+            request = as_table(await api.post_json("/apply-template", request))
+        text = request.get("prompt")
+        if not isinstance(text, str):
+            raise ProbeFailed("/apply-template answered without a prompt")
+        return tokens_in(await api.post_json("/tokenize", {"content": text, "add_special": True}))

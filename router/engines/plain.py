@@ -1,0 +1,42 @@
+"""Any OpenAI-compatible server. The other engines add what they can tell beyond this."""
+
+from typing import Any
+
+from actors.probe import ProbeFailed
+from messages.fleet import WorkerFacts
+from messages.load import RankLoad
+from router.engines.api import EngineApi, NotOffered, as_table
+
+
+class Engine:
+    health_paths: tuple[str, ...] = ("/health", "/v1/models")  # the first one offered decides
+    details_required = False  # whether routing there without `describe` would be wrong
+
+    async def describe(self, api: EngineApi) -> WorkerFacts:
+        """The facts that /v1/models does not give."""
+        return WorkerFacts()
+
+    async def check_health(self, api: EngineApi) -> None:
+        reasons = []
+        for path in self.health_paths:
+            try:
+                await api.get(path)
+            except NotOffered as error:
+                reasons.append(str(error))
+            else:
+                return
+        raise ProbeFailed(", and ".join(reasons))
+
+    async def read_load(self, api: EngineApi) -> tuple[RankLoad, ...]:
+        return ()
+
+    async def tokenize(self, api: EngineApi, request: dict[str, Any]) -> list[Any]:
+        """Tokens for a request in the form of vLLM's /tokenize: `prompt`, or `messages`."""
+        return tokens_in(await api.post_json("/tokenize", request))
+
+
+def tokens_in(reply: object) -> list[Any]:
+    tokens = as_table(reply).get("tokens")
+    if not isinstance(tokens, list) or not tokens:
+        raise ProbeFailed("/tokenize answered without tokens")
+    return tokens

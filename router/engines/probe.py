@@ -1,0 +1,130 @@
+"""The load tracker's view of one worker: which engine it is, and what that engine tells."""
+
+import math
+from typing import Any
+
+import trio
+from msgspec.structs import replace
+
+from actors.mailbox import Published
+from actors.probe import ProbeFailed
+from messages.config import Config, WorkerSpec
+from messages.fleet import ANONYMOUS, WorkerFacts
+from messages.load import RankLoad
+from router.engines.api import EngineApi, as_count, as_name, as_table, as_tables
+from router.engines.llamacpp import LlamaCpp
+from router.engines.plain import Engine
+from router.engines.sglang import Sglang
+from router.engines.vllm import Vllm
+from router.http.client import HttpClient
+
+_ENGINES = {"vllm": Vllm(), "sglang": Sglang(), "llamacpp": LlamaCpp()}  # by `owned_by`
+_PLAIN = Engine()
+_MAX_MODELS = 4096  # adapters included
+# Details change only with a restart, and this catches one that no probe noticed.
+_DETAILS_TTL_SECS = 600.0
+
+
+def engine_for(framework: str | None) -> Engine:
+    return _ENGINES.get(framework or ANONYMOUS, _PLAIN)
+
+
+class HttpProbe:
+    """Implements `actors.probe.EngineProbe`."""
+
+    def __init__(self, client: HttpClient, config: Published[Config], spec: WorkerSpec) -> None:
+        self._config = config
+        self._spec = spec
+        self._api = EngineApi(client, spec, config.value.health_check_timeout_secs)
+        self._framework = spec.framework or ANONYMOUS
+        self._cards: list[dict[str, Any]] = []
+        self._details: WorkerFacts | None = None
+        self._details_expire = -math.inf
+
+    async def discover(self) -> WorkerFacts:
+        self._begin()
+        if trio.current_time() >= self._details_expire:
+            self._api.not_offered.clear()
+        try:
+            await self._list_models()
+            await self.check_health()
+            details = await self._describe()
+        except ProbeFailed:
+            self._forget()
+            raise
+        cards = self._cards
+        adapters = {card["id"]: card["parent"] for card in cards if "parent" in card}
+        models = tuple(card["id"] for card in cards if "parent" not in card)
+        return replace(
+            details,
+            framework=self._framework,
+            models=self._spec.models or models,
+            adapters=adapters,
+            model_cards=tuple(cards),
+        )
+
+    async def check_health(self) -> None:
+        try:
+            await self._begin().check_health(self._api)
+        except ProbeFailed:
+            self._forget()
+            raise
+
+    async def read_load(self) -> tuple[RankLoad, ...]:
+        return await self._begin().read_load(self._api)
+
+    def _begin(self) -> Engine:
+        self._api.timeout = self._config.value.health_check_timeout_secs
+        return engine_for(self._framework)
+
+    def _forget(self) -> None:
+        """Whatever answers next may be another engine, or the same with other flags."""
+        self._api.not_offered.clear()
+        self._details_expire = -math.inf
+
+    async def _list_models(self) -> None:
+        try:
+            cards = _cards(await self._api.get_json("/v1/models"))
+        except ProbeFailed:
+            if self._spec.models:
+                return
+            raise
+        if not self._spec.models and all("parent" in card for card in cards):
+            raise ProbeFailed("/v1/models lists no model; set the worker's `models`")
+        self._cards = cards
+        owners = (card["owned_by"] for card in cards if card["owned_by"] in _ENGINES)
+        framework = self._spec.framework or next(owners, ANONYMOUS)
+        if framework != self._framework:
+            self._framework, self._details = framework, None
+            self._forget()
+
+    async def _describe(self) -> WorkerFacts:
+        if self._details is None or trio.current_time() >= self._details_expire:
+            engine = self._begin()
+            try:
+                self._details = await engine.describe(self._api)
+                self._details_expire = trio.current_time() + _DETAILS_TTL_SECS
+            except ProbeFailed:
+                # Broken metrics do not stop a worker from serving. The next call asks again.
+                if engine.details_required:
+                    raise
+        return self._details or WorkerFacts()
+
+
+def _cards(reply: object) -> list[dict[str, Any]]:
+    """The lasting fields of each entry. vLLM makes up `created` and `permission` on every call."""
+    cards: dict[str, dict[str, Any]] = {}
+    for entry in as_tables(as_table(reply).get("data"), _MAX_MODELS):
+        if name := as_name(entry.get("id")):
+            parent = as_name(entry.get("parent"))
+            card = {
+                "id": name,
+                "object": "model",
+                "created": 0,
+                "owned_by": as_name(entry.get("owned_by")) or ANONYMOUS,
+                "root": as_name(entry.get("root")),
+                "parent": parent if parent != name else None,
+                "max_model_len": as_count(entry.get("max_model_len")),
+            }
+            cards.setdefault(name, {key: value for key, value in card.items() if value is not None})
+    return [cards[name] for name in sorted(cards)]

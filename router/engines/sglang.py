@@ -1,0 +1,98 @@
+"""SGLang tells its shape at /server_info. Its /health generates a token, so /ready comes first."""
+
+from collections.abc import Iterator
+from typing import Any
+
+from messages.config import Role
+from messages.fleet import EventSource, WorkerFacts
+from messages.load import RankLoad
+from router.engines.api import (
+    MAX_BLOCK_SIZE,
+    MAX_PORT,
+    MAX_RANKS,
+    EngineApi,
+    as_amount,
+    as_count,
+    as_name,
+    as_table,
+    as_tables,
+)
+from router.engines.endpoints import reachable
+from router.engines.plain import Engine
+from router.engines.prometheus import by_rank
+
+_ROLES: dict[str | None, Role] = {"prefill": "prefill", "decode": "decode"}
+
+
+class Sglang(Engine):
+    health_paths = ("/ready", "/health")
+    details_required = True  # a prefill worker must not be taken for a regular one
+
+    async def describe(self, api: EngineApi) -> WorkerFacts:
+        info = as_table(await api.first_json("/server_info", "/get_server_info"))
+        events = as_table(info.get("kv_events"))
+        replicas = (as_count(info.get("dp_size")) or 1) * (as_count(info.get("attn_dp_size")) or 1)
+        ranks = as_count(events.get("dp_size") or replicas, MAX_RANKS) or 1
+        role = _ROLES.get(as_name(info.get("disaggregation_mode")))
+        bootstrap_port = as_count(info.get("disaggregation_bootstrap_port"), MAX_PORT)
+        return WorkerFacts(
+            block_size=as_count(events.get("block_size") or info.get("page_size"), MAX_BLOCK_SIZE),
+            kv_capacity_tokens=as_count(info.get("max_total_num_tokens")),
+            ranks=ranks,
+            event_sources=tuple(_sources(events, ranks, api.spec.url)),
+            role="encode" if info.get("encoder_only") is True else role,
+            bootstrap_port=bootstrap_port if role == "prefill" else None,
+        )
+
+    async def read_load(self, api: EngineApi) -> tuple[RankLoad, ...]:
+        reply = await api.first_json("/v1/loads?include=core", "/get_load")
+        if reply is None:
+            return _from_metrics(await api.metrics())
+        rows = as_tables(reply.get("loads") if isinstance(reply, dict) else reply, MAX_RANKS)
+        loads = {load.rank: load for load in map(_from_row, rows)}
+        return tuple(loads[rank] for rank in sorted(loads))
+
+
+def _sources(events: dict[str, Any], ranks: int, worker_url: str) -> Iterator[EventSource]:
+    def endpoint(port_key: str, rank: int) -> str | None:
+        host, base = as_name(events.get("endpoint_host")), as_count(events.get(port_key))
+        return reachable(f"tcp://{host}:{base + rank}", worker_url) if host and base else None
+
+    topic = as_name(events.get("topic")) or ""
+    for rank in range(ranks if events.get("publisher") == "zmq" else 0):
+        if live := endpoint("endpoint_port_base", rank):
+            yield EventSource(rank, live, endpoint("replay_endpoint_port_base", rank), topic)
+
+
+def _from_row(row: dict[str, Any]) -> RankLoad:
+    def whole(key: str) -> int:
+        return int(as_amount(row.get(key)))
+
+    waiting = whole("num_waiting_reqs")
+    queued_tokens = max(whole("num_total_tokens") - whole("num_used_tokens"), 0)
+    return RankLoad(
+        rank=as_count(row.get("dp_rank"), MAX_RANKS - 1) or 0,
+        # The older /get_load counts the waiting among `num_reqs`.
+        running=whole("num_running_reqs") or max(whole("num_reqs") - waiting, 0),
+        waiting=waiting,
+        waiting_tokens=whole("num_waiting_uncached_tokens") or queued_tokens,
+        kv_usage=as_amount(row.get("token_usage"), 1.0),
+        tokens_per_second=as_amount(row.get("gen_throughput")),
+    )
+
+
+def _from_metrics(metrics: bytes) -> tuple[RankLoad, ...]:
+    running, waiting, usage, speed = (
+        by_rank(metrics, f"sglang:{name}", "dp_rank")
+        for name in ("num_running_reqs", "num_queue_reqs", "token_usage", "gen_throughput")
+    )
+    return tuple(
+        RankLoad(
+            rank=rank,
+            running=int(running[rank]),
+            waiting=int(waiting.get(rank, 0)),
+            kv_usage=min(usage.get(rank, 0.0), 1.0),
+            tokens_per_second=speed.get(rank, 0.0),
+        )
+        for rank in sorted(running)
+    )

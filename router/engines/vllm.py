@@ -1,0 +1,68 @@
+"""vLLM tells its shape through metric labels, and its publishers at /kv_event_sources."""
+
+from messages.fleet import EventSource, WorkerFacts
+from messages.load import RankLoad
+from router.engines.api import MAX_BLOCK_SIZE, MAX_RANKS, EngineApi, as_count, as_name, as_table
+from router.engines.endpoints import reachable
+from router.engines.plain import Engine
+from router.engines.prometheus import Sample, by_rank, samples
+
+
+class Vllm(Engine):
+    async def describe(self, api: EngineApi) -> WorkerFacts:
+        metrics = await api.metrics()
+        publishers = _publishers(await api.first_json("/kv_event_sources"))
+        # Ranks count from 0 here, also where a server holds a later part of a larger group.
+        engines = sorted(_gauge(metrics, "num_requests_running") or publishers or [0])
+        cache = next(iter(samples(metrics, "vllm:cache_config_info")), Sample(b"", 0))
+        block_size = as_count(cache.label("block_size"), MAX_BLOCK_SIZE)
+        capacity = as_count(cache.label("kv_cache_size_tokens"))
+        if not capacity and block_size and (blocks := as_count(cache.label("num_gpu_blocks"))):
+            capacity = as_count(blocks * block_size // len(engines))
+        sources = (
+            _source(rank, publishers.get(engine, {}), api.spec.url)
+            for rank, engine in enumerate(engines)
+        )
+        return WorkerFacts(
+            block_size=block_size,
+            kv_capacity_tokens=capacity,
+            ranks=len(engines),
+            event_sources=tuple(filter(None, sources)),
+        )
+
+    async def read_load(self, api: EngineApi) -> tuple[RankLoad, ...]:
+        metrics = await api.metrics()
+        running = _gauge(metrics, "num_requests_running")
+        if not running:
+            api.not_offered.setdefault("/metrics", "/metrics holds no load")
+        waiting = _gauge(metrics, "num_requests_waiting")
+        usage = _gauge(metrics, "kv_cache_usage_perc") or _gauge(metrics, "gpu_cache_usage_perc")
+        return tuple(
+            RankLoad(
+                rank=rank,
+                running=int(running[engine]),
+                waiting=int(waiting.get(engine, 0)),
+                kv_usage=min(usage.get(engine, 0.0), 1.0),
+            )
+            for rank, engine in enumerate(sorted(running))
+        )
+
+
+def _gauge(metrics: bytes, name: str) -> dict[int, float]:
+    return by_rank(metrics, f"vllm:{name}", "engine")
+
+
+def _publishers(reply: object) -> dict[int, dict[str, object]]:
+    table = as_table(reply)
+    if not table:
+        return {}
+    return {rank: as_table(table[str(rank)]) for rank in range(MAX_RANKS) if str(rank) in table}
+
+
+def _source(rank: int, publisher: dict[str, object], worker_url: str) -> EventSource | None:
+    if publisher.get("publisher") != "zmq" or publisher.get("enable_kv_cache_events") is False:
+        return None
+    endpoint = reachable(publisher.get("endpoint"), worker_url)
+    replay = reachable(publisher.get("replay_endpoint"), worker_url)
+    topic = as_name(publisher.get("topic")) or ""
+    return EventSource(rank, endpoint, replay, topic) if endpoint else None

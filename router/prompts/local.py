@@ -1,0 +1,122 @@
+"""A model's own tokenizer and chat template. Everything here blocks, and runs in a thread."""
+
+import json
+import secrets
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from jinja2 import TemplateError
+from tokenizers import Tokenizer
+from xxhash import xxh3_128_intdigest
+
+from actors.blockkeys import pack_tokens
+from router.prompts.dialects import Json
+from router.prompts.pieces import Piece, choose_marker, cut
+from router.prompts.template import ChatTemplate
+
+_FILES = [
+    *("tokenizer.json", "tokenizer_config.json", "special_tokens_map.json"),
+    *("chat_template.jinja", "chat_template.json", "additional_chat_templates/*.jinja"),
+]
+_SAMPLE_CHAT = {"messages": [{"role": r, "content": "a"} for r in ("user", "assistant") * 3]}
+
+
+class LocalTokenizer:
+    def __init__(self, name: str, chat_template: str | None = None) -> None:
+        """`name` is a folder or a hub name; `chat_template` is a file that replaces its own."""
+        folder = _folder(name)
+        if not (folder / "tokenizer.json").is_file():
+            raise FileNotFoundError(f"{name} has no tokenizer.json")
+        self._tokenizer = Tokenizer.from_file(str(folder / "tokenizer.json")).compile()
+        settings = _json(folder / "special_tokens_map.json") | _json(
+            folder / "tokenizer_config.json"
+        )
+        sources = (
+            {"default": _text(Path(chat_template).expanduser())}
+            if chat_template
+            else _template_sources(folder, settings)
+        )
+        special_tokens = _special_tokens(settings)
+        self._templates = {
+            use: ChatTemplate(sources[use], special_tokens)
+            for use in ("default", "tool_use")
+            if use in sources
+        }
+        self._marker = choose_marker(self._tokenizer.added_tokens.values(), self._sample())
+        self._seed = secrets.randbits(64)  # keeps its pieces apart from other tokenizers'
+
+    @property
+    def has_template(self) -> bool:
+        return "default" in self._templates
+
+    def encode(self, text: str, add_special_tokens: bool) -> bytes:
+        encoding = self._tokenizer.encode(
+            text, add_special_tokens=add_special_tokens, padding=None, truncation=None
+        )
+        return pack_tokens(encoding.ids)
+
+    def render(self, chat: Json, framework: str) -> str:
+        use = "tool_use" if chat.get("tools") and "tool_use" in self._templates else "default"
+        return self._templates[use].render(chat, framework)
+
+    def encode_pieces(self, text: str, known: Mapping[int, bytes], root: int) -> list[Piece]:
+        """`root` keeps salts apart, so that timing tells a client nothing of another's prompts."""
+        pieces = []
+        for piece in cut(text, self._marker):
+            key = xxh3_128_intdigest(piece.encode(), self._seed ^ root)
+            pieces.append((key, known.get(key) or self.encode(piece, add_special_tokens=False)))
+        return pieces
+
+    def _sample(self) -> str:
+        try:
+            return self.render(_SAMPLE_CHAT, "vllm") if self.has_template else ""
+        except (TemplateError, TypeError):
+            return ""  # its chats are then tokenized whole
+
+
+def _folder(name: str) -> Path:
+    path = Path(name).expanduser()
+    if path.is_dir():
+        return path
+    if path.is_file() and path.name == "tokenizer.json":
+        return path.parent
+    if name.startswith(("/", ".", "~")) or name.count("/") > 1:
+        raise FileNotFoundError(f"{name} is not a folder")
+    from huggingface_hub import snapshot_download
+
+    return Path(snapshot_download(name, allow_patterns=_FILES))
+
+
+def _template_sources(folder: Path, settings: Json) -> dict[str, str]:
+    listed = settings.get("chat_template") or _json(folder / "chat_template.json").get(
+        "chat_template", []
+    )
+    if isinstance(listed, str):
+        sources = {"default": listed}
+    else:
+        sources = {entry["name"]: entry["template"] for entry in listed}
+    for use, file in (
+        ("default", folder / "chat_template.jinja"),
+        ("tool_use", folder / "additional_chat_templates" / "tool_use.jinja"),
+    ):
+        if file.is_file():
+            sources[use] = _text(file)
+    return sources
+
+
+def _special_tokens(settings: Json) -> dict[str, str]:
+    tokens = {
+        key: value.get("content") if isinstance(value, dict) else value
+        for key, value in settings.items()
+        if key.endswith("_token")
+    }
+    return {key: value for key, value in tokens.items() if isinstance(value, str)}
+
+
+def _text(file: Path) -> str:
+    return file.read_text(encoding="utf-8")
+
+
+def _json(file: Path) -> dict[str, Any]:
+    return dict(json.loads(file.read_bytes())) if file.is_file() else {}

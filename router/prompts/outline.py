@@ -1,0 +1,198 @@
+"""Finds the prompt in a body of any API and flattens it to bytes, without a tokenizer.
+
+This runs for every request. The bytes of a conversation only grow at the end as turns are added.
+"""
+
+import json
+from typing import Any, Literal
+
+import msgspec
+from xxhash import xxh3_64_intdigest, xxh3_128_hexdigest
+
+from actors.blockkeys import TOKEN_BYTES, pack_tokens
+
+# Which API a conversation is written in; "ids" and "text" are bare prompts. The tokens that an
+# engine makes of an "opaque" prompt cannot be known here.
+Form = Literal["ids", "text", "chat", "responses", "messages", "opaque"]
+
+# Some clients open the system prompt with a part that changes with every request. Engines drop it.
+BILLING_LINE = "x-anthropic-billing-header"
+
+_HEAD_TOKENS = 256
+_HEAD_CHARACTERS = 1024
+_MEDIA_BYTES = 512 * TOKEN_BYTES  # a guess at the tokens of one image or clip
+_ITEM_COST = 256  # visiting an item takes about as long as hashing this many bytes
+_MAX_ITEMS_COST = 2**18 * _ITEM_COST
+_MAX_MEDIA = 4096
+_MAX_DEPTH = 8
+
+_PROMPT_FIELDS = ("prompt", "input", "text", "input_ids", "token_ids", "content", "texts", "inputs")
+_PAIR_FIELDS = ("query", "queries", "text_1", "data_1", "documents", "items", "text_2", "data_2")
+_MEDIA_FIELDS = ("image_data", "video_data", "audio_data", "prompt_embeds", "input_embeds")
+# Each makes the engine's tokens depend on something that the router does not have or run.
+_OPAQUE_FIELDS = ("chat_template", "truncate_prompt_tokens", "previous_response_id", "suffix")
+_UNUSUAL_FIELDS = frozenset(_MEDIA_FIELDS + _OPAQUE_FIELDS)
+_TEXT_FIELDS = (
+    *("role", "name", "reasoning", "reasoning_content", "thinking"),
+    *("text", "refusal", "content", "output"),
+)
+_CALL_FIELDS = ("tool_calls", "arguments", "input")
+# A part of any other type counts as media, which errs towards giving no credit.
+_TEXT_TYPES = (
+    *("text", "input_text", "output_text", "refusal", "message"),
+    *("thinking", "reasoning", "reasoning_text", "summary_text"),
+    *("tool_use", "tool_result", "function_call", "function_call_output"),
+)
+
+
+class TooLarge(Exception):
+    """The body needs more work than the budget allows."""
+
+
+class Outline(msgspec.Struct):
+    form: Form
+    data: bytes  # packed ids or flattened text; of a batch, the first prompt's
+    size: int  # as `len(data)`, but of the whole batch
+    characters: int
+    head: int | None
+    text: str = ""  # the prompt, if the form is "text"
+
+
+def outline(path: str, body: dict[str, Any], budget: float) -> Outline:
+    """`budget` is in bytes of text; past it this raises `TooLarge` before doing the work."""
+    flat = _Flattener(budget)
+    opaque = False
+    if not _UNUSUAL_FIELDS.isdisjoint(body):
+        opaque = any(body.get(field) for field in _OPAQUE_FIELDS)
+        for field in _MEDIA_FIELDS:
+            if body.get(field):
+                flat.add_media(body[field])  # first, since its place in the text is unknown
+
+    form: Form = "opaque"
+    if path.endswith("/responses"):
+        form = "responses"
+        turns = body.get("input")
+        turns = [{"role": "user", "content": turns}] if isinstance(turns, str) else turns
+        flat.add_conversation(body.get("tools"), body.get("instructions"), turns)
+    elif "messages" in body:
+        if path.endswith("/messages"):
+            form = "messages"
+        elif path.endswith("/chat/completions"):
+            form = "chat"
+        flat.add_conversation(body.get("tools"), body.get("system"), body["messages"])
+    elif pair := [body[field] for field in _PAIR_FIELDS if body.get(field)]:
+        flat.add(pair)
+    else:
+        prompt = next((body[field] for field in _PROMPT_FIELDS if body.get(field)), "")
+        return _bare_prompt(prompt, flat, opaque)
+    return flat.finish("opaque" if opaque else form)
+
+
+def _bare_prompt(prompt: Any, flat: "_Flattener", opaque: bool) -> Outline:
+    is_batch = isinstance(prompt, list) and not isinstance(prompt[0], int)
+    first, others = prompt, []
+    if is_batch:
+        flat.visit(len(prompt))
+        first, others = prompt[0], prompt[1:]
+    characters = sum(len(other) for other in others if isinstance(other, str))
+    ids = sum(len(other) for other in others if isinstance(other, list))
+
+    if isinstance(first, list) and first and isinstance(first[0], int):
+        flat.spend(len(first) * 2 * TOKEN_BYTES)
+        data = "".join(flat.pieces).encode() + pack_tokens(first)
+        head = xxh3_64_intdigest(data[: _HEAD_TOKENS * TOKEN_BYTES])
+        found = Outline("opaque" if opaque or flat.media else "ids", data, len(data), 0, head)
+    else:
+        flat.add(first)
+        is_text = isinstance(first, str) and first != "" and not opaque
+        found = flat.finish("text" if is_text else "opaque")
+        found.text = first if is_text else ""
+        found.characters += characters
+    found.size += characters + ids * TOKEN_BYTES
+    return found
+
+
+class _Flattener:
+    def __init__(self, budget: float) -> None:
+        self.pieces: list[str] = []
+        self.media = 0
+        self._budget = budget
+        self._items_cost = 0
+
+    def spend(self, cost: int) -> None:
+        self._budget -= cost
+        if self._budget < 0:
+            raise TooLarge
+
+    def visit(self, items: int) -> None:
+        self.spend(items * _ITEM_COST)
+        self._items_cost += items * _ITEM_COST
+        if self._items_cost > _MAX_ITEMS_COST:
+            raise ValueError("too many items for a prompt")
+
+    def add_conversation(self, tools: Any, system: Any, turns: Any) -> None:
+        if tools:
+            self.pieces.append(_json(tools).decode())
+        if system:
+            self.pieces.append("system")
+            self.add(system)
+        self.add(turns)
+
+    def add(self, value: Any, depth: int = 0) -> None:
+        if isinstance(value, str):
+            self.pieces.append(value)
+        elif depth > _MAX_DEPTH:
+            self.add_media(value)
+        elif isinstance(value, dict):
+            self._add_item(value, depth)
+        elif isinstance(value, list):
+            self.visit(len(value))
+            for item in value:
+                if type(item) is dict and len(item) == 2:  # nearly every message
+                    role, content = item.get("role"), item.get("content")
+                    if type(role) is str and type(content) is str:
+                        self.pieces += (role, content)
+                        continue
+                self.add(item, depth + 1)
+
+    def _add_item(self, item: dict[str, Any], depth: int) -> None:
+        kind = item.get("type")
+        untyped_text = kind is None and ("content" in item or item.keys() == {"text"})
+        if not ("role" in item or kind in _TEXT_TYPES or untyped_text):
+            # Clients move `cache_control` along from turn to turn.
+            self.add_media({key: item[key] for key in item if key != "cache_control"})
+            return
+        if isinstance(text := item.get("text"), str) and text.startswith(BILLING_LINE):
+            return
+        for field in _TEXT_FIELDS:
+            if value := item.get(field):
+                self.add(value, depth + 1)
+        for field in _CALL_FIELDS:
+            if value := item.get(field):
+                self.pieces.append(_json(value).decode())
+
+    def add_media(self, identity: Any) -> None:
+        self.spend(2**30)  # it may hold megabytes, so it is never hashed under a budget
+        self.media += 1
+        if self.media > _MAX_MEDIA:
+            raise ValueError("too many media for a prompt")
+        # As long as its tokens would be, so that the text before it is not credited with them.
+        digest = xxh3_128_hexdigest(_json(identity))
+        self.pieces.append(digest * (_MEDIA_BYTES // len(digest)))
+
+    def finish(self, form: Form) -> Outline:
+        length = sum(map(len, self.pieces))
+        self.spend(length)
+        text = "\0".join(self.pieces)
+        data = text.encode("utf-8", "surrogatepass")
+        start = text[:_HEAD_CHARACTERS].encode("utf-8", "surrogatepass")
+        head = xxh3_64_intdigest(start) if length else None
+        characters = length - self.media * _MEDIA_BYTES
+        return Outline("opaque" if self.media else form, data, len(data), characters, head)
+
+
+def _json(value: Any) -> bytes:
+    try:
+        return msgspec.json.encode(value)
+    except UnicodeEncodeError:  # a lone surrogate
+        return json.dumps(value).encode()

@@ -1,0 +1,64 @@
+"""Lets a chat's earlier turns be tokenized once.
+
+A tokenizer cuts its input at added tokens before anything else, so text that is cut just before
+one gives the same tokens in pieces as it does whole.
+"""
+
+from collections import OrderedDict
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any
+
+_MIN_PIECE_CHARACTERS = 1024  # shorter pieces cost more to look up than they save
+_ENTRY_BYTES = 200
+
+Piece = tuple[int, bytes]  # a hash of the text, and its packed tokens
+
+
+def choose_marker(added_tokens: Iterable[Any], sample_chat: str) -> str | None:
+    """The commonest added token in `sample_chat` before which it is always safe to cut."""
+    tokens = list(added_tokens)
+    candidates = [
+        token.content
+        for token in tokens
+        if token.content in sample_chat
+        and not (token.lstrip or token.single_word or token.normalized)  # these look back
+        and not token.content[:1].isspace()  # the token before may strip that
+        and not any(_can_hide(other.content, token.content) for other in tokens)
+    ]
+    return max(candidates, key=sample_chat.count, default=None)
+
+
+def _can_hide(other: str, marker: str) -> bool:
+    """Whether a match of `other` can take in the start of `marker`."""
+    if other != marker and marker in other:
+        return True
+    return any(other.endswith(marker[:n]) for n in range(1, min(len(marker), len(other))))
+
+
+def cut(text: str, marker: str | None) -> Iterator[str]:
+    """Cuts depend only on what comes before them, so they stay put as a chat grows."""
+    start = 0
+    while marker and (end := text.find(marker, start + _MIN_PIECE_CHARACTERS)) >= 0:
+        yield text[start:end]
+        start = end
+    yield text[start:]
+
+
+class PieceCache:
+    """Least recently used goes first. Any thread may read `known`; only trio's calls `keep`."""
+
+    def __init__(self, max_bytes: int) -> None:
+        self._pieces: OrderedDict[int, bytes] = OrderedDict()
+        self._max_bytes = max_bytes
+        self.bytes = 0
+        self.known: Mapping[int, bytes] = self._pieces
+
+    def keep(self, pieces: Iterable[Piece]) -> None:
+        for key, tokens in pieces:
+            if key in self._pieces:
+                self._pieces.move_to_end(key)
+            else:
+                self._pieces[key] = tokens
+                self.bytes += len(tokens) + _ENTRY_BYTES
+        while self.bytes > self._max_bytes:
+            self.bytes -= len(self._pieces.popitem(last=False)[1]) + _ENTRY_BYTES

@@ -1,0 +1,235 @@
+"""Makes a `Prompt` of a body, by the best means that the pool can use and time allows."""
+
+import math
+from collections import Counter
+from collections.abc import Callable
+from itertools import count
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
+
+import structlog
+import trio
+
+from actors.blockkeys import ROUGH_BLOCK_BYTES, TOKEN_BYTES, chain, root_key
+from actors.mailbox import Published
+from messages.config import Config
+from messages.fleet import ANONYMOUS, ModelPools, Worker
+from messages.routing import Prompt
+from router.http.client import HttpClient
+from router.prompts.dialects import Json, as_chat, template_variables
+from router.prompts.outline import Outline, TooLarge, outline
+from router.prompts.pieces import Piece, PieceCache
+from router.prompts.remote import RemoteTokenizer
+from router.prompts.shelf import Shelf
+
+if TYPE_CHECKING:
+    from router.prompts.local import LocalTokenizer
+
+T = TypeVar("T")
+Chains = dict[int, list[int]]
+
+_INLINE_BYTES = 2**18  # well under a millisecond of hashing; more goes to a thread
+_INLINE_BLOCKS = 4096
+_MAX_TOKENIZED_BYTES = 16 * 2**20  # some four million tokens
+_MAX_HASHED_BYTES = 16 * 2**20
+_MAX_BLOCKS = 2**20  # in one chain
+_PIECE_CACHE_BYTES = 128 * 2**20
+_THREADS = 4
+_MAX_WAITING = 256  # for a tokenizer thread; more could not be served in time
+_MAX_MODELS = 1024
+_WARN_EVERY_SECS = 60.0
+_NO_PREFILL = ("/tokenize", "/detokenize", "/count_tokens")
+
+log = structlog.get_logger()
+
+
+class _Fed(NamedTuple):
+    """The workers of a model that have a feed: those whose tokens must be matched."""
+
+    pools: ModelPools
+    workers: tuple[Worker, ...]
+    framework: str
+    turn: "count[int]"
+
+
+class Prompts:
+    def __init__(self, config: Published[Config], client: HttpClient, seed: int = 0) -> None:
+        self._config = config
+        self._seed = seed
+        self._shelf = Shelf(config)
+        self._remote = RemoteTokenizer(client)
+        self._pieces = PieceCache(_PIECE_CACHE_BYTES)
+        self._fed: dict[str, _Fed] = {}
+        # Apart, so that a hung tokenizer cannot hold up the fallback.
+        self._tokenizing = trio.CapacityLimiter(_THREADS)
+        self._hashing = trio.CapacityLimiter(2)
+        self._next_warning = -math.inf
+
+    async def run(self) -> None:
+        await self._shelf.run()
+
+    @property
+    def ready(self) -> bool:
+        return "loading" not in self.status().values()
+
+    def status(self) -> dict[str, str]:
+        """By model with a configured tokenizer: "loading", "loaded" or "failed: <reason>"."""
+        return self._shelf.status()
+
+    async def read(
+        self,
+        path: str,
+        body: dict[str, Any],
+        pools: ModelPools,
+        *,
+        adapter: str | None = None,
+        stated_tokens: int | None = None,
+    ) -> Prompt:
+        """Never raises: judging a body is for the engine, so an odd one is routed by load."""
+        if path.endswith(_NO_PREFILL):
+            return Prompt(tokens=1)
+        root = None if pools.indexer is None else self._root(body, adapter)
+        try:
+            try:
+                found, rough = _survey(path, body, root, _INLINE_BYTES)
+            except TooLarge:
+                found, rough = await self._in_thread(_survey, path, body, root, math.inf)
+        except (TypeError, ValueError, OverflowError, RecursionError):
+            return Prompt(tokens=stated_tokens or 1, stated_tokens=stated_tokens)
+
+        first = len(found.data) // TOKEN_BYTES if found.form == "ids" else None
+        chains: Chains = {}
+        wants_chains = root is not None and pools.block_sizes and found.form != "opaque"
+        if wants_chains and (exact := await self._exact(found, body, pools, root or 0)):
+            first, chains = exact
+        counted = first is not None and (found.form == "ids" or found.size == len(found.data))
+        if first is None:
+            tokens = stated_tokens or math.ceil(found.size / TOKEN_BYTES) or 1
+        else:  # the rest of a batch is taken to be as dense as its first prompt
+            tokens = first * found.size // len(found.data)
+        per_block = tokens * ROUGH_BLOCK_BYTES / max(found.size, ROUGH_BLOCK_BYTES)
+        return Prompt(
+            tokens=tokens,
+            counted=counted,
+            stated_tokens=stated_tokens,
+            characters=found.characters,
+            chains=chains,
+            rough=rough,
+            tokens_per_rough_block=per_block,
+            head=found.head,
+        )
+
+    def _root(self, body: Json, adapter: str | None) -> int:
+        salt, extra_key = _option(body, "cache_salt"), _option(body, "extra_key")
+        if extra_key:
+            salt = f"{salt or ''}\0{extra_key}"
+        return root_key(adapter or _option(body, "lora_path"), salt, self._seed)
+
+    async def _exact(
+        self, found: Outline, body: Json, pools: ModelPools, root: int
+    ) -> tuple[int, Chains] | None:
+        """The count of the engine's tokens and their block keys, if they can be had in time."""
+        if not 0 < len(found.data) <= _MAX_TOKENIZED_BYTES:
+            return None
+        if found.form == "ids":
+            return await self._chains(found.data, pools, root)
+        deadline = trio.current_time() + self._config.value.tokenize_timeout_secs
+        local = self._shelf.get(pools.name)
+        fed = self._fed_workers(pools)
+        try:
+            if local is None or not (found.form == "text" or local.has_template):
+                request = await self._soon(found, _remote_request, found, body, fed)
+                tokens = await self._remote.tokenize(fed.workers, fed.turn, request, deadline)
+                return await self._chains(tokens, pools, root) if tokens else None
+            if self._tokenizing.statistics().tasks_waiting >= _MAX_WAITING:
+                raise trio.TooSlowError
+            with trio.fail_at(deadline):
+                exact, pieces = await trio.to_thread.run_sync(
+                    self._tokenize,
+                    *(local, found, body, fed, root),
+                    abandon_on_cancel=True,
+                    limiter=self._tokenizing,
+                )
+        except Exception as error:  # a template can raise anything
+            if trio.current_time() >= self._next_warning:
+                self._next_warning = trio.current_time() + _WARN_EVERY_SECS
+                # Only the type: the message may quote the prompt.
+                log.warning("routed_by_text", model=pools.name, cause=type(error).__name__)
+            return None
+        self._pieces.keep(pieces)
+        return exact
+
+    def _tokenize(
+        self, local: "LocalTokenizer", found: Outline, body: Json, fed: _Fed, root: int
+    ) -> tuple[tuple[int, Chains] | None, list[Piece]]:
+        pieces = []
+        if found.form == "text":
+            tokens = local.encode(found.text, body.get("add_special_tokens") is not False)
+        else:
+            text = local.render(as_chat(found.form, body), fed.framework)
+            if body.get("add_special_tokens"):
+                tokens = local.encode(text, add_special_tokens=True)
+            else:
+                pieces = local.encode_pieces(text, self._pieces.known, root)
+                tokens = b"".join(packed for _, packed in pieces)
+        return _count_and_chain(tokens, fed.pools, root) if tokens else None, pieces
+
+    async def _chains(self, tokens: bytes, pools: ModelPools, root: int) -> tuple[int, Chains]:
+        if len(tokens) <= _INLINE_BLOCKS * TOKEN_BYTES * min(pools.block_sizes):
+            return _count_and_chain(tokens, pools, root)
+        return await self._in_thread(_count_and_chain, tokens, pools, root)
+
+    async def _soon(self, found: Outline, work: Callable[..., T], *args: object) -> T:
+        if len(found.data) <= _INLINE_BYTES:
+            return work(*args)
+        return await self._in_thread(work, *args)
+
+    async def _in_thread(self, work: Callable[..., T], *args: object) -> T:
+        return await trio.to_thread.run_sync(
+            work, *args, abandon_on_cancel=True, limiter=self._hashing
+        )
+
+    def _fed_workers(self, pools: ModelPools) -> _Fed:
+        fed = self._fed.get(pools.name)
+        if fed is None or fed.pools is not pools:
+            everyone = {target.worker.id: target.worker for target in pools.targets}.values()
+            workers = tuple(w for w in everyone if w.subscriber is not None) or tuple(everyone)
+            frameworks = Counter(worker.facts.framework for worker in workers)
+            commonest = max(frameworks, key=frameworks.__getitem__, default=ANONYMOUS)
+            if len(self._fed) >= _MAX_MODELS:
+                self._fed.clear()
+            turn = fed.turn if fed else count()
+            fed = self._fed[pools.name] = _Fed(pools, workers, commonest, turn)
+        return fed
+
+
+def _survey(path: str, body: Json, root: int | None, budget: float) -> tuple[Outline, list[int]]:
+    found = outline(path, body, budget)
+    if root is None:
+        return found, []
+    return found, chain(found.data[:_MAX_HASHED_BYTES], ROUGH_BLOCK_BYTES, root)
+
+
+def _count_and_chain(tokens: bytes, pools: ModelPools, root: int) -> tuple[int, Chains]:
+    chains = {
+        size: chain(tokens[: _MAX_BLOCKS * size * TOKEN_BYTES], size * TOKEN_BYTES, root)
+        for size in pools.block_sizes
+    }
+    return len(tokens) // TOKEN_BYTES, chains
+
+
+def _remote_request(found: Outline, body: Json, fed: _Fed) -> Json:
+    if found.form == "text":
+        special = body.get("add_special_tokens") is not False
+        return {"model": fed.pools.name, "prompt": found.text, "add_special_tokens": special}
+    chat = as_chat(found.form, body)
+    # vLLM's /tokenize has no `reasoning_effort` of its own.
+    if variables := template_variables(chat, fed.framework):
+        chat["chat_template_kwargs"] = variables
+    return {"model": fed.pools.name, **chat}
+
+
+def _option(body: Json, field: str) -> str | None:
+    value = body.get(field)
+    if isinstance(value, list) and value:  # SGLang takes one for each prompt of a batch
+        value = value[0]
+    return value[:4096] if isinstance(value, str) else None
