@@ -24,7 +24,7 @@ class HttpTimeout(HttpError):
 
 
 class Upstream(Link):
-    """Every wait ends at `deadline`. Once `idle_timeout` is set, arriving bytes move that on."""
+    """Every wait ends at `deadline`. Waits that fail raise `HttpError`."""
 
     def __init__(self, stream: trio.abc.Stream, origin: str) -> None:
         super().__init__(stream)
@@ -34,7 +34,7 @@ class Upstream(Link):
         self.complete = True
         self.reusable = False
         self.heard = False  # some byte of the response has arrived
-        self.idle_timeout: float | None = None
+        self._idle_timeout: float | None = None
         self._parser = httptools.HttpResponseParser(self)
         self._error = "the connection closed before the response was complete"
         self._parts: list[bytes] = []
@@ -45,7 +45,7 @@ class Upstream(Link):
 
     async def ask(self, head: bytes, body: bytes, deadline: float) -> None:
         """Send a request, and wait for the head of its response."""
-        self.status, self.headers, self.deadline, self.idle_timeout = 0, {}, deadline, None
+        self.status, self.headers, self.deadline, self._idle_timeout = 0, {}, deadline, None
         self.complete = self.reusable = self.heard = False
         self._wanted = self._overhead = 0
         self.take()
@@ -71,6 +71,14 @@ class Upstream(Link):
         while not self.complete and self._buffered < size:
             self.resume()
             await self._await_more()
+
+    def expect_bytes_every(self, seconds: float) -> None:
+        """From now on, each arrival moves the deadline on."""
+        self._idle_timeout = seconds
+        self.deadline = trio.current_time() + seconds
+
+    def peek(self) -> bytes:
+        return b"".join(self._parts)
 
     def take(self) -> bytes:
         data = b"".join(self._parts)
@@ -122,8 +130,8 @@ class Upstream(Link):
             self._parser.feed_data(data)
         except (httptools.HttpParserError, httptools.HttpParserUpgrade):
             self._fail("the response is not valid HTTP")
-        if self.idle_timeout is not None:
-            self.deadline = trio.current_time() + self.idle_timeout
+        if self._idle_timeout is not None:
+            self.deadline = trio.current_time() + self._idle_timeout
         if self._overhead:
             if self._overhead > _MAX_HEAD_BYTES:
                 self._fail("the response's head is too large")

@@ -1,0 +1,181 @@
+"""The gateway's own routes, the path of a relayed request, and draining."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import msgspec
+import trio
+
+from actors.mailbox import NoAnswer, ask
+from messages.fleet import Fleet
+from messages.load import InspectSelector, SelectorStatus
+from messages.routing import StopAdmitting
+from router.core import Core
+from router.gateway.dispatch import Dispatcher
+from router.gateway.endpoints import find_endpoint, wrong_method
+from router.gateway.headers import request_id
+from router.gateway.plan import PromptReader, make_plan
+from router.gateway.relay import Relay, Summary
+from router.http.client import HttpClient
+from router.http.server import Exchange, HttpServer
+from router.http.wire import JSON, Rejection
+from router.metrics import Metrics
+
+_OWN_PATHS = ("/health", "/readiness", "/v1/models")
+_CLIENT_LEFT = 499
+_FAREWELL_SECS = 1.0
+
+
+class _Passage:
+    """One relayed request: how to stop it, and what has become known of it."""
+
+    def __init__(self, exchange: Exchange, timeout: float) -> None:
+        self.exchange = exchange
+        self.id = request_id(exchange.headers)
+        self.began = trio.current_time()
+        self.scope = trio.CancelScope(deadline=self.began + timeout)
+        self.route = "other"
+        self.model = ""
+        self.relay: Relay | None = None
+
+
+class Gateway:
+    def __init__(
+        self, core: Core, client: HttpClient, prompts: PromptReader, metrics: Metrics
+    ) -> None:
+        self.draining = False
+        self._core = core
+        self._client = client
+        self._prompts = prompts
+        self._metrics = metrics
+        self._dispatcher = Dispatcher(client, core.config, metrics)
+        self._server = HttpServer(self._handle, core.config)
+        self._open: set[_Passage] = set()
+        self._drained = trio.Event()
+        self._had_initial_workers = False
+        metrics.open_connections.set_function(lambda: self._server.open_connections)
+
+    async def serve(self, listeners: Sequence[trio.abc.Listener[Any]]) -> None:
+        await self._server.serve(listeners)
+
+    async def drain(self) -> None:
+        """Refuse new work, and return once open requests have ended or been broken off."""
+        self.draining = True
+        self._core.selector.deliver(StopAdmitting())
+        for passage in self._open:
+            passage.exchange.keep_alive = False
+        if self._open:
+            with trio.move_on_after(self._core.config.value.shutdown_grace_period_secs):
+                await self._drained.wait()
+            for passage in self._open:
+                passage.scope.cancel()
+            with trio.move_on_after(_FAREWELL_SECS):
+                await self._drained.wait()
+
+    async def unready_reason(self) -> str | None:
+        """Why /readiness answers 503, or None if it answers 200."""
+        if self.draining:
+            return "The router is shutting down."
+        try:
+            status: SelectorStatus = await ask(self._core.selector, InspectSelector, timeout=2)
+        except NoAnswer:
+            return "The router's selector is not answering."
+        needed = 1 if self._had_initial_workers else self._core.config.value.min_initial_workers
+        if status.available_workers < needed:
+            return f"Workers available: {status.available_workers}; needed: {needed}."
+        self._had_initial_workers = True
+        return None if self._prompts.ready else "Tokenizers are still loading."
+
+    async def _handle(self, exchange: Exchange) -> None:
+        if self.draining:
+            exchange.keep_alive = False
+        if exchange.path in _OWN_PATHS:
+            await self._answer_locally(exchange)
+            return
+        passage = _Passage(exchange, self._core.config.value.request_timeout_secs)
+        self._open.add(passage)
+        status = _CLIENT_LEFT
+        try:
+            with passage.scope:
+                await self._pass_on(passage)
+            if passage.scope.cancelled_caught:
+                if passage.relay is None:
+                    raise self._interruption()
+                await passage.relay.break_off(self._interruption())
+        except Rejection as rejection:
+            status = rejection.status
+            rejection.headers["x-request-id"] = passage.id
+            await exchange.reject(rejection)
+        except Exception:
+            status = 500
+            raise
+        finally:
+            self._close(passage, exchange.status or status)
+
+    async def _pass_on(self, passage: _Passage) -> None:
+        exchange, core, metrics = passage.exchange, self._core, self._metrics
+        endpoint = find_endpoint(exchange.method, exchange.path)
+        passage.route = endpoint.name
+        if self.draining:
+            raise self._interruption()
+        plan = await make_plan(
+            exchange,
+            endpoint,
+            passage.id,
+            await exchange.read_body(),
+            core.fleet.value,
+            core.config.value,
+            self._prompts,
+            metrics,
+        )
+        passage.model = plan.request.model
+        summary = Summary(passage.id, passage.began, endpoint, passage.model)
+        with core.attempt() as attempt:
+            answer = await self._dispatcher.dispatch(plan, attempt)
+            try:
+                metrics.released_bytes.inc(len(plan.body))
+                del plan  # nothing is retried from here on, and a stream may last for minutes
+                passage.relay = Relay(
+                    exchange, summary, answer, attempt, core.config.value, metrics
+                )
+                await passage.relay.run()
+            finally:
+                self._client.release(answer.upstream)
+
+    def _close(self, passage: _Passage, status: int) -> None:
+        self._open.remove(passage)
+        if self.draining and not self._open:
+            self._drained.set()
+        seconds = trio.current_time() - passage.began
+        self._metrics.request_ended(passage.route, passage.model, status, seconds)
+
+    def _interruption(self) -> Rejection:
+        if self.draining:
+            return Rejection(503, "shutting_down", "The router is shutting down.")
+        seconds = self._core.config.value.request_timeout_secs
+        message = f"The request took over {seconds:g} s (request_timeout_secs)."
+        return Rejection(504, "request_timeout", message)
+
+    async def _answer_locally(self, exchange: Exchange) -> None:
+        if exchange.method not in ("GET", "HEAD"):
+            raise wrong_method(exchange.path, ("GET", "HEAD"))
+        content: dict[str, Any] = {"status": "ok"}
+        if exchange.path == "/v1/models":
+            content = {"object": "list", "data": _model_cards(self._core.fleet.value)}
+        elif exchange.path == "/readiness" and (reason := await self.unready_reason()):
+            raise Rejection(503, "not_ready", reason)
+        await exchange.respond(200, JSON, msgspec.json.encode(content))
+
+
+def _model_cards(fleet: Fleet) -> list[dict[str, Any]]:
+    """One card for each name that can be routed: the first worker's, else a plain one."""
+    listed = {
+        str(card.get("id")): card
+        for worker in reversed(fleet.workers.values())
+        for card in worker.facts.model_cards
+    }
+    plain = {"object": "model", "created": 0, "owned_by": "warmroute"}
+    return [
+        {"id": name, **plain, **listed.get(name, {})}
+        for name in sorted({*fleet.models, *fleet.adapters})
+    ]

@@ -1,0 +1,139 @@
+"""Phase two: reduce a request to what an attempt needs. The parsed body ends here."""
+
+from time import perf_counter
+from typing import Any, Protocol
+
+import msgspec
+from msgspec import Struct
+
+from messages.config import Config
+from messages.fleet import Fleet, ModelPools
+from messages.routing import Booking, Prompt, Request
+from router.gateway.admit import find_model, parse_body
+from router.gateway.endpoints import Endpoint, stored_response_id
+from router.gateway.headers import CREDENTIALS, forwardable, routing_hints
+from router.http.exchange import Exchange
+from router.http.wire import Headers, Rejection
+from router.metrics import Metrics
+
+_OUTPUT_LIMITS = (
+    "max_completion_tokens",
+    "max_tokens",
+    "max_output_tokens",
+    "max_new_tokens",
+    "n_predict",
+)
+
+
+class PromptReader(Protocol):
+    @property
+    def ready(self) -> bool: ...
+
+    async def read(
+        self,
+        path: str,
+        body: dict[str, Any],
+        pools: ModelPools,
+        *,
+        adapter: str | None = None,
+        stated_tokens: int | None = None,
+    ) -> Prompt: ...
+
+
+class Plan(Struct, frozen=True, kw_only=True, weakref=True):
+    """Enough to send a request to any worker, any number of times."""
+
+    endpoint: Endpoint
+    method: str
+    target: str  # path and query
+    headers: Headers
+    body: bytes
+    fields: frozenset[str]  # the names at the top of the body
+    request: Request
+
+    def headers_for(self, booking: Booking, retries: int) -> Headers:
+        worker, headers = booking.worker, self.headers.copy()
+        # vLLM makes this the id of its own request, which may outlive a failed attempt.
+        headers["x-request-id"] = self.request.id + (f"-retry{retries}" if retries else "")
+        if worker.spec.api_key:
+            for name in CREDENTIALS:
+                headers.pop(name, None)
+            headers["authorization"] = f"Bearer {worker.spec.api_key}"
+        if worker.facts.ranks > 1:
+            headers["x-data-parallel-rank"] = str(booking.rank)
+        return headers
+
+    def body_for(self, booking: Booking) -> bytes:
+        """The client's own bytes, with any fields for this worker added at the end."""
+        worker = booking.worker
+        added: dict[str, Any] = {}
+        if worker.spec.sampling_defaults and self.endpoint.takes_sampling_defaults:
+            added = {k: v for k, v in worker.spec.sampling_defaults.items() if k not in self.fields}
+        if worker.facts.ranks > 1 and worker.facts.framework == "sglang":
+            added["routed_dp_rank"] = added["data_parallel_rank"] = booking.rank
+        if not added or self.endpoint.body != "json":
+            return self.body
+        opening = memoryview(self.body)[: self.body.rindex(b"}")]
+        return b"".join((opening, b"," if self.fields else b"", msgspec.json.encode(added)[1:]))
+
+
+async def make_plan(
+    exchange: Exchange,
+    endpoint: Endpoint,
+    request_id: str,
+    body: bytes,
+    fleet: Fleet,
+    config: Config,
+    prompts: PromptReader,
+    metrics: Metrics,
+) -> Plan:
+    began = perf_counter()
+    hints = routing_hints(exchange.headers, config)
+    stated_tokens = hints.pop("stated_tokens", None)
+    if not (exchange.query.isascii() and exchange.query.isprintable()):
+        raise Rejection(400, "malformed_request", "The query must be percent-encoded.")
+    headers = forwardable(exchange.headers, config)
+    parsed: dict[str, Any] = {}
+    if endpoint.body == "none":
+        model, adapter, prompt = "", None, Prompt(tokens=0)
+        follows = stored_response_id(exchange.path)
+    else:
+        parsed = parse_body(endpoint, exchange.headers, body)
+        pools, adapter = find_model(parsed, fleet)
+        model = pools.name
+        follows = parsed.get("previous_response_id") if endpoint.dialect == "responses" else None
+        headers.setdefault("content-type", "application/json")
+        admitted = perf_counter()
+        metrics.parse_seconds.observe(admitted - began)
+        prompt = await prompts.read(
+            exchange.path, parsed, pools, adapter=adapter, stated_tokens=stated_tokens
+        )
+        metrics.prompt_seconds.observe(perf_counter() - admitted)
+    return Plan(
+        endpoint=endpoint,
+        method=exchange.method,
+        target=f"{exchange.path}?{exchange.query}" if exchange.query else exchange.path,
+        headers=headers,
+        body=body,
+        fields=frozenset(parsed),
+        request=Request(
+            id=request_id,
+            model=model,
+            prompt=prompt,
+            adapter=adapter,
+            streamed=endpoint.generates and parsed.get("stream") is True,
+            generates=endpoint.generates,
+            follows_response=follows if follows and isinstance(follows, str) else None,
+            expected_output_tokens=_output_limit(parsed),
+            **hints,
+        ),
+    )
+
+
+def _output_limit(parsed: dict[str, Any]) -> int | None:
+    nested = parsed.get("sampling_params")
+    fields = nested if isinstance(nested, dict) else parsed
+    for name in _OUTPUT_LIMITS:
+        if type(limit := fields.get(name)) is int and 0 < limit < 2**31:
+            return limit
+    return None

@@ -1,0 +1,141 @@
+"""Phase four: pass a worker's response to the client, and report on it to the selector."""
+
+import structlog
+import trio
+from msgspec import Struct
+
+from actors.attempt import Attempt
+from messages.config import Config
+from router.gateway.dispatch import Answer
+from router.gateway.endpoints import Endpoint
+from router.gateway.events import EventStream
+from router.gateway.refusals import outcome_of
+from router.gateway.usage import TAIL_BYTES, response_id, token_counts, usage_from
+from router.http.client import HttpError, HttpTimeout
+from router.http.exchange import Exchange
+from router.http.wire import Rejection, end_to_end
+from router.metrics import Metrics
+
+_log = structlog.get_logger()
+
+
+class Summary(Struct, frozen=True):
+    """The little that is known of a request once its plan is gone."""
+
+    id: str
+    began: float
+    endpoint: Endpoint
+    model: str
+
+
+class Relay:
+    def __init__(
+        self,
+        exchange: Exchange,
+        summary: Summary,
+        answer: Answer,
+        attempt: Attempt,
+        config: Config,
+        metrics: Metrics,
+    ) -> None:
+        self._summary = summary
+        self._awaits_token = answer.status == 200
+        self._exchange = exchange
+        self._answer = answer
+        self._attempt = attempt
+        self._config = config
+        self._metrics = metrics
+        self._events = EventStream(summary.endpoint.dialect) if answer.streamed else None
+        self._awaits_id = summary.endpoint.name == "/v1/responses" and answer.status == 200
+        self._tail = b""
+        self._chunks = self._reported_chunks = 0
+        self._headers = end_to_end(answer.upstream.headers)
+        self._headers["x-request-id"] = summary.id
+        self._headers["x-warmroute-worker"] = answer.booking.worker.url
+        self._headers["x-warmroute-cached-tokens"] = str(answer.booking.cached_tokens)
+
+    async def run(self) -> None:
+        upstream = self._answer.upstream
+        try:
+            if self._events:
+                await self._relay_events(self._events)
+            elif upstream.complete:
+                body = self._inspect_body(upstream.take())
+                self._finish_body()
+                await self._exchange.respond(upstream.status, self._headers, body)
+            else:
+                self._exchange.start(upstream.status, self._headers)
+                await upstream.copy_to(self._exchange, self._inspect_body)
+                self._finish_body()
+                await self._exchange.end()
+        except HttpError as error:
+            self._attempt.finish("failed")
+            url = self._answer.booking.worker.url
+            _log.warning("response broke", request=self._summary.id, worker=url, error=str(error))
+            code = "worker_timeout" if isinstance(error, HttpTimeout) else "worker_failed"
+            await self.break_off(Rejection(502, code, f"The worker {url} failed: {error}."))
+
+    async def break_off(self, reason: Rejection) -> None:
+        """End a stream with an error event. Any other response is left to be cut."""
+        if self._exchange.finished:
+            return
+        if self._events and self._events.ended:
+            await self._exchange.end()
+            return
+        self._metrics.broken_responses.labels(reason.code).inc()
+        if self._events:
+            await self._exchange.end(self._events.error_event(reason))
+
+    def _inspect_body(self, data: bytes) -> bytes:
+        if self._awaits_id:
+            self._look_for_id(data)
+        self._tail = self._tail[-TAIL_BYTES:] + data[-TAIL_BYTES:]
+        return data
+
+    def _finish_body(self) -> None:
+        self._attempt.finish(outcome_of(self._answer.status), usage_from(token_counts(self._tail)))
+
+    async def _relay_events(self, events: EventStream) -> None:
+        self._headers["x-accel-buffering"] = "no"
+        self._exchange.start(200, self._headers)
+        rest = b""
+        try:
+            await self._answer.upstream.copy_to(self._exchange, self._inspect_events)
+            rest = events.finish()
+        except HttpError:
+            if not events.ended and not events.error_status():
+                raise
+        finally:
+            # Also when cancelled: clients hang up as soon as they have the last event.
+            if status := events.error_status():
+                self._attempt.finish(outcome_of(status))
+                self._metrics.broken_responses.labels("worker_error").inc()
+            elif events.ended:
+                self._attempt.finish("ok", events.usage())
+        if not events.ended and not status:
+            raise HttpError("the stream ended before its last event")
+        await self._exchange.end(rest)
+
+    def _inspect_events(self, data: bytes) -> bytes:
+        events = self._events
+        assert events is not None
+        data = events.feed(data)
+        if self._awaits_id:
+            self._look_for_id(data)
+        if self._awaits_token and events.generating:
+            self._awaits_token = False
+            summary = self._summary
+            self._metrics.first_token(summary.model, trio.current_time() - summary.began)
+            self._attempt.first_token()
+            self._answer.upstream.expect_bytes_every(self._config.idle_timeout_secs)
+        if (every := self._answer.booking.progress_every) and events.generating:
+            self._chunks += data.count(b"data:")  # an event stands for a token
+            if self._chunks - self._reported_chunks >= every:
+                self._reported_chunks = self._chunks
+                self._attempt.progress(self._chunks)
+        return data
+
+    def _look_for_id(self, data: bytes) -> None:
+        if stored := response_id(data):
+            self._awaits_id = False
+            self._attempt.response_stored(stored)
