@@ -1,0 +1,64 @@
+"""The admin API's requests and responses."""
+
+from typing import Any, Literal
+
+from msgspec import Struct
+
+from messages.config import Name, Role
+from messages.fleet import Origin
+from messages.load import BreakerState, Degraded, FeedStatus, Health, RankLoad, Speed
+
+WorkerStatus = Literal["pending", "ready", "degraded", "unhealthy", "draining"]
+
+
+class WorkerView(Struct, frozen=True, kw_only=True):
+    """A worker: its settings, what was discovered about it, and how it is doing."""
+
+    id: int
+    url: str
+    status: WorkerStatus
+    in_flight: int
+    available: bool
+    draining: bool
+    origin: Origin
+    role: Role
+    framework: str
+    models: tuple[str, ...]
+    adapters: dict[str, str]
+    labels: dict[str, str]
+    ranks: int
+    block_size: int | None
+    kv_capacity_tokens: int | None
+    health: Health
+    breaker: BreakerState
+    last_error: str | None
+    degraded: Degraded | None
+    active_tokens: int
+    backlog_secs: float
+    speed: Speed
+    reported_load: tuple[RankLoad, ...]
+    feed: FeedStatus | None
+    feed_trusted: bool
+    predicted_cached_tokens: int
+    reported_cached_tokens: int
+    prediction_accuracy: float | None
+    spec: dict[str, Any]  # the settings that were given, without the secret ones
+    secrets: tuple[str, ...]  # the names of those
+
+
+class WorkerList(Struct, frozen=True):
+    workers: list[WorkerView]
+
+
+class RestartActor(Struct, frozen=True):
+    name: Name
+
+
+class ErrorDetail(Struct, frozen=True):
+    message: str
+    type: str
+    code: str
+
+
+class ErrorResponse(Struct, frozen=True):
+    error: ErrorDetail

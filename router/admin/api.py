@@ -1,0 +1,110 @@
+"""How admin routes are declared: typed handlers, from which the OpenAPI document follows."""
+
+from collections.abc import Awaitable, Callable
+from dataclasses import dataclass
+from typing import Any, TypeVar, get_type_hints
+
+import msgspec
+from msgspec import Struct
+from quart import Blueprint, Response, current_app, request
+
+from messages.admin import ErrorDetail, ErrorResponse
+from router.config import text
+from router.config.convert import convert
+from router.core import Core
+from router.metrics import Metrics
+from router.prompts import Prompts
+from router.state_file import StateFile
+
+Handler = TypeVar("Handler", bound=Callable[..., Awaitable[Any]])
+
+
+@dataclass(frozen=True, eq=False)
+class Admin:
+    """What handlers work with."""
+
+    core: Core
+    prompts: Prompts
+    metrics: Metrics
+    state: StateFile | None
+
+
+def current_admin() -> Admin:
+    admin: Admin = current_app.extensions["warmroute"]
+    return admin
+
+
+class ApiError(Exception):
+    def __init__(self, status: int, code: str, message: str) -> None:
+        super().__init__(message)
+        self.status = status
+        self.code = code
+
+    def response(self) -> Response:
+        kinds = {401: "authentication_error", 403: "permission_error"}
+        kind = kinds.get(self.status, "invalid_request_error" if self.status < 500 else "api_error")
+        response = json_response(
+            ErrorResponse(ErrorDetail(str(self), kind, self.code)), self.status
+        )
+        if self.status == 401:
+            response.headers["WWW-Authenticate"] = "Bearer"
+        return response
+
+
+@dataclass(frozen=True)
+class Operation:
+    method: str
+    path: str
+    name: str
+    description: str
+    request: Any  # None without a body
+    response: Any  # `Response` for plain text
+    status: int
+
+
+class Api(Blueprint):
+    """A blueprint whose operations are described by their handlers' annotations."""
+
+    def __init__(self, name: str) -> None:
+        super().__init__(name, __name__)
+        self.operations: list[Operation] = []
+
+    def operation(
+        self, method: str, path: str, *, status: int = 200, documented_body: Any = None
+    ) -> Callable[[Handler], Handler]:
+        """The handler takes the `Admin`, the path's parameters and, if it names one, a `body`."""
+
+        def declare(handler: Handler) -> Handler:
+            hints = get_type_hints(handler, include_extras=True)
+            body_type = hints.get("body")
+
+            async def view(**arguments: Any) -> Response:
+                if body_type is not None:
+                    arguments["body"] = await _read_body(body_type)
+                result = await handler(current_admin(), **arguments)
+                return result if isinstance(result, Response) else json_response(result, status)
+
+            name, description = handler.__name__, " ".join((handler.__doc__ or "").split())
+            self.add_url_rule(path, name, view, methods=[method], strict_slashes=False)
+            body = documented_body or body_type
+            self.operations.append(
+                Operation(method, path, name, description, body, hints["return"], status)
+            )
+            return handler
+
+        return declare
+
+
+def json_response(value: object, status: int = 200) -> Response:
+    return Response(msgspec.json.encode(value), status, content_type="application/json")
+
+
+async def _read_body(body_type: Any) -> Any:
+    """A struct gets the checks of the configuration file; any other type, the object as it is."""
+    data = await request.get_data(cache=False, as_text=False, parse_form_data=False)
+    try:
+        body = msgspec.json.decode(text.decode(data), type=dict[str, Any])
+    except (ValueError, RecursionError) as error:
+        raise ApiError(400, "invalid_json", f"the body must be a JSON object: {error}") from None
+    is_struct = isinstance(body_type, type) and issubclass(body_type, Struct)
+    return convert(body, body_type) if is_struct else body

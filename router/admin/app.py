@@ -1,0 +1,74 @@
+"""The admin application: its blueprints, its guard and its errors."""
+
+import structlog
+from quart import Response, request, websocket
+from quart_trio import QuartTrio
+from werkzeug.exceptions import HTTPException, MethodNotAllowed
+
+from actors.mailbox import NoAnswer
+from router.admin import metrics, openapi, supervisor, workers
+from router.admin.api import Admin, ApiError
+from router.admin.guard import guard
+from router.config.convert import ConfigError
+
+log = structlog.get_logger()
+
+BLUEPRINTS = (
+    workers.api,
+    supervisor.api,
+    metrics.api,
+    openapi.api,
+)
+
+
+def create_app(admin: Admin) -> QuartTrio:
+    app = QuartTrio(__name__, static_folder=None)
+    app.extensions["warmroute"] = admin
+    app.config["RESPONSE_TIMEOUT"] = None  # it would cut a long response without a word
+    for blueprint in BLUEPRINTS:
+        app.register_blueprint(blueprint)
+
+    def follow_limits() -> None:
+        config = admin.core.config.value
+        app.config["MAX_CONTENT_LENGTH"] = config.max_payload_size
+        app.config["BODY_TIMEOUT"] = config.client_body_timeout_secs
+
+    follow_limits()
+    admin.core.config.watch(follow_limits)
+
+    @app.before_request
+    async def guard_request() -> None:
+        guard(request)
+
+    @app.before_websocket
+    async def guard_websocket() -> None:
+        guard(websocket)
+
+    app.after_request(_add_protective_headers)
+    app.register_error_handler(Exception, _error_response)
+    return app
+
+
+async def _add_protective_headers(response: Response) -> Response:
+    response.headers.setdefault("Cache-Control", "no-store")
+    response.headers.setdefault("X-Content-Type-Options", "nosniff")
+    response.headers.setdefault("X-Frame-Options", "DENY")
+    return response
+
+
+async def _error_response(error: Exception) -> Response:
+    match error:
+        case ApiError():
+            return error.response()
+        case ConfigError():
+            return ApiError(400, "invalid_request", str(error)).response()
+        case NoAnswer():
+            return ApiError(503, "router_unavailable", f"{error}; try again").response()
+        case HTTPException():
+            code = error.name.lower().replace(" ", "_")
+            response = ApiError(error.code or 500, code, error.description or code).response()
+            if isinstance(error, MethodNotAllowed):
+                response.headers["Allow"] = ", ".join(sorted(error.valid_methods or ()))
+            return response
+    log.error("admin request failed", exc_info=error)
+    return ApiError(500, "internal_error", "the request failed; see the router's log").response()

@@ -1,0 +1,51 @@
+"""Who may use the admin port."""
+
+import hmac
+import re
+from collections.abc import Callable
+from typing import TypeVar
+
+from quart import current_app
+from quart.wrappers.base import BaseRequestWebsocket
+
+from router.admin.api import ApiError, current_admin
+from router.listeners import is_loopback
+
+View = TypeVar("View", bound=Callable[..., object])
+
+_public_views: set[Callable[..., object]] = set()
+
+
+def public(view: View) -> View:
+    """Serve it without the token: a static page, or a socket that asks for the token itself."""
+    _public_views.add(view)
+    return view
+
+
+def token_matches(presented: str) -> bool:
+    token = current_admin().core.config.value.admin_token
+    return not token or hmac.compare_digest(presented.encode(errors="replace"), token.encode())
+
+
+def guard(caller: BaseRequestWebsocket) -> None:
+    headers = caller.headers
+    host = headers.get("Host", "").lower()
+    # Without a token, a page whose name resolves to loopback would count as the same site.
+    has_token = current_admin().core.config.value.admin_token
+    if not has_token and not is_loopback(re.sub(r":\d+$", "", host)):
+        raise ApiError(403, "foreign_host", "without an admin_token, Host must be a loopback name")
+
+    origin = headers.get("Origin")
+    site = headers.get("Sec-Fetch-Site")
+    follows_link = caller.method == "GET" and headers.get("Sec-Fetch-Dest") == "document"
+    # A browser's word that it is the same origin holds behind a proxy that rewrites Host.
+    foreign_origin = origin is not None and origin.lower().partition("://")[2] != host
+    if (foreign_origin and site != "same-origin") or (
+        site in ("cross-site", "same-site") and not follows_link
+    ):
+        raise ApiError(403, "cross_site_request", "the admin port refuses cross-site requests")
+
+    if current_app.view_functions.get(caller.endpoint or "") not in _public_views:
+        scheme, _, presented = headers.get("Authorization", "").partition(" ")
+        if not token_matches(presented.strip() if scheme.lower() == "bearer" else ""):
+            raise ApiError(401, "invalid_admin_token", "send the admin token as a bearer token")

@@ -1,0 +1,203 @@
+"""/metrics: the gateway's instruments, and what the actors say when asked.
+
+Workers are counted and summed, never labelled, since there is no limit to their number.
+"""
+
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import suppress
+from dataclasses import dataclass, field
+from functools import partial
+from itertools import islice
+from typing import Any, get_args
+
+import trio
+from prometheus_client import Metric, generate_latest
+from quart import Response, current_app
+
+from actors.mailbox import NoAnswer, ask
+from messages.address import Address
+from messages.admin import WorkerStatus
+from messages.cache import IndexStatus, InspectIndex
+from messages.fleet import Fleet
+from messages.load import BreakerState, InspectSelector, Load, SelectorStatus
+from messages.supervision import InspectSupervisor, SupervisorStatus
+from router import logs
+from router.admin.api import Admin, Api
+from router.admin.workers import status_of
+
+api = Api("metrics")
+
+_ANSWER_SECS = 2.0
+_MAX_SERIES = 512  # in one family
+_FEED_STATES = ("connecting", "syncing", "live", "down")
+
+# Counts that each worker keeps from its own start: a description, and how to read it.
+_WORKER_COUNTS: dict[str, tuple[str, Callable[[Load], int]]] = {
+    "predicted_cached_tokens": (
+        "Cached tokens predicted for the replies that reported a figure.",
+        lambda load: load.predicted_cached_tokens,
+    ),
+    "reported_cached_tokens": (
+        "Cached tokens that those replies reported.",
+        lambda load: load.reported_cached_tokens,
+    ),
+    "kv_event_stored_blocks": (
+        "Blocks that feeds announced.",
+        lambda load: load.feed.stored_blocks if load.feed else 0,
+    ),
+    "kv_event_malformed": (
+        "Events skipped as malformed.",
+        lambda load: load.feed.malformed_events if load.feed else 0,
+    ),
+    "kv_event_gaps": (
+        "Gaps in feeds' sequences.",
+        lambda load: load.feed.gaps if load.feed else 0,
+    ),
+}
+
+
+class FleetTotals:
+    """Sums of the workers' counts that never fall, though workers leave and actors restart."""
+
+    def __init__(self) -> None:
+        self.totals = dict.fromkeys(_WORKER_COUNTS, 0)
+        self._last: dict[str, dict[int, int]] = {}
+
+    def add(self, loads: list[Load]) -> None:
+        for name, (_, read) in _WORKER_COUNTS.items():
+            last, now = self._last.get(name, {}), {load.worker_id: read(load) for load in loads}
+            for worker_id, count in now.items():
+                before = last.get(worker_id, 0)
+                self.totals[name] += count - before if count >= before else count
+            self._last[name] = now
+
+
+@dataclass
+class _Scrape:
+    families: list[Metric] = field(default_factory=list)
+
+    def collect(self) -> Iterable[Metric]:
+        return self.families
+
+
+@api.operation("GET", "/metrics")
+async def get_metrics(admin: Admin) -> Response:
+    """Prometheus metrics. An actor that does not answer leaves its families out."""
+    core, fleet = admin.core, admin.core.fleet.value
+    answers: dict[str, Any] = {}
+
+    async def inspect(name: str, address: Address[Any], question: Callable[..., Any]) -> None:
+        answers[name] = None
+        with suppress(NoAnswer):
+            answers[name] = await ask(address, question, _ANSWER_SECS)
+
+    async with trio.open_nursery() as nursery:
+        start = partial(nursery.start_soon, inspect)
+        start("supervisor", core.supervisor, partial(InspectSupervisor, actors=False))
+        start("selector", core.selector, partial(InspectSelector, workers=True))
+        for model in islice(fleet.models.values(), _MAX_SERIES):
+            if model.indexer:
+                start(f"indexer:{model.name}", model.indexer.queries, InspectIndex)
+
+    scrape = _Scrape(list(_daemon_families(admin, answers)))
+    if answers["supervisor"]:
+        scrape.families += _supervisor_families(answers["supervisor"])
+    if answers["selector"]:
+        totals = current_app.extensions.setdefault("fleet_totals", FleetTotals())
+        scrape.families += _selector_families(answers["selector"], fleet, totals)
+    scrape.families += _index_families([a for a in answers.values() if isinstance(a, IndexStatus)])
+    body = generate_latest(admin.metrics.registry) + generate_latest(scrape)
+    return Response(body, content_type="text/plain; version=0.0.4; charset=utf-8")
+
+
+def _family(
+    kind: str, name: str, description: str, values: float | Mapping[Any, float], *labels: str
+) -> Metric:
+    """`values` is a number, or numbers by a label's value, or by a tuple of them."""
+    family = Metric(f"warmroute_{name}", description, kind)
+    sample = family.name + ("_total" if kind == "counter" else "")
+    series = values if isinstance(values, Mapping) else {(): values}
+    for key, value in islice(series.items(), _MAX_SERIES):
+        parts = key if isinstance(key, tuple) else (key,)
+        family.add_sample(sample, dict(zip(labels, parts, strict=True)), value)
+    return family
+
+
+_gauge = partial(_family, "gauge")
+_counter = partial(_family, "counter")
+
+
+def _tally(known: Iterable[str], seen: Iterable[str]) -> dict[str, int]:
+    return dict.fromkeys(known, 0) | Counter(seen)
+
+
+def _daemon_families(admin: Admin, answers: dict[str, Any]) -> Iterator[Metric]:
+    answering = {name: float(answer is not None) for name, answer in answers.items()}
+    yield _gauge("actor_answering", "Whether the actor answered this scrape.", answering, "actor")
+    damaged = bool(admin.state and admin.state.problem)
+    yield _gauge("state_file_damaged", "Whether a state file was found unusable.", damaged)
+    yield _counter("log_lines_dropped", "Lines lost to a slow log reader.", logs.writer().dropped)
+
+
+def _supervisor_families(status: SupervisorStatus) -> Iterator[Metric]:
+    restarts = {
+        (kind, reason): count
+        for kind, reasons in status.failures.items()
+        for reason, count in reasons.items()
+    }
+    yield _counter("actor_restarts", "Restarts of actors.", restarts, "kind", "reason")
+    yield _counter(
+        "kv_event_subscription_failures",
+        "Subscribers that crashed, or could not reach or keep their feed.",
+        status.failures.get("subscriber", {}),
+        "reason",
+    )
+
+
+def _selector_families(
+    status: SelectorStatus, fleet: Fleet, totals: FleetTotals
+) -> Iterator[Metric]:
+    loads = [
+        status.workers[number].load if number in status.workers else Load(worker_id=number)
+        for number in fleet.workers
+    ]
+    statuses = (status_of(fleet.workers[load.worker_id], load) for load in loads)
+    yield _gauge("workers", "Workers.", _tally(get_args(WorkerStatus), statuses), "status")
+    yield _gauge("workers_available", "Workers that can take a request.", status.available_workers)
+    breakers = _tally(get_args(BreakerState), (load.breaker for load in loads))
+    yield _gauge("breakers", "Workers' circuit breakers.", breakers, "state")
+    yield _gauge("in_flight_requests", "Requests booked on workers.", status.in_flight)
+    yield _gauge("queued_requests", "Requests that wait in the router.", status.queued)
+    tokens = {model: tokens for model, (_, tokens) in status.queued_tokens.items()}
+    yield _gauge("queued_tokens", "Prompt tokens that wait in the router.", tokens, "model")
+    yield _counter("plugin_failures", "Failed calls of plugins.", status.plugin_failures, "plugin")
+
+    feeds = [load.feed for load in loads if load.feed]
+    states = _tally(_FEED_STATES, (feed.state for feed in feeds))
+    yield _gauge("kv_event_feeds", "KV-event feeds.", states, "state")
+    lag = max((feed.lag_secs for feed in feeds), default=0.0)
+    yield _gauge("kv_event_max_lag_seconds", "The lag of the slowest feed.", lag)
+    totals.add(loads)
+    for name, (description, _) in _WORKER_COUNTS.items():
+        yield _counter(name, description, totals.totals[name])
+
+
+def _index_families(indexes: list[IndexStatus]) -> Iterator[Metric]:
+    def by_model(name: str) -> dict[str, int]:
+        return {index.model: getattr(index, name) for index in indexes}
+
+    blocks = {
+        (model, kind): count
+        for kind in ("exact", "approximate")
+        for model, count in by_model(f"{kind}_blocks").items()
+    }
+    yield _gauge("index_blocks", "Blocks in the index.", blocks, "model", "kind")
+    yield _gauge("index_bytes", "The index's estimated size.", by_model("estimated_bytes"), "model")
+    yield _gauge("index_budget_bytes", "The index's budget.", by_model("budget_bytes"), "model")
+    yield _counter(
+        "index_applied_blocks", "Block events applied.", by_model("applied_blocks"), "model"
+    )
+    yield _counter(
+        "index_shed_blocks", "Blocks dropped for the budget.", by_model("shed_blocks"), "model"
+    )

@@ -1,0 +1,67 @@
+"""/openapi.json, generated from the declared operations."""
+
+import re
+from importlib.metadata import version
+from typing import Any
+
+import msgspec
+from quart import Response, current_app
+
+from messages.admin import ErrorResponse
+from router.admin.api import Admin, Api, Operation
+
+api = Api("openapi")
+
+_PARAMETER = re.compile(r"<(?:(\w+):)?(\w+)>")
+
+
+@api.operation("GET", "/openapi.json")
+async def get_openapi(admin: Admin) -> dict[str, Any]:
+    """This document."""
+    apis = [blueprint for blueprint in current_app.iter_blueprints() if isinstance(blueprint, Api)]
+    return document([operation for each in apis for operation in each.operations])
+
+
+def document(operations: list[Operation]) -> dict[str, Any]:
+    used = [ErrorResponse, *(kind for each in operations for kind in (each.request, each.response))]
+    types = [kind for kind in used if kind not in (None, Response)]
+    schemas, components = msgspec.json.schema_components(types, "#/components/schemas/{name}")
+
+    def content(kind: Any) -> dict[str, Any]:
+        if kind is Response:
+            return {"content": {"text/plain": {"schema": {"type": "string"}}}}
+        return {"content": {"application/json": {"schema": schemas[types.index(kind)]}}}
+
+    paths: dict[str, dict[str, Any]] = {}
+    for operation in operations:
+        entry = {
+            "operationId": operation.name,
+            "description": operation.description,
+            "parameters": [
+                {
+                    "name": name,
+                    "in": "path",
+                    "required": True,
+                    "schema": {"type": "integer" if converter == "int" else "string"},
+                }
+                for converter, name in _PARAMETER.findall(operation.path)
+            ],
+            "responses": {
+                str(operation.status): {"description": "Success.", **content(operation.response)},
+                "default": {"description": "An error.", **content(ErrorResponse)},
+            },
+        }
+        if operation.request is not None:
+            entry["requestBody"] = {"required": True, **content(operation.request)}
+        path = _PARAMETER.sub(r"{\2}", operation.path)
+        paths.setdefault(path, {})[operation.method.lower()] = entry
+    return {
+        "openapi": "3.1.0",
+        "info": {"title": "warmroute admin API", "version": version("warmroute")},
+        "paths": paths,
+        "security": [{"admin_token": []}, {}],
+        "components": {
+            "schemas": components,
+            "securitySchemes": {"admin_token": {"type": "http", "scheme": "bearer"}},
+        },
+    }

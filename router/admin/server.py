@@ -1,0 +1,65 @@
+"""Runs Hypercorn's connection handler on our own listeners.
+
+`hypercorn.trio.serve` ends on one connection's exception, and cannot be cancelled while a client
+does not read. Its handler is internal API, so the version is pinned.
+"""
+
+import logging
+import socket
+from collections.abc import Sequence
+from typing import Any
+
+import structlog
+import trio
+from hypercorn.config import Config as HypercornConfig
+from hypercorn.trio.tcp_server import TCPServer
+from hypercorn.trio.worker_context import WorkerContext
+from hypercorn.typing import ConnectionState
+from hypercorn.utils import wrap_app
+from quart_trio import QuartTrio
+
+log = structlog.get_logger()
+
+_MAX_CONNECTIONS = 1024
+_UNREAD_TIMEOUT_MS = 30_000
+
+
+async def serve_admin(app: QuartTrio, listeners: Sequence[trio.abc.Listener[Any]]) -> None:
+    config = HypercornConfig()
+    config.errorlog = logging.getLogger("hypercorn.error")
+    config.include_server_header = False
+    config.keep_alive_timeout = 75  # above a front proxy's 60; also the time to send a head
+    config.keep_alive_max_requests = 100_000
+    config.ssl_handshake_timeout = 10
+    config.websocket_max_message_size = 2**16
+    asgi = wrap_app(app, config.wsgi_max_body_size, "asgi")
+    context = WorkerContext(None)
+    slots = trio.CapacityLimiter(_MAX_CONNECTIONS)
+
+    async def handle(stream: Any) -> None:
+        if not slots.available_tokens:
+            return
+        try:
+            async with slots, trio.open_nursery() as nursery:
+                nursery.start_soon(_close_when_cancelled, stream)
+                _limit_unread_time(stream)
+                await TCPServer(asgi, config, context, ConnectionState({}), stream).run()
+                nursery.cancel_scope.cancel()
+        except Exception:
+            log.debug("admin connection failed", exc_info=True)
+
+    await trio.serve_listeners(handle, list(listeners))
+
+
+async def _close_when_cancelled(stream: Any) -> None:
+    """Hypercorn shields its writes, so only closing the stream ends a stuck one."""
+    try:
+        await trio.sleep_forever()
+    finally:
+        await trio.aclose_forcefully(stream)
+
+
+def _limit_unread_time(stream: Any) -> None:
+    if hasattr(socket, "TCP_USER_TIMEOUT"):
+        transport = getattr(stream, "transport_stream", stream)
+        transport.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, _UNREAD_TIMEOUT_MS)

@@ -1,0 +1,156 @@
+"""/workers: list, add, change, drain and remove."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import structlog
+import trio
+from msgspec import UNSET, UnsetType, defstruct
+
+from actors.mailbox import ask
+from messages.address import Reply
+from messages.admin import WorkerList, WorkerStatus, WorkerView
+from messages.config import WorkerSpec
+from messages.fleet import AddWorker, RegistryMessage, Rejected, RemoveWorker, UpdateWorker, Worker
+from messages.load import InspectSelector, Load, WorkerLoad
+from router.admin.api import Admin, Api, ApiError
+from router.config.convert import ConfigError, convert, convert_values
+from router.config.schema import settings_of, stated
+from router.config.workers import checked_worker
+
+log = structlog.get_logger()
+api = Api("workers")
+
+_SPEC = settings_of(WorkerSpec)
+_STATUS_CODES = {"worker_not_found": 404, "worker_exists": 409, "invalid_worker": 400}
+_VIEWS_PER_SLICE = 200
+
+_WorkerPatch = defstruct(
+    "WorkerPatch",
+    [(name, s.annotation | UnsetType, UNSET) for name, s in _SPEC.items()]
+    + [("draining", bool | UnsetType, UNSET)],
+)
+_PATCHABLE = _SPEC | settings_of(defstruct("Drain", [("draining", bool)]))
+
+
+@api.operation("GET", "/workers")
+async def list_workers(admin: Admin) -> WorkerList:
+    """Every worker, in the order of their ids."""
+    loads = await _loads(admin)
+    views = []
+    for worker_id, worker in sorted(admin.core.fleet.value.workers.items()):
+        views.append(view_of(worker, loads.get(worker_id)))
+        if len(views) % _VIEWS_PER_SLICE == 0:
+            await trio.lowlevel.checkpoint()
+    return WorkerList(views)
+
+
+@api.operation("POST", "/workers", status=201)
+async def add_worker(admin: Admin, body: WorkerSpec) -> WorkerView:
+    """Add a worker. It is pending until its engine answers."""
+    worker = await _order(admin, partial(AddWorker, checked_worker(body)))
+    log.info("worker added through the API", worker=worker.url)
+    return view_of(worker, None)
+
+
+@api.operation("GET", "/workers/<int:id>")
+async def get_worker(admin: Admin, id: int) -> WorkerView:
+    """One worker."""
+    return view_of(_find(admin, id), (await _loads(admin)).get(id))
+
+
+@api.operation("PATCH", "/workers/<int:id>", documented_body=_WorkerPatch)
+async def update_worker(admin: Admin, id: int, body: dict[str, Any]) -> WorkerView:
+    """Replace the given settings; null restores a default. `draining` stops new requests."""
+    load = (await _loads(admin)).get(id)  # first, so that a failure here changes nothing
+    current = _find(admin, id).spec
+    given = {name: value for name, value in body.items() if value is not None or name not in _SPEC}
+    draining = convert_values(given, _PATCHABLE, "").get("draining")
+    merged = {
+        name: value
+        for name, value in (stated(current) | body).items()
+        if name in _SPEC and value is not None
+    }
+    spec = checked_worker(convert(merged, WorkerSpec))
+    if spec.url != current.url:  # its key and its cache belong to that engine
+        raise ConfigError("url", "cannot change; add a new worker and remove this one")
+    change = partial(UpdateWorker, id, spec=None if spec == current else spec, draining=draining)
+    worker = await _order(admin, change)
+    log.info("worker changed through the API", worker=worker.url, fields=", ".join(body))
+    return view_of(worker, load)
+
+
+@api.operation("DELETE", "/workers/<int:id>")
+async def remove_worker(admin: Admin, id: int) -> WorkerView:
+    """Remove a worker, and show it as it was. Its open requests finish."""
+    load = (await _loads(admin)).get(id)
+    worker = await _order(admin, partial(RemoveWorker, id))
+    log.info("worker removed through the API", worker=worker.url)
+    return view_of(worker, load)
+
+
+def status_of(worker: Worker, load: Load) -> WorkerStatus:
+    if worker.draining:
+        return "draining"
+    if load.health != "ready":
+        return load.health
+    if load.breaker == "open":
+        return "unhealthy"
+    return "degraded" if load.degraded else "ready"
+
+
+def view_of(worker: Worker, condition: WorkerLoad | None) -> WorkerView:
+    condition = condition or WorkerLoad(Load(worker_id=worker.id), False, 0, 0, 0.0)
+    load, facts, spec = condition.load, worker.facts, stated(worker.spec)
+    return WorkerView(
+        id=worker.id,
+        url=worker.url,
+        status=status_of(worker, load),
+        in_flight=condition.in_flight,
+        available=condition.available and not worker.draining,
+        draining=worker.draining,
+        origin=worker.origin,
+        role=worker.role,
+        framework=facts.framework,
+        models=facts.models,
+        adapters=facts.adapters,
+        labels=worker.spec.labels,
+        ranks=facts.ranks,
+        block_size=facts.block_size,
+        kv_capacity_tokens=facts.kv_capacity_tokens,
+        health=load.health,
+        breaker=load.breaker,
+        last_error=load.last_error,
+        degraded=load.degraded,
+        active_tokens=condition.active_tokens,
+        backlog_secs=condition.backlog_secs,
+        speed=load.speed,
+        reported_load=load.report,
+        feed=load.feed,
+        feed_trusted=load.feed_trusted,
+        predicted_cached_tokens=load.predicted_cached_tokens,
+        reported_cached_tokens=load.reported_cached_tokens,
+        prediction_accuracy=load.prediction_accuracy,
+        spec={name: value for name, value in spec.items() if not _SPEC[name].shape.secret},
+        secrets=tuple(name for name in spec if _SPEC[name].shape.secret),
+    )
+
+
+def _find(admin: Admin, worker_id: int) -> Worker:
+    if worker := admin.core.fleet.value.workers.get(worker_id):
+        return worker
+    raise ApiError(404, "worker_not_found", f"there is no worker {worker_id}")
+
+
+async def _loads(admin: Admin) -> dict[int, WorkerLoad]:
+    return (await ask(admin.core.selector, lambda reply: InspectSelector(reply, True))).workers
+
+
+async def _order(
+    admin: Admin, order: Callable[[Reply[Worker | Rejected]], RegistryMessage]
+) -> Worker:
+    result = await ask(admin.core.registry, order)
+    if isinstance(result, Rejected):
+        raise ApiError(_STATUS_CODES.get(result.code, 500), result.code, result.message)
+    return result

@@ -1,0 +1,80 @@
+"""The `warmroute` command. Only the chosen subcommand is imported."""
+
+import argparse
+import importlib
+import sys
+from collections.abc import Iterator, Sequence
+from importlib.metadata import version
+from typing import NoReturn
+
+from router.config.convert import ConfigError, nearest
+
+# Each is a module of router.commands, with `add_arguments(parser)` and `run(arguments) -> int`.
+COMMANDS = {
+    "serve": "Run the router.",
+    "bridge": "Serve one engine's KV events to routers, over a websocket.",
+    "demo": "Run the router with a simulated fleet and sample traffic.",
+}
+
+FAILED = 1
+BAD_SETTINGS = 2
+INTERRUPTED = 130
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        self.exit(BAD_SETTINGS, f"warmroute: {message} (see {self.prog} --help)\n")
+
+    def parse_strictly(self, words: Sequence[str]) -> argparse.Namespace:
+        """Unlike argparse's own message, never repeats a value, which may be a key."""
+        arguments, unknown = self.parse_known_args(words)
+        for word in unknown:
+            if word.startswith("--"):
+                flag = word.partition("=")[0]
+                self.error(f"unknown flag {flag}{nearest(flag, self._option_string_actions)}")
+        if unknown:
+            self.error("a value is not attached to any flag")
+        return arguments
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    words = list(sys.argv[1:] if argv is None else argv)
+    try:
+        return _run(words)
+    except (Exception, KeyboardInterrupt, BaseExceptionGroup) as raised:
+        errors = list(_leaves(raised))
+        if any(isinstance(error, KeyboardInterrupt) for error in errors):
+            return INTERRUPTED
+        if not all(isinstance(error, ConfigError | OSError) for error in errors):
+            raise
+        print(f"warmroute: {errors[0]}", file=sys.stderr)
+        return BAD_SETTINGS if isinstance(errors[0], ConfigError) else FAILED
+
+
+def _run(words: list[str]) -> int:
+    parser = _Parser(
+        prog="warmroute", description="A KV-cache-aware router for fleets of LLM engines."
+    )
+    parser.add_argument("--version", action="version", version=f"warmroute {version('warmroute')}")
+    choices = parser.add_subparsers(dest="command", metavar="COMMAND", required=True)
+    for name, summary in COMMANDS.items():
+        choices.add_parser(name, help=summary)
+    name = parser.parse_strictly(words[:1] or ["--help"]).command
+
+    command = importlib.import_module(f"router.commands.{name}")
+    parser = _Parser(
+        prog=f"warmroute {name}",
+        usage="%(prog)s [flags]",
+        description=COMMANDS[name],
+        allow_abbrev=False,  # a later flag would change what an abbreviation means
+    )
+    command.add_arguments(parser)
+    return int(command.run(parser.parse_strictly(words[1:])))
+
+
+def _leaves(error: BaseException) -> Iterator[BaseException]:
+    if isinstance(error, BaseExceptionGroup):
+        for inner in error.exceptions:
+            yield from _leaves(inner)
+    else:
+        yield error

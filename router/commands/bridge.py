@@ -1,0 +1,40 @@
+"""`warmroute bridge`: runs beside an engine."""
+
+import argparse
+import os
+from functools import partial
+
+import trio
+
+from messages.config import Config
+from router import systemd
+from router.bridge import BridgeSettings, run_bridge
+from router.commands import announce_ready, raise_descriptor_limit, until_stopped
+from router.config.convert import convert, expand
+from router.config.flags import add_flags, given_flags
+from router.config.schema import settings_of
+from router.logs import configure_logs
+
+_LOG_SETTINGS = {name: settings_of(Config)[name] for name in ("log_level", "log_format")}
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add_flags(parser, "settings", settings_of(BridgeSettings))
+    add_flags(parser, "logs", _LOG_SETTINGS)
+
+
+def run(arguments: argparse.Namespace) -> int:
+    flags = given_flags(arguments, settings_of(BridgeSettings))
+    settings = convert(expand(flags, os.environ), BridgeSettings)
+    logs = convert(given_flags(arguments, _LOG_SETTINGS), Config)
+    configure_logs(logs.log_level, logs.log_format)
+    raise_descriptor_limit()
+    trio.run(until_stopped, partial(_bridge, settings))
+    return 0
+
+
+async def _bridge(settings: BridgeSettings) -> None:
+    async with trio.open_nursery() as nursery:
+        port = await nursery.start(run_bridge, settings)
+        announce_ready(f"Serving on port {port}")
+        await systemd.feed_watchdog()

@@ -1,0 +1,87 @@
+"""`warmroute serve`: the daemon, with its signals and its conversation with systemd."""
+
+import argparse
+import signal
+import socket
+from collections.abc import Callable
+from functools import partial
+
+import structlog
+import trio
+
+from actors.supervisor import CrashLoop
+from messages.config import Config
+from router import systemd
+from router.commands import STOP_SIGNALS, announce_ready, raise_descriptor_limit
+from router.config.convert import ConfigError
+from router.config.loader import add_config_arguments, load_config
+from router.daemon import Daemon, serve
+from router.logs import configure_logs
+
+log = structlog.get_logger()
+
+add_arguments = add_config_arguments
+
+
+def run(arguments: argparse.Namespace) -> int:
+    config = load_config(arguments)
+    configure_logs(config.log_level, config.log_format)
+    raise_descriptor_limit()
+    status = 0
+    try:
+        trio.run(_serve, config, partial(load_config, arguments), _activated_sockets())
+    except* CrashLoop:
+        log.critical("exiting, because an essential actor keeps crashing")
+        status = 1
+    return status
+
+
+def _activated_sockets() -> dict[str, list[socket.socket]]:
+    """A socket named "admin" is the admin port, and any other the gateway's."""
+    ports: dict[str, list[socket.socket]] = {}
+    for name, sockets in systemd.inherited_sockets().items():
+        ports.setdefault("admin" if name == "admin" else "gateway", []).extend(sockets)
+    return ports
+
+
+async def _serve(
+    config: Config, load: Callable[[], Config], sockets: dict[str, list[socket.socket]]
+) -> None:
+    with trio.open_signal_receiver(signal.SIGHUP, *STOP_SIGNALS) as signals:
+        async with trio.open_nursery() as nursery:
+            daemon: Daemon = await nursery.start(partial(serve, config, sockets=sockets))
+            nursery.start_soon(systemd.feed_watchdog, daemon.actors_answer)
+            announce_ready(f"Serving on {daemon.url}")
+            while await anext(signals) == signal.SIGHUP:
+                await _reload(daemon, load)
+
+            log.info("draining", at_most_secs=daemon.core.config.value.shutdown_grace_period_secs)
+            systemd.notify("STOPPING=1", "STATUS=Draining")
+            nursery.start_soon(_drain, daemon, nursery.cancel_scope)
+            while await anext(signals) != signal.SIGINT:
+                pass  # process managers repeat SIGTERM; only Ctrl-C cuts the drain short
+            nursery.cancel_scope.cancel()
+    log.info("stopped")
+
+
+async def _drain(daemon: Daemon, everything: trio.CancelScope) -> None:
+    await daemon.drain()
+    everything.cancel()
+
+
+async def _reload(daemon: Daemon, load: Callable[[], Config]) -> None:
+    systemd.notify_reloading()
+    status = f"Serving on {daemon.url}"
+    try:
+        config = await trio.to_thread.run_sync(load)
+        await daemon.reload(config)
+    except Exception as error:  # a plugin's check may raise anything
+        unexpected = not isinstance(error, ConfigError)
+        log.error(
+            "reload failed; the old configuration stays", error=str(error), exc_info=unexpected
+        )
+        status += f"; the last reload failed: {error}"
+    else:
+        configure_logs(config.log_level, config.log_format)
+        log.info("configuration reloaded")
+    systemd.notify("READY=1", f"STATUS={status}")

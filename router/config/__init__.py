@@ -1,0 +1,1 @@
+"""From a file, flags and the environment to a checked `Config`."""

@@ -1,0 +1,141 @@
+"""Turns plain data into a struct, or says which key is wrong and why, never showing a secret."""
+
+import difflib
+import re
+from collections.abc import Iterable, Mapping
+from typing import Annotated, Any, Literal, TypeVar
+
+import msgspec
+from msgspec import Meta, Struct, inspect
+
+from router.config.schema import Setting, Shape, describe, item_shape, settings_of, shape_of
+
+S = TypeVar("S", bound=Struct)
+
+_REFERENCE = re.compile(r"\$\$\{|\$\{(?:([A-Za-z_][A-Za-z0-9_]*)\})?")
+_SHOWN_CHARACTERS = 80
+
+
+class ConfigError(ValueError):
+    """A setting that cannot be used. The message is one line, fit for an operator."""
+
+    def __init__(self, key: str, reason: str) -> None:
+        super().__init__(f"{key}: {reason}" if key else reason)
+
+
+class _FromEnvironment(str):
+    """Text that may hold a secret, whichever setting it was given to."""
+
+
+def expand(value: Any, environment: Mapping[str, str], key: str = "") -> Any:
+    """Replace `${NAME}` in every text. `$${` stands for a literal `${`."""
+    if isinstance(value, dict):
+        return {name: expand(item, environment, subkey(key, name)) for name, item in value.items()}
+    if isinstance(value, list):
+        return [expand(item, environment, f"{key}[{i}]") for i, item in enumerate(value)]
+    if not isinstance(value, str) or "${" not in value:
+        return value
+
+    def lookup(reference: re.Match[str]) -> str:
+        if reference[0] == "$${":
+            return "${"
+        if not reference[1]:
+            raise ConfigError(key, "write a reference as ${NAME}, and a literal '${' as '$${'")
+        if not environment.get(reference[1], "").strip():
+            raise ConfigError(key, f"the environment variable {reference[1]} is unset or empty")
+        return environment[reference[1]]
+
+    return _FromEnvironment(_REFERENCE.sub(lookup, value))
+
+
+def convert(data: Any, struct: type[S], key: str = "") -> S:
+    if not isinstance(data, dict):
+        raise ConfigError(key, "must be a table of keys and values")
+    settings = settings_of(struct)
+    values = convert_values(data, settings, key)
+    for name, setting in settings.items():
+        if setting.required and name not in values:
+            raise ConfigError(subkey(key, name), "is required")
+    try:
+        return msgspec.convert(values, struct)
+    except msgspec.ValidationError as error:  # a table's size, or the struct's own checks
+        raise ConfigError(key, str(error).replace("`$.", "`")) from None
+
+
+def convert_values(
+    data: Mapping[str, Any], settings: Mapping[str, Setting], key: str
+) -> dict[str, Any]:
+    for name in data:
+        if name not in settings:
+            raise ConfigError(subkey(key, name), "unknown key" + nearest(name, settings))
+    return {
+        name: _value(value, settings[name].shape, subkey(key, name)) for name, value in data.items()
+    }
+
+
+def nearest(name: str, known: Iterable[str]) -> str:
+    matches = difflib.get_close_matches(name[:_SHOWN_CHARACTERS].lower(), list(known), 1, 0.4)
+    return f"; the nearest known one is {matches[0]}" if matches else ""
+
+
+def subkey(key: str, name: str) -> str:
+    name = name[:_SHOWN_CHARACTERS]
+    if not re.fullmatch(r"[A-Za-z0-9_-]+", name):
+        name = ascii(name)
+    return f"{key}.{name}" if key else name
+
+
+def _value(value: Any, shape: Shape, key: str) -> Any:
+    kind = shape.type
+    if value is None and shape.optional:
+        return None
+    if isinstance(kind, inspect.StructType):
+        return convert(value, kind.cls, key)
+    if isinstance(kind, inspect.DictType):
+        if not isinstance(value, dict):
+            raise ConfigError(key, "must be a table of keys and values")
+        names, values = shape_of(kind.key_type), shape_of(kind.value_type)
+        return {
+            _value(name, names, subkey(key, name)): _value(item, values, subkey(key, name))
+            for name, item in value.items()
+        }
+    if items := item_shape(shape):
+        if not isinstance(value, list | tuple):
+            raise ConfigError(key, f"must be {describe(shape)}")
+        return [_value(item, items, f"{key}[{i}]") for i, item in enumerate(value)]
+    return _scalar(value, shape, key)
+
+
+def _scalar(value: Any, shape: Shape, key: str) -> Any:
+    annotation = _annotation(shape.type)
+    if annotation is Any:
+        return str(value) if isinstance(value, str) else value
+    given = value
+    if isinstance(value, str):
+        value = str(value).strip()
+        if not value.isprintable() or (shape.secret and not value.isascii()):
+            allowed = "printable ASCII" if shape.secret else "printable"
+            raise ConfigError(key, f"must hold only {allowed} characters")
+    try:
+        # Not strict, because flags and environment variables give numbers as text.
+        return msgspec.convert(value, annotation, strict=False)
+    except msgspec.ValidationError:
+        hidden = shape.secret or isinstance(given, _FromEnvironment | dict | list)
+        hidden |= isinstance(given, str) and isinstance(shape.type, inspect.StrType)
+        shown = "" if hidden else f", not {ascii(given)[:_SHOWN_CHARACTERS]}"
+        raise ConfigError(key, f"must be {describe(shape)}{shown}") from None
+
+
+def _annotation(kind: inspect.Type) -> Any:
+    match kind:
+        case inspect.BoolType():
+            return bool
+        case inspect.StrType():
+            return Annotated[str, Meta(min_length=kind.min_length, max_length=kind.max_length)]
+        case inspect.IntType():
+            return Annotated[int, Meta(gt=kind.gt, ge=kind.ge, lt=kind.lt, le=kind.le)]
+        case inspect.FloatType():
+            return Annotated[float, Meta(gt=kind.gt, ge=kind.ge, lt=kind.lt, le=kind.le)]
+        case inspect.LiteralType():
+            return Literal[kind.values]
+    return Any

@@ -1,0 +1,179 @@
+"""Builds the daemon's `Config`: the file, then the flags over it, then `${ENV}`, then the rules."""
+
+import argparse
+import os
+import tomllib
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from msgspec.structs import replace
+
+from actors.selector import check_policies, policy_settings_types
+from messages.config import CONFIG_VERSION, Config, ModelSettings, WorkerSpec
+from router.config import text
+from router.config.convert import ConfigError, convert, convert_values, expand, subkey
+from router.config.flags import add_flags, given_flags
+from router.config.schema import Setting, settings_of
+from router.config.workers import checked_worker, worker_url
+from router.listeners import is_loopback
+
+_OTHER_FLAGS = {"config", "prefill", "decode", "help"}
+
+
+def policy_settings() -> dict[str, Setting]:
+    """Every key of `[policy_settings]`. Of policies that share a key, the first describes it."""
+    settings: dict[str, Setting] = {}
+    for struct in policy_settings_types().values():
+        for name, setting in settings_of(struct).items():
+            settings.setdefault(name, setting)
+    return settings
+
+
+def add_config_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--config", metavar="FILE", type=Path, help="A TOML file; flags override it."
+    )
+    parser.add_argument(
+        "--prefill",
+        nargs="+",
+        action="append",
+        default=[],
+        metavar=("URL", "BOOTSTRAP_PORT"),
+        help="A prefill worker, with its bootstrap port if it has one. Repeatable.",
+    )
+    parser.add_argument(
+        "--decode", action="append", default=[], metavar="URL", help="A decode worker. Repeatable."
+    )
+    add_flags(parser, "settings", _config_flags())
+    add_flags(parser, "policy settings", _policy_flags())
+
+
+def load_config(
+    arguments: argparse.Namespace, environment: Mapping[str, str] = os.environ
+) -> Config:
+    """Reads the file afresh on each call. Raises `ConfigError`."""
+    data = _read(arguments.config) if arguments.config else {}
+    _refuse_misplaced_keys(data)
+    data |= given_flags(arguments, _config_flags())
+    if isinstance(table := data.setdefault("policy_settings", {}), dict):
+        table |= given_flags(arguments, _policy_flags())
+    config = convert(expand(data, environment), Config)
+
+    legs = [("--prefill", _prefill(words)) for words in arguments.prefill]
+    legs += [("--decode", {"url": url, "role": "decode"}) for url in arguments.decode]
+    flagged = [
+        (flag, convert(expand(leg, environment, flag), WorkerSpec, flag)) for flag, leg in legs
+    ]
+    return checked_config(config, *flagged)
+
+
+def checked_config(config: Config, *more_workers: tuple[str, WorkerSpec]) -> Config:
+    """Apply the rules that span fields, and gather every worker in `workers`. Idempotent."""
+    listed = [(f"workers[{i}]", spec) for i, spec in enumerate(config.workers)]
+    for i, url in enumerate(config.worker_urls):
+        key = f"worker_urls[{i}]"
+        listed.append((key, WorkerSpec(url=worker_url(url, key))))
+    workers: dict[str, WorkerSpec] = {}
+    for key, spec in (*listed, *more_workers):
+        spec = checked_worker(spec, key)
+        if spec.url in workers:
+            raise ConfigError(key, f"the worker {spec.url} is listed twice")
+        workers[spec.url] = spec
+
+    config = replace(
+        config,
+        workers=tuple(workers.values()),
+        worker_urls=(),
+        policy_settings=_checked_policy_table(config, ""),
+        models={
+            name: replace(
+                model, policy_settings=_checked_policy_table(model, subkey("models", name))
+            )
+            for name, model in config.models.items()
+        },
+    )
+    _check_combinations(config)
+    try:
+        check_policies(config)
+    except ValueError as error:
+        raise ConfigError("", str(error)) from None
+    return config
+
+
+def require_admin_token(config: Config, host: str) -> None:
+    if not config.admin_token and not is_loopback(host):
+        raise ConfigError("admin_token", f"is required for an admin port beyond loopback ({host})")
+
+
+def _config_flags() -> dict[str, Setting]:
+    return {name: setting for name, setting in settings_of(Config).items() if name != "version"}
+
+
+def _policy_flags() -> dict[str, Setting]:
+    """A plugin's setting whose name is taken can be set in the file only."""
+    taken = settings_of(Config).keys() | _OTHER_FLAGS
+    return {name: setting for name, setting in policy_settings().items() if name not in taken}
+
+
+def _read(path: Path) -> dict[str, Any]:
+    try:
+        data = tomllib.loads(text.decode(text.read_bytes(path)))
+    except OSError as error:
+        raise ConfigError(str(path), f"cannot be read: {error.strerror}") from None
+    except (ValueError, RecursionError) as error:
+        raise ConfigError(str(path), f"is not valid TOML: {error}") from None
+    if isinstance(version := data.get("version"), int) and version > CONFIG_VERSION:
+        raise ConfigError(
+            "version", f"{version} needs a newer warmroute; this reads {CONFIG_VERSION}"
+        )
+    return data
+
+
+def _refuse_misplaced_keys(data: dict[str, Any]) -> None:
+    """In TOML a key belongs to the table above it, which catches people out."""
+    top_level = settings_of(Config)
+    for name in data.keys() & policy_settings().keys() - top_level.keys():
+        raise ConfigError(name, "belongs in the [policy_settings] table")
+    tables = [("policy_settings", data.get("policy_settings"), policy_settings())]
+    if isinstance(workers := data.get("workers"), list):
+        tables += [(f"workers[{i}]", w, settings_of(WorkerSpec)) for i, w in enumerate(workers)]
+    if isinstance(models := data.get("models"), dict):
+        tables += [(subkey("models", n), m, settings_of(ModelSettings)) for n, m in models.items()]
+    for key, table, known in tables:
+        for name in table if isinstance(table, dict) else ():
+            if name in top_level and name not in known:
+                raise ConfigError(subkey(key, name), "belongs above the file's first [table]")
+
+
+def _prefill(words: list[str]) -> dict[str, Any]:
+    if len(words) > 2:
+        raise ConfigError("--prefill", "takes one URL and its bootstrap port; repeat the flag")
+    port = words[1] if len(words) == 2 and words[1].lower() != "none" else None
+    return {"url": words[0], "role": "prefill", "bootstrap_port": port}
+
+
+def _checked_policy_table(owner: Config | ModelSettings, key: str) -> dict[str, Any]:
+    return convert_values(owner.policy_settings, policy_settings(), subkey(key, "policy_settings"))
+
+
+def _check_combinations(config: Config) -> None:
+    require_admin_token(config, config.admin_host)
+    if config.port == config.admin_port != 0 and config.host == config.admin_host:
+        raise ConfigError("admin_port", f"must differ from port ({config.port})")
+    if config.tls_key_path and not config.tls_cert_path:
+        raise ConfigError("tls_key_path", "needs tls_cert_path")
+    if config.tls_cert_path and not config.tls_key_path:
+        raise ConfigError("tls_cert_path", "needs tls_key_path")
+    if config.retry_initial_backoff_ms > config.retry_max_backoff_ms:
+        raise ConfigError("retry_initial_backoff_ms", "must not exceed retry_max_backoff_ms")
+    names, keys = set(), {config.api_key}
+    for i, client in enumerate(config.client_keys):
+        if client.name in names:
+            raise ConfigError(f"client_keys[{i}].name", f"{client.name!r} is used twice")
+        if client.key in keys:
+            raise ConfigError(f"client_keys[{i}].key", "repeats api_key or an earlier key")
+        if client.burst and not client.requests_per_second:
+            raise ConfigError(f"client_keys[{i}].burst", "needs requests_per_second")
+        names.add(client.name)
+        keys.add(client.key)

@@ -1,0 +1,81 @@
+"""The rules for one worker, wherever it comes from: file, flag, admin API or state file."""
+
+import math
+import re
+from typing import Any
+from urllib.parse import SplitResult, urlsplit
+
+from msgspec.structs import replace
+
+from messages.config import WorkerSpec
+from router.config.convert import ConfigError, subkey
+
+_DEFAULT_PORTS = {"http": 80, "https": 443}
+_ZEROMQ = ("tcp", "ipc")
+_HOST = re.compile(r"[a-z0-9_][a-z0-9_.-]*|[0-9a-f:.]+(%[\w.-]+)?")
+_MAX_NESTING = 16
+
+
+def checked_worker(spec: WorkerSpec, key: str = "") -> WorkerSpec:
+    """The same worker with its URL in normal form. Raises `ConfigError`."""
+    url = worker_url(spec.url, subkey(key, "url"))
+    feed = None
+    if spec.kv_events not in (None, "off"):
+        feed = _split(spec.kv_events, ("ws", "wss", *_ZEROMQ), subkey(key, "kv_events")).scheme
+    if spec.kv_replay:
+        _split(spec.kv_replay, _ZEROMQ, subkey(key, "kv_replay"))
+        if feed not in _ZEROMQ:
+            raise ConfigError(subkey(key, "kv_replay"), "needs a tcp:// or ipc:// kv_events")
+    if spec.kv_events_token and feed in _ZEROMQ:
+        raise ConfigError(subkey(key, "kv_events_token"), "is for a bridge; ZeroMQ takes no token")
+    if not _is_json(spec.sampling_defaults, _MAX_NESTING):
+        raise ConfigError(
+            subkey(key, "sampling_defaults"),
+            f"must be JSON values (no dates, NaN or infinity), nested at most {_MAX_NESTING} deep",
+        )
+    return replace(spec, url=url)
+
+
+def worker_url(text: str, key: str) -> str:
+    """One spelling for each engine, so that duplicates show."""
+    parts = _split(text, tuple(_DEFAULT_PORTS), key)
+    host = f"[{parts.hostname}]" if ":" in str(parts.hostname) else parts.hostname
+    port = "" if parts.port in (None, _DEFAULT_PORTS[parts.scheme]) else f":{parts.port}"
+    path = re.sub(r"(/+v1)*/*$", "", parts.path)
+    return f"{parts.scheme}://{host}{port}{path}"
+
+
+def _split(text: str, schemes: tuple[str, ...], key: str) -> SplitResult:
+    # No message repeats the URL, which may hold a password.
+    scheme, separator, rest = text.partition("://")
+    if not separator or scheme.lower() not in schemes:
+        raise ConfigError(key, "must start with " + " or ".join(f"{name}://" for name in schemes))
+    if scheme.lower() == "ipc":
+        if not rest:
+            raise ConfigError(key, "needs the socket's path after ipc://")
+        return SplitResult("ipc", "", rest, "", "")
+    if "@" in rest:
+        raise ConfigError(key, "must not hold credentials; use api_key or kv_events_token")
+    if not re.fullmatch(r"[!-~]*", rest) or "," in rest:
+        raise ConfigError(key, "must be one URL, in ASCII and without spaces")
+    if "?" in rest or "#" in rest:
+        raise ConfigError(key, "must not have a query or a fragment")
+    try:
+        parts = urlsplit(text)
+        port = parts.port
+    except ValueError:
+        raise ConfigError(key, "has a bad host, or a port that is not from 1 to 65535") from None
+    if not _HOST.fullmatch(parts.hostname or ""):
+        raise ConfigError(key, "needs the name or address of the host to connect to")
+    if port == 0 or (port is None and parts.scheme == "tcp"):
+        raise ConfigError(key, "needs a port from 1 to 65535")
+    return parts
+
+
+def _is_json(value: Any, depth: int) -> bool:
+    if isinstance(value, dict | list):
+        items = value.values() if isinstance(value, dict) else value
+        return depth > 0 and all(_is_json(item, depth - 1) for item in items)
+    if isinstance(value, float):
+        return math.isfinite(value)
+    return value is None or isinstance(value, str | int)

@@ -1,0 +1,139 @@
+"""Starts everything in this process. Signals and systemd are the `serve` command's business."""
+
+import socket
+import ssl
+from collections.abc import Mapping, Sequence
+from contextlib import ExitStack, closing
+from dataclasses import dataclass
+from functools import partial
+
+import structlog
+import trio
+from msgspec.structs import replace
+
+from actors.mailbox import NoAnswer, ask
+from messages.config import Config
+from messages.fleet import UpdateWorker
+from messages.load import InspectSelector
+from messages.supervision import InspectSupervisor
+from router.admin.api import Admin
+from router.admin.app import create_app
+from router.admin.server import serve_admin
+from router.config.loader import checked_config, require_admin_token
+from router.core import Core
+from router.engines import HttpProbe
+from router.gateway import Gateway
+from router.http.client import HttpClient
+from router.listeners import Port, load_certificate
+from router.metrics import Metrics
+from router.prompts import Prompts
+from router.state_file import StateFile
+
+log = structlog.get_logger()
+
+RESTART_SETTINGS = (
+    "host",
+    "port",
+    "admin_host",
+    "admin_port",
+    "state_dir",
+    "tls_cert_path",
+    "tls_key_path",
+)
+
+_NO_WORKER = 0  # ids start at 1
+_START_SECS = 60.0
+_HANDOVER_SECS = 0.25
+
+
+@dataclass
+class Daemon:
+    core: Core
+    gateway: Gateway
+    _gateway_port: Port
+    _admin_port: Port
+    _tls: ssl.SSLContext | None
+    _socket_activated: bool
+
+    @property
+    def url(self) -> str:
+        return self._gateway_port.url
+
+    @property
+    def admin_url(self) -> str:
+        return self._admin_port.url
+
+    async def reload(self, config: Config) -> None:
+        """Raises `ConfigError`, and changes nothing, if the configuration is bad."""
+        running = self.core.config.value
+        kept = {
+            name: getattr(running, name)
+            for name in RESTART_SETTINGS
+            if getattr(running, name) != getattr(config, name)
+        }
+        config = checked_config(replace(config, **kept))
+        for host in self._admin_port.hosts:
+            require_admin_token(config, host)
+        await trio.to_thread.run_sync(load_certificate, config, self._tls)
+        self.core.config.publish(config)
+        if kept:
+            log.warning("some changes need a restart", settings=", ".join(kept))
+
+    async def drain(self) -> None:
+        """Finish the open requests, within the grace period."""
+        if self._socket_activated:
+            # systemd keeps the socket open, so newcomers can wait for the next process.
+            self._gateway_port.pause()
+            await trio.sleep(_HANDOVER_SECS)  # for those just accepted to send their requests
+        await self.gateway.drain()
+
+    async def actors_answer(self, timeout: float) -> bool:
+        core = self.core
+        try:
+            with trio.fail_after(timeout):
+                await ask(core.supervisor, partial(InspectSupervisor, actors=False), timeout)
+                await ask(core.registry, partial(UpdateWorker, _NO_WORKER), timeout)
+                await ask(core.selector, InspectSelector, timeout)
+        except (NoAnswer, trio.TooSlowError):
+            log.warning("the supervisor, the registry or the selector does not answer")
+            return False
+        return True
+
+
+async def serve(
+    config: Config,
+    *,
+    sockets: Mapping[str, Sequence[socket.socket]] = {},
+    task_status: trio.TaskStatus[Daemon] = trio.TASK_STATUS_IGNORED,
+) -> None:
+    """Run until cancelled. `sockets` may hold listening ones for "gateway" and "admin"."""
+    config = checked_config(config)
+    tls = load_certificate(config)
+    state = StateFile.open(config)
+    with ExitStack() as ports:
+        gateway_port = await Port.open(config.host, config.port, sockets.get("gateway", ()), tls)
+        ports.enter_context(closing(gateway_port))
+        admin_port = await Port.open(
+            config.admin_host, config.admin_port, sockets.get("admin", ()), tls
+        )
+        ports.enter_context(closing(admin_port))
+        for host in admin_port.hosts:
+            require_admin_token(config, host)
+
+        core: Core = Core(config, lambda spec: HttpProbe(client, core.config, spec), state)
+        client = HttpClient(core.config)
+        prompts = Prompts(core.config, client)
+        metrics = Metrics()
+        gateway = Gateway(core, client, prompts, metrics)
+        app = create_app(Admin(core, prompts, metrics, state))
+        daemon = Daemon(core, gateway, gateway_port, admin_port, tls, "gateway" in sockets)
+
+        async with trio.open_nursery() as nursery:
+            nursery.start_soon(core.run)
+            nursery.start_soon(client.run)
+            nursery.start_soon(prompts.run)
+            await daemon.actors_answer(_START_SECS)  # the stored workers are in the fleet by then
+            nursery.start_soon(gateway.serve, gateway_port.listeners)
+            nursery.start_soon(serve_admin, app, admin_port.listeners)
+            log.info("listening", gateway=daemon.url, admin=daemon.admin_url)
+            task_status.started(daemon)

@@ -1,0 +1,109 @@
+"""The daemon's listening sockets: bound here or inherited from systemd, plain or TLS."""
+
+import ipaddress
+import os
+import socket
+import ssl
+from collections.abc import Sequence
+from typing import Any
+
+import trio
+
+from messages.config import Config
+from router.config.convert import ConfigError
+
+
+def is_loopback(host: str) -> bool:
+    try:
+        return ipaddress.ip_address(host.strip("[]")).is_loopback
+    except ValueError:
+        return host.lower() == "localhost"
+
+
+class PausableListener(trio.abc.Listener[trio.SocketStream]):
+    """Once paused, new connections wait in the kernel's queue for the socket's next owner."""
+
+    def __init__(self, listener: trio.SocketListener) -> None:
+        self.socket = listener.socket
+        self._listener = listener
+        self._accepting = trio.CancelScope()
+        self._paused = False
+
+    def pause(self) -> None:
+        self._paused = True
+        self._accepting.cancel()
+
+    async def accept(self) -> trio.SocketStream:
+        while True:
+            with trio.CancelScope() as self._accepting:
+                if self._paused:
+                    await trio.sleep_forever()
+                return await self._listener.accept()
+
+    async def aclose(self) -> None:
+        await self._listener.aclose()
+
+
+class Port:
+    """One of the daemon's ports, on each address of its host."""
+
+    def __init__(
+        self, listeners: Sequence[trio.SocketListener], tls: ssl.SSLContext | None
+    ) -> None:
+        self._plain = [PausableListener(listener) for listener in listeners]
+        self.listeners: list[trio.abc.Listener[Any]] = [
+            trio.SSLListener(listener, tls, https_compatible=True) if tls else listener
+            for listener in self._plain
+        ]
+        self.hosts: list[str] = [listener.socket.getsockname()[0] for listener in listeners]
+        host, port = listeners[0].socket.getsockname()[:2]
+        host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(host, host)
+        self.url = f"{'https' if tls else 'http'}://{f'[{host}]' if ':' in host else host}:{port}"
+
+    @classmethod
+    async def open(
+        cls, host: str, port: int, inherited: Sequence[socket.socket], tls: ssl.SSLContext | None
+    ) -> "Port":
+        if inherited:
+            sockets = map(trio.socket.from_stdlib_socket, inherited)
+            return cls([trio.SocketListener(sock) for sock in sockets], tls)
+        try:
+            return cls(await trio.open_tcp_listeners(port, host=host.strip("[]")), tls)
+        except (OSError, UnicodeError) as error:
+            reason = getattr(error, "strerror", None) or error
+            raise OSError(f"cannot listen on {host}:{port}: {reason}") from None
+
+    def pause(self) -> None:
+        for listener in self._plain:
+            listener.pause()
+
+    def close(self) -> None:
+        for listener in self._plain:
+            listener.socket.close()
+
+
+def load_certificate(
+    config: Config, context: ssl.SSLContext | None = None
+) -> ssl.SSLContext | None:
+    """A server context, if TLS is on. Given one in use, renews its certificate in place."""
+    for key in ("tls_cert_path", "tls_key_path", "ca_cert_path"):
+        if (path := getattr(config, key)) and not os.access(path, os.R_OK):
+            raise ConfigError(key, f"cannot read {path}")
+    if config.ca_cert_path:
+        try:
+            ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT).load_verify_locations(config.ca_cert_path)
+        except OSError:
+            raise ConfigError("ca_cert_path", "must be a file of PEM certificates") from None
+    if not config.tls_cert_path:
+        return None
+    fresh = ssl.create_default_context(ssl.Purpose.CLIENT_AUTH)
+    fresh.set_alpn_protocols(["http/1.1"])
+    try:
+        # The fresh context goes first, since a failed load spoils the one that it is tried on.
+        for target in filter(None, (fresh, context)):
+            target.load_cert_chain(config.tls_cert_path, config.tls_key_path, password="")
+    except OSError:
+        raise ConfigError(
+            "tls_cert_path", "must be a PEM certificate, with its unencrypted key in tls_key_path"
+        ) from None
+    return context or fresh

@@ -1,0 +1,109 @@
+"""Keeps the workers that were added through the admin API, across restarts and `kill -9`."""
+
+import os
+import time
+from itertools import count
+from pathlib import Path
+
+import msgspec
+import structlog
+import trio
+
+from messages.config import Config, WorkerSpec
+from messages.fleet import StoredWorker
+from messages.state import STATE_VERSION, SavedWorker, State, Versioned
+from router.config import text
+from router.config.convert import ConfigError, convert
+from router.config.schema import stated
+from router.config.workers import checked_worker
+
+log = structlog.get_logger()
+
+
+class StateFile:
+    """The registry's `WorkerStore`."""
+
+    def __init__(self, folder: Path) -> None:
+        self.path = folder / "workers.json"
+        self.problem: str | None = None  # why the file was last found unusable
+        self._known_good: bytes | None = None
+
+    @classmethod
+    def open(cls, config: Config) -> "StateFile | None":
+        folder = config.state_dir or os.environ.get("STATE_DIRECTORY", "").partition(":")[0]
+        if not folder:
+            return None
+        try:
+            os.makedirs(folder, mode=0o700, exist_ok=True)
+        except OSError as error:
+            raise ConfigError("state_dir", f"cannot create {folder}: {error.strerror}") from None
+        return cls(Path(folder))
+
+    async def load(self) -> list[StoredWorker]:
+        try:
+            return await trio.to_thread.run_sync(self._read)
+        except OSError as error:  # `save` meets the same error, so the file is safe
+            self.problem = f"{self.path} can neither be used nor set aside: {error.strerror}"
+            log.error("state file unusable", problem=self.problem)
+            return []
+
+    async def save(self, workers: list[StoredWorker]) -> None:
+        await trio.to_thread.run_sync(self._write, workers)
+
+    def _read(self) -> list[StoredWorker]:
+        try:
+            data = text.read_bytes(self.path)
+            workers = _parse(data)
+        except FileNotFoundError:
+            return []
+        except (OSError, ValueError, RecursionError) as error:
+            self._set_aside(str(error))
+            return []
+        self._known_good = data
+        return workers
+
+    def _set_aside(self, reason: str) -> None:
+        stamp = time.strftime("%Y%m%dT%H%M%SZ", time.gmtime())
+        names = (Path(f"{self.path}.damaged-{stamp}-{number}") for number in count(1))
+        aside = next(name for name in names if not name.exists())
+        self.path.rename(aside)
+        self.problem = f"{self.path} was set aside as {aside.name}: {reason}"
+        log.error("state file set aside", path=str(self.path), kept_as=str(aside), reason=reason)
+
+    def _changed_by_others(self) -> bool:
+        try:
+            return text.read_bytes(self.path) != self._known_good
+        except (OSError, ValueError):
+            return True
+
+    def _write(self, workers: list[StoredWorker]) -> None:
+        if self._changed_by_others():
+            self._read()  # sets it aside if it is damaged
+        state = State(STATE_VERSION, [SavedWorker(stated(w.spec), w.draining) for w in workers])
+        data = msgspec.json.format(msgspec.json.encode(state)) + b"\n"
+        draft = self.path.with_suffix(".tmp")
+        draft.unlink(missing_ok=True)
+        with open(draft, "xb", opener=lambda path, flags: os.open(path, flags, 0o600)) as file:
+            file.write(data)
+            file.flush()
+            os.fsync(file.fileno())
+        draft.replace(self.path)
+        self._known_good = data
+        folder = os.open(self.path.parent, os.O_RDONLY)
+        try:
+            os.fsync(folder)  # makes the rename durable
+        finally:
+            os.close(folder)
+
+
+def _parse(data: bytes) -> list[StoredWorker]:
+    document = text.decode(data)
+    version = msgspec.json.decode(document, type=Versioned).version
+    if version != STATE_VERSION:
+        raise ValueError(f"it has version {version}, and this release reads {STATE_VERSION}")
+    workers = []
+    for i, saved in enumerate(msgspec.json.decode(document, type=State).workers):
+        key = f"workers[{i}].spec"
+        spec = checked_worker(convert(saved.spec, WorkerSpec, key), key)
+        workers.append(StoredWorker(spec, saved.draining))
+    return workers

@@ -1,0 +1,65 @@
+"""systemd's notification, watchdog and socket activation protocols. Each is inert elsewhere."""
+
+import os
+import socket
+import time
+from collections.abc import Awaitable, Callable
+
+import structlog
+import trio
+
+log = structlog.get_logger()
+
+_FIRST_PASSED_DESCRIPTOR = 3
+
+
+def notify(*assignments: str) -> None:
+    address = os.environ.get("NOTIFY_SOCKET")
+    if not address:
+        return
+    if address.startswith("@"):
+        address = "\0" + address[1:]
+    message = "\n".join(assignment.replace("\n", " ") for assignment in assignments)
+    try:
+        with socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as sock:
+            sock.setblocking(False)
+            sock.sendto(message.encode(errors="replace"), address)
+    except OSError as error:
+        log.warning("cannot notify systemd", error=str(error))
+
+
+def notify_reloading() -> None:
+    notify("RELOADING=1", f"MONOTONIC_USEC={time.monotonic_ns() // 1000}")
+
+
+async def feed_watchdog(is_alive: Callable[[float], Awaitable[bool]] | None = None) -> None:
+    """Feed it while the event loop turns and `is_alive(timeout)` agrees."""
+    period = os.environ.get("WATCHDOG_USEC", "")
+    pid = str(os.getpid())
+    if not period.isdecimal() or not int(period) or os.environ.get("WATCHDOG_PID", pid) != pid:
+        return
+    interval = int(period) / 1e6 / 4
+    while True:
+        next_check = trio.current_time() + interval
+        if is_alive is None or await is_alive(interval):
+            notify("WATCHDOG=1")
+        await trio.sleep_until(next_check)
+
+
+def inherited_sockets() -> dict[str, list[socket.socket]]:
+    """The sockets of socket activation by `FileDescriptorName`, taken once."""
+    pid, count, names = (os.environ.pop(f"LISTEN_{key}", "") for key in ("PID", "FDS", "FDNAMES"))
+    if pid != str(os.getpid()) or not count.isdecimal():
+        return {}
+    sockets: dict[str, list[socket.socket]] = {}
+    named = dict(enumerate(names.split(":")))
+    for position in range(int(count)):
+        sock = socket.socket(fileno=_FIRST_PASSED_DESCRIPTOR + position)
+        sock.set_inheritable(False)
+        is_tcp = (
+            sock.family in (socket.AF_INET, socket.AF_INET6) and sock.type == socket.SOCK_STREAM
+        )
+        if not is_tcp or not sock.getsockopt(socket.SOL_SOCKET, socket.SO_ACCEPTCONN):
+            raise OSError("socket activation needs listening TCP sockets (Accept=no)")
+        sockets.setdefault(named.get(position, ""), []).append(sock)
+    return sockets
