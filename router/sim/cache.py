@@ -1,7 +1,8 @@
 """A prefix cache of KV blocks: least recently used goes first, and blocks in use never go."""
 
 from collections import Counter, OrderedDict
-from itertools import takewhile
+from collections.abc import Iterator
+from itertools import chain, takewhile
 
 
 class PrefixCache:
@@ -13,6 +14,9 @@ class PrefixCache:
 
     def __contains__(self, key: int) -> bool:
         return key in self._users or key in self._idle
+
+    def __iter__(self) -> Iterator[int]:
+        return chain(self._users, self._idle)
 
     def __len__(self) -> int:
         return len(self._users) + len(self._idle)

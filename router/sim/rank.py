@@ -63,8 +63,8 @@ class SimRank:
             for batch in scheduler.batches:
                 self._publish(batch)
         for job in scheduler.progressed:
-            if reported := self._listeners.pop(job, None):
-                reported.set()
+            if job in self._listeners:
+                self._listeners.pop(job).set()
         scheduler.batches.clear()
         scheduler.progressed.clear()
         self._alarm.deadline = scheduler.wake_at

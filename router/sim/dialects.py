@@ -1,0 +1,362 @@
+"""What each inference route reads from a body, and the shape of its answer."""
+
+import time
+from typing import Any
+
+import msgspec
+from xxhash import xxh3_64_digest
+
+from actors.blockkeys import pack_tokens
+from router.sim.scheduler import Job
+from router.sim.tokenizer import OUTPUT_TEXT, encode, encode_chat
+
+Json = dict[str, Any]
+
+_DEFAULT_MAX_TOKENS = 16
+_MAX_SEQUENCES = 2048
+_DONE = b"data: [DONE]\n\n"
+
+
+def event(data: Json, *, named: bool = False) -> bytes:
+    name = b"event: %b\n" % data["type"].encode() if named else b""
+    return b"%bdata: %b\n\n" % (name, msgspec.json.encode(data))
+
+
+def read_prompts(value: Any) -> list[bytes]:
+    """Text, token ids, or a list of either."""
+    match value:
+        case str():
+            return [encode(value)]
+        case [int(), *_]:
+            return [pack_tokens(value)]
+        case [_, *_]:
+            return [tokens for item in value for tokens in read_prompts(item)]
+    raise ValueError("A prompt is text, token ids or a list of them.")
+
+
+class Dialect:
+    """One request. An odd body raises KeyError, TypeError, ValueError and the like."""
+
+    id_prefix = "cmpl-"
+    streams = True
+
+    def __init__(self, body: Json, model: str, adapter: str | None, request_id: str) -> None:
+        self.body = body
+        self.model = adapter or model
+        self.id = self.id_prefix + request_id
+        self.created = int(time.time())
+        self.streamed = self.streams and bool(body.get("stream"))
+        salt = str(body.get("cache_salt") or "") or None
+        prompts, copies = self.prompts(), int(body.get("n") or 1)
+        if not 0 < len(prompts) * copies <= _MAX_SEQUENCES:
+            raise ValueError(f"A request has between 1 and {_MAX_SEQUENCES} sequences.")
+        limit = self.max_tokens()
+        limit = _DEFAULT_MAX_TOKENS if limit is None else int(limit)
+        self.jobs = [
+            Job(tokens, limit, self.streamed, adapter, salt)
+            for tokens in prompts
+            for _ in range(copies)
+        ]
+
+    def prompts(self) -> list[bytes]:
+        raise NotImplementedError
+
+    def max_tokens(self) -> Any:
+        return self.body.get("max_completion_tokens", self.body.get("max_tokens"))
+
+    def whole(self) -> Json:
+        raise NotImplementedError
+
+    def delta(self, index: int, seen: int) -> bytes:
+        """The events that take a stream from `seen` tokens of a job to all that it has."""
+        raise NotImplementedError
+
+    def closing(self) -> bytes:
+        return _DONE
+
+    def counts(self) -> tuple[int, int, int]:
+        """Prompt, cached and output tokens."""
+        return (
+            sum(job.prompt_tokens for job in self.jobs),
+            sum(job.cached_tokens for job in self.jobs),
+            sum(job.generated for job in self.jobs),
+        )
+
+    def text(self, index: int = 0, seen: int = 0) -> str:
+        return OUTPUT_TEXT * (self.jobs[index].generated - seen)
+
+
+class Completion(Dialect):
+    whole_object = chunk_object = "text_completion"
+
+    def prompts(self) -> list[bytes]:
+        return read_prompts(self.body["prompt"])
+
+    def whole(self) -> Json:
+        choices = [self.choice(index, 0) for index in range(len(self.jobs))]
+        return self.envelope(choices) | {"usage": self.usage()}
+
+    def delta(self, index: int, seen: int) -> bytes:
+        return event(self.envelope([self.choice(index, seen)]))
+
+    def closing(self) -> bytes:
+        options = self.body.get("stream_options")
+        if isinstance(options, dict) and options.get("include_usage"):
+            return event(self.envelope([]) | {"usage": self.usage()}) + _DONE
+        return _DONE
+
+    def content(self, text: str) -> Json:
+        return {"text": text}
+
+    def choice(self, index: int, seen: int) -> Json:
+        reason = "length" if self.jobs[index].finished else None
+        content = self.content(self.text(index, seen))
+        return {"index": index, **content, "logprobs": None, "finish_reason": reason}
+
+    def envelope(self, choices: list[Json]) -> Json:
+        return {
+            "id": self.id,
+            "object": self.chunk_object if self.streamed else self.whole_object,
+            "created": self.created,
+            "model": self.model,
+            "choices": choices,
+        }
+
+    def usage(self) -> Json:
+        prompt, cached, output = self.counts()
+        return {
+            "prompt_tokens": prompt,
+            "total_tokens": prompt + output,
+            "completion_tokens": output,
+            "prompt_tokens_details": {"cached_tokens": cached},
+        }
+
+
+class Chat(Completion):
+    id_prefix = "chatcmpl-"
+    whole_object, chunk_object = "chat.completion", "chat.completion.chunk"
+
+    def prompts(self) -> list[bytes]:
+        return [encode_chat(self.body["messages"], self.body.get("tools"))]
+
+    def content(self, text: str) -> Json:
+        if self.streamed:
+            return {"delta": {"content": text}}
+        return {"message": {"role": "assistant", "content": text}}
+
+    def delta(self, index: int, seen: int) -> bytes:
+        if seen:
+            return super().delta(index, seen)
+        role = {"role": "assistant", "content": ""}
+        opening = {"index": index, "delta": role, "logprobs": None, "finish_reason": None}
+        return event(self.envelope([opening])) + super().delta(index, seen)
+
+
+class Responses(Dialect):
+    id_prefix = "resp_"
+
+    @staticmethod
+    def items(body: Json) -> list[Json]:
+        given = body["input"]
+        return [{"role": "user", "content": given}] if isinstance(given, str) else list(given)
+
+    def prompts(self) -> list[bytes]:
+        instructions = self.body.get("instructions")
+        system = [{"role": "system", "content": instructions}] if instructions else []
+        return [encode_chat(system + self.items(self.body), self.body.get("tools"))]
+
+    def max_tokens(self) -> Any:
+        return self.body.get("max_output_tokens")
+
+    def whole(self) -> Json:
+        prompt, cached, output = self.counts()
+        part = {"type": "output_text", "text": self.text(), "annotations": []}
+        message = {"id": f"msg_{self.id}", "type": "message", "role": "assistant"}
+        return self.envelope("completed") | {
+            "output": [message | {"status": "completed", "content": [part]}],
+            "usage": {
+                "input_tokens": prompt,
+                "input_tokens_details": {"cached_tokens": cached},
+                "output_tokens": output,
+                "output_tokens_details": {"reasoning_tokens": 0},
+                "total_tokens": prompt + output,
+            },
+        }
+
+    def envelope(self, status: str) -> Json:
+        return {
+            "id": self.id,
+            "created_at": self.created,
+            "model": self.model,
+            "object": "response",
+            "output": [],
+            "previous_response_id": self.body.get("previous_response_id"),
+            "status": status,
+        }
+
+    def delta(self, index: int, seen: int) -> bytes:
+        text = {"type": "response.output_text.delta", "delta": self.text(index, seen)}
+        events = [text | {"item_id": f"msg_{self.id}", "output_index": 0, "content_index": 0}]
+        if not seen:
+            return self._state("created", self.envelope("in_progress")) + _named(events)
+        return _named(events)
+
+    def closing(self) -> bytes:
+        return self._state("completed", self.whole())
+
+    def _state(self, name: str, response: Json) -> bytes:
+        return _named([{"type": f"response.{name}", "response": response}])
+
+
+class Messages(Dialect):
+    id_prefix = "chatcmpl-"
+
+    def prompts(self) -> list[bytes]:
+        given = self.body.get("system")
+        system = [{"role": "system", "content": given}] if given else []
+        return [encode_chat(system + self.body["messages"], self.body.get("tools"))]
+
+    def whole(self) -> Json:
+        prompt, cached, output = self.counts()
+        return {
+            "id": self.id,
+            "type": "message",
+            "role": "assistant",
+            "content": [{"type": "text", "text": self.text()}],
+            "model": self.model,
+            "stop_reason": "max_tokens",
+            "usage": {
+                "input_tokens": prompt - cached,
+                "output_tokens": output,
+                "cache_creation_input_tokens": 0,
+                "cache_read_input_tokens": cached,
+            },
+        }
+
+    def delta(self, index: int, seen: int) -> bytes:
+        text = {"type": "text_delta", "text": self.text(index, seen)}
+        events: list[Json] = [{"type": "content_block_delta", "index": 0, "delta": text}]
+        if not seen:
+            message = self.whole() | {"content": [], "stop_reason": None}
+            block = {"type": "text", "text": ""}
+            events[:0] = [
+                {"type": "message_start", "message": message},
+                {"type": "content_block_start", "index": 0, "content_block": block},
+            ]
+        return _named(events)
+
+    def closing(self) -> bytes:
+        stop = {"delta": {"stop_reason": "max_tokens"}, "usage": self.whole()["usage"]}
+        return _named(
+            [
+                {"type": "content_block_stop", "index": 0},
+                {"type": "message_delta", **stop},
+                {"type": "message_stop"},
+            ]
+        )
+
+
+class Generate(Dialect):
+    """SGLang's own route. Each event carries all of the text so far."""
+
+    id_prefix = ""
+
+    def prompts(self) -> list[bytes]:
+        return read_prompts(self.body.get("input_ids") or self.body["text"])
+
+    def max_tokens(self) -> Any:
+        return (self.body.get("sampling_params") or {}).get("max_new_tokens")
+
+    def whole(self) -> Any:
+        results = [self._result(index) for index in range(len(self.jobs))]
+        return results if len(results) > 1 else results[0]
+
+    def delta(self, index: int, seen: int) -> bytes:
+        return event(self._result(index))
+
+    def _result(self, index: int) -> Json:
+        job = self.jobs[index]
+        meta_info = {
+            "id": self.id,
+            "finish_reason": {"type": "length", "length": job.generated} if job.finished else None,
+            "prompt_tokens": job.prompt_tokens,
+            "completion_tokens": job.generated,
+            "cached_tokens": job.cached_tokens,
+        }
+        return {"text": self.text(index), "meta_info": meta_info}
+
+
+class Embeddings(Dialect):
+    """Also the base of the other routes that only prefill. Their numbers hash the prompt."""
+
+    id_prefix = "embd-"
+    streams = False
+    listed_as = "data"
+
+    def prompts(self) -> list[bytes]:
+        return read_prompts(self.body["input"])
+
+    def max_tokens(self) -> Any:
+        return 1
+
+    def result(self, numbers: list[float]) -> Json:
+        return {"object": "embedding", "embedding": numbers}
+
+    def whole(self) -> Json:
+        results = [
+            {"index": index} | self.result([byte / 256 for byte in xxh3_64_digest(job.tokens)])
+            for index, job in enumerate(self.jobs)
+        ]
+        usage = dict.fromkeys(("prompt_tokens", "total_tokens"), self.counts()[0])
+        head = {"id": self.id, "object": "list", "created": self.created, "model": self.model}
+        return head | {self.listed_as: results, "usage": usage}
+
+
+class Classify(Embeddings):
+    id_prefix = "classify-"
+
+    def result(self, numbers: list[float]) -> Json:
+        probs = [numbers[0], 1 - numbers[0]]
+        return {"label": f"LABEL_{probs.index(max(probs))}", "probs": probs, "num_classes": 2}
+
+
+class Score(Embeddings):
+    id_prefix = "score-"
+
+    def prompts(self) -> list[bytes]:
+        body = self.body
+        first = body.get("text_1") or body.get("queries") or body["query"]
+        second = body.get("text_2") or body.get("items") or body["documents"]
+        return [read_prompts(first)[0] + document for document in read_prompts(second)]
+
+    def result(self, numbers: list[float]) -> Json:
+        return {"object": "score", "score": numbers[0]}
+
+
+class Rerank(Score):
+    id_prefix = "rerank-"
+    listed_as = "results"
+
+    def result(self, numbers: list[float]) -> Json:
+        return {"relevance_score": numbers[0]}
+
+    def whole(self) -> Json:
+        reply = super().whole()
+        reply["results"].sort(key=lambda result: -result["relevance_score"])
+        return reply
+
+
+def _named(events: list[Json]) -> bytes:
+    return b"".join(event(data, named=True) for data in events)
+
+
+DIALECTS: dict[str, type[Dialect]] = {
+    "/v1/chat/completions": Chat,
+    "/v1/completions": Completion,
+    "/v1/responses": Responses,
+    "/v1/messages": Messages,
+    "/v1/embeddings": Embeddings,
+    **dict.fromkeys(("/classify", "/v1/classify"), Classify),
+    **dict.fromkeys(("/score", "/v1/score"), Score),
+    **dict.fromkeys(("/rerank", "/v1/rerank", "/v2/rerank"), Rerank),
+}

@@ -1,0 +1,264 @@
+"""A simulated engine's HTTP server, on loopback. It answers as vLLM or SGLang does."""
+
+import secrets
+from collections import deque
+from contextlib import ExitStack
+from typing import Any
+
+import msgspec
+import trio
+from msgspec import Struct
+
+from actors.mailbox import Published
+from messages.config import Config
+from router.http.server import Exchange, HttpServer
+from router.http.wire import JSON
+from router.sim.dialects import DIALECTS, Chat, Completion, Dialect, Generate, Json, Responses
+from router.sim.publisher import Publisher, open_publishers
+from router.sim.rank import SimRank
+from router.sim.reports import report
+from router.sim.scheduler import Job
+from router.sim.settings import EngineSettings
+from router.sim.tokenizer import unpack
+
+_SERVER_LIMITS = Config(client_keep_alive_secs=5)  # as the real engines
+_STORED_RESPONSES = 1024
+_RESPONSES = "/v1/responses/"
+_TEXT = {"content-type": "text/plain; charset=utf-8"}
+_EVENT_STREAM = {"content-type": "text/event-stream; charset=utf-8"}
+_ERROR_TYPES = {400: "BadRequestError", 401: "AuthenticationError", 404: "NotFoundError"}
+_ODD_BODY = (KeyError, TypeError, ValueError, AttributeError, OverflowError, RecursionError)
+
+
+class Fault(Struct, frozen=True, kw_only=True):
+    """Spoils one inference request."""
+
+    hold: trio.Event | None = None  # do nothing until this is set
+    status: int | None = None  # answer with this error
+    cut_after_tokens: int | None = None  # close the connection; 0: before any byte
+
+
+class Received(Struct):
+    """One inference request."""
+
+    path: str
+    headers: dict[str, str]
+    body: Json
+    rank: int = 0
+    jobs: list[Job] = []  # empty if it was refused
+
+
+class EngineError(Exception):
+    def __init__(self, status: int, message: str) -> None:
+        super().__init__(message)
+        self.status = status
+
+
+class SimEngine:
+    """`await nursery.start(engine.serve)`. Served again, it keeps its ports and loses its cache."""
+
+    def __init__(self, settings: EngineSettings, remember: int = 0) -> None:
+        self.settings = settings
+        self.ranks: list[SimRank] = []
+        self.publishers: list[Publisher] = []
+        self.received = deque[Received](maxlen=remember)  # the latest, for tests
+        self.faults = deque[Fault]()  # each inference request takes the first
+        self.healthy = True  # False makes health probes answer 503
+        self._stored: dict[str, tuple[Json, list[Json]]] = {}  # a response and its conversation
+
+    @property
+    def url(self) -> str:
+        return f"http://127.0.0.1:{self.settings.port}"
+
+    @property
+    def in_flight(self) -> int:
+        return sum(map(_requests_on, self.ranks))
+
+    async def serve(self, *, task_status: trio.TaskStatus[None] = trio.TASK_STATUS_IGNORED) -> None:
+        listeners = await trio.open_tcp_listeners(self.settings.port, host="127.0.0.1")
+        with ExitStack() as stack:
+            ports = {"port": stack.enter_context(listeners[0].socket).getsockname()[1]}
+            if self.settings.events:
+                self.publishers = stack.enter_context(open_publishers(self.settings))
+                first = self.publishers[0]
+                ports |= {"events_port": first.port, "replay_port": first.replay_port}
+            settings = self.settings = msgspec.structs.replace(self.settings, **ports)
+            self.ranks = [
+                SimRank(settings, self.publishers[rank].publish if settings.events else None)
+                for rank in range(settings.ranks)
+            ]
+            self._stored.clear()
+            async with trio.open_nursery() as nursery:
+                for rank in self.ranks:
+                    nursery.start_soon(rank.run)
+                for publisher in self.publishers:
+                    nursery.start_soon(publisher.serve_replay)
+                task_status.started()
+                await HttpServer(self._handle, Published(_SERVER_LIMITS)).serve(listeners)
+
+    async def _handle(self, exchange: Exchange) -> None:
+        body = await exchange.read_body()
+        try:
+            self._authorise(exchange)
+            if exchange.method == "POST" and (dialect := self._dialect_for(exchange.path)):
+                await self._infer(exchange, dialect, _parse(body))
+            else:
+                await _respond(exchange, 200, self._manage(exchange.method, exchange.path, body))
+        except EngineError as error:
+            kind = _ERROR_TYPES.get(error.status, "InternalServerError")
+            fields = {"message": str(error), "type": kind, "param": None, "code": error.status}
+            flat = self.settings.framework == "sglang"
+            reply = {"object": "error", **fields} if flat else {"error": fields}
+            await _respond(exchange, error.status, reply)
+
+    def _authorise(self, exchange: Exchange) -> None:
+        key, path = self.settings.api_key, exchange.path
+        if self.settings.framework == "vllm":
+            guarded = path.startswith(("/v1", "/v2"))
+        else:
+            guarded = not path.startswith(("/health", "/ready", "/metrics"))
+        if key and guarded and exchange.headers.get("authorization") != f"Bearer {key}":
+            raise EngineError(401, "Unauthorized")
+
+    def _dialect_for(self, path: str) -> type[Dialect] | None:
+        if path == "/generate" and self.settings.framework == "sglang":
+            return Generate
+        return DIALECTS.get(path)
+
+    def _manage(self, method: str, path: str, body: bytes) -> Any:
+        """Every route that runs no job."""
+        match method, path:
+            case "POST", "/tokenize" | "/v1/tokenize":
+                tokens = self._tokenize(_parse(body))
+                limit = self.ranks[0].scheduler.max_context
+                return {"count": len(tokens), "max_model_len": limit, "tokens": tokens}
+            case "POST", "/v1/messages/count_tokens":
+                counted = self._read(DIALECTS["/v1/messages"], _parse(body), "")
+                return {"input_tokens": counted.jobs[0].prompt_tokens}
+            case "POST", "/reset_prefix_cache" | "/flush_cache":
+                cleared = [rank.reset_cache() for rank in self.ranks]
+                return {"success": all(cleared)}
+            case "GET", _ if path.startswith(_RESPONSES):
+                return self._recall(path.removeprefix(_RESPONSES))[0]
+            case "POST", _ if path.startswith(_RESPONSES) and path.endswith("/cancel"):
+                response, _ = self._recall(path.removeprefix(_RESPONSES).removesuffix("/cancel"))
+                response["status"] = "cancelled"
+                return response
+            case "GET", "/health" | "/health_generate" | "/ready" if not self.healthy:
+                raise EngineError(503, "The engine is unhealthy.")
+            case "GET", _:
+                schedulers = [rank.scheduler for rank in self.ranks]
+                if (found := report(path, self.settings, schedulers, self.publishers)) is not None:
+                    return found
+        raise EngineError(404, "Not Found")
+
+    def _tokenize(self, body: Json) -> list[int]:
+        return unpack(
+            self._read(Chat if "messages" in body else Completion, body, "").jobs[0].tokens
+        )
+
+    def _recall(self, response_id: str) -> tuple[Json, list[Json]]:
+        if response_id not in self._stored:
+            raise EngineError(404, f"Response with id '{response_id}' not found.")
+        return self._stored[response_id]
+
+    def _store(self, request: Responses) -> None:
+        reply = {"role": "assistant", "content": request.text()}
+        self._stored[request.id] = request.whole(), [*request.items(request.body), reply]
+        if len(self._stored) > _STORED_RESPONSES:
+            del self._stored[next(iter(self._stored))]
+
+    def _read(self, dialect: type[Dialect], body: Json, request_id: str) -> Dialect:
+        try:
+            if dialect is Responses and (previous := body.get("previous_response_id")):
+                body = body | {"input": self._recall(previous)[1] + Responses.items(body)}
+            return dialect(body, self.settings.model, self._adapter(body), request_id)
+        except _ODD_BODY as error:
+            problem = f"{error} is required" if isinstance(error, KeyError) else error
+            raise EngineError(400, f"Invalid request: {problem}") from None
+
+    def _adapter(self, body: Json) -> str | None:
+        settings = self.settings
+        name: str = body.get("model") or settings.model
+        if settings.framework == "sglang":  # which serves its one model under any name
+            name = body.get("lora_path") or name.partition(":")[2] or settings.model
+        if name != settings.model and name not in settings.adapters:
+            raise EngineError(404, f"The model `{name}` does not exist.")
+        return None if name == settings.model else name
+
+    def _rank_for(self, exchange: Exchange, body: Json) -> int:
+        named = exchange.headers.get("x-data-parallel-rank")
+        if self.settings.framework == "sglang" and (named is None or exchange.path == "/generate"):
+            named = body.get("routed_dp_rank")
+        try:
+            rank = int(str(named))
+        except ValueError:
+            return self.ranks.index(min(self.ranks, key=_requests_on))
+        if not 0 <= rank < len(self.ranks):
+            raise EngineError(400, f"data_parallel_rank {rank} is out of range.")
+        return rank
+
+    async def _infer(self, exchange: Exchange, dialect: type[Dialect], body: Json) -> None:
+        self.received.append(received := Received(exchange.path, exchange.headers, body))
+        fault = self.faults.popleft() if self.faults else Fault()
+        if fault.hold is not None:
+            await fault.hold.wait()
+        if fault.status:
+            raise EngineError(fault.status, "An injected fault.")
+        if fault.cut_after_tokens == 0:
+            return
+        request_id = exchange.headers.get("x-request-id") if dialect is not Responses else None
+        request = self._read(dialect, body, request_id or secrets.token_hex(8))
+        received.rank = self._rank_for(exchange, body)
+        rank = self.ranks[received.rank]
+        with ExitStack() as running:
+            try:
+                for job in request.jobs:
+                    running.enter_context(rank.generating(job))
+            except ValueError as error:
+                raise EngineError(400, str(error)) from None
+            received.jobs = request.jobs
+            if not await self._generate(exchange, request, rank, fault.cut_after_tokens):
+                return
+        if isinstance(request, Responses) and body.get("store") is not False:
+            self._store(request)
+        if request.streamed:
+            await exchange.end(request.closing())
+        else:
+            await _respond(exchange, 200, request.whole())
+
+    async def _generate(
+        self, exchange: Exchange, request: Dialect, rank: SimRank, cut_after: int | None
+    ) -> bool:
+        if request.streamed:
+            exchange.start(200, _EVENT_STREAM)
+            if self.settings.framework == "vllm":  # SGLang's head waits for the first token
+                await exchange.send(b"")
+        for index, job in enumerate(request.jobs):
+            seen = 0
+            while seen < job.max_tokens:
+                generated = await rank.progress(job, seen)
+                if request.streamed:
+                    await exchange.send(request.delta(index, seen))
+                if cut_after and generated >= cut_after:
+                    return False
+                seen = generated
+        return True
+
+
+def _requests_on(rank: SimRank) -> int:
+    return rank.scheduler.running + len(rank.scheduler.waiting)
+
+
+def _parse(body: bytes) -> Json:
+    try:
+        return msgspec.json.decode(body, type=Json)
+    except (ValueError, RecursionError) as error:
+        raise EngineError(400, f"Invalid JSON body: {error}") from None
+
+
+async def _respond(exchange: Exchange, status: int, reply: Any) -> None:
+    if isinstance(reply, str):
+        await exchange.respond(status, _TEXT, reply.encode())
+    else:
+        await exchange.respond(status, JSON, msgspec.json.encode(reply))

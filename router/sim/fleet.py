@@ -1,0 +1,105 @@
+"""Runs simulated engines, each with its feed, and stops and restarts any of them."""
+
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterable
+from contextlib import asynccontextmanager
+from typing import Any, Literal
+
+import trio
+from msgspec.structs import replace
+
+from messages.config import WorkerSpec
+from router.bridge import BridgeSettings, run_bridge
+from router.sim.engine import SimEngine
+from router.sim.settings import EngineSettings
+
+Feed = Literal["bridge", "zmq", "none"]
+
+
+class Service:
+    """A task that reports when it is ready, and can be stopped and started again."""
+
+    def __init__(self, nursery: trio.Nursery, run: Callable[..., Awaitable[object]]) -> None:
+        self._nursery = nursery
+        self._run = run
+        self._scope = trio.CancelScope()
+        self._stopped = trio.Event()
+        self._stopped.set()
+
+    async def start(self) -> Any:
+        return await self._nursery.start(self._run_until_stopped)
+
+    async def stop(self) -> None:
+        """Abruptly, as a kill would. Its ports are free on return."""
+        self._scope.cancel()
+        await self._stopped.wait()
+
+    async def _run_until_stopped(self, task_status: trio.TaskStatus[Any]) -> None:
+        self._stopped = trio.Event()
+        try:
+            with trio.CancelScope() as self._scope:
+                await self._run(task_status=task_status)
+        finally:
+            self._stopped.set()
+
+
+class SimWorker:
+    """An engine and its bridge. `server` and `bridge` come back on the ports that they had."""
+
+    def __init__(
+        self, nursery: trio.Nursery, settings: EngineSettings, feed: Feed, remember: int = 0
+    ) -> None:
+        self.feed = feed
+        self.engine = SimEngine(replace(settings, events=feed != "none"), remember)
+        self.server = Service(nursery, self.engine.serve)
+        self.bridge = Service(nursery, self._run_bridge)
+        self._bridge_port = 0
+
+    async def start(self) -> None:
+        await self.server.start()
+        if self.feed == "bridge":
+            await self.bridge.start()
+
+    @property
+    def url(self) -> str:
+        return self.engine.url
+
+    @property
+    def events(self) -> str:
+        return f"tcp://127.0.0.1:{self.engine.settings.events_port}"
+
+    @property
+    def replay(self) -> str:
+        return f"tcp://127.0.0.1:{self.engine.settings.replay_port}"
+
+    @property
+    def spec(self) -> WorkerSpec:
+        """How to tell a router about it."""
+        spec = WorkerSpec(url=self.url, api_key=self.engine.settings.api_key)
+        if self.feed == "bridge":
+            return replace(spec, kv_events=f"ws://127.0.0.1:{self._bridge_port}")
+        if self.feed == "zmq":
+            return replace(spec, kv_events=self.events, kv_replay=self.replay)
+        return spec
+
+    async def _run_bridge(self, task_status: trio.TaskStatus[None]) -> None:
+        settings = BridgeSettings(
+            source=self.events,
+            replay=self.replay,
+            port=self._bridge_port,
+            ranks=self.engine.settings.ranks,
+        )
+        async with trio.open_nursery() as nursery:
+            self._bridge_port = await nursery.start(run_bridge, settings)
+            task_status.started()
+
+
+@asynccontextmanager
+async def open_fleet(
+    engines: Iterable[EngineSettings], feed: Feed = "bridge"
+) -> AsyncIterator[list[SimWorker]]:
+    async with trio.open_nursery() as nursery:
+        workers = [SimWorker(nursery, settings, feed) for settings in engines]
+        for worker in workers:
+            await worker.start()
+        yield workers
+        nursery.cancel_scope.cancel()

@@ -1,0 +1,39 @@
+"""In CI a skip is a failure, so that a missing program cannot hide a test."""
+
+import os
+
+import pytest
+
+
+def pytest_configure(config):
+    config.addinivalue_line(
+        "markers", "opt_in(*variables): runs only when these environment variables are set"
+    )
+
+
+def pytest_collection_modifyitems(config, items):
+    unwanted = [item for item in items if not _opted_in(item)]
+    if unwanted:
+        items[:] = [item for item in items if _opted_in(item)]
+        config.hook.pytest_deselected(items=unwanted)
+
+
+def _opted_in(item):
+    return all(os.environ.get(name) for mark in item.iter_markers("opt_in") for name in mark.args)
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport():
+    return _fail_if_skipped((yield))
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_make_collect_report():
+    return _fail_if_skipped((yield))
+
+
+def _fail_if_skipped(report):
+    if os.environ.get("CI") == "true" and report.skipped and not hasattr(report, "wasxfail"):
+        report.outcome = "failed"
+        report.longrepr = f"CI allows no skip. {report.longrepr[2]}"
+    return report

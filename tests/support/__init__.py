@@ -1,0 +1,1 @@
+"""What tests share: a client, the daemon in this process or as a command, and waiting."""
