@@ -47,8 +47,6 @@ async def run_indexer(
             nursery.start_soon(indexer.apply_events, events)
             nursery.start_soon(indexer.keep_tidy)
             nursery.start_soon(indexer.answer_dumps)
-    except ExceptionGroup as group:
-        raise group.exceptions[0] from None  # so that the crash is counted by its own reason
     finally:
         fleet.unwatch(indexer.notice_change)
         config.unwatch(indexer.notice_change)

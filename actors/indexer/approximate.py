@@ -128,12 +128,10 @@ class ApproximateIndex:
         self._history_bytes += history.estimated_bytes
         if known < len(keys):
             self.table.add(keys[known:], 1 << slot)
+        history.expires = not capacity
         if not capacity:
-            if not history.expires or self.expiring_since > now:
-                self.expiring_since = min(self.expiring_since, history.oldest().used_at)
-            history.expires = True
+            self.expiring_since = min(self.expiring_since, history.oldest().used_at)
             return
-        history.expires = False
         allowance = len(keys) + SLICE_KEYS  # a capacity that has shrunk is met over several calls
         while allowance > 0 and (excess := history.tokens - capacity) > 1e-3:
             blocks = ceil(excess / max(history.oldest().block_tokens, 1e-3))

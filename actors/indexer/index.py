@@ -1,6 +1,7 @@
 """One model's exact and approximate indexes, kept in step with its targets and within a budget."""
 
 from collections.abc import Iterator
+from itertools import count
 from math import inf
 from typing import Literal, assert_never
 
@@ -14,6 +15,7 @@ from messages.routing import Overlaps, Prompt, Routed
 
 _EXPIRY_STEP_SECS = 1.0  # entries may outlive their TTL by this much, so that sweeps are rare
 _SHED_TO = 0.95  # of the budget, so that shedding comes in bouts
+_CROWDED = 0.9  # of the budget; from here on, queries mark the exact blocks that they use
 
 _Kind = Tier | Literal["approximate"]
 
@@ -27,10 +29,10 @@ class Index:
         self.targets: tuple[Target, ...] = ()
         self.shed_blocks = 0
         self._applied_blocks = 0
+        self._layout: tuple[list[int], list[int], list[int]] = ([], [], [])
         self._positions: dict[Holder, int] = {}
         self._exact = ExactIndex()
         self._approximate = ApproximateIndex()
-        self._crowded = False
         self._expired_at = -inf
         self._chores: dict[str, Iterator[None]] = {}
 
@@ -43,10 +45,15 @@ class Index:
         if targets is self.targets:
             return
         self.targets = targets
-        self._positions = {
-            (target.worker.id, target.worker.incarnation, target.rank): position
-            for position, target in enumerate(targets)
-        }
+        layout = (
+            [target.worker.id for target in targets],
+            [target.worker.incarnation for target in targets],
+            [target.rank for target in targets],
+        )
+        if layout == self._layout:  # as after most changes to a worker
+            return
+        self._layout = layout
+        self._positions = dict(zip(zip(*layout, strict=True), count()))
         self._exact.arrange(self._positions)
         self._approximate.arrange(self._positions)
 
@@ -54,7 +61,7 @@ class Index:
         approximate = self._approximate.match(prompt.rough, prompt.tokens_per_rough_block)
         if not prompt.chains:
             return Overlaps(self.targets, approximate)
-        if self._crowded:
+        if self._exact.estimated_bytes > self.budget_bytes * _CROWDED:
             # A popular prefix is among the oldest entries, and no event would bring it back.
             self._exact.refresh(prompt.chains)
         return Overlaps(self.targets, approximate, *self._exact.match(prompt.chains))
@@ -87,11 +94,9 @@ class Index:
 
     def tidy_at(self) -> float:
         """When `tidy` next has something to do."""
-        size = self.estimated_bytes
-        self._crowded = self._exact.estimated_bytes > self.budget_bytes // 2
         if self._chores or self._exact.retired or self._approximate.retired:
             return -inf
-        return -inf if size > self.budget_bytes else self._expiry_at()
+        return -inf if self.estimated_bytes > self.budget_bytes else self._expiry_at()
 
     def tidy(self, now: float) -> None:
         """Do a slice of each chore that is due: purging, expiring and shedding."""

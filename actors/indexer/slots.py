@@ -28,7 +28,7 @@ class Slots:
 
     def arrange(self, positions: dict[Holder, int]) -> list[int]:
         """Follow a new order of targets. Returns the slots retired because their holder left."""
-        retired = [self.retire(holder) for holder in self.of.keys() - positions.keys()]
+        retired = [self.retire(holder) for holder in list(self.of) if holder not in positions]
         self._positions = positions
         slots = map(self.of.get, positions, repeat(_VACANT))
         self._by_position = np.fromiter(slots, np.intp, len(positions))
