@@ -1,6 +1,7 @@
 """The three ways that actors talk: mailboxes, replies and published snapshots."""
 
 from collections.abc import Callable, Iterator
+from itertools import chain
 from typing import Generic, TypeVar
 
 import trio
@@ -46,6 +47,10 @@ class Mailbox(Generic[T]):
         message = await self._receiver.receive()
         self._taken += 1
         return message
+
+    async def batch(self) -> Iterator[T]:
+        """Wait for one message, and go on to those behind it."""
+        return chain((await self.receive(),), self.pending())
 
     def pending(self, limit: int = 256) -> Iterator[T]:
         """Take what is already queued, one at a time, so that a crash loses only one."""

@@ -86,6 +86,13 @@ class Fleet(Struct, frozen=True, kw_only=True):
     next_worker_id: int = 1
 
 
+class StoredWorker(Struct, frozen=True):
+    """What is kept of a worker that was added through the API."""
+
+    spec: WorkerSpec
+    draining: bool = False
+
+
 class Rejected(Struct, frozen=True):
     code: Literal["worker_not_found", "worker_exists", "invalid_worker", "state_not_saved"]
     message: str

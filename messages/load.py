@@ -88,10 +88,11 @@ class Ledger(Struct, frozen=True):
     worker_id: int
     bookings: tuple[Booked, ...]
     prefilling: frozenset[int]  # attempts whose first token is still to come
+    load: Load | None = None  # the last one published
 
 
 class SendLedger(Struct, frozen=True):
-    """Asks the other side for its `Ledger`; a tracker also publishes its `Load` again."""
+    """Asks the other side for its `Ledger`."""
 
     worker_id: int
 

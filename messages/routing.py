@@ -67,16 +67,29 @@ class Overlaps(Struct, frozen=True):
     disk: Column | None = None  # on any tier; None: same as `host`
 
 
-class Candidate(Struct, frozen=True, kw_only=True):
-    """One target as a decision saw it."""
+class Exclusion(Struct, frozen=True):
+    reason: str
+    positions: Rows  # in `Decision.targets`
 
-    worker_id: int
-    url: str
-    rank: int
-    cached_tokens: int
-    running: int
-    cost: float | None
-    terms: dict[str, float]
+
+class Decision(Struct, frozen=True, kw_only=True):
+    """Why one attempt went where it did. Kept as columns; prose is made only when asked for."""
+
+    request_id: str
+    attempt: int
+    at: float  # on trio's clock
+    model: str
+    role: Role
+    prompt_tokens: int
+    queued_secs: float
+    basis: str  # the policy's name, what overrode it, or the refusal's code
+    targets: tuple[Target, ...] = ()  # all of the model's
+    excluded: tuple[Exclusion, ...] = ()
+    candidates: Rows | None = None  # positions in `targets`: the leading ones, or all if unbooked
+    chosen: int | None = None  # a position in `targets`
+    facts: dict[str, Column] = {}  # overlap and load of each candidate
+    terms: dict[str, Column] = {}  # they add up to its cost
+    best_cached_tokens: int = 0  # the most that any candidate held
 
 
 class Booking(Struct, frozen=True, kw_only=True):
@@ -87,6 +100,7 @@ class Booking(Struct, frozen=True, kw_only=True):
     credited_tokens: int  # what placement counted on, slower tiers and prefixes in flight too
     queued_secs: float = 0.0
     progress_every: int = 0  # report `Progress` after this many tokens; 0: never
+    decision: Decision | None = None  # only when nothing was booked
 
 
 RefusalCode = Literal[
@@ -134,6 +148,7 @@ class Route(Struct, frozen=True):
     leg: Leg
     reply: Reply[Booking | Refusal | Queued]
     overlaps: Overlaps | None = None
+    refreshes: bool = False  # the selector asking again, for a request in its queue
 
 
 class Routed(Struct, frozen=True):

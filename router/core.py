@@ -6,7 +6,7 @@ from typing import Any
 
 from actors.attempt import Attempt
 from actors.indexer import run_indexer
-from actors.load_tracker import run_load_tracker
+from actors.load_tracker import LoadTracker
 from actors.mailbox import Mailbox, Published
 from actors.probe import EngineProbe
 from actors.registry import WorkerStore, run_registry
@@ -39,6 +39,7 @@ class Core:
         self.selector = Mailbox[SelectorMessage](65536, _RESERVE)
         self._probe_for = probe_for
         self._store = store
+        self._cache_readers: tuple[Config, dict[str, bool]] = (config, {})
         self.config.watch(partial(self.registry.deliver, Changed()))
         self.config.watch(partial(self.selector.offer, Changed()))
         self.fleet.watch(partial(self.selector.offer, Changed()))
@@ -66,7 +67,12 @@ class Core:
     # The rest is what the registry needs to start actors that it may not import.
 
     def reads_cache(self, model: str) -> bool:
-        return reads_cache(self.config.value, model)
+        config, known = self._cache_readers
+        if config is not self.config.value or len(known) > 4096:
+            config, known = self._cache_readers = (self.config.value, {})
+        if model not in known:
+            known[model] = reads_cache(config, model)
+        return known[model]
 
     def indexer(self, model: str) -> tuple[ChildSpec, IndexerAddress]:
         queries = Mailbox[Any](16384)  # when full, requests go straight to the selector
@@ -83,14 +89,10 @@ class Core:
 
     def load_tracker(self, worker_id: int, worker: WorkerSpec) -> tuple[ChildSpec, Address[Any]]:
         inbox = Mailbox[TrackerMessage](4096, 64)  # after a drop, it asks for the ledger again
-
-        async def run() -> None:
-            probe = self._probe_for(worker)
-            await run_load_tracker(
-                worker_id, inbox, probe, self.fleet, self.config, self.selector, self.registry
-            )
-
-        return _per_worker("load_tracker", worker_id, worker.url, run, inbox), inbox
+        tracker = LoadTracker(
+            worker_id, inbox, self._probe_for, self.fleet, self.config, self.selector, self.registry
+        )
+        return _per_worker("load_tracker", worker_id, worker.url, tracker.run, inbox), inbox
 
     def subscriber(self, worker: Worker) -> tuple[ChildSpec, Address[Any]]:
         inbox = Mailbox[Resynchronise](1)  # a flag: one request stands for any number

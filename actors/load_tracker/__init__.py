@@ -1,0 +1,179 @@
+"""A worker's load tracker: follows its bookings, probes it, and publishes its condition."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import structlog
+import trio
+
+from actors.load_tracker.state import WorkerState
+from actors.mailbox import Mailbox, Published
+from actors.probe import EngineProbe, ProbeFailed
+from messages.address import Address
+from messages.config import Config, WorkerSpec
+from messages.fleet import Discovered, Fleet, RegistryMessage
+from messages.load import Ledger, Load, SendLedger, TrackerMessage
+
+log = structlog.get_logger()
+
+# For the whole fleet: intervals stretch so that thousands of workers cost little CPU.
+_PROBES_A_SECOND = 60
+_FIRST_PROBES_A_SECOND = 500
+_PROBES_PER_DISCOVERY = 6
+_RECHECK_SECS = 0.25  # after a failure; it doubles up to the usual interval
+
+
+class LoadTracker:
+    def __init__(
+        self,
+        worker_id: int,
+        inbox: Mailbox[TrackerMessage],
+        probe_for: Callable[[WorkerSpec], EngineProbe],
+        fleet: Published[Fleet],
+        config: Published[Config],
+        selector: Address[Any],
+        registry: Address[RegistryMessage],
+    ) -> None:
+        self._worker_id = worker_id
+        self._inbox = inbox
+        self._probe_for = probe_for
+        self._fleet = fleet
+        self._config = config
+        self._selector = selector
+        self._registry = registry
+        self._restarted = False
+
+    async def run(self) -> None:
+        worker = self._fleet.value.workers.get(self._worker_id)
+        if worker is None:
+            await trio.sleep_forever()  # removed already; the order to stop is on its way
+        self._state = WorkerState(worker)
+        self._published: Load | None = None
+        self._alarm = trio.CancelScope()
+        self._probed_at = self._polled_at = -math.inf
+        # After a crash, publish nothing until the selector has said how things stood.
+        self._recovering, self._restarted = self._restarted, True
+        if self._recovering:
+            self._selector.deliver(SendLedger(self._worker_id))
+        async with trio.open_nursery() as nursery:
+            nursery.start_soon(self._monitor)
+            await self._follow_bookings()
+
+    async def _follow_bookings(self) -> None:
+        state, dropped = self._state, self._inbox.dropped
+        while True:
+            for message in await self._inbox.batch():
+                if isinstance(message, SendLedger):
+                    self._selector.deliver(state.ledger(self._published))
+                else:
+                    self._recovering &= not isinstance(message, Ledger)
+                    state.apply(message, self._config.value)
+            if dropped != self._inbox.dropped:
+                dropped = self._inbox.dropped
+                self._selector.deliver(SendLedger(self._worker_id))
+            if state.changed:
+                self._publish()
+            if (due := self._next_due()) < self._alarm.deadline:
+                self._alarm.deadline = due
+
+    async def _monitor(self) -> None:
+        state = self._state
+        await trio.sleep(self._worker_id % self._fleet_size() / _FIRST_PROBES_A_SECOND)
+        spec, probe, probes = None, None, 0
+        while True:
+            state.worker = self._fleet.value.workers.get(self._worker_id, state.worker)
+            if probe is None or spec != state.worker.spec:
+                spec, probe, probes = state.worker.spec, self._probe_for(state.worker.spec), 0
+            now = trio.current_time()
+            if now >= state.breaker.reopens_at:
+                state.breaker.let_through()
+            if now >= self._probe_due():
+                routine = state.probes.health == "ready" and state.worker.discovered is not None
+                await self._probe(probe, not routine or probes % _PROBES_PER_DISCOVERY == 0)
+                probes += 1
+                state.expire(now - 2 * self._config.value.request_timeout_secs)
+            elif now >= self._poll_due():
+                await self._poll(probe)
+            self._publish()
+            with trio.CancelScope(deadline=self._next_due()) as self._alarm:
+                await trio.sleep_forever()
+
+    async def _probe(self, probe: EngineProbe, discover: bool) -> None:
+        started, error = trio.current_time(), None
+        try:
+            if not discover:
+                await probe.check_health()
+            elif (facts := await probe.discover()) != self._state.worker.discovered:
+                self._registry.deliver(Discovered(self._worker_id, facts))
+        except ProbeFailed as failure:
+            error = str(failure)[:300]
+        self._probed_at = now = trio.current_time()
+        self._state.probed(error, now - started, self._config.value, now)
+        self._recovering = False
+
+    async def _poll(self, probe: EngineProbe) -> None:
+        state, started = self._state, trio.current_time()
+        try:
+            state.report = await probe.read_load()
+        except ProbeFailed:
+            state.report = ()
+        state.reported_at = started if state.report else None
+        self._polled_at = trio.current_time()
+
+    def _publish(self) -> None:
+        state = self._state
+        if self._recovering:
+            return
+        state.changed = False
+        state.worker = self._fleet.value.workers.get(self._worker_id, state.worker)
+        load, last = state.load(trio.current_time()), self._published
+        if load != last:
+            self._published = load
+            self._selector.deliver(load)
+            if last is None or _condition(last) != _condition(load):
+                _log_condition(state.worker.url, load)
+
+    def _fleet_size(self) -> int:
+        return len(self._fleet.value.workers) or 1
+
+    def _probe_due(self) -> float:
+        state, least = self._state, self._fleet_size() / _PROBES_A_SECOND
+        interval = self._config.value.health_check_interval_secs
+        if state.suspect or state.probes.failures or state.probes.health != "ready":
+            interval = min(interval, _RECHECK_SECS * 2 ** min(state.probes.failures // 3, 8))
+            least /= 10
+        return self._probed_at + max(interval, least)
+
+    def _poll_due(self) -> float:
+        state = self._state
+        if state.probes.health != "ready":
+            return math.inf
+        if not state.bookings and not any(rank.running or rank.waiting for rank in state.report):
+            # Only traffic that bypasses this router could have changed its load.
+            idle = max(30.0, _PROBES_PER_DISCOVERY * self._fleet_size() / _PROBES_A_SECOND)
+            return self._polled_at + idle
+        least = self._fleet_size() / _PROBES_A_SECOND
+        return self._polled_at + max(self._config.value.load_monitor_interval, least)
+
+    def _next_due(self) -> float:
+        state = self._state
+        due = min(self._probe_due(), self._poll_due(), state.breaker.reopens_at)
+        silent_from = state.diagnosis.silent_from
+        if silent_from is not None and silent_from > trio.current_time():
+            return min(due, silent_from)
+        return due
+
+
+def _condition(load: Load) -> tuple[str, str, str | None]:
+    return load.health, load.breaker, load.degraded.cause if load.degraded else None
+
+
+def _log_condition(url: str, load: Load) -> None:
+    if load.health != "ready" or load.breaker == "open":
+        fields = {"health": load.health, "breaker": load.breaker, "error": load.last_error}
+        log.warning("worker unavailable", worker=url, **fields)
+    elif degraded := load.degraded:
+        log.warning("worker degraded", worker=url, detail=degraded.detail, remedy=degraded.remedy)
+    else:
+        log.info("worker ready", worker=url)

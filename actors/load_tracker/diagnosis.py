@@ -1,0 +1,134 @@
+"""Checks a worker's feed against what the worker does, and names what is wrong with it."""
+
+from collections import Counter, deque
+
+from messages.fleet import Worker
+from messages.load import Booked, Degraded, FeedStatus
+from messages.routing import Usage
+
+_SILENT_REQUESTS = 3
+_SILENT_SECS = 3.0
+
+
+class Doubt:
+    """Raised when most recent checks fail, and dropped once most pass."""
+
+    def __init__(self) -> None:
+        self.raised = False
+        self._failed: deque[bool] = deque(maxlen=8)
+
+    def check(self, failed: bool) -> None:
+        self._failed.append(failed)
+        self.raised = sum(self._failed) >= (3 if self.raised else 6)
+
+    @property
+    def pass_rate(self) -> float | None:
+        return 1 - sum(self._failed) / len(self._failed) if self._failed else None
+
+    @property
+    def dispelled(self) -> bool:
+        return len(self._failed) == self._failed.maxlen and not any(self._failed)
+
+
+class Diagnosis:
+    def __init__(self) -> None:
+        self.feed: FeedStatus | None = None
+        self.predictions = Doubt()
+        self.predicted_tokens = 0
+        self.reported_tokens = 0
+        self.silent_from: float | None = None  # when the feed's silence stops being lag
+        self._template = Doubt()
+        self._token_counts = (0, 0)
+        self._outage: FeedStatus | None = None
+        self._unannounced = 0  # requests that stored blocks since the last event
+        self._served: Counter[int] = Counter()  # such requests by rank
+
+    def feed_reported(self, status: FeedStatus) -> None:
+        if self.feed is None or status.stored_blocks != self.feed.stored_blocks:
+            self._unannounced, self.silent_from = 0, None
+        if status.state in ("down", "live"):
+            self._outage = status if status.state == "down" else None
+        self.feed = status
+
+    def replied(self, booking: Booked, usage: Usage, block_size: int, now: float) -> None:
+        predicted = booking.feed_cached_tokens
+        if usage.cached_tokens is not None:
+            expected = booking.prompt_tokens - booking.uncached_tokens
+            self.predicted_tokens += expected if predicted is None else predicted
+            self.reported_tokens += usage.cached_tokens
+        if self.feed is None or self.feed.state != "live":
+            return
+        cached = booking.prompt_tokens - booking.uncached_tokens
+        if usage.cached_tokens is not None:
+            cached = usage.cached_tokens
+        if (usage.prompt_tokens or booking.prompt_tokens) - cached >= 2 * block_size:
+            self._served[booking.rank] += 1
+            self._unannounced += 1
+            if self._unannounced == _SILENT_REQUESTS:
+                self.silent_from = now + _SILENT_SECS
+        if predicted is None:
+            return
+        if booking.counted and usage.prompt_tokens:
+            if differs := usage.prompt_tokens != booking.prompt_tokens:
+                self._token_counts = (booking.prompt_tokens, usage.prompt_tokens)
+            self._template.check(differs)
+        if usage.cached_tokens is not None and (predicted or cached):
+            slack = max(block_size, booking.prompt_tokens // 10)
+            most = max(predicted, booking.in_flight_tokens)
+            self.predictions.check(not predicted - slack <= cached <= most + slack)
+
+    def verdict(self, worker: Worker, now: float) -> Degraded | None:
+        feed = self.feed
+        if feed is None or worker.subscriber is None:
+            return None
+        if self._outage:
+            return Degraded(
+                "feed_down",
+                f"The KV-event feed is down: {self._outage.detail}",
+                "Check that the bridge and the engine's publisher run, and kv_events.",
+            )
+        configured = worker.spec.block_size
+        if configured and feed.block_size and configured != feed.block_size:
+            return Degraded(
+                "block_size_mismatch",
+                f"block_size is {configured}, but the engine's events have {feed.block_size}.",
+                f"Remove the worker's block_size, or set it to {feed.block_size}.",
+            )
+        if silence := self._silence(feed, now):
+            return Degraded(
+                "feed_silent",
+                silence,
+                "Start the engine with prefix caching and --kv-events-config, on the endpoint "
+                "that the bridge reads; warmroute check prints the flags.",
+            )
+        if self._template.raised:
+            ours, theirs = self._token_counts
+            return Degraded(
+                "template_mismatch",
+                f"A prompt of {ours} tokens here had {theirs} in the engine, and most differ.",
+                "Set the model's tokenizer and chat_template to those the engine uses, or "
+                "remove both to use the engine's /tokenize.",
+            )
+        if self.predictions.raised:
+            return Degraded(
+                "predictions_contradicted",
+                "The engine's cached_tokens keep contradicting its feed.",
+                "Check that kv_events belongs to this engine, and the model's tokenizer.",
+            )
+        if feed.incomplete_ranks and not self.predictions.dispelled:
+            return Degraded(
+                "feed_incomplete",
+                f"Events of rank {feed.incomplete_ranks[0]} were missed and cannot be replayed.",
+                "Give the engine a replay_endpoint and start the bridge before traffic, or "
+                "reset the engine's prefix cache.",
+            )
+        return None
+
+    def _silence(self, feed: FeedStatus, now: float) -> str | None:
+        if self.silent_from is not None and now >= self.silent_from:
+            return "The engine serves new prompts but publishes no KV events."
+        if feed.state == "live" and feed.heard_ranks:
+            for rank, served in self._served.items():
+                if served > 2 * _SILENT_REQUESTS and rank not in feed.heard_ranks:
+                    return f"Rank {rank} serves new prompts but publishes no KV events."
+        return None

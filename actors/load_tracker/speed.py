@@ -1,0 +1,64 @@
+"""Learns how fast a worker prefills, and whether its prefills wait for one another."""
+
+import math
+
+from messages.load import Booked, Speed
+
+_MEMORY = 0.97  # an observation's weight after each later one
+_TELLING_WORK = 0.05  # seconds; a much shorter prefill says little about speed
+_PRIOR_OVERHEAD = 0.02
+_PRIOR_OVERHEAD_WEIGHT = 0.1
+_SLOWNESS_RANGE = (0.01, 1000.0)
+
+
+class SpeedLearner:
+    """Fits `time to first token = overhead + slowness * work`, starting from a prior."""
+
+    def __init__(self) -> None:
+        self.speed = Speed()
+        self._overhead = _PRIOR_OVERHEAD
+        self._n = self._x = self._y = self._xx = self._xy = 0.0
+        self._queueing = 0.3
+        self._last_first_token: dict[int, float] = {}  # by rank
+        self._unseen_until: dict[int, float] = {}  # by rank: prefills that report no first token
+
+    def booked(self, booking: Booked) -> None:
+        if not booking.streamed:
+            start = max(booking.at, self._unseen_until.get(booking.rank, -math.inf))
+            self._unseen_until[booking.rank] = start + booking.work * self.speed.slowness
+
+    def first_token(self, booking: Booked, at: float, overtook: bool) -> None:
+        """`overtook`: an earlier request on its rank is still waiting for its own."""
+        waited = self._last_first_token.get(booking.rank, -math.inf) - booking.at
+        self._last_first_token[booking.rank] = at
+        if self._unseen_until.get(booking.rank, -math.inf) > booking.at + _TELLING_WORK:
+            return
+        took = at - booking.at
+        alone = self._overhead + self.speed.slowness * booking.work
+        if waited > _TELLING_WORK:
+            queued = not overtook and took > alone + waited / 2
+            self._queueing += 0.3 * (queued - self._queueing)
+        if waited > 0 and self._queueing > 0.5:
+            took = took - waited + self._overhead
+        if self._n > 3:
+            took = min(took, 4 * alone + 0.25)  # one stall or lost cache entry is no trend
+        self._fit(booking.work, took)
+
+    def _fit(self, work: float, took: float) -> None:
+        self._n = self._n * _MEMORY + 1
+        self._x = self._x * _MEMORY + work
+        self._y = self._y * _MEMORY + took
+        self._xx = self._xx * _MEMORY + work * work
+        self._xy = self._xy * _MEMORY + work * took
+        n = self._n + _PRIOR_OVERHEAD_WEIGHT
+        y = self._y + _PRIOR_OVERHEAD_WEIGHT * _PRIOR_OVERHEAD
+        xx, xy = self._xx + _TELLING_WORK**2, self._xy + _TELLING_WORK**2
+        slowness = (n * xy - self._x * y) / (n * xx - self._x**2)
+        self._overhead = (y - slowness * self._x) / n
+        if self._overhead < 0:
+            self._overhead, slowness = 0.0, xy / xx
+        self.speed = Speed(
+            slowness=min(max(slowness, _SLOWNESS_RANGE[0]), _SLOWNESS_RANGE[1]),
+            evidence=self.speed.evidence * _MEMORY + min(1.0, (work / _TELLING_WORK) ** 2),
+            queues=self._queueing > 0.5,
+        )

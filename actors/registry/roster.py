@@ -1,0 +1,224 @@
+"""The registry's state: who the workers are, how they pool, and which actors that takes."""
+
+from collections import defaultdict
+from collections.abc import Iterable
+from typing import Any, Protocol
+
+from msgspec.structs import replace
+
+from messages.address import Address
+from messages.config import Role, WorkerSpec
+from messages.fleet import (
+    Fleet,
+    IndexerAddress,
+    ModelPools,
+    Origin,
+    Rejected,
+    StoredWorker,
+    Target,
+    Worker,
+    WorkerFacts,
+)
+from messages.supervision import ChildSpec, StartChild, StopChild
+
+
+class Children(Protocol):
+    """Makes the actors that the registry starts, each with its address."""
+
+    def reads_cache(self, model: str) -> bool: ...
+
+    def indexer(self, model: str) -> tuple[ChildSpec, IndexerAddress]: ...
+
+    def load_tracker(
+        self, worker_id: int, worker: WorkerSpec
+    ) -> tuple[ChildSpec, Address[Any]]: ...
+
+    def subscriber(self, worker: Worker) -> tuple[ChildSpec, Address[Any]]: ...
+
+
+class Roster:
+    """Edits on top of a snapshot. Nothing outside sees them until `commit`."""
+
+    def __init__(self, fleet: Fleet, children: Children) -> None:
+        self._children = children
+        self._workers = dict(fleet.workers)
+        self._ids_by_url = {worker.url: worker.id for worker in fleet.workers.values()}
+        self._models = dict(fleet.models)
+        self._next_id = fleet.next_worker_id
+        self._stale_models: set[str] = set()
+        self._orders: list[StartChild | StopChild] = []
+        self.changed = False
+
+    def add(self, spec: WorkerSpec, origin: Origin, draining: bool = False) -> Worker | Rejected:
+        if spec.url in self._ids_by_url:
+            message = f"{spec.url} is already worker {self._ids_by_url[spec.url]}."
+            return Rejected("worker_exists", message)
+        worker_id, self._next_id = self._next_id, self._next_id + 1
+        child, tracker = self._children.load_tracker(worker_id, spec)
+        self._orders.append(StartChild(child))
+        self._ids_by_url[spec.url] = worker_id
+        worker = Worker(
+            id=worker_id,
+            incarnation=0,
+            spec=spec,
+            origin=origin,
+            facts=WorkerFacts(),
+            draining=draining,
+            tracker=tracker,
+        )
+        self._workers[worker_id] = worker
+        return self._revise(worker)
+
+    def update(
+        self, worker_id: int, spec: WorkerSpec | None, draining: bool | None
+    ) -> Worker | Rejected:
+        worker = self._workers.get(worker_id)
+        if worker is None:
+            return _not_found(worker_id)
+        if spec and spec.url != worker.url:
+            return Rejected("invalid_worker", "A worker's url cannot change: add a new worker.")
+        draining = worker.draining if draining is None else draining
+        return self._revise(worker, spec=spec or worker.spec, draining=draining)
+
+    def remove(self, worker_id: int) -> Worker | Rejected:
+        worker = self._workers.pop(worker_id, None)
+        if worker is None:
+            return _not_found(worker_id)
+        del self._ids_by_url[worker.url]
+        self._orders += [
+            StopChild(f"{kind}:{worker_id}") for kind in ("subscriber", "load_tracker")
+        ]
+        self._stale_models.update(worker.facts.models)
+        self.changed = True
+        return worker
+
+    def discovered(self, worker_id: int, facts: WorkerFacts) -> None:
+        if worker := self._workers.get(worker_id):
+            self._revise(worker, discovered=facts)
+
+    def saw_block_size(self, worker_id: int, incarnation: int, block_size: int) -> None:
+        worker = self._workers.get(worker_id)
+        if worker and worker.incarnation == incarnation:
+            self._revise(worker, feed_block_size=block_size)
+
+    def configure(self, specs: Iterable[WorkerSpec]) -> None:
+        """Make the configured workers exactly these, and follow any change of policy."""
+        wanted = {spec.url: spec for spec in specs}
+        for worker in list(self._workers.values()):
+            if spec := wanted.pop(worker.url, None):
+                self._revise(worker, spec=spec, origin="config")
+            elif worker.origin == "config":
+                self.remove(worker.id)
+            else:
+                self._revise(worker)
+        for spec in wanted.values():
+            self.add(spec, "config")
+        self._stale_models.update(self._models)
+        self.changed = True
+
+    def stored(self) -> list[StoredWorker]:
+        added = (worker for worker in self._workers.values() if worker.origin == "api")
+        return [StoredWorker(worker.spec, worker.draining) for worker in added]
+
+    def commit(self) -> tuple[Fleet, list[StartChild | StopChild]]:
+        """The new snapshot, and the orders to give the supervisor once it is published."""
+        members: defaultdict[str, list[Worker]] = defaultdict(list)
+        adapters: dict[str, tuple[str, str]] = {}
+        for worker in self._workers.values():
+            for model in worker.facts.models:
+                members[model].append(worker)
+            for adapter, base in worker.facts.adapters.items():
+                if base in worker.facts.models:
+                    # vLLM names an adapter alone; SGLang puts its base in front.
+                    adapters[adapter] = adapters[f"{base}:{adapter}"] = (base, adapter)
+        for model in sorted(self._stale_models):
+            self._repool(model, members[model])
+        fleet = Fleet(
+            workers=dict(self._workers),
+            models=dict(self._models),
+            adapters=adapters,
+            next_worker_id=self._next_id,
+        )
+        orders, self._orders = self._orders, []
+        self._stale_models.clear()
+        self.changed = False
+        return fleet, orders
+
+    def _revise(self, old: Worker, **changes: Any) -> Worker:
+        new = replace(old, **changes)
+        new = replace(new, facts=_effective_facts(new))
+        cached_models = [model for model in new.facts.models if self._children.reads_cache(model)]
+        wants_feed = bool(cached_models) and _has_feed(new)
+        had_feed = old.subscriber is not None
+        if wants_feed != had_feed or _cache_identity(new) != _cache_identity(old):
+            new = replace(new, incarnation=old.incarnation + 1, feed_block_size=None)
+            new = replace(new, facts=_effective_facts(new), subscriber=None)
+            if wants_feed:
+                child, subscriber = self._children.subscriber(new)
+                new = replace(new, subscriber=subscriber)
+                self._orders.append(StartChild(child))
+            elif had_feed:
+                self._orders.append(StopChild(f"subscriber:{new.id}"))
+        self._workers[new.id] = new
+        self._stale_models.update(old.facts.models, new.facts.models)
+        self.changed = True
+        return new
+
+    def _repool(self, model: str, workers: list[Worker]) -> None:
+        old = self._models.pop(model, None)
+        indexer = old.indexer if old else None
+        if not (workers and self._children.reads_cache(model)):
+            if indexer:
+                self._orders.append(StopChild(f"indexer:{model}"))
+            indexer = None
+        elif indexer is None:
+            child, indexer = self._children.indexer(model)
+            self._orders.append(StartChild(child))
+        if not workers:
+            return
+        targets = tuple(Target(w, rank) for w in workers for rank in range(w.facts.ranks))
+        pools: dict[str, dict[Role, list[int]]] = {}
+        for position, target in enumerate(targets):
+            roles = pools.setdefault(target.worker.facts.framework, {})
+            roles.setdefault(target.worker.role, []).append(position)
+        block_sizes = {w.facts.block_size for w in workers if w.subscriber and w.facts.block_size}
+        self._models[model] = ModelPools(
+            name=model,
+            targets=targets,
+            pools={
+                framework: {role: tuple(positions) for role, positions in roles.items()}
+                for framework, roles in pools.items()
+            },
+            block_sizes=tuple(sorted(block_sizes)) if indexer else (),
+            indexer=indexer,
+        )
+
+
+def _effective_facts(worker: Worker) -> WorkerFacts:
+    spec, told = worker.spec, worker.discovered or WorkerFacts()
+    return replace(
+        told,
+        framework=spec.framework or told.framework,
+        models=tuple(dict.fromkeys(spec.models or told.models)),
+        block_size=spec.block_size or worker.feed_block_size or told.block_size,
+        kv_capacity_tokens=spec.kv_capacity_tokens or told.kv_capacity_tokens,
+        ranks=spec.ranks or told.ranks,
+        role=told.role if spec.role == "regular" else spec.role,
+        bootstrap_port=spec.bootstrap_port or told.bootstrap_port,
+    )
+
+
+def _has_feed(worker: Worker) -> bool:
+    if worker.spec.kv_events is None:
+        return bool(worker.facts.event_sources)
+    return worker.spec.kv_events != "off"
+
+
+def _cache_identity(worker: Worker) -> tuple[object, ...]:
+    spec, facts = worker.spec, worker.facts
+    source = (spec.kv_events, spec.kv_replay, spec.kv_events_token)
+    return (source if spec.kv_events else facts.event_sources, facts.models, facts.ranks)
+
+
+def _not_found(worker_id: int) -> Rejected:
+    return Rejected("worker_not_found", f"There is no worker {worker_id}.")

@@ -1,0 +1,53 @@
+"""The selector: chooses a worker for each request, from its own table, and books it."""
+
+import math
+
+import trio
+
+from actors.mailbox import Mailbox, Published
+from actors.selector.catalogue import check_policies, policy_settings_types, reads_cache
+from actors.selector.state import Selector, SelectorMessage
+from messages.address import Address
+from messages.config import Config
+from messages.fleet import Fleet
+from messages.routing import Decision, Route
+
+__all__ = [
+    "SelectorMessage",
+    "check_policies",
+    "policy_settings_types",
+    "reads_cache",
+    "run_selector",
+]
+
+
+async def run_selector(
+    inbox: Mailbox[SelectorMessage],
+    fleet: Published[Fleet],
+    config: Published[Config],
+    history: Address[Decision] | None = None,
+    seed: int | None = None,
+) -> None:
+    selector = Selector(config.value, history, seed)
+    selector.follow(fleet.value, config.value, trio.current_time())
+    if inbox.accepted > inbox.depth:  # an earlier selector took messages
+        selector.recover(trio.current_time())
+    message = None
+    try:
+        while True:
+            if selector.due_at == math.inf:
+                batch = await inbox.batch()
+            else:
+                batch = iter(())
+                with trio.move_on_at(selector.due_at):
+                    batch = await inbox.batch()
+            now = trio.current_time()
+            selector.follow(fleet.value, config.value, now)
+            for message in batch:
+                selector.handle(message, now)
+            message = None
+            selector.settle(now)
+    finally:
+        selector.abandon()
+        if isinstance(message, Route):
+            message.reply.close()

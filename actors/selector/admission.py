@@ -1,0 +1,212 @@
+"""Decides when each request is placed: at once, after a wait in the queue, or never."""
+
+import math
+from collections import Counter
+
+import msgspec
+import numpy as np
+from msgspec.structs import replace
+
+from actors.mailbox import answer
+from actors.selector import explain
+from actors.selector.catalogue import build_classifier
+from actors.selector.placement import OVERLOADED, Placement, Plan, best_overlap
+from actors.selector.policy import prefill_secs
+from actors.selector.queue import DEFAULT_CLASS, Queue, Waiting
+from messages.address import Address
+from messages.config import Config
+from messages.routing import Column, Constraints, Decision, Queued, Refusal, Request, Route
+
+_HELD_PER_PASS = 32  # of one pool; those further back could not go anyway
+_PAUSE_PER_PLAN_SECS = 0.0005  # keeps a long queue from taking the whole core
+_STALE_OVERLAP_SECS = 1.0
+_RECHECK_SECS = 0.25
+
+_AT_CAPACITY = Refusal("workers_overloaded", "The router is at max_concurrent_requests.")
+_SHUTTING_DOWN = Refusal("shutting_down", "The router is shutting down.")
+
+
+class Admission:
+    def __init__(self, placement: Placement, history: Address[Decision] | None) -> None:
+        self.queue = Queue()
+        self.due_at = math.inf  # when `serve_queue` next has something to do
+        self._placement = placement
+        self._history = history
+        self._classifier = build_classifier(placement.config)
+        self._rested_at = -math.inf
+        self._closed = False
+
+    def configure(self, config: Config) -> None:
+        self._placement.configure(config)
+        self._classifier = build_classifier(config)
+
+    def arrive(self, route: Route, now: float) -> None:
+        if route.refreshes:
+            if waiting := self.queue.by_attempt.get(route.attempt):
+                waiting.route = route
+            return
+        config = self._placement.config
+        entry = Waiting(route, now, config)
+        if refusal := self._prepare(entry, now):
+            self._refuse(entry, refusal, now)
+            return
+        route = entry.route
+        if self.queue and route.leg.books and not self.queue.has_room(entry, config):
+            self.serve_queue(now)  # room may have come since the last pass
+        may_wait = route.leg.books and not self._closed and self.queue.has_room(entry, config)
+        behind_others = entry.lane in self.queue.lanes or (
+            bool(self.queue) and config.max_concurrent_requests is not None
+        )
+        if not (may_wait and behind_others and route.request.generates):
+            plan = self._plan(entry, now)
+            if isinstance(plan, Plan):
+                if not (may_wait and self._placement.hold_secs(route, plan, now)):
+                    self._commit(entry, plan, now)
+                    return
+            elif plan.code != "workers_overloaded" or not may_wait:
+                self._refuse(entry, self._instead_of_waiting(entry, plan), now)
+                return
+        if answer(route.reply, Queued(entry.deadline - now)):
+            self.queue.push(entry, best_overlap(route), config)
+            self.stir(now)
+
+    def stir(self, now: float) -> None:
+        """Something happened that may let a waiting request go."""
+        if self.queue.by_attempt:
+            self.due_at = min(self.due_at, max(now, self._rested_at))
+
+    def serve_queue(self, now: float) -> None:
+        placement = self._placement
+        ahead: dict[str, Column] = {}  # by model: the prefill time of requests held so far
+        held: Counter[tuple[str, str]] = Counter()
+        blocked: set[object] = set()
+        due_at, plans = now + _RECHECK_SECS, 0
+        for entry in self.queue.in_order(now - placement.config.queue_timeout_secs / 2):
+            route, expired = entry.route, now >= entry.deadline
+            request = route.request
+            if not expired:
+                due_at = min(due_at, entry.deadline)
+                if held[entry.lane] >= _HELD_PER_PASS or _kind(entry) in blocked:
+                    continue
+            plan = self._plan(entry, now, ahead.get(request.model))
+            plans += 1
+            if isinstance(plan, Refusal):
+                if plan.code == "workers_overloaded" and not expired:
+                    blocked.add(_kind(entry))
+                    continue
+                if plan.code == "workers_overloaded":
+                    waited = f"No worker had room within {now - entry.arrived:.3g} s."
+                    plan = Refusal("queue_timeout", waited)
+                self.queue.remove(route.attempt)
+                self._refuse(entry, plan, now)
+            elif not expired and (wait := placement.hold_secs(route, plan, now)):
+                work = prefill_secs(request.prompt.tokens, float(plan.held.disk[plan.position]))
+                column = ahead.setdefault(request.model, np.zeros(len(plan.model.slots)))
+                column[plan.position] += work * placement.slowness(plan.slot)
+                held[entry.lane] += 1
+                due_at = min(due_at, now + max(wait, 0.005))
+                self._refresh_overlaps(entry, plan, now)
+            else:
+                self.queue.remove(route.attempt)
+                self._commit(entry, plan, now)
+                plans -= 1
+        self._rested_at = now + plans * _PAUSE_PER_PLAN_SECS
+        self.due_at = max(due_at, self._rested_at) if self.queue else math.inf
+
+    def close(self, now: float) -> None:
+        self._closed = True
+        for entry in list(self.queue.by_attempt.values()):
+            self.queue.remove(entry.route.attempt)
+            self._refuse(entry, _SHUTTING_DOWN, now)
+
+    def _prepare(self, entry: Waiting, now: float) -> Refusal | None:
+        """Follow a stored response to its worker, and let the classifier have its say."""
+        config, request = self._placement.config, entry.route.request
+        if request.follows_response and (owned := self._follow(request)):
+            request = owned
+        elif request.follows_response and not request.model:
+            return Refusal("model_not_found", "No worker is known to hold that response.")
+        if self._classifier:
+            try:
+                classified = self._classifier(request)
+                if isinstance(classified, Refusal):
+                    return Refusal("request_rejected", str(classified.message))
+                request = _checked(classified, request, config)
+                if request.max_wait_secs is not None:
+                    entry.deadline = min(entry.deadline, now + request.max_wait_secs)
+            except Exception as error:
+                self._placement.plugin_failures.record(config.classifier or "", error)
+                entry.unclassified = True
+        if request is not entry.route.request:
+            entry.route = replace(entry.route, request=request)
+        if not _is_known_class(request.queue_class, config):
+            return Refusal("request_rejected", f"There is no queue class {request.queue_class!r}.")
+        return None
+
+    def _follow(self, request: Request) -> Request | None:
+        owner = self._placement.responses.get(request.follows_response, -math.inf)
+        worker = self._placement.table.fleet.workers.get(owner.worker_id) if owner else None
+        if not (owner and worker and worker.facts.models):
+            return None
+        pin = Constraints(pinned_worker=owner.worker_id, pinned_rank=owner.rank)
+        return replace(request, model=request.model or worker.facts.models[0], constraints=pin)
+
+    def _plan(self, entry: Waiting, now: float, ahead: Column | None = None) -> Plan | Refusal:
+        placement, leg = self._placement, entry.route.leg
+        limit = placement.config.max_concurrent_requests
+        if limit and leg.books and not leg.admitted and placement.leases.slots_taken >= limit:
+            return _AT_CAPACITY
+        return placement.plan(entry, now, ahead)
+
+    def _instead_of_waiting(self, entry: Waiting, refusal: Refusal) -> Refusal:
+        if refusal not in (OVERLOADED, _AT_CAPACITY) or not entry.route.leg.books:
+            return refusal
+        if self._closed:
+            return _SHUTTING_DOWN
+        if self._placement.config.queue_size:
+            return Refusal("queue_full", f"{refusal.message} The queue is full.")
+        return refusal
+
+    def _refresh_overlaps(self, entry: Waiting, plan: Plan, now: float) -> None:
+        indexer = plan.model.pools.indexer
+        if indexer and now - entry.asked_at > _STALE_OVERLAP_SECS:
+            entry.asked_at = now
+            indexer.queries.offer(replace(entry.route, refreshes=True))
+
+    def _commit(self, entry: Waiting, plan: Plan, now: float) -> None:
+        if (decision := self._placement.commit(entry, plan, now)) and self._history:
+            self._history.offer(decision)
+
+    def _refuse(self, entry: Waiting, refusal: Refusal, now: float) -> None:
+        if answer(entry.route.reply, refusal) and self._history and entry.route.leg.books:
+            self._history.offer(explain.refused(entry, refusal.code, now))
+
+
+def _kind(entry: Waiting) -> object:
+    """Requests of one kind have the same candidates, so if one finds no room, none will."""
+    request, leg = entry.route.request, entry.route.leg
+    if request.constraints or request.session:
+        return entry
+    return request.model, request.adapter, leg
+
+
+def _is_known_class(name: str | None, config: Config) -> bool:
+    return name is None or name == DEFAULT_CLASS or name in config.queue_classes
+
+
+def _checked(classified: Request, original: Request, config: Config) -> Request:
+    """Take from a classifier's result only what it may set, and only if that makes sense."""
+    numbers = [classified.priority_jump, classified.strict_priority, classified.max_wait_secs or 0]
+    if not all(map(math.isfinite, numbers)) or not _is_known_class(classified.queue_class, config):
+        raise ValueError("the classifier gave a bad priority, deadline or class")
+    constraints = classified.constraints
+    if constraints is not None:
+        constraints = msgspec.convert(msgspec.to_builtins(constraints), Constraints)
+    return replace(
+        original,
+        priority_jump=classified.priority_jump,
+        strict_priority=classified.strict_priority,
+        max_wait_secs=classified.max_wait_secs,
+        queue_class=classified.queue_class,
+        constraints=constraints,
+    )

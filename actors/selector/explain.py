@@ -1,0 +1,59 @@
+"""Records a choice, cheaply enough to do so for every request."""
+
+import numpy as np
+
+from actors.selector.choice import Choice
+from actors.selector.queue import Waiting
+from messages.routing import Decision, Exclusion
+
+_LEADING = 8
+
+
+def refused(entry: Waiting, code: str, now: float) -> Decision:
+    route = entry.route
+    return Decision(
+        request_id=route.request.id,
+        attempt=route.attempt,
+        at=now,
+        model=route.request.model,
+        role=route.leg.role,
+        prompt_tokens=route.request.prompt.tokens,
+        queued_secs=now - entry.arrived,
+        basis=code,
+    )
+
+
+def decided(
+    entry: Waiting, choice: Choice, chosen: int, excluded: tuple[Exclusion, ...], now: float
+) -> Decision:
+    route, candidates, terms = entry.route, choice.candidates, choice.terms
+    positions, cached, running = candidates._positions, candidates.cached, candidates.running
+    best_cached, winner = cached[cached.argmax()], int(positions[chosen])
+    if route.leg.books and len(positions) > 2 * _LEADING:
+        ranking = choice.cost if terms and choice.cost is not None else running - cached
+        leading = ranking.argpartition(_LEADING)[:_LEADING]
+        if chosen not in leading:
+            leading[-1] = chosen
+        positions, cached, running = positions[leading], cached[leading], running[leading]
+        terms = {name: term[leading] for name, term in terms.items()}
+    facts = {"cached_tokens": cached, "running": running.copy()}
+    if not route.leg.books:
+        for name in ("cached_with_host", "cached_with_disk", "prefill_tokens", "active_tokens"):
+            facts[name] = np.array(getattr(candidates, name))
+    return Decision(
+        request_id=route.request.id,
+        attempt=route.attempt,
+        at=now,
+        model=route.request.model,
+        role=route.leg.role,
+        prompt_tokens=route.request.prompt.tokens,
+        queued_secs=now - entry.arrived,
+        basis=choice.basis,
+        targets=candidates._model.pools.targets,
+        excluded=excluded + choice.filtered,
+        candidates=positions,
+        chosen=winner,
+        facts=facts,
+        terms=terms,
+        best_cached_tokens=int(best_cached),
+    )

@@ -1,0 +1,214 @@
+"""Places one request: eligibility, affinity, the policy, and the booking."""
+
+from random import Random
+from typing import NamedTuple
+
+import numpy as np
+
+from actors.mailbox import answer
+from actors.selector import explain
+from actors.selector.affinity import Bindings
+from actors.selector.catalogue import build_policy, policy_name
+from actors.selector.choice import Choice, Chooser, PluginFailures, fall_back
+from actors.selector.eligibility import Eligible
+from actors.selector.leases import Lease, Leases
+from actors.selector.overlap import Held, what_is_held
+from actors.selector.policy import prefill_secs
+from actors.selector.queue import Waiting
+from actors.selector.table import Col, ModelRows, Slot, Table
+from actors.selector.view import Candidates
+from messages.config import Config, Role
+from messages.load import Booked
+from messages.routing import Booking, Column, Decision, Refusal, Route, Routed
+
+_NEARLY_FREE_SECS = 0.05
+_MIN_REPEATS = 3  # the retry budget of a quiet model
+_CHOOSERS_KEPT = 4096
+_DEFAULT_PROGRESS_TOKENS = 16
+
+OVERLOADED = Refusal("workers_overloaded", "Every eligible worker is overloaded.")
+
+
+class Plan(NamedTuple):
+    """Where a request would go now."""
+
+    model: ModelRows
+    eligible: Eligible
+    held: Held
+    chooser: Chooser
+    choice: Choice
+    chosen: int
+    position: int
+    slot: Slot
+
+
+class Placement:
+    def __init__(self, config: Config, random: Random) -> None:
+        self.config = config
+        self.table = Table()
+        self.leases = Leases(self.table)
+        self.sessions = Bindings()
+        self.responses = Bindings()
+        self.plugin_failures = PluginFailures()
+        self._random = random
+        self._choosers: dict[tuple[str, Role], Chooser] = {}
+
+    def configure(self, config: Config) -> None:
+        old, self.config = self.config, config
+        if _policy_settings(old) != _policy_settings(config):
+            self._choosers.clear()
+
+    def plan(self, entry: Waiting, now: float, ahead: Column | None = None) -> Plan | Refusal:
+        """`ahead` is the prefill time of the requests waiting in front, by position."""
+        route, config = entry.route, self.config
+        request, leg = route.request, route.leg
+        model = self.table.models.get(request.model)
+        if model is None:
+            if leg.tried or leg.admitted or now > entry.arrived:
+                return Refusal("no_available_workers", f"{request.model!r} has no worker left.")
+            return Refusal("model_not_found", f"No worker serves the model {request.model!r}.")
+        eligible = Eligible(self.table, model, request, leg)
+        if eligible.refusal:
+            return eligible.refusal
+        if eligible.repeats and not self._may_repeat(request.model):
+            return Refusal("retry_budget_exhausted", "Too many requests are being retried.")
+        session = None
+        if request.session and config.session_affinity != "off":
+            session = self.sessions.get(_session_key(route), now - config.session_ttl_secs)
+        if session and config.session_affinity == "hard":
+            eligible.prefer_target(session.worker_id, session.rank, "session_elsewhere")
+        if not eligible.shed_overloaded(config):
+            return OVERLOADED
+        if session:
+            eligible.prefer_target(session.worker_id, session.rank, "session_elsewhere")
+
+        self.table.refresh_speeds(model, now)
+        held = what_is_held(
+            self.table, model, request.prompt, route.overlaps, self.leases.in_flight
+        )
+        candidates = Candidates(
+            self.table, model, eligible.positions, held, leg, now, self._random, ahead
+        )
+        chooser = self._chooser(request.model, leg.role)
+        choice = (
+            fall_back(candidates) if entry.unclassified else chooser.choose(request, candidates)
+        )
+        if choice.chosen is None:
+            return Refusal("workers_filtered_out", f"{chooser.name}'s filters left no worker.")
+        position = int(choice.candidates._positions[choice.chosen])
+        slot = model.slots[position]
+        return Plan(model, eligible, held, chooser, choice, choice.chosen, position, slot)
+
+    def hold_secs(self, route: Route, plan: Plan, now: float) -> float:
+        """How long until its worker is nearly free; 0 if the request should go now."""
+        slot = plan.slot
+        if not (slot.streamed_work and slot.load.speed.queues and plan.chooser.policy.binds_late):
+            return 0.0
+        if not (route.request.generates and route.leg.prefills and route.leg.books):
+            return 0.0
+        streamed = slot.streamed_work * self.slowness(slot)
+        return max(0.0, min(self.table.backlog(slot, now), streamed) - _NEARLY_FREE_SECS)
+
+    def slowness(self, slot: Slot) -> float:
+        return float(self.table.columns[Col.SLOWNESS][slot.row])
+
+    def commit(self, entry: Waiting, plan: Plan, now: float) -> Decision | None:
+        """Answer the caller, and book unless it only asked or has left."""
+        route, slot, held, position = entry.route, plan.slot, plan.held, plan.position
+        request, leg, worker = route.request, route.leg, slot.target.worker
+        prompt, block_size = request.prompt, worker.facts.block_size
+        credited = min(int(held.disk[position]), prompt.tokens)
+        announced = None
+        if held.announced is not None and worker.subscriber:
+            announced = _reportable(int(held.announced[position]), prompt.tokens, block_size)
+        if announced is not None and held.exact is not None and held.exact[position]:
+            predicted = announced
+        else:
+            predicted = _reportable(credited, prompt.tokens, block_size)
+        decision = explain.decided(entry, plan.choice, plan.chosen, plan.eligible.excluded, now)
+        tracks_output = plan.chooser.policy.tracks_output
+        booking = Booking(
+            attempt=route.attempt,
+            worker=worker,
+            rank=slot.target.rank,
+            cached_tokens=predicted,
+            credited_tokens=credited,
+            queued_secs=now - entry.arrived,
+            progress_every=(block_size or _DEFAULT_PROGRESS_TOKENS) if tracks_output else 0,
+            decision=None if leg.books else decision,
+        )
+        if not (answer(route.reply, booking) and leg.books):
+            return None
+        booked = Booked(
+            attempt=route.attempt,
+            model=request.model,
+            rank=booking.rank,
+            at=now,
+            prompt_tokens=prompt.tokens,
+            counted=prompt.counted,
+            uncached_tokens=prompt.tokens - credited,
+            work=prefill_secs(prompt.tokens, float(credited)) if leg.prefills else 0.0,
+            streamed=request.streamed and leg.prefills,
+            holds_slot=not leg.admitted,
+            repeats=plan.eligible.repeats,
+            feed_cached_tokens=announced if leg.prefills else None,
+            in_flight_tokens=int(held.in_flight.get(slot, 0)),
+        )
+        lease = Lease(booked, slot, plan.chooser)
+        worker.tracker.offer(booked)
+        self.leases.open(lease, leg.prefills, now)
+        plan.chooser.booked(request, booking)
+        self._remember(route, plan, lease, now)
+        return decision
+
+    def _remember(self, route: Route, plan: Plan, lease: Lease, now: float) -> None:
+        prompt, config = route.request.prompt, self.config
+        worker, rank = plan.slot.target.worker, plan.slot.target.rank
+        if route.request.session and config.session_affinity != "off":
+            key = _session_key(route)
+            lease.session = self.sessions.bind(key, worker.id, rank, now, config.max_sessions)
+            lease.session.active += 1
+        if prompt.rough and (indexer := plan.model.pools.indexer):
+            per_block = prompt.tokens_per_rough_block
+            indexer.queries.offer(
+                Routed(worker.id, worker.incarnation, rank, prompt.rough, per_block)
+            )
+            if route.leg.prefills:
+                cached_blocks = plan.held.device[plan.position] / per_block if per_block else 0
+                self.leases.in_flight.add(route.attempt, plan.slot, prompt.rough, cached_blocks)
+
+    def _may_repeat(self, model: str) -> bool:
+        budget = self.config.retry_budget
+        allowed = max(_MIN_REPEATS, budget * self.leases.running[model]) if budget else 0
+        return self.leases.repeating[model] < allowed
+
+    def _chooser(self, model: str, role: Role) -> Chooser:
+        if (chooser := self._choosers.get((model, role))) is None:
+            if len(self._choosers) >= _CHOOSERS_KEPT:
+                self._choosers.clear()
+            name = policy_name(self.config, model, role)
+            chooser = Chooser(name, build_policy(self.config, model, role), self.plugin_failures)
+            self._choosers[model, role] = chooser
+        return chooser
+
+
+def best_overlap(route: Route) -> float:
+    """The most of the prompt that the index found anywhere."""
+    overlaps = route.overlaps
+    columns = (overlaps.approximate, overlaps.device) if overlaps else ()
+    best = max((float(np.max(c, initial=0)) for c in columns if c is not None), default=0.0)
+    return min(best, route.request.prompt.tokens)
+
+
+def _reportable(cached: int, prompt_tokens: int, block_size: int | None) -> int:
+    """An engine reuses whole blocks, and always computes the last token."""
+    cached = max(0, min(cached, prompt_tokens - 1))
+    return cached - cached % (block_size or 1)
+
+
+def _session_key(route: Route) -> tuple[str, str, int]:
+    return route.request.model, route.leg.role, hash(route.request.session)
+
+
+def _policy_settings(c: Config) -> tuple[object, ...]:
+    return c.policy, c.prefill_policy, c.decode_policy, c.policy_settings, c.models

@@ -1,0 +1,209 @@
+"""The selector's state, and what each message does to it. No I/O."""
+
+import math
+from random import Random
+from typing import assert_never
+
+from actors.mailbox import answer
+from actors.selector.admission import Admission
+from actors.selector.leases import Lease
+from actors.selector.placement import Placement
+from actors.selector.table import Col, Slot
+from messages.address import Address
+from messages.config import Config
+from messages.fleet import Changed, Fleet
+from messages.load import InspectSelector, Ledger, Load, SelectorStatus, SendLedger, WorkerLoad
+from messages.routing import (
+    Decision,
+    Finished,
+    FirstToken,
+    Progress,
+    ResponseStored,
+    Route,
+    StopAdmitting,
+)
+
+SelectorMessage = (
+    Route
+    | FirstToken
+    | Progress
+    | Finished
+    | ResponseStored
+    | Load
+    | Ledger
+    | SendLedger
+    | InspectSelector
+    | StopAdmitting
+    | Changed
+)
+
+_SWEEP_SECS = 30.0
+_RECOVERY_SECS = 0.25  # how long requests wait for trackers to publish again after a crash
+
+
+class Selector:
+    def __init__(
+        self, config: Config, history: Address[Decision] | None = None, seed: int | None = None
+    ) -> None:
+        self.placement = Placement(config, Random(seed))
+        self.admission = Admission(self.placement, history)
+        self.table = self.placement.table
+        self.leases = self.placement.leases
+        self._swept_at = -math.inf
+        # While recovering: the workers not yet heard from, and their attempts that have moved on.
+        self._awaited: dict[int, dict[int, FirstToken | Finished]] = {}
+        self._deferred: list[Route] = []
+        self._deferred_until = math.inf
+
+    @property
+    def due_at(self) -> float:
+        return min(self.admission.due_at, self._deferred_until)
+
+    def recover(self, now: float) -> None:
+        """Ask the trackers of workers that were here before this selector what they know."""
+        for worker in self.table.fleet.workers.values():
+            self._awaited[worker.id] = {}
+            worker.tracker.deliver(SendLedger(worker.id))
+        if self._awaited:
+            self._deferred_until = now + _RECOVERY_SECS
+
+    def follow(self, fleet: Fleet, config: Config, now: float) -> None:
+        if config is not self.placement.config:
+            self.admission.configure(config)
+            self.admission.stir(now)
+        if fleet is not self.table.fleet:
+            self.table.sync(fleet)
+            self._awaited = {w: seen for w, seen in self._awaited.items() if w in fleet.workers}
+            self.admission.stir(now)
+        self.leases.advance(now)
+
+    def handle(self, message: SelectorMessage, now: float) -> None:
+        match message:
+            case Route():
+                if self._deferred_until < math.inf:
+                    self._deferred.append(message)
+                else:
+                    self.admission.arrive(message, now)
+            case Finished():
+                self._tell_tracker(message)
+                if not self.leases.close(message):
+                    self.admission.queue.remove(message.attempt)
+                self.admission.stir(now)
+            case FirstToken():
+                self._tell_tracker(message)
+                self.leases.prefilled(message.attempt, message.at)
+                self.admission.stir(now)
+            case Load():
+                self._set_load(message, now)
+            case Progress():
+                if (lease := self.leases.by_attempt.get(message.attempt)) and lease.chooser:
+                    lease.chooser.progressed(message)
+            case ResponseStored():
+                limit = self.placement.config.max_sessions
+                self.placement.responses.bind(
+                    message.response_id, message.worker_id, message.rank, now, limit
+                )
+            case Ledger():
+                self._adopt(message, now)
+            case SendLedger():
+                self._send_ledger(message.worker_id)
+            case InspectSelector():
+                answer(message.reply, self._status(message.workers, now))
+            case StopAdmitting():
+                self.admission.close(now)
+            case Changed():
+                pass
+            case _:
+                assert_never(message)
+
+    def settle(self, now: float) -> None:
+        """Do what has come due. Runs after each batch of messages, and at `due_at`."""
+        if self._deferred_until < math.inf and (now >= self._deferred_until or not self._awaited):
+            self._deferred_until = math.inf
+            deferred, self._deferred = self._deferred, []
+            for route in deferred:
+                self.admission.arrive(route, now)
+        if now >= self.admission.due_at:
+            self.admission.serve_queue(now)
+        if now >= self._swept_at + _SWEEP_SECS:
+            self._swept_at = now
+            # No request lives this long, so its release was lost in a crash.
+            oldest = now - 2 * self.placement.config.request_timeout_secs
+            for lease in [x for x in self.leases.by_attempt.values() if x.booked.at < oldest]:
+                worker_id = lease.slot.target.worker.id
+                self.handle(Finished(lease.booked.attempt, worker_id, "cancelled", now), now)
+
+    def abandon(self) -> None:
+        """Hang up on the waiting callers, so that they ask the next selector at once."""
+        for route in (
+            *self._deferred,
+            *(w.route for w in self.admission.queue.by_attempt.values()),
+        ):
+            route.reply.close()
+
+    def _tell_tracker(self, message: FirstToken | Finished) -> None:
+        if worker := self.table.fleet.workers.get(message.worker_id or 0):
+            worker.tracker.offer(message)
+            if self._awaited and worker.id in self._awaited:
+                self._awaited[worker.id][message.attempt] = message
+
+    def _set_load(self, load: Load, now: float) -> None:
+        slots = self.table.slots.get(load.worker_id)
+        new_report = slots and load.reported_at != slots[0].load.reported_at
+        self.table.set_load(load, now)
+        if slots and new_report and load.reported_at is not None:
+            for lease in self.leases.since(load.reported_at):
+                if lease.slot in slots:
+                    self.table.credit_since_report(lease.slot, lease.booked)
+        self.admission.stir(now)
+
+    def _send_ledger(self, worker_id: int) -> None:
+        # If it was awaited, both sides have crashed: its bookings are forgotten, never negative.
+        self._awaited.pop(worker_id, None)
+        if worker := self.table.fleet.workers.get(worker_id):
+            worker.tracker.deliver(self.leases.ledger(worker_id))
+
+    def _adopt(self, ledger: Ledger, now: float) -> None:
+        moved_on = self._awaited.pop(ledger.worker_id, None)
+        if moved_on is None:
+            return
+        if ledger.load:
+            self._set_load(ledger.load, now)
+        for booked in ledger.bookings:
+            since = moved_on.get(booked.attempt)
+            slot = self.table.slot(ledger.worker_id, booked.rank)
+            known = booked.attempt in self.leases.by_attempt
+            if slot and not known and not isinstance(since, Finished):
+                prefilling = since is None and booked.attempt in ledger.prefilling
+                self.leases.open(Lease(booked, slot), prefilling, now)
+
+    def _status(self, with_workers: bool, now: float) -> SelectorStatus:
+        queued: dict[str, tuple[int, int]] = {}
+        for entry in self.admission.queue.by_attempt.values():
+            request = entry.route.request
+            requests, tokens = queued.get(request.model, (0, 0))
+            queued[request.model] = (requests + 1, tokens + request.prompt.tokens)
+        return SelectorStatus(
+            available_workers=self.table.available_workers,
+            in_flight=len(self.leases.by_attempt),
+            queued=len(self.admission.queue),
+            queued_tokens=queued,
+            plugin_failures=dict(self.placement.plugin_failures),
+            workers=self._worker_loads(now) if with_workers else {},
+        )
+
+    def _worker_loads(self, now: float) -> dict[int, WorkerLoad]:
+        running = self.table.columns[Col.RUNNING].tolist()
+        active = self.table.columns[Col.ACTIVE_TOKENS].tolist()
+
+        def summed(slots: list[Slot]) -> WorkerLoad:
+            rows = slice(slots[0].row, slots[-1].row + 1)
+            return WorkerLoad(
+                load=slots[0].load,
+                available=slots[0].unavailable is None,
+                in_flight=int(sum(running[rows])),
+                active_tokens=int(sum(active[rows])),
+                backlog_secs=max([self.table.backlog(slot, now) for slot in slots]),
+            )
+
+        return {worker_id: summed(slots) for worker_id, slots in self.table.slots.items()}

@@ -1,0 +1,259 @@
+"""The selector's table of loads: one row for each target, one numpy column for each measure."""
+
+import math
+from enum import IntEnum, auto
+
+import numpy as np
+
+from messages.fleet import Fleet, ModelPools, Target, Worker
+from messages.load import Booked, Load
+from messages.routing import Column, Exclusion, Mask, Rows
+
+_POOL_EVIDENCE = 3.0  # observations before a worker's own speed counts as much as its pool's
+_SPEED_REFRESH_SECS = 0.05
+_MASKS_KEPT = 256
+
+
+class Col(IntEnum):
+    WORKER_ID = 0
+    RANK = auto()
+    BLOCK_SIZE = auto()
+    CAPACITY = auto()
+    TRUSTED = auto()
+    RUNNING = auto()
+    ROUTED = auto()
+    LAST_CHOSEN = auto()
+    ACTIVE_TOKENS = auto()
+    PREFILL_TOKENS = auto()
+    WORK_BEHIND = auto()  # prefill work behind the one now running
+    HEAD_DONE_AT = auto()  # when the one now running should end; NaN if there is none
+    OWN_SLOWNESS = auto()
+    EVIDENCE = auto()
+    SLOWNESS = auto()
+    KV_USAGE = auto()  # the engine's report: NaN without one
+    WAITING = auto()
+    WAITING_TOKENS = auto()
+    TOKENS_PER_SECOND = auto()
+    SENT_REQUESTS = auto()  # since that report
+    SENT_TOKENS = auto()
+
+
+_REPORTED = (Col.KV_USAGE, Col.WAITING, Col.WAITING_TOKENS, Col.TOKENS_PER_SECOND)
+_BLANK_ROW = np.zeros(len(Col))
+_BLANK_ROW[[*_REPORTED, Col.HEAD_DONE_AT]] = math.nan
+_BLANK_ROW[[Col.OWN_SLOWNESS, Col.SLOWNESS]] = 1.0
+
+
+class Slot:
+    """One target's place in the table. After its removal, open bookings write to a spare row."""
+
+    __slots__ = ("load", "prefilling", "row", "streamed_work", "target", "work")
+
+    def __init__(self, target: Target) -> None:
+        self.target = target
+        self.row = -1
+        self.load = Load(worker_id=target.worker.id)
+        self.prefilling: dict[int, Booked] = {}  # oldest first
+        self.work = 0.0
+        self.streamed_work = 0.0
+
+    @property
+    def unavailable(self) -> str | None:
+        if self.target.worker.draining:
+            return "draining"
+        if self.load.health != "ready":
+            return self.load.health
+        return "breaker_open" if self.load.breaker == "open" else None
+
+
+class ModelRows:
+    """One model's part of the table. A position is an index into its `pools.targets`."""
+
+    def __init__(self, pools: ModelPools, slots: list[Slot], table_size: int) -> None:
+        self.pools = pools
+        self.slots = slots
+        self.rows: Rows = np.array([slot.row for slot in slots], dtype=np.intp)
+        self.is_whole_table = bool(np.array_equal(self.rows, np.arange(table_size)))
+        self.positions = {slot: position for position, slot in enumerate(slots)}
+        self.available: dict[object, tuple[Rows, tuple[Exclusion, ...]]] = {}  # by kind of leg
+        self.speeds_at = -math.inf
+        self._labelled: dict[str, Mask] = {}
+
+    def labelled(self, label: str) -> Mask:
+        """Which targets carry "name" or "name=value"."""
+        if (mask := self._labelled.get(label)) is None:
+            name, has_value, value = label.partition("=")
+            found = (target.worker.spec.labels.get(name) for target in self.pools.targets)
+            mask = np.array([v == value if has_value else v is not None for v in found])
+            if len(self._labelled) >= _MASKS_KEPT:
+                self._labelled.clear()
+            self._labelled[label] = mask
+        return mask
+
+
+class Table:
+    def __init__(self) -> None:
+        self.fleet = Fleet()
+        self.slots: dict[int, list[Slot]] = {}  # by worker, then rank
+        self.models: dict[str, ModelRows] = {}
+        self.available_workers = 0
+        self._speeds_changed_at = -math.inf
+        self._set_data(_BLANK_ROW[:, None].copy())
+
+    def _set_data(self, data: Column) -> None:
+        self._data = data
+        self.columns: list[Column] = list(data)
+        frozen = data[:, :-1]
+        frozen.flags.writeable = False
+        self.readonly: list[Column] = list(frozen)  # without the spare row; for policies
+
+    def sync(self, fleet: Fleet) -> None:
+        old_slots, self.slots, self.fleet = self.slots, {}, fleet
+        old_rows: list[int] = []
+        revised: list[Slot] = []
+        for worker in fleet.workers.values():
+            slots = self.slots[worker.id] = old_slots.pop(worker.id, [])
+            if not slots or slots[0].target.worker is not worker:
+                _fit_ranks(slots, worker)
+                revised += slots
+            for slot in slots:
+                old_rows.append(slot.row)
+                slot.row = len(old_rows) - 1
+        for slots in old_slots.values():
+            for slot in slots:
+                slot.row = -1
+        self._data[:, -1] = _BLANK_ROW
+        self._set_data(np.ascontiguousarray(self._data[:, [*old_rows, -1]]))
+        for slot in revised:
+            facts = slot.target.worker.facts
+            self.columns[Col.WORKER_ID][slot.row] = slot.target.worker.id
+            self.columns[Col.RANK][slot.row] = slot.target.rank
+            self.columns[Col.BLOCK_SIZE][slot.row] = facts.block_size or 0
+            self.columns[Col.CAPACITY][slot.row] = facts.kv_capacity_tokens or math.inf
+            self._write_load(slot, slot.load)
+        self.models = {
+            name: ModelRows(
+                pools, [self.slots[t.worker.id][t.rank] for t in pools.targets], len(old_rows)
+            )
+            for name, pools in fleet.models.items()
+        }
+        self.available_workers = sum(_serves(slots[0]) for slots in self.slots.values())
+
+    def slot(self, worker_id: int, rank: int) -> Slot | None:
+        slots = self.slots.get(worker_id, ())
+        return slots[rank] if 0 <= rank < len(slots) else None
+
+    def set_load(self, load: Load, now: float) -> None:
+        slots = self.slots.get(load.worker_id)
+        if not slots:
+            return
+        first = slots[0]
+        unavailable, served = first.unavailable, _serves(first)
+        if load.speed is not first.load.speed:
+            self._speeds_changed_at = now
+        for slot in slots:
+            self._write_load(slot, load)
+        if first.unavailable != unavailable:
+            self.available_workers += _serves(first) - served
+            for model in first.target.worker.facts.models:
+                self.models[model].available.clear()
+
+    def _write_load(self, slot: Slot, load: Load) -> None:
+        columns, row = self.columns, slot.row
+        columns[Col.TRUSTED][row] = load.feed_trusted and slot.target.worker.subscriber is not None
+        columns[Col.OWN_SLOWNESS][row] = load.speed.slowness
+        columns[Col.EVIDENCE][row] = load.speed.evidence
+        if load.reported_at != slot.load.reported_at or load is slot.load:
+            told = next((rank for rank in load.report if rank.rank == slot.target.rank), None)
+            self._data[_REPORTED, row] = (
+                (told.kv_usage, told.waiting, told.waiting_tokens, told.tokens_per_second)
+                if told
+                else math.nan
+            )
+        if load.reported_at != slot.load.reported_at:
+            columns[Col.SENT_REQUESTS][row] = columns[Col.SENT_TOKENS][row] = 0
+        slot.load = load
+
+    def credit_since_report(self, slot: Slot, booking: Booked) -> None:
+        """Count a request that the engine's last report cannot include."""
+        self.columns[Col.SENT_REQUESTS][slot.row] += 1
+        self.columns[Col.SENT_TOKENS][slot.row] += booking.prompt_tokens
+
+    def refresh_speeds(self, model: ModelRows, now: float) -> None:
+        """Shrink each speed towards the pool's, so that an unmeasured worker is an average one."""
+        if self._speeds_changed_at < model.speeds_at or now < model.speeds_at + _SPEED_REFRESH_SECS:
+            return
+        model.speeds_at = now
+        own = np.log(self.columns[Col.OWN_SLOWNESS][model.rows])
+        evidence = self.columns[Col.EVIDENCE][model.rows]
+        weight = evidence / (evidence + _POOL_EVIDENCE)
+        pool = float(weight @ own) / (float(weight.sum()) + 0.01)
+        self.columns[Col.SLOWNESS][model.rows] = np.exp(pool + weight * (own - pool))
+
+    def book(self, slot: Slot, booking: Booked, prefilling: bool, sequence: int) -> None:
+        columns, row = self.columns, slot.row
+        columns[Col.RUNNING][row] += 1
+        columns[Col.ROUTED][row] += 1
+        columns[Col.LAST_CHOSEN][row] = sequence
+        columns[Col.ACTIVE_TOKENS][row] += booking.prompt_tokens
+        self.credit_since_report(slot, booking)
+        if prefilling:
+            columns[Col.PREFILL_TOKENS][row] += booking.uncached_tokens
+            slot.prefilling[booking.attempt] = booking
+            slot.work += booking.work
+            slot.streamed_work += booking.work * booking.streamed
+            if len(slot.prefilling) == 1:
+                self._start_head(slot, booking.at)
+            else:
+                columns[Col.WORK_BEHIND][row] += booking.work
+
+    def prefilled(self, slot: Slot, booking: Booked, now: float) -> None:
+        if booking.attempt not in slot.prefilling:
+            return
+        was_head = next(iter(slot.prefilling)) == booking.attempt
+        del slot.prefilling[booking.attempt]
+        self.columns[Col.PREFILL_TOKENS][slot.row] -= booking.uncached_tokens
+        slot.work -= booking.work
+        slot.streamed_work -= booking.work * booking.streamed
+        if was_head:
+            self._start_head(slot, now)
+        else:
+            self.columns[Col.WORK_BEHIND][slot.row] -= booking.work
+
+    def release(self, slot: Slot, booking: Booked, now: float) -> None:
+        self.prefilled(slot, booking, now)
+        self.columns[Col.RUNNING][slot.row] -= 1
+        self.columns[Col.ACTIVE_TOKENS][slot.row] -= booking.prompt_tokens
+
+    def backlog(self, slot: Slot, now: float) -> float:
+        """Seconds of prefill that the target still owes."""
+        if not slot.prefilling:
+            return 0.0
+        columns, row = self.columns, slot.row
+        behind = columns[Col.WORK_BEHIND][row] * columns[Col.SLOWNESS][row]
+        return float(behind + max(0.0, columns[Col.HEAD_DONE_AT][row] - now))
+
+    def _start_head(self, slot: Slot, now: float) -> None:
+        columns, row = self.columns, slot.row
+        if head := next(iter(slot.prefilling.values()), None):
+            columns[Col.HEAD_DONE_AT][row] = now + head.work * columns[Col.SLOWNESS][row]
+            columns[Col.WORK_BEHIND][row] = slot.work - head.work
+        else:
+            slot.work = slot.streamed_work = columns[Col.WORK_BEHIND][row] = 0.0
+            columns[Col.HEAD_DONE_AT][row] = math.nan
+
+
+def _fit_ranks(slots: list[Slot], worker: Worker) -> None:
+    for slot in slots[worker.facts.ranks :]:
+        slot.row = -1
+    del slots[worker.facts.ranks :]
+    for rank in range(worker.facts.ranks):
+        if rank < len(slots):
+            slots[rank].target = Target(worker, rank)
+        else:
+            slots.append(Slot(Target(worker, rank)))
+            slots[rank].load = slots[0].load
+
+
+def _serves(slot: Slot) -> bool:
+    return slot.unavailable is None and bool(slot.target.worker.facts.models)
