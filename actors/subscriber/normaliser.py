@@ -119,7 +119,7 @@ class Normaliser:
         if not event.block_hashes or not self._follows(event):
             return
         hashes = block_ids(event.block_hashes)
-        keys = self._keys_from_tokens(event) if event.token_ids else None
+        keys = self._keys_from_tokens(event, tier) if event.token_ids else None
         if keys is None:
             known = [(each, key) for each in hashes if (key := self._key_of(each)) is not None]
             hashes, keys = [each for each, _ in known], [key for _, key in known]
@@ -131,7 +131,7 @@ class Normaliser:
             self.incomplete = True
             self._emit(Removed, tier, mirror.shed(excess + self._max_blocks // 512), changes)
 
-    def _keys_from_tokens(self, event: EngineStored) -> list[int] | None:
+    def _keys_from_tokens(self, event: EngineStored, tier: Tier) -> list[int] | None:
         """None where the tokens cannot place the blocks, which may still be known by hash."""
         size, tokens = event.block_size or 0, len(event.token_ids or ())
         covered = size * len(event.block_hashes)
@@ -139,16 +139,19 @@ class Normaliser:
             raise ValueError("token_ids does not match block_hashes")
         if tokens > covered or size < self._largest_page:  # skipped blocks, or a partial page
             return None
+        if tier != "device" and 0 < self._largest_page < size:  # offloaded in larger units
+            return None
         parent_hash = parent_id(event)
         parent = None if parent_hash is None else self._key_of(parent_hash)
         placed = parent_hash is None or parent is not None
         keys = block_keys(event, parent, self._seed) if placed else None
         if self._group is None:
             self._group = event.group_idx
-        self._largest_page = size
-        # A lone page may be partial. One with a successor is whole.
-        if size >= self._expected_size or len(event.block_hashes) > 1 or parent is not None:
-            self.block_size = self._expected_size = size
+        if tier == "device":
+            self._largest_page = size
+            # A lone page may be partial. One with a successor is whole.
+            if size >= self._expected_size or len(event.block_hashes) > 1 or parent is not None:
+                self.block_size = self._expected_size = size
         return keys
 
     def _follows(self, event: EngineEvent) -> bool:

@@ -54,7 +54,9 @@ def _of_rank(endpoint: str, rank: int) -> str:
     if endpoint.startswith("ipc://") and endpoint != "ipc://":
         if len(endpoint.encode()) - len("ipc://") > zmq.IPC_PATH_MAX_LEN:
             raise ValueError(f"{endpoint!r} is longer than a socket's path may be")
-        return f"{endpoint}_dp{rank}" if rank else endpoint
+        if rank:
+            raise ValueError("several ranks need tcp://, where each has a port of its own")
+        return endpoint
     try:
         parts = urlsplit(endpoint)
         host, port = parts.hostname, parts.port
