@@ -14,6 +14,7 @@ from messages.fleet import Target
 from messages.routing import Overlaps, Prompt, Routed
 
 _EXPIRY_STEP_SECS = 1.0  # entries may outlive their TTL by this much, so that sweeps are rare
+_PURGED_BLOCKS_PER_SEC = 500_000  # a purge reads every block: flapping workers must not hog the CPU
 _SHED_TO = 0.95  # of the budget, so that shedding comes in bouts
 _CROWDED = 0.9  # of the budget; from here on, queries mark the exact blocks that they use
 
@@ -34,6 +35,7 @@ class Index:
         self._exact = ExactIndex()
         self._approximate = ApproximateIndex()
         self._expired_at = -inf
+        self._next_purge_at = -inf
         self._chores: dict[str, Iterator[None]] = {}
 
     @property
@@ -94,21 +96,23 @@ class Index:
 
     def tidy_at(self) -> float:
         """When `tidy` next has something to do."""
-        if self._chores or self._exact.retired or self._approximate.retired:
+        if self._chores or self._approximate.retired or self.estimated_bytes > self.budget_bytes:
             return -inf
-        return -inf if self.estimated_bytes > self.budget_bytes else self._expiry_at()
+        return min(self._expiry_at(), self._next_purge_at if self._exact.retired else inf)
 
     def tidy(self, now: float) -> None:
         """Do a slice of each chore that is due: purging, expiring and shedding."""
         chores = self._chores
-        if self._exact.retired:
+        over_budget = self.estimated_bytes > self.budget_bytes
+        if self._exact.retired and (over_budget or now >= self._next_purge_at):
+            self._next_purge_at = now + self._exact.blocks // _PURGED_BLOCKS_PER_SEC
             chores.setdefault("purge exact", self._exact.purge())
         if self._approximate.retired:
             chores.setdefault("purge approximate", self._approximate.purge())
         if now >= self._expiry_at():
             self._expired_at = now
             chores.setdefault("expire", self._approximate.expire(now - self.ttl_secs))
-        if self.estimated_bytes > self.budget_bytes:
+        if over_budget:
             chores.setdefault("shed", self._shed())
         for name, chore in list(chores.items()):
             try:

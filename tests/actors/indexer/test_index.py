@@ -160,3 +160,15 @@ def test_entries_add_nothing_for_the_garbage_collector_to_track():
         index.apply(1, 0, Stored(0, "device", unique(number, 2)))
         index.record(routed(1, unique(number, 2)), 0.0)
     assert len(gc.get_objects()) - before < 1000
+
+
+def test_purges_of_a_large_index_are_spaced_out(monkeypatch):
+    monkeypatch.setattr("actors.indexer.index._PURGED_BLOCKS_PER_SEC", 10)
+    index, keys = index_of([worker(1)]), unique(0, 100)
+    for now in (0.0, 1.0):
+        index.apply(1, 0, Stored(0, "device", keys))
+        index.apply(1, 0, Cleared())
+        settle(index, now)
+    assert (held(index, keys), index.status("m").exact_blocks) == ([0], 100)
+    settle(index, 10.0)
+    assert index.status("m").exact_blocks == 0
