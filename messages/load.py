@@ -119,4 +119,9 @@ class InspectSelector(Struct, frozen=True):
     workers: bool = False
 
 
+class InspectLineage(Struct, frozen=True):
+    reply: Reply[list[list[int]]]  # branches of stand-in block keys, each from the root
+    session: str
+
+
 TrackerMessage = Booked | FirstToken | Finished | FeedStatus | Ledger | SendLedger

@@ -30,6 +30,7 @@ class Core:
         config: Config,
         probe_for: Callable[[WorkerSpec], EngineProbe],
         store: WorkerStore | None = None,
+        seed: int | None = None,
     ) -> None:
         self.config = Published(config)  # publish a new one to reload
         self.fleet = Published(Fleet())
@@ -39,6 +40,7 @@ class Core:
         self.selector = Mailbox[SelectorMessage](65536, _RESERVE)
         self._probe_for = probe_for
         self._store = store
+        self._seed = seed  # makes the policies' random choices repeatable
         self._cache_readers: tuple[Config, dict[str, bool]] = (config, {})
         self.config.watch(partial(self.registry.deliver, Changed()))
         self.config.watch(partial(self.selector.offer, Changed()))
@@ -53,7 +55,7 @@ class Core:
 
     async def run(self) -> None:
         """Run until cancelled, or until an essential actor's crash loop raises `CrashLoop`."""
-        selector = partial(run_selector, self.selector, self.fleet, self.config)
+        selector = partial(run_selector, self.selector, self.fleet, self.config, None, self._seed)
         registry = partial(
             run_registry, self.registry, self.fleet, self.config, self.supervisor, self, self._store
         )

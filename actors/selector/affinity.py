@@ -29,7 +29,8 @@ class Bindings:
         return binding
 
     def bind(self, key: Hashable, worker_id: int, rank: int, now: float, limit: int) -> Binding:
-        binding = self._bindings[key] = self._bindings.pop(key, None) or Binding()
+        binding = self._bindings.setdefault(key, Binding())
+        self._bindings.move_to_end(key)
         binding.worker_id, binding.rank, binding.used_at = worker_id, rank, now
         while len(self._bindings) > limit:
             self._bindings.popitem(last=False)

@@ -12,6 +12,7 @@ from actors.selector.catalogue import build_policy, policy_name
 from actors.selector.choice import Choice, Chooser, PluginFailures, fall_back
 from actors.selector.eligibility import Eligible
 from actors.selector.leases import Lease, Leases
+from actors.selector.lineage import Lineages
 from actors.selector.overlap import Held, what_is_held
 from actors.selector.policy import prefill_secs
 from actors.selector.queue import Waiting
@@ -49,6 +50,7 @@ class Placement:
         self.leases = Leases(self.table)
         self.sessions = Bindings()
         self.responses = Bindings()
+        self.lineages = Lineages()
         self.plugin_failures = PluginFailures()
         self._random = random
         self._choosers: dict[tuple[str, Role], Chooser] = {}
@@ -168,6 +170,8 @@ class Placement:
             key = _session_key(route)
             lease.session = self.sessions.bind(key, worker.id, rank, now, config.max_sessions)
             lease.session.active += 1
+        if config.session_lineage and route.request.session and prompt.rough:
+            self.lineages.record(route.request.session, prompt.rough)
         if prompt.rough and (indexer := plan.model.pools.indexer):
             per_block = prompt.tokens_per_rough_block
             indexer.queries.offer(

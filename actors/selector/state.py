@@ -12,7 +12,15 @@ from actors.selector.table import Col, Slot
 from messages.address import Address
 from messages.config import Config
 from messages.fleet import Changed, Fleet
-from messages.load import InspectSelector, Ledger, Load, SelectorStatus, SendLedger, WorkerLoad
+from messages.load import (
+    InspectLineage,
+    InspectSelector,
+    Ledger,
+    Load,
+    SelectorStatus,
+    SendLedger,
+    WorkerLoad,
+)
 from messages.routing import (
     Decision,
     Finished,
@@ -33,6 +41,7 @@ SelectorMessage = (
     | Ledger
     | SendLedger
     | InspectSelector
+    | InspectLineage
     | StopAdmitting
     | Changed
 )
@@ -109,6 +118,8 @@ class Selector:
                 self._send_ledger(message.worker_id)
             case InspectSelector():
                 answer(message.reply, self._status(message.workers, now))
+            case InspectLineage():
+                answer(message.reply, self.placement.lineages.of(message.session))
             case StopAdmitting():
                 self.admission.close(now)
             case Changed():

@@ -84,7 +84,7 @@ class Candidates:
         return len(self._positions)
 
     def target(self, index: int) -> Target:
-        return self._model.slots[self._positions[index]].target
+        return self._model.slots[int(self._positions[index])].target
 
     def labelled(self, label: str) -> Mask:
         """Which candidates carry "name" or "name=value"."""
