@@ -47,7 +47,9 @@ class Sglang(Engine):
     async def read_load(self, api: EngineApi) -> tuple[RankLoad, ...]:
         reply = await api.first_json("/v1/loads?include=core", "/get_load")
         if reply is None:
-            return _from_metrics(await api.metrics())
+            if not (reported := _from_metrics(await api.metrics())):
+                api.not_offered.setdefault("/metrics", "/metrics holds no load")
+            return reported
         rows = as_tables(reply.get("loads") if isinstance(reply, dict) else reply, MAX_RANKS)
         loads = {load.rank: load for load in map(_from_row, rows)}
         return tuple(loads[rank] for rank in sorted(loads))

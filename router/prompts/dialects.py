@@ -39,8 +39,10 @@ def _from_responses(body: Json) -> Json:
     messages: list[Json] = []
     if body.get("instructions"):
         messages.append({"role": "system", "content": body["instructions"]})
-    items = body["input"]
-    for item in [{"role": "user", "content": items}] if isinstance(items, str) else items:
+    items: Any = body["input"]
+    if isinstance(items, str):
+        items = [{"role": "user", "content": items}]
+    for item in items:
         kind = item.get("type")
         if kind == "function_call":
             call = _call(item["call_id"], item["name"], item["arguments"])
@@ -89,6 +91,7 @@ def _from_messages(body: Json) -> Json:
                 "name": tool["name"],
                 "description": tool.get("description"),
                 "parameters": tool["input_schema"],
+                **({"strict": tool["strict"]} if "strict" in tool else {}),
             },
         }
         for tool in body.get("tools") or ()

@@ -38,7 +38,7 @@ class LocalTokenizer:
             else _template_sources(folder, settings)
         )
         special_tokens = _special_tokens(settings)
-        self._templates = {
+        self._templates: dict[str, ChatTemplate] = {
             use: ChatTemplate(sources[use], special_tokens)
             for use in ("default", "tool_use")
             if use in sources

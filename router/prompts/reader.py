@@ -30,6 +30,7 @@ Chains = dict[int, list[int]]
 _INLINE_BYTES = 2**18  # well under a millisecond of hashing; more goes to a thread
 _INLINE_BLOCKS = 4096
 _MAX_TOKENIZED_BYTES = 16 * 2**20  # some four million tokens
+_MAX_REMOTE_BYTES = 2 * 2**20  # more would stall the worker, and parsing its answer stall us
 _MAX_HASHED_BYTES = 16 * 2**20
 _MAX_BLOCKS = 2**20  # in one chain
 _PIECE_CACHE_BYTES = 128 * 2**20
@@ -137,6 +138,8 @@ class Prompts:
         fed = self._fed_workers(pools)
         try:
             if local is None or not (found.form == "text" or local.has_template):
+                if len(found.data) > _MAX_REMOTE_BYTES:
+                    return None
                 request = await self._soon(found, _remote_request, found, body, fed)
                 tokens = await self._remote.tokenize(fed.workers, fed.turn, request, deadline)
                 return await self._chains(tokens, pools, root) if tokens else None

@@ -7,10 +7,14 @@ from typing import Any, NoReturn
 from jinja2 import TemplateError, nodes
 from jinja2.ext import Extension, loopcontrols
 from jinja2.parser import Parser
+from jinja2.runtime import LoopContext
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from router.prompts.dialects import Json, template_variables
 from router.prompts.outline import BILLING_LINE
+
+_DICT_ATTRIBUTES = frozenset(dir(dict))
+_LOOP_POSITIONS = frozenset({"first", "last", "index", "index0", "length"})
 
 
 class ChatTemplate:
@@ -142,10 +146,13 @@ def _is_content(node: nodes.Node | None) -> bool:
 
 
 class _Sandbox(ImmutableSandboxedEnvironment):
+    """Skips the checks on `message.role` and `loop.first`, which are most of a render's time."""
+
     def getattr(self, obj: Any, attribute: str) -> Any:
-        # `message.role` otherwise raises and catches an AttributeError: most of a render's time.
-        if type(obj) is dict and attribute in obj and not hasattr(dict, attribute):
+        if type(obj) is dict and attribute in obj and attribute not in _DICT_ATTRIBUTES:
             return obj[attribute]
+        if type(obj) is LoopContext and attribute in _LOOP_POSITIONS:
+            return getattr(obj, attribute)
         return super().getattr(obj, attribute)
 
 

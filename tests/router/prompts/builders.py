@@ -1,0 +1,76 @@
+"""Pools, readers and bodies for the prompt tests."""
+
+import trio
+
+from actors.blockkeys import chain, pack_tokens
+from actors.mailbox import Mailbox, Published
+from messages.config import Config, ModelSettings, WorkerSpec
+from messages.fleet import IndexerAddress, ModelPools, Target, Worker, WorkerFacts
+from router.http.client import HttpClient
+from router.prompts import Prompts
+from tests.router.engines.canned import MODEL
+
+CHAT = "/v1/chat/completions"
+COMPLETIONS = "/v1/completions"
+_UNUSED = Mailbox(1)
+
+
+def worker(id=1, url="http://unused.invalid", framework="vllm", **spec):
+    return Worker(
+        id=id,
+        incarnation=0,
+        spec=WorkerSpec(url=url, **spec),
+        origin="config",
+        facts=WorkerFacts(framework=framework),
+        tracker=_UNUSED,
+        subscriber=_UNUSED,
+    )
+
+
+def pools(*workers, block_sizes=(), indexed=True):
+    return ModelPools(
+        name=MODEL,
+        targets=tuple(Target(each, 0) for each in workers),
+        pools={},
+        block_sizes=block_sizes,
+        indexer=IndexerAddress(_UNUSED, _UNUSED) if indexed else None,
+    )
+
+
+def reader(config=None, seed=0, timeout=60):
+    config = config or Published(Config(tokenize_timeout_secs=timeout))
+    return Prompts(config, HttpClient(config), seed)
+
+
+def configured(tokenizer, template=None, timeout=60):
+    settings = ModelSettings(tokenizer=str(tokenizer), chat_template=template and str(template))
+    return Config(models={MODEL: settings}, tokenize_timeout_secs=timeout)
+
+
+async def loaded(nursery, config):
+    prompts = reader(Published(config))
+    nursery.start_soon(prompts.run)
+    await until(lambda: prompts.ready)
+    assert prompts.status() == {MODEL: "loaded"}
+    return prompts
+
+
+async def until(condition):
+    with trio.fail_after(60):
+        while not condition():
+            await trio.sleep(0.005)
+
+
+def chat(*contents, **fields):
+    roles = ("user", "assistant")
+    turns = [{"role": roles[n % 2], "content": content} for n, content in enumerate(contents)]
+    return {"model": MODEL, "messages": turns, **fields}
+
+
+def keys(ids, size, root=0):
+    return chain(pack_tokens(ids), 4 * size, root)
+
+
+def shared(one, other):
+    """How many leading rough blocks two prompts have in common."""
+    return sum(a == b for a, b in zip(one.rough, other.rough, strict=False))

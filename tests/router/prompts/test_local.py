@@ -1,0 +1,156 @@
+"""The configured tokenizer: loading, reuse of earlier turns, and failure."""
+
+import shutil
+import threading
+
+import pytest
+import trio
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from tokenizers import AddedToken
+
+from actors.mailbox import Published
+from messages.config import Config
+from router.prompts.local import LocalTokenizer
+from router.prompts.pieces import PieceCache, choose_marker
+from tests.router.engines.canned import MODEL, Canned, captured
+from tests.router.prompts.builders import (
+    CHAT,
+    COMPLETIONS,
+    chat,
+    configured,
+    loaded,
+    pools,
+    reader,
+    until,
+    worker,
+)
+
+POOL = pools(worker(), block_sizes=(16,))
+TEXT = "A bicycle has two wheels and a chain. " * 40
+FRAGMENTS = [
+    TEXT,
+    " ",
+    "\n",
+    "  \n",
+    "'s",
+    "12",
+    "世界🚲",
+    "<|im_",
+    "<|im_start|>",
+    "<|im_end|>",
+    "|>",
+]
+
+
+@settings(derandomize=True, deadline=None, max_examples=100)
+@given(
+    st.lists(st.lists(st.sampled_from(FRAGMENTS), max_size=8).map("".join), min_size=1, max_size=8),
+    st.sampled_from([3000, 2**20]),
+)
+def test_tokens_in_pieces_equal_tokens_of_the_whole(local, turns, cache_bytes):
+    cache = PieceCache(cache_bytes)
+    for length in range(1, len(turns) + 1):
+        text = local.render(chat(*turns[:length]), "vllm")
+        pieces = local.encode_pieces(text, cache.known, 0)
+        cache.keep(pieces)
+        assert b"".join(tokens for _, tokens in pieces) == local.encode(text, False)
+        assert cache.bytes <= cache_bytes
+
+
+async def test_a_further_turn_tokenizes_only_the_end(nursery, folder, monkeypatch):
+    prompts = await loaded(nursery, configured(folder))
+    encoded, encode = [], LocalTokenizer.encode
+
+    def counting(self, text, add_special_tokens):
+        encoded.append(len(text))
+        return encode(self, text, add_special_tokens)
+
+    monkeypatch.setattr(LocalTokenizer, "encode", counting)
+    turns = [f"{n} {TEXT}" for n in range(91)]
+    first = await prompts.read(CHAT, chat(*turns[:-2]), POOL)
+    whole = sum(encoded)
+    encoded.clear()
+    second = await prompts.read(CHAT, chat(*turns), POOL)
+    assert first.tokens > 32000 and sum(encoded) < whole / 20
+    assert second.chains[16][: len(first.chains[16])] == first.chains[16]
+    encoded.clear()
+    await prompts.read(CHAT, chat(*turns[:-2], cache_salt="another client"), POOL)
+    assert sum(encoded) == whole
+
+
+@pytest.mark.parametrize(
+    ("tokens", "marker"),
+    [
+        ([("<a>", {}), ("<b>", {})], "<a>"),
+        ([("<a>", {"lstrip": True}), ("<b>", {})], "<b>"),
+        ([("<a>", {"single_word": True})], None),
+        ([("<a>", {}), ("x<a>", {})], None),
+        ([("<a>", {}), ("x<", {})], None),
+    ],
+)
+def test_text_is_cut_only_where_that_is_safe(tokens, marker):
+    added = [AddedToken(text, normalized=False, **flags) for text, flags in tokens]
+    assert choose_marker(added, "<a>one<a>two<b>") == marker
+
+
+async def test_a_hung_tokenizer_falls_back_and_holds_up_nothing_else(nursery, folder, monkeypatch):
+    prompts = await loaded(nursery, configured(folder, timeout=0.1))
+    release, entered, results = threading.Event(), [], []
+    monkeypatch.setattr(LocalTokenizer, "render", lambda *_: (entered.append(1), release.wait(60)))
+
+    async def ask():
+        results.append(await prompts.read(CHAT, chat(TEXT), POOL))
+
+    try:
+        async with trio.open_nursery() as askers:
+            for _ in range(20):
+                askers.start_soon(ask)
+        assert (await prompts.read(COMPLETIONS, {"prompt": [7] * 200_000}, POOL)).chains
+        assert len(entered) <= 4
+    finally:
+        release.set()
+    assert [(bool(each.rough), each.chains) for each in results] == [(True, {})] * 20
+
+
+async def test_what_the_template_cannot_take_is_routed_by_text(nursery, folder):
+    prompts = await loaded(nursery, configured(folder))
+    for body in (
+        chat(TEXT, 5),
+        chat(TEXT + "\ud800"),
+        chat(TEXT, chat_template="{{ 1 }}"),
+        chat(TEXT, chat_template_kwargs=7),
+        chat(TEXT, tools=[1]),
+    ):
+        prompt = await prompts.read(CHAT, body, POOL)
+        assert prompt.rough and not prompt.chains and not prompt.counted
+
+
+async def test_tokenizers_follow_reloads(nursery, folder, tmp_path):
+    config = Published(configured(tmp_path / "absent"))
+    prompts = reader(config)
+    assert not prompts.ready
+    nursery.start_soon(prompts.run)
+    await until(lambda: prompts.ready)
+    assert prompts.status() == {MODEL: f"failed: {tmp_path / 'absent'} is not a folder"}
+    config.publish(configured(folder))
+    await until(lambda: prompts.status() == {MODEL: "loaded"})
+    assert (await prompts.read(CHAT, chat(TEXT), POOL)).counted
+    config.publish(Config())
+    assert prompts.ready and prompts.status() == {}
+
+
+async def test_without_a_template_only_chats_go_to_a_worker(nursery, folder, tmp_path):
+    shutil.copy(f"{folder}/tokenizer.json", tmp_path)
+    prompts = await loaded(nursery, configured(tmp_path))
+    server = await Canned({"/tokenize": captured("vllm", "tokenize-chat")}).start(nursery)
+    pool = pools(worker(1, server.url), block_sizes=(16,))
+    assert (await prompts.read(COMPLETIONS, {"prompt": TEXT}, pool)).counted
+    assert (await prompts.read(CHAT, chat(TEXT), pool)).tokens == 131
+    assert server.paths == ["/tokenize"]
+
+
+def test_a_template_file_overrides_the_tokenizers_settings(folder, tmp_path):
+    shutil.copytree(folder, tmp_path, dirs_exist_ok=True)
+    (tmp_path / "chat_template.jinja").write_text("{{ bos_token }}{{ messages[0].content }}")
+    assert LocalTokenizer(str(tmp_path)).render(chat("Hi"), "vllm") == "<|im_start|>Hi"

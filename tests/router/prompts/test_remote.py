@@ -1,0 +1,84 @@
+"""Tokens from workers' /tokenize, over real sockets."""
+
+import json
+
+import pytest
+
+from tests.router.engines.canned import HANG, MODEL, Canned, captured, reply
+from tests.router.prompts.builders import CHAT, COMPLETIONS, chat, keys, pools, reader, worker
+
+TOKENIZED = captured("vllm", "tokenize-chat")
+IDS = json.loads(TOKENIZED.partition(b"\r\n\r\n")[2])["tokens"]
+BODY = chat("How often should I oil my chain? " * 20)
+
+
+async def fleet(nursery, *answers):
+    servers = [await Canned({"/tokenize": answer}).start(nursery) for answer in answers]
+    workers = [worker(n, server.url, api_key=f"key{n}") for n, server in enumerate(servers)]
+    return servers, pools(*workers, block_sizes=(32,))
+
+
+async def test_workers_take_turns_each_with_its_own_key(nursery):
+    servers, pool = await fleet(nursery, TOKENIZED, TOKENIZED)
+    prompts = reader()
+    for _ in range(4):
+        prompt = await prompts.read(CHAT, BODY | {"model": "lora", "stream": True}, pool)
+        assert (prompt.tokens, prompt.counted, prompt.chains) == (131, True, {32: keys(IDS, 32)})
+    for n, server in enumerate(servers):
+        assert server.bodies == [BODY, BODY]
+        assert all(f"Bearer key{n}" in head for head in server.heads)
+
+
+@pytest.mark.parametrize(
+    "bad",
+    [reply(status=500), reply(status=404), reply({"tokens": []}), reply({"tokens": [[1], -1]})],
+)
+async def test_a_worker_that_failed_is_passed_over(nursery, bad):
+    servers, pool = await fleet(nursery, bad, TOKENIZED)
+    prompts = reader()
+    for _ in range(4):
+        assert (await prompts.read(CHAT, BODY, pool)).counted
+    assert len(servers[0].paths) == 1
+
+
+async def test_a_clients_error_rests_no_worker(nursery):
+    [server], pool = await fleet(nursery, captured("vllm", "error-missing-messages"))
+    prompts = reader()
+    assert not (await prompts.read(CHAT, BODY, pool)).counted
+    server.routes["/tokenize"] = TOKENIZED
+    assert (await prompts.read(CHAT, BODY, pool)).counted
+
+
+async def test_a_hung_worker_delays_one_request(nursery):
+    [server], pool = await fleet(nursery, HANG)
+    prompts = reader(timeout=0.1)
+    for _ in range(3):
+        prompt = await prompts.read(CHAT, BODY, pool)
+        assert prompt.rough and not prompt.chains
+    assert len(server.paths) <= 1
+
+
+async def test_nothing_is_asked_without_a_feed_or_for_media(nursery):
+    [server], pool = await fleet(nursery, TOKENIZED)
+    await reader().read(CHAT, BODY, pools(pool.targets[0].worker))
+    await reader().read(CHAT, chat([{"type": "image_url", "image_url": {"url": "data:,"}}]), pool)
+    assert server.paths == []
+
+
+async def test_text_and_reasoning_effort_are_put_as_vllm_wants_them(nursery):
+    [server], pool = await fleet(nursery, TOKENIZED)
+    await reader().read(COMPLETIONS, {"prompt": "Hello"}, pool)
+    await reader().read(CHAT, BODY | {"reasoning_effort": "none"}, pool)
+    assert server.bodies[0] == {"model": MODEL, "prompt": "Hello", "add_special_tokens": True}
+    assert server.bodies[1]["chat_template_kwargs"]["enable_thinking"] is False
+
+
+async def test_llamacpp_applies_its_template_first(nursery):
+    routes = {"/apply-template": captured("llamacpp", "apply-template"), "/tokenize": TOKENIZED}
+    server = await Canned(routes).start(nursery)
+    pool = pools(worker(1, server.url, "llamacpp"), block_sizes=(32,))
+    assert (await reader().read(CHAT, BODY, pool)).tokens == 131
+    assert server.bodies[1]["content"].startswith("<|im_start|>system")
+    assert server.bodies[1]["add_special"] is True
+    server.routes["/tokenize"] = captured("llamacpp", "tokenize-vllm-style-body")
+    assert not (await reader().read(CHAT, BODY, pool)).counted
