@@ -168,7 +168,7 @@ class Gateway:
 
 
 def _model_cards(fleet: Fleet) -> list[dict[str, Any]]:
-    """One card for each name that can be routed: the first worker's, else a plain one."""
+    """One card for each model and adapter: the first worker's, else a plain one."""
     listed = {
         str(card.get("id")): card
         for worker in reversed(fleet.workers.values())
@@ -177,5 +177,5 @@ def _model_cards(fleet: Fleet) -> list[dict[str, Any]]:
     plain = {"object": "model", "created": 0, "owned_by": "warmroute"}
     return [
         {"id": name, **plain, **listed.get(name, {})}
-        for name in sorted({*fleet.models, *fleet.adapters})
+        for name in sorted({*fleet.models, *(adapter for _, adapter in fleet.adapters.values())})
     ]

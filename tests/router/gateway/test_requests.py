@@ -1,0 +1,177 @@
+"""What is admitted, and what the selector and the worker learn of it."""
+
+import json
+
+import pytest
+
+from messages.fleet import WorkerFacts
+from messages.routing import Constraints, ResponseStored, Route
+from tests.router.gateway.rig import CHAT, Worker, error_code, replies, running
+from tests.router.http.sockets import until
+
+
+async def test_a_request_and_its_response_pass_unchanged():
+    body = b'{ "model":"m", "priority":3, "rid":"r", "x":{"y":[1.0, NaN, "\\ud800"]} }\n'
+    worker = Worker(replies(201, b"made", {"x-engine": "1", "keep-alive": "timeout=5"}))
+    sent = {
+        "traceparent": "00-1-2-01",
+        "x-request-id": "mine",
+        "accept-encoding": "gzip",
+        "connection": "x-hop",
+        "x-hop": "1",
+        "x-override-rid": "1",
+        "x-data-parallel-rank": "1",
+    }
+    async with running(worker) as rig:
+        response = await rig.fetch("POST", CHAT + "?v=1", body, sent)
+        labels = {"route": CHAT, "model": "m", "status": "201"}
+        await until(lambda: rig.metric("requests_total", **labels) == 1)
+    [seen] = worker.requests
+    assert (seen.path, seen.query, seen.body) == (CHAT, "v=1", body)
+    assert seen.headers == {
+        "traceparent": "00-1-2-01",
+        "x-request-id": "mine",
+        "accept-encoding": "identity",
+        "content-type": "application/json",
+        "content-length": str(len(body)),
+        "host": worker.url.removeprefix("http://"),
+    }
+    assert (response.status, response.body) == (201, b"made")
+    assert response.headers == {
+        "x-engine": "1",
+        "x-request-id": "mine",
+        "x-warmroute-worker": worker.url,
+        "x-warmroute-cached-tokens": "0",
+        "content-length": "4",
+    }
+
+
+async def test_bad_requests_are_refused_before_any_worker():
+    def nested(depth):
+        return b'{"model":"m","a":' + b"[" * (depth - 1) + b"]" * (depth - 1) + b"}"
+
+    worker = Worker()
+    async with running(worker) as rig:
+        for method, path, body, expected in [
+            ("POST", "/flush_cache", b"{}", (404, "route_not_found")),
+            ("GET", "/v1/responses/..", b"", (404, "route_not_found")),
+            ("GET", CHAT, b"", (405, "method_not_allowed")),
+            ("POST", CHAT, b"{", (400, "invalid_json")),
+            ("POST", CHAT, b'{"a":"\xff"}', (400, "invalid_json")),
+            ("POST", CHAT, b"[]", (400, "invalid_json")),
+            ("POST", CHAT, b'{"model":[]}', (400, "invalid_model")),
+            ("POST", CHAT, b'{"model":"\\ud800"}', (404, "model_not_found")),
+            ("POST", CHAT, nested(129), (400, "json_too_deep")),
+            ("POST", CHAT, nested(100_000), (400, "json_too_deep")),
+        ]:
+            response = await rig.fetch(method, path, body, {"x-request-id": "<b> c"})
+            assert error_code(response) == expected
+            assert response.headers["x-request-id"].isalnum()
+        assert not worker.requests
+        assert (await rig.fetch("POST", CHAT, nested(128))).status == 200
+
+
+async def test_models_and_adapters_find_their_workers():
+    card = {"id": "m", "max_model_len": 7}
+    first = Worker(facts=WorkerFacts(models=("m",), adapters={"tuned": "m"}, model_cards=(card,)))
+    second = Worker(facts=WorkerFacts(models=("n",)))
+    form = b'--b\r\nContent-Disposition: form-data; name="model"\r\n\r\nn\r\n--b--\r\n'
+    async with running(first, second) as rig:
+        for response, worker in [
+            (await rig.post(model="n"), second),
+            (await rig.fetch("POST", "/v1/audio/transcriptions", form), second),
+            (await rig.post(model="tuned"), first),
+            (await rig.post("/generate", model=None, lora_path="tuned"), first),
+        ]:
+            assert response.headers["x-warmroute-worker"] == worker.url
+        assert [route.request.adapter for route in rig.told(Route)[2:]] == ["tuned", "tuned"]
+        assert error_code(await rig.post("/generate", model=None)) == (400, "model_required")
+        cards = json.loads((await rig.fetch("GET", "/v1/models")).body)["data"]
+    assert [each["id"] for each in cards] == ["m", "n", "tuned"]
+    assert cards[0]["max_model_len"] == 7
+
+
+async def test_readiness_and_unknown_models_wait_for_late_workers():
+    early, late = Worker(), Worker()
+    late.up = False
+    async with running(early, late, min_initial_workers=2, health_check_interval_secs=0.02) as rig:
+        assert (await rig.fetch("GET", "/health")).status == 200
+        assert error_code(await rig.fetch("GET", "/readiness")) == (503, "not_ready")
+        assert error_code(await rig.post(model="other")) == (503, "no_available_workers")
+        assert (await rig.fetch("POST", "/generate", b"{}")).status == 200
+        late.up = True
+        await rig.until_selector(lambda status: status.available_workers == 2)
+        assert (await rig.fetch("GET", "/readiness")).status == 200
+        assert error_code(await rig.post(model="other")) == (404, "model_not_found")
+        late.up = False
+        await rig.until_selector(lambda status: status.available_workers == 1)
+        assert (await rig.fetch("GET", "/readiness")).status == 200
+        rig.prompts.ready = False
+        assert (await rig.fetch("GET", "/readiness")).status == 503
+
+
+@pytest.mark.parametrize("allowed", [False, True])
+async def test_headers_steer_routing_as_far_as_settings_allow(allowed):
+    headers = {
+        "x-session-id": "s",
+        "x-prompt-tokens": "77",
+        "x-warmroute-require-labels": "pool=a",
+        "x-warmroute-prefer-labels": "fast, zone=b;weight=0.5",
+        "x-warmroute-pin-worker": "1",
+        "x-warmroute-priority": "2.5",
+    }
+    settings = {"allow_pin_headers": allowed, "allow_priority_headers": allowed}
+    async with running(Worker(labels={"pool": "a"}), **settings) as rig:
+        assert (await rig.post(headers=headers, max_tokens=9)).status == 200
+        for name in ("x-prompt-tokens", "x-warmroute-max-wait-secs", "x-warmroute-prefer-labels"):
+            response = await rig.post(headers={name: "nan;"})
+            assert error_code(response) == (400, "invalid_header")
+            assert name.encode() in response.body
+        [route] = rig.told(Route)
+    request = route.request
+    assert (request.session, request.prompt.tokens, request.expected_output_tokens) == ("s", 77, 9)
+    assert request.priority_jump == (2.5 if allowed else 0)
+    assert request.constraints == Constraints(
+        required_labels=("pool=a",),
+        preferred_labels={"fast": 1, "zone=b": 0.5},
+        pinned_worker=1 if allowed else None,
+    )
+
+
+@pytest.mark.parametrize("router_key", [None, "client"])
+async def test_keys_reach_only_those_they_are_for(router_key):
+    keyed, keyless = Worker(replies(503), api_key="secret"), Worker(replies(503))
+    async with running(keyed, keyless, api_key=router_key, retry_max_retries=2) as rig:
+        await rig.post(headers={"authorization": "Bearer client", "x-api-key": "client"})
+
+    def keys(worker):
+        return [worker.requests[0].headers.get(name) for name in ("authorization", "x-api-key")]
+
+    assert keys(keyed) == ["Bearer secret", None]
+    assert keys(keyless) == ([None, None] if router_key else ["Bearer client", "client"])
+
+
+@pytest.mark.parametrize("framework", ["vllm", "sglang"])
+async def test_the_rank_is_named_as_the_engine_expects(framework):
+    worker = Worker(facts=WorkerFacts(models=("m",), ranks=2, framework=framework))
+    async with running(worker) as rig:
+        for _ in range(2):
+            await rig.fetch("POST", "/generate", b"{ } ")
+    ranks = [int(seen.headers["x-data-parallel-rank"]) for seen in worker.requests]
+    assert sorted(ranks) == [0, 1]
+    in_bodies = [json.loads(seen.body).get("routed_dp_rank") for seen in worker.requests]
+    assert in_bodies == (ranks if framework == "sglang" else [None, None])
+
+
+async def test_a_stored_response_is_followed_to_its_worker():
+    async with running(*(Worker(replies(body=b'{"id":"resp_1"}')) for _ in range(3))) as rig:
+        owner = (await rig.post("/v1/responses")).headers["x-warmroute-worker"]
+        assert [stored.response_id for stored in rig.told(ResponseStored)] == ["resp_1"]
+        for response in (
+            await rig.fetch("GET", "/v1/responses/resp_1"),
+            await rig.fetch("POST", "/v1/responses/resp_1/cancel"),
+            await rig.post("/v1/responses", previous_response_id="resp_1"),
+            await rig.fetch("DELETE", "/v1/responses/resp_1"),
+        ):
+            assert response.headers["x-warmroute-worker"] == owner
+        assert (await rig.fetch("GET", "/v1/responses/resp_2")).status == 404
