@@ -10,7 +10,7 @@ from messages.config import Config
 from router import systemd
 from router.bridge import BridgeSettings, run_bridge
 from router.commands import announce_ready, raise_descriptor_limit, until_stopped
-from router.config.convert import convert, expand
+from router.config.convert import ConfigError, convert, expand
 from router.config.flags import add_flags, given_flags
 from router.config.schema import settings_of
 from router.logs import configure_logs
@@ -35,6 +35,9 @@ def run(arguments: argparse.Namespace) -> int:
 
 async def _bridge(settings: BridgeSettings) -> None:
     async with trio.open_nursery() as nursery:
-        port = await nursery.start(run_bridge, settings)
+        try:
+            port = await nursery.start(run_bridge, settings)
+        except ValueError as error:
+            raise ConfigError("", str(error)) from None
         announce_ready(f"Serving on port {port}")
         await systemd.feed_watchdog()
