@@ -237,7 +237,7 @@ class Messages(Dialect):
         text = {"type": "text_delta", "text": self.text(index, seen)}
         events: list[Json] = [{"type": "content_block_delta", "index": 0, "delta": text}]
         if not seen:
-            message = self.whole() | {"content": [], "stop_reason": None}
+            message: Json = self.whole() | {"content": [], "stop_reason": None}
             block = {"type": "text", "text": ""}
             events[:0] = [
                 {"type": "message_start", "message": message},

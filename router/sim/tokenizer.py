@@ -50,7 +50,7 @@ def _padded(text: str) -> bytes:
 
 def _fold(data: bytes) -> bytes:
     words = np.frombuffer(data, "<u4")
-    return ((words * _SCRAMBLE) >> (32 - _VOCABULARY_BITS)).astype("<u4").tobytes()
+    return bytes(((words * _SCRAMBLE) >> (32 - _VOCABULARY_BITS)).astype("<u4").data)
 
 
 OUTPUT_TOKEN = encode(OUTPUT_TEXT)

@@ -85,6 +85,15 @@ class Cluster:
     async def selector_status(self):
         return await ask(self.core.selector, partial(InspectSelector, workers=True))
 
+    async def feed_lost(self, worker):
+        """Wait until the router has noticed."""
+
+        async def is_lost():
+            state = (await self.selector_status()).workers[self.registered(worker).id]
+            return state.load.feed.state != "live"
+
+        await eventually(is_lost)
+
     async def settled(self, workers=None):
         """Wait until the workers are available, nothing runs, and the index equals their caches."""
         await eventually(partial(self._is_settled, self.workers if workers is None else workers))

@@ -1,0 +1,28 @@
+import shlex
+
+from actors.mailbox import ask
+from messages.config import Config
+from messages.supervision import InspectSupervisor
+from router.sim import demo
+from tests.support.client import Client
+from tests.support.waiting import eventually
+
+
+async def test_the_demo_serves_its_curl_line_and_runs_a_drill(nursery, capsys, monkeypatch):
+    monkeypatch.setattr(demo, "FIRST_DRILL_SECS", 0)
+    daemon = await nursery.start(demo.run_demo, Config(port=0, admin_port=0))
+    printed = capsys.readouterr().out
+    assert daemon.admin_url in printed
+    words = shlex.split(printed[printed.index("curl ") :].partition("\n\n")[0])
+    client, path = Client(nursery, daemon.url), words[2].removeprefix(daemon.url)
+
+    async def hits_the_cache():
+        reply = await client.post(path, words[-1].encode())
+        return reply.predicted_tokens == reply.cached_tokens > 0
+
+    async def drilled():
+        status = await ask(daemon.core.supervisor, InspectSupervisor)
+        return status.failures.get("subscriber") == {"drill": 1}
+
+    await eventually(hits_the_cache)
+    await eventually(drilled)
