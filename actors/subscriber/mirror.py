@@ -1,10 +1,13 @@
 """The blocks that one rank holds on one tier, by the engine's hash and by our key."""
 
-from collections.abc import Iterable
+from array import array
+from collections.abc import Iterable, Iterator
 from itertools import islice
 
 # An engine can announce a block again without holding another copy, so counts need a ceiling.
 MAX_COPIES = 64
+_PAGE_SLOTS = 1024
+_VACANT = 0  # a real key is this with a chance of 2**-64
 
 
 class TierMirror:
@@ -12,7 +15,12 @@ class TierMirror:
 
     def __init__(self) -> None:
         self.key_of: dict[int, int] = {}  # engine hash to the key of its newest copy
-        self.copies: dict[int, int] = {}  # by key, oldest first
+        # Held keys lie in pages that are copied on write, so taking a snapshot copies no key.
+        self._pages: list[array[int]] = []
+        self._shared_pages: set[int] = set()
+        self._vacant_slots: list[int] = []
+        self._slot_of: dict[int, int] = {}
+        self._further_copies: dict[int, int] = {}  # by key
         # Keys and not a count: SGLang 0.4 gives equal pages one hash, whatever precedes them.
         self._older: dict[int, list[int]] = {}
         self._older_count = 0
@@ -21,7 +29,7 @@ class TierMirror:
         return len(self.key_of) + self._older_count
 
     def store(self, hashes: Iterable[int], keys: Iterable[int]) -> list[int]:
-        key_of, copies = self.key_of, self.copies
+        key_of, slot_of, vacant = self.key_of, self._slot_of, self._vacant_slots
         arrived = []
         for block_hash, key in zip(hashes, keys, strict=True):
             if block_hash in key_of:
@@ -31,16 +39,21 @@ class TierMirror:
                 older.append(key_of[block_hash])
                 self._older_count += 1
             key_of[block_hash] = key
-            if key in copies:
-                copies[key] += 1
-            else:
-                copies[key] = 1
-                arrived.append(key)
+            if key in slot_of:
+                self._further_copies[key] = self._further_copies.get(key, 0) + 1
+                continue
+            if not vacant:
+                first = len(self._pages) * _PAGE_SLOTS
+                vacant.extend(reversed(range(first, first + _PAGE_SLOTS)))
+                self._pages.append(array("Q", [_VACANT]) * _PAGE_SLOTS)
+            slot = slot_of[key] = vacant.pop()
+            self._write(slot, key)
+            arrived.append(key)
         return arrived
 
     def remove(self, hashes: Iterable[int], departed: dict[int, int]) -> list[int]:
         """Drop the oldest copy of each hash, and note in `departed` those that had no other."""
-        key_of, copies = self.key_of, self.copies
+        key_of = self.key_of
         left = []
         for block_hash in hashes:
             if older := self._older.get(block_hash):
@@ -52,12 +65,21 @@ class TierMirror:
                 key = departed[block_hash] = key_of.pop(block_hash)
             else:
                 continue
-            if copies[key] > 1:
-                copies[key] -= 1
-            else:
-                del copies[key]
+            further = self._further_copies.pop(key, 0)
+            if further > 1:
+                self._further_copies[key] = further - 1
+            elif not further:
+                slot = self._slot_of.pop(key)
+                self._write(slot, _VACANT)
+                self._vacant_slots.append(slot)
                 left.append(key)
         return left
+
+    def snapshot(self) -> Iterator[list[int]]:
+        """The keys held now, a page at a time, however late the iterator is read."""
+        pages = self._pages.copy()
+        self._shared_pages = set(range(len(pages)))
+        return (keys for page in pages if (keys := [key for key in page if key != _VACANT]))
 
     def shed(self, count: int) -> list[int]:
         """Forget every copy of the `count` oldest hashes."""
@@ -67,3 +89,10 @@ class TierMirror:
             for _ in range(1 + len(self._older.get(block_hash, ())))
         ]
         return self.remove(oldest, {})
+
+    def _write(self, slot: int, key: int) -> None:
+        page = slot // _PAGE_SLOTS
+        if page in self._shared_pages:
+            self._shared_pages.remove(page)
+            self._pages[page] = self._pages[page][:]
+        self._pages[page][slot % _PAGE_SLOTS] = key

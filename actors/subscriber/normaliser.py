@@ -88,12 +88,8 @@ class Normaliser:
 
     def snapshot(self) -> Iterator[Stored]:
         """What is held now, however late the iterator is read."""
-        held = [(tier, list(mirror.copies)) for tier, mirror in self._tiers.items()]
-        return (
-            Stored(self.rank, tier, keys[start : start + MAX_KEYS_PER_EVENT])
-            for tier, keys in held
-            for start in range(0, len(keys), MAX_KEYS_PER_EVENT)
-        )
+        held = {tier: mirror.snapshot() for tier, mirror in self._tiers.items()}
+        return (Stored(self.rank, tier, keys) for tier, runs in held.items() for keys in runs)
 
     def _apply(self, unread: Any, changes: list[CacheEvent]) -> None:
         event = read_event(unread)

@@ -98,15 +98,16 @@ class _Server:
             async with trio.open_nursery() as nursery:
                 nursery.cancel_scope.relative_deadline = _HANDSHAKE_SECS
                 request = await wrap_server_stream(nursery, stream, max_message_size=1024)
+                peer = getattr(request.remote, "address", request.remote)
                 if refusal := self._refusal(request):
                     status, reason = refusal
-                    log.warning("subscriber refused", peer=str(request.remote), reason=reason)
+                    log.warning("subscriber refused", peer=peer, reason=reason)
                     headers = [(b"www-authenticate", b"Bearer")] if status == 401 else []
                     await request.reject(status, extra_headers=headers, body=reason.encode())
                 else:
                     with self._feed.follow() as follower:
                         connection = await request.accept()
-                        log.info("subscriber connected", peer=str(request.remote))
+                        log.info("subscriber connected", peer=peer)
                         nursery.start_soon(_discard_messages, connection)
                         await self._send_feed(connection, follower, nursery.cancel_scope)
                 nursery.cancel_scope.cancel()

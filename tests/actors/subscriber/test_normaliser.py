@@ -180,6 +180,14 @@ def test_events_are_joined_and_split():
     assert removals == [Removed(0, "device", event.keys) for event in stores]
 
 
+def test_a_snapshot_is_of_the_moment_when_it_was_taken():
+    rank, copy = Rank(stored(range(3000), range(3000), size=1)), Held()
+    snapshot = rank.normaliser.snapshot()
+    rank.feed(removed(range(500, 2500)), stored([9000], [7], size=1))
+    copy.apply(snapshot)
+    assert copy.on() == set(keys(range(3000), 1))
+
+
 def test_the_oldest_blocks_are_shed_at_the_bound():
     rank = Rank(*(stored([n], [n, n]) for n in range(100)), max_blocks=10)
     assert rank.on() == {keys([n, n])[0] for n in range(90, 100)}
