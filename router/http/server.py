@@ -80,7 +80,7 @@ class _Connection(Link):
         while await self._await_request(patience):
             exchange = self._exchanges[0]
             await _answer(exchange, handler)
-            if not exchange.finished:
+            if not exchange.finished or self.closed:
                 return
             if not exchange.keep_alive:
                 await self._take_leave(unread=not exchange.uploaded or bool(self._ahead))
