@@ -43,6 +43,7 @@ RESTART_SETTINGS = (
 
 _NO_WORKER = 0  # ids start at 1
 _START_SECS = 60.0
+_DISCOVERY_SECS = 5.0
 _HANDOVER_SECS = 0.25
 
 
@@ -62,6 +63,14 @@ class Daemon:
     @property
     def admin_url(self) -> str:
         return self._admin_port.url
+
+    async def serve_gateway(self) -> None:
+        if self._socket_activated and self.core.fleet.value.workers:
+            # Those who waited through a restart would be refused before workers are discovered.
+            with trio.move_on_after(_DISCOVERY_SECS):
+                while await self.gateway.unready_reason():
+                    await trio.sleep(0.02)
+        await self.gateway.serve(self._gateway_port.listeners)
 
     async def reload(self, config: Config) -> None:
         """Raises `ConfigError`, and changes nothing, if the configuration is bad."""
@@ -133,7 +142,7 @@ async def serve(
             nursery.start_soon(client.run)
             nursery.start_soon(prompts.run)
             await daemon.actors_answer(_START_SECS)  # the stored workers are in the fleet by then
-            nursery.start_soon(gateway.serve, gateway_port.listeners)
+            nursery.start_soon(daemon.serve_gateway)
             nursery.start_soon(serve_admin, app, admin_port.listeners)
             log.info("listening", gateway=daemon.url, admin=daemon.admin_url)
             task_status.started(daemon)

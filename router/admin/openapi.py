@@ -25,7 +25,9 @@ async def get_openapi(admin: Admin) -> dict[str, Any]:
 def document(operations: list[Operation]) -> dict[str, Any]:
     used = [ErrorResponse, *(kind for each in operations for kind in (each.request, each.response))]
     types = [kind for kind in used if kind not in (None, Response)]
-    schemas, components = msgspec.json.schema_components(types, "#/components/schemas/{name}")
+    schemas, components = msgspec.json.schema_components(
+        types, ref_template="#/components/schemas/{name}"
+    )
 
     def content(kind: Any) -> dict[str, Any]:
         if kind is Response:

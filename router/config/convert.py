@@ -1,6 +1,7 @@
 """Turns plain data into a struct, or says which key is wrong and why, never showing a secret."""
 
 import difflib
+import math
 import re
 from collections.abc import Iterable, Mapping
 from typing import Annotated, Any, Literal, TypeVar
@@ -117,9 +118,13 @@ def _scalar(value: Any, shape: Shape, key: str) -> Any:
             allowed = "printable ASCII" if shape.secret else "printable"
             raise ConfigError(key, f"must hold only {allowed} characters")
     try:
-        # Not strict, because flags and environment variables give numbers as text.
+        if isinstance(shape.type, inspect.FloatType) and isinstance(value, str):
+            value = float(value)  # also takes ".5"
+        if isinstance(value, float) and not math.isfinite(value):
+            raise ValueError
+        # Not strict, because flags and environment variables give every value as text.
         return msgspec.convert(value, annotation, strict=False)
-    except msgspec.ValidationError:
+    except ValueError:
         hidden = shape.secret or isinstance(given, _FromEnvironment | dict | list)
         hidden |= isinstance(given, str) and isinstance(shape.type, inspect.StrType)
         shown = "" if hidden else f", not {ascii(given)[:_SHOWN_CHARACTERS]}"

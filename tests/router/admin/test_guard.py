@@ -1,0 +1,89 @@
+"""Who may use the admin port, and that one bad connection harms no other."""
+
+import trio
+import trio.testing
+
+from tests.support.cluster import start_cluster
+
+UPGRADE = {
+    "Connection": "Upgrade",
+    "Upgrade": "websocket",
+    "Sec-WebSocket-Version": "13",
+    "Sec-WebSocket-Key": "AAAAAAAAAAAAAAAAAAAAAA==",
+}
+
+
+async def connect(cluster):
+    return await trio.open_tcp_stream("127.0.0.1", int(cluster.admin.url.rpartition(":")[2]))
+
+
+def head(path, headers):
+    lines = [f"{name}: {value}" for name, value in ({"Host": "localhost:1"} | headers).items()]
+    return "\r\n".join([f"GET {path} HTTP/1.1", *lines, "", ""]).encode()
+
+
+async def status(cluster, headers, path="/workers"):
+    async with await connect(cluster) as stream:
+        await stream.send_all(head(path, headers))
+        return int((await stream.receive_some()).split()[1])
+
+
+async def test_without_a_token_only_local_pages_and_programs_are_served(nursery):
+    cluster = await start_cluster(nursery)
+    for headers, expected in [
+        ({}, 200),
+        ({"Host": "[::1]:30001"}, 200),
+        ({"Origin": "http://localhost:1"}, 200),
+        ({"Sec-Fetch-Site": "cross-site", "Sec-Fetch-Dest": "document"}, 200),
+        ({"Host": "site.example"}, 403),
+        ({"Host": "127.0.0.1.site.example:30001"}, 403),
+        ({"Origin": "http://site.example"}, 403),
+        ({"Origin": "http://localhost:2"}, 403),
+        ({"Origin": "null"}, 403),
+        ({"Sec-Fetch-Site": "cross-site"}, 403),
+        ({"Origin": "http://site.example", **UPGRADE}, 403),
+    ]:
+        assert await status(cluster, headers) == expected, headers
+
+
+async def test_with_a_token_every_route_needs_it_and_any_host_will_do(nursery):
+    cluster = await start_cluster(nursery, admin_token="right")
+    for path in ("/workers", "/metrics", "/supervisor", "/openapi.json", "/unknown"):
+        assert await status(cluster, {}, path) == 401
+    for headers, expected in [
+        ({"Authorization": "bearer right", "Host": "router.example"}, 200),
+        ({"Authorization": "Bearer righ"}, 401),
+        ({"Authorization": "Bearer ríght"}, 401),
+        ({"Authorization": "Basic right"}, 401),
+        (UPGRADE, 401),
+        ({"Authorization": "Bearer right", "Origin": "http://site.example"}, 403),
+    ]:
+        assert await status(cluster, headers) == expected, headers
+
+
+async def test_a_bad_connection_ends_only_itself(nursery):
+    cluster = await start_cluster(nursery)
+    for junk in (
+        head("/", UPGRADE) + b"x",
+        b"\x16\x03\x01 junk",
+        b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\nx",
+    ):
+        async with await connect(cluster) as stream:
+            await stream.send_all(junk)
+            await stream.send_eof()
+            async for _ in stream:
+                pass
+        assert await status(cluster, {}) == 200
+
+
+async def test_a_client_that_stops_reading_does_not_hold_up_the_end(nursery):
+    cluster = await start_cluster(nursery)
+    worker = await cluster.admin.post("/workers", {"url": cluster.admin.url + "/nothing"})
+    ballast = {"sampling_defaults": {"ballast": "x" * 20_000_000}}
+    await cluster.admin.request("PATCH", f"/workers/{worker.json['id']}", ballast)
+    async with await connect(cluster) as stream:
+        await stream.send_all(head("/workers", {}))
+        assert await stream.receive_some(1) == b"H"
+        await trio.testing.wait_all_tasks_blocked()
+        with trio.fail_after(20):
+            await cluster.router.stop()

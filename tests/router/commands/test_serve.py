@@ -1,0 +1,169 @@
+"""The daemon as systemd runs it: a process, its signals and its notifications."""
+
+import os
+import signal
+import socket
+import sys
+from contextlib import asynccontextmanager
+
+import pytest
+import trio
+
+from router.sim.engine import Fault
+from tests.support.client import Client
+from tests.support.cluster import start_worker
+from tests.support.command import free_ports, running, warmroute
+from tests.support.waiting import eventually
+
+# Passes its first argument's descriptor as systemd does, and becomes the rest.
+ACTIVATE = """
+import os, sys
+os.dup2(int(sys.argv[1]), 3)
+os.environ.update(LISTEN_PID=str(os.getpid()), LISTEN_FDS="1", LISTEN_FDNAMES="gateway")
+os.execvp(sys.argv[2], sys.argv[2:])
+"""
+
+CRASH_THE_SELECTOR = """
+import functools, sys, router.cli, router.core
+async def crash(*arguments): raise RuntimeError("broken")
+router.core.run_selector = crash
+router.core.ChildSpec = functools.partial(router.core.ChildSpec, intensity=1)
+sys.exit(router.cli.main())
+"""
+
+
+class Manager:
+    """Stands in for systemd."""
+
+    def __init__(self, nursery, sock, address):
+        self.heard = []
+        self._address = address
+        nursery.start_soon(self._listen, sock)
+
+    async def _listen(self, sock):
+        with sock:
+            while True:
+                self.heard += (await sock.recv(4096)).decode().split("\n")
+
+    async def hears(self, assignment):
+        await eventually(lambda: assignment in self.heard, timeout=60)
+        del self.heard[: self.heard.index(assignment) + 1]
+
+    @asynccontextmanager
+    async def start(self, command, **options):
+        environment = os.environ | {"NOTIFY_SOCKET": self._address, "WATCHDOG_USEC": "1000000"}
+        async with running(command, env=environment, **options) as program:
+            await self.hears("READY=1")
+            yield program
+
+
+@pytest.fixture
+async def manager(nursery, tmp_path_factory):
+    address = str(tmp_path_factory.mktemp("run") / "notify")
+    sock = trio.socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM)
+    await sock.bind(address)
+    return Manager(nursery, sock, address)
+
+
+async def hold_a_chat(nursery, client, worker):
+    """Start a chat that the engine holds. The result lets it go, and waits for its end."""
+    release, done = trio.Event(), trio.Event()
+    worker.engine.faults.append(Fault(hold=release))
+
+    async def chat():
+        assert (await client.chat("hello")).usage["completion_tokens"] == 4
+        done.set()
+
+    async def finish():
+        release.set()
+        await done.wait()
+
+    nursery.start_soon(chat)
+    await eventually(lambda: not worker.engine.faults)
+    return finish
+
+
+async def test_reloads_and_a_drain_drop_no_request(nursery, manager, tmp_path):
+    old, new = [await start_worker(nursery, "none") for _ in range(2)]
+    (port,), path = free_ports(1), tmp_path / "warmroute.toml"
+    client = Client(nursery, f"http://127.0.0.1:{port}")
+    path.write_text(f'worker_urls = ["{old.url}"]')
+    command = warmroute("serve", "--config", path, "--port", port, "--admin-port", 0)
+
+    async with manager.start(command) as daemon:
+
+        async def reload(text):
+            path.write_text(text)
+            daemon.process.send_signal(signal.SIGHUP)
+            await manager.hears("RELOADING=1")
+            await manager.hears("READY=1")
+
+        await manager.hears("WATCHDOG=1")
+        await daemon.ready(client)
+        await reload("queue_sise = 1")
+        await eventually(lambda: "queue_sise: unknown key" in daemon.output)
+        finish = await hold_a_chat(nursery, client, old)
+
+        await reload(f'worker_urls = ["{new.url}"]\nstate_dir = "{tmp_path}"')
+        await eventually(lambda: "need a restart settings=state_dir" in daemon.output)
+        await daemon.ready(client)
+        assert (await client.chat("hello")).worker == new.url
+
+        daemon.process.terminate()
+        await manager.hears("STOPPING=1")
+        assert (await client.get("/readiness")).status == 503
+        await finish()
+        assert await daemon.wait() == 0
+
+
+async def test_a_socket_activated_restart_refuses_nobody(nursery, manager):
+    worker = await start_worker(nursery, "none")
+    with socket.create_server(("127.0.0.1", 0)) as held:
+        url = f"http://127.0.0.1:{held.getsockname()[1]}"
+        client, replies = Client(nursery, url), []
+        command = [sys.executable, "-c", ACTIVATE, str(held.fileno())]
+        command += warmroute("serve", "--admin-port", 0, "--worker-urls", worker.url)
+
+        async def newcomer():
+            replies.append(await Client(nursery, url, timeout=90).chat("during the restart"))
+
+        async with manager.start(command, pass_fds=[held.fileno()]) as first:
+            await first.ready(client)
+            finish = await hold_a_chat(nursery, client, worker)
+            first.process.terminate()
+            await manager.hears("STOPPING=1")
+            nursery.start_soon(newcomer)
+            await finish()
+            assert await first.wait() == 0
+        assert not replies
+        async with manager.start(command, pass_fds=[held.fileno()]):
+            await eventually(lambda: replies)
+
+
+async def test_added_workers_survive_a_kill_and_ctrl_c_is_quiet(nursery, manager, tmp_path):
+    worker, (port,) = await start_worker(nursery, "none"), free_ports(1)
+    admin = Client(nursery, f"http://127.0.0.1:{port}")
+    command = warmroute("serve", "--port", 0, "--admin-port", port, "--state-dir", tmp_path)
+    async with manager.start(command):
+        assert (await admin.post("/workers", {"url": worker.url})).status == 201
+    async with manager.start(command) as daemon:
+        assert [w["url"] for w in (await admin.get("/workers")).json["workers"]] == [worker.url]
+        daemon.process.send_signal(signal.SIGINT)
+        assert await daemon.wait() == 0
+        assert "Traceback" not in daemon.output
+
+
+async def test_a_crash_loop_ends_the_daemon():
+    command = [sys.executable, "-c", CRASH_THE_SELECTOR, "serve", "--port=0", "--admin-port=0"]
+    async with running(command) as daemon:
+        assert await daemon.wait(60) == 1
+        assert "keeps crashing" in daemon.output
+
+
+async def test_the_bridge_notifies_too(nursery, manager):
+    worker = await start_worker(nursery, "zmq")
+    async with manager.start(warmroute("bridge", "--source", worker.events, "--port", 0)) as bridge:
+        await manager.hears("WATCHDOG=1")
+        bridge.process.terminate()
+        await manager.hears("STOPPING=1")
+        assert await bridge.wait() == 0

@@ -1,0 +1,15 @@
+import re
+
+from tests.router.config.manual import PAGE, filled
+from tests.router.config.test_loader import load
+
+
+def test_the_tables_match_the_structs():
+    page = PAGE.read_text()
+    assert page == filled(page), "run `make docs`"
+
+
+def test_the_example_loads(tmp_path):
+    example = re.search(r"```toml\n(.*?)```", PAGE.read_text(), re.S)[1]
+    config = load(tmp_path, example, WARMROUTE_API_KEY="k")
+    assert (config.api_key, config.workers[0].labels) == ("k", {"pool": "long"})

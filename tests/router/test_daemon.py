@@ -1,0 +1,78 @@
+import ssl
+from functools import partial
+
+import pytest
+import trio
+import trustme
+from msgspec.structs import replace
+
+from messages.supervision import ChildSpec
+from router import systemd
+from router.config.convert import ConfigError
+from router.daemon import serve
+from tests.support.cluster import CONFIG, start_cluster
+from tests.support.waiting import eventually
+
+
+def issue_certificate(folder):
+    authority = trustme.CA()
+    certificate = authority.issue_cert("127.0.0.1")
+    certificate.cert_chain_pems[0].write_to_path(folder / "cert.pem")
+    certificate.private_key_pem.write_to_path(folder / "key.pem")
+    trust = ssl.create_default_context()
+    authority.configure_trust(trust)
+    return trust
+
+
+async def get_over_tls(url, path, trust):
+    port = int(url.removeprefix("https://127.0.0.1:"))
+    stream = await trio.open_ssl_over_tcp_stream(
+        "127.0.0.1", port, ssl_context=trust, https_compatible=True
+    )
+    async with stream:
+        await stream.send_all(f"GET {path} HTTP/1.1\r\nHost: localhost\r\n\r\n".encode())
+        return int((await stream.receive_some()).split()[1])
+
+
+async def test_both_ports_serve_tls_and_a_reload_renews_the_certificate(nursery, tmp_path):
+    trust = issue_certificate(tmp_path)
+    paths = {"tls_cert_path": f"{tmp_path}/cert.pem", "tls_key_path": f"{tmp_path}/key.pem"}
+    config = replace(CONFIG, **paths)
+    daemon = await nursery.start(serve, config)
+
+    async def statuses(trust):
+        targets = ((daemon.url, "/health"), (daemon.admin_url, "/workers"))
+        return [await get_over_tls(url, path, trust) for url, path in targets]
+
+    assert await statuses(trust) == [200, 200]
+    (tmp_path / "key.pem").write_text("half written")
+    with pytest.raises(ConfigError, match="tls_cert_path"):
+        await daemon.reload(config)
+    assert await statuses(trust) == [200, 200]
+    trust = issue_certificate(tmp_path)
+    await daemon.reload(config)
+    assert await statuses(trust) == [200, 200]
+
+
+async def test_a_reload_keeps_the_settings_that_need_a_restart(nursery):
+    daemon = await nursery.start(serve, CONFIG)
+    await daemon.reload(replace(CONFIG, port=1, queue_size=7))
+    assert daemon.core.config.value == replace(CONFIG, queue_size=7)
+
+
+@pytest.mark.parametrize("actor", ["registry", "selector"])
+async def test_the_watchdog_starves_while_an_actor_hangs(nursery, monkeypatch, actor):
+    fed, verdicts = [], []
+    monkeypatch.setenv("WATCHDOG_USEC", "200000")
+    monkeypatch.setattr(systemd, "notify", fed.append)
+    daemon = (await start_cluster(nursery)).daemon
+
+    async def is_alive(timeout):
+        verdicts.append(await daemon.actors_answer(timeout))
+        return verdicts[-1]
+
+    nursery.start_soon(partial(systemd.feed_watchdog, is_alive))
+    await eventually(lambda: "WATCHDOG=1" in fed)
+    daemon.core.supervise(ChildSpec(name=actor, kind=actor, run=trio.sleep_forever))
+    await eventually(lambda: verdicts[-3:] == [False] * 3)
+    assert len(fed) == sum(verdicts)

@@ -1,0 +1,46 @@
+import re
+import shutil
+import subprocess
+from pathlib import Path
+
+import pytest
+
+from tests.router.config.test_loader import load
+
+DEPLOY = Path(__file__).parents[2] / "deploy"
+SERVICES = sorted(DEPLOY.glob("*.service"))
+
+needs_systemd = pytest.mark.skipif(
+    not shutil.which("systemd-analyze"), reason="systemd-analyze is not installed"
+)
+
+
+def analyze(*arguments):
+    return subprocess.run(["systemd-analyze", *arguments], capture_output=True, text=True)
+
+
+@needs_systemd
+def test_the_units_verify():
+    result = analyze("verify", *SERVICES, DEPLOY / "warmroute.socket")
+    assert result.returncode == 0 and "warmroute" not in result.stderr, result.stderr
+
+
+@needs_systemd
+@pytest.mark.parametrize("unit", SERVICES, ids=lambda unit: unit.name)
+def test_the_services_are_hardened(unit):
+    report = analyze("security", "--offline=true", unit).stdout
+    assert float(re.search(r"Overall exposure level for \S+ ([\d.]+)", report)[1]) <= 3.0
+
+
+def test_the_example_loads_with_and_without_its_comments(tmp_path):
+    example = (DEPLOY / "warmroute.toml").read_text()
+    assert len(load(tmp_path, example).workers) == 1
+    everything = re.sub(r"^# (\[|\w+ = )", r"\1", example, flags=re.M)
+    secrets = {name: name for name in re.findall(r"\$\{(\w+)\}", example)}
+    assert len(load(tmp_path, everything, **secrets).workers) == 2
+
+
+def test_systemd_waits_out_the_drain(tmp_path):
+    config = load(tmp_path, (DEPLOY / "warmroute.toml").read_text())
+    patience = re.search(r"^TimeoutStopSec=(\d+)", (DEPLOY / "warmroute.service").read_text(), re.M)
+    assert int(patience[1]) > config.shutdown_grace_period_secs

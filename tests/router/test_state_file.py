@@ -1,0 +1,72 @@
+import json
+import os
+
+import pytest
+
+from messages.config import Config, WorkerSpec
+from messages.fleet import StoredWorker
+from router.state_file import StateFile
+
+WORKERS = [
+    StoredWorker(WorkerSpec(url="http://a", api_key="${KEY}", models=("m",), labels={"é": "b"})),
+    StoredWorker(WorkerSpec(url="http://b"), draining=True),
+]
+
+
+def set_aside(folder):
+    return sorted(path.read_bytes() for path in folder.glob("workers.json.damaged-*"))
+
+
+async def test_workers_come_back_from_a_private_versioned_file(tmp_path):
+    store = StateFile(tmp_path)
+    assert await store.load() == []
+    await store.save(WORKERS)
+    assert await StateFile(tmp_path).load() == WORKERS
+    assert os.listdir(tmp_path) == ["workers.json"]
+    assert store.path.stat().st_mode & 0o777 == 0o600
+    saved = json.loads(store.path.read_bytes())
+    assert saved["version"] == 1
+    assert saved["workers"][1] == {"spec": {"url": "http://b"}, "draining": True}
+
+
+@pytest.mark.parametrize(
+    "damaged",
+    [
+        b"",
+        b'{"version": 1, "workers": [{"sp',
+        b"\xff\x00\xfe",
+        b'{"version": 2, "workers": []}',
+        b'{"version": 1, "workers": [{"spec": {"url": "nowhere"}}]}',
+    ],
+)
+async def test_a_damaged_file_is_set_aside_each_time(tmp_path, damaged):
+    store = StateFile(tmp_path)
+    store.path.write_bytes(damaged)
+    assert await store.load() == []
+    assert "set aside" in store.problem
+    store.path.write_bytes(damaged)  # while the daemon runs
+    await store.save(WORKERS)
+    assert set_aside(tmp_path) == [damaged, damaged]
+    assert await store.load() == WORKERS
+
+
+async def test_a_failed_save_leaves_the_old_file(tmp_path, monkeypatch):
+    def disk_full(descriptor):
+        raise OSError("no space")
+
+    store = StateFile(tmp_path)
+    await store.save(WORKERS)
+    with monkeypatch.context() as patch, pytest.raises(OSError, match="no space"):
+        patch.setattr(os, "fsync", disk_full)
+        await store.save([])
+    assert await store.load() == WORKERS
+    await store.save([])
+    assert await store.load() == []
+
+
+def test_the_folder_is_the_configured_one_else_systemds(tmp_path, monkeypatch):
+    monkeypatch.delenv("STATE_DIRECTORY", raising=False)
+    assert StateFile.open(Config()) is None
+    monkeypatch.setenv("STATE_DIRECTORY", f"{tmp_path}/a:{tmp_path}/b")
+    assert StateFile.open(Config()).path.parent == tmp_path / "a"
+    assert StateFile.open(Config(state_dir=f"{tmp_path}/c")).path.parent == tmp_path / "c"
