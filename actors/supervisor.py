@@ -8,7 +8,7 @@ from typing import assert_never
 import structlog
 import trio
 
-from actors.failure import ActorFailure
+from actors.failure import ActorFailure, first_cause
 from actors.mailbox import Mailbox, answer
 from messages.supervision import (
     ActorStatus,
@@ -143,7 +143,7 @@ class Supervisor:
                         raise ActorFailure("exited", "the actor returned")
                 except Exception as error:
                     child.note_crash(trio.current_time())
-                    self._record(child, _first_cause(error))
+                    self._record(child, first_cause(error))
                     if child.looping and child.spec.escalates:
                         raise CrashLoop(f"{child.spec.name} keeps crashing") from error
                 else:
@@ -170,9 +170,3 @@ class Supervisor:
         self._crashes.append(
             CrashRecord(time.time(), spec.name, spec.kind, reason, child.last_error)
         )
-
-
-def _first_cause(error: BaseException) -> BaseException:
-    while isinstance(error, BaseExceptionGroup):
-        error = error.exceptions[0]
-    return error

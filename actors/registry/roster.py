@@ -7,6 +7,7 @@ from typing import Any, Protocol
 from msgspec.structs import replace
 
 from messages.address import Address
+from messages.cache import Resynchronise
 from messages.config import Role, WorkerSpec
 from messages.fleet import (
     Fleet,
@@ -46,6 +47,7 @@ class Roster:
         self._models = dict(fleet.models)
         self._next_id = fleet.next_worker_id
         self._stale_models: set[str] = set()
+        self._fresh_feeds: set[int] = set()  # workers whose subscriber has yet to start
         self._orders: list[StartChild | StopChild] = []
         self.changed = False
 
@@ -141,6 +143,7 @@ class Roster:
         )
         orders, self._orders = self._orders, []
         self._stale_models.clear()
+        self._fresh_feeds.clear()
         self.changed = False
         return fleet, orders
 
@@ -156,6 +159,7 @@ class Roster:
             if wants_feed:
                 child, subscriber = self._children.subscriber(new)
                 new = replace(new, subscriber=subscriber)
+                self._fresh_feeds.add(new.id)
                 self._orders.append(StartChild(child))
             elif had_feed:
                 self._orders.append(StopChild(f"subscriber:{new.id}"))
@@ -174,6 +178,9 @@ class Roster:
         elif indexer is None:
             child, indexer = self._children.indexer(model)
             self._orders.append(StartChild(child))
+            for worker in workers:
+                if worker.subscriber and worker.id not in self._fresh_feeds:
+                    worker.subscriber.offer(Resynchronise())
         if not workers:
             return
         targets = tuple(Target(w, rank) for w in workers for rank in range(w.facts.ranks))

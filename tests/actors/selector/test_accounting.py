@@ -1,0 +1,91 @@
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from actors.load_tracker.state import WorkerState
+from actors.selector.state import Selector
+from messages.load import RankLoad, SendLedger
+from messages.routing import Finished
+from tests.actors.selector.rig import QUEUES, Rig
+
+
+def assert_idle(rig):
+    for column in ("running", "active_tokens", "prefill_tokens", "work_behind"):
+        assert not any(rig.column(column)), column
+    leases = rig.selector.leases
+    assert (leases.by_attempt, leases.slots_taken, leases.running) == ({}, 0, {})
+    assert len(leases.in_flight) == len(rig.selector.admission.queue) == 0
+
+
+STEP = st.tuples(
+    st.sampled_from(["ask", "ask", "ask", "first", "finish", "add", "remove", "wait"]),
+    st.integers(0, 30000),
+)
+
+
+@settings(derandomize=True, deadline=None, max_examples=60)
+@given(st.lists(STEP, max_size=60))
+def test_counts_never_go_negative_and_return_to_zero(steps):
+    rig, calls = Rig(2, speed=QUEUES, worker_max_concurrent_requests=3), []
+    for step, number in steps:
+        call = calls[number % len(calls)] if calls else None
+        if step == "ask":
+            calls.append(rig.ask(number, streamed=number % 3 > 0))
+        elif step == "first" and call and call.worker:
+            rig.first_token(call)
+        elif step == "finish" and call:
+            rig.finish(call, ("ok", "failed", "cancelled")[number % 3])
+        elif step == "add":
+            rig.add()
+        elif step == "remove":
+            rig.roster.remove(number % 4)
+            rig.publish()
+        elif step == "wait":
+            rig.wait(number / 20000)
+        assert min(rig.column("running") + rig.column("prefill_tokens"), default=0) >= 0
+    for call in calls:
+        rig.finish(call, "cancelled")
+    rig.wait(10)
+    assert_idle(rig)
+
+
+def test_a_new_selector_takes_over_bookings_from_the_tracker():
+    rig = Rig(1)
+    worker = rig.fleet.workers[1]
+    staying, leaving = rig.ask(), rig.ask()
+    tracker = WorkerState(worker)
+    for message in worker.tracker.pending():
+        tracker.apply(message, rig.config)
+    ledger = tracker.ledger(rig.selector.table.slots[1][0].load)
+
+    rig.selector = Selector(rig.config)
+    rig.tell()
+    rig.selector.recover(rig.now)
+    assert list(worker.tracker.pending()) == [SendLedger(1)]
+    early = rig.ask()
+    rig.tell(Finished(leaving.attempt, 1, "ok", rig.now), ledger)
+
+    assert (early.worker, rig.column("running")) == (1, [2])
+    rig.finish(staying)
+    rig.finish(early)
+    rig.wait(10)
+    assert_idle(rig)
+
+
+def test_a_booking_whose_release_was_lost_expires():
+    rig = Rig(1, request_timeout_secs=100)
+    rig.ask()
+    rig.wait(150)
+    assert rig.column("running") == [1]
+    rig.wait(100)
+    assert_idle(rig)
+
+
+def test_a_report_clears_only_the_credit_that_it_includes():
+    rig = Rig(1)
+    rig.ask(1000)
+    rig.wait(1)
+    asked_at = rig.now
+    rig.wait(1)
+    rig.ask(300)
+    rig.load(1, report=(RankLoad(running=1),), reported_at=asked_at)
+    assert (rig.column("sent_requests"), rig.column("sent_tokens")) == ([1], [300])

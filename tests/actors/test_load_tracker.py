@@ -1,0 +1,190 @@
+from functools import partial
+from itertools import count
+
+import pytest
+import trio
+from msgspec.structs import replace
+
+from actors.load_tracker.state import WorkerState
+from actors.mailbox import Mailbox, ask
+from actors.probe import ProbeFailed
+from messages.config import Config, WorkerSpec
+from messages.fleet import Worker, WorkerFacts
+from messages.load import Booked, FeedStatus, InspectSelector
+from messages.routing import Finished, FirstToken, Prompt, Request, Usage
+from router.core import Core
+
+CONFIG = Config()
+LIVE = FeedStatus(state="live", block_size=16, heard_ranks=(0,))
+_attempts = count(1)
+
+
+def tracked(**spec):
+    worker = Worker(
+        id=1,
+        incarnation=1,
+        spec=WorkerSpec(url="http://a", **spec),
+        origin="config",
+        facts=WorkerFacts(block_size=16),
+        tracker=Mailbox(1),
+        subscriber=Mailbox(1),
+    )
+    return WorkerState(worker)
+
+
+def book(state, at=0.0, work=0.3, predicted=0, rank=0):
+    booking = Booked(
+        attempt=next(_attempts),
+        model="m",
+        rank=rank,
+        at=at,
+        prompt_tokens=1000,
+        counted=True,
+        uncached_tokens=1000 - predicted,
+        work=work,
+        streamed=True,
+        holds_slot=True,
+        feed_cached_tokens=predicted,
+    )
+    state.apply(booking, CONFIG)
+    return booking.attempt
+
+
+def serve(state, times, outcome="ok", usage=None, **booking):
+    for _ in range(times):
+        state.apply(Finished(book(state, **booking), 1, outcome, 0.0, usage), CONFIG)
+
+
+def test_only_failures_open_the_breaker_and_repeats_lengthen_it():
+    state = tracked()
+    serve(state, 50, "declined")
+    serve(state, 50, "cancelled")
+    assert state.breaker.state == "closed"
+    serve(state, 5, "failed")
+    assert (state.breaker.state, state.breaker.reopens_at) == ("open", 5)
+    state.breaker.let_through()
+    serve(state, 1, "failed")
+    assert (state.breaker.state, state.breaker.reopens_at) == ("open", 10)
+    state.breaker.let_through()
+    serve(state, 2)
+    assert (state.breaker.state, state.bookings) == ("closed", {})
+
+
+@pytest.mark.parametrize(
+    ("streaming", "took", "health"),
+    [(True, 5, "ready"), (False, 5, "unhealthy"), (True, 0, "unhealthy")],
+)
+def test_a_slow_probe_is_forgiven_only_while_tokens_flow(streaming, took, health):
+    state = tracked()
+    state.probed(None, 0, CONFIG, 0)
+    if streaming:
+        state.apply(FirstToken(book(state), 1, 1.0), CONFIG)
+    for _ in range(3):
+        state.probed("no good", took, CONFIG, 100)
+    assert state.load(100).health == health
+
+
+def test_speed_is_learned_apart_from_the_network():
+    state = tracked()
+    for number in range(60):
+        work, at = (0.05, 0.2, 0.6)[number % 3], number * 10.0
+        state.apply(FirstToken(book(state, at, work), 1, at + 0.15 + 3 * work), CONFIG)
+    assert state.load(0).speed.slowness == pytest.approx(3, rel=0.1)
+
+
+@pytest.mark.parametrize(("gap", "queues"), [(0.3, True), (0.001, False)])
+def test_a_worker_queues_only_if_prefills_delay_each_other(gap, queues):
+    state = tracked()
+    for number, attempt in enumerate([book(state) for _ in range(8)]):
+        state.apply(FirstToken(attempt, 1, 0.32 + number * gap), CONFIG)
+    assert state.load(0).speed.queues == queues
+
+
+def cause(state, now=0.0):
+    load = state.load(now)
+    assert load.feed_trusted == (load.degraded is None)
+    return load.degraded and load.degraded.cause
+
+
+def test_a_silent_feed_is_named_and_forgiven_when_it_speaks():
+    state = tracked()
+    state.apply(LIVE, CONFIG)
+    serve(state, 3)
+    assert (cause(state, now=1), cause(state, now=10)) == (None, "feed_silent")
+    state.apply(replace(LIVE, stored_blocks=60), CONFIG)
+    assert cause(state, now=11) is None
+
+
+def test_a_silent_rank_is_named():
+    state = tracked()
+    serve(state, 1)
+    for number in range(10):
+        state.apply(replace(LIVE, stored_blocks=number), CONFIG)
+        serve(state, 1, rank=1)
+    assert "Rank 1" in state.load(0).degraded.detail
+
+
+@pytest.mark.parametrize(
+    ("spec", "feed", "expected"),
+    [
+        ({"block_size": 32}, LIVE, "block_size_mismatch"),
+        ({}, replace(LIVE, state="down"), "feed_down"),
+        ({}, replace(LIVE, incomplete_ranks=(0,)), "feed_incomplete"),
+    ],
+)
+def test_a_feed_that_cannot_be_believed_is_named(spec, feed, expected):
+    state = tracked(**spec)
+    state.apply(feed, CONFIG)
+    assert cause(state) == expected
+
+
+@pytest.mark.parametrize(
+    ("usage", "expected"),
+    [(Usage(1000, 0), "predictions_contradicted"), (Usage(1003, 992), "template_mismatch")],
+)
+def test_replies_that_keep_disagreeing_degrade_a_worker_until_they_agree(usage, expected):
+    state = tracked()
+    state.apply(LIVE, CONFIG)
+    serve(state, 2, usage=usage, predicted=992)
+    assert cause(state) is None
+    serve(state, 6, usage=usage, predicted=992)
+    assert cause(state) == expected
+    serve(state, 8, usage=Usage(1000, 992), predicted=992)
+    assert cause(state) is None
+
+
+class Engine:
+    up = False
+
+    async def check_health(self):
+        if not self.up:
+            raise ProbeFailed("refused")
+
+    async def discover(self):
+        await self.check_health()
+        return WorkerFacts(models=("m",))
+
+    async def read_load(self):
+        return ()
+
+
+async def test_a_worker_is_adopted_ejected_and_recovered_with_its_bookings(nursery, autojump_clock):
+    engine = Engine()
+    core = Core(Config(workers=(WorkerSpec(url="http://a"),)), lambda spec: engine)
+    nursery.start_soon(core.run)
+
+    async def after(seconds, up):
+        engine.up = up
+        await trio.sleep(seconds)
+        worker = (await ask(core.selector, partial(InspectSelector, workers=True))).workers[1]
+        return worker.load.health, worker.in_flight
+
+    assert await after(600, up=False) == ("pending", 0)
+    assert await after(6, up=True) == ("ready", 0)
+    with core.attempt() as attempt:
+        await attempt.select(Request(id="r", model="m", prompt=Prompt(tokens=5)))
+        for mailbox in (core.fleet.value.workers[1].tracker, core.selector):
+            mailbox.deliver("junk")
+            assert await after(1, up=True) == ("ready", 1)
+        assert await after(6, up=False) == ("unhealthy", 1)
+    assert await after(6, up=True) == ("ready", 0)

@@ -1,0 +1,125 @@
+from functools import partial
+
+import trio
+from msgspec.structs import replace
+
+from actors.mailbox import ask
+from actors.probe import ProbeFailed
+from actors.registry.roster import Roster
+from messages.config import Config, WorkerSpec
+from messages.fleet import AddWorker, EventSource, Fleet, StoredWorker, WorkerFacts
+from messages.supervision import StartChild
+from router.core import Core
+
+VLLM = WorkerFacts(framework="vllm", models=("m",), block_size=16)
+
+
+def roster_for(**config):
+    return Roster(Fleet(), Core(Config(**config), probe_for=None))
+
+
+def join(roster, name, facts=VLLM, **spec):
+    worker = roster.add(WorkerSpec(url=f"http://{name}", **spec), "api")
+    roster.discovered(worker.id, facts)
+    return worker.id
+
+
+def names(orders):
+    return [f"+{o.spec.name}" if isinstance(o, StartChild) else f"-{o.name}" for o in orders]
+
+
+def test_workers_pool_by_model_framework_and_role_and_emptied_pools_go():
+    roster = roster_for()
+    join(roster, "a", replace(VLLM, ranks=2))
+    prefill = join(roster, "b", role="prefill", framework="sglang")
+    other = join(roster, "c", WorkerFacts(models=("n",)))
+    before, _ = roster.commit()
+    roster.remove(prefill)
+    roster.remove(other)
+    after, orders = roster.commit()
+    assert before.models["m"].pools == {"vllm": {"regular": (0, 1)}, "sglang": {"prefill": (2,)}}
+    assert before.models["n"].pools == {"anonymous": {"regular": (0,)}}
+    assert {name: m.pools for name, m in after.models.items()} == {
+        "m": {"vllm": {"regular": (0, 1)}}
+    }
+    assert "-indexer:n" in names(orders)
+
+
+def test_an_update_keeps_the_framework_the_feed_and_other_models():
+    roster = roster_for()
+    worker_id = join(roster, "a", kv_events="ws://a")
+    join(roster, "b", WorkerFacts(models=("n",)))
+    before, _ = roster.commit()
+    spec = replace(before.workers[worker_id].spec, labels={"pool": "long"})
+    updated = roster.update(worker_id, spec, None)
+    after, orders = roster.commit()
+    assert (updated.facts.framework, orders) == ("vllm", [])
+    assert updated.incarnation == before.workers[worker_id].incarnation
+    assert after.models["n"] is before.models["n"]
+    moved = roster.update(worker_id, replace(spec, kv_events="ws://b"), None)
+    assert moved.incarnation == updated.incarnation + 1
+
+
+def test_a_feed_opens_only_where_there_is_one_and_a_policy_reads_it():
+    told = replace(VLLM, event_sources=(EventSource(0, "tcp://a:5557"),))
+    for policy, kv_events, opens in [
+        ("fastest", None, True),
+        ("fastest", "off", False),
+        ("round_robin", "ws://a", False),
+    ]:
+        roster = roster_for(policy=policy)
+        join(roster, "a", told, kv_events=kv_events)
+        fleet, orders = roster.commit()
+        assert ("+subscriber:1" in names(orders)) == opens
+        assert fleet.models["m"].block_sizes == ((16,) if opens else ())
+
+
+def test_adapters_resolve_to_their_model():
+    roster = roster_for()
+    join(roster, "a", replace(VLLM, adapters={"sql": "m"}))
+    assert roster.commit()[0].adapters == {"sql": ("m", "sql"), "m:sql": ("m", "sql")}
+
+
+def test_ids_have_no_cap_and_are_never_reused():
+    roster = roster_for()
+    ids = [join(roster, f"w{number}") for number in range(2500)]
+    for number, worker_id in enumerate(ids[:2000]):
+        roster.remove(worker_id)
+        ids.append(join(roster, f"w{number}"))
+    fleet, _ = roster.commit()
+    assert ids == list(range(1, 4501))
+    assert [target.worker.id for target in fleet.models["m"].targets] == ids[2000:]
+    assert roster.add(WorkerSpec(url="http://w1"), "api").code == "worker_exists"
+
+
+def test_a_reload_replaces_configured_workers_and_keeps_added_ones():
+    roster = roster_for()
+    roster.configure([WorkerSpec(url="http://old"), WorkerSpec(url="http://kept")])
+    join(roster, "added")
+    roster.configure([WorkerSpec(url="http://kept"), WorkerSpec(url="http://new")])
+    urls = {worker.id: worker.url for worker in roster.commit()[0].workers.values()}
+    assert urls == {2: "http://kept", 3: "http://added", 4: "http://new"}
+
+
+class Down:
+    async def discover(self):
+        raise ProbeFailed("down")
+
+
+class FullDisk:
+    async def load(self):
+        return [StoredWorker(WorkerSpec(url="http://stored"), draining=True)]
+
+    async def save(self, workers):
+        raise OSError("No space left on device")
+
+
+async def test_an_edit_that_cannot_be_saved_is_refused_whole(nursery, autojump_clock):
+    core = Core(Config(), lambda spec: Down(), FullDisk())
+    nursery.start_soon(core.run)
+    refusal = await ask(core.registry, partial(AddWorker, WorkerSpec(url="http://new")))
+    await trio.sleep(1)
+    assert (refusal.code, "No space" in refusal.message) == ("state_not_saved", True)
+    assert [(w.url, w.draining) for w in core.fleet.value.workers.values()] == [
+        ("http://stored", True)
+    ]

@@ -1,0 +1,65 @@
+from functools import partial
+from itertools import pairwise
+
+import pytest
+import trio
+from structlog.testing import capture_logs
+
+from actors.failure import ActorFailure
+from actors.mailbox import Mailbox, NoAnswer, ask
+from actors.supervisor import CrashLoop, Supervisor
+from messages.supervision import ChildSpec, InspectSupervisor, RestartChild, StartChild, StopChild
+
+
+def crashing(starts, error, **spec):
+    async def run():
+        starts.append(trio.current_time())
+        raise error
+
+    return StartChild(ChildSpec(name="child", kind="subscriber", run=run, **spec))
+
+
+async def test_a_crash_is_logged_counted_and_restarted_with_backoff(nursery, autojump_clock):
+    inbox, starts = Mailbox(8), []
+    inbox.deliver(crashing(starts, KeyError("x"), escalates=False, worker="http://a", backoff=0.25))
+    with capture_logs() as logs:
+        nursery.start_soon(Supervisor(inbox).run)
+        await trio.sleep(3)
+    status = await ask(inbox, InspectSupervisor)
+    assert [later - earlier for earlier, later in pairwise(starts)] == [0.25, 0.5, 1, 1]
+    assert status.failures == {"subscriber": {"KeyError": 5}}
+    assert (status.actors[1].state, status.actors[1].restarts) == ("restarting", 5)
+    assert "raise error" in status.actors[1].last_traceback
+    assert [entry["worker"] for entry in logs] == ["http://a"] * 5
+
+
+async def test_an_essential_actors_crash_loop_ends_the_tree(autojump_clock):
+    inbox, starts = Mailbox(8), []
+    inbox.deliver(crashing(starts, ActorFailure("refused", "no"), intensity=3))
+    with pytest.RaisesGroup(CrashLoop):
+        await Supervisor(inbox).run()
+    assert len(starts) == 4
+
+
+async def test_requested_restarts_are_counted_and_never_escalate(nursery, autojump_clock):
+    inbox = Mailbox(8)
+    inbox.deliver(StartChild(ChildSpec(name="a", kind="k", run=trio.sleep_forever, intensity=1)))
+    nursery.start_soon(Supervisor(inbox).run)
+    for _ in range(5):
+        await trio.sleep(1)
+        assert await ask(inbox, partial(RestartChild, "a", "drill"))
+    await trio.sleep(1)
+    inbox.deliver(StopChild("a"))
+    assert not await ask(inbox, partial(RestartChild, "a", "drill"))
+    status = await ask(inbox, InspectSupervisor)
+    assert (status.failures, len(status.actors)) == ({"k": {"drill": 5}}, 1)
+
+
+async def test_a_full_mailbox_refuses_offers_and_keeps_deliveries(autojump_clock):
+    mailbox = Mailbox(2, reserve=1)
+    assert [mailbox.offer(number) for number in range(3)] == [True, True, False]
+    mailbox.deliver("release")
+    assert (mailbox.depth, mailbox.dropped) == (3, 1)
+    assert list(await mailbox.batch()) == [0, 1, "release"]
+    with pytest.raises(NoAnswer):
+        await ask(mailbox, InspectSupervisor)
