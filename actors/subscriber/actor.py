@@ -5,7 +5,7 @@ from typing import assert_never
 import trio
 from msgspec.structs import replace
 
-from actors.failure import ActorFailure
+from actors.failure import ActorFailure, first_cause
 from actors.mailbox import Mailbox, Published
 from actors.subscriber.feed import EngineFeed, Follower
 from actors.subscriber.websocket import read_bridge
@@ -36,9 +36,7 @@ async def run_subscriber(
     try:
         await subscriber.run()
     except Exception as error:
-        cause: BaseException = error
-        while isinstance(cause, BaseExceptionGroup):
-            cause = cause.exceptions[0]
+        cause = first_cause(error)
         detail = str(cause) if isinstance(cause, ActorFailure) else "the subscriber crashed"
         with trio.move_on_after(_INDEXER_RECHECK_SECS):  # no removal will be heard from now on
             await subscriber.send([Cleared()])
