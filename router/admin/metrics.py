@@ -93,12 +93,12 @@ async def get_metrics(admin: Admin) -> Response:
             answers[name] = await ask(address, question, _ANSWER_SECS)
 
     async with trio.open_nursery() as nursery:
-        start = partial(nursery.start_soon, inspect)
-        start("supervisor", core.supervisor, partial(InspectSupervisor, actors=False))
-        start("selector", core.selector, partial(InspectSelector, workers=True))
+        start = nursery.start_soon
+        start(inspect, "supervisor", core.supervisor, partial(InspectSupervisor, actors=False))
+        start(inspect, "selector", core.selector, partial(InspectSelector, workers=True))
         for model in islice(fleet.models.values(), _MAX_SERIES):
             if model.indexer:
-                start(f"indexer:{model.name}", model.indexer.queries, InspectIndex)
+                start(inspect, f"indexer:{model.name}", model.indexer.queries, InspectIndex)
 
     scrape = _Scrape(list(_daemon_families(admin, answers)))
     if answers["supervisor"]:

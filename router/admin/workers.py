@@ -13,9 +13,9 @@ from messages.address import Reply
 from messages.admin import WorkerList, WorkerStatus, WorkerView
 from messages.config import WorkerSpec
 from messages.fleet import AddWorker, RegistryMessage, Rejected, RemoveWorker, UpdateWorker, Worker
-from messages.load import InspectSelector, Load, WorkerLoad
+from messages.load import InspectSelector, Load, SelectorStatus, WorkerLoad
 from router.admin.api import Admin, Api, ApiError
-from router.config.convert import ConfigError, convert, convert_values
+from router.config.convert import convert, convert_values
 from router.config.schema import settings_of, stated
 from router.config.workers import checked_worker
 
@@ -73,8 +73,6 @@ async def update_worker(admin: Admin, id: int, body: dict[str, Any]) -> WorkerVi
         if name in _SPEC and value is not None
     }
     spec = checked_worker(convert(merged, WorkerSpec))
-    if spec.url != current.url:  # its key and its cache belong to that engine
-        raise ConfigError("url", "cannot change; add a new worker and remove this one")
     change = partial(UpdateWorker, id, spec=None if spec == current else spec, draining=draining)
     worker = await _order(admin, change)
     log.info("worker changed through the API", worker=worker.url, fields=", ".join(body))
@@ -144,7 +142,8 @@ def _find(admin: Admin, worker_id: int) -> Worker:
 
 
 async def _loads(admin: Admin) -> dict[int, WorkerLoad]:
-    return (await ask(admin.core.selector, lambda reply: InspectSelector(reply, True))).workers
+    status: SelectorStatus = await ask(admin.core.selector, partial(InspectSelector, workers=True))
+    return status.workers
 
 
 async def _order(

@@ -4,6 +4,7 @@ import argparse
 import signal
 import socket
 from collections.abc import Callable
+from contextlib import suppress
 from functools import partial
 
 import structlog
@@ -29,11 +30,19 @@ def run(arguments: argparse.Namespace) -> int:
     raise_descriptor_limit()
     status = 0
     try:
-        trio.run(_serve, config, partial(load_config, arguments), _activated_sockets())
+        trio.run(_serve, config, partial(_load_again, arguments), _activated_sockets())
     except* CrashLoop:
         log.critical("exiting, because an essential actor keeps crashing")
         status = 1
     return status
+
+
+def _load_again(arguments: argparse.Namespace) -> Config:
+    # A file caught while it is being rewritten would remove every worker and key.
+    with suppress(OSError):
+        if arguments.config and not arguments.config.stat().st_size:
+            raise ConfigError(str(arguments.config), "is empty")
+    return load_config(arguments)
 
 
 def _activated_sockets() -> dict[str, list[socket.socket]]:

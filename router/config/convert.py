@@ -137,10 +137,9 @@ def _annotation(kind: inspect.Type) -> Any:
             return bool
         case inspect.StrType():
             return Annotated[str, Meta(min_length=kind.min_length, max_length=kind.max_length)]
-        case inspect.IntType():
-            return Annotated[int, Meta(gt=kind.gt, ge=kind.ge, lt=kind.lt, le=kind.le)]
-        case inspect.FloatType():
-            return Annotated[float, Meta(gt=kind.gt, ge=kind.ge, lt=kind.lt, le=kind.le)]
+        case inspect.IntType() | inspect.FloatType():
+            bounds = Meta(**{name: getattr(kind, name) for name in ("gt", "ge", "lt", "le")})
+            return Annotated[int if isinstance(kind, inspect.IntType) else float, bounds]
         case inspect.LiteralType():
             return Literal[kind.values]
     return Any

@@ -2,7 +2,9 @@
 
 import argparse
 import os
+import re
 import tomllib
+import unicodedata
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -118,7 +120,7 @@ def _policy_flags() -> dict[str, Setting]:
 
 def _read(path: Path) -> dict[str, Any]:
     try:
-        data = tomllib.loads(text.decode(text.read_bytes(path)))
+        data = _parse(text.decode(text.read_bytes(path)))
     except OSError as error:
         raise ConfigError(str(path), f"cannot be read: {error.strerror}") from None
     except (ValueError, RecursionError) as error:
@@ -128,6 +130,19 @@ def _read(path: Path) -> dict[str, Any]:
             "version", f"{version} needs a newer warmroute; this reads {CONFIG_VERSION}"
         )
     return data
+
+
+def _parse(document: str) -> dict[str, Any]:
+    try:
+        return tomllib.loads(document)
+    except tomllib.TOMLDecodeError as error:
+        # Pasted text brings no-break spaces and curly quotes, which look right in an editor.
+        if place := re.search(r"line (\d+), column (\d+)", str(error)):
+            line = document.split("\n")[int(place[1]) - 1]
+            if not (character := line[int(place[2]) - 1 :][:1]).isascii():
+                name = unicodedata.name(character, "a stray character").lower()
+                raise ValueError(f"{error}: retype the {name} there in ASCII") from None
+        raise
 
 
 def _refuse_misplaced_keys(data: dict[str, Any]) -> None:

@@ -71,7 +71,7 @@ async def test_bad_requests_get_errors_in_openais_shape(nursery):
         ("POST", "/workers", {"url": url, "api_key": "a\r\nb: c"}, 400, "api_key: must hold only"),
         ("PATCH", "/workers/1", {"drainng": None}, 400, "nearest known one is draining"),
         ("PATCH", "/workers/1", {"draining": "maybe"}, 400, "draining: must be true or false"),
-        ("PATCH", "/workers/1", {"url": url + "/other"}, 400, "url: cannot change"),
+        ("PATCH", "/workers/1", {"url": url + "/other"}, 400, "url cannot change"),
         ("PUT", "/workers", {}, 405, ""),
         ("GET", "/workers/x", b"", 404, ""),
         ("POST", "/supervisor/restart", {"name": "nobody"}, 404, "nobody"),

@@ -100,7 +100,9 @@ async def test_reloads_and_a_drain_drop_no_request(nursery, manager, tmp_path):
 
         await manager.hears("WATCHDOG=1")
         await daemon.ready(client)
+        await reload("")
         await reload("queue_sise = 1")
+        await eventually(lambda: "is empty" in daemon.output)
         await eventually(lambda: "queue_sise: unknown key" in daemon.output)
         finish = await hold_a_chat(nursery, client, old)
 

@@ -108,6 +108,7 @@ WORKER = '[[workers]]\nurl = "http://a"\n'
         ("log_level = 'loud'", "log_level: must be 'debug' or"),
         ("policy = 'fastset'", "fastset"),
         ("version = 2", "version: 2 needs a newer warmroute"),
+        ("port =\u00a01", "(at line 1, column 7): retype the no-break space"),
         ("port = ", "is not valid TOML"),
         ("# é".encode("latin-1"), "line 1 is not UTF-8"),
         ("api_key = '${NOPE}'", "api_key: the environment variable NOPE is unset or empty"),
