@@ -14,6 +14,9 @@ Column = NDArray[np.float64]
 Rows = NDArray[np.intp]
 Mask = NDArray[np.bool_]
 
+DEFAULT_BLOCK_SIZE = 16  # for counting in blocks where an engine does not tell
+DECODE_BLOCKS = "decode_blocks"  # the cost term of a policy that counts active blocks itself
+
 
 class Prompt(Struct, frozen=True, kw_only=True):
     """All that routing keeps of a prompt: sizes and hashes, never text or tokens."""
@@ -138,6 +141,7 @@ class Leg(Struct, frozen=True, kw_only=True):
     prefills: bool = True  # False for a decode leg that receives its KV
     admitted: bool = False  # a further leg of a request that has its concurrency slot
     books: bool = True  # False only asks, and never waits
+    surveys: bool = False  # only asks for the facts of all targets, overloaded or filtered too
 
 
 class Route(Struct, frozen=True):

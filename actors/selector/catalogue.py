@@ -95,7 +95,10 @@ def _settings(name: str, kind: AnyPolicyType, config: Config, model: str) -> Set
     except msgspec.ValidationError as error:
         reason, _, path = str(error).partition(" - at `$")
         raise ValueError(f"policy_settings{path.rstrip('`')}: {reason} (for {name})") from None
-    return settings
+    try:
+        return kind.resolve(settings, config) if kind.resolve else settings
+    except Exception as error:
+        raise ValueError(f"policy_settings: {error} (for {name})") from error
 
 
 def _policy_type(name: str) -> AnyPolicyType:

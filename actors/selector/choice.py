@@ -9,8 +9,7 @@ import numpy as np
 import structlog
 
 from actors.selector.catalogue import parts_of
-from actors.selector.policies.cache_aware import least_loaded
-from actors.selector.policy import Booking, Input, Part, Policy, Progress
+from actors.selector.policy import Booking, Input, Part, Policy, Progress, least_loaded
 from actors.selector.view import Candidates
 from messages.routing import Column, Exclusion, Request
 
@@ -44,7 +43,7 @@ class Chooser:
         self._reads = {
             id(part): (Input.LOAD in part.inputs, Input.CACHE in part.inputs) for part in parts
         }
-        self._listeners = [part for part in parts if type(part).booked is not Part.booked]
+        self._listeners = [part for part in parts if _listens(part)]
 
     def choose(self, request: Request, candidates: Candidates) -> Choice:
         try:
@@ -57,7 +56,8 @@ class Chooser:
 
     def _run(self, request: Request, candidates: Candidates) -> Choice:
         policy, filtered = self.policy, []
-        for part in policy.filters:
+        surveys = candidates.leg.surveys
+        for part in () if surveys else policy.filters:
             _allow(candidates, self._reads[id(part)])
             keep = part.keep(request, candidates)
             if keep.dtype != np.bool_ or keep.shape != (len(candidates),):
@@ -93,7 +93,7 @@ class Chooser:
             terms["preference"] = np.abs(cost) * np.expm1(-np.tanh(weight))
             cost += terms["preference"]
         _allow(candidates, self._reads[id(policy.picker)])
-        chosen = as_index(policy.picker.pick(request, candidates, cost))
+        chosen = 0 if surveys else as_index(policy.picker.pick(request, candidates, cost))
         if not 0 <= chosen < len(cost):
             raise ValueError(f"the picker chose {chosen} of {len(cost)} candidates")
         return Choice(candidates, chosen, self.name, terms, cost, tuple(filtered))
@@ -118,6 +118,11 @@ class Chooser:
 def fall_back(candidates: Candidates) -> Choice:
     _allow(candidates, (True, True))
     return Choice(candidates, least_loaded(candidates), "plugin_failed", {}, None)
+
+
+def _listens(part: Part) -> bool:
+    events = ("booked", "progressed", "released")
+    return any(getattr(type(part), event) is not getattr(Part, event) for event in events)
 
 
 def _label_weight(preferred: dict[str, float], candidates: Candidates) -> Column:

@@ -14,11 +14,12 @@ _KINDS_OF_LEG_KEPT = 256
 class Eligible:
     """Narrows a model's targets step by step. `refusal` is set once none is left."""
 
-    __slots__ = ("_model", "_table", "excluded", "positions", "refusal", "repeats")
+    __slots__ = ("_model", "_surveys", "_table", "excluded", "positions", "refusal", "repeats")
 
     def __init__(self, table: Table, model: ModelRows, request: Request, leg: Leg) -> None:
         self._table = table
         self._model = model
+        self._surveys = leg.surveys
         self.positions, self.excluded = _available(model, leg, request.adapter)
         self.refusal: Refusal | None = None
         self.repeats = False  # only workers that already failed this request are left
@@ -56,7 +57,7 @@ class Eligible:
             (Col.KV_USAGE, config.worker_overload_token_usage),
             (Col.WAITING, config.worker_overload_waiting_requests),
         ):
-            if limit is not None:
+            if limit is not None and not self._surveys:
                 over = self._column(column) >= limit
                 overloaded = over if overloaded is None else overloaded | over
         return overloaded is None or self.prefer(~overloaded, "overloaded")

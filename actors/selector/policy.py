@@ -5,9 +5,11 @@ from typing import Any, ClassVar, Generic, TypeVar
 
 import numpy as np
 from msgspec import Struct
+from numpy.typing import DTypeLike, NDArray
 
 from actors.selector.view import Candidates, Input
-from messages.config import Settings, about
+from messages.config import Config, Settings, about
+from messages.fleet import Target
 from messages.routing import Booking, Column, Mask, Progress, Refusal, Request
 
 __all__ = [
@@ -16,18 +18,23 @@ __all__ = [
     "Cheapest",
     "Classifier",
     "Column",
+    "Config",
     "Filter",
     "Input",
     "Mask",
+    "PerTarget",
     "Picker",
     "Policy",
     "PolicyType",
     "Progress",
     "Refusal",
     "Request",
+    "Sampled",
     "Scorer",
     "Settings",
+    "Target",
     "about",
+    "least_loaded",
     "prefill_secs",
     "sample",
 ]
@@ -82,6 +89,13 @@ class Cheapest(Picker):
         return int(np.where(tied, candidates.last_chosen, np.inf).argmin())
 
 
+class Sampled(Picker):
+    """The lowest cost, with ties broken at random."""
+
+    def pick(self, request: Request, candidates: Candidates, cost: Column) -> int:
+        return sample(candidates, cost, 0)
+
+
 class Policy(Struct, frozen=True, kw_only=True):
     filters: tuple[Filter, ...] = ()
     scorers: tuple[Scorer, ...] = ()
@@ -95,9 +109,33 @@ class PolicyType(Struct, Generic[S], frozen=True):
 
     settings: type[S]
     build: Callable[[S], Policy]
+    # Gives the settings to build with, in the light of the whole configuration, or a ValueError.
+    resolve: Callable[[S, Config], S] | None = None
 
 
 AnyPolicyType = PolicyType[Any]
+
+
+class PerTarget:
+    """A column of your own, computed again only when the model's targets change."""
+
+    def __init__(self, compute: Callable[[Target], object], dtype: DTypeLike) -> None:
+        self._compute = compute
+        self._targets: tuple[Target, ...] = ()
+        self._values: NDArray[Any] = np.array([], dtype)
+
+    def __call__(self, candidates: Candidates) -> NDArray[Any]:
+        targets = candidates._model.pools.targets
+        if targets is not self._targets:
+            self._values = np.array(list(map(self._compute, targets)), self._values.dtype)
+            self._targets = targets
+        return self._values[candidates._positions]
+
+
+def least_loaded(candidates: Candidates, among: Mask | None = None) -> int:
+    """Fewest running, then fewest routed so far, then first."""
+    running = candidates.running if among is None else np.where(among, candidates.running, np.inf)
+    return int(np.where(running == running.min(), candidates.routed, np.inf).argmin())
 
 
 def prefill_secs(prompt_tokens: int, cached: T) -> T:
@@ -111,5 +149,5 @@ def sample(candidates: Candidates, cost: Column, temperature: float) -> int:
     if temperature <= 0 or spread == 0:
         cheapest = np.flatnonzero(cost == lowest)
         return int(cheapest[candidates.random.randrange(len(cheapest))])
-    weights = np.exp((lowest - cost) / (spread * temperature)).cumsum()
-    return int(weights.searchsorted(candidates.random.random() * weights[-1]))
+    weights = np.exp((lowest - cost) / spread / max(temperature, 1e-12)).cumsum()
+    return int(weights.searchsorted(candidates.random.random() * weights[-1], side="right"))

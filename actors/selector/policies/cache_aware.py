@@ -9,13 +9,13 @@ from actors.selector.policy import (
     Candidates,
     Column,
     Input,
-    Mask,
     Picker,
     Policy,
     PolicyType,
     Request,
     Settings,
     about,
+    least_loaded,
     sample,
 )
 from messages.config import Fraction, NonNegative, Positive
@@ -89,12 +89,6 @@ class BestHolder(Picker):
             believed = exact | (cached == longest_guess)
         score = np.where(believed, cached, 0.0)
         return score if score.any() else None
-
-
-def least_loaded(candidates: Candidates, among: Mask | None = None) -> int:
-    """Fewest running, then fewest routed so far, then first."""
-    running = candidates.running if among is None else np.where(among, candidates.running, np.inf)
-    return int(np.where(running == running.min(), candidates.routed, np.inf).argmin())
 
 
 POLICY = PolicyType(CacheAwareSettings, lambda settings: Policy(picker=BestHolder(settings)))
