@@ -47,14 +47,17 @@ class LineWriter:
 
     def _write_lines(self) -> None:
         while True:
-            line = self._lines.get()
-            if isinstance(line, threading.Event):
-                line.set()
-                continue
-            data = f"{line}\n".encode(errors="replace")
+            # All that waits goes in one write: each write costs a wait for the interpreter.
+            items = [self._lines.get()]
+            items += [self._lines.get() for _ in range(self._lines.qsize())]
+            text = "".join(f"{item}\n" for item in items if isinstance(item, str))
+            data = memoryview(text.encode(errors="replace"))
             with suppress(OSError):
                 while data:
                     data = data[os.write(self._descriptor, data) :]
+            for item in items:
+                if isinstance(item, threading.Event):
+                    item.set()
 
 
 @cache
