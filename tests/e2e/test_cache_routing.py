@@ -33,7 +33,8 @@ async def assert_follow_ups_hit(cluster, warmed, **fields):
 @pytest.mark.parametrize("feeds", ["bridge bridge", "zmq zmq", "none none", "bridge zmq none"])
 async def test_a_repeated_prefix_goes_to_its_holder(nursery, feeds, policy):
     cluster = await start_cluster(nursery, *feeds.split(), policy=policy)
-    warmed = await warm(cluster, "abcdefg")
+    # Not streamed: first-token times on a busy machine would make some workers look slow.
+    warmed = await warm(cluster, "abcdefg", stream=False)
     assert len({reply.worker for reply in warmed.values()}) == len(cluster.workers)
     await assert_follow_ups_hit(cluster, warmed)
 

@@ -28,6 +28,7 @@ async def test_multi_turn_streamed_chats_keep_their_engines(nursery):
         assert 0 == cached[0] < cached[1] < cached[2]
 
 
+@pytest.mark.filterwarnings("ignore:deprecated")  # the client's view of /v1/completions
 async def test_the_other_calls(nursery):
     cluster = await start_cluster(nursery, "bridge", "none", engine={"adapters": ("tuned",)})
 
