@@ -28,7 +28,7 @@ _CRASHES_KEPT = 200
 _REASONS_PER_KIND = 32  # they become metric labels
 _ERROR_CHARACTERS = 500
 _TRACEBACK_CHARACTERS = 4000
-_REQUESTED = {"operator": "restarted by an operator", "drill": "a drill: crashed on purpose"}
+_REQUESTED = {"operator": "restarted by an operator", "drill": "crashed on purpose"}
 
 
 class CrashLoop(Exception):

@@ -132,7 +132,8 @@ class Roster:
             for adapter, base in worker.facts.adapters.items():
                 if base in worker.facts.models:
                     # vLLM names an adapter alone; SGLang puts its base in front.
-                    adapters[adapter] = adapters[f"{base}:{adapter}"] = (base, adapter)
+                    prefix = f"{base}:" if worker.facts.framework == "sglang" else ""
+                    adapters[prefix + adapter] = (base, adapter)
         for model in sorted(self._stale_models):
             self._repool(model, members[model])
         fleet = Fleet(

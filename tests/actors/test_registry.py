@@ -77,7 +77,8 @@ def test_a_feed_opens_only_where_there_is_one_and_a_policy_reads_it():
 def test_adapters_resolve_to_their_model():
     roster = roster_for()
     join(roster, "a", replace(VLLM, adapters={"sql": "m"}))
-    assert roster.commit()[0].adapters == {"sql": ("m", "sql"), "m:sql": ("m", "sql")}
+    join(roster, "b", replace(VLLM, adapters={"law": "m"}), framework="sglang")
+    assert roster.commit()[0].adapters == {"sql": ("m", "sql"), "m:law": ("m", "law")}
 
 
 def test_ids_have_no_cap_and_are_never_reused():
