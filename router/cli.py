@@ -14,6 +14,7 @@ COMMANDS = {
     "serve": "Run the router.",
     "bridge": "Serve one engine's KV events to routers, over a websocket.",
     "demo": "Run the router with a simulated fleet and sample traffic.",
+    "replay": "Compare policies on a trace or a generated workload, or drive a router with it.",
 }
 
 FAILED = 1

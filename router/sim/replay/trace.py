@@ -1,0 +1,85 @@
+"""Requests to replay: read from a Mooncake-format trace, and turned into prompts."""
+
+import codecs
+from hashlib import shake_128
+from io import TextIOWrapper
+from itertools import islice
+from pathlib import Path
+from typing import Annotated
+
+import msgspec
+import numpy as np
+from msgspec import Meta, Struct
+from numpy.typing import NDArray
+
+TOKENS_PER_ID = 512
+
+_LONGEST_LINE = 2**20
+_Length = Annotated[int, Meta(ge=0, le=2**24)]
+_FIRST_TOKEN, _TOKENS = 1000, 30_000  # ordinary tokens in any common vocabulary
+# With its space, each word is one token for most tokenizers, the simulated one included.
+_WORDS = np.frombuffer(
+    b" the and for are but not you all any can had her was one our out day get has him his how"
+    b" man new now old see two way who boy did its let put say she too use red sun top run",
+    "S4",
+)
+
+
+class TraceError(ValueError):
+    """The message names the file, the line and the cause."""
+
+
+class Row(Struct, frozen=True):
+    """One request. Rows whose `hash_ids` start alike share that prefix."""
+
+    timestamp: Annotated[float, Meta(ge=0, le=1e15)]  # milliseconds
+    input_length: _Length
+    output_length: _Length
+    hash_ids: list[int]
+
+    @property
+    def max_tokens(self) -> int:
+        return max(1, self.output_length)
+
+    def token_ids(self) -> NDArray[np.uint32]:
+        noise = b"".join(shake_128(b"%d" % id_).digest(2 * TOKENS_PER_ID) for id_ in self.hash_ids)
+        drawn = np.frombuffer(noise, "<u2", self.input_length)
+        return (drawn % _TOKENS + _FIRST_TOKEN).astype("<u4")
+
+    def text(self) -> str:
+        return _WORDS[self.token_ids() % len(_WORDS)].tobytes().decode()
+
+
+def read_trace(path: Path, skip: int = 0, limit: int | None = None) -> list[Row]:
+    """Up to `limit` rows after the first `skip`, in order of arrival."""
+    rows: list[Row] = []
+    with path.open("rb") as raw:
+        wide = raw.peek(2)[:2] in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
+        file = TextIOWrapper(raw, "utf-16" if wide else "utf-8-sig", errors="replace")
+        lines = enumerate(iter(lambda: file.readline(_LONGEST_LINE), ""), 1)
+        filled = ((number, line) for number, line in lines if line.strip())
+        for number, line in islice(filled, skip, limit and skip + limit):
+            try:
+                rows.append(_parse(line))
+            except (ValueError, RecursionError) as error:
+                raise TraceError(f"{path}, line {number}: {error}") from None
+    if not rows:
+        raise TraceError(f"{path} has no rows" + (f" after the first {skip}" if skip else ""))
+    return sorted(rows, key=lambda row: row.timestamp)
+
+
+def _parse(line: str) -> Row:
+    row = msgspec.json.decode(line, type=Row, strict=False)
+    if not row.input_length:
+        raise ValueError("input_length must be at least 1")
+    if len(row.hash_ids) != (needed := -(-row.input_length // TOKENS_PER_ID)):
+        raise ValueError(
+            f"{row.input_length} tokens need {needed} hash_ids, one for each {TOKENS_PER_ID}, "
+            f"and the row has {len(row.hash_ids)}"
+        )
+    return row
+
+
+def arrivals(rows: list[Row], speedup: float) -> list[float]:
+    """Seconds from the first row."""
+    return [(row.timestamp - rows[0].timestamp) / 1000 / speedup for row in rows]

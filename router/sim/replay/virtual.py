@@ -1,0 +1,200 @@
+"""Replays in virtual time: the daemon's own actors, with simulated engines and no socket."""
+
+import math
+from collections import deque
+from functools import partial
+from typing import Any
+
+import trio
+import trio.testing
+from msgspec.structs import replace
+from xxhash import xxh3_64_intdigest
+
+from actors.blockkeys import ROUGH_BLOCK_BYTES, TOKEN_BYTES, chain, root_key
+from actors.mailbox import Mailbox, Published
+from actors.subscriber.actor import Reporter
+from messages.address import Address
+from messages.cache import MAX_KEYS_PER_EVENT, CacheEvent, CacheEvents, Removed, Stored
+from messages.config import Config, WorkerSpec
+from messages.fleet import Fleet, ModelPools, Worker, WorkerFacts
+from messages.load import FeedStatus, RankLoad
+from messages.routing import Prompt, Refusal, Request, Usage
+from messages.supervision import ChildSpec
+from router.core import Core
+from router.sim.rank import SimRank
+from router.sim.replay.results import Record, Result
+from router.sim.replay.trace import Row, arrivals
+from router.sim.scheduler import AllCleared, BlocksStored, Job, KvEvent
+from router.sim.settings import EngineSettings
+
+_START_SECS = 5.0  # for the workers to be discovered
+_HOP_SECS = 0.0005  # between the router and an engine
+_FEED_LAG_SECS = 0.002
+# Trio runs the tasks of one instant in random order. Each request keeps its own slightly
+# different time, so that no two share an instant and a run can be repeated exactly.
+_SKEW_SECS = 1e-9
+_HEAD_BYTES = 256 * TOKEN_BYTES
+
+
+class _Engine:
+    """A simulated rank, with the probe and the feed that stand in for its sockets."""
+
+    def __init__(self, settings: EngineSettings) -> None:
+        self.settings = settings
+        self.rank = SimRank(settings, self._publish)
+        self._batches: deque[list[KvEvent]] | None = None  # None while nobody follows
+        self._published = trio.Event()
+
+    async def discover(self) -> WorkerFacts:
+        return WorkerFacts(
+            framework=self.settings.framework,
+            models=(self.settings.model,),
+            block_size=self.settings.block_size,
+            kv_capacity_tokens=self.settings.kv_capacity_tokens,
+        )
+
+    async def check_health(self) -> None:
+        pass
+
+    async def read_load(self) -> tuple[RankLoad, ...]:
+        scheduler = self.rank.scheduler
+        usage = scheduler.cache.in_use / scheduler.cache.capacity
+        return (
+            RankLoad(running=scheduler.running, waiting=len(scheduler.waiting), kv_usage=usage),
+        )
+
+    async def feed(self, worker: Worker, fleet: Published[Fleet]) -> None:
+        reporter, stored = Reporter(worker.tracker), 0
+        status = FeedStatus(state="live", block_size=self.settings.block_size, heard_ranks=(0,))
+        self._batches = batches = deque()
+        async with trio.open_nursery() as nursery:
+            nursery.start_soon(reporter.run)
+            while True:
+                reporter.update(replace(status, stored_blocks=stored))
+                if not batches:
+                    self._published = trio.Event()
+                    await self._published.wait()
+                await trio.sleep(_FEED_LAG_SECS)
+                events = _as_cache_events(batches.popleft())
+                stored += sum(len(event.keys) for event in events if isinstance(event, Stored))
+                if indexer := fleet.value.models[self.settings.model].indexer:
+                    await indexer.events.send(CacheEvents(worker.id, worker.incarnation, events))
+
+    def _publish(self, batch: list[KvEvent]) -> None:
+        if self._batches is not None:
+            self._batches.append(batch)
+            self._published.set()
+
+
+def _as_cache_events(batch: list[KvEvent]) -> list[CacheEvent]:
+    return [
+        (Stored if isinstance(event, BlocksStored) else Removed)(
+            0, "device", event.keys[start : start + MAX_KEYS_PER_EVENT]
+        )
+        for event in batch
+        if not isinstance(event, AllCleared)  # nothing here resets a cache
+        for start in range(0, len(event.keys), MAX_KEYS_PER_EVENT)
+    ]
+
+
+class _SimulatedCore(Core):
+    def __init__(self, config: Config, engines: list[EngineSettings], seed: int) -> None:
+        self.engines = {f"http://engine-{n}": _Engine(each) for n, each in enumerate(engines, 1)}
+        workers = tuple(
+            WorkerSpec(url=url, kv_events="ws://feed" if engine.settings.events else "off")
+            for url, engine in self.engines.items()
+        )
+        config = replace(config, workers=workers, worker_urls=())
+        super().__init__(config, lambda spec: self.engines[spec.url], seed=seed)
+
+    def subscriber(self, worker: Worker) -> tuple[ChildSpec, Address[Any]]:
+        run = partial(self.engines[worker.url].feed, worker, self.fleet)
+        spec = ChildSpec(
+            name=f"subscriber:{worker.id}", kind="subscriber", run=run, parent="registry"
+        )
+        return spec, Mailbox[Any](1)
+
+
+def replay_virtual(
+    rows: list[Row],
+    config: Config,
+    engines: list[EngineSettings],
+    record: Record,
+    *,
+    speedup: float = 1.0,
+    streamed: bool = True,
+    seed: int = 0,
+) -> None:
+    """Calls `record` once for each row. Engines without `events` are routed to as by text."""
+
+    async def run() -> None:
+        core, model = _SimulatedCore(config, engines, seed), engines[0].model
+
+        async def send(number: int, row: Row, at: float) -> None:
+            record(await _send(core, model, number, row, at, streamed))
+
+        async with trio.open_nursery() as services:
+            services.start_soon(core.run)
+            for engine in core.engines.values():
+                services.start_soon(engine.rank.run)
+            start = _START_SECS + len(engines) / 100
+            async with trio.open_nursery() as requests:
+                for number, (row, at) in enumerate(zip(rows, arrivals(rows, speedup), strict=True)):
+                    await trio.sleep_until(start + at + (number + 1) * _SKEW_SECS)
+                    requests.start_soon(send, number, row, at)
+            services.cancel_scope.cancel()
+
+    trio.run(run, clock=trio.testing.MockClock(autojump_threshold=0))
+
+
+async def _send(
+    core: _SimulatedCore, model: str, number: int, row: Row, at: float, streamed: bool
+) -> Result:
+    began, hop = trio.current_time(), _HOP_SECS + number * _SKEW_SECS
+    job = Job(row.token_ids().tobytes(), row.max_tokens)
+    prompt = _prompt(job.tokens, core.fleet.value.models[model])
+    with core.attempt() as attempt:
+        booking = await attempt.select(
+            Request(id=str(number), model=model, prompt=prompt, streamed=streamed)
+        )
+        if isinstance(booking, Refusal):
+            return Result(at, row.input_length, error=booking.code)
+        rank = core.engines[booking.worker.url].rank
+        job.streamed = streamed and booking.progress_every > 0
+        await trio.sleep(hop)
+        try:
+            rank.scheduler.check(job)
+        except ValueError:
+            attempt.finish("declined")
+            return Result(at, row.input_length, error="longer than the engine's KV cache")
+        first_token_at = math.inf
+        with rank.generating(job):
+            if streamed:
+                await rank.progress(job, 0)
+                await trio.sleep(hop)
+                attempt.first_token()
+                first_token_at = trio.current_time()
+            if job.streamed:
+                for seen in range(booking.progress_every, job.max_tokens, booking.progress_every):
+                    attempt.progress(await rank.progress(job, seen - 1))
+            await rank.progress(job, job.max_tokens - 1)
+        await trio.sleep(hop)
+        attempt.finish("ok", Usage(job.prompt_tokens, job.cached_tokens, job.generated))
+    total = trio.current_time() - began
+    first, worker = min(first_token_at - began, total), booking.worker.url.removeprefix("http://")
+    return Result(at, row.input_length, first, total, job.cached_tokens, worker)
+
+
+def _prompt(tokens: bytes, pools: ModelPools) -> Prompt:
+    """What the gateway would make of it, without the threads that virtual time cannot wait for."""
+    sizes = {size * TOKEN_BYTES for size in pools.block_sizes}
+    wanted = sizes | {ROUGH_BLOCK_BYTES} if pools.indexer else sizes
+    keys = {size: chain(tokens, size, root_key()) for size in wanted}
+    return Prompt(
+        tokens=len(tokens) // TOKEN_BYTES,
+        counted=bool(sizes),
+        characters=0 if sizes else len(tokens),
+        chains={size // TOKEN_BYTES: keys[size] for size in sizes},
+        rough=keys.get(ROUGH_BLOCK_BYTES, []),
+        head=xxh3_64_intdigest(tokens[:_HEAD_BYTES]),
+    )
