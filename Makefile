@@ -3,7 +3,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt --editable
 
-.PHONY: help install demo test lint format docs
+.PHONY: help install demo test lint format docs bench
 
 help:
 	@echo "make demo     run the router with a simulated fleet (flags go in ARGS)"
@@ -11,6 +11,7 @@ help:
 	@echo "make lint     check style, types and imports"
 	@echo "make format   format the code"
 	@echo "make docs     regenerate the tables of docs/configuration.md"
+	@echo "make bench    measure CPU and memory beside other routers (rows go in ARGS)"
 	@echo "make install  only install into $(VENV)"
 
 install: $(VENV)/installed
@@ -33,6 +34,9 @@ format: $(VENV)/installed-dev
 
 docs: $(VENV)/installed-dev
 	$(BIN)/python -m tests.router.config.manual
+
+bench: $(VENV)/installed-dev
+	$(BIN)/python -m tests.bench.cpu $(ARGS)
 
 $(BIN)/pip:
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11))' || \
