@@ -5,6 +5,7 @@ from functools import partial
 from typing import Any
 
 from actors.attempt import Attempt
+from actors.historian import run_historian
 from actors.indexer import run_indexer
 from actors.load_tracker import LoadTracker
 from actors.mailbox import Mailbox, Published
@@ -17,7 +18,9 @@ from messages.address import Address
 from messages.cache import CacheEvents, Resynchronise
 from messages.config import Config, WorkerSpec
 from messages.fleet import Changed, Fleet, IndexerAddress, RegistryMessage, Worker
+from messages.history import HistoryQuestion
 from messages.load import TrackerMessage
+from messages.routing import Decision
 from messages.supervision import ChildSpec, StartChild, SupervisorMessage
 
 # Above anything that can be outstanding: a few messages for each open request or worker.
@@ -38,6 +41,7 @@ class Core:
         self.supervisor = Mailbox[SupervisorMessage](1024, _RESERVE)
         self.registry = Mailbox[RegistryMessage](8192, _RESERVE)
         self.selector = Mailbox[SelectorMessage](65536, _RESERVE)
+        self.historian = Mailbox[HistoryQuestion](1024)
         self._probe_for = probe_for
         self._store = store
         self._seed = seed  # makes the policies' random choices repeatable
@@ -55,7 +59,8 @@ class Core:
 
     async def run(self) -> None:
         """Run until cancelled, or until an essential actor's crash loop raises `CrashLoop`."""
-        selector = partial(run_selector, self.selector, self.fleet, self.config, None, self._seed)
+        past = Mailbox[Decision](8192)  # when full, a decision goes unrecorded
+        selector = partial(run_selector, self.selector, self.fleet, self.config, past, self._seed)
         registry = partial(
             run_registry, self.registry, self.fleet, self.config, self.supervisor, self, self._store
         )
@@ -64,6 +69,15 @@ class Core:
             ("registry", registry, self.registry),
         ):
             self.supervise(ChildSpec(name=kind, kind=kind, run=run, mailboxes=(inbox,)))
+        self.supervise(
+            ChildSpec(
+                name="historian",
+                kind="historian",
+                run=partial(run_historian, past, self.historian),
+                mailboxes=(past, self.historian),
+                escalates=False,
+            )
+        )
         await Supervisor(self.supervisor).run()
 
     # The rest is what the registry needs to start actors that it may not import.

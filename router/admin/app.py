@@ -6,7 +6,7 @@ from quart_trio import QuartTrio
 from werkzeug.exceptions import HTTPException, MethodNotAllowed
 
 from actors.mailbox import NoAnswer
-from router.admin import metrics, openapi, supervisor, workers
+from router.admin import dashboard, explanations, metrics, openapi, supervisor, workers
 from router.admin.api import Admin, ApiError
 from router.admin.guard import guard
 from router.config.convert import ConfigError
@@ -16,6 +16,8 @@ log = structlog.get_logger()
 BLUEPRINTS = (
     workers.api,
     supervisor.api,
+    explanations.api,
+    dashboard.blueprint,
     metrics.api,
     openapi.api,
 )
@@ -27,6 +29,7 @@ def create_app(admin: Admin) -> QuartTrio:
     app.config["RESPONSE_TIMEOUT"] = None  # it would cut a long response without a word
     for blueprint in BLUEPRINTS:
         app.register_blueprint(blueprint)
+    dashboard.install(app, admin)
 
     def follow_limits() -> None:
         config = admin.core.config.value

@@ -1,0 +1,80 @@
+"""The historian: keeps the latest routing decisions, so that any of them can be explained."""
+
+from collections import deque
+from itertools import islice
+from typing import assert_never
+
+import trio
+from msgspec.structs import replace
+
+from actors.mailbox import Mailbox, answer
+from messages.history import HistoryQuestion, HistoryTotals, InspectHistory, Recall, Record
+from messages.routing import Decision
+
+RECORDS_KEPT = 4096
+_EXAMPLES = 4
+_FILING_SECS = 0.25
+
+
+def condense(decision: Decision) -> Record:
+    targets, positions = decision.targets, decision.candidates
+    return Record(
+        replace(decision, targets=(), excluded=()),
+        [] if positions is None else [targets[p] for p in positions.tolist()],
+        [
+            (e.reason, len(e.positions), [targets[p] for p in e.positions[:_EXAMPLES].tolist()])
+            for e in decision.excluded
+            if len(e.positions)
+        ],
+        len(targets),
+    )
+
+
+def chosen_row(decision: Decision) -> int | None:
+    """The winner's place in the decision's columns."""
+    if decision.candidates is None or decision.chosen is None:
+        return None
+    return decision.candidates.tolist().index(decision.chosen)
+
+
+class History:
+    def __init__(self, size: int = RECORDS_KEPT) -> None:
+        self.totals = HistoryTotals()
+        self._records: deque[Record] = deque(maxlen=size)
+
+    def file(self, decision: Decision) -> None:
+        self._records.append(condense(decision))
+        totals, tokens = self.totals, decision.prompt_tokens
+        totals.decisions += 1
+        totals.queued_secs += decision.queued_secs
+        if decision.role in ("regular", "prefill") and (row := chosen_row(decision)) is not None:
+            totals.prompt_tokens += tokens
+            totals.best_cached_tokens += min(decision.best_cached_tokens, tokens)
+            totals.chosen_cached_tokens += min(int(decision.facts["cached_tokens"][row]), tokens)
+
+    def recall(self, limit: int, request_id: str | None = None) -> list[Record]:
+        # A scan on each rare question is cheaper than an index kept up for every request.
+        found = (r for r in reversed(self._records) if request_id in (None, r.decision.request_id))
+        return list(islice(found, limit))
+
+
+async def run_historian(decisions: Mailbox[Decision], questions: Mailbox[HistoryQuestion]) -> None:
+    """Nothing waits on `decisions`, so that a request never pays for waking this task."""
+    history = History()
+    while True:
+        question = None
+        with trio.move_on_after(_FILING_SECS):
+            question = await questions.receive()
+        for _ in range(0, decisions.depth, 256):
+            for decision in decisions.pending(256):
+                history.file(decision)
+            await trio.lowlevel.checkpoint()
+        match question:
+            case Recall():
+                answer(question.reply, history.recall(question.limit, question.request_id))
+            case InspectHistory():
+                answer(question.reply, replace(history.totals))
+            case None:
+                pass
+            case _:
+                assert_never(question)

@@ -1,0 +1,92 @@
+"""What the historian keeps of decisions, and the explanations that are made from it."""
+
+from msgspec import Struct
+
+from messages.address import Reply
+from messages.config import Role
+from messages.fleet import Target
+from messages.routing import Decision
+
+
+class Record(Struct, frozen=True):
+    """A decision that holds only the targets that it names, and not the whole fleet."""
+
+    decision: Decision  # without `targets` and `excluded`
+    candidates: list[Target]  # in the order of its columns
+    excluded: list[tuple[str, int, list[Target]]]  # a reason, how many, and the first few
+    targets: int  # how many the model had
+
+
+class HistoryTotals(Struct, kw_only=True):
+    """Sums since the historian started. Tokens are those of attempts that prefill."""
+
+    decisions: int = 0
+    queued_secs: float = 0.0
+    prompt_tokens: int = 0
+    best_cached_tokens: int = 0  # the most that any candidate held
+    chosen_cached_tokens: int = 0
+
+
+class Recall(Struct, frozen=True):
+    """Asks for the latest records, newest first."""
+
+    reply: Reply[list[Record]]
+    limit: int
+    request_id: str | None = None
+
+
+class InspectHistory(Struct, frozen=True):
+    reply: Reply[HistoryTotals]
+
+
+HistoryQuestion = Recall | InspectHistory
+
+
+class NamedTarget(Struct, frozen=True):
+    worker_id: int
+    url: str
+    rank: int
+
+
+class Candidate(NamedTarget, frozen=True):
+    chosen: bool
+    facts: dict[str, float]  # its overlap and load
+    terms: dict[str, float]  # they add up to `cost`
+    cost: float | None  # None if the policy does not score
+
+
+class Excluded(Struct, frozen=True):
+    reason: str
+    count: int
+    examples: list[NamedTarget]
+
+
+class DecisionSummary(Struct, frozen=True, kw_only=True):
+    """One attempt, or one leg, of a request."""
+
+    request_id: str
+    at: float  # Unix time
+    model: str
+    role: Role
+    basis: str  # the policy's name, what overrode it, or the refusal's code
+    prompt_tokens: int
+    queued_secs: float
+    chosen: NamedTarget | None  # None if it was refused
+    cached_tokens: int  # held by the chosen target
+    best_cached_tokens: int
+
+
+class ExplainedDecision(DecisionSummary, frozen=True, kw_only=True):
+    targets: int  # how many the model had
+    candidates: list[Candidate]  # the leading ones: the chosen, then the cheapest
+    excluded: list[Excluded]
+    refusal: str | None = None  # in a dry run, what the client would be told
+
+
+class DecisionList(Struct, frozen=True):
+    decisions: list[DecisionSummary]
+
+
+class Explanation(Struct, frozen=True):
+    request_id: str
+    attempts: list[ExplainedDecision]  # oldest first

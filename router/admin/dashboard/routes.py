@@ -1,0 +1,151 @@
+"""Serves the page, and keeps each open one current over a websocket.
+
+A browser sends a `Wish` first, and another whenever its view changes. It is sent only the latest
+board, so one that reads slowly skips boards and holds up nothing but its own task.
+"""
+
+import time
+from contextlib import suppress
+from functools import partial
+from pathlib import Path
+
+import msgspec
+import trio
+from msgspec import Struct
+from quart import Blueprint, Quart, Response, abort, current_app, websocket
+
+from actors.mailbox import Mailbox
+from messages.supervision import ChildSpec
+from router.admin.api import Admin
+from router.admin.dashboard.sampler import Sampler
+from router.admin.dashboard.tables import Json, View, worker_table
+from router.admin.guard import public, token_matches
+
+blueprint = Blueprint("dashboard", __name__)
+
+PROTOCOL_VERSION = 1
+MAX_PAGES = 64
+BAD_MESSAGE, BAD_TOKEN, TOO_MANY_PAGES = 4400, 4401, 4429  # close codes
+
+_FIRST_WISH_SECS = 10.0
+_SEND_SECS = 30.0
+_TYPES = {
+    ".html": "text/html",
+    ".css": "text/css",
+    ".js": "text/javascript",
+    ".svg": "image/svg+xml",
+}
+_ASSETS = {
+    path.name: (path.read_bytes(), f"{_TYPES[path.suffix]}; charset=utf-8")
+    for path in Path(__file__).with_name("static").iterdir()
+    if path.suffix in _TYPES
+}
+_POLICY = (
+    "default-src 'none'; script-src 'self'; style-src 'self'; img-src 'self'; connect-src 'self'; "
+    "base-uri 'none'; form-action 'none'; frame-ancestors 'none'; "
+    "require-trusted-types-for 'script'"
+)
+
+
+class Wish(Struct, frozen=True):
+    token: str = ""
+    view: View = View()
+    refresh: bool = False  # it has just changed something
+
+
+class _Closing(Exception):
+    def __init__(self, code: int) -> None:
+        self.code = code
+
+
+def install(app: Quart, admin: Admin) -> None:
+    sampler = Sampler(admin)
+    app.extensions["dashboard"] = sampler, trio.CapacityLimiter(MAX_PAGES)
+    admin.core.supervise(
+        ChildSpec(
+            name="sampler",
+            kind="sampler",
+            run=sampler.run,
+            mailboxes=(sampler.inbox,),
+            escalates=False,
+            max_backoff=5.0,
+        )
+    )
+
+
+@blueprint.get("/")
+@blueprint.get("/dashboard/<name>")
+@public
+async def asset(name: str = "index.html") -> Response:
+    content, kind = _ASSETS.get(name) or abort(404)
+    return Response(content, headers={"Content-Security-Policy": _POLICY}, content_type=kind)
+
+
+@blueprint.websocket("/dashboard/live")
+@public
+async def live() -> None:
+    sampler, pages = current_app.extensions["dashboard"]
+    await websocket.accept()
+    code = BAD_MESSAGE
+    try:
+        with trio.fail_after(_FIRST_WISH_SECS):
+            page = _Page(sampler, await _receive_wish())
+        if not pages.available_tokens:
+            raise _Closing(TOO_MANY_PAGES)
+        async with pages:
+            await page.serve()
+    except* _Closing as closing:
+        code = next(e.code for e in closing.exceptions if isinstance(e, _Closing))
+    except* trio.TooSlowError:
+        pass
+    await websocket.close(code)
+
+
+async def _receive_wish() -> Wish:
+    with suppress(ValueError, RecursionError):
+        wish = msgspec.json.decode(await websocket.receive(), type=Wish)
+        if not token_matches(wish.token):
+            raise _Closing(BAD_TOKEN)
+        return wish
+    raise _Closing(BAD_MESSAGE)
+
+
+class _Page:
+    def __init__(self, sampler: Sampler, wish: Wish) -> None:
+        self._sampler = sampler
+        self._wish = wish
+        self._stale = Mailbox[None](1)  # a flag: one change stands for any number
+
+    async def serve(self) -> None:
+        wake = partial(self._stale.offer, None)
+        self._sampler.board.watch(wake)
+        try:
+            async with trio.open_nursery() as nursery:
+                nursery.start_soon(self._send_boards)
+                while True:
+                    self._wish = await _receive_wish()
+                    self._sampler.inbox.offer(self._wish.refresh)
+                    wake()
+        finally:
+            self._sampler.board.unwatch(wake)
+
+    async def _send_boards(self) -> None:
+        tables: Json = {}
+        tabled: object = None
+        while True:
+            if not token_matches(self._wish.token):  # a reload may have changed it
+                raise _Closing(BAD_TOKEN)
+            self._sampler.inbox.offer(False)
+            if board := self._sampler.board.value:
+                overview, view = board.overview, self._wish.view
+                if tabled != (overview, view):
+                    tabled = overview, view
+                    workers = worker_table(overview.survey, view)
+                    tables = {"workers": workers, "actors": overview.actors.table(view)}
+                head = {"version": PROTOCOL_VERSION, "now": time.time(), "view": view}
+                latest = {"points": board.points, "decisions": board.decisions}
+                message = msgspec.json.encode(head | overview.summary | tables | latest)
+                with trio.fail_after(_SEND_SECS):
+                    await websocket.send(message.decode())
+            await trio.sleep(0.1)  # typing in a filter must not keep the router busy
+            await self._stale.receive()

@@ -1,0 +1,180 @@
+"""The sampler: an actor that keeps the charts' points, and surveys the router for those watching.
+
+Asking after every worker and actor takes time from routing, so the larger the fleet, the less
+often it is done; and the actors are left alone while no page is open.
+"""
+
+import math
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from itertools import islice
+from typing import Any, TypeVar
+
+import msgspec
+import trio
+from msgspec.structs import asdict
+
+from actors.mailbox import Mailbox, NoAnswer, Published, ask
+from messages.address import Address, Reply
+from messages.cache import IndexStatus, InspectIndex
+from messages.history import HistoryTotals, InspectHistory, Recall, Record
+from messages.load import InspectSelector, Load, SelectorStatus, WorkerLoad
+from messages.supervision import InspectSupervisor, SupervisorStatus
+from router.admin.api import Admin
+from router.admin.dashboard.survey import Standing, Survey
+from router.admin.dashboard.tables import ActorTree, Json, fleet_summary
+from router.admin.dashboard.trends import Trends, gateway_counts
+from router.admin.dashboard.verdict import LATELY_SECS, findings
+from router.admin.explanations import summarise
+from router.admin.metrics import FleetTotals
+from router.admin.workers import status_of
+
+T = TypeVar("T")
+
+_TICK_SECS = 1.0
+_ANSWER_SECS = 2.0
+_WATCHED_SECS = 3.0  # after a page last asked
+_WORKERS_A_SECOND = {True: 800, False: 150}  # surveyed, by whether anyone watches
+_INDEXES_ASKED = 256
+_DECISIONS_SHOWN = 14
+_TROUBLE_FIRST = {"unhealthy": 0, "degraded": 1, "pending": 2, "draining": 3, "ready": 4}
+
+
+@dataclass(frozen=True, eq=False)
+class Overview:
+    survey: Survey
+    actors: ActorTree
+    summary: Json  # the same for every browser
+
+
+@dataclass(frozen=True)
+class Board:
+    overview: Overview
+    points: msgspec.Raw
+    decisions: msgspec.Raw
+
+
+class Sampler:
+    def __init__(self, admin: Admin) -> None:
+        self.board = Published[Board | None](None)  # None while nobody watches
+        # Pages keep saying that they watch; True also asks for a survey at once.
+        self.inbox = Mailbox[bool](256)
+        self._admin = admin
+        self._trends = Trends()
+        self._totals = FleetTotals()
+        self._messages: tuple[float, dict[str, int]] = (0.0, {})
+
+    async def run(self) -> None:
+        overview = None
+        watched_at = surveyed_at = plotted_at = -math.inf
+        while True:
+            hurried = False
+            with trio.move_on_at(plotted_at + _TICK_SECS):
+                while not hurried:
+                    hurried = await self.inbox.receive() or overview is None
+                    watched_at = trio.current_time()
+            for also_hurried in self.inbox.pending():
+                hurried, watched_at = hurried or also_hurried, trio.current_time()
+            now = trio.current_time()
+            watched = now < watched_at + _WATCHED_SECS
+            pause = len(self._admin.core.fleet.value.workers) / _WORKERS_A_SECOND[watched]
+            surveys = hurried or now >= surveyed_at + pause or (watched and overview is None)
+            selector: SelectorStatus | None = await _inquire(
+                self._admin.core.selector, partial(InspectSelector, workers=surveys)
+            )
+            self._trends.gateway.add(now, gateway_counts(self._admin.metrics))
+            if surveys:
+                surveyed_at = now
+                await self._count_routing(selector, now)
+            if now >= plotted_at + _TICK_SECS:
+                plotted_at = now
+                load = (selector.in_flight, selector.queued) if selector else (None, None)
+                self._trends.plot(time.time(), *load)
+            if not watched:
+                overview = None
+            elif surveys:
+                overview = await self._overview(selector)
+            self.board.publish(await self._board(overview) if overview else None)
+            # However many pages hurry it, it rests for several times as long as it worked.
+            await trio.sleep(min(_TICK_SECS / 2, 0.1 + 4 * (trio.current_time() - now)))
+
+    async def _count_routing(self, selector: SelectorStatus | None, now: float) -> None:
+        core = self._admin.core
+        counts: dict[str | float, float] = {}
+
+        async def count_shed(address: Address[Any]) -> None:
+            index: IndexStatus | None = await _inquire(address, InspectIndex)
+            if index:
+                counts[f"shed:{index.model}"] = index.shed_blocks
+
+        async with trio.open_nursery() as nursery:
+            for pools in islice(core.fleet.value.models.values(), _INDEXES_ASKED):
+                if pools.indexer:
+                    nursery.start_soon(count_shed, pools.indexer.queries)
+            history: HistoryTotals | None = await _inquire(core.historian, InspectHistory)
+        if history:
+            counts.update(asdict(history).items())
+        if selector:
+            self._totals.add([worker.load for worker in selector.workers.values()])
+            counts.update(self._totals.totals.items())
+            counts.update((f"plugin:{name}", n) for name, n in selector.plugin_failures.items())
+        self._trends.routing.add(now, counts)
+
+    async def _overview(self, selector: SelectorStatus | None) -> Overview:
+        admin, fleet = self._admin, self._admin.core.fleet.value
+        loads, workers = selector.workers if selector else {}, []
+        for worker in fleet.workers.values():
+            state = loads.get(worker.id) or WorkerLoad(Load(worker_id=worker.id), False, 0, 0, 0.0)
+            workers.append(Standing(worker, state, status_of(worker, state.load)))
+        workers.sort(key=lambda each: _TROUBLE_FIRST[each.status])
+        supervisor: SupervisorStatus | None = await _inquire(
+            admin.core.supervisor, InspectSupervisor
+        )
+        survey = Survey(
+            at=time.time(),
+            config=admin.core.config.value,
+            fleet=fleet,
+            workers=workers,
+            selector=selector,
+            supervisor=supervisor,
+            tokenizers=admin.prompts.status(),
+            state_problem=admin.state.problem if admin.state else None,
+            lately=self._trends.gateway.growth(LATELY_SECS)[0]
+            | self._trends.routing.growth(LATELY_SECS)[0],
+        )
+        summary = {"findings": findings(survey), "policy": survey.config.policy}
+        await trio.lowlevel.checkpoint()
+        summary |= {
+            "fleet": fleet_summary(survey),
+            "crashes": supervisor.crashes if supervisor else [],
+        }
+        await trio.lowlevel.checkpoint()
+        rates = self._message_rates(supervisor) if supervisor else {}
+        await trio.lowlevel.checkpoint()
+        return Overview(survey, ActorTree(supervisor.actors if supervisor else [], rates), summary)
+
+    def _message_rates(self, supervisor: SupervisorStatus) -> dict[str, float]:
+        (then, before), now = self._messages, trio.current_time()
+        counts = {actor.name: actor.messages for actor in supervisor.actors}
+        self._messages = now, counts
+        return {
+            name: max(0, count - before[name]) / (now - then)
+            for name, count in counts.items()
+            if name in before
+        }
+
+    async def _board(self, overview: Overview) -> Board:
+        records: list[Record] | None = await _inquire(
+            self._admin.core.historian, partial(Recall, limit=_DECISIONS_SHOWN)
+        )
+        points, decisions = list(self._trends.points), list(map(summarise, records or ()))
+        return Board(overview, *(msgspec.Raw(msgspec.json.encode(x)) for x in (points, decisions)))
+
+
+async def _inquire(address: Address[Any], question: Callable[[Reply[T]], Any]) -> T | None:
+    try:
+        return await ask(address, question, _ANSWER_SECS)
+    except NoAnswer:
+        return None

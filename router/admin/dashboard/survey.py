@@ -1,0 +1,36 @@
+"""One look at the whole router, from which the verdict and the tables are made."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from messages.admin import WorkerStatus
+from messages.config import Config
+from messages.fleet import Fleet, Worker
+from messages.load import SelectorStatus, WorkerLoad
+from messages.supervision import SupervisorStatus
+
+REQUESTED = ("drill", "operator")  # reasons for a restart that are no fault
+
+
+class Standing(NamedTuple):
+    worker: Worker
+    condition: WorkerLoad
+    status: WorkerStatus
+
+    @property
+    def available(self) -> bool:
+        return self.condition.available and not self.worker.draining
+
+
+@dataclass(frozen=True, kw_only=True)
+class Survey:
+    at: float  # Unix time
+    config: Config
+    fleet: Fleet
+    workers: list[Standing]  # those in trouble first
+    selector: SelectorStatus | None  # None if it did not answer, like `supervisor`
+    supervisor: SupervisorStatus | None
+    tokenizers: Mapping[str, str] = field(default_factory=dict)
+    state_problem: str | None = None
+    lately: Mapping[str | float, float] = field(default_factory=dict)  # counts of the last minute

@@ -1,0 +1,168 @@
+"""/explanations and /explain: why a request went where it did, and where one would go."""
+
+import time
+from functools import partial
+from typing import Any
+
+import trio
+from msgspec.structs import asdict, replace
+from quart import request
+
+from actors.historian import chosen_row, condense
+from actors.mailbox import ask
+from messages.fleet import ModelPools, Target
+from messages.history import (
+    Candidate,
+    DecisionList,
+    DecisionSummary,
+    Excluded,
+    ExplainedDecision,
+    Explanation,
+    NamedTarget,
+    Recall,
+    Record,
+)
+from messages.routing import Decision, Leg, Refusal, Request
+from router.admin.api import Admin, Api, ApiError
+from router.gateway.admit import find_model, parse_body
+from router.gateway.endpoints import find_endpoint
+from router.gateway.headers import request_id, routing_hints
+from router.http.wire import Rejection
+
+api = Api("explanations")
+
+_LISTED = 100
+_ATTEMPTS = 32  # a client may use one id for many requests
+_CANDIDATES = 16
+
+
+@api.operation("GET", "/explanations")
+async def list_decisions(admin: Admin) -> DecisionList:
+    """The latest 100 decisions, newest first."""
+    records: list[Record] = await ask(admin.core.historian, partial(Recall, limit=_LISTED))
+    return DecisionList([summarise(record) for record in records])
+
+
+@api.operation("GET", "/explanations/<path:request_id>")
+async def get_explanation(admin: Admin, request_id: str) -> Explanation:
+    """Every attempt and leg of a recent request: its candidates, their costs, and who was out."""
+    question = partial(Recall, limit=_ATTEMPTS, request_id=request_id)
+    records: list[Record] = await ask(admin.core.historian, question)
+    if not records:
+        message = f"no recent decision has the request id {request_id[:200]!r}"
+        raise ApiError(404, "explanation_not_found", message)
+    return Explanation(request_id, [explain(record) for record in reversed(records)])
+
+
+@api.operation("POST", "/explain", documented_body=dict[str, Any])
+async def explain_request(admin: Admin) -> Explanation:
+    """Where this body, with these routing headers, would go now. Nothing is booked or generated.
+
+    The query's `route` is the gateway's route, by default /v1/chat/completions.
+    """
+    try:
+        asked, pools = await _read_request(admin)
+    except Rejection as rejection:
+        raise ApiError(rejection.status, rejection.code, str(rejection)) from None
+    return Explanation(asked.id, [await _dry_run(admin, asked, leg) for leg in _legs(pools)])
+
+
+async def _read_request(admin: Admin) -> tuple[Request, ModelPools]:
+    route = request.args.get("route", "/v1/chat/completions")
+    endpoint = find_endpoint("POST", route)
+    if endpoint.body == "none":
+        raise ApiError(400, "invalid_request", "that route follows a stored response")
+    headers = {name.lower(): value for name, value in request.headers.items()}
+    hints = routing_hints(headers, admin.core.config.value)
+    stated = hints.pop("stated_tokens", None)
+    data = await request.get_data(cache=False, as_text=False, parse_form_data=False)
+    body = parse_body(endpoint, headers, data)
+    pools, adapter = find_model(body, admin.core.fleet.value)
+    follows = body.get("previous_response_id") if endpoint.dialect == "responses" else None
+    return Request(
+        id=request_id(headers),
+        model=pools.name,
+        prompt=await admin.prompts.read(route, body, pools, adapter=adapter, stated_tokens=stated),
+        adapter=adapter,
+        streamed=endpoint.generates and body.get("stream") is True,
+        generates=endpoint.generates,
+        follows_response=follows if follows and isinstance(follows, str) else None,
+        **hints,
+    ), pools
+
+
+def _legs(pools: ModelPools) -> list[Leg]:
+    """One for each role that the model's workers have."""
+    roles = {role for by_role in pools.pools.values() for role in by_role}
+    return [
+        Leg(role=role, prefills=role != "decode", books=False)
+        for role in ("regular", "encode", "prefill", "decode")
+        if role in roles
+    ]
+
+
+async def _dry_run(admin: Admin, asked: Request, leg: Leg) -> ExplainedDecision:
+    with admin.core.attempt() as attempt:
+        result = await attempt.select(asked, leg)
+    if not isinstance(result, Refusal):
+        assert result.decision
+        return explain(condense(result.decision))
+    refused = Decision(
+        request_id=asked.id,
+        attempt=0,
+        at=trio.current_time(),
+        model=asked.model,
+        role=leg.role,
+        prompt_tokens=asked.prompt.tokens,
+        queued_secs=0.0,
+        basis=result.code,
+    )
+    return replace(explain(condense(refused)), refusal=result.message)
+
+
+def summarise(record: Record) -> DecisionSummary:
+    decision, row = record.decision, chosen_row(record.decision)
+    return DecisionSummary(
+        request_id=decision.request_id,
+        at=time.time() - (trio.current_time() - decision.at),
+        model=decision.model,
+        role=decision.role,
+        basis=decision.basis,
+        prompt_tokens=decision.prompt_tokens,
+        queued_secs=decision.queued_secs,
+        chosen=None if row is None else _named(record.candidates[row]),
+        cached_tokens=0 if row is None else int(decision.facts["cached_tokens"][row]),
+        best_cached_tokens=decision.best_cached_tokens,
+    )
+
+
+def explain(record: Record) -> ExplainedDecision:
+    decision, winner = record.decision, chosen_row(record.decision)
+    facts, terms = decision.facts, decision.terms
+    rows: list[int] = []
+    if winner is not None:
+        columns = list(terms.values()) or [facts["running"], -facts["cached_tokens"]]
+        ranked = sum(columns[1:], columns[0]).argsort(kind="stable")[:_CANDIDATES].tolist()
+        rows = [winner, *(row for row in ranked if row != winner)][:_CANDIDATES]
+    return ExplainedDecision(
+        **asdict(summarise(record)),
+        targets=record.targets,
+        candidates=[
+            Candidate(
+                **asdict(_named(record.candidates[row])),
+                chosen=row == winner,
+                facts={name: float(column[row]) for name, column in facts.items()},
+                terms={name: float(column[row]) for name, column in terms.items()},
+                cost=float(sum(column[row] for column in terms.values())) if terms else None,
+            )
+            for row in rows
+        ],
+        excluded=[
+            Excluded(reason, count, [_named(target) for target in examples])
+            for reason, count, examples in record.excluded
+        ],
+    )
+
+
+def _named(target: Target) -> NamedTarget:
+    return NamedTarget(target.worker.id, target.worker.url, target.rank)
