@@ -1,0 +1,159 @@
+"""Keeps the selection API's bookings, and its unbooked selections, between a caller's requests."""
+
+import math
+from collections import OrderedDict, defaultdict
+from dataclasses import dataclass
+from typing import assert_never
+
+import trio
+
+from actors.mailbox import Mailbox, Published, answer
+from messages.config import Config
+from messages.routing import DEFAULT_BLOCK_SIZE, Booking
+from messages.selection import (
+    Abandoned,
+    Claim,
+    Done,
+    Held,
+    InspectOutput,
+    Problem,
+    Recall,
+    Remember,
+    Report,
+    ReservationsMessage,
+    Reserved,
+    Selection,
+)
+
+MAX_RESERVATIONS = 65536
+MAX_SELECTIONS = 4096
+MAX_SELECTION_KEYS = 2_000_000  # about 80 MB
+SELECTION_TTL_SECS = 120.0
+
+
+@dataclass(slots=True)
+class _Reservation:
+    attempt: Held
+    booking: Booking
+    touched_at: float
+    output_blocks: int = 0
+    decay: float = 1.0
+
+
+class Reservations:
+    """No I/O. Both tables are in the order in which their entries expire."""
+
+    def __init__(self) -> None:
+        self._claims: dict[str, Held] = {}
+        self._reserved: OrderedDict[str, _Reservation] = OrderedDict()
+        self._selections: OrderedDict[str, tuple[float, Selection]] = OrderedDict()
+        self._selection_keys = 0
+
+    def handle(self, message: ReservationsMessage, now: float) -> None:
+        match message:
+            case Remember():
+                self._remember(message, now)
+            case Recall():
+                known = self._selections.get(message.id)
+                answer(message.reply, known[1] if known else "selection_not_found")
+            case Claim():
+                answer(message.reply, self._claim(message))
+            case Reserved():
+                self._adopt(message, now)
+            case Abandoned():
+                if self._claims.get(message.id) is message.attempt:
+                    del self._claims[message.id]
+            case Report():
+                answer(message.reply, self._report(message, now))
+            case InspectOutput():
+                blocks = defaultdict[tuple[int, int], float](float)
+                for each in self._reserved.values():
+                    target = each.booking.worker.id, each.booking.rank
+                    blocks[target] += each.output_blocks * each.decay
+                answer(message.reply, dict(blocks))
+            case _:
+                assert_never(message)
+
+    def expire(self, now: float, ttl_secs: float) -> float:
+        """Returns when the next entry is due."""
+        due = math.inf
+        while self._reserved:
+            oldest = next(iter(self._reserved.values()))
+            if oldest.touched_at + ttl_secs > now:
+                due = oldest.touched_at + ttl_secs
+                break
+            self._reserved.popitem(last=False)[1].attempt.finish("cancelled")
+        while self._selections:
+            name, (expires_at, _) = next(iter(self._selections.items()))
+            if expires_at > now:
+                return min(due, expires_at)
+            self._forget(name)
+        return due
+
+    def _claim(self, claim: Claim) -> Done | Problem:
+        if claim.id in self._claims or claim.id in self._reserved:
+            return "reservation_exists"
+        if len(self._claims) + len(self._reserved) >= MAX_RESERVATIONS:
+            return "too_many_reservations"
+        self._claims[claim.id] = claim.attempt
+        return Done()
+
+    def _adopt(self, message: Reserved, now: float) -> None:
+        attempt = message.attempt
+        # A claim is lost in a restart, and by then its id may be another caller's.
+        rival = message.id in self._reserved or self._claims.get(message.id, attempt) is not attempt
+        if rival or attempt.booking is None:
+            attempt.finish("cancelled")
+            return
+        self._claims.pop(message.id, None)
+        self._forget(message.id)
+        self._reserved[message.id] = _Reservation(attempt, attempt.booking, now)
+
+    def _report(self, report: Report, now: float) -> Done | Problem:
+        if (reservation := self._reserved.get(report.id)) is None:
+            return "reservation_not_found"
+        if report.attempt not in (None, reservation.booking.attempt):
+            return "stale_attempt"
+        reservation.touched_at = now
+        self._reserved.move_to_end(report.id)
+        match report.event:
+            case "prefill_complete":
+                reservation.attempt.first_token()
+            case "output_block":
+                reservation.output_blocks += 1
+                if report.decay is not None:
+                    reservation.decay = report.decay
+                size = reservation.booking.worker.facts.block_size or DEFAULT_BLOCK_SIZE
+                reservation.attempt.progress(reservation.output_blocks * size, report.decay)
+            case "free":
+                # It says nothing of how the worker did, so it must not move the breaker.
+                self._reserved.pop(report.id).attempt.finish("cancelled")
+        return Done()
+
+    def _remember(self, message: Remember, now: float) -> None:
+        self._forget(message.id)
+        self._selections[message.id] = (now + SELECTION_TTL_SECS, message.selection)
+        self._selection_keys += _keys_in(message.selection)
+        while len(self._selections) > MAX_SELECTIONS or self._selection_keys > MAX_SELECTION_KEYS:
+            self._forget(next(iter(self._selections)))
+
+    def _forget(self, name: str) -> None:
+        if known := self._selections.pop(name, None):
+            self._selection_keys -= _keys_in(known[1])
+
+
+def _keys_in(selection: Selection) -> int:
+    prompt = selection.request.prompt
+    return len(prompt.rough) + sum(map(len, prompt.chains.values()))
+
+
+async def run_reservations(inbox: Mailbox[ReservationsMessage], config: Published[Config]) -> None:
+    reservations = Reservations()
+    try:
+        while True:
+            due = reservations.expire(trio.current_time(), config.value.reservation_ttl_secs)
+            with trio.move_on_at(due):
+                for message in await inbox.batch():
+                    reservations.handle(message, trio.current_time())
+    finally:
+        reservations.expire(math.inf, 0)  # a successor could never free them

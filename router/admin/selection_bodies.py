@@ -1,0 +1,137 @@
+"""Turns the selection API's bodies into the selector's terms, and asks it."""
+
+import math
+from functools import partial
+from typing import TypeVar, get_args
+
+import msgspec
+import trio
+from quart import request as http_request
+
+from actors.attempt import Attempt
+from messages.config import Role
+from messages.fleet import ModelPools
+from messages.routing import DEFAULT_BLOCK_SIZE, Booking, Constraints, Leg, Prompt, Refusal, Request
+from messages.selection import DEFAULT, Overrides, PromptBody
+from router.admin.api import Admin, ApiError
+from router.gateway.refusals import REFUSAL_STATUS
+
+B = TypeVar("B")
+
+GROUP_LABEL = "routing_group"
+
+_STATUS = REFUSAL_STATUS | {"queue_timeout": 429}  # as Dynamo answers
+_ROLES: dict[str, Role] = {role: role for role in get_args(Role)} | {DEFAULT: "regular"}
+_INLINE_BYTES = 2**18
+
+
+async def read_body(kind: type[B]) -> B:
+    """In one pass, unlike the settings' reader: a prompt has many thousands of numbers."""
+    data = await http_request.get_data(cache=False, as_text=False, parse_form_data=False)
+    decode = partial(msgspec.json.decode, data or b"{}", type=kind)
+    try:
+        body: B = decode() if len(data) <= _INLINE_BYTES else await trio.to_thread.run_sync(decode)
+    except msgspec.ValidationError as error:
+        raise invalid(str(error)[:300]) from None
+    except (ValueError, RecursionError) as error:
+        raise ApiError(400, "invalid_json", f"the body must be a JSON object: {error}") from None
+    return body
+
+
+def invalid(message: str) -> ApiError:
+    return ApiError(400, "invalid_request", message)
+
+
+def number_in_query(name: str, most: int) -> int | None:
+    if (text := http_request.args.get(name)) is None:
+        return None
+    if not (text.isascii() and text.isdigit() and len(text) < 20 and 0 < int(text) <= most):
+        raise invalid(f"{name} must be a whole number from 1 to {most}")
+    return int(text)
+
+
+def block_size_of(pools: ModelPools) -> int:
+    """The model's, or the largest if its workers differ."""
+    sizes = pools.block_sizes or [target.worker.facts.block_size or 0 for target in pools.targets]
+    return max(sizes, default=0) or DEFAULT_BLOCK_SIZE
+
+
+def find_model(admin: Admin, name: str) -> tuple[ModelPools, str | None]:
+    """Also gives the adapter, if that is what was named."""
+    fleet = admin.core.fleet.value
+    if not fleet.models:
+        raise ApiError(503, "no_available_workers", "no worker is ready")
+    if name == DEFAULT and len(fleet.models) == 1:
+        name = next(iter(fleet.models))
+    model, adapter = (
+        (name, None) if name in fleet.models else fleet.adapters.get(name, (name, None))
+    )
+    if model not in fleet.models:
+        raise ApiError(404, "model_not_found", f"no worker serves the model_name {name!r}")
+    return fleet.models[model], adapter
+
+
+def group_of(routing_group: str) -> tuple[Role, Constraints | None]:
+    """A group is a role's name, or else the value of a label on regular workers."""
+    if role := _ROLES.get(routing_group):
+        return role, None
+    return "regular", Constraints(required_labels=(f"{GROUP_LABEL}={routing_group}",))
+
+
+async def request_of(admin: Admin, body: PromptBody, name: str = "") -> tuple[Request, Leg]:
+    pools, adapter = find_model(admin, body.model_name)
+    adapter = body.lora_name or adapter
+    if body.token_ids is not None:
+        fields = {"prompt": body.token_ids, "cache_salt": body.cache_salt}
+        prompt = await admin.prompts.read("/v1/completions", fields, pools, adapter=adapter)
+    else:
+        prompt = _hashed_prompt(body, pools)
+    given = body.router_config_override or Overrides()
+    overrides = {
+        "router_kv_overlap_score_credit": given.overlap_score_credit,
+        "router_prefill_load_scale": given.prefill_load_scale,
+        "router_temperature": given.router_temperature,
+    }
+    role, constraints = group_of(body.routing_group)
+    prefills = given.track_prefill_tokens
+    request = Request(
+        id=name,
+        model=pools.name,
+        prompt=prompt,
+        adapter=adapter,
+        streamed=True,  # `prefill_complete` stands for the first token
+        constraints=constraints,
+        overrides={setting: value for setting, value in overrides.items() if value is not None},
+    )
+    return request, Leg(role=role, prefills=role != "decode" if prefills is None else prefills)
+
+
+async def choose(attempt: Attempt, request: Request, leg: Leg) -> Booking:
+    answer = await attempt.select(request, leg)
+    if isinstance(answer, Refusal):
+        raise ApiError(_STATUS[answer.code], answer.code, answer.message)
+    return answer
+
+
+def _hashed_prompt(body: PromptBody, pools: ModelPools) -> Prompt:
+    hashes, tokens = body.sequence_hashes, body.isl_tokens
+    if hashes is None or tokens is None:
+        raise invalid("give token_ids, or sequence_hashes and isl_tokens")
+    if body.block_hashes is not None and len(body.block_hashes) != len(hashes):
+        raise invalid("block_hashes and sequence_hashes must have the same length")
+    if min(hashes, default=0) < -(2**63) or max(hashes, default=0) >= 2**64:
+        raise invalid("sequence_hashes must be 64-bit integers")
+    sizes = pools.block_sizes or {t.worker.facts.block_size or 0 for t in pools.targets} - {0}
+    fitting = [size for size in sizes or (1,) if len(hashes) <= math.ceil(tokens / size)]
+    if not fitting:
+        raise invalid(f"{tokens} isl_tokens do not fill {len(hashes)} blocks")
+    size = max(fitting) if sizes else tokens // (len(hashes) or 1)
+    keys = [key % 2**64 for key in hashes[: tokens // size]]
+    return Prompt(
+        tokens=tokens,
+        counted=True,
+        chains={size: keys} if pools.block_sizes else {},
+        rough=keys if pools.indexer else [],
+        tokens_per_rough_block=size,
+        head=keys[min(len(keys), math.ceil(256 / size)) - 1] if keys else None,
+    )

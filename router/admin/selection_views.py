@@ -1,0 +1,211 @@
+"""The selection API's questions: loads, overlaps, the index, readiness and lineage."""
+
+import math
+from functools import partial
+from typing import NamedTuple
+
+import numpy as np
+from msgspec.structs import replace
+from quart import after_this_request, current_app
+from quart import request as http_request
+from quart.typing import ResponseTypes
+
+from actors.mailbox import Mailbox, ask
+from messages.cache import DumpIndex, HeldBlocks
+from messages.fleet import Target
+from messages.load import InspectLineage, InspectSelector, SelectorStatus
+from messages.routing import DECODE_BLOCKS, Booking, Decision, Leg, Prompt, Request
+from messages.selection import (
+    DEFAULT,
+    IndexDump,
+    InspectOutput,
+    Lineage,
+    OverlapScores,
+    PartitionLoads,
+    PotentialLoad,
+    PromptBody,
+    Readiness,
+    ReservationsMessage,
+    WorkerOverlap,
+)
+from router.admin.api import Admin, Api, ApiError
+from router.admin.selection_bodies import (
+    block_size_of,
+    choose,
+    find_model,
+    group_of,
+    number_in_query,
+    read_body,
+    request_of,
+)
+
+api = Api("selection")
+
+_DUMPED_BLOCKS = 1_000_000
+_MOST_DUMPED_BLOCKS = 5_000_000
+_DUMP_SECS = 60.0
+_FACTS = (
+    *("cached_tokens", "cached_with_host", "cached_with_disk"),
+    *("prefill_tokens", "active_tokens", "running"),
+)
+
+
+class Row(NamedTuple):
+    """One target's facts, in tokens."""
+
+    target: Target
+    device: int
+    host: int
+    disk: int
+    owed: int
+    active: int
+    running: int
+
+
+def reservations() -> Mailbox[ReservationsMessage]:
+    inbox: Mailbox[ReservationsMessage] = current_app.extensions["reservations"]
+    return inbox
+
+
+def rows_of(decision: Decision | None, worker_id: int | None = None) -> list[Row]:
+    if decision is None or decision.candidates is None:
+        return []
+    facts = np.array([decision.facts[name] for name in _FACTS]).T.round().astype(int)
+    targets = (decision.targets[position] for position in decision.candidates.tolist())
+    return [
+        Row(target, *facts[index].tolist())
+        for index, target in enumerate(targets)
+        if worker_id in (None, target.worker.id)
+    ]
+
+
+async def survey(admin: Admin, request: Request, leg: Leg) -> Decision | None:
+    """The facts of every available target, if there is one. It leaves no trace in any policy."""
+    try:
+        with admin.core.attempt() as attempt:
+            asked: Booking = await choose(attempt, request, replace(leg, books=False, surveys=True))
+    except ApiError as error:
+        if error.code not in ("no_available_workers", "workers_filtered_out"):
+            raise
+        return None
+    return asked.decision
+
+
+@api.operation("GET", "/loads")
+async def get_loads(admin: Admin) -> list[PartitionLoads]:
+    """What each available rank owes. The query may give `model_name` and `routing_group`."""
+    name, wanted = http_request.args.get("model_name"), http_request.args.get("routing_group")
+    models = [find_model(admin, name)[0]] if name else admin.core.fleet.value.models.values()
+    status: SelectorStatus = await ask(admin.core.selector, InspectSelector)
+    partitions = []
+    for pools in models:
+        roles = {role for by_role in pools.pools.values() for role in by_role}
+        groups = sorted(DEFAULT if role == "regular" else role for role in roles)
+        pending, pending_tokens = status.queued_tokens.get(pools.name, (0, 0))
+        for group in [wanted] if wanted else groups:
+            role, constraints = group_of(group)
+            nothing = Request(
+                id="", model=pools.name, prompt=Prompt(tokens=0), constraints=constraints
+            )
+            partitions.append(
+                PartitionLoads(
+                    model_name=pools.name,
+                    routing_group=group,
+                    loads=await _loads_with(admin, nothing, Leg(role=role)),
+                    pending_count=pending,
+                    pending_isl_tokens=pending_tokens,
+                )
+            )
+    return partitions
+
+
+@api.operation("POST", "/potential_loads", documented_body=PromptBody)
+async def potential_loads(admin: Admin) -> list[PotentialLoad]:
+    """What each available rank would owe if it were given this prompt."""
+    return await _loads_with(admin, *await request_of(admin, await read_body(PromptBody)))
+
+
+@api.operation("POST", "/overlap_scores", documented_body=PromptBody)
+async def overlap_scores(admin: Admin) -> OverlapScores:
+    """The prompt's leading blocks that each available rank holds. The tiers are cumulative."""
+    request, leg = await request_of(admin, await read_body(PromptBody))
+    size = block_size_of(find_model(admin, request.model)[0])
+    workers = [
+        WorkerOverlap(target.worker.id, target.rank, device // size, host // size, disk // size)
+        for target, device, host, disk, *_ in rows_of(await survey(admin, request, leg))
+    ]
+    return OverlapScores(block_size=size, num_blocks=request.prompt.tokens // size, workers=workers)
+
+
+@api.operation("GET", "/dump")
+async def dump_index(admin: Admin) -> dict[str, IndexDump]:
+    """The keys that each rank holds, by model and tier, up to the query's `max_blocks` in all."""
+    room = number_in_query("max_blocks", _MOST_DUMPED_BLOCKS) or _DUMPED_BLOCKS
+    dumps = {}
+    for name, pools in admin.core.fleet.value.models.items():
+        if pools.indexer is None:
+            continue
+        question = partial(DumpIndex, max_blocks=room + 1)  # one more tells if it was cut short
+        events, truncated = [], False
+        held: HeldBlocks
+        for held in await ask(pools.indexer.queries, question, _DUMP_SECS):
+            truncated |= len(held.keys) > room
+            if keys := held.keys[:room]:
+                events.append(replace(held, keys=keys))
+                room -= len(keys)
+        dumps[f"{name}:{DEFAULT}"] = IndexDump(
+            block_size=block_size_of(pools), truncated=truncated, events=events
+        )
+    return dumps
+
+
+@api.operation("GET", "/ready")
+async def get_ready(admin: Admin) -> Readiness:
+    """The status is 503 while no worker can be selected."""
+    status: SelectorStatus = await ask(admin.core.selector, partial(InspectSelector, workers=True))
+    workers = [
+        {"worker_id": worker.id, "endpoint": worker.url, "schedulable": load.available}
+        for worker in admin.core.fleet.value.workers.values()
+        if (load := status.workers.get(worker.id))
+    ]
+    if not status.available_workers:
+        after_this_request(_unavailable)
+    return Readiness(status.available_workers > 0, status.available_workers, workers)
+
+
+@api.operation("GET", "/sessions/<path:id>/lineage")
+async def get_lineage(admin: Admin, id: str) -> Lineage:
+    """A session's prefixes: branches of block keys, each from the root."""
+    if not admin.core.config.value.session_lineage:
+        raise ApiError(404, "lineage_off", "lineages are kept only with session_lineage = true")
+    branches: list[list[int]] = await ask(admin.core.selector, partial(InspectLineage, session=id))
+    if not branches:
+        raise ApiError(404, "session_not_found", "no lineage is known for that session")
+    return Lineage(id, branches)
+
+
+async def _unavailable(response: ResponseTypes) -> ResponseTypes:
+    response.status_code = 503
+    return response
+
+
+async def _loads_with(admin: Admin, request: Request, leg: Leg) -> list[PotentialLoad]:
+    size, tokens = block_size_of(find_model(admin, request.model)[0]), request.prompt.tokens
+    output: dict[tuple[int, int], float] = await ask(reservations(), InspectOutput)
+    decision = await survey(admin, request, leg)
+    counted = decision.terms.get(DECODE_BLOCKS) if decision else None
+    loads = []
+    for index, row in enumerate(rows_of(decision)):
+        worker_id, rank = row.target.worker.id, row.target.rank
+        plain = (row.active + tokens) / size + output.get((worker_id, rank), 0)
+        blocks = plain if counted is None else counted[index]
+        loads.append(
+            PotentialLoad(
+                worker_id=worker_id,
+                dp_rank=rank,
+                potential_prefill_tokens=row.owed + max(0, tokens - row.disk) * leg.prefills,
+                potential_decode_blocks=math.ceil(round(blocks, 3)),
+                active_requests=row.running,
+            )
+        )
+    return loads
