@@ -3,11 +3,12 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt --editable
 
-.PHONY: help install demo test lint format docs bench
+.PHONY: help install demo test lint format docs bench soak
 
 help:
 	@echo "make demo     run the router with a simulated fleet (flags go in ARGS)"
 	@echo "make test     run the tests (pytest's flags go in ARGS)"
+	@echo "make soak     send 100,000 requests while killing workers, bridges and actors"
 	@echo "make lint     check style, types and imports"
 	@echo "make format   format the code"
 	@echo "make docs     regenerate the tables of docs/configuration.md"
@@ -21,6 +22,9 @@ demo: $(VENV)/installed
 
 test: $(VENV)/installed-dev
 	$(BIN)/python -m pytest -n 2 $(ARGS)
+
+soak: $(VENV)/installed-dev
+	$(BIN)/python -m tests.bench.soak $(ARGS)
 
 lint: $(VENV)/installed-dev
 	$(BIN)/ruff check .

@@ -14,6 +14,8 @@ COMMANDS = {
     "serve": "Run the router.",
     "bridge": "Serve one engine's KV events to routers, over a websocket.",
     "demo": "Run the router with a simulated fleet and sample traffic.",
+    "check": "Validate a configuration, and probe its workers, feeds and tokenizers.",
+    "status": "Show a running router's workers and actors.",
     "replay": "Compare policies on a trace or a generated workload, or drive a router with it.",
 }
 

@@ -1,0 +1,50 @@
+"""The results of a check, and the engine flags that mend what is missing."""
+
+from dataclasses import dataclass, field
+from functools import partialmethod
+from typing import Literal
+
+from msgspec import Struct
+
+Level = Literal["ok", "warning", "error"]
+
+_SOCKETS = '"publisher":"zmq","endpoint":"tcp://*:5557","replay_endpoint":"tcp://*:5657"'
+
+# By framework.
+EVENTS_FLAG = {
+    "vllm": f"--kv-events-config '{{\"enable_kv_cache_events\":true,{_SOCKETS}}}'",
+    "sglang": f"--kv-events-config '{{{_SOCKETS}}}'",
+}
+USAGE_FLAG = {"vllm": "--enable-prompt-tokens-details", "sglang": "--enable-cache-report"}
+LOAD_FLAG = {"llamacpp": "--metrics", "sglang": "--enable-metrics"}
+
+
+class Finding(Struct, frozen=True):
+    subject: str  # "configuration", "model NAME" or a worker's URL
+    level: Level
+    topic: str
+    detail: str
+    remedy: str | None = None
+    engine_flag: str | None = None  # to add to the engine's command line
+
+
+@dataclass
+class Findings:
+    """Collects those of one subject."""
+
+    subject: str
+    all: list[Finding] = field(default_factory=list)
+
+    def add(
+        self,
+        level: Level,
+        topic: str,
+        detail: str,
+        remedy: str | None = None,
+        engine_flag: str | None = None,
+    ) -> None:
+        self.all.append(Finding(self.subject, level, topic, detail, remedy, engine_flag))
+
+    ok = partialmethod(add, "ok")
+    warning = partialmethod(add, "warning")
+    error = partialmethod(add, "error")

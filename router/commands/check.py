@@ -1,0 +1,76 @@
+"""`warmroute check`: takes the flags of `serve`, and tries what they describe."""
+
+import argparse
+import json
+from collections import Counter
+from collections.abc import Iterator
+from functools import partial
+
+import msgspec
+import trio
+
+from router.checkup import Finding, check_fleet
+from router.checkup.findings import Findings
+from router.commands import raise_descriptor_limit
+from router.config.loader import add_config_arguments, load_config
+from router.listeners import load_certificate
+from router.logs import configure_logs
+from router.terminal import counted, print_lines
+
+_JSON_VERSION = 1
+_SWITCHES = {
+    "--offline": "Only validate the configuration.",
+    "--passive": "Send no inference request; else each rank gets two, of one output token.",
+    "--strict": "Exit with 1 on warnings too.",
+    "--json": "Print JSON.",
+}
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    for flag, description in _SWITCHES.items():
+        parser.add_argument(flag, action="store_true", help=description)
+    add_config_arguments(parser)
+
+
+def run(arguments: argparse.Namespace) -> int:
+    config = load_config(arguments)
+    load_certificate(config)
+    configure_logs("error")
+    found = Findings("configuration")
+    workers = len(config.workers)
+    found.ok("settings", f"Valid: {counted(workers, 'worker')}, policy {config.policy}.")
+    if workers < config.min_initial_workers:
+        found.warning(
+            "settings",
+            f"The router is not ready until it has {counted(config.min_initial_workers, 'worker')}.",
+            "Add workers here, or through the admin API.",
+        )
+    findings = found.all
+    if not arguments.offline:
+        raise_descriptor_limit()
+        findings += trio.run(partial(check_fleet, config, passive=arguments.passive))
+
+    levels = Counter(finding.level for finding in findings)
+    failed = bool(levels["error"] or (arguments.strict and levels["warning"]))
+    if arguments.json:
+        report = {"version": _JSON_VERSION, "ok": not failed, "findings": findings}
+        print(json.dumps(msgspec.to_builtins(report), indent=2))
+    else:
+        summary = f"{counted(levels['error'], 'error')}, {counted(levels['warning'], 'warning')}."
+        print_lines([*_lines(findings), summary])
+    return int(failed)
+
+
+def _lines(findings: list[Finding]) -> Iterator[str]:
+    by_subject: dict[str, list[Finding]] = {}
+    for finding in findings:
+        by_subject.setdefault(finding.subject, []).append(finding)
+    for subject, its_own in by_subject.items():
+        yield subject
+        for finding in its_own:
+            yield f"  {finding.level:<9}{finding.topic:<11}{finding.detail}"
+            if finding.remedy:
+                yield f"{'':22}{finding.remedy}"
+        if flags := dict.fromkeys(each.engine_flag for each in its_own if each.engine_flag):
+            yield f"  Start the engine with: {' '.join(flags)}"
+        yield ""

@@ -1,0 +1,153 @@
+"""`warmroute status`: a running router's workers and actors, from its admin port."""
+
+import argparse
+import json
+import os
+from collections import Counter
+from collections.abc import Iterator
+from pathlib import Path
+from typing import TypeVar
+
+import msgspec
+import trio
+from msgspec.structs import replace
+
+from actors.mailbox import Published
+from messages.admin import ErrorResponse, WorkerList, WorkerView
+from messages.config import Config
+from messages.supervision import ActorStatus, SupervisorStatus
+from router.config.convert import ConfigError
+from router.config.loader import load_config
+from router.config.workers import worker_url
+from router.http.client import HttpClient, HttpError
+from router.terminal import counted, print_lines, printable, table
+
+T = TypeVar("T")
+
+TOKEN_VARIABLE = "WARMROUTE_ADMIN_TOKEN"
+EXIT_STATUSES = {"ok": 0, "impaired": 3, "down": 4}
+
+_JSON_VERSION = 1
+_ANSWER_SECS = 15.0
+_MAX_BYTES = 256 * 2**20
+_WILDCARDS = {"0.0.0.0": "127.0.0.1", "::": "::1"}
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.epilog = f"The admin token is ${TOKEN_VARIABLE}, else the file's admin_token."
+    add = parser.add_argument
+    add("--url", help="The admin port; else the file's, else http://127.0.0.1:30001.")
+    add("--config", metavar="FILE", type=Path, help="The router's TOML file.")
+    add("--ca-cert-path", metavar="PATH", help="Also trust this CA.")
+    add("--json", action="store_true", help="Print JSON.")
+    parser.set_defaults(prefill=[], decode=[])
+
+
+def run(arguments: argparse.Namespace) -> int:
+    if arguments.ca_cert_path is None:
+        del arguments.ca_cert_path  # or it would override the file's
+    config = load_config(arguments)
+    config = replace(config, ca_cert_path=config.ca_cert_path or config.tls_cert_path)
+    url = worker_url(arguments.url, "url") if arguments.url else _admin_url(config)
+    token = os.environ.get(TOKEN_VARIABLE, "").strip() or config.admin_token
+    if token and not token.isprintable():
+        raise ConfigError(TOKEN_VARIABLE, "holds a control character")
+    workers, tree = trio.run(_fetch, config, url, token)
+
+    verdict = "ok"
+    if not any(worker.available for worker in workers):
+        verdict = "down"
+    elif any(_troubles(workers, tree.actors)):
+        verdict = "impaired"
+    if arguments.json:
+        report = {"version": _JSON_VERSION, "status": verdict, "workers": workers}
+        report |= msgspec.structs.asdict(tree)
+        print(json.dumps(msgspec.to_builtins(report), indent=2))
+    else:
+        print_lines(_lines(verdict, workers, tree.actors))
+    return EXIT_STATUSES[verdict]
+
+
+def _admin_url(config: Config) -> str:
+    host = _WILDCARDS.get(config.admin_host, config.admin_host)
+    scheme = "https" if config.tls_cert_path else "http"
+    return f"{scheme}://{f'[{host}]' if ':' in host else host}:{config.admin_port}"
+
+
+async def _fetch(
+    config: Config, url: str, token: str | None
+) -> tuple[list[WorkerView], SupervisorStatus]:
+    client = HttpClient(Published(config))
+    headers = {"authorization": f"Bearer {token}"} if token else {}
+
+    async def get(path: str, kind: type[T]) -> T:
+        try:
+            reply = await client.fetch(
+                "GET", url + path, headers=headers, timeout=_ANSWER_SECS, max_bytes=_MAX_BYTES
+            )
+            if reply.status == 200:
+                return msgspec.json.decode(reply.body, type=kind)
+            problem = msgspec.json.decode(reply.body, type=ErrorResponse).error.message
+            if reply.status == 401:
+                problem = f"set {TOKEN_VARIABLE} to the admin token, or give --config"
+            problem = f"answered {reply.status}: {problem}"
+        except HttpError as error:
+            problem = str(error)
+        except (ValueError, RecursionError):
+            problem = f"answered {reply.status}, but not as warmroute's admin port does"
+        raise OSError(printable(f"{url}{path}: {problem[:500]}"))
+
+    async with trio.open_nursery() as nursery:
+        nursery.start_soon(client.run)
+        fleet, tree = await get("/workers", WorkerList), await get("/supervisor", SupervisorStatus)
+        nursery.cancel_scope.cancel()
+    return fleet.workers, tree
+
+
+def _troubles(workers: list[WorkerView], actors: list[ActorStatus]) -> Iterator[str]:
+    for worker in workers:
+        if worker.status == "degraded" and (degraded := worker.degraded):
+            yield f"{worker.url} is degraded ({degraded.cause}): {degraded.detail}"
+            yield f"  {degraded.remedy}"
+        elif worker.status not in ("ready", "draining"):
+            yield f"{worker.url} is {worker.status}: {worker.last_error or 'no answer yet'}"
+    for actor in actors:
+        if actor.state != "running":
+            yield f"{actor.name} is {actor.state}: {actor.last_error or 'as it was told to'}"
+
+
+def _lines(verdict: str, workers: list[WorkerView], actors: list[ActorStatus]) -> Iterator[str]:
+    available = sum(worker.available for worker in workers)
+    requests = counted(sum(worker.in_flight for worker in workers), "request")
+    yield f"{verdict}: {available} of {counted(len(workers), 'worker')} available, {requests} open"
+    yield from _troubles(workers, actors)
+    yield ""
+    headings = "ID URL STATUS ROLE MODELS OPEN KV FEED BREAKER PREDICTED REPORTED"
+    yield from table(headings.split(), map(_worker_row, workers))
+    yield ""
+    kinds: dict[str, list[ActorStatus]] = {}
+    for actor in actors:
+        kinds.setdefault(actor.kind, []).append(actor)
+    headings = "ACTORS RUNNING RESTARTS MAILBOX LAST-ERROR"
+    yield from table(headings.split(), (_actors_row(*kind) for kind in kinds.items()))
+
+
+def _worker_row(worker: WorkerView) -> tuple[object, ...]:
+    usage = max((rank.kv_usage for rank in worker.reported_load), default=None)
+    return (
+        *(worker.id, worker.url, worker.status, worker.role, ",".join(worker.models) or None),
+        *(worker.in_flight, None if usage is None else f"{usage:.0%}"),
+        *(worker.feed.state if worker.feed else None, worker.breaker),
+        *(worker.predicted_cached_tokens, worker.reported_cached_tokens),
+    )
+
+
+def _actors_row(kind: str, actors: list[ActorStatus]) -> tuple[object, ...]:
+    states = Counter(actor.state for actor in actors)
+    failed = (actor for actor in actors if actor.last_error)
+    latest = min(failed, key=lambda actor: actor.uptime_secs, default=None)
+    return (
+        *(kind, f"{states['running']}/{len(actors)}", sum(actor.restarts for actor in actors)),
+        max(actor.mailbox for actor in actors),
+        f"{latest.name}: {latest.last_error}" if latest else None,
+    )
