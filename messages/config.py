@@ -68,7 +68,7 @@ class ClientKey(Settings, frozen=True, kw_only=True):
     name: Annotated[Name, about("Stands for the key in logs.")]
     key: Annotated[Secret, about("The bearer token.")]
     requests_per_second: Annotated[Positive | None, about("Sustained rate.")] = None
-    burst: Annotated[Count | None, about("Requests at once above that rate.")] = None
+    burst: Annotated[Count | None, about("Requests at once; by default, those of a second.")] = None
     max_concurrent_requests: Annotated[Count | None, about("Open requests.")] = None
 
 
@@ -115,6 +115,17 @@ class Config(Settings, frozen=True, kw_only=True):
     reservation_ttl_secs: Annotated[
         Positive, about("An untouched reservation of the selection API expires after this.")
     ] = 300
+
+    # Disaggregation
+    conditional_disaggregation: Annotated[
+        bool, about("Let a decode worker that holds most of a prompt compute the rest itself.")
+    ] = False
+    local_prefill_max_tokens: Annotated[
+        Count, about("It does so only for fewer uncached tokens than this.")
+    ] = 2048
+    local_prefill_max_share: Annotated[
+        Fraction, about("It does so only for a smaller share of the prompt than this.")
+    ] = 0.7
 
     # Prompts and index
     tokenize_timeout_secs: Annotated[
@@ -179,6 +190,9 @@ class Config(Settings, frozen=True, kw_only=True):
     client_keep_alive_secs: Annotated[Positive, about("An idle client is closed after this.")] = 75
     max_head_size: Annotated[Count, about("Bytes in a request's head.")] = 65536
     max_payload_size: Annotated[Count, about("Bytes in a request's body.")] = 128 * 2**20
+    max_total_payload_size: Annotated[
+        Count, about("Bytes in all the large request bodies held at once.")
+    ] = 2**30
     max_connections: Annotated[Count, about("Open client connections.")] = 16384
     shutdown_grace_period_secs: Annotated[NonNegative, about("Time to drain on SIGTERM.")] = 180
 

@@ -46,6 +46,12 @@ class Metrics:
             ("reason",),
             registry=registry,
         )
+        self.staged_attempts = Counter(
+            "warmroute_disaggregation_attempts_total",
+            "Attempts on models whose workers have roles: pair, prefill_skipped, or a lone role.",
+            ("way",),
+            registry=registry,
+        )
         self.broken_responses = Counter(
             "warmroute_broken_responses_total",
             "Responses that failed after the client had their first byte.",
@@ -59,6 +65,11 @@ class Metrics:
         )
         self.open_connections = Gauge(
             "warmroute_open_connections", "Client connections to the gateway.", registry=registry
+        )
+        self.held_bytes = Gauge(
+            "warmroute_request_bytes_held",
+            "Bytes of request bodies that count towards max_total_payload_size.",
+            registry=registry,
         )
         self._models: set[str] = set()
         # Finding a labelled child costs more than updating it.

@@ -2,11 +2,13 @@
 
 import json
 import re
+from collections.abc import Container
 from typing import Any
 
 import msgspec
 
 from messages.fleet import Fleet, ModelPools
+from router.gateway.body import abridged
 from router.gateway.endpoints import Endpoint
 from router.http.wire import Headers, Rejection
 
@@ -16,11 +18,13 @@ _FORM_MODEL = re.compile(rb'; name="model"\r\n(?:[^\r\n]{1,200}\r\n){0,4}\r\n([^
 
 
 def parse_body(endpoint: Endpoint, headers: Headers, body: bytes) -> dict[str, Any]:
+    """For routing only: long base64 strings are abridged."""
     if headers.get("content-encoding", "identity").lower() != "identity":
         raise Rejection(415, "unsupported_encoding", "Send the request's body uncompressed.")
     if endpoint.body == "form":
         field = _FORM_MODEL.search(body)
         return {"model": field[1].decode(errors="replace")} if field else {}
+    body = abridged(body)
     try:
         parsed = _decode(body)
     except RecursionError:
@@ -60,7 +64,9 @@ def _too_deep() -> Rejection:
     return Rejection(400, "json_too_deep", f"The body nests over {MAX_JSON_DEPTH} levels deep.")
 
 
-def find_model(parsed: dict[str, Any], fleet: Fleet) -> tuple[ModelPools, str | None]:
+def find_model(
+    parsed: dict[str, Any], fleet: Fleet, configured: Container[str] = ()
+) -> tuple[ModelPools, str | None]:
     """The pools that serve a request, and the adapter that it names."""
     name, lora_path = parsed.get("model"), parsed.get("lora_path")
     adapter = lora_path if lora_path and isinstance(lora_path, str) else None
@@ -79,8 +85,9 @@ def find_model(parsed: dict[str, Any], fleet: Fleet) -> tuple[ModelPools, str | 
         return pools, adapter
     if not fleet.models:
         raise Rejection(503, "no_available_workers", "No worker has reported a model yet.")
-    if any(w.discovered is None and not w.facts.models for w in fleet.workers.values()):
-        message = f"No worker serves {name[:200]!r} yet; some have not reported their models."
-        raise Rejection(503, "no_available_workers", message)
+    if name in configured:
+        raise Rejection(503, "no_available_workers", f"No worker serves {name!r} at present.")
     message = f"The model {name[:200]!r} is not served here; /v1/models lists those that are."
+    if any(w.discovered is None and not w.facts.models for w in fleet.workers.values()):
+        message += " Some workers have not reported their models yet."
     raise Rejection(404, "model_not_found", message)

@@ -1,140 +1,97 @@
 """Phase three: send the plan to workers until a response comes that cannot be retried."""
 
 import random
-from time import perf_counter
 
-import structlog
 import trio
-from msgspec import Struct
+from msgspec.structs import replace
 
 from actors.attempt import Attempt
-from actors.mailbox import Published
 from messages.config import Config
-from messages.routing import Booking, Leg, Refusal, Request
-from router.gateway.events import error_status, is_event_stream
+from messages.routing import Refusal
+from router.core import Core
+from router.gateway.body import media_only, sized_for
+from router.gateway.pair import Pair
 from router.gateway.plan import Plan
-from router.gateway.refusals import RETRIED_STATUSES, outcome_of, rejection_for
-from router.http.client import HttpClient, HttpError, HttpTimeout, Upstream
+from router.gateway.refusals import RETRIED_STATUSES, rejection_for
+from router.gateway.search import ONLY_TRIED, Search, unpinned
+from router.gateway.send import Answer, Result, Silence, discard, send
+from router.gateway.ways import Staging, Way
+from router.http.client import HttpClient
 from router.http.wire import Rejection
 from router.metrics import Metrics
 
-# A plain response is held up to this size, so that it can be retried if it breaks.
-_HELD_BYTES = 2**20
-_FIRST_LEG = Leg()
-
-_log = structlog.get_logger()
-
-
-class Answer(Struct, frozen=True):
-    """A worker's response, of which the client has nothing yet."""
-
-    booking: Booking
-    upstream: Upstream
-    streamed: bool
-    status: int  # that of the error, if a stream opens with one
-
-
-class _Silence(Struct, frozen=True):
-    """An attempt that got no response."""
-
-    timed_out: bool
-    message: str
+_NO_ENCODER = ("no_available_workers", "workers_filtered_out", "worker_failed", "worker_timeout")
 
 
 class Dispatcher:
-    def __init__(self, client: HttpClient, config: Published[Config], metrics: Metrics) -> None:
+    def __init__(self, core: Core, client: HttpClient, metrics: Metrics) -> None:
+        self._core = core
         self._client = client
-        self._config = config
         self._metrics = metrics
 
     async def dispatch(self, plan: Plan, attempt: Attempt) -> Answer:
         """The caller finishes `attempt`, and releases the answer's connection."""
-        booking = await self._select(plan.request, attempt, _FIRST_LEG)
-        if isinstance(booking, Refusal):
-            raise rejection_for(booking)
-        frameworks = (booking.worker.facts.framework,)
-        tried: frozenset[int] = frozenset()
-        retries = 0
-        while True:
-            result = await self._send(plan, booking, retries)
-            if isinstance(result, Answer) and result.status not in RETRIED_STATUSES:
-                return result
-            attempt.finish(outcome_of(result.status) if isinstance(result, Answer) else "failed")
-            tried |= {booking.worker.id}
-            retries += 1
-            if retries >= self._config.value.retry_max_retries:
-                return _give_up(result)
-            leg = Leg(frameworks=frameworks, tried=tried)
+        if encoders := plan.staging.encoders:
+            await self._encode(plan, encoders)
+        return await self._persist(plan, attempt)
+
+    async def _encode(self, plan: Plan, encoders: Way) -> None:
+        """Fill the encoders' cache. If that fails, the worker that prefills does their work."""
+        if not (body := await sized_for(plan.body, media_only, plan.body)):
+            return
+        media = replace(
+            plan,
+            endpoint=replace(plan.endpoint, takes_sampling_defaults=False),
+            body=body,
+            request=replace(unpinned(plan.request), streamed=False, generates=False),
+            staging=Staging((encoders,)),
+        )
+        with self._core.attempt() as attempt:
             try:
-                booking = await self._select_again(plan.request, attempt, leg, retries, result)
-            except BaseException:
-                self._discard(result)
-                raise
+                answer = await self._persist(media, attempt)
+            except Rejection as rejection:
+                if rejection.code not in _NO_ENCODER:
+                    raise
+            else:
+                attempt.finish(answer.outcome)
+                self._client.release(answer.upstream)
+
+    async def _persist(self, plan: Plan, attempt: Attempt) -> Answer:
+        client, config = self._client, self._core.config.value
+        with self._core.attempt() as prefill:
+            search = Search(plan, attempt, prefill, config, self._metrics)
+            booking = await search.book()
             if isinstance(booking, Refusal):
-                return _give_up(result, booking)
-            self._discard(result)
-            self._metrics.retries.labels(_reason(result)).inc()
-
-    async def _select(self, request: Request, attempt: Attempt, leg: Leg) -> Booking | Refusal:
-        began = perf_counter()
-        booking = await attempt.select(request, leg)
-        if isinstance(booking, Booking):
-            seconds = perf_counter() - began - booking.queued_secs
-            self._metrics.select_seconds.observe(max(seconds, 0))
-        return booking
-
-    async def _select_again(
-        self, request: Request, attempt: Attempt, leg: Leg, retries: int, last: Answer | _Silence
-    ) -> Booking | Refusal:
-        booking = await self._select(request, attempt, leg)
-        if isinstance(booking, Refusal) or booking.worker.id not in leg.tried:
-            return booking
-        attempt.finish("cancelled")  # a booking held through the pause would count as work
-        if isinstance(last, _Silence) and last.timed_out:
-            return Refusal("retry_budget_exhausted", "A deadline is not waited out twice.")
-        await trio.sleep(backoff_secs(self._config.value, retries))
-        return await self._select(request, attempt, leg)
-
-    async def _send(self, plan: Plan, booking: Booking, retries: int) -> Answer | _Silence:
-        config, url = self._config.value, booking.worker.url
-        streamed = plan.request.streamed
-        patience = config.first_byte_timeout_secs if streamed else config.request_timeout_secs
-        try:
-            upstream = await self._client.open(
-                plan.method,
-                url + plan.target,
-                plan.headers_for(booking, retries),
-                plan.body_for(booking),
-                trio.current_time() + patience,
-            )
-            try:
-                return await _await_answer(booking, upstream, config)
-            except BaseException:
-                upstream.close()
-                raise
-        except HttpError as error:
-            _log.warning("attempt failed", request=plan.request.id, worker=url, error=str(error))
-            return _Silence(isinstance(error, HttpTimeout), f"The worker {url} failed: {error}.")
-
-    def _discard(self, result: Answer | _Silence) -> None:
-        if isinstance(result, Answer):
-            self._client.release(result.upstream)
+                raise rejection_for(booking)
+            retries = 0
+            while True:
+                if prefill.booking:
+                    result = await Pair(client, config, plan, prefill, attempt, retries).run()
+                else:
+                    result = await send(client, config, plan, booking, retries)
+                if isinstance(result, Answer) and result.status not in RETRIED_STATUSES:
+                    return result
+                attempt.finish(result.outcome)
+                search.avoid(result.booking)
+                retries += 1
+                if retries >= config.retry_max_retries:
+                    return _give_up(result)
+                try:
+                    booking = await search.book()
+                    # A deadline is not waited out twice.
+                    if booking is ONLY_TRIED and _reason(result) != "timeout":
+                        await trio.sleep(backoff_secs(config, retries))
+                        booking = await search.book(repeats=True)
+                except BaseException:
+                    discard(client, result)
+                    raise
+                if isinstance(booking, Refusal):
+                    return _give_up(result, booking)
+                discard(client, result)
+                self._metrics.retries.labels(_reason(result)).inc()
 
 
-async def _await_answer(booking: Booking, upstream: Upstream, config: Config) -> Answer:
-    if upstream.status == 200 and is_event_stream(upstream.headers):
-        # vLLM sends its head before it has even queued the request, so that proves nothing.
-        await upstream.fill(1)
-        if not (opening := upstream.peek()):
-            raise HttpError("the stream ended before its first event")
-        return Answer(booking, upstream, True, error_status(opening, first_only=True) or 200)
-    if not upstream.complete:
-        upstream.expect_bytes_every(config.idle_timeout_secs)
-        await upstream.fill(_HELD_BYTES)
-    return Answer(booking, upstream, False, upstream.status)
-
-
-def _give_up(last: Answer | _Silence, refusal: Refusal | None = None) -> Answer:
+def _give_up(last: Result, refusal: Refusal | None = None) -> Answer:
     if isinstance(last, Answer):
         return last
     if last.timed_out:
@@ -144,10 +101,10 @@ def _give_up(last: Answer | _Silence, refusal: Refusal | None = None) -> Answer:
     raise Rejection(502, "worker_failed", last.message)
 
 
-def _reason(result: Answer | _Silence) -> str:
-    if isinstance(result, Answer):
-        return str(result.status)
-    return "timeout" if result.timed_out else "connection"
+def _reason(result: Result) -> str:
+    if isinstance(result, Silence):
+        return "timeout" if result.timed_out else "connection"
+    return str(result.status)
 
 
 def backoff_secs(config: Config, retries: int) -> float:

@@ -17,6 +17,11 @@ class Endpoint(Struct, frozen=True):
     body: Literal["json", "form", "none"] = "json"
     takes_sampling_defaults: bool = False  # sampling fields are at the top of its body
 
+    @property
+    def hands_over(self) -> bool:
+        """Whether a prefill worker can compute its prompt for a decode worker."""
+        return self.name == "/generate" or (self.generates and self.name.startswith("/v1/"))
+
 
 _SAMPLED: dict[str, Dialect] = {
     "/v1/chat/completions": "openai",

@@ -4,16 +4,19 @@ from collections.abc import Sequence
 from typing import Any
 
 import msgspec
+import structlog
 import trio
 
 from actors.mailbox import NoAnswer, ask
 from messages.fleet import Fleet
+from messages.limits import Leave
 from messages.load import InspectSelector, SelectorStatus
 from messages.routing import StopAdmitting
 from router.core import Core
 from router.gateway.dispatch import Dispatcher
 from router.gateway.endpoints import find_endpoint, wrong_method
 from router.gateway.headers import request_id
+from router.gateway.keys import Keys
 from router.gateway.plan import PromptReader, make_plan
 from router.gateway.relay import Relay, Summary
 from router.http.client import HttpClient
@@ -24,6 +27,8 @@ from router.metrics import Metrics
 _OWN_PATHS = ("/health", "/readiness", "/v1/models")
 _CLIENT_LEFT = 499
 _FAREWELL_SECS = 1.0
+
+_log = structlog.get_logger()
 
 
 class _Passage:
@@ -36,7 +41,12 @@ class _Passage:
         self.scope = trio.CancelScope(deadline=self.began + timeout)
         self.route = "other"
         self.model = ""
+        self.key_name: str | None = None
+        self.ticket: Leave | None = None
+        self.worker: str | None = None
         self.relay: Relay | None = None
+        self.refusal: str | None = None  # the code of our own error
+        self.cause: str | None = None  # its message, if the fault is not the client's
 
 
 class Gateway:
@@ -48,12 +58,14 @@ class Gateway:
         self._client = client
         self._prompts = prompts
         self._metrics = metrics
-        self._dispatcher = Dispatcher(client, core.config, metrics)
+        self._dispatcher = Dispatcher(core, client, metrics)
+        self._keys = Keys(core)
         self._server = HttpServer(self._handle, core.config)
         self._open: set[_Passage] = set()
         self._drained = trio.Event()
         self._had_initial_workers = False
         metrics.open_connections.set_function(lambda: self._server.open_connections)
+        metrics.held_bytes.set_function(lambda: self._server.bodies.total)
 
     async def serve(self, listeners: Sequence[trio.abc.Listener[Any]]) -> None:
         await self._server.serve(listeners)
@@ -103,7 +115,8 @@ class Gateway:
                     raise self._interruption()
                 await passage.relay.break_off(self._interruption())
         except Rejection as rejection:
-            status = rejection.status
+            status, passage.refusal = rejection.status, rejection.code
+            passage.cause = str(rejection) if status >= 500 else None
             rejection.headers["x-request-id"] = passage.id
             await exchange.reject(rejection)
         except Exception:
@@ -114,10 +127,15 @@ class Gateway:
 
     async def _pass_on(self, passage: _Passage) -> None:
         exchange, core, metrics = passage.exchange, self._core, self._metrics
+        if key := self._keys.identify(exchange.headers):
+            passage.key_name = key.name
         endpoint = find_endpoint(exchange.method, exchange.path)
         passage.route = endpoint.name
         if self.draining:
             raise self._interruption()
+        if key and (ticket := self._keys.ticket(key)):
+            passage.ticket = ticket
+            await self._keys.enter(ticket)
         plan = await make_plan(
             exchange,
             endpoint,
@@ -135,6 +153,8 @@ class Gateway:
             try:
                 metrics.released_bytes.inc(len(plan.body))
                 del plan  # nothing is retried from here on, and a stream may last for minutes
+                self._server.bodies.release(exchange)
+                passage.worker = answer.booking.worker.url
                 passage.relay = Relay(
                     exchange, summary, answer, attempt, core.config.value, metrics
                 )
@@ -144,10 +164,29 @@ class Gateway:
 
     def _close(self, passage: _Passage, status: int) -> None:
         self._open.remove(passage)
+        if passage.ticket:
+            self._keys.leave(passage.ticket)
         if self.draining and not self._open:
             self._drained.set()
         seconds = trio.current_time() - passage.began
         self._metrics.request_ended(passage.route, passage.model, status, seconds)
+        broke = passage.relay.failure if passage.relay else None
+        failed = status >= 500 or broke
+        # Even a line that is filtered out costs microseconds.
+        if failed or self._core.config.value.log_level == "debug":
+            (_log.warning if failed else _log.debug)(
+                "request failed" if failed else "request",
+                request=passage.id,
+                method=passage.exchange.method,
+                route=passage.route,
+                status=status,
+                code=passage.refusal,
+                error=passage.cause or broke,
+                model=passage.model or None,
+                worker=passage.worker,
+                client=passage.key_name,
+                seconds=round(seconds, 4),
+            )
 
     def _interruption(self) -> Rejection:
         if self.draining:
@@ -157,6 +196,8 @@ class Gateway:
         return Rejection(504, "request_timeout", message)
 
     async def _answer_locally(self, exchange: Exchange) -> None:
+        if exchange.path == "/v1/models":
+            self._keys.identify(exchange.headers)
         if exchange.method not in ("GET", "HEAD"):
             raise wrong_method(exchange.path, ("GET", "HEAD"))
         content: dict[str, Any] = {"status": "ok"}

@@ -21,16 +21,13 @@ def request_id(headers: Headers) -> str:
     return given if given and _SAFE_ID.fullmatch(given) else f"{random.getrandbits(96):024x}"
 
 
-def forwardable(headers: Headers, config: Config) -> Headers:
+def forwardable(headers: Headers) -> Headers:
     kept = {
         name: value
         for name, value in end_to_end(headers).items()
         if not name.startswith(_WITHHELD_PREFIXES)
     }
     kept["accept-encoding"] = "identity"
-    if config.api_key or config.client_keys:  # the client's key is for the router alone
-        for name in CREDENTIALS:
-            kept.pop(name, None)
     return kept
 
 

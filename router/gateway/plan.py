@@ -3,17 +3,18 @@
 from time import perf_counter
 from typing import Any, Protocol
 
-import msgspec
 from msgspec import Struct
 
 from messages.config import Config
 from messages.fleet import Fleet, ModelPools
 from messages.routing import Booking, Prompt, Request
 from router.gateway.admit import find_model, parse_body
+from router.gateway.body import Changes, edited, sized_for
 from router.gateway.endpoints import Endpoint, stored_response_id
 from router.gateway.headers import CREDENTIALS, forwardable, routing_hints
+from router.gateway.ways import TO_OWNER, Staging, stage
 from router.http.exchange import Exchange
-from router.http.wire import Headers, Rejection
+from router.http.wire import Body, Headers, Rejection
 from router.metrics import Metrics
 
 _OUTPUT_LIMITS = (
@@ -49,7 +50,9 @@ class Plan(Struct, frozen=True, kw_only=True, weakref=True):
     headers: Headers
     body: bytes
     fields: frozenset[str]  # the names at the top of the body
+    rid: str | tuple[str, ...] | None  # the client's own ids for SGLang
     request: Request
+    staging: Staging
 
     def headers_for(self, booking: Booking, retries: int) -> Headers:
         worker, headers = booking.worker, self.headers.copy()
@@ -63,18 +66,21 @@ class Plan(Struct, frozen=True, kw_only=True, weakref=True):
             headers["x-data-parallel-rank"] = str(booking.rank)
         return headers
 
-    def body_for(self, booking: Booking) -> bytes:
-        """The client's own bytes, with any fields for this worker added at the end."""
+    def body_for(self, booking: Booking, retries: int, for_leg: Changes) -> Body:
+        """The client's own bytes, with any fields for this worker."""
         worker = booking.worker
-        added: dict[str, Any] = {}
-        if worker.spec.sampling_defaults and self.endpoint.takes_sampling_defaults:
-            added = {k: v for k, v in worker.spec.sampling_defaults.items() if k not in self.fields}
-        if worker.facts.ranks > 1 and worker.facts.framework == "sglang":
-            added["routed_dp_rank"] = added["data_parallel_rank"] = booking.rank
-        if not added or self.endpoint.body != "json":
+        changes: dict[str, Any] = {}
+        if (defaults := worker.spec.sampling_defaults) and self.endpoint.takes_sampling_defaults:
+            changes = {name: value for name, value in defaults.items() if name not in self.fields}
+        if worker.facts.framework == "sglang":
+            if worker.facts.ranks > 1:
+                changes["routed_dp_rank"] = changes["data_parallel_rank"] = booking.rank
+            if retries and self.rid:  # it refuses the id of an attempt that it is still aborting
+                suffix, rid = f"-retry{retries}", self.rid
+                changes["rid"] = rid + suffix if isinstance(rid, str) else [r + suffix for r in rid]
+        if not (changes or for_leg) or self.endpoint.body != "json":
             return self.body
-        opening = memoryview(self.body)[: self.body.rindex(b"}")]
-        return b"".join((opening, b"," if self.fields else b"", msgspec.json.encode(added)[1:]))
+        return edited(self.body, self.fields, {**changes, **for_leg})
 
 
 async def make_plan(
@@ -92,15 +98,15 @@ async def make_plan(
     stated_tokens = hints.pop("stated_tokens", None)
     if not (exchange.query.isascii() and exchange.query.isprintable()):
         raise Rejection(400, "malformed_request", "The query must be percent-encoded.")
-    headers = forwardable(exchange.headers, config)
+    headers = forwardable(exchange.headers)
     parsed: dict[str, Any] = {}
     if endpoint.body == "none":
         model, adapter, prompt = "", None, Prompt(tokens=0)
-        follows = stored_response_id(exchange.path)
+        follows, staging = stored_response_id(exchange.path), TO_OWNER
     else:
-        parsed = parse_body(endpoint, exchange.headers, body)
-        pools, adapter = find_model(parsed, fleet)
-        model = pools.name
+        parsed = await sized_for(body, parse_body, endpoint, exchange.headers, body)
+        pools, adapter = find_model(parsed, fleet, config.models)
+        model, staging = pools.name, stage(pools, endpoint, parsed)
         follows = parsed.get("previous_response_id") if endpoint.dialect == "responses" else None
         headers.setdefault("content-type", "application/json")
         admitted = perf_counter()
@@ -116,6 +122,8 @@ async def make_plan(
         headers=headers,
         body=body,
         fields=frozenset(parsed),
+        rid=_rid(parsed["rid"]) if "rid" in parsed else None,
+        staging=staging,
         request=Request(
             id=request_id,
             model=model,
@@ -128,6 +136,12 @@ async def make_plan(
             **hints,
         ),
     )
+
+
+def _rid(given: object) -> str | tuple[str, ...] | None:
+    if isinstance(given, list) and all(isinstance(rid, str) and rid.isascii() for rid in given):
+        return tuple(given)
+    return given if isinstance(given, str) and given.isascii() else None
 
 
 def _output_limit(parsed: dict[str, Any]) -> int | None:

@@ -1,22 +1,19 @@
 """Phase four: pass a worker's response to the client, and report on it to the selector."""
 
-import structlog
 import trio
 from msgspec import Struct
 
 from actors.attempt import Attempt
 from messages.config import Config
-from router.gateway.dispatch import Answer
 from router.gateway.endpoints import Endpoint
 from router.gateway.events import EventStream
 from router.gateway.refusals import outcome_of
+from router.gateway.send import Answer
 from router.gateway.usage import TAIL_BYTES, response_id, token_counts, usage_from
 from router.http.client import HttpError, HttpTimeout
 from router.http.exchange import Exchange
 from router.http.wire import Rejection, end_to_end
 from router.metrics import Metrics
-
-_log = structlog.get_logger()
 
 
 class Summary(Struct, frozen=True):
@@ -38,6 +35,7 @@ class Relay:
         config: Config,
         metrics: Metrics,
     ) -> None:
+        self.failure: str | None = None  # why the response went wrong after it had begun
         self._summary = summary
         self._awaits_token = answer.status == 200
         self._exchange = exchange
@@ -52,7 +50,10 @@ class Relay:
         self._headers = end_to_end(answer.upstream.headers)
         self._headers["x-request-id"] = summary.id
         self._headers["x-warmroute-worker"] = answer.booking.worker.url
-        self._headers["x-warmroute-cached-tokens"] = str(answer.booking.cached_tokens)
+        prefilled_by = answer.prefill or answer.booking
+        self._headers["x-warmroute-cached-tokens"] = str(prefilled_by.cached_tokens)
+        if answer.prefill:
+            self._headers["x-warmroute-prefill-worker"] = answer.prefill.worker.url
 
     async def run(self) -> None:
         upstream = self._answer.upstream
@@ -62,6 +63,8 @@ class Relay:
             elif upstream.complete:
                 body = self._inspect_body(upstream.take())
                 self._finish_body()
+                if self._answer.amend:
+                    body = self._answer.amend(body)
                 await self._exchange.respond(upstream.status, self._headers, body)
             else:
                 self._exchange.start(upstream.status, self._headers)
@@ -71,7 +74,6 @@ class Relay:
         except HttpError as error:
             self._attempt.finish("failed")
             url = self._answer.booking.worker.url
-            _log.warning("response broke", request=self._summary.id, worker=url, error=str(error))
             code = "worker_timeout" if isinstance(error, HttpTimeout) else "worker_failed"
             await self.break_off(Rejection(502, code, f"The worker {url} failed: {error}."))
 
@@ -82,6 +84,7 @@ class Relay:
         if self._events and self._events.ended:
             await self._exchange.end()
             return
+        self.failure = str(reason)
         self._metrics.broken_responses.labels(reason.code).inc()
         if self._events:
             await self._exchange.end(self._events.error_event(reason))
@@ -109,6 +112,7 @@ class Relay:
             # Also when cancelled: clients hang up as soon as they have the last event.
             if status := events.error_status():
                 self._attempt.finish(outcome_of(status))
+                self.failure = f"The worker sent an error event with status {status}."
                 self._metrics.broken_responses.labels("worker_error").inc()
             elif events.ended:
                 self._attempt.finish("ok", events.usage())
@@ -133,7 +137,7 @@ class Relay:
             if self._chunks - self._reported_chunks >= every:
                 self._reported_chunks = self._chunks
                 self._attempt.progress(self._chunks)
-        return data
+        return self._answer.amend(data) if self._answer.amend else data
 
     def _look_for_id(self, data: bytes) -> None:
         if stored := response_id(data):

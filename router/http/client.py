@@ -11,7 +11,7 @@ import trio
 from actors.mailbox import Published
 from messages.config import Config
 from router.http.upstream import HttpError, HttpTimeout, Upstream
-from router.http.wire import Headers, format_head
+from router.http.wire import Body, Headers, format_head
 
 __all__ = ["HttpClient", "HttpError", "HttpTimeout", "Response", "Upstream"]
 
@@ -69,14 +69,15 @@ class HttpClient:
             self.release(upstream)
 
     async def open(
-        self, method: str, url: str, headers: Mapping[str, str], body: bytes, deadline: float
+        self, method: str, url: str, headers: Mapping[str, str], body: Body, deadline: float
     ) -> Upstream:
         """Make a request and wait for its response's head. The caller must `release` the result."""
         try:
             origin, target = _split(url)
             framing = f"host: {_locate(origin).authority}\r\n"
             if body or method != "GET":
-                framing += f"content-length: {len(body)}\r\n"
+                size = len(body) if isinstance(body, bytes) else sum(map(len, body))
+                framing += f"content-length: {size}\r\n"
             head = format_head(f"{method} {target} HTTP/1.1", headers, framing)
         except ValueError as error:
             raise HttpError(f"the request cannot be sent: {error}") from None

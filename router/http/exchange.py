@@ -13,6 +13,24 @@ from router.http.wire import Headers, Rejection, format_head
 _STATUS_LINES = {status.value: f"HTTP/1.1 {status.value} {status.phrase}" for status in HTTPStatus}
 
 
+class HeldBodies:
+    """The sizes of the large request bodies that one server holds."""
+
+    def __init__(self) -> None:
+        self.total = 0
+        self._sizes: dict[Exchange, int] = {}
+
+    def of_others(self, exchange: "Exchange | None") -> int:
+        return self.total - (self._sizes.get(exchange, 0) if exchange else 0)
+
+    def hold(self, exchange: "Exchange", size: int) -> None:
+        self.total = self.of_others(exchange) + size
+        self._sizes[exchange] = size
+
+    def release(self, exchange: "Exchange") -> None:
+        self.total -= self._sizes.pop(exchange, 0)
+
+
 class Exchange:
     """Answer with `respond`, or with `start`, any number of `send`, and `end`.
 

@@ -55,7 +55,7 @@ class Link(ABC):
     def ended(self, error: str | None) -> None:
         """Learn that the peer closed the connection, or that it broke. It is closed by now."""
 
-    def write(self, data: bytes) -> bool:
+    def write(self, data: bytes | memoryview) -> bool:
         """Send what the socket takes at once. False means that `flush` must send the rest."""
         if self._fd < 0 or self._unsent:
             self._unsent.append(data)

@@ -11,7 +11,7 @@ import trio
 
 from actors.mailbox import Published
 from messages.config import Config
-from router.http.exchange import Exchange
+from router.http.exchange import Exchange, HeldBodies
 from router.http.link import Link, LinkError
 from router.http.wire import Headers, Rejection, add_header, format_head
 
@@ -20,6 +20,7 @@ __all__ = ["Exchange", "Handler", "HttpServer", "Rejection"]
 Handler = Callable[[Exchange], Awaitable[None]]
 
 _READ_AHEAD_BYTES = 65536
+_SMALL_BODY_BYTES = 65536  # always welcome: max_connections bounds these
 _LINGER_SECS = 2.0
 
 _log = structlog.get_logger()
@@ -30,6 +31,7 @@ class HttpServer:
 
     def __init__(self, handler: Handler, config: Published[Config]) -> None:
         self.open_connections = 0
+        self.bodies = HeldBodies()  # a handler that lets go of a body early may say so
         self._handler = handler
         self._config = config
 
@@ -41,7 +43,7 @@ class HttpServer:
         connection = None
         self.open_connections += 1
         try:
-            connection = _Connection(stream, self._config)
+            connection = _Connection(stream, self._config, self.bodies)
             if self.open_connections > (limit := self._config.value.max_connections):
                 message = f"The router has its limit of {limit} connections (max_connections)."
                 connection.refuse(
@@ -57,11 +59,15 @@ class HttpServer:
             self.open_connections -= 1
             if connection:
                 connection.close()
+                connection.release_bodies()
 
 
 class _Connection(Link):
-    def __init__(self, stream: trio.abc.Stream, config: Published[Config]) -> None:
+    def __init__(
+        self, stream: trio.abc.Stream, config: Published[Config], bodies: HeldBodies
+    ) -> None:
         super().__init__(stream)
+        self._bodies = bodies
         self.present = trio.CancelScope()  # cancelled when the client leaves
         self._config = config
         self._parser = httptools.HttpRequestParser(self)
@@ -80,6 +86,8 @@ class _Connection(Link):
         while await self._await_request(patience):
             exchange = self._exchanges[0]
             await _answer(exchange, handler)
+            exchange.upload.close()
+            self._bodies.release(exchange)
             if not exchange.finished or self.closed:
                 return
             if not exchange.keep_alive:
@@ -87,6 +95,11 @@ class _Connection(Link):
                 return
             self._exchanges.popleft()
             patience = self._config.value.client_keep_alive_secs
+
+    def release_bodies(self) -> None:
+        for exchange in self._exchanges:
+            exchange.upload.close()
+            self._bodies.release(exchange)
 
     async def _await_request(self, patience: float) -> bool:
         if self._ahead and not self._exchanges:
@@ -128,6 +141,7 @@ class _Connection(Link):
             self._exchanges.append(self._uploading)
         self._uploading.fault = rejection
         self._uploading.upload.close()
+        self._bodies.release(self._uploading)
         self._discarding = True
         self.wake()
 
@@ -181,6 +195,11 @@ class _Connection(Link):
         if size > (limit := self._config.value.max_payload_size):
             message = f"The request's body is over {limit} bytes (max_payload_size)."
             raise Rejection(413, "payload_too_large", message)
+        if size > _SMALL_BODY_BYTES:
+            others = self._bodies.of_others(self._uploading)
+            if others and others + size > (limit := self._config.value.max_total_payload_size):
+                message = f"Bodies fill the router's {limit} bytes (max_total_payload_size)."
+                raise Rejection(503, "too_many_large_requests", message, {"retry-after": "1"})
 
     # The parser's callbacks.
 
@@ -227,8 +246,10 @@ class _Connection(Link):
     def on_body(self, data: bytes) -> None:
         self._unreported = 0
         if self._uploading and not (upload := self._uploading.upload).closed:
-            self._check_body_size(upload.tell() + len(data))
+            self._check_body_size(size := upload.tell() + len(data))
             upload.write(data)
+            if size > _SMALL_BODY_BYTES:  # counted as they come: a promise of bytes takes no room
+                self._bodies.hold(self._uploading, size)
 
     def on_message_complete(self) -> None:
         self._unreported = 0

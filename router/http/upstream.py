@@ -8,7 +8,7 @@ import trio
 
 from router.http.exchange import Exchange
 from router.http.link import Link, LinkError
-from router.http.wire import Headers, add_header
+from router.http.wire import Body, Headers, add_header
 
 _MAX_HEAD_BYTES = 262144
 _READ_AHEAD_BYTES = 65536
@@ -43,17 +43,18 @@ class Upstream(Link):
         self._wanted = 0
         self._forward: Callable[[], None] | None = None
 
-    async def ask(self, head: bytes, body: bytes, deadline: float) -> None:
+    async def ask(self, head: bytes, body: Body, deadline: float) -> None:
         """Send a request, and wait for the head of its response."""
         self.status, self.headers, self.deadline, self._idle_timeout = 0, {}, deadline, None
         self.complete = self.reusable = self.heard = False
         self._wanted = self._overhead = 0
         self.take()
-        if len(body) <= _ONE_PACKET_BYTES:
+        if isinstance(body, bytes) and len(body) <= _ONE_PACKET_BYTES:
             sent = self.write(head + body)
         else:
-            self.write(head)
-            sent = self.write(body)
+            sent = self.write(head)
+            for part in (body,) if isinstance(body, bytes) else body:
+                sent = self.write(part)
         if not sent:
             try:
                 with trio.move_on_at(deadline) as sending:

@@ -5,6 +5,7 @@ from collections.abc import Mapping
 import msgspec
 
 Headers = dict[str, str]  # names in lower case; repeated fields are joined with commas
+Body = bytes | tuple[bytes | memoryview, ...]  # in parts, so that a large one need not be copied
 
 JSON = {"content-type": "application/json"}
 

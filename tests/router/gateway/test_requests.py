@@ -4,6 +4,7 @@ import json
 
 import pytest
 
+from messages.config import ModelSettings
 from messages.fleet import WorkerFacts
 from messages.routing import Constraints, ResponseStored, Route
 from tests.router.gateway.rig import CHAT, Worker, error_code, replies, running
@@ -91,18 +92,22 @@ async def test_models_and_adapters_find_their_workers():
     assert cards[0]["max_model_len"] == 7
 
 
-async def test_readiness_and_unknown_models_wait_for_late_workers():
+async def test_readiness_and_configured_models_wait_for_late_workers():
     early, late = Worker(), Worker()
     late.up = False
-    async with running(early, late, min_initial_workers=2, health_check_interval_secs=0.02) as rig:
+    settings = {"min_initial_workers": 2, "models": {"expected": ModelSettings()}}
+    async with running(early, late, health_check_interval_secs=0.02, **settings) as rig:
         assert (await rig.fetch("GET", "/health")).status == 200
         assert error_code(await rig.fetch("GET", "/readiness")) == (503, "not_ready")
-        assert error_code(await rig.post(model="other")) == (503, "no_available_workers")
+        assert error_code(await rig.post(model="expected")) == (503, "no_available_workers")
+        assert error_code(unknown := await rig.post(model="other")) == (404, "model_not_found")
+        assert b"have not reported" in unknown.body
         assert (await rig.fetch("POST", "/generate", b"{}")).status == 200
         late.up = True
         await rig.until_selector(lambda status: status.available_workers == 2)
         assert (await rig.fetch("GET", "/readiness")).status == 200
-        assert error_code(await rig.post(model="other")) == (404, "model_not_found")
+        assert error_code(unknown := await rig.post(model="other")) == (404, "model_not_found")
+        assert b"have not reported" not in unknown.body
         late.up = False
         await rig.until_selector(lambda status: status.available_workers == 1)
         assert (await rig.fetch("GET", "/readiness")).status == 200

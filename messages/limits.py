@@ -1,0 +1,29 @@
+"""What the gateway asks of the limiter. Keys are known by name here, never by their secret."""
+
+from typing import Literal
+
+from msgspec import Struct
+
+from messages.address import Reply
+
+
+class Limited(Struct, frozen=True):
+    code: Literal["rate_limit_exceeded", "concurrency_limit_exceeded"]
+    message: str
+    retry_after_secs: float
+
+
+class Enter(Struct, frozen=True):
+    ticket: int
+    key_name: str
+    reply: Reply[Limited | None]
+
+
+class Leave(Struct, frozen=True):
+    """Follows every `Enter`, whatever the answer was and whether or not it was read."""
+
+    ticket: int
+    key_name: str
+
+
+LimiterMessage = Enter | Leave

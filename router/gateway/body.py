@@ -1,0 +1,96 @@
+"""Reads and edits parts of a JSON body without decoding or copying the rest."""
+
+import json
+import re
+from collections.abc import Callable, Mapping
+from typing import Any, TypeVar
+
+import msgspec
+import trio
+from msgspec import UNSET, Raw, Struct
+from xxhash import xxh3_128_hexdigest
+
+from router.http.wire import Body
+
+T = TypeVar("T")
+
+Changes = Mapping[str, Any]  # top-level fields; UNSET removes one
+
+LARGE_BYTES = 2**20  # a larger body is worked on in a thread, and never copied
+MEDIA_TYPES = ("image_url", "video_url", "audio_url", "input_audio")
+
+_BLOB_BYTES = 65536
+_BLOB = re.compile(rb'"data(?::[\w.+/-]{1,99};base64,|": ?")(?=[\w+/\\]{%d})' % _BLOB_BYTES)
+_BACKSLASH = ord("\\")
+
+_decode_members = msgspec.json.Decoder(dict[str, Raw]).decode
+
+
+class _Part(Struct):
+    type: str = ""
+
+
+class _Message(Struct):
+    content: Raw = Raw(b"null")
+
+
+async def sized_for(body: bytes, work: Callable[..., T], *args: object) -> T:
+    """Run `work` here, or in a thread if the body is large, so that streams flow meanwhile."""
+    return await trio.to_thread.run_sync(work, *args) if len(body) > LARGE_BYTES else work(*args)
+
+
+def abridged(body: bytes) -> bytes:
+    """Put a digest in the place of each long base64 string. Routing needs only its identity."""
+    if len(body) < _BLOB_BYTES:
+        return body
+    view, kept, searched = memoryview(body), 0, 0
+    parts: list[bytes | memoryview] = []
+    while (blob := _BLOB.search(body, searched)) and (end := body.find(b'"', blob.end())) > 0:
+        searched = end
+        if _BACKSLASH not in (body[blob.start() - 1], body[end - 1]):  # else it is quoted in text
+            parts += view[kept : blob.end()], xxh3_128_hexdigest(view[blob.end() : end]).encode()
+            kept = end
+    return b"".join((*parts, view[kept:])) if parts else body
+
+
+def edited(body: bytes, fields: frozenset[str], changes: Changes) -> Body:
+    """`fields` names what the body has. Every other field keeps the client's own bytes."""
+    added = {name: value for name, value in changes.items() if value is not UNSET}
+    parts: list[bytes | memoryview]
+    if not fields.isdisjoint(changes):
+        parts = []
+        for name, value in _members(body).items():
+            if name not in changes:
+                parts += b"," if parts else b"{", json.dumps(name).encode(), b":", memoryview(value)
+    else:
+        parts = [memoryview(body)[: body.rindex(b"}")]] if fields else []
+    closing = msgspec.json.encode(added)
+    if parts:
+        closing = b"," + closing[1:] if added else b"}"
+    return (*parts, closing) if len(body) > LARGE_BYTES else b"".join((*parts, closing))
+
+
+def media_only(body: bytes) -> bytes | None:
+    """A chat of one token that holds this chat's media and none of its text."""
+    members = _members(body)
+    try:
+        media = [
+            part
+            for message in msgspec.json.decode(members["messages"], type=list[_Message])
+            if memoryview(message.content)[0] == ord("[")
+            for part in msgspec.json.decode(message.content, type=list[Raw])
+            if msgspec.json.decode(part, type=_Part).type in MEDIA_TYPES
+        ]
+    except ValueError:  # an odd chat is for the worker that answers it to judge
+        return None
+    kept = ("model", "mm_processor_kwargs", "media_io_kwargs")
+    chat = {"messages": [{"role": "user", "content": media}], "max_tokens": 1, "stream": False}
+    return msgspec.json.encode({name: members[name] for name in kept if name in members} | chat)
+
+
+def _members(body: bytes) -> dict[str, Raw]:
+    try:
+        return _decode_members(body)
+    except ValueError:  # NaN or a lone surrogate, which engines accept
+        parsed = json.loads(body.decode(errors="surrogatepass"))
+        return {name: Raw(json.dumps(value).encode()) for name, value in parsed.items()}

@@ -1,0 +1,81 @@
+"""Clients' keys: who is asking, and whether that key's limits let the request in."""
+
+import hashlib
+import math
+import secrets
+from functools import partial
+from itertools import count
+
+from actors.limiter import run_limiter
+from actors.mailbox import Mailbox, NoAnswer, ask
+from messages.config import ClientKey, Config
+from messages.limits import Enter, Leave, Limited, LimiterMessage
+from messages.supervision import ChildSpec
+from router.core import Core
+from router.http.wire import Headers, Rejection
+
+_LIMITER_DEADLINE_SECS = 2.0
+
+
+class Keys:
+    def __init__(self, core: Core) -> None:
+        self._core = core
+        self._salt = secrets.token_bytes(32)
+        self._config: Config | None = None
+        self._by_digest: dict[bytes, ClientKey] = {}
+        self._limiter: Mailbox[LimiterMessage] | None = None
+        self._tickets = count(1)
+
+    def identify(self, headers: Headers) -> ClientKey | None:
+        """None if the router takes no keys. Otherwise the key leaves `headers` for good."""
+        if self._config is not self._core.config.value:
+            self._configure(self._core.config.value)
+        if not self._by_digest:
+            return None
+        scheme, _, token = headers.pop("authorization", "").partition(" ")
+        bearer = token.strip() if scheme.lower() == "bearer" else ""
+        for given in (bearer, headers.pop("x-api-key", "")):
+            if key := self._by_digest.get(self._digest(given.encode("latin-1"))):
+                return key
+        message = "Send a valid key as 'Authorization: Bearer KEY' or 'x-api-key: KEY'."
+        raise Rejection(401, "invalid_api_key", message, {"www-authenticate": "Bearer"})
+
+    def ticket(self, key: ClientKey) -> Leave | None:
+        """For a key with limits: `enter` with this, and always `leave` with it."""
+        if key.requests_per_second or key.max_concurrent_requests:
+            return Leave(next(self._tickets), key.name)
+        return None
+
+    async def enter(self, ticket: Leave) -> None:
+        question = partial(Enter, ticket.ticket, ticket.key_name)
+        try:
+            limited: Limited | None = await ask(self._inbox(), question, _LIMITER_DEADLINE_SECS)
+        except NoAnswer:
+            message = "The router's limiter is not answering."
+            raise Rejection(503, "router_unavailable", message) from None
+        if limited:
+            pause = str(math.ceil(min(limited.retry_after_secs, 86400)))
+            raise Rejection(429, limited.code, limited.message, {"retry-after": pause})
+
+    def leave(self, ticket: Leave) -> None:
+        self._inbox().deliver(ticket)
+
+    def _inbox(self) -> Mailbox[LimiterMessage]:
+        """The limiter starts with the first request that needs it."""
+        if self._limiter is None:
+            # When full, it refuses questions; releases use the reserve.
+            inbox = self._limiter = Mailbox[LimiterMessage](65536, 1_000_000)
+            run = partial(run_limiter, inbox, self._core.config)
+            spec = ChildSpec(name="limiter", kind="limiter", run=run, mailboxes=(inbox,))
+            self._core.supervise(spec)
+        return self._limiter
+
+    def _configure(self, config: Config) -> None:
+        shared = (ClientKey(name="api_key", key=config.api_key),) if config.api_key else ()
+        keys = (*shared, *config.client_keys)
+        self._config = config
+        self._by_digest = {self._digest(key.key.encode()): key for key in keys}
+
+    def _digest(self, key: bytes) -> bytes:
+        # Only salted digests are compared, so the time taken says nothing of any key's bytes.
+        return hashlib.blake2b(key, key=self._salt).digest()

@@ -1,0 +1,138 @@
+"""Books the worker, or the pair of workers, for each attempt at one request."""
+
+from time import perf_counter
+
+from msgspec.structs import replace
+
+from actors.attempt import Attempt
+from messages.config import Config
+from messages.routing import Booking, Constraints, Leg, Refusal, Request
+from router.gateway.plan import Plan
+from router.gateway.ways import PLAIN, Way
+from router.metrics import Metrics
+
+ONLY_TRIED = Refusal("retry_budget_exhausted", "Only workers that failed this request are left.")
+
+# Refusals after which another way may serve; the earlier, the more worth reporting.
+_DEAD_ENDS = ("retry_budget_exhausted", "workers_filtered_out", "no_available_workers")
+_FIRST_LEG = Leg()
+
+
+class Search:
+    """The worker that answers is booked first and holds the request's slot to the end.
+
+    So a request that holds a prefill worker waits for nothing, and no two can block each other.
+    """
+
+    def __init__(
+        self, plan: Plan, main: Attempt, prefill: Attempt, config: Config, metrics: Metrics
+    ) -> None:
+        self._request = plan.request
+        self._staging = plan.staging
+        self._main = main
+        self._prefill = prefill  # left without a booking unless the attempt is a pair
+        self._config = config
+        self._metrics = metrics
+        self._tried: frozenset[int] = frozenset()
+        self._framework: str | None = None
+        self._repeats = False
+
+    def avoid(self, failed: Booking) -> None:
+        self._tried |= {failed.worker.id}
+        self._framework = failed.worker.facts.framework
+
+    async def book(self, repeats: bool = False) -> Booking | Refusal:
+        """Without `repeats`, the answer is `ONLY_TRIED` rather than a worker that has failed."""
+        self._repeats = repeats
+        if self._staging is PLAIN and not self._tried:
+            return await self._select(self._main, self._request, _FIRST_LEG)
+        refusals = []
+        for way in self._staging.ways:
+            frameworks = way.frameworks
+            if self._framework:
+                if frameworks and self._framework not in frameworks:
+                    continue
+                frameworks = (self._framework,)
+            found = await self._book(way, Leg(role=way.role, frameworks=frameworks))
+            if isinstance(found, Booking) or found.code not in _DEAD_ENDS:
+                return found
+            refusals.append(found)
+        if ONLY_TRIED in refusals:
+            return ONLY_TRIED
+        return min(refusals, key=lambda refusal: _DEAD_ENDS.index(refusal.code))
+
+    async def _book(self, way: Way, leg: Leg) -> Booking | Refusal:
+        if not way.paired:
+            found = await self._select(self._main, self._request, leg)
+            name: str = way.role
+        elif self._config.conditional_disaggregation and (warm := await self._book_warm(leg)):
+            found, name = warm, "prefill_skipped"
+        else:
+            found, name = await self._book_pair(leg), "pair"
+        if isinstance(found, Booking) and self._staging is not PLAIN:
+            self._metrics.staged_attempts.labels(name).inc()
+        return found
+
+    async def _book_pair(self, leg: Leg) -> Booking | Refusal:
+        # The prefill worker's reply is reported as its first token, streamed or not.
+        request = replace(unpinned(self._request), streamed=True)
+        frameworks = leg.frameworks or ()
+        while True:
+            receiving = Leg(role="decode", frameworks=frameworks, prefills=False)
+            decode = await self._select(self._main, self._request, receiving)
+            if isinstance(decode, Refusal):
+                return decode
+            framework = decode.worker.facts.framework
+            sending = Leg(role="prefill", frameworks=(framework,), admitted=True)
+            prefill = await self._select(self._prefill, request, sending)
+            if isinstance(prefill, Booking):
+                return decode
+            self._main.finish("cancelled")
+            frameworks = tuple(other for other in frameworks if other != framework)
+            if not frameworks or prefill.code not in _DEAD_ENDS:
+                return prefill
+
+    async def _book_warm(self, leg: Leg) -> Booking | None:
+        """A decode worker that holds so much of the prompt that it should compute the rest."""
+        request, config = self._request, self._config
+        leg = replace(leg, frameworks=tuple(f for f in leg.frameworks or () if f != "sglang"))
+        if not leg.frameworks:
+            return None
+        best = await self._select(self._main, request, replace(leg, books=False))
+        if isinstance(best, Refusal):
+            return None
+        tokens = request.prompt.tokens
+        limit = min(config.local_prefill_max_tokens, config.local_prefill_max_share * tokens)
+        if tokens - best.cached_tokens >= limit:
+            return None
+        pin = replace(
+            request.constraints or Constraints(),
+            pinned_worker=best.worker.id,
+            pinned_rank=best.rank,
+        )
+        # If that worker is full, a pair is better than a wait.
+        found = await self._select(
+            self._main, replace(request, constraints=pin, max_wait_secs=0), leg
+        )
+        return found if isinstance(found, Booking) else None
+
+    async def _select(self, attempt: Attempt, request: Request, leg: Leg) -> Booking | Refusal:
+        began = perf_counter()
+        if self._tried:
+            leg = replace(leg, tried=self._tried)
+        booking = await attempt.select(request, leg)
+        if isinstance(booking, Booking):
+            seconds = perf_counter() - began - booking.queued_secs
+            self._metrics.select_seconds.observe(max(seconds, 0))
+            if booking.worker.id in self._tried and not self._repeats:
+                attempt.finish("cancelled")  # a booking held through a pause would count as work
+                return ONLY_TRIED
+        return booking
+
+
+def unpinned(request: Request) -> Request:
+    """A pin names the worker that answers, and not those that prepare for it."""
+    if request.constraints is None:
+        return request
+    free = replace(request.constraints, pinned_worker=None, pinned_rank=None)
+    return replace(request, constraints=free)

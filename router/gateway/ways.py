@@ -1,0 +1,97 @@
+"""Which kinds of worker can serve a request, best first, when a model's workers have roles."""
+
+from typing import Any
+
+from msgspec import Struct
+
+from messages.config import Role
+from messages.fleet import ANONYMOUS, ModelPools
+from router.gateway.body import MEDIA_TYPES
+from router.gateway.endpoints import Endpoint
+from router.http.wire import Rejection
+
+MAX_BATCH = 65536
+
+_SEQUENTIAL = ("vllm", ANONYMOUS)  # these hand over through kv_transfer_params
+
+
+class Way(Struct, frozen=True):
+    role: Role  # of the worker that answers
+    frameworks: tuple[str, ...] | None = None
+    paired: bool = False  # a prefill worker computes the prompt for it
+
+
+class Staging(Struct, frozen=True):
+    """What is kept of a body for the sake of its legs."""
+
+    ways: tuple[Way, ...]
+    batch: int = 0  # the number of prompts, if they are given as a list
+    input_logprobs: bool = False
+    encoders: Way | None = None  # set if it has media for them
+
+
+_REGULAR = Way("regular")
+
+PLAIN = Staging((_REGULAR,))
+TO_OWNER = Staging((_REGULAR, Way("decode")))  # of a stored response
+
+
+def stage(pools: ModelPools, endpoint: Endpoint, parsed: dict[str, Any]) -> Staging:
+    for roles in pools.pools.values():
+        if len(roles) > 1 or "regular" not in roles:
+            return _stage_by_role(pools, endpoint, parsed)
+    return PLAIN
+
+
+def _stage_by_role(pools: ModelPools, endpoint: Endpoint, parsed: dict[str, Any]) -> Staging:
+    def having(*wanted: Role) -> tuple[str, ...]:
+        return tuple(name for name, roles in pools.pools.items() if any(map(roles.get, wanted)))
+
+    def but_sglang(role: Role) -> Way:
+        # Its decode workers refuse to prefill, and they call their encoders themselves.
+        return Way(role, tuple(name for name in having(role) if name != "sglang"))
+
+    regular, batch = Way("regular", having("regular")), _batch_size(parsed)
+    if not endpoint.generates:
+        ways = [regular, Way("prefill", having("prefill")), Way("decode", having("decode"))]
+    elif endpoint.dialect == "responses" and parsed.get("previous_response_id"):
+        return TO_OWNER  # no prefill worker has the conversation
+    elif not endpoint.hands_over or parsed.get("background") is True:
+        ways = [regular, but_sglang("decode")]
+    else:
+        sampling = parsed.get("sampling_params")
+        copies = (sampling if isinstance(sampling, dict) else parsed).get("n") not in (None, 1)
+        # vLLM hands its KV to one sequence only. SGLang refuses copies, and says so itself.
+        able = ("sglang",) if copies or batch > 1 else ("sglang", *_SEQUENTIAL)
+        pair = Way("decode", tuple(f for f in having("prefill", "decode") if f in able), True)
+        ways = [*((regular, pair) if copies else (pair, regular)), but_sglang("decode")]
+    encoders = but_sglang("encode")
+    encodes = encoders.frameworks and endpoint.name == "/v1/chat/completions" and _has_media(parsed)
+    return Staging(
+        ways=tuple(way for way in ways if way.frameworks) or PLAIN.ways,
+        batch=batch,
+        input_logprobs=endpoint.name == "/generate" and bool(parsed.get("return_logprob")),
+        encoders=encoders if encodes else None,
+    )
+
+
+def _batch_size(parsed: dict[str, Any]) -> int:
+    prompts = parsed.get("prompt") or parsed.get("text") or parsed.get("input_ids")
+    if not (isinstance(prompts, list) and prompts and isinstance(prompts[0], str | list)):
+        return 0
+    if len(prompts) > MAX_BATCH:
+        message = f"A disaggregated model takes at most {MAX_BATCH} prompts in a request."
+        raise Rejection(400, "batch_too_large", message)
+    return len(prompts)
+
+
+def _has_media(parsed: dict[str, Any]) -> bool:
+    return any(
+        part.get("type") in MEDIA_TYPES
+        for message in _objects(parsed.get("messages"))
+        for part in _objects(message.get("content"))
+    )
+
+
+def _objects(items: object) -> list[dict[str, Any]]:
+    return [item for item in items if isinstance(item, dict)] if isinstance(items, list) else []
