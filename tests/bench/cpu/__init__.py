@@ -1,0 +1,1 @@
+"""What warmroute costs in CPU and memory, beside its peers: `make bench`."""
