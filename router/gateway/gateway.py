@@ -48,6 +48,11 @@ class _Passage:
         self.refusal: str | None = None  # the code of our own error
         self.cause: str | None = None  # its message, if the fault is not the client's
 
+    def refuse(self, rejection: Rejection) -> None:
+        self.refusal = rejection.code
+        self.cause = str(rejection) if rejection.status >= 500 else None
+        rejection.headers["x-request-id"] = self.id
+
 
 class Gateway:
     def __init__(
@@ -60,7 +65,7 @@ class Gateway:
         self._metrics = metrics
         self._dispatcher = Dispatcher(core, client, metrics)
         self._keys = Keys(core)
-        self._server = HttpServer(self._handle, core.config)
+        self._server = HttpServer(self._handle, core.config, self._refused)
         self._open: set[_Passage] = set()
         self._drained = trio.Event()
         self._had_initial_workers = False
@@ -115,9 +120,8 @@ class Gateway:
                     raise self._interruption()
                 await passage.relay.break_off(self._interruption())
         except Rejection as rejection:
-            status, passage.refusal = rejection.status, rejection.code
-            passage.cause = str(rejection) if status >= 500 else None
-            rejection.headers["x-request-id"] = passage.id
+            status = rejection.status
+            passage.refuse(rejection)
             await exchange.reject(rejection)
         except Exception:
             status = 500
@@ -168,6 +172,14 @@ class Gateway:
             self._keys.leave(passage.ticket)
         if self.draining and not self._open:
             self._drained.set()
+        self._report(passage, status)
+
+    def _refused(self, exchange: Exchange, rejection: Rejection) -> None:
+        passage = _Passage(exchange, 0)
+        passage.refuse(rejection)
+        self._report(passage, rejection.status)
+
+    def _report(self, passage: _Passage, status: int) -> None:
         seconds = trio.current_time() - passage.began
         self._metrics.request_ended(passage.route, passage.model, status, seconds)
         broke = passage.relay.failure if passage.relay else None

@@ -76,9 +76,10 @@ class Exchange:
                 if not await self._link.wait():
                     message = f"The request's body took over {seconds:g} s to arrive."
                     self.fault = Rejection(408, "request_timeout", message)
+        if self.fault:
+            self.upload.close()
+            raise self.fault
         with self.upload:
-            if self.fault:
-                raise self.fault
             return self.upload.getvalue()
 
     async def respond(self, status: int, headers: Mapping[str, str], body: bytes = b"") -> None:

@@ -18,6 +18,7 @@ from router.http.wire import Headers, Rejection, add_header, format_head
 __all__ = ["Exchange", "Handler", "HttpServer", "Rejection"]
 
 Handler = Callable[[Exchange], Awaitable[None]]
+Observer = Callable[[Exchange, Rejection], None]
 
 _READ_AHEAD_BYTES = 65536
 _SMALL_BODY_BYTES = 65536  # always welcome: max_connections bounds these
@@ -27,9 +28,15 @@ _log = structlog.get_logger()
 
 
 class HttpServer:
-    """Calls `handler` once a request's head is in, and cancels it if the client leaves."""
+    """Calls `handler` once a request's head is in, and cancels it if the client leaves.
 
-    def __init__(self, handler: Handler, config: Published[Config]) -> None:
+    `refused` is told of each request that breaks a limit before the handler could have it.
+    """
+
+    def __init__(
+        self, handler: Handler, config: Published[Config], refused: Observer | None = None
+    ) -> None:
+        self._refused = refused
         self.open_connections = 0
         self.bodies = HeldBodies()  # a handler that lets go of a body early may say so
         self._handler = handler
@@ -50,7 +57,7 @@ class HttpServer:
                     Rejection(503, "too_many_connections", message, {"retry-after": "1"})
                 )
             with connection.present:
-                await connection.serve(self._handler)
+                await connection.serve(self._handler, self._refused)
         except LinkError:
             pass
         except Exception:
@@ -81,10 +88,12 @@ class _Connection(Link):
         self._head_size = 0
         self._unreported = 0  # bytes that the parser has taken since it last reported anything
 
-    async def serve(self, handler: Handler) -> None:
+    async def serve(self, handler: Handler, refused: Observer | None) -> None:
         patience = self._config.value.client_head_timeout_secs
         while await self._await_request(patience):
             exchange = self._exchanges[0]
+            if exchange.fault and refused:
+                refused(exchange, exchange.fault)
             await _answer(exchange, handler)
             exchange.upload.close()
             self._bodies.release(exchange)

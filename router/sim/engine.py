@@ -2,7 +2,7 @@
 
 import secrets
 from collections import deque
-from contextlib import ExitStack
+from contextlib import AsyncExitStack, ExitStack
 from typing import Any
 
 import msgspec
@@ -14,6 +14,7 @@ from messages.config import Config
 from router.http.server import Exchange, HttpServer
 from router.http.wire import JSON
 from router.sim.dialects import DIALECTS, Chat, Completion, Dialect, Generate, Json, Responses
+from router.sim.handoff import Handoffs, ReceivingScheduler, TransferFailed
 from router.sim.publisher import Publisher, open_publishers
 from router.sim.rank import SimRank
 from router.sim.reports import report
@@ -78,6 +79,10 @@ class SimEngine:
         listeners = await trio.open_tcp_listeners(self.settings.port, host="127.0.0.1")
         with ExitStack() as stack:
             ports = {"port": stack.enter_context(listeners[0].socket).getsockname()[1]}
+            side = []
+            if self.settings.role == "prefill":
+                side = await trio.open_tcp_listeners(self.settings.bootstrap_port, host="127.0.0.1")
+                ports["bootstrap_port"] = stack.enter_context(side[0].socket).getsockname()[1]
             if self.settings.events:
                 self.publishers = stack.enter_context(open_publishers(self.settings))
                 first = self.publishers[0]
@@ -88,8 +93,12 @@ class SimEngine:
                 for rank in range(settings.ranks)
             ]
             self._stored.clear()
+            self._handoffs = Handoffs(settings)
             async with trio.open_nursery() as nursery:
+                nursery.start_soon(self._handoffs.serve, side)
                 for rank in self.ranks:
+                    if settings.role == "decode":
+                        rank.scheduler = ReceivingScheduler(settings)
                     nursery.start_soon(rank.run)
                 for publisher in self.publishers:
                     nursery.start_soon(publisher.serve_replay)
@@ -174,8 +183,7 @@ class SimEngine:
                 body = body | {"input": self._recall(previous)[1] + Responses.items(body)}
             return dialect(body, self.settings.model, self._adapter(body), request_id)
         except _ODD_BODY as error:
-            problem = f"{error} is required" if isinstance(error, KeyError) else error
-            raise EngineError(400, f"Invalid request: {problem}") from None
+            raise _invalid(error) from None
 
     def _adapter(self, body: Json) -> str | None:
         settings = self.settings
@@ -211,7 +219,15 @@ class SimEngine:
         request = self._read(dialect, body, request_id or secrets.token_hex(8))
         received.rank = self._rank_for(exchange, body)
         rank = self.ranks[received.rank]
-        with ExitStack() as running:
+        async with AsyncExitStack() as running:
+            try:
+                added = await running.enter_async_context(
+                    self._handoffs.leg(request, received.rank)
+                )
+            except TransferFailed as error:
+                raise EngineError(500, str(error)) from None
+            except _ODD_BODY as error:
+                raise _invalid(error) from None
             try:
                 for job in request.jobs:
                     running.enter_context(rank.generating(job))
@@ -225,7 +241,7 @@ class SimEngine:
         if request.streamed:
             await exchange.end(request.closing())
         else:
-            await _respond(exchange, 200, request.whole())
+            await _respond(exchange, 200, request.whole() | added if added else request.whole())
 
     async def _generate(
         self, exchange: Exchange, request: Dialect, rank: SimRank, cut_after: int | None
@@ -244,6 +260,11 @@ class SimEngine:
                     return False
                 seen = generated
         return True
+
+
+def _invalid(error: Exception) -> EngineError:
+    problem = f"{error} is required" if isinstance(error, KeyError) else error
+    return EngineError(400, f"Invalid request: {problem}")
 
 
 def _requests_on(rank: SimRank) -> int:

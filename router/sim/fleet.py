@@ -74,7 +74,15 @@ class SimWorker:
     @property
     def spec(self) -> WorkerSpec:
         """How to tell a router about it."""
-        spec = WorkerSpec(url=self.url, api_key=self.engine.settings.api_key)
+        settings = self.engine.settings
+        spec = WorkerSpec(url=self.url, api_key=settings.api_key)
+        if settings.framework == "vllm":  # which does not tell these itself
+            spec = replace(
+                spec,
+                role=settings.role,
+                kv_connector=settings.kv_connector,
+                bootstrap_port=settings.bootstrap_port or None,
+            )
         if self.feed == "bridge":
             return replace(spec, kv_events=f"ws://127.0.0.1:{self._bridge_port}")
         if self.feed == "zmq":

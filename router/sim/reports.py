@@ -76,7 +76,9 @@ def _server_info(
         "page_size": settings.block_size,
         "max_total_num_tokens": capacity,
         "dp_size": settings.ranks,
-        "disaggregation_mode": "null",
+        "disaggregation_mode": settings.role if settings.role in ("prefill", "decode") else "null",
+        "disaggregation_bootstrap_port": settings.bootstrap_port,
+        "encoder_only": settings.role == "encode",
         "kv_events": events or None,
     }
 

@@ -2,13 +2,15 @@
 
 from typing import Annotated, Literal
 
-from messages.config import Count, Name, Port, Positive, Ranks, Settings, about
+from messages.config import Count, Name, Port, Positive, Ranks, Role, Settings, about
 
 
 class EngineSettings(Settings, frozen=True, kw_only=True):
     model: Annotated[Name, about("The model's name.")] = "sim"
     adapters: Annotated[tuple[Name, ...], about("The LoRA adapters' names.")] = ()
     framework: Annotated[Literal["vllm", "sglang"], about("The engine to imitate.")] = "vllm"
+    role: Annotated[Role, about("Its part in disaggregated serving.")] = "regular"
+    kv_connector: Annotated[Literal["nixl", "mooncake"], about("vLLM's hand-off.")] = "nixl"
     ranks: Annotated[Ranks, about("Data-parallel ranks, each with its own cache.")] = 1
     block_size: Annotated[Count, about("Tokens in a KV block.")] = 64
     kv_capacity_tokens: Annotated[Count, about("KV cache size of one rank.")] = 1_228_800
@@ -18,5 +20,6 @@ class EngineSettings(Settings, frozen=True, kw_only=True):
     events: Annotated[bool, about("Publish KV events on ZeroMQ.")] = True
     replay_batches: Annotated[Count, about("Event batches kept for replay.")] = 10_000
     port: Annotated[Port, about("The HTTP port; 0 picks a free one.")] = 0
+    bootstrap_port: Annotated[Port, about("A prefill engine's second port; 0 picks one.")] = 0
     events_port: Annotated[Port, about("Rank 0's publisher; 0 picks a free port.")] = 0
     replay_port: Annotated[Port, about("Rank 0's replay socket; 0 picks a free port.")] = 0
