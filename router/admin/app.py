@@ -6,7 +6,7 @@ from quart_trio import QuartTrio
 from werkzeug.exceptions import HTTPException, MethodNotAllowed
 
 from actors.mailbox import NoAnswer
-from router.admin import dashboard, explanations, metrics, openapi, supervisor, workers
+from router.admin import dashboard, explanations, metrics, openapi, selection, supervisor, workers
 from router.admin.api import Admin, ApiError
 from router.admin.guard import guard
 from router.config.convert import ConfigError
@@ -19,6 +19,7 @@ BLUEPRINTS = (
     explanations.api,
     dashboard.blueprint,
     metrics.api,
+    selection.api,
     openapi.api,
 )
 
