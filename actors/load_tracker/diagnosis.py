@@ -1,5 +1,6 @@
 """Checks a worker's feed against what the worker does, and names what is wrong with it."""
 
+import math
 from collections import Counter, deque
 
 from messages.fleet import Worker
@@ -8,6 +9,7 @@ from messages.routing import Usage
 
 _SILENT_REQUESTS = 3
 _SILENT_SECS = 3.0
+_LATE_TOKENS = 256
 
 
 class Doubt:
@@ -41,11 +43,19 @@ class Diagnosis:
         self._token_counts = (0, 0)
         self._outage: FeedStatus | None = None
         self._unannounced = 0  # requests that stored blocks since the last event
-        self._served: Counter[int] = Counter()  # such requests by rank
+        self._served: Counter[int] = Counter()  # such requests, on ranks not heard from
+        self._heard_by: float | None = -math.inf  # the first reply since the last event
+        self._was_silent = False  # which explains the predictions that failed meanwhile
 
     def feed_reported(self, status: FeedStatus) -> None:
-        if self.feed is None or status.stored_blocks != self.feed.stored_blocks:
+        if self.feed and status.stored_blocks != self.feed.stored_blocks:
+            if self._was_silent:
+                self.predictions = Doubt()
             self._unannounced, self.silent_from = 0, None
+            self._heard_by, self._was_silent = None, False
+        for rank in list(self._served):
+            if rank in status.heard_ranks or status.state != "live":
+                del self._served[rank]
         if status.state in ("down", "live"):
             self._outage = status if status.state == "down" else None
         self.feed = status
@@ -61,21 +71,31 @@ class Diagnosis:
         cached = booking.prompt_tokens - booking.uncached_tokens
         if usage.cached_tokens is not None:
             cached = usage.cached_tokens
+        if self._heard_by is None:
+            self._heard_by = now
         if (usage.prompt_tokens or booking.prompt_tokens) - cached >= 2 * block_size:
-            self._served[booking.rank] += 1
-            self._unannounced += 1
-            if self._unannounced == _SILENT_REQUESTS:
-                self.silent_from = now + _SILENT_SECS
-        if predicted is None:
+            if booking.rank not in self.feed.heard_ranks:
+                self._served[booking.rank] += 1
+            # An earlier request's blocks were announced at its prefill, long before its reply.
+            if booking.at >= self._heard_by:
+                self._unannounced += 1
+                if self._unannounced == _SILENT_REQUESTS:
+                    self.silent_from = now + _SILENT_SECS
+        self._was_silent |= self.silent_from is not None and now >= self.silent_from
+        if predicted is None or self.feed.block_size not in (None, block_size):
             return
         if booking.counted and usage.prompt_tokens:
             if differs := usage.prompt_tokens != booking.prompt_tokens:
                 self._token_counts = (booking.prompt_tokens, usage.prompt_tokens)
             self._template.check(differs)
+            if self._template.raised:  # which explains the predictions that failed
+                self.predictions = Doubt()
         if usage.cached_tokens is not None and (predicted or cached):
             slack = max(block_size, booking.prompt_tokens // 10)
             most = max(predicted, booking.in_flight_tokens)
-            self.predictions.check(not predicted - slack <= cached <= most + slack)
+            # A somewhat larger hit proves nothing: the last turn's events may have been late.
+            if not most + slack < cached <= 2 * most + slack + _LATE_TOKENS:
+                self.predictions.check(not predicted - slack <= cached <= most + slack)
 
     def verdict(self, worker: Worker, now: float) -> Degraded | None:
         feed = self.feed

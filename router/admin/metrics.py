@@ -165,6 +165,8 @@ def _selector_families(
     statuses = (status_of(fleet.workers[load.worker_id], load) for load in loads)
     yield _gauge("workers", "Workers.", _tally(get_args(WorkerStatus), statuses), "status")
     yield _gauge("workers_available", "Workers that can take a request.", status.available_workers)
+    causes = Counter(load.degraded.cause for load in loads if load.degraded)
+    yield _gauge("degraded_workers", "Workers whose feed is not believed.", causes, "cause")
     breakers = _tally(get_args(BreakerState), (load.breaker for load in loads))
     yield _gauge("breakers", "Workers' circuit breakers.", breakers, "state")
     yield _gauge("in_flight_requests", "Requests booked on workers.", status.in_flight)

@@ -42,7 +42,7 @@ def run(arguments: argparse.Namespace) -> int:
     if workers < config.min_initial_workers:
         found.warning(
             "settings",
-            f"The router is not ready until it has {counted(config.min_initial_workers, 'worker')}.",
+            f"The router is unready until it has {counted(config.min_initial_workers, 'worker')}.",
             "Add workers here, or through the admin API.",
         )
     findings = found.all

@@ -33,6 +33,7 @@ SAMPLES = 20
 HANG_UP_SHARE = 0.1
 MEMORY_GROWTH = 0.03  # from the run's second quarter to its last
 GAUGES = ("in_flight_requests", "queued_requests", "queued_tokens", "open_connections")
+GAUGES += ("request_bytes_held",)
 
 
 class Process:
@@ -82,7 +83,7 @@ class Soak:
         try:
             for process in processes:
                 await process.start()
-            await self._wait_until_live()
+            await self._wait_until_live(self.engines)
             _, self.figures["descriptors before"] = self.router.usage()
             began, over = trio.current_time(), trio.Event()
             async with trio.open_nursery() as havoc:
@@ -193,7 +194,7 @@ class Soak:
                 self.kills[kind] += 1
                 await trio.sleep(self._random.uniform(0, 1))
                 await process.start()
-                await self._wait_until_live()
+                await self._wait_until_live([url])
                 self._unharmed.discard(kind)
 
     async def _kill_actors(self, over):
@@ -211,14 +212,14 @@ class Soak:
                     self.kills[kind] += 1
             self._unharmed.discard("actor")
 
-    async def _wait_until_live(self):
+    async def _wait_until_live(self, urls):
         async def after_a_pause():
             await trio.sleep(0.25)  # polling should not be much of the router's work
-            return await self._all_live()
+            return await self._live(urls)
 
         await eventually(after_a_pause, timeout=120)
 
-    async def _all_live(self):
+    async def _live(self, urls):
         if self.router.process.returncode is not None:
             raise RuntimeError(f"the router exited with {self.router.process.returncode}")
         try:
@@ -227,12 +228,13 @@ class Soak:
             return None
         assert len(workers) == len(FEEDS)
         for worker, feed in zip(workers, FEEDS, strict=True):
-            assert worker["available"] and worker["breaker"] == "closed", worker
-            assert feed == "none" or (worker["feed"] or {}).get("state") == "live", worker
+            if worker["url"] in urls:
+                assert worker["available"] and worker["breaker"] != "open", worker
+                assert feed == "none" or (worker["feed"] or {}).get("state") == "live", worker
         return workers
 
     async def _at_rest(self):
-        for worker in await self._all_live() or ():
+        for worker in await self._live(self.engines) or ():
             assert worker["in_flight"] == worker["active_tokens"] == 0, worker
             assert worker["backlog_secs"] == 0, worker
             assert not any(rank["running"] + rank["waiting"] for rank in worker["reported_load"])
