@@ -141,7 +141,7 @@ class Supervisor:
                     with trio.CancelScope() as child.current_run:
                         await child.spec.run()
                         raise ActorFailure("exited", "the actor returned")
-                except Exception as error:
+                except* Exception as error:  # a group may also hold the order to stop
                     child.note_crash(trio.current_time())
                     self._record(child, first_cause(error))
                     if child.looping and child.spec.escalates:

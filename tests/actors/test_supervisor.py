@@ -63,3 +63,21 @@ async def test_a_full_mailbox_refuses_offers_and_keeps_deliveries(autojump_clock
     assert list(await mailbox.batch()) == [0, 1, "release"]
     with pytest.raises(NoAnswer):
         await ask(mailbox, InspectSupervisor)
+
+
+async def test_a_failure_while_an_actor_is_being_stopped_harms_no_other(nursery, autojump_clock):
+    inbox = Mailbox(8)
+
+    async def run():
+        async with trio.open_nursery() as tasks:
+            tasks.start_soon(trio.sleep_forever)
+            with trio.CancelScope(shield=True):
+                inbox.deliver(StopChild("a"))
+                await trio.sleep(1)
+            raise ActorFailure("lost", "the feed closed the connection")
+
+    inbox.deliver(StartChild(ChildSpec(name="a", kind="k", run=run, escalates=False)))
+    nursery.start_soon(Supervisor(inbox).run)
+    await trio.sleep(10)
+    status = await ask(inbox, InspectSupervisor)
+    assert (status.failures, len(status.actors)) == ({"k": {"lost": 1}}, 1)
