@@ -18,7 +18,8 @@ from messages.fleet import FeedBlockSize, Fleet, RegistryMessage, Worker
 from messages.load import FeedStatus
 
 _BUSY_REPORT_SECS = 1.0
-_IDLE_REPORT_SECS = 25.0
+_LAG_REPORT_SECS = 25.0  # how long a lag is shown after the last event
+_IDLE_REPORT_SECS = 600.0  # for a tracker that lost the last report in a crash
 _INDEXER_RECHECK_SECS = 1.0
 
 
@@ -44,7 +45,10 @@ async def run_subscriber(
             raise cause from None
         raise
     finally:
-        subscriber.reporter.update(replace(subscriber.reporter.status, state="down", detail=detail))
+        # A late word from a replaced subscriber would pass for its successor's.
+        if fleet.value.workers.get(worker.id, worker).incarnation == worker.incarnation:
+            reporter = subscriber.reporter
+            reporter.update(replace(reporter.status, state="down", detail=detail))
 
 
 class Reporter:
@@ -71,7 +75,9 @@ class Reporter:
 
     async def run(self) -> None:
         while True:
-            with trio.move_on_after(_IDLE_REPORT_SECS):
+            with trio.move_on_after(
+                _LAG_REPORT_SECS if self.status.lag_secs else _IDLE_REPORT_SECS
+            ):
                 await self._changed.wait()
             changed, self._changed = self._changed.is_set(), trio.Event()
             if not changed:

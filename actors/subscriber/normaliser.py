@@ -47,6 +47,7 @@ class Normaliser:
         self.incomplete = False  # the engine may hold blocks that are not mirrored
         self.malformed = 0
         self.sent_at = 0.0  # of the latest batch
+        self.litter: list[dict[int, int]] = []  # cleared tables, to be dropped one at a time
         self._seed = seed
         self._max_blocks = max_blocks
         self._expected_size = block_size or 0
@@ -74,6 +75,7 @@ class Normaliser:
         return changes
 
     def clear(self, *, incomplete: bool = False) -> Cleared:
+        self.litter += [part for tier in self._tiers.values() for part in tier.large_parts()]
         self._tiers = {}
         self._departed, self._departed_earlier = {}, {}
         self.incomplete = incomplete
@@ -156,8 +158,8 @@ class Normaliser:
 
     def _key_of(self, block_hash: int) -> int | None:
         for tier in TIERS:
-            if tier in self._tiers and block_hash in self._tiers[tier].key_of:
-                return self._tiers[tier].key_of[block_hash]
+            if tier in self._tiers and (key := self._tiers[tier].key_of(block_hash)) is not None:
+                return key
         return self._departed.get(block_hash, self._departed_earlier.get(block_hash))
 
     def _emit(

@@ -99,10 +99,17 @@ class RankReader:
                         await self._read_until_disconnected(socket, monitor)
                     finally:
                         socket.disable_monitor()
-            if self.state != "away":
-                self.state = "away"
-                self._publish(self.sequencer.restart())
+                        if self.state != "away":
+                            self.state = "away"
+                            self._publish(self.sequencer.restart())
+                        await self._free_litter()
             await trio.sleep(_RECONNECT_SECS)
+
+    async def _free_litter(self) -> None:
+        """Freeing millions of blocks at once would stall the loop, also when it is cancelled."""
+        while self.normaliser.litter:
+            self.normaliser.litter.pop()
+            await trio.lowlevel.cancel_shielded_checkpoint()
 
     async def _read_until_disconnected(self, socket: Socket, monitor: Socket) -> None:
         async with trio.open_nursery() as nursery:
@@ -119,6 +126,7 @@ class RankReader:
         self.state = "live"
         self._publish([])
         while True:
+            await self._free_litter()
             frames = await _receive(socket)
             if not (batch := self._batch(frames)):
                 continue
@@ -146,6 +154,7 @@ class RankReader:
                     return
                 if batch := self._batch(frames):
                     self._publish(self.sequencer.apply(*batch))
+                    await self._free_litter()
 
     def _batch(self, frames: list[bytes]) -> tuple[int, bytes] | None:
         """Every generation's live and replayed messages end in the sequence and the payload."""

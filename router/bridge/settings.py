@@ -26,7 +26,7 @@ class BridgeSettings(Settings, frozen=True, kw_only=True):
     tls_key_path: Annotated[Name | None, about("The certificate's key.")] = None
     heartbeat_secs: Annotated[
         Annotated[float, Meta(gt=0, le=300)], about("The longest silence towards a router.")
-    ] = 20
+    ] = 50
     max_blocks: Annotated[Count, about("Blocks mirrored for each rank and tier.")] = MAX_BLOCKS
     max_subscribers: Annotated[Count, about("Routers served at once.")] = 64
 

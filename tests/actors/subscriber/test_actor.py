@@ -7,6 +7,7 @@ from functools import partial
 import pytest
 import trio
 from msgspec.msgpack import encode
+from msgspec.structs import replace
 from trio_websocket import ConnectionClosed, serve_websocket
 
 from actors.mailbox import Mailbox
@@ -59,6 +60,13 @@ async def test_events_status_block_size_and_resynchronisation(engine):
         await rig.holds([KEYS[0], *OTHER_KEYS])
         assert rig.received[0] == Cleared()
     assert rig.status.state == "down"
+
+
+async def test_a_replaced_subscriber_does_not_speak_for_its_successor(engine):
+    async with subscribing(kv_events=engine.endpoint) as rig:
+        await rig.reaches("live")
+        rig.fleet.publish(Fleet(workers={7: replace(rig.worker, incarnation=4)}))
+    assert rig.status.state == "live"
 
 
 @pytest.mark.parametrize("replay_topic", [True, False])
@@ -181,5 +189,6 @@ async def test_reports_are_prompt_for_states_and_sparing_otherwise(autojump_cloc
     await trio.sleep(2)
     busy = list(tracker.pending())
     assert 10 <= len(busy) <= 12 and busy[-1].stored_blocks == 100
-    await trio.sleep(300)
-    assert 10 <= tracker.depth <= 13
+    reporter.update(FeedStatus(state="live", lag_secs=3))
+    await trio.sleep(700)
+    assert [status.lag_secs for status in tracker.pending()] == [3, 0, 0]

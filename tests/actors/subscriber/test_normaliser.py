@@ -189,8 +189,9 @@ def test_a_snapshot_is_of_the_moment_when_it_was_taken():
 
 
 def test_the_oldest_blocks_are_shed_at_the_bound():
-    rank = Rank(*(stored([n], [n, n]) for n in range(100)), max_blocks=10)
-    assert rank.on() == {keys([n, n])[0] for n in range(90, 100)}
+    rank = Rank(*(stored([n], [n, n]) for n in range(3000)), max_blocks=1000)
+    held = [n for n in range(3000) if keys([n, n])[0] in rank.on()]
+    assert 990 < len(held) <= 1000 and held[0] > 1900
     assert rank.normaliser.incomplete
 
 
@@ -279,3 +280,10 @@ def test_real_events_predict_cached_tokens(run, unknowable):
             wrong.add(prompt["name"])
     assert wrong == unknowable
     assert (normaliser.malformed, normaliser.block_size) == (0, 32)
+
+
+def test_a_large_cache_grows_and_is_freed_in_small_parts():
+    normaliser = Rank(stored(range(100_000), range(200_000))).normaliser
+    normaliser.clear()
+    sizes = [len(part) for part in normaliser.litter]
+    assert sum(sizes) == 200_000 and max(sizes) < 2000
