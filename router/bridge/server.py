@@ -1,7 +1,7 @@
 """Serves an engine's feed to each router that connects."""
 
 import hmac
-import ssl
+from collections.abc import Callable
 
 import msgspec
 import structlog
@@ -30,40 +30,46 @@ async def run_bridge(
     settings: BridgeSettings,
     *,
     seed: int = 0,
+    narrate: Callable[..., object] = log.debug,
     task_status: trio.TaskStatus[int] = trio.TASK_STATUS_IGNORED,
 ) -> None:
-    """Runs until cancelled. Raises ValueError, before it starts, for unusable settings."""
+    """Runs until cancelled. Unusable settings raise ValueError, and a taken port OSError.
+
+    `narrate` logs what is no cause for concern, which a program with many bridges does not want.
+    """
     sources = event_sources(settings.source, settings.replay, settings.ranks)
     feed = EngineFeed(sources, seed=seed, max_blocks=settings.max_blocks)
-    server = _Server(settings, feed, seed, required_token(settings), tls_context(settings))
+    server = _Server(settings, feed, seed, narrate)
     try:
         listeners = await trio.open_tcp_listeners(settings.port, host=settings.host)
-    except (OSError, UnicodeError) as error:
-        raise ValueError(f"cannot listen on {settings.host}:{settings.port}: {error}") from None
+    except UnicodeError:
+        raise ValueError("host: is neither a name nor an address") from None
+    except OSError as error:
+        raise OSError(f"cannot listen on {settings.host}:{settings.port}: {error}") from None
     port = listeners[0].socket.getsockname()[1]
     async with trio.open_nursery() as nursery:
         nursery.start_soon(feed.run, _SOURCE_CONNECT_SECS)
-        nursery.start_soon(_log_changes, feed)
+        nursery.start_soon(_log_changes, feed, narrate)
         await nursery.start(trio.serve_listeners, server.serve, listeners)
-        log.info("bridge listening", host=settings.host, port=port, source=settings.source)
+        narrate("bridge listening", host=settings.host, port=port, source=settings.source)
         task_status.started(port)
 
 
-async def _log_changes(feed: EngineFeed) -> None:
+async def _log_changes(feed: EngineFeed, narrate: Callable[..., object]) -> None:
     logged = None
     while True:
         await trio.sleep(1)
         status = feed.status()
         fields = {
             "state": status.state,
-            "detail": status.detail,
+            "detail": status.detail or None,
             "block_size": status.block_size,
-            "incomplete_ranks": status.incomplete_ranks,
+            "incomplete_ranks": ",".join(map(str, status.incomplete_ranks)) or None,
         }
         if fields != logged:
             logged = fields
             troubled = status.detail or status.incomplete_ranks
-            (log.warning if troubled else log.info)("source changed", **fields)
+            (log.warning if troubled else narrate)("source changed", **fields)
 
 
 class _Server:
@@ -72,13 +78,13 @@ class _Server:
         settings: BridgeSettings,
         feed: EngineFeed,
         seed: int,
-        token: str | None,
-        tls: ssl.SSLContext | None,
+        narrate: Callable[..., object],
     ) -> None:
         self._settings = settings
         self._feed = feed
-        self._token = token
-        self._tls = tls
+        self._narrate = narrate
+        self._token = required_token(settings)
+        self._tls = tls_context(settings)
         self._connections = 0
         self._hello = Hello(
             version=FEED_VERSION,
@@ -107,12 +113,12 @@ class _Server:
                 else:
                     with self._feed.follow() as follower:
                         connection = await request.accept()
-                        log.info("subscriber connected", peer=peer)
+                        self._narrate("subscriber connected", peer=peer)
                         nursery.start_soon(_discard_messages, connection)
                         await self._send_feed(connection, follower, nursery.cancel_scope)
                 nursery.cancel_scope.cancel()
         except* ConnectionClosed:
-            log.info("subscriber left")
+            self._narrate("subscriber left")
         except* Exception as group:
             # Only the type: a parser's message may quote the request, token included.
             log.warning("connection failed", error=type(group.exceptions[0]).__name__)

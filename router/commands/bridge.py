@@ -4,6 +4,7 @@ import argparse
 import os
 from functools import partial
 
+import structlog
 import trio
 
 from messages.config import Config
@@ -14,6 +15,8 @@ from router.config.convert import ConfigError, convert, expand
 from router.config.flags import add_flags, given_flags
 from router.config.schema import settings_of
 from router.logs import configure_logs
+
+log = structlog.get_logger()
 
 _LOG_SETTINGS = {name: settings_of(Config)[name] for name in ("log_level", "log_format")}
 
@@ -36,7 +39,7 @@ def run(arguments: argparse.Namespace) -> int:
 async def _bridge(settings: BridgeSettings) -> None:
     async with trio.open_nursery() as nursery:
         try:
-            port = await nursery.start(run_bridge, settings)
+            port = await nursery.start(partial(run_bridge, settings, narrate=log.info))
         except ValueError as error:
             raise ConfigError("", str(error)) from None
         announce_ready(f"Serving on port {port}")

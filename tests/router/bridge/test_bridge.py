@@ -218,5 +218,5 @@ async def test_bad_settings(engine, settings, message):
 
 
 async def test_a_port_in_use(engine):
-    with pytest.raises(ValueError, match="cannot listen"):
+    with pytest.raises(OSError, match="cannot listen"):
         await run_bridge(BridgeSettings(source=engine.endpoint, port=engine.port))
