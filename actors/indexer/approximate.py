@@ -137,6 +137,10 @@ class ApproximateIndex:
             blocks = ceil(excess / max(history.oldest().block_tokens, 1e-3))
             allowance -= self._trim(slot, min(blocks, allowance))
 
+    def clear(self, holder: Holder) -> None:
+        if holder in self.slots.of:
+            self.retired.append(self.slots.retire(holder))
+
     def match(self, keys: list[int], block_tokens: float) -> Column | None:
         return self.slots.leading_tokens(self.table.spans(keys), block_tokens)
 

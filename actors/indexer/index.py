@@ -87,10 +87,10 @@ class Index:
             case Cleared(rank=None):
                 rank = 0
                 while (worker_id, incarnation, rank) in self._positions:
-                    self._exact.clear((worker_id, incarnation, rank))
+                    self._clear((worker_id, incarnation, rank))
                     rank += 1
             case Cleared():
-                self._exact.clear((worker_id, incarnation, event.rank or 0))
+                self._clear((worker_id, incarnation, event.rank or 0))
             case _:
                 assert_never(event)
 
@@ -153,6 +153,13 @@ class Index:
                 if work >= SLICE_KEYS:
                     work = 0
                     yield
+
+    def _clear(self, holder: Holder) -> None:
+        self._exact.clear(holder)
+        # A feed clears whenever it breaks, which is when the guesses are needed.
+        position = self._positions.get(holder)
+        if position is not None and self.targets[position].worker.subscriber is None:
+            self._approximate.clear(holder)
 
     def _expiry_at(self) -> float:
         due = self._approximate.expiring_since + self.ttl_secs

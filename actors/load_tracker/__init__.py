@@ -11,6 +11,7 @@ from actors.load_tracker.state import WorkerState
 from actors.mailbox import Mailbox, Published
 from actors.probe import EngineProbe, ProbeFailed
 from messages.address import Address
+from messages.cache import CacheEvents, Cleared
 from messages.config import Config, WorkerSpec
 from messages.fleet import Discovered, Fleet, RegistryMessage
 from messages.load import Ledger, Load, SendLedger, TrackerMessage
@@ -109,8 +110,18 @@ class LoadTracker:
         except ProbeFailed as failure:
             error = str(failure)[:300]
         self._probed_at = now = trio.current_time()
+        was = self._state.probes.health
         self._state.probed(error, now - started, self._config.value, now)
         self._recovering = False
+        if was != self._state.probes.health == "unhealthy":
+            self._forget_cache()
+
+    def _forget_cache(self) -> None:
+        """An engine that was down comes back empty, and without a feed nothing else says so."""
+        worker = self._state.worker
+        for model in () if worker.subscriber else worker.facts.models:
+            if (pools := self._fleet.value.models.get(model)) and pools.indexer:
+                pools.indexer.events.offer(CacheEvents(worker.id, worker.incarnation, [Cleared()]))
 
     async def _poll(self, probe: EngineProbe) -> None:
         state, started = self._state, trio.current_time()

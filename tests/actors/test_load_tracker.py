@@ -188,3 +188,18 @@ async def test_a_worker_is_adopted_ejected_and_recovered_with_its_bookings(nurse
             assert await after(1, up=True) == ("ready", 1)
         assert await after(6, up=False) == ("unhealthy", 1)
     assert await after(6, up=True) == ("ready", 0)
+
+
+async def test_an_engine_without_a_feed_is_taken_to_come_back_empty(nursery, autojump_clock):
+    engine = Engine()
+    core = Core(Config(workers=(WorkerSpec(url="http://a"),)), lambda spec: engine)
+    nursery.start_soon(core.run)
+    request = Request(id="r", model="m", prompt=Prompt(tokens=200, rough=[1, 2, 3]))
+
+    async def predicted(down_secs):
+        for engine.up, seconds in ((False, down_secs), (True, 20)):
+            await trio.sleep(seconds)
+        with core.attempt() as attempt:
+            return (await attempt.select(request)).cached_tokens
+
+    assert [await predicted(secs) for secs in (0, 0, 30, 0)] == [0, 192, 0, 192]

@@ -6,6 +6,7 @@ from random import Random
 
 import pytest
 
+from actors.mailbox import Mailbox
 from messages.cache import TIERS, Cleared, Removed, Stored
 from messages.routing import Prompt, Routed
 from tests.actors.indexer.builders import columns, index_of, keys_of, settle, targets_of, worker
@@ -43,6 +44,8 @@ class Naive:
                 self.exact[holder][event.tier].difference_update(event.keys)
             else:
                 self.exact.pop(holder, None)
+                if self.targets[holder].worker.subscriber is None:
+                    self.used.pop(holder, None)
 
     def record(self, routed, now):
         if (holder := (routed.worker_id, routed.incarnation, routed.rank)) not in self.targets:
@@ -91,7 +94,8 @@ class World:
     def new_worker(self, id, incarnation=0):
         ranks = self.random.choice([1, 1, 2])
         capacity = self.random.choice([None, 300, 1500])
-        return worker(id, incarnation=incarnation, ranks=ranks, capacity=capacity)
+        feed = Mailbox(1) if id % 3 else None
+        return worker(id, incarnation=incarnation, ranks=ranks, capacity=capacity, subscriber=feed)
 
     def publish(self):
         targets = targets_of(self.workers)

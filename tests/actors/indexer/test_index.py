@@ -1,6 +1,7 @@
 import gc
 
 from actors.indexer.table import BlockTable
+from actors.mailbox import Mailbox
 from messages.cache import Cleared, Removed, Stored
 from tests.actors.indexer.builders import (
     columns,
@@ -43,7 +44,7 @@ def test_a_miss_has_no_columns():
 
 
 def test_a_clear_counts_at_once_and_its_purge_spares_what_came_since():
-    index, keys = index_of([worker(1), worker(2)]), unique(0, 20_000)
+    index, keys = index_of([worker(1, subscriber=Mailbox(1)), worker(2)]), unique(0, 20_000)
     index.apply(1, 0, Stored(0, "device", keys))
     index.record(routed(1, keys[:7]), 0.0)
     index.apply(1, 0, Cleared())
