@@ -1,17 +1,23 @@
-"""Lets a chat's earlier turns be tokenized once.
+"""Lets a chat's earlier turns be tokenized, and their blocks hashed, once.
 
 A tokenizer cuts its input at added tokens before anything else, so text that is cut just before
 one gives the same tokens in pieces as it does whole.
 """
 
+from array import array
 from collections import OrderedDict
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
+from xxhash import xxh3_128_intdigest
+
+from actors.blockkeys import chain
+
 _MIN_PIECE_CHARACTERS = 1024  # shorter pieces cost more to look up than they save
+_RUN_BLOCKS = 128
 _ENTRY_BYTES = 200
 
-Piece = tuple[int, bytes]  # a hash of the text, and its packed tokens
+Piece = tuple[int, bytes]  # a hash of text and its tokens, or of tokens and their block keys
 
 
 def choose_marker(added_tokens: Iterable[Any], sample_chat: str) -> str | None:
@@ -42,6 +48,23 @@ def cut(text: str, marker: str | None) -> Iterator[str]:
         yield text[start:end]
         start = end
     yield text[start:]
+
+
+def chain_in_pieces(
+    tokens: bytes, block_bytes: int, parent: int, known: Mapping[int, bytes], pieces: list[Piece]
+) -> list[int]:
+    """The same keys as `chain`, with one hash for each known run. Adds the runs to `pieces`."""
+    keys = array("Q")
+    step = _RUN_BLOCKS * block_bytes
+    whole = len(tokens) - len(tokens) % step
+    for start in range(0, whole, step):
+        run = tokens[start : start + step]
+        digest = xxh3_128_intdigest(run, parent)
+        packed = known.get(digest) or array("Q", chain(run, block_bytes, parent)).tobytes()
+        pieces.append((digest, packed))
+        keys.frombytes(packed)
+        parent = keys[-1]
+    return keys.tolist() + chain(tokens[whole:], block_bytes, parent)
 
 
 class PieceCache:

@@ -3,6 +3,7 @@
 import math
 from collections import Counter
 from collections.abc import Callable
+from functools import partial
 from itertools import count
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
@@ -17,7 +18,7 @@ from messages.routing import Prompt
 from router.http.client import HttpClient
 from router.prompts.dialects import Json, as_chat, template_variables
 from router.prompts.outline import Outline, TooLarge, outline
-from router.prompts.pieces import Piece, PieceCache
+from router.prompts.pieces import Piece, PieceCache, chain_in_pieces
 from router.prompts.remote import RemoteTokenizer
 from router.prompts.shelf import Shelf
 
@@ -164,7 +165,7 @@ class Prompts:
     def _tokenize(
         self, local: "LocalTokenizer", found: Outline, body: Json, fed: _Fed, root: int
     ) -> tuple[tuple[int, Chains] | None, list[Piece]]:
-        pieces = []
+        pieces: list[Piece] = []
         if found.form == "text":
             tokens = local.encode(found.text, body.get("add_special_tokens") is not False)
         else:
@@ -174,7 +175,8 @@ class Prompts:
             else:
                 pieces = local.encode_pieces(text, self._pieces.known, root)
                 tokens = b"".join(packed for _, packed in pieces)
-        return _count_and_chain(tokens, fed.pools, root) if tokens else None, pieces
+        keys_of = partial(chain_in_pieces, known=self._pieces.known, pieces=pieces)
+        return _count_and_chain(tokens, fed.pools, root, keys_of) if tokens else None, pieces
 
     async def _chains(self, tokens: bytes, pools: ModelPools, root: int) -> tuple[int, Chains]:
         if len(tokens) <= _INLINE_BLOCKS * TOKEN_BYTES * min(pools.block_sizes):
@@ -212,9 +214,14 @@ def _survey(path: str, body: Json, root: int | None, budget: float) -> tuple[Out
     return found, chain(found.data[:_MAX_HASHED_BYTES], ROUGH_BLOCK_BYTES, root)
 
 
-def _count_and_chain(tokens: bytes, pools: ModelPools, root: int) -> tuple[int, Chains]:
+def _count_and_chain(
+    tokens: bytes,
+    pools: ModelPools,
+    root: int,
+    keys_of: Callable[[bytes, int, int], list[int]] = chain,
+) -> tuple[int, Chains]:
     chains = {
-        size: chain(tokens[: _MAX_BLOCKS * size * TOKEN_BYTES], size * TOKEN_BYTES, root)
+        size: keys_of(tokens[: _MAX_BLOCKS * size * TOKEN_BYTES], size * TOKEN_BYTES, root)
         for size in pools.block_sizes
     }
     return len(tokens) // TOKEN_BYTES, chains

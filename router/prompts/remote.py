@@ -26,7 +26,9 @@ log = structlog.get_logger()
 class RemoteTokenizer:
     def __init__(self, client: HttpClient) -> None:
         self._client = client
-        self._resting: dict[tuple[int, int], float] = {}  # worker and incarnation, until when
+        # By worker and incarnation: until when one that failed is left out. Then a single
+        # request tries it, and after a first failure at once, since that may be the body's fault.
+        self._resting: dict[tuple[int, int], float] = {}
 
     async def tokenize(
         self,
@@ -36,16 +38,20 @@ class RemoteTokenizer:
         deadline: float,
     ) -> bytes | None:
         """Packed tokens from the next worker in `turn`, or None if there are none in time."""
-        for attempt in range(_ATTEMPTS):
+        for attempt in range(min(_ATTEMPTS, len(workers))):
             remaining = deadline - trio.current_time()
             if remaining <= 0 or (worker := self._next(workers, turn)) is None:
                 break
             api = EngineApi(self._client, worker.spec, remaining)
+            key = (worker.id, worker.incarnation)
             try:
                 with trio.fail_at(deadline):
                     tokens = await engine_for(worker.facts.framework).tokenize(api, request)
-                return _packed(tokens)
+                packed = _packed(tokens)
+                self._resting.pop(key, None)
+                return packed
             except Declined:
+                self._resting.pop(key, None)
                 break  # every worker would say the same
             except (ProbeFailed, trio.TooSlowError) as error:
                 if attempt == 0 or trio.current_time() < deadline:  # else it had too little time
@@ -56,16 +62,20 @@ class RemoteTokenizer:
         now = trio.current_time()
         for _ in range(min(len(workers), _MAX_LOOKED_AT)):
             worker = workers[next(turn) % len(workers)]
-            if self._resting.get((worker.id, worker.incarnation), now) <= now:
+            key = (worker.id, worker.incarnation)
+            if self._resting.get(key, now) <= now:
+                if key in self._resting:
+                    self._resting[key] = now + _REST_SECS
                 return worker
         return None
 
     def _rest(self, worker: Worker, error: Exception) -> None:
         key, now = (worker.id, worker.incarnation), trio.current_time()
-        if self._resting.pop(key, now) <= now:
+        if key not in self._resting:
             log.warning("tokenize_failed", worker=worker.url, error=str(error) or "timed out")
-        secs = _REST_NOT_OFFERED_SECS if isinstance(error, NotOffered) else _REST_SECS
-        self._resting[key] = now + secs
+            self._resting[key] = now
+        if isinstance(error, NotOffered):
+            self._resting[key] = now + _REST_NOT_OFFERED_SECS
         if len(self._resting) > _MAX_RESTING:
             del self._resting[next(iter(self._resting))]
 

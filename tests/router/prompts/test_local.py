@@ -9,10 +9,12 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from tokenizers import AddedToken
 
+from actors.blockkeys import chain, pack_tokens
 from actors.mailbox import Published
 from messages.config import Config
+from router.prompts import pieces
 from router.prompts.local import LocalTokenizer
-from router.prompts.pieces import PieceCache, choose_marker
+from router.prompts.pieces import PieceCache, chain_in_pieces, choose_marker
 from tests.router.engines.canned import MODEL, Canned, captured
 from tests.router.prompts.builders import (
     CHAT,
@@ -52,10 +54,23 @@ def test_tokens_in_pieces_equal_tokens_of_the_whole(local, turns, cache_bytes):
     cache = PieceCache(cache_bytes)
     for length in range(1, len(turns) + 1):
         text = local.render(chat(*turns[:length]), "vllm")
-        pieces = local.encode_pieces(text, cache.known, 0)
-        cache.keep(pieces)
-        assert b"".join(tokens for _, tokens in pieces) == local.encode(text, False)
+        parts = local.encode_pieces(text, cache.known, 0)
+        cache.keep(parts)
+        assert b"".join(tokens for _, tokens in parts) == local.encode(text, False)
         assert cache.bytes <= cache_bytes
+
+
+def test_known_runs_give_the_same_keys_and_are_not_hashed_again(monkeypatch):
+    cache, hashed = PieceCache(2**24), []
+    monkeypatch.setattr(pieces, "chain", lambda *args: hashed.append(args[0]) or chain(*args))
+    for size, root in ((1, 0), (16, 0), (16, 7)):
+        for length in (0, 127, 128, 2048, 20_000, 20_100):
+            tokens, used = pack_tokens(n % 128 for n in range(length)), []
+            hashed.clear()
+            keys = chain_in_pieces(tokens, 4 * size, root, cache.known, used)
+            assert keys == chain(tokens, 4 * size, root)
+            cache.keep(used)
+        assert sum(map(len, hashed)) < len(tokens) / 10
 
 
 async def test_a_further_turn_tokenizes_only_the_end(nursery, folder, monkeypatch):

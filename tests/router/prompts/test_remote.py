@@ -36,26 +36,27 @@ async def test_workers_take_turns_each_with_its_own_key(nursery):
 async def test_a_worker_that_failed_is_passed_over(nursery, bad):
     servers, pool = await fleet(nursery, bad, TOKENIZED)
     prompts = reader()
-    for _ in range(4):
+    for _ in range(6):
         assert (await prompts.read(CHAT, BODY, pool)).counted
-    assert len(servers[0].paths) == 1
+    assert len(servers[0].paths) == (1 if bad == reply(status=404) else 2)
 
 
-async def test_a_clients_error_rests_no_worker(nursery):
-    [server], pool = await fleet(nursery, captured("vllm", "error-missing-messages"))
+@pytest.mark.parametrize("bad", [captured("vllm", "error-missing-messages"), reply(status=500)])
+async def test_one_clients_odd_body_costs_the_others_nothing(nursery, bad):
+    [server], pool = await fleet(nursery, bad)
     prompts = reader()
-    assert not (await prompts.read(CHAT, BODY, pool)).counted
-    server.routes["/tokenize"] = TOKENIZED
-    assert (await prompts.read(CHAT, BODY, pool)).counted
+    for answer in (bad, TOKENIZED) * 2:
+        server.routes["/tokenize"] = answer
+        assert (await prompts.read(CHAT, BODY, pool)).counted == (answer is TOKENIZED)
 
 
-async def test_a_hung_worker_delays_one_request(nursery):
+async def test_a_hung_worker_delays_two_requests(nursery):
     [server], pool = await fleet(nursery, HANG)
     prompts = reader(timeout=0.1)
-    for _ in range(3):
+    for _ in range(5):
         prompt = await prompts.read(CHAT, BODY, pool)
         assert prompt.rough and not prompt.chains
-    assert len(server.paths) <= 1
+    assert len(server.paths) <= 2
 
 
 async def test_nothing_is_asked_without_a_feed_or_for_media(nursery):
