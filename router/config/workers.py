@@ -17,7 +17,7 @@ _MAX_NESTING = 16
 
 
 def checked_worker(spec: WorkerSpec, key: str = "") -> WorkerSpec:
-    """The same worker with its URL in normal form. Raises `ConfigError`."""
+    """The same worker with its URLs in normal form. Raises `ConfigError`."""
     url = worker_url(spec.url, subkey(key, "url"))
     feed = None
     if spec.kv_events not in (None, "off"):
@@ -33,7 +33,12 @@ def checked_worker(spec: WorkerSpec, key: str = "") -> WorkerSpec:
             subkey(key, "sampling_defaults"),
             f"must be JSON values (no dates, NaN or infinity), nested at most {_MAX_NESTING} deep",
         )
-    return replace(spec, url=url)
+    feeds = {
+        name: re.sub(r"^\w+", lambda scheme: scheme[0].lower(), text)
+        for name in ("kv_events", "kv_replay")
+        if (text := getattr(spec, name))
+    }
+    return replace(spec, url=url, **feeds)
 
 
 def worker_url(text: str, key: str) -> str:

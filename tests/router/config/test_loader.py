@@ -151,3 +151,9 @@ def test_a_bad_file_is_refused_with_the_key_and_the_reason(tmp_path, text, expec
 )
 def test_errors_repeat_no_secret(tmp_path, text):
     assert "hunter2" not in refusal(tmp_path, text, SECRET="hunter2")
+
+
+def test_a_feeds_scheme_may_be_in_capitals(tmp_path):
+    text = '[[workers]]\nurl = "http://a"\nkv_events = "TCP://a:1"\nkv_replay = "IPC:///Run/a"'
+    [worker] = load(tmp_path, text).workers
+    assert (worker.kv_events, worker.kv_replay) == ("tcp://a:1", "ipc:///Run/a")
