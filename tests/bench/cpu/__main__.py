@@ -8,6 +8,7 @@ import argparse
 import json
 import os
 import shutil
+import signal
 import sys
 import time
 from dataclasses import asdict
@@ -62,6 +63,7 @@ def main():
     if not shutil.which("wrk"):
         parser.error("wrk is not installed")
     raise_descriptor_limit()
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that the children are ended
     rig.OUTPUT.mkdir(parents=True, exist_ok=True)
     rows = {name: measure(name, options.repeats) for name in options.rows or ROWS}
     setting = {
@@ -73,7 +75,9 @@ def main():
     options.json.write_text(json.dumps(setting | {"rows": rows}, indent=1))
     verdicts = [figure["met"] for row in rows.values() for figure in row["figures"]]
     print(f"\n{verdicts.count(True)} met, {verdicts.count(False)} missed; see {options.json}")
-    return any("error" in row for row in rows.values())
+    if not (failed := any("error" in row for row in rows.values())):
+        shutil.rmtree(rig.OUTPUT)
+    return int(failed)
 
 
 if __name__ == "__main__":

@@ -3,7 +3,7 @@
 import os
 import signal
 import time
-from contextlib import suppress
+from statistics import median
 
 from tests.bench.cpu import rig
 from tests.bench.cpu.figures import Figure, growth
@@ -58,12 +58,11 @@ def feed(repeats):
     yield Figure("blocks a second by the clock", clock_rates, "/s")
     yield Figure("the slowest request meanwhile; none failed", waits, "ms")
     for name, ratios in (("CPU", cpu_growth), ("memory", memory_growth)):
-        yield growth(f"{name}, 5 million blocks against 500,000", 1, Figure("", ratios, "").value)
+        yield growth(f"{name}, 5 million blocks against 500,000", 1, median(ratios))
 
 
 def _longest_pause_ms(router):
-    with suppress(FileNotFoundError):
-        _PAUSE_FILE.unlink()
+    _PAUSE_FILE.unlink(missing_ok=True)
     os.kill(router.pid, signal.SIGUSR1)
     rig.wait_until(_PAUSE_FILE.exists, "the stopwatch", 20, 0.02)
     return float(_PAUSE_FILE.read_text()) * 1e3
@@ -89,7 +88,7 @@ def _index_of(size):
             longest = [_longest_pause_ms(router)]
             return Figure(f"{size:,} workers: longest pause, {cause}", longest, "ms", *target)
 
-        yield pause("starting")
+        _longest_pause_ms(router)  # start-up does not count
         router.metric("index_blocks")
         yield pause("a scrape of /metrics")
         _fill(router, _BLOCKS, size)

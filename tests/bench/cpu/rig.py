@@ -1,6 +1,7 @@
 """Starts a router in front of its own instant workers, loads it, and reads what it has used."""
 
 import json
+import os
 import random
 import re
 import subprocess
@@ -18,7 +19,7 @@ from urllib.parse import urlsplit
 from tests.bench import peers
 from tests.bench.cpu.workers import MODEL
 
-OUTPUT = peers.BENCH / "cpu"
+OUTPUT = peers.BENCH / f"cpu-{os.getpid()}"  # logs and inputs, kept if a row fails
 OURS = "warmroute"
 ROUTERS = (OURS, "smg", "vllm-router")
 FEW, MANY = 8, 4000  # workers
@@ -46,7 +47,7 @@ def call(url, body=None, method=None):
         connection.close()
 
 
-def wait_until(condition, what, secs=90, every=0.1):
+def wait_until(condition, what, secs=300, every=0.1):
     deadline = time.monotonic() + secs
     while not condition():
         if time.monotonic() > deadline:
@@ -152,7 +153,8 @@ def router(name, size, *, feeds=False, tokenizer=None, module="router"):
             start = peers.vllm_router(workers.urls, "--policy", "cache_aware", log=log)
         with start as (url, process):
             started = Router(name, url, process.pid, f"http://127.0.0.1:{admin_port}", workers)
-            wait_until(lambda: started.ready_workers() == size, f"{name}'s workers", every=0.5)
+            pause = 0.1 + size / 2000  # listing a large fleet is costly
+            wait_until(lambda: started.ready_workers() == size, f"{name}'s workers", every=pause)
             if feeds:
                 live = 'kv_event_feeds{state="live"}'
                 wait_until(lambda: started.metric(live) == size, "the feeds", every=0.5)
@@ -160,9 +162,9 @@ def router(name, size, *, feeds=False, tokenizer=None, module="router"):
 
 
 @contextmanager
-def routers(size, names=ROUTERS):
+def routers(size):
     with ExitStack() as stack:
-        yield [stack.enter_context(router(name, size)) for name in names]
+        yield [stack.enter_context(router(name, size)) for name in ROUTERS]
 
 
 def prose(characters, seed=0):

@@ -1,6 +1,8 @@
-"""The twin of select_ours.py, in Dynamo's own environment: `python FILE WORKERS PUBLISHER PREFIX`.
+"""The twin of select_ours.py, in Dynamo's own environment: `python FILE WORKERS PREFIX_JSON`.
 
-All workers subscribe to one publisher, which repeats the prefix until every one holds it.
+Each KV-event listener of Dynamo takes 11 descriptors, so 4,000 do not fit in a limit of 20,000.
+It therefore runs without events, and learns the prefix from a booking on each worker. In that mode
+it also records every prompt that it books.
 """
 
 import asyncio
@@ -35,7 +37,7 @@ async def holders(service, prefix):
     return sum(row["device_blocks"] * BLOCK_SIZE == len(prefix) for row in scores["workers"])
 
 
-async def main(size, publisher, prefix):
+async def main(size, prefix):
     service = SelectionService()
     for number in range(1, size + 1):
         worker = {
@@ -43,12 +45,14 @@ async def main(size, publisher, prefix):
             "endpoint": f"http://127.0.0.1/{number}",  # never called
             "model_name": MODEL,
             "block_size": BLOCK_SIZE,
-            "kv_events_endpoints": {0: publisher},
             "max_num_batched_tokens": 8192,
             "total_kv_blocks": 76_800,
         }
         await service.upsert_worker(worker)
-    print("subscribed", flush=True)
+    for number in range(1, size + 1):
+        booking = {"selection_id": "seed", "model_name": MODEL, "token_ids": prefix}
+        await service.create_reservation(booking | {"worker_id": number, "dp_rank": 0})
+        await service.free_reservation("seed")
     while await holders(service, prefix) < size:
         await asyncio.sleep(0.2)
     print("ready", flush=True)
@@ -59,4 +63,4 @@ async def main(size, publisher, prefix):
 
 
 if __name__ == "__main__":
-    asyncio.run(main(int(sys.argv[1]), sys.argv[2], json.loads(sys.argv[3])))
+    asyncio.run(main(int(sys.argv[1]), json.loads(sys.argv[2])))

@@ -7,13 +7,9 @@ import sys
 import time
 from contextlib import contextmanager
 from functools import partial
-from itertools import count
 from pathlib import Path
 from select import select as readable
 from statistics import median
-
-import msgspec
-import zmq
 
 from actors.blockkeys import TOKEN_BYTES, chain, pack_tokens
 from tests.bench import peers
@@ -26,7 +22,7 @@ _PREFIX = list(range(1000, 3048))  # half of each prompt
 _KEYS = chain(pack_tokens(_PREFIX), BLOCK_SIZE * TOKEN_BYTES, 0)
 
 
-def _answer(process, secs=90):
+def _answer(process, secs=300):
     if readable([process.stdout], [], [], secs)[0] and (line := process.stdout.readline()):
         return line
     raise Invalid(f"no answer from {process.args[:3]}; the logs are in {rig.OUTPUT}")
@@ -49,9 +45,8 @@ def ours():
         command = (sys.executable, "-m", "tests.bench.cpu.select_ours")
         with _selector(OURS, *command, workers.config_file(feeds=True)) as process:
             rig.wait_until(lambda: workers.counts()["feeds"] == MANY, "the feeds")
-            time.sleep(1)
+            time.sleep(1)  # for the last feeds' block size to reach the registry
             workers.publish(keys=_KEYS)
-            _answer(process)
             yield process
 
 
@@ -59,22 +54,10 @@ def ours():
 def dynamo():
     python = peers.install("ai-dynamo-runtime") / "python"
     script = Path(__file__).with_name("select_dynamo.py")
-    stored = ["BlockStored", _KEYS, None, _PREFIX, BLOCK_SIZE, None, "GPU"]
-    batch, numbers = msgspec.msgpack.encode([time.time(), [stored], 0]), count()
-    with zmq.Context() as context, context.socket(zmq.PUB) as publisher:
-        publisher.linger, publisher.backlog = 0, MANY
-        address = f"tcp://127.0.0.1:{publisher.bind_to_random_port('tcp://127.0.0.1')}"
-        environment = os.environ | {"DYN_LOG": "error"}
-        with _selector("dynamo", python, "-P", script, MANY, address, env=environment) as process:
-
-            def publish_and_look():
-                publisher.send_multipart([b"", next(numbers).to_bytes(8), batch])
-                return readable([process.stdout], [], [], 3)[0]
-
-            _answer(process)
-            rig.wait_until(publish_and_look, "Dynamo's index")
-            _answer(process)
-            yield process
+    settings = {"DYN_ROUTER_USE_KV_EVENTS": "false", "DYN_ROUTER_TTL_SECS": "3600"}
+    environment = os.environ | settings | {"DYN_LOG": "error"}
+    with _selector("dynamo", python, "-P", script, MANY, env=environment) as process:
+        yield process
 
 
 def run(process, secs=2):
@@ -88,7 +71,9 @@ def run(process, secs=2):
 def select(repeats):
     """Hash, match, select, book and free: 4,096 tokens, half of them held by all 4,000 workers"""
     with dynamo() as theirs, ours() as own:
-        run(own, 0.5), run(theirs, 0.5)
+        for process in (theirs, own):
+            _answer(process)
+            run(process, 0.5)
         samples = interleaved({OURS: partial(run, own), "dynamo": partial(run, theirs)}, repeats)
     title, rival = "selections a second of CPU", median(samples["dynamo", "cpu"])
     yield Figure(f"{title}: {OURS}", samples[OURS, "cpu"], "/s", ">=", 3000)

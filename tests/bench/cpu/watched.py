@@ -15,24 +15,28 @@ import trio
 
 from tests.bench.index_scale import Pauses
 
-pauses = Pauses()
 
+class Stopwatch(Pauses):
+    def __init__(self):
+        super().__init__()
+        self.signals = []  # a handler may interrupt these methods, so it only leaves a note
 
-def report(*_):
-    path = Path(os.environ["PAUSE_FILE"])
-    path.with_suffix(".part").write_text(str(pauses.longest))
-    path.with_suffix(".part").rename(path)
-    pauses.longest = 0.0
-
-
-def collect(*_):
-    pauses.after_io_wait(0)
-    gc.collect()
-    pauses.before_io_wait(0)
+    def after_io_wait(self, timeout):
+        super().after_io_wait(timeout)
+        while self.signals:
+            if self.signals.pop(0) == signal.SIGUSR2:
+                gc.collect()
+                self.before_io_wait(0)
+            else:
+                path = Path(os.environ["PAUSE_FILE"])
+                path.with_suffix(".part").write_text(str(self.longest))
+                path.with_suffix(".part").rename(path)
+                self.longest = 0.0
 
 
 if __name__ == "__main__":
-    signal.signal(signal.SIGUSR1, report)
-    signal.signal(signal.SIGUSR2, collect)
-    trio.run = partial(trio.run, instruments=[pauses])
+    stopwatch = Stopwatch()
+    for each in (signal.SIGUSR1, signal.SIGUSR2):
+        signal.signal(each, lambda number, _: stopwatch.signals.append(number))
+    trio.run = partial(trio.run, instruments=[stopwatch])
     runpy.run_module("router", run_name="__main__")
