@@ -34,7 +34,8 @@ def chosen_row(decision: Decision) -> int | None:
     """The winner's place in the decision's columns."""
     if decision.candidates is None or decision.chosen is None:
         return None
-    return decision.candidates.tolist().index(decision.chosen)
+    positions: list[int] = decision.candidates.tolist()
+    return positions.index(decision.chosen)
 
 
 class History:

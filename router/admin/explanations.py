@@ -2,7 +2,8 @@
 
 import time
 from functools import partial
-from typing import Any
+from types import SimpleNamespace
+from typing import Any, cast
 
 import trio
 from msgspec.structs import asdict, replace
@@ -10,7 +11,7 @@ from quart import request
 
 from actors.historian import chosen_row, condense
 from actors.mailbox import ask
-from messages.fleet import ModelPools, Target
+from messages.fleet import Target, Worker
 from messages.history import (
     Candidate,
     DecisionList,
@@ -24,10 +25,13 @@ from messages.history import (
 )
 from messages.routing import Decision, Leg, Refusal, Request
 from router.admin.api import Admin, Api, ApiError
-from router.gateway.admit import find_model, parse_body
 from router.gateway.endpoints import find_endpoint
-from router.gateway.headers import request_id, routing_hints
+from router.gateway.headers import request_id
+from router.gateway.plan import Plan, make_plan
+from router.gateway.search import unpinned
+from router.http.exchange import Exchange
 from router.http.wire import Rejection
+from router.metrics import Metrics
 
 api = Api("explanations")
 
@@ -61,52 +65,50 @@ async def explain_request(admin: Admin) -> Explanation:
     The query's `route` is the gateway's route, by default /v1/chat/completions.
     """
     try:
-        asked, pools = await _read_request(admin)
+        plan = await _read_plan(admin)
     except Rejection as rejection:
         raise ApiError(rejection.status, rejection.code, str(rejection)) from None
-    return Explanation(asked.id, [await _dry_run(admin, asked, leg) for leg in _legs(pools)])
+    attempts: list[ExplainedDecision] = []
+    for way in plan.staging.ways:  # as the gateway does, it takes the first that works
+        leg = Leg(role=way.role, frameworks=way.frameworks, prefills=not way.paired, books=False)
+        explained, worker = await _dry_run(admin, plan.request, leg)
+        attempts.append(explained)
+        if worker and way.paired:
+            leg = Leg(role="prefill", frameworks=(worker.facts.framework,), books=False)
+            explained, worker = await _dry_run(admin, unpinned(plan.request), leg)
+            attempts.append(explained)
+        if worker:
+            break
+    return Explanation(plan.request.id, attempts)
 
 
-async def _read_request(admin: Admin) -> tuple[Request, ModelPools]:
+async def _read_plan(admin: Admin) -> Plan:
     route = request.args.get("route", "/v1/chat/completions")
     endpoint = find_endpoint("POST", route)
     if endpoint.body == "none":
-        raise ApiError(400, "invalid_request", "that route follows a stored response")
+        raise ApiError(400, "invalid_request", "that route goes to the worker with the response")
     headers = {name.lower(): value for name, value in request.headers.items()}
-    hints = routing_hints(headers, admin.core.config.value)
-    stated = hints.pop("stated_tokens", None)
-    data = await request.get_data(cache=False, as_text=False, parse_form_data=False)
-    body = parse_body(endpoint, headers, data)
-    pools, adapter = find_model(body, admin.core.fleet.value)
-    follows = body.get("previous_response_id") if endpoint.dialect == "responses" else None
-    return Request(
-        id=request_id(headers),
-        model=pools.name,
-        prompt=await admin.prompts.read(route, body, pools, adapter=adapter, stated_tokens=stated),
-        adapter=adapter,
-        streamed=endpoint.generates and body.get("stream") is True,
-        generates=endpoint.generates,
-        follows_response=follows if follows and isinstance(follows, str) else None,
-        **hints,
-    ), pools
+    head = SimpleNamespace(method="POST", path=route, query="", headers=headers)
+    return await make_plan(
+        cast(Exchange, head),
+        endpoint,
+        request_id(headers),
+        await request.get_data(cache=False, as_text=False, parse_form_data=False),
+        admin.core.fleet.value,
+        admin.core.config.value,
+        admin.prompts,
+        Metrics(),  # a dry run is not counted
+    )
 
 
-def _legs(pools: ModelPools) -> list[Leg]:
-    """One for each role that the model's workers have."""
-    roles = {role for by_role in pools.pools.values() for role in by_role}
-    return [
-        Leg(role=role, prefills=role != "decode", books=False)
-        for role in ("regular", "encode", "prefill", "decode")
-        if role in roles
-    ]
-
-
-async def _dry_run(admin: Admin, asked: Request, leg: Leg) -> ExplainedDecision:
+async def _dry_run(
+    admin: Admin, asked: Request, leg: Leg
+) -> tuple[ExplainedDecision, Worker | None]:
     with admin.core.attempt() as attempt:
         result = await attempt.select(asked, leg)
     if not isinstance(result, Refusal):
         assert result.decision
-        return explain(condense(result.decision))
+        return explain(condense(result.decision)), result.worker
     refused = Decision(
         request_id=asked.id,
         attempt=0,
@@ -117,7 +119,7 @@ async def _dry_run(admin: Admin, asked: Request, leg: Leg) -> ExplainedDecision:
         queued_secs=0.0,
         basis=result.code,
     )
-    return replace(explain(condense(refused)), refusal=result.message)
+    return replace(explain(condense(refused)), refusal=result.message), None
 
 
 def summarise(record: Record) -> DecisionSummary:

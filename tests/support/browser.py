@@ -93,7 +93,8 @@ class Browser:
 
     async def sees(self, selector, text):
         async def is_shown():
-            assert text in await self.text(selector)
+            shown = await self.text(selector)
+            assert text in shown, f"{selector} shows {shown!r}"
             return True
 
         await eventually(is_shown)
@@ -112,7 +113,8 @@ class Browser:
             await self.send("Input.dispatchMouseEvent", type="mouseMoved", **point)
             # One step, since a live page may move between a press and its release.
             return await self.evaluate(
-                f"(e => e.contains({hit.format(**point)}) && !e.click())({_find(selector)})"
+                f"(e => e.contains({hit.format(**point)}) && !e.focus() && !e.click())"
+                f"({_find(selector)})"
             )
 
         await eventually(is_clicked)

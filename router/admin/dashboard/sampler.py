@@ -39,6 +39,7 @@ _WATCHED_SECS = 3.0  # after a page last asked
 _WORKERS_A_SECOND = {True: 800, False: 150}  # surveyed, by whether anyone watches
 _INDEXES_ASKED = 256
 _DECISIONS_SHOWN = 14
+_CRASHES_SHOWN = 100
 _TROUBLE_FIRST = {"unhealthy": 0, "degraded": 1, "pending": 2, "draining": 3, "ready": 4}
 
 
@@ -106,7 +107,7 @@ class Sampler:
 
         async def count_shed(address: Address[Any]) -> None:
             index: IndexStatus | None = await _inquire(address, InspectIndex)
-            if index:
+            if index and index.shed_blocks:
                 counts[f"shed:{index.model}"] = index.shed_blocks
 
         async with trio.open_nursery() as nursery:
@@ -144,11 +145,11 @@ class Sampler:
             lately=self._trends.gateway.growth(LATELY_SECS)[0]
             | self._trends.routing.growth(LATELY_SECS)[0],
         )
-        summary = {"findings": findings(survey), "policy": survey.config.policy}
+        summary: Json = {"findings": findings(survey), "policy": survey.config.policy}
         await trio.lowlevel.checkpoint()
         summary |= {
             "fleet": fleet_summary(survey),
-            "crashes": supervisor.crashes if supervisor else [],
+            "crashes": supervisor.crashes[-_CRASHES_SHOWN:] if supervisor else [],
         }
         await trio.lowlevel.checkpoint()
         rates = self._message_rates(supervisor) if supervisor else {}

@@ -86,6 +86,8 @@ class ActorTree:
         for actor in actors:
             if actor.parent not in (None, "supervisor"):
                 self._groups[actor.kind].append(actor)
+        parents = {group[0].parent for group in self._groups.values()}
+        self._singles.sort(key=lambda a: (a.parent is not None, a.name in parents, a.name))
         for group in self._groups.values():
             group.sort(key=lambda actor: actor.uptime_secs if actor.restarts else float("inf"))
         self._sums = {kind: self._summed(group) for kind, group in self._groups.items()}

@@ -1,7 +1,7 @@
 """Turns running counts into the charts' points. No I/O."""
 
 import math
-from collections import Counter, deque
+from collections import defaultdict, deque
 from collections.abc import Mapping
 
 from msgspec import Struct
@@ -11,6 +11,7 @@ from router.metrics import Metrics
 SPAN_SECS = 300
 _RATE_SECS = 10
 _SHARE_SECS = 30
+_NAMES_KEPT = 1024
 
 _REQUESTS = "warmroute_requests_total"
 _BROKEN = "warmroute_broken_responses_total"
@@ -44,9 +45,8 @@ class Window:
 
     def add(self, now: float, counts: Counts) -> None:
         """A count that fell has started again from zero. One that is left out has not changed."""
-        self._readings.append(
-            (now, {**self._readings[-1][1], **counts} if self._readings else counts)
-        )
+        last = self._readings[-1][1] if self._readings else {}
+        self._readings.append((now, {**last, **counts} if len(last) < _NAMES_KEPT else counts))
 
     def growth(self, seconds: float) -> tuple[dict[str | float, float], float]:
         """Over the shortest stretch that covers `seconds`; and that stretch's length."""
@@ -66,7 +66,7 @@ class Window:
 
 
 def gateway_counts(metrics: Metrics) -> Counts:
-    counts: dict[str | float, float] = Counter()
+    counts: dict[str | float, float] = defaultdict(float)
     for family in metrics.registry.restricted_registry(
         (_REQUESTS, _BROKEN, _FIRST_TOKEN)
     ).collect():

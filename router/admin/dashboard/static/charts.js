@@ -27,7 +27,7 @@ const CHARTS = [
     title: "Cache hits", unit: "predicted", format: percent, least: 1,
     lines: [["predicted", "Predicted", "warm"], ["best", "Best", "grey"], ["reported", "Reported", "teal"]],
     note: ({ agreement }) => "Shares of all prompt tokens routed in 30 s. " + (agreement == null
-      ? "No reply reports cached tokens."
+      ? "No predicted hit has been checked against a reply."
       : `Replies that report a figure bear out ${percent(agreement)} of their prediction.`),
   },
 ];
@@ -59,7 +59,7 @@ export function charts(points, pointer) {
         h("svg", { viewBox: `0 0 ${WIDTH} ${HEIGHT}`, preserveAspectRatio: "none", role: "img", "aria-label": `${title}, the last ${age(span)}` },
           h("path.grid", { d: [0, HEIGHT / 2, HEIGHT].map((at) => `M0,${at}H${WIDTH}`).join("") }),
           h(`path.area.${colour}`, { d: area.join("") }),
-          lines.toReversed().map(([key, , tone]) =>
+          lines.map(([key, , tone]) =>
             h(`path.line.${tone}`, { d: runs(shown, key).map((run) => `M${trace(run, key)}h0`).join("") })),
           pointer != null && h("line.cursor", { x1: x(read), x2: x(read), y2: HEIGHT })),
         h("div.axis", h("span", `${age(span)} ago`), h("span", pointer == null ? "now" : clock(read.at)))),

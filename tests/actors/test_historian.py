@@ -1,0 +1,70 @@
+from functools import partial
+
+import numpy as np
+import trio
+
+from actors.historian import History, run_historian
+from actors.mailbox import Mailbox, ask
+from messages.history import InspectHistory, Recall
+from messages.routing import Decision, Exclusion
+
+
+def decision(request_id="r", **fields):
+    """Strings stand for targets, which the historian never looks into."""
+    booked = {
+        "role": "regular",
+        "targets": tuple(f"t{n}" for n in range(4000)),
+        "candidates": np.array([7, 3]),
+        "chosen": 3,
+        "facts": {"cached_tokens": np.array([80.0, 64.0])},
+        "best_cached_tokens": 80,
+    }
+    return Decision(
+        request_id=request_id,
+        attempt=1,
+        at=0.0,
+        model="m",
+        prompt_tokens=100,
+        queued_secs=0.5,
+        basis="fastest",
+        **booked | fields,
+    )
+
+
+def test_a_record_holds_only_the_targets_that_it_names():
+    history = History()
+    out = (Exclusion("overloaded", np.arange(10, 4000)), Exclusion("none", np.arange(0)))
+    history.file(decision(excluded=out))
+    [record] = history.recall(10)
+    assert (record.decision.targets, record.decision.excluded) == ((), ())
+    assert (record.candidates, record.targets) == (["t7", "t3"], 4000)
+    assert record.excluded == [("overloaded", 3990, ["t10", "t11", "t12", "t13"])]
+
+
+def test_the_oldest_are_forgotten_and_attempts_are_found_by_id():
+    history = History(size=3)
+    for name in "abcb":
+        history.file(decision(name))
+    assert [record.decision.request_id for record in history.recall(2)] == ["b", "c"]
+    assert [len(history.recall(10, name)) for name in "abc"] == [0, 2, 1]
+
+
+def test_tokens_are_summed_only_for_attempts_that_prefill():
+    history = History()
+    history.file(decision())
+    history.file(decision(role="decode"))
+    history.file(decision(candidates=None, chosen=None))
+    totals = history.totals
+    assert (totals.decisions, totals.queued_secs, totals.prompt_tokens) == (3, 1.5, 100)
+    assert (totals.best_cached_tokens, totals.chosen_cached_tokens) == (80, 64)
+
+
+async def test_decisions_are_filed_unasked_and_before_any_answer(nursery, autojump_clock):
+    decisions, questions, sample = Mailbox(1000), Mailbox(4), decision()
+    nursery.start_soon(run_historian, decisions, questions)
+    for _ in range(2):
+        assert all(decisions.offer(sample) for _ in range(1000))
+        await trio.sleep(1)
+    decisions.offer(decision("last"))
+    assert len(await ask(questions, partial(Recall, limit=5, request_id="last"))) == 1
+    assert (await ask(questions, InspectHistory)).decisions == 2001

@@ -1,0 +1,122 @@
+"""The dashboard in a real browser."""
+
+from functools import partial
+
+from msgspec.structs import replace
+
+from actors.mailbox import ask
+from messages.supervision import ChildSpec, RestartChild
+from tests.support.browser import needs_chromium, open_browser
+from tests.support.client import document
+from tests.support.cluster import start_cluster
+from tests.support.waiting import eventually
+
+pytestmark = needs_chromium
+
+MARKUP = "<img src=x onerror=alert(1)>"
+
+
+async def test_a_crash_appears_live_and_markup_stays_text(nursery, tmp_path):
+    cluster = await start_cluster(nursery, "bridge", engine={"model": f"m{MARKUP}"})
+    cluster.client.model = f"m{MARKUP}"
+    worker = cluster.registered(cluster.workers[0])
+    await cluster.admin.request("PATCH", f"/workers/{worker.id}", {"labels": {"note": MARKUP}})
+
+    async def fail():
+        raise ValueError(MARKUP)
+
+    async with open_browser(tmp_path) as browser:
+        await browser.go(cluster.daemon.admin_url)
+        await browser.sees("#workers", f"note={MARKUP}")
+        await browser.sees("#pools", f"m{MARKUP}")
+
+        await ask(
+            cluster.core.supervisor, partial(RestartChild, f"subscriber:{worker.id}", "drill")
+        )
+        await browser.sees("#crashes", "drill")
+        assert "All is well" in await browser.text("#verdict")
+
+        cluster.core.supervise(ChildSpec(name="faulty", kind="faulty", run=fail, escalates=False))
+        await browser.sees("#verdict", f"Crash loop in faulty ValueError: {MARKUP}")
+        await browser.sees("#crashes", MARKUP)
+        await browser.click("[data-action=showError][data-value=faulty]")
+        await browser.sees("#dialog", "raise ValueError(MARKUP)")
+        await browser.press("Escape")
+
+        reply = await cluster.client.chat(document("a"), {"x-request-id": "a/b"})
+        await browser.click("[data-action=explain][data-value='a/b']")
+        await browser.sees("#dialog", f"m{MARKUP}")
+        await browser.sees("#dialog .chosen", reply.worker.removeprefix("http://"))
+        await browser.sees("#dialog thead", "Prefill")
+
+        assert await browser.evaluate("document.images.length") == 1  # the logo
+        await browser.resize(360, 800)
+        assert await browser.evaluate("document.documentElement.scrollWidth") <= 360
+        assert browser.complaints == []
+
+
+async def test_an_operator_signs_in_and_works_by_keyboard(nursery, tmp_path):
+    cluster = await start_cluster(nursery, "none", "none", admin_token="sesame")
+    worker = cluster.workers[1]
+    await cluster.client.chat("hello", {"x-request-id": "first"})
+    async with open_browser(tmp_path) as browser:
+        await browser.go(cluster.daemon.admin_url)
+        await browser.sees("#login", "admin_token")
+        for token, place, text in (
+            ("wrong", "#login", "not accepted"),
+            ("sesame", "#verdict", "2 workers are routed approximately"),
+        ):
+            await browser.type(token)
+            await browser.press("Enter")
+            await browser.sees(place, text)
+
+        row = f"#workers [data-key='{cluster.registered(worker).id}']"
+        await browser.tab_to(f"{row} button")
+        await browser.press("Enter")
+        await browser.sees(row, "Resume")  # the row has moved to the top, and keeps the focus
+        assert cluster.registered(worker).draining
+        await browser.press("Enter")
+        await browser.sees(row, "Drain")
+        assert not cluster.registered(worker).draining
+
+        await browser.tab_to("[data-action=restart][data-value=selector]")
+        await browser.press("Enter")
+        await browser.sees("#crashes", "selector restarted by an operator")
+        assert (await cluster.actors())["selector"].restarts == 1
+
+        await browser.tab_to("[data-action=explain]")
+        await browser.press("Enter")
+        await browser.sees("#dialog", "Request first")
+        await browser.press("Escape")
+        await eventually(partial(browser.has_focus, "[data-action=explain]"))
+
+        await browser.click("#request-id")
+        await browser.type("unknown")
+        await browser.press("Enter")
+        await browser.sees("#toast", "no recent decision")
+        await browser.click("#worker-search")
+        await browser.type("absent")
+        await browser.sees("#workers", "No worker matches")
+        assert browser.complaints == []
+
+
+async def test_the_page_follows_a_lost_engine_and_a_lost_router(nursery, tmp_path):
+    cluster = await start_cluster(nursery, "none")
+    async with open_browser(tmp_path) as browser:
+        await browser.go(cluster.daemon.admin_url)
+        await browser.sees("#verdict", "All is well")
+        await cluster.workers[0].server.stop()
+        await browser.sees("#verdict h2", "No worker is available")
+        await browser.sees("#workers", "unhealthy")
+
+        await cluster.router.stop()
+        await browser.sees("#link", "Disconnected")
+        await browser.sees("#offline", "Reconnecting")
+
+        await cluster.workers[0].server.start()
+        port = int(cluster.daemon.admin_url.rpartition(":")[2])
+        cluster.config = replace(cluster.config, admin_port=port)
+        await cluster.start_router()
+        await browser.sees("#verdict", "All is well")
+        assert (await browser.text("#link"), await browser.text("#offline")) == ("Live", "")
+        assert browser.complaints == []

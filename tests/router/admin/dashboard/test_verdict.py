@@ -1,0 +1,68 @@
+import pytest
+
+from messages.load import Degraded
+from router.admin.dashboard.verdict import findings
+from tests.router.admin.dashboard.surveys import actor, crash, standing, survey
+
+WELL = standing(1)
+FEED_DOWN = standing(2, degraded=Degraded("feed_down", "It is down.", "Start the bridge."))
+
+CASES = {
+    "": [
+        survey(WELL),
+        survey(WELL, crashes=[crash("selector", ago=61), crash("registry", "operator")]),
+        survey(WELL, queued=3, lately={"errors": 1, "requests": 1000, "shed:m": 0}),
+        survey(WELL, tokenizers={"m": "loaded"}),
+    ],
+    "critical no_workers": [survey()],
+    "critical no_answer": [survey(WELL, selector=None)],
+    "critical none_available, warning unhealthy": [
+        survey(standing(1, health="unhealthy")),
+        survey(WELL, standing(2, model="other", breaker="open")),
+    ],
+    "critical none_available, info draining": [survey(standing(1, draining=True))],
+    "warning unreachable": [survey(WELL, standing(2, health="pending", last_error="refused"))],
+    "info pending": [survey(WELL, standing(2, health="pending"))],
+    "info no_feed": [survey(standing(1, feed=False))],
+    "warning feed_down": [
+        survey(FEED_DOWN, crashes=[crash("subscriber:2", "refused")] * 5),
+        survey(FEED_DOWN, crashes=[crash("subscriber:2", "drill", ago=70)]),
+    ],
+    "warning feed_down, warning crash": [
+        survey(
+            FEED_DOWN,
+            crashes=[crash("subscriber:2")],
+            actors=[actor("subscriber:2", traceback="Traceback")],
+        )
+    ],
+    "info drill": [survey(FEED_DOWN, crashes=[crash("subscriber:2", "drill")] * 5)],
+    "warning crash": [survey(WELL, crashes=[crash("selector")])],
+    "warning crash_loop": [survey(WELL, crashes=[crash("load_tracker:1")] * 3)],
+    "critical crash_loop": [survey(WELL, crashes=[crash("selector")] * 3)],
+    "warning errors": [survey(WELL, lately={"errors": 2, "requests": 100})],
+    "critical errors": [survey(WELL, lately={"errors": 50, "requests": 100})],
+    "warning long_queue": [
+        survey(WELL, queued=600),
+        survey(WELL, queued=2, lately={"queued_secs": 30, "decisions": 10}),
+    ],
+    "warning tokenizer": [survey(WELL, tokenizers={"m": "failed: no such folder"})],
+    "warning index_shedding": [survey(WELL, lately={"shed:m": 10})],
+    "warning plugin": [survey(WELL, lately={"plugin:mine": 1})],
+    "warning state_file": [survey(WELL, state_problem="it was set aside")],
+}
+
+
+@pytest.mark.parametrize("expected", CASES)
+def test_each_condition_has_its_finding(expected):
+    for case in CASES[expected]:
+        found = findings(case)
+        assert ", ".join(f"{each.level} {each.code}" for each in found) == expected
+        assert all(each.remedy for each in found if each.level != "info")
+
+
+def test_workers_with_one_cause_share_a_finding():
+    degraded = Degraded("feed_silent", "No events.", "Add the flag.")
+    [finding] = findings(survey(*(standing(n, degraded=degraded) for n in range(1, 4001))))
+    assert finding.title == "4,000 workers are degraded: feed silent"
+    assert finding.detail == "http://gpu1 (and 3,999 more): No events."
+    assert (finding.remedy, finding.search) == ("Add the flag.", "feed_silent")
