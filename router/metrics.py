@@ -1,10 +1,56 @@
 """The Prometheus registry, and the instruments that the gateway updates as it works."""
 
-from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram
+from bisect import bisect_left
+from collections.abc import Iterator
+from itertools import accumulate
+
+from prometheus_client import CollectorRegistry, Counter, Gauge
+from prometheus_client.core import HistogramMetricFamily
+from prometheus_client.registry import Collector
 
 _MAX_MODELS = 256
 _REQUEST_BUCKETS = (0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 120, 300, 1800)
 _ROUTING_BUCKETS = (0.0001, 0.00025, 0.0005, 0.001, 0.0025, 0.005, 0.01, 0.025, 0.1, 0.25, 1, 5)
+
+
+class Timings:
+    def __init__(self, bounds: tuple[float, ...]) -> None:
+        self._bounds = bounds
+        self.counts = [0] * (len(bounds) + 1)
+        self.total = 0.0
+
+    def observe(self, seconds: float) -> None:
+        self.counts[bisect_left(self._bounds, seconds)] += 1
+        self.total += seconds
+
+
+class _Histogram(Collector):
+    """The library's own takes two locks for each value, and a request has four or five."""
+
+    def __init__(
+        self,
+        name: str,
+        meaning: str,
+        labels: tuple[str, ...],
+        buckets: tuple[float, ...],
+        registry: CollectorRegistry,
+    ) -> None:
+        self._name, self._meaning, self._labels, self._bounds = name, meaning, labels, buckets
+        self._children: dict[tuple[str, ...], Timings] = {}
+        registry.register(self)
+
+    def labels(self, *values: str) -> Timings:
+        if values not in self._children:
+            self._children[values] = Timings(self._bounds)
+        return self._children[values]
+
+    def collect(self) -> Iterator[HistogramMetricFamily]:
+        family = HistogramMetricFamily(self._name, self._meaning, labels=self._labels)
+        bounds = [*(str(float(bound)) for bound in self._bounds), "+Inf"]
+        for values, timings in list(self._children.items()):
+            buckets = list(zip(bounds, accumulate(timings.counts), strict=True))
+            family.add_metric(values, buckets, timings.total)
+        yield family
 
 
 class Metrics:
@@ -16,21 +62,21 @@ class Metrics:
             ("route", "model", "status"),
             registry=registry,
         )
-        self._duration = Histogram(
+        self._duration = _Histogram(
             "warmroute_request_duration_seconds",
             "From a request's head to the end of its response.",
             ("route", "model"),
             buckets=_REQUEST_BUCKETS,
             registry=registry,
         )
-        self._first_token = Histogram(
+        self._first_token = _Histogram(
             "warmroute_time_to_first_token_seconds",
             "From a streamed request's head to its first generated chunk.",
             ("model",),
             buckets=_REQUEST_BUCKETS,
             registry=registry,
         )
-        routing = Histogram(
+        routing = _Histogram(
             "warmroute_routing_seconds",
             "Time to parse the body, to read the prompt, and to select a worker (queueing aside).",
             ("phase",),
@@ -73,7 +119,7 @@ class Metrics:
         )
         self._models: set[str] = set()
         # Finding a labelled child costs more than updating it.
-        self._children: dict[tuple[str, str, int], tuple[Counter, Histogram]] = {}
+        self._children: dict[tuple[str, str, int], tuple[Counter, Timings]] = {}
 
     def request_ended(self, route: str, model: str, status: int, seconds: float) -> None:
         key = route, self._model_label(model), status

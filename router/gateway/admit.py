@@ -33,7 +33,7 @@ def parse_body(endpoint: Endpoint, headers: Headers, body: bytes) -> dict[str, A
         raise Rejection(400, "invalid_json", f"The body is not valid JSON: {error}.") from None
     if not isinstance(parsed, dict):
         raise Rejection(400, "invalid_json", "The body must be a JSON object.")
-    if body.count(b"{") + body.count(b"[") > MAX_JSON_DEPTH:
+    if _could_be_too_deep(body):
         _check_depth(parsed)
     return parsed
 
@@ -44,6 +44,16 @@ def _decode(body: bytes) -> object:
     except (msgspec.DecodeError, ValueError):
         # Engines parse with `json`, which also takes NaN and lone surrogates.
         return json.loads(body.decode(errors="surrogatepass"))
+
+
+def _could_be_too_deep(body: bytes) -> bool:
+    brackets = 0
+    for bracket in b"{[":
+        at = -1
+        # `find` scans many times faster than `count`, and stops early.
+        while brackets <= MAX_JSON_DEPTH and (at := body.find(bracket, at + 1)) >= 0:
+            brackets += 1
+    return brackets > MAX_JSON_DEPTH
 
 
 def _check_depth(parsed: dict[str, Any]) -> None:

@@ -33,30 +33,6 @@ class Dispatcher:
         """The caller finishes `attempt`, and releases the answer's connection."""
         if encoders := plan.staging.encoders:
             await self._encode(plan, encoders)
-        return await self._persist(plan, attempt)
-
-    async def _encode(self, plan: Plan, encoders: Way) -> None:
-        """Fill the encoders' cache. If that fails, the worker that prefills does their work."""
-        if not (body := await sized_for(plan.body, media_only, plan.body)):
-            return
-        media = replace(
-            plan,
-            endpoint=replace(plan.endpoint, takes_sampling_defaults=False),
-            body=body,
-            request=replace(unpinned(plan.request), streamed=False, generates=False),
-            staging=Staging((encoders,)),
-        )
-        with self._core.attempt() as attempt:
-            try:
-                answer = await self._persist(media, attempt)
-            except Rejection as rejection:
-                if rejection.code not in _NO_ENCODER:
-                    raise
-            else:
-                attempt.finish(answer.outcome)
-                self._client.release(answer.upstream)
-
-    async def _persist(self, plan: Plan, attempt: Attempt) -> Answer:
         client, config = self._client, self._core.config.value
         with self._core.attempt() as prefill:
             search = Search(plan, attempt, prefill, config, self._metrics)
@@ -89,6 +65,27 @@ class Dispatcher:
                     return _give_up(result, booking)
                 discard(client, result)
                 self._metrics.retries.labels(_reason(result)).inc()
+
+    async def _encode(self, plan: Plan, encoders: Way) -> None:
+        """Fill the encoders' cache. If that fails, the worker that prefills does their work."""
+        if not (body := await sized_for(plan.body, media_only, plan.body)):
+            return
+        media = replace(
+            plan,
+            endpoint=replace(plan.endpoint, takes_sampling_defaults=False),
+            body=body,
+            request=replace(unpinned(plan.request), streamed=False, generates=False),
+            staging=Staging((encoders,)),
+        )
+        with self._core.attempt() as attempt:
+            try:
+                answer = await self.dispatch(media, attempt)
+            except Rejection as rejection:
+                if rejection.code not in _NO_ENCODER:
+                    raise
+            else:
+                attempt.finish(answer.outcome)
+                self._client.release(answer.upstream)
 
 
 def _give_up(last: Result, refusal: Refusal | None = None) -> Answer:
