@@ -62,7 +62,9 @@ class Leases:
                 self.in_flight.prefilled(attempt, finished.at)
         elif unprefilled or finished.outcome != "cancelled":
             self.in_flight.drop(attempt)
-        self._table.release(lease.slot, lease.booked, finished.at)
+        usage = finished.usage if finished.outcome == "ok" else None
+        output_tokens = usage.output_tokens if usage else None
+        self._table.release(lease.slot, lease.booked, finished.at, output_tokens)
         self._count(lease.booked, -1)
         if lease.session:
             lease.session.active -= 1

@@ -5,6 +5,7 @@ from enum import IntEnum, auto
 
 import numpy as np
 
+from actors.selector.pace import Pace
 from messages.fleet import Fleet, ModelPools, Target, Worker
 from messages.load import Booked, Load
 from messages.routing import Column, Exclusion, Mask, Rows
@@ -29,6 +30,8 @@ class Col(IntEnum):
     HEAD_DONE_AT = auto()  # when the one now running should end; NaN if there is none
     OWN_SLOWNESS = auto()
     EVIDENCE = auto()
+    LOG_PACE = auto()  # slowness as whole answers show it
+    PACE_EVIDENCE = auto()
     SLOWNESS = auto()
     KV_USAGE = auto()  # the engine's report: NaN without one
     WAITING = auto()
@@ -47,12 +50,13 @@ _BLANK_ROW[[Col.OWN_SLOWNESS, Col.SLOWNESS]] = 1.0
 class Slot:
     """One target's place in the table. After its removal, open bookings write to a spare row."""
 
-    __slots__ = ("load", "prefilling", "row", "streamed_work", "target", "work")
+    __slots__ = ("load", "pace", "prefilling", "row", "streamed_work", "target", "work")
 
     def __init__(self, target: Target) -> None:
         self.target = target
         self.row = -1
         self.load = Load(worker_id=target.worker.id)
+        self.pace = Pace()
         self.prefilling: dict[int, Booked] = {}  # oldest first
         self.work = 0.0
         self.streamed_work = 0.0
@@ -180,15 +184,14 @@ class Table:
         self.columns[Col.SENT_TOKENS][slot.row] += booking.prompt_tokens
 
     def refresh_speeds(self, model: ModelRows, now: float) -> None:
-        """Shrink each speed towards the pool's, so that an unmeasured worker is an average one."""
+        """Whole answers give a first guess at each speed, and first tokens correct it."""
         if self._speeds_changed_at < model.speeds_at or now < model.speeds_at + _SPEED_REFRESH_SECS:
             return
         model.speeds_at = now
-        own = np.log(self.columns[Col.OWN_SLOWNESS][model.rows])
-        evidence = self.columns[Col.EVIDENCE][model.rows]
-        weight = evidence / (evidence + _POOL_EVIDENCE)
-        pool = float(weight @ own) / (float(weight.sum()) + 0.01)
-        self.columns[Col.SLOWNESS][model.rows] = np.exp(pool + weight * (own - pool))
+        columns, rows = self.columns, model.rows
+        guess = _pooled(columns[Col.LOG_PACE][rows], columns[Col.PACE_EVIDENCE][rows])
+        error = np.log(columns[Col.OWN_SLOWNESS][rows]) - guess
+        columns[Col.SLOWNESS][rows] = np.exp(guess + _pooled(error, columns[Col.EVIDENCE][rows]))
 
     def book(self, slot: Slot, booking: Booked, prefilling: bool, sequence: int) -> None:
         columns, row = self.columns, slot.row
@@ -197,6 +200,7 @@ class Table:
         columns[Col.LAST_CHOSEN][row] = sequence
         columns[Col.ACTIVE_TOKENS][row] += booking.prompt_tokens
         self.credit_since_report(slot, booking)
+        slot.pace.booked(booking)
         if prefilling:
             columns[Col.PREFILL_TOKENS][row] += booking.uncached_tokens
             slot.prefilling[booking.attempt] = booking
@@ -212,6 +216,7 @@ class Table:
             return
         was_head = next(iter(slot.prefilling)) == booking.attempt
         del slot.prefilling[booking.attempt]
+        slot.pace.prefilled(booking)
         self.columns[Col.PREFILL_TOKENS][slot.row] -= booking.uncached_tokens
         slot.work -= booking.work
         slot.streamed_work -= booking.work * booking.streamed
@@ -220,8 +225,14 @@ class Table:
         else:
             self.columns[Col.WORK_BEHIND][slot.row] -= booking.work
 
-    def release(self, slot: Slot, booking: Booked, now: float) -> None:
+    def release(
+        self, slot: Slot, booking: Booked, now: float, output_tokens: int | None = None
+    ) -> None:
         self.prefilled(slot, booking, now)
+        if slot.pace.released(booking, now, output_tokens):
+            self.columns[Col.LOG_PACE][slot.row] = slot.pace.log_slowness
+            self.columns[Col.PACE_EVIDENCE][slot.row] = slot.pace.evidence
+            self._speeds_changed_at = now
         self.columns[Col.RUNNING][slot.row] -= 1
         self.columns[Col.ACTIVE_TOKENS][slot.row] -= booking.prompt_tokens
 
@@ -241,6 +252,13 @@ class Table:
         else:
             slot.work = slot.streamed_work = columns[Col.WORK_BEHIND][row] = 0.0
             columns[Col.HEAD_DONE_AT][row] = math.nan
+
+
+def _pooled(values: Column, evidence: Column) -> Column:
+    """Shrink each towards the pool's, so that an unmeasured worker is an average one."""
+    weight = evidence / (evidence + _POOL_EVIDENCE)
+    pool = float(weight @ values) / (float(weight.sum()) + 0.01)
+    return pool + weight * (values - pool)
 
 
 def _fit_ranks(slots: list[Slot], worker: Worker) -> None:

@@ -5,10 +5,12 @@
 
 import argparse
 import gc
+import os
+import signal
 import sys
 import time
-from concurrent.futures import ProcessPoolExecutor
 from contextlib import ExitStack
+from multiprocessing import Pool
 from pathlib import Path
 from typing import NamedTuple
 
@@ -63,20 +65,24 @@ def main():
     for group in (names[n : n + at_once] for n in range(0, len(names), at_once)):
         print(f"Running {', '.join(group)}", file=sys.stderr)
         start = time.monotonic() + _SETTLE_SECS + 3 * len(group)
-        with ProcessPoolExecutor(len(group)) as pool:
-            started = {
-                name: pool.submit(
-                    trio.run, _run, name, rows, arguments, start + n * burst_gap / len(group)
-                )
-                for n, name in enumerate(group)
-            }
-            runs |= {name: future.result() for name, future in started.items()}
+        jobs = [
+            (_run, name, rows, arguments, start + n * burst_gap / len(group))
+            for n, name in enumerate(group)
+        ]
+        with Pool(len(group), _stand_apart) as pool:
+            runs |= dict(zip(group, pool.starmap(trio.run, jobs, chunksize=1), strict=True))
 
     _print_table(runs)
     about = f"{len(rows)} requests of {arguments.trace.name}, in real time, on simulated engines."
     page = render_report({name: run.results for name, run in runs.items()}, about)
     (arguments.out / "report.html").write_text(page, encoding="utf-8")
     return 0 if _meets_targets(runs) else 1
+
+
+def _stand_apart():
+    # Linux shares the CPU between sessions first, so in one they would all starve together.
+    os.setsid()
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit(1))  # unwinds, which ends the router too
 
 
 async def _run(name, rows, arguments, start):

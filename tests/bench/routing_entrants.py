@@ -69,11 +69,14 @@ ENTRANTS = {
     "vllm-router": Entrant("tokens", partial(_vllm_router, "--policy kv_aware")),
     "vllm-router-text": Entrant("text", partial(_vllm_router, "--policy cache_aware")),
     "dynamo": _dynamo_entrant(),
-    "dynamo-prefill4": _dynamo_entrant(prefill_load_scale=4),
     "dynamo-credit4": _dynamo_entrant(prefill_load_scale=4, kv_overlap_score_credit=4),
     "dynamo-queue": _dynamo_entrant(
         prefill_load_scale=16, kv_overlap_score_credit=2, queue_threshold=0.5, queue_policy="wspt"
     ),
+    "dynamo-queue-credit4": _dynamo_entrant(
+        prefill_load_scale=16, kv_overlap_score_credit=4, queue_threshold=0.1, queue_policy="wspt"
+    ),
+    "dynamo-prefill16": _dynamo_entrant(prefill_load_scale=16, kv_overlap_score_credit=2),
     "smg": _smg_entrant(""),
     "smg-tight": _smg_entrant(
         "--cache-threshold 0.1 --balance-abs-threshold 8 --balance-rel-threshold 1.2"

@@ -1,0 +1,71 @@
+"""A target's speed as whole answers show it: all there is to go by when nothing is streamed."""
+
+import math
+
+from messages.load import Booked
+
+STEP_SECS = 8e-3  # to decode one token on the reference engine,
+STEP_SECS_PER_TOKEN = 50e-9  # and more for each token of context that is active there
+
+_MEMORY = 0.95  # an answer's weight after each later one
+_TELLING_SECS = 0.25  # a much shorter answer is mostly overhead
+# Engines differ most in what context costs them. Guess low: then a busy one looks slow, which
+# corrects itself, and never fast, which would draw still more to it.
+_CONTEXT_SHARE = 0.5
+_MOST_SURPRISE = 4.0
+
+
+class Pace:
+    """Compares each answer's time with what the reference engine would need under that load."""
+
+    __slots__ = (
+        "_active",
+        "_at",
+        "_expected",
+        "_marks",
+        "_prefilled",
+        "_token_secs",
+        "_took",
+        "evidence",
+    )
+
+    def __init__(self) -> None:
+        self.evidence = 0.0
+        self._took = self._expected = 0.0
+        self._active, self._at = 0, 0.0
+        self._token_secs = self._prefilled = 0.0  # running totals
+        self._marks: dict[int, tuple[float, float]] = {}  # those totals at each open booking
+
+    @property
+    def log_slowness(self) -> float:
+        return math.log(self._took / self._expected) if self._expected else 0.0
+
+    def booked(self, booking: Booked) -> None:
+        self._change_active(booking.prompt_tokens, booking.at)
+        self._marks[booking.attempt] = self._token_secs, self._prefilled
+
+    def prefilled(self, booking: Booked) -> None:
+        self._prefilled += booking.work
+
+    def released(self, booking: Booked, now: float, output_tokens: int | None) -> bool:
+        """`output_tokens` is given only for a complete answer. True if it taught anything."""
+        self._change_active(-booking.prompt_tokens, now)
+        token_secs, prefilled = self._marks.pop(booking.attempt)
+        took = now - booking.at
+        if not output_tokens or took <= 0:
+            return False
+        active = max(0.0, self._token_secs - token_secs) / took
+        step = STEP_SECS + active * STEP_SECS_PER_TOKEN * _CONTEXT_SHARE
+        expected = self._prefilled - prefilled + output_tokens * step
+        if self.evidence > 2:  # one stall is no trend
+            took = min(took, _MOST_SURPRISE * expected * self._took / self._expected)
+        self._took = self._took * _MEMORY + took
+        self._expected = self._expected * _MEMORY + expected
+        self.evidence = self.evidence * _MEMORY + min(1.0, expected / _TELLING_SECS)
+        return True
+
+    def _change_active(self, tokens: int, now: float) -> None:
+        if now > self._at:
+            self._token_secs += self._active * (now - self._at)
+            self._at = now
+        self._active += tokens

@@ -1,0 +1,91 @@
+import subprocess
+import sys
+
+import pytest
+import trio
+
+from router.sim.engine import Fault
+from router.sim.replay.live import LiveReplay
+from router.sim.replay.report import render_report
+from router.sim.replay.results import Result
+from router.sim.replay.trace import Row
+from tests.bench.peers import free_port
+from tests.support.cluster import start_cluster, start_worker
+
+ROW = '{"timestamp": %d, "input_length": 1024, "output_length": 3, "hash_ids": [1, 2]}\n'
+
+
+async def replay(folder, *flags):
+    done = await trio.run_process(
+        [sys.executable, "-m", "router", "replay", *flags],
+        cwd=folder,
+        capture_stdout=True,
+        stderr=subprocess.STDOUT,
+        check=False,
+    )
+    return done.returncode, done.stdout.decode()
+
+
+async def test_policies_are_compared_in_a_table_and_a_report(tmp_path):
+    (tmp_path / "trace").write_text(ROW % 0 + ROW % 9000)
+    status, output = await replay(
+        tmp_path, "--trace", "trace", "--policies", "fastest", "round_robin"
+    )
+    assert status == 0, output
+    hits = {words[0]: words[-2] for words in map(str.split, output.splitlines()) if len(words) == 8}
+    assert (hits["fastest"], hits["round_robin"]) == ("46.9%", "0.0%")
+    page = (tmp_path / "replay.html").read_text()
+    assert page.count('role="img"') == 4
+    assert "46.9%" in page
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        ("--trace trace", "trace, line 2: "),
+        ("--policies fastets", "did you mean 'fastest'"),
+        ("--workload agent", "nearest known one is agents"),
+        ("--model m", "needs --url"),
+        ("--trace trace --report trace", "would overwrite the trace"),
+        ("--report missing/page.html", "cannot write"),
+    ],
+)
+async def test_a_mistake_is_one_line(tmp_path, flags, message):
+    (tmp_path / "trace").write_text(ROW % 0 + "oops\n")
+    status, output = await replay(tmp_path, *flags.split())
+    assert (status, output.count("\n")) == (2, 1)
+    assert message in output
+
+
+async def test_a_router_is_driven_in_real_time(nursery, tmp_path):
+    cluster = await start_cluster(nursery, "zmq", "zmq")
+    flags = ("--url", cluster.daemon.url, "--workload", "short", "--requests", "12")
+    status, output = await replay(tmp_path, *flags)
+    assert status == 0, output
+    assert "failed:" not in output
+    assert sum(len(worker.engine.received) for worker in cluster.workers) == 12
+
+
+async def test_a_router_that_is_not_there_is_named(tmp_path):
+    status, output = await replay(tmp_path, "--url", f"http://127.0.0.1:{free_port()}")
+    assert status == 1
+    assert "warmroute: url: cannot connect" in output
+
+
+@pytest.mark.parametrize(("form", "streamed"), [("tokens", True), ("text", False)])
+async def test_cache_hits_and_failures_are_read_from_the_replies(nursery, form, streamed):
+    worker, results = await start_worker(nursery, "none"), []
+    worker.engine.faults += [Fault(), Fault(status=503), Fault(cut_after_tokens=1), Fault()]
+    for _ in range(4):
+        live = LiveReplay(worker.url, form, streamed)
+        await live.run([Row(0, 100, 50, [1])], results.append, 1, None)
+    assert [result.cached_tokens for result in results] == [0, None, None, 96]
+    assert results[1].error.startswith("status 503")
+    assert "closed" in results[2].error
+
+
+def test_the_report_keeps_text_as_text_and_survives_a_run_with_no_success():
+    runs = {"<b>": [Result(0, 1, error="<script>")], "one": [Result(0, 1, 0.0, 1.0)]}
+    page = render_report(runs, "<i>")
+    assert not any(tag in page for tag in ("<b>", "<i>", "<script>", "nan"))
+    assert "1 failed: &lt;script&gt;" in page

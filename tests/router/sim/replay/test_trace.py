@@ -1,0 +1,65 @@
+import json
+
+import pytest
+
+from router.sim.replay.trace import Row, TraceError, arrivals, read_trace
+from router.sim.replay.workloads import WORKLOADS, generate
+from router.sim.tokenizer import encode, unpack
+
+GOOD = {"timestamp": 0, "input_length": 600, "output_length": 5, "hash_ids": [1, 2]}
+
+
+def line(**changes):
+    return json.dumps(GOOD | changes)
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+@pytest.mark.parametrize("newline", ["\n", "\r\n", "\r"])
+def test_a_trace_is_read_however_it_was_saved(tmp_path, encoding, newline):
+    lines = [line(timestamp=3000, note="é"), "", line(timestamp=1000)]
+    (path := tmp_path / "trace").write_bytes(newline.join(lines).encode(encoding))
+    assert arrivals(read_trace(path), speedup=4) == [0, 0.5]
+
+
+@pytest.mark.parametrize(
+    ("bad", "cause"),
+    [
+        ("{", "truncated"),
+        ("[]", "object"),
+        ('{"timestamp": 1}', "input_length"),
+        (line(timestamp=-1), "timestamp"),
+        (line(timestamp="nan"), "timestamp"),
+        (line(input_length=0), "at least 1"),
+        (line(output_length=2**40), "output_length"),
+        (line(hash_ids=[1]), "need 2 hash_ids"),
+        (line(hash_ids=[1, None]), "hash_ids"),
+    ],
+)
+def test_a_bad_row_is_named_by_its_line(tmp_path, bad, cause):
+    (path := tmp_path / "trace").write_text(f"{line()}\n\n{bad}\n")
+    with pytest.raises(TraceError, match=f"trace, line 3: .*{cause}"):
+        read_trace(path)
+
+
+def test_a_window_of_a_trace(tmp_path):
+    (path := tmp_path / "trace").write_text("\n".join(line(timestamp=n) for n in range(5)))
+    assert [row.timestamp for row in read_trace(path, skip=1, limit=2)] == [1, 2]
+    with pytest.raises(TraceError, match="no rows after the first 5"):
+        read_trace(path, skip=5)
+
+
+def test_equal_ids_give_equal_prefixes_as_tokens_and_as_text():
+    first, second = Row(0, 700, 1, [7, 8]), Row(0, 1024, 1, [7, 9])
+    for tokens in (lambda row: row.token_ids().tolist(), lambda row: unpack(encode(row.text()))):
+        assert [len(tokens(first)), len(tokens(second))] == [700, 1024]
+        assert tokens(first)[:512] == tokens(second)[:512]
+        assert tokens(first)[512:528] != tokens(second)[512:528]
+
+
+@pytest.mark.parametrize("name", WORKLOADS)
+def test_a_workload_depends_on_its_seed_and_not_on_its_length(name):
+    rows = generate(WORKLOADS[name], 200, fleet_speed=8, seed=1)
+    assert len(rows) == 200
+    assert rows[:50] == generate(WORKLOADS[name], 50, fleet_speed=8, seed=1)
+    assert rows != generate(WORKLOADS[name], 200, fleet_speed=8, seed=2)
+    assert all(len(row.hash_ids) == -(-row.input_length // 512) for row in rows)

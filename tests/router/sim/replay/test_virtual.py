@@ -1,0 +1,86 @@
+"""`python -m tests.router.sim.replay.test_virtual` rewrites the golden decisions."""
+
+from pathlib import Path
+
+import pytest
+
+from messages.config import Config
+from router.sim.replay.results import summarise
+from router.sim.replay.trace import Row
+from router.sim.replay.virtual import replay_virtual
+from router.sim.replay.workloads import WORKLOADS, generate
+from router.sim.settings import EngineSettings
+
+GOLDEN = Path(__file__).with_name("golden_decisions.txt")
+
+
+def replay(rows, engines, policy="fastest", **options):
+    results = []
+    replay_virtual(rows, Config(policy=policy), engines, results.append, **options)
+    return sorted(results, key=lambda result: result.at)
+
+
+def decisions():
+    rows = generate(WORKLOADS["conversations"], 100, fleet_speed=3, seed=1)
+    engines = [EngineSettings(speed=speed, kv_capacity_tokens=200_000) for speed in (1, 1, 0.5)]
+    return "arrival prompt worker cached first_token\n" + "".join(
+        f"{r.at:.3f} {r.prompt_tokens} {r.worker} {r.cached_tokens} {r.first_token_secs:.3f}\n"
+        for r in replay(rows, engines)
+    )
+
+
+def test_the_default_policy_decides_as_it_did():
+    assert decisions() == GOLDEN.read_text()
+
+
+@pytest.mark.parametrize("events", [True, False])
+def test_a_later_turn_finds_its_cache_with_or_without_events(events):
+    rows = [Row(0, 2048, 4, [1, 2, 3, 4]), Row(60_000, 2100, 4, [1, 2, 3, 4, 5])]
+    first, second = replay(rows, [EngineSettings(events=events)] * 4)
+    assert (second.worker, second.cached_tokens) == (first.worker, 2048)
+    assert second.first_token_secs < first.first_token_secs < first.total_secs
+
+
+def test_events_tell_the_router_what_was_evicted():
+    engines = [EngineSettings(kv_capacity_tokens=2048)] * 2
+    # Long outputs fill both caches, which only the events can show.
+    rows = [Row(0, 1024, 1, [1, 2]), Row(1000, 1, 2000, [3]), Row(1001, 1, 2000, [4])]
+    rows += [Row(60_000, 1, 1, [5]), Row(61_000, 1, 1, [6])]
+    first, *_, last = replay([*rows, Row(62_000, 1024, 1, [1, 2])], engines)
+    assert last.cached_tokens == 0
+    assert last.worker != first.worker
+
+
+def test_a_request_that_cannot_run_fails_alone():
+    rows = [Row(0, 1024, 5000, [1, 2]), Row(1, 100, 0, [3])]
+    results = replay(rows, [EngineSettings(kv_capacity_tokens=2048)], streamed=False)
+    assert [result.error for result in results] == ["longer than the engine's KV cache", None]
+    assert summarise(results).failed == 1
+    assert results[1].first_token_secs == results[1].total_secs
+
+
+@pytest.mark.parametrize(
+    ("name", "rival", "streamed"),
+    [
+        ("short", "least_load", True),
+        ("hot_prefix", "least_load", True),
+        ("agents", "kv_cost", True),
+        ("non_streaming", "cache_aware", False),
+        ("uneven", "kv_cost", True),
+        ("uneven", "kv_cost", False),
+    ],
+)
+def test_fastest_keeps_up_with_its_closest_rival(name, rival, streamed):
+    speeds = (WORKLOADS[name].engine_speeds * 4)[:4]
+    rows = generate(WORKLOADS[name], 300, sum(speeds), seed=7)
+    engines = [EngineSettings(speed=speed, block_size=256) for speed in speeds]
+    ours, theirs = (
+        summarise(replay(rows, engines, p, streamed=streamed)) for p in ("fastest", rival)
+    )
+    assert not ours.failed
+    assert ours.mean_ttft <= 1.05 * theirs.mean_ttft
+    assert ours.mean_total <= 1.05 * theirs.mean_total
+
+
+if __name__ == "__main__":
+    GOLDEN.write_text(decisions())
