@@ -1,0 +1,123 @@
+# Alert rules for a scrape job named "warmroute". docs/operations.md describes the metrics.
+groups:
+  - name: warmroute-serving
+    rules:
+      - alert: WarmrouteDown
+        expr: up{job="warmroute"} == 0
+        for: 1m
+        labels: {severity: critical}
+        annotations:
+          summary: "{{ $labels.instance }} cannot be scraped."
+          description: See `systemctl status warmroute`, and check the job's admin token.
+      - alert: WarmrouteNoWorkerAvailable
+        expr: warmroute_workers_available == 0
+        for: 1m
+        labels: {severity: critical}
+        annotations:
+          summary: "{{ $labels.instance }} has no worker that can take a request."
+          description: "`warmroute status` gives each worker's last error."
+      - alert: WarmrouteRequestsFailing
+        expr: >-
+          sum by (instance, model) (rate(warmroute_requests_total{status=~"5.."}[5m]))
+          / sum by (instance, model) (rate(warmroute_requests_total[5m])) > 0.02
+        for: 5m
+        labels: {severity: critical}
+        annotations:
+          summary: "{{ $value | humanizePercentage }} of requests for {{ $labels.model }} get a 5xx."
+          description: Search the log for "request failed".
+      - alert: WarmrouteResponsesBreaking
+        expr: >-
+          sum by (instance) (rate(warmroute_broken_responses_total[5m]))
+          / sum by (instance) (rate(warmroute_requests_total[5m])) > 0.01
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $value | humanizePercentage }} of responses break after their first byte."
+          description: Engines die or stall mid-stream. "request failed" in the log names them.
+      - alert: WarmrouteRequestsRefused
+        expr: >-
+          sum by (instance, model) (rate(warmroute_requests_total{status="429"}[5m]))
+          / sum by (instance, model) (rate(warmroute_requests_total[5m])) > 0.05
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $value | humanizePercentage }} of requests for {{ $labels.model }} get a 429."
+          description: The queue is full, or a client is over its limits. Add workers or raise them.
+      - alert: WarmrouteFirstTokensSlow
+        expr: >-
+          histogram_quantile(0.95, sum by (instance, model, le)
+          (rate(warmroute_time_to_first_token_seconds_bucket[5m]))) > 10
+        for: 15m
+        labels: {severity: warning}
+        annotations:
+          summary: "One in twenty streams of {{ $labels.model }} waits over 10 s for a token."
+          description: Look at the queue and at cache hits. Set this threshold to your own target.
+      - alert: WarmrouteWorkersUnhealthy
+        expr: warmroute_workers{status=~"unhealthy|pending"} > 0
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $value }} workers are {{ $labels.status }}."
+          description: "`warmroute status` names them, with their last errors."
+
+  - name: warmroute-cache
+    rules:
+      - alert: WarmrouteWorkersDegraded
+        expr: warmroute_degraded_workers > 0
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: "The caches of {{ $value }} workers are only guessed: {{ $labels.cause }}."
+          description: "`warmroute status` gives the remedy, and `warmroute check` missing flags."
+      - alert: WarmrouteFeedLagging
+        expr: warmroute_kv_event_max_lag_seconds > 5
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: "KV events arrive {{ $value | humanizeDuration }} late."
+          description: A bridge or the router is short of CPU, or an engine's clock is wrong.
+      - alert: WarmrouteEventsMalformed
+        expr: rate(warmroute_kv_event_malformed_total[5m]) > 0
+        for: 15m
+        labels: {severity: warning}
+        annotations:
+          summary: KV events are being skipped as malformed.
+          description: "`warmroute status --json` has the count for each worker's feed."
+      - alert: WarmrouteIndexOverBudget
+        expr: rate(warmroute_index_shed_blocks_total[5m]) > 0
+        for: 15m
+        labels: {severity: warning}
+        annotations:
+          summary: "The index of {{ $labels.model }} drops blocks to stay within its budget."
+          description: Raise index_memory_mb.
+
+  - name: warmroute-daemon
+    rules:
+      - alert: WarmrouteActorCrashing
+        expr: >-
+          sum by (instance, kind) (increase(
+          warmroute_actor_restarts_total{kind!="subscriber", reason!~"operator|drill"}[15m])) > 2
+        labels: {severity: warning}
+        annotations:
+          summary: "A {{ $labels.kind }} keeps crashing."
+          description: The dashboard, and "actor crashed" in the log, have the traceback.
+      - alert: WarmrouteActorNotAnswering
+        expr: warmroute_actor_answering == 0
+        for: 2m
+        labels: {severity: critical}
+        annotations:
+          summary: "{{ $labels.actor }} does not answer."
+          description: Check the router's CPU, then restart the actor from the dashboard.
+      - alert: WarmroutePluginFailing
+        expr: rate(warmroute_plugin_failures_total[5m]) > 0
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: "The plugin {{ $labels.plugin }} fails."
+          description: Search the log for "plugin failed".
+      - alert: WarmrouteStateFileDamaged
+        expr: warmroute_state_file_damaged == 1
+        labels: {severity: warning}
+        annotations:
+          summary: The state file was unusable, so workers added through the API are missing.
+          description: The log says where it was set aside. Add those workers again.
