@@ -101,7 +101,9 @@ def render(_logger: object, _method: str, event: EventDict, *, form: str, journa
 def _plain(value: Any) -> str | int | float:
     if isinstance(value, int) or (isinstance(value, float) and abs(value) < float("inf")):
         return value
-    return str(value)[:_VALUE_CHARACTERS]
+    text, half = str(value), _VALUE_CHARACTERS // 2
+    # The middle goes, since a traceback ends in its error.
+    return text if len(text) <= _VALUE_CHARACTERS else f"{text[:half]}...{text[-half:]}"
 
 
 def _quoted(value: str | int | float) -> str:

@@ -40,7 +40,10 @@ class Diagnosis:
         self.reported_tokens = 0
         self.silent_from: float | None = None  # when the feed's silence stops being lag
         self._template = Doubt()
-        self._token_counts = (0, 0)
+        self._token_counts = self._cached_counts = (
+            0,
+            0,
+        )  # ours and theirs, when they last differed
         self._outage: FeedStatus | None = None
         self._unannounced = 0  # requests that stored blocks since the last event
         self._served: Counter[int] = Counter()  # such requests, on ranks not heard from
@@ -95,7 +98,9 @@ class Diagnosis:
             most = max(predicted, booking.in_flight_tokens)
             # A somewhat larger hit proves nothing: the last turn's events may have been late.
             if not most + slack < cached <= 2 * most + slack + _LATE_TOKENS:
-                self.predictions.check(not predicted - slack <= cached <= most + slack)
+                if wrong := not predicted - slack <= cached <= most + slack:
+                    self._cached_counts = (predicted, cached)
+                self.predictions.check(wrong)
 
     def verdict(self, worker: Worker, now: float) -> Degraded | None:
         feed = self.feed
@@ -130,9 +135,11 @@ class Diagnosis:
                 "remove both to use the engine's /tokenize.",
             )
         if self.predictions.raised:
+            ours, theirs = self._cached_counts
             return Degraded(
                 "predictions_contradicted",
-                "The engine's cached_tokens keep contradicting its feed.",
+                f"The feed predicted {ours} cached_tokens where the engine reported {theirs}, "
+                "and most differ.",
                 "Check that kv_events belongs to this engine, and the model's tokenizer.",
             )
         if feed.incomplete_ranks and not self.predictions.dispelled:

@@ -40,6 +40,9 @@ def test_late_events_contradict_nothing_but_a_feed_that_misses_most_blocks_does(
     assert cause(state) is None
     serve(state, range(10), HIT, predicted=160)
     assert cause(state) == "predictions_contradicted"
+    assert (
+        "predicted 160 cached_tokens where the engine reported 992" in state.load(0).degraded.detail
+    )
 
 
 def test_predictions_that_failed_for_silence_are_forgiven_with_it():

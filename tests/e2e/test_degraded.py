@@ -12,6 +12,7 @@ from tests.support.faults import cause, metric, view
 from tests.support.waiting import eventually
 
 ROOMY = {"kv_capacity_tokens": 2**24}
+COUNTS = ("predicted_cached_tokens", "reported_cached_tokens")
 _names = count()
 
 
@@ -57,8 +58,13 @@ async def assert_degraded(cluster, expected, detail, remedy, between=lambda: Non
 async def assert_recovers(nursery, cluster):
     shown = await until_cause(cluster, None)
     assert (shown["status"], shown["feed_trusted"]) == ("ready", True)
-    assert shown["predicted_cached_tokens"] and shown["reported_cached_tokens"]
     assert await prediction_for_a_prompt_that_only_the_feed_saw(nursery, cluster) == 1
+
+    async def is_counted():
+        now = await view(cluster, cluster.workers[0])
+        return all(now[count] > shown[count] + 900 for count in COUNTS)
+
+    await eventually(is_counted)
     assert await metric(cluster, "degraded_workers") == 0
 
 

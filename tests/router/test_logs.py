@@ -24,6 +24,11 @@ def test_each_line_of_a_traceback_is_marked():
     assert rest and all(text.startswith("<4>  | ") and text.isprintable() for text in rest)
 
 
+def test_a_long_traceback_keeps_its_error():
+    text = line("console", exception="Traceback\n" + "  a frame\n" * 10_000 + "KeyError: 1")
+    assert "| Traceback" in text and text.endswith("| KeyError: 1") and len(text) < 20_000
+
+
 def test_a_stalled_reader_costs_lines_and_never_blocks():
     read_end, write_end = os.pipe()
     writer = LineWriter(write_end, capacity=10)
