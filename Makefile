@@ -3,7 +3,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt --editable
 
-.PHONY: help install demo test lint format docs bench bench-routing soak
+.PHONY: help install demo test lint format docs bench bench-routing bench-cluster soak
 
 help:
 	@echo "make demo     run the router with a simulated fleet (flags go in ARGS)"
@@ -14,6 +14,7 @@ help:
 	@echo "make docs     regenerate the tables of docs/configuration.md"
 	@echo "make bench    measure CPU and memory beside other routers (rows go in ARGS)"
 	@echo "make bench-routing TRACE=FILE  compare routing with other routers' (flags go in ARGS)"
+	@echo "make bench-cluster TRACE=FILE  compare three replicas with one router (flags go in ARGS)"
 	@echo "make install  only install into $(VENV)"
 
 install: $(VENV)/installed
@@ -27,9 +28,9 @@ test: $(VENV)/installed-dev
 soak: $(VENV)/installed-dev
 	$(BIN)/python -m tests.bench.soak $(ARGS)
 
-bench-routing: $(VENV)/installed-dev
+bench-routing bench-cluster: $(VENV)/installed-dev
 	@test -n "$(TRACE)" || { echo "Name a Mooncake-format trace: make $@ TRACE=FILE" >&2; exit 2; }
-	$(BIN)/python -m tests.bench.routing "$(TRACE)" $(ARGS)
+	$(BIN)/python -m tests.bench.$(@:bench-%=%) "$(TRACE)" $(ARGS)
 
 lint: $(VENV)/installed-dev
 	$(BIN)/ruff check .

@@ -78,6 +78,16 @@ class QueueClass(Settings, frozen=True, kw_only=True):
     queue_size: Annotated[Count | None, about("The most of this class that may wait.")] = None
 
 
+class ClusterSettings(Settings, frozen=True, kw_only=True):
+    url: Annotated[Secret, about("Valkey or Redis: redis://HOST:PORT, or rediss:// for TLS.")]
+    password: Annotated[Secret | None, about("The store's password, if not in the URL.")] = None
+    namespace: Annotated[Name, about("Starts every key and channel.")] = "warmroute"
+    name: Annotated[Name | None, about("This replica's name; else host and admin port.")] = None
+    batch_ms: Annotated[
+        Annotated[float, Meta(ge=0, le=200)], about("The least time between two messages.")
+    ] = 5
+
+
 class Config(Settings, frozen=True, kw_only=True):
     version: Annotated[Literal[1], about("The version of this file's format.")] = 1
 
@@ -86,6 +96,8 @@ class Config(Settings, frozen=True, kw_only=True):
     port: Annotated[Port, about("The gateway's port.")] = 30000
     admin_host: Annotated[Name, about("The admin port's address.")] = "127.0.0.1"
     admin_port: Annotated[Port, about("The admin port.")] = 30001
+    reuse_port: Annotated[bool, about("Share the gateway's port with other replicas.")] = False
+    cluster: Annotated[ClusterSettings | None, about("Route as one with other replicas.")] = None
 
     # Fleet
     worker_urls: Annotated[tuple[Name, ...], about("Workers that need no other setting.")] = ()
@@ -202,7 +214,10 @@ class Config(Settings, frozen=True, kw_only=True):
     admin_token: Annotated[Secret | None, about("Guards the admin port.")] = None
     tls_cert_path: Annotated[Name | None, about("Serve both ports over TLS.")] = None
     tls_key_path: Annotated[Name | None, about("The certificate's key.")] = None
-    ca_cert_path: Annotated[Name | None, about("Also trust this CA for workers and feeds.")] = None
+    ca_cert_path: Annotated[Name | None, about("Also trust this CA when connecting.")] = None
+    shared_key_path: Annotated[
+        Name | None, about("A secret file, the same for all routers and bridges, that keys hashes.")
+    ] = None
 
     # Logs
     log_level: Annotated[Literal["debug", "info", "warning", "error"], about("Detail.")] = "info"

@@ -10,6 +10,7 @@ from messages.config import Role, WorkerSpec
 ANONYMOUS = "anonymous"
 
 Origin = Literal["config", "api"]
+EditKind = Literal["added", "configured", "removed"]
 
 
 class EventSource(Struct, frozen=True):
@@ -77,6 +78,15 @@ class ModelPools(Struct, frozen=True, kw_only=True):
     indexer: IndexerAddress | None = None  # None when no policy of this model reads the cache
 
 
+class StoredWorker(Struct, frozen=True):
+    """The last edit of a worker through the API. Only a cluster keeps other kinds than "added"."""
+
+    spec: WorkerSpec  # only the URL, unless it was added
+    draining: bool = False
+    kind: EditKind = "added"
+    changed_at: float = 0.0  # Unix time, in a cluster
+
+
 class Fleet(Struct, frozen=True, kw_only=True):
     """An immutable snapshot. A model's `ModelPools` is the same object until it changes."""
 
@@ -84,13 +94,7 @@ class Fleet(Struct, frozen=True, kw_only=True):
     models: dict[str, ModelPools] = {}
     adapters: dict[str, tuple[str, str]] = {}  # name in a request to (model, adapter)
     next_worker_id: int = 1
-
-
-class StoredWorker(Struct, frozen=True):
-    """What is kept of a worker that was added through the API."""
-
-    spec: WorkerSpec
-    draining: bool = False
+    edits: dict[str, StoredWorker] = {}  # by URL; the same object until it changes
 
 
 class Rejected(Struct, frozen=True):
@@ -115,6 +119,13 @@ class RemoveWorker(Struct, frozen=True):
     reply: Reply[Worker | Rejected]
 
 
+class MergeWorkers(Struct, frozen=True):
+    """Edits that were made through other replicas."""
+
+    edits: list[StoredWorker]
+    reply: Reply[None]
+
+
 class Discovered(Struct, frozen=True):
     worker_id: int
     facts: WorkerFacts
@@ -132,4 +143,6 @@ class Changed(Struct, frozen=True):
     """Wakes an actor to read a newly published fleet or configuration."""
 
 
-RegistryMessage = AddWorker | UpdateWorker | RemoveWorker | Discovered | FeedBlockSize | Changed
+RegistryMessage = (
+    AddWorker | UpdateWorker | RemoveWorker | MergeWorkers | Discovered | FeedBlockSize | Changed
+)

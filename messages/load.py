@@ -50,6 +50,7 @@ class Booked(Struct, frozen=True, kw_only=True):
     repeats: bool = False  # counts towards the retry budget
     feed_cached_tokens: int | None = None  # the feed's prediction, trusted or not
     in_flight_tokens: int = 0  # the prefix that requests just sent may have added to that
+    remote: bool = False  # another replica's
 
 
 class Degraded(Struct, frozen=True):
@@ -107,7 +108,7 @@ class WorkerLoad(Struct, frozen=True):
 
 class SelectorStatus(Struct, frozen=True, kw_only=True):
     available_workers: int
-    in_flight: int
+    in_flight: int  # this replica's own; a worker's count includes the others'
     queued: int
     queued_tokens: dict[str, tuple[int, int]]  # by model: requests and prompt tokens
     plugin_failures: dict[str, int]

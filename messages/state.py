@@ -4,6 +4,9 @@ from typing import Any
 
 from msgspec import Struct
 
+from messages.config import NonNegative
+from messages.fleet import EditKind
+
 STATE_VERSION = 1
 
 
@@ -13,9 +16,11 @@ class Versioned(Struct, frozen=True):
     version: int
 
 
-class SavedWorker(Struct, frozen=True, forbid_unknown_fields=True):
+class SavedWorker(Struct, frozen=True, forbid_unknown_fields=True, omit_defaults=True):
     spec: dict[str, Any]  # a `WorkerSpec` without its defaults, so that older releases can read it
     draining: bool = False
+    kind: EditKind = "added"
+    changed_at: NonNegative | None = None
 
 
 class State(Versioned, frozen=True, forbid_unknown_fields=True):

@@ -16,12 +16,14 @@ from actors.subscriber import run_subscriber
 from actors.supervisor import Supervisor
 from messages.address import Address
 from messages.cache import CacheEvents, Resynchronise
+from messages.cluster import ClusterStatus, Membership
 from messages.config import Config, WorkerSpec
 from messages.fleet import Changed, Fleet, IndexerAddress, RegistryMessage, Worker
 from messages.history import HistoryQuestion
 from messages.load import TrackerMessage
 from messages.routing import Decision
 from messages.supervision import ChildSpec, StartChild, SupervisorMessage
+from router.shared_key import load_shared_key
 
 # Above anything that can be outstanding: a few messages for each open request or worker.
 _RESERVE = 1_000_000
@@ -42,6 +44,9 @@ class Core:
         self.registry = Mailbox[RegistryMessage](8192, _RESERVE)
         self.selector = Mailbox[SelectorMessage](65536, _RESERVE)
         self.historian = Mailbox[HistoryQuestion](1024)
+        self.key = load_shared_key(config.shared_key_path)
+        self.membership: Membership | None = None  # `join_cluster` sets these two
+        self.cluster: Published[ClusterStatus] | None = None
         self._probe_for = probe_for
         self._store = store
         self._seed = seed  # makes the policies' random choices repeatable
@@ -60,7 +65,11 @@ class Core:
     async def run(self) -> None:
         """Run until cancelled, or until an essential actor's crash loop raises `CrashLoop`."""
         past = Mailbox[Decision](8192)  # when full, a decision goes unrecorded
-        selector = partial(run_selector, self.selector, self.fleet, self.config, past, self._seed)
+        selector = partial(
+            run_selector,
+            *(self.selector, self.fleet, self.config, past),
+            *(self._seed, self.key.seed, self.membership),
+        )
         registry = partial(
             run_registry, self.registry, self.fleet, self.config, self.supervisor, self, self._store
         )
@@ -112,7 +121,9 @@ class Core:
 
     def subscriber(self, worker: Worker) -> tuple[ChildSpec, Address[Any]]:
         inbox = Mailbox[Resynchronise](1)  # a flag: one request stands for any number
-        run = partial(run_subscriber, worker, inbox, self.fleet, self.config, self.registry)
+        run = partial(
+            run_subscriber, worker, inbox, self.fleet, self.config, self.registry, self.key.seed
+        )
         return _per_worker("subscriber", worker.id, worker.url, run, inbox), inbox
 
 

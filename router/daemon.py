@@ -36,6 +36,9 @@ RESTART_SETTINGS = (
     "port",
     "admin_host",
     "admin_port",
+    "reuse_port",
+    "cluster",
+    "shared_key_path",
     "state_dir",
     "tls_cert_path",
     "tls_key_path",
@@ -65,7 +68,8 @@ class Daemon:
         return self._admin_port.url
 
     async def serve_gateway(self) -> None:
-        if self._socket_activated and self.core.fleet.value.workers:
+        config = self.core.config.value
+        if config.reuse_port or (self._socket_activated and self.core.fleet.value.workers):
             # Those who waited through a restart would be refused before workers are discovered.
             with trio.move_on_after(_DISCOVERY_SECS):
                 while await self.gateway.unready_reason():
@@ -90,9 +94,11 @@ class Daemon:
 
     async def drain(self) -> None:
         """Finish the open requests, within the grace period."""
-        if self._socket_activated:
+        if self._socket_activated or self.core.config.value.reuse_port:
             # systemd keeps the socket open, so newcomers can wait for the next process.
             self._gateway_port.pause()
+            if not self._socket_activated:
+                self._gateway_port.close()  # the kernel sends them to the other replicas
             await trio.sleep(_HANDOVER_SECS)  # for those just accepted to send their requests
         await self.gateway.drain()
 
@@ -120,7 +126,9 @@ async def serve(
     tls = load_certificate(config)
     state = StateFile.open(config)
     with ExitStack() as ports:
-        gateway_port = await Port.open(config.host, config.port, sockets.get("gateway", ()), tls)
+        gateway_port = await Port.open(
+            config.host, config.port, sockets.get("gateway", ()), tls, config.reuse_port
+        )
         ports.enter_context(closing(gateway_port))
         admin_port = await Port.open(
             config.admin_host, config.admin_port, sockets.get("admin", ()), tls
@@ -131,8 +139,12 @@ async def serve(
 
         core: Core = Core(config, lambda spec: HttpProbe(client, core.config, spec), state)
         client = HttpClient(core.config)
-        prompts = Prompts(core.config, client)
+        prompts = Prompts(core.config, client, core.key.seed)
         metrics = Metrics()
+        if config.cluster:
+            from router.cluster import join_cluster  # its libraries take time and memory
+
+            join_cluster(core, config.cluster, f"{socket.gethostname()}:{admin_port.number}")
         gateway = Gateway(core, client, prompts, metrics)
         app = create_app(Admin(core, prompts, metrics, state))
         daemon = Daemon(core, gateway, gateway_port, admin_port, tls, "gateway" in sockets)

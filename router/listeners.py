@@ -57,18 +57,25 @@ class Port:
         ]
         self.hosts: list[str] = [listener.socket.getsockname()[0] for listener in listeners]
         host, port = listeners[0].socket.getsockname()[:2]
+        self.number: int = port
         host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(host, host)
         self.url = f"{'https' if tls else 'http'}://{f'[{host}]' if ':' in host else host}:{port}"
 
     @classmethod
     async def open(
-        cls, host: str, port: int, inherited: Sequence[socket.socket], tls: ssl.SSLContext | None
+        cls,
+        host: str,
+        port: int,
+        inherited: Sequence[socket.socket],
+        tls: ssl.SSLContext | None,
+        shared: bool = False,
     ) -> "Port":
         if inherited:
             sockets = map(trio.socket.from_stdlib_socket, inherited)
             return cls([trio.SocketListener(sock) for sock in sockets], tls)
         try:
-            return cls(await trio.open_tcp_listeners(port, host=host.strip("[]")), tls)
+            listen = _shared_listeners if shared else trio.open_tcp_listeners
+            return cls(await listen(port, host=host.strip("[]")), tls)
         except (OSError, UnicodeError) as error:
             reason = getattr(error, "strerror", None) or error
             raise OSError(f"cannot listen on {host}:{port}: {reason}") from None
@@ -80,6 +87,16 @@ class Port:
     def close(self) -> None:
         for listener in self._plain:
             listener.socket.close()
+
+
+async def _shared_listeners(port: int, *, host: str) -> list[trio.SocketListener]:
+    """The kernel spreads connections over all of this user's processes that listen so."""
+    found = await trio.socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)
+    sockets = [
+        socket.create_server(address, family=family, backlog=0xFFFF, reuse_port=True)
+        for family, *_, address in found
+    ]
+    return [trio.SocketListener(trio.socket.from_stdlib_socket(each)) for each in sockets]
 
 
 def load_certificate(

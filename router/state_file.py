@@ -79,7 +79,7 @@ class StateFile:
     def _write(self, workers: list[StoredWorker]) -> None:
         if self._changed_by_others():
             self._read()  # sets it aside if it is damaged
-        state = State(STATE_VERSION, [SavedWorker(stated(w.spec), w.draining) for w in workers])
+        state = State(STATE_VERSION, [saved(worker) for worker in workers])
         data = msgspec.json.format(msgspec.json.encode(state)) + b"\n"
         draft = self.path.with_suffix(".tmp")
         draft.unlink(missing_ok=True)
@@ -101,9 +101,15 @@ def _parse(data: bytes) -> list[StoredWorker]:
     version = msgspec.json.decode(document, type=Versioned).version
     if version != STATE_VERSION:
         raise ValueError(f"it has version {version}, and this release reads {STATE_VERSION}")
-    workers = []
-    for i, saved in enumerate(msgspec.json.decode(document, type=State).workers):
-        key = f"workers[{i}].spec"
-        spec = checked_worker(convert(saved.spec, WorkerSpec, key), key)
-        workers.append(StoredWorker(spec, saved.draining))
-    return workers
+    workers = msgspec.json.decode(document, type=State).workers
+    return [restored(worker, f"workers[{i}].spec") for i, worker in enumerate(workers)]
+
+
+def saved(worker: StoredWorker) -> SavedWorker:
+    return SavedWorker(stated(worker.spec), worker.draining, worker.kind, worker.changed_at or None)
+
+
+def restored(worker: SavedWorker, key: str) -> StoredWorker:
+    """Raises `ConfigError`."""
+    spec = checked_worker(convert(worker.spec, WorkerSpec, key), key)
+    return StoredWorker(spec, worker.draining, worker.kind, worker.changed_at or 0.0)

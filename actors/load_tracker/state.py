@@ -100,13 +100,15 @@ class WorkerState:
         patience = 2 * config.health_check_timeout_secs
         if now - self._answered_at < patience:
             return True
-        oldest = next(iter(self._prefilling.values()), None)
-        streaming = any(b.streamed and a not in self._prefilling for a, b in self.bookings.items())
+        oldest = next((b for b in self._prefilling.values() if not b.remote), None)
+        own = (b for b in self.bookings.values() if not b.remote)
+        streaming = any(b.streamed and b.attempt not in self._prefilling for b in own)
         return streaming and (oldest is None or now - oldest.at < patience)
 
     def _first_token(self, message: FirstToken) -> None:
-        self._answered_at = message.at
         if booking := self._prefilling.pop(message.attempt, None):
+            if not booking.remote:  # another replica may reach a worker that this one cannot
+                self._answered_at = message.at
             oldest = next((b for b in self._prefilling.values() if b.rank == booking.rank), booking)
             self._speed.first_token(booking, message.at, overtook=oldest.at < booking.at)
             self.changed = True

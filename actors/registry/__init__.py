@@ -1,7 +1,9 @@
 """The registry: publishes the fleet, and starts the actors that each worker and model needs."""
 
-from typing import Protocol, assert_never
+import time
+from typing import Any, Protocol, assert_never
 
+import structlog
 import trio
 
 from actors.mailbox import Mailbox, Published, answer
@@ -14,6 +16,7 @@ from messages.fleet import (
     Discovered,
     FeedBlockSize,
     Fleet,
+    MergeWorkers,
     RegistryMessage,
     Rejected,
     RemoveWorker,
@@ -25,11 +28,14 @@ from messages.supervision import SupervisorMessage
 
 __all__ = ["WorkerStore", "run_registry"]
 
+log = structlog.get_logger()
+
 # Every reader pays for a snapshot by the size of the fleet, so large fleets get them less often.
 _PAUSE_SECS_PER_WORKER = 50e-6
 
 _Edit = AddWorker | UpdateWorker | RemoveWorker
-_Answers = list[tuple[Reply[Worker | Rejected], Worker | Rejected]]
+_News = MergeWorkers | Discovered | FeedBlockSize | Changed
+_Answers = list[tuple[Reply[Any], Worker | Rejected | None]]
 
 
 class WorkerStore(Protocol):
@@ -50,10 +56,10 @@ async def run_registry(
     store: WorkerStore | None,
 ) -> None:
     # After a crash the last snapshot still holds every id, address and discovered fact.
-    roster = Roster(fleet.value, children)
+    roster, started_at = Roster(fleet.value, children), time.time()
     roster.configure(config.value.workers)
     for stored in await store.load() if store else ():
-        roster.add(stored.spec, "api", stored.draining)
+        roster.merge(stored, started_at)
     answers: _Answers = []
     while True:
         if roster.changed:
@@ -66,23 +72,31 @@ async def run_registry(
         await trio.sleep(_PAUSE_SECS_PER_WORKER * len(fleet.value.workers))
 
         answers = []
-        news: list[Discovered | FeedBlockSize | Changed] = []
+        news: list[_News] = []
         for message in await inbox.batch():
             if isinstance(message, _Edit):
-                answers.append((message.reply, _edit(roster, message)))
+                answers.append((message.reply, result := _edit(roster, message)))
+                if isinstance(result, Worker):
+                    roster.record(result, time.time() if config.value.cluster else None)
             else:
-                _learn(roster, message, config.value)
+                _learn(roster, message, config.value, started_at)
                 news.append(message)
-        if store and any(isinstance(result, Worker) for _, result in answers):
-            try:
-                await store.save(roster.stored())
-            except OSError as error:
-                # An edit that a restart would forget is refused whole.
-                refusal = Rejected("state_not_saved", f"The state file was not written: {error}")
-                answers = [(reply, refusal) for reply, _ in answers]
-                roster = Roster(fleet.value, children)
-                for item in news:
-                    _learn(roster, item, config.value)
+                if isinstance(message, MergeWorkers):
+                    answers.append((message.reply, None))
+        if all(isinstance(result, Rejected) for _, result in answers):
+            continue
+        edits = roster.stored(time.time())
+        try:
+            if store:
+                await store.save(edits)
+        except OSError as error:
+            # An edit that a restart would forget is refused whole. The cluster keeps its own.
+            log.error("state file not written", error=str(error))
+            refusal = Rejected("state_not_saved", f"The state file was not written: {error}")
+            answers = [(reply, result and refusal) for reply, result in answers]
+            roster = Roster(fleet.value, children)
+            for item in news:
+                _learn(roster, item, config.value, started_at)
 
 
 def _edit(roster: Roster, message: _Edit) -> Worker | Rejected:
@@ -95,8 +109,11 @@ def _edit(roster: Roster, message: _Edit) -> Worker | Rejected:
             return roster.remove(message.worker_id)
 
 
-def _learn(roster: Roster, message: Discovered | FeedBlockSize | Changed, config: Config) -> None:
+def _learn(roster: Roster, message: _News, config: Config, started_at: float) -> None:
     match message:
+        case MergeWorkers():
+            for edit in message.edits:
+                roster.merge(edit, started_at)
         case Discovered():
             roster.discovered(message.worker_id, message.facts)
         case FeedBlockSize():

@@ -6,6 +6,7 @@ from typing import Any, Protocol
 
 from msgspec.structs import replace
 
+from actors.edits import supersedes, worth_keeping
 from messages.address import Address
 from messages.cache import Resynchronise
 from messages.config import Role, WorkerSpec
@@ -46,6 +47,7 @@ class Roster:
         self._ids_by_url = {worker.url: worker.id for worker in fleet.workers.values()}
         self._models = dict(fleet.models)
         self._next_id = fleet.next_worker_id
+        self._edits = self._published_edits = fleet.edits
         self._stale_models: set[str] = set()
         self._fresh_feeds: set[int] = set()  # workers whose subscriber has yet to start
         self._orders: list[StartChild | StopChild] = []
@@ -106,6 +108,7 @@ class Roster:
     def configure(self, specs: Iterable[WorkerSpec]) -> None:
         """Make the configured workers exactly these, and follow any change of policy."""
         wanted = {spec.url: spec for spec in specs}
+        listed = set(wanted)
         for worker in list(self._workers.values()):
             if spec := wanted.pop(worker.url, None):
                 self._revise(worker, spec=spec, origin="config")
@@ -114,13 +117,56 @@ class Roster:
             else:
                 self._revise(worker)
         for spec in wanted.values():
-            self.add(spec, "config")
+            edit = self._edits.get(spec.url)
+            self.add(spec, "config", bool(edit and edit.draining))
+        # The file has taken these over, so they go when it no longer lists them.
+        for url, edit in list(self._edits.items()):
+            if edit.kind == "added" and url in listed:
+                self._own_edits()[url] = _taken_over(edit)
         self._stale_models.update(self._models)
         self.changed = True
 
-    def stored(self) -> list[StoredWorker]:
-        added = (worker for worker in self._workers.values() if worker.origin == "api")
-        return [StoredWorker(worker.spec, worker.draining) for worker in added]
+    def record(self, worker: Worker, now: float | None) -> None:
+        """Note that the API has changed or removed it. Only a cluster gives the time."""
+        edits, bare = self._own_edits(), WorkerSpec(url=worker.url)
+        known = edits.pop(worker.url, None)
+        # Later than the edit that it replaces, whatever the clock of that one's author said.
+        at = 0.0 if now is None else max(now, known.changed_at + 0.001 if known else 0)
+        if worker.id in self._workers and worker.origin == "api":
+            edits[worker.url] = StoredWorker(worker.spec, worker.draining, "added", at)
+        elif now is not None and worker.id in self._workers:
+            edits[worker.url] = StoredWorker(bare, worker.draining, "configured", at)
+        elif now is not None:
+            edits[worker.url] = StoredWorker(bare, False, "removed", at)
+
+    def merge(self, edit: StoredWorker, started_at: float) -> None:
+        """Follow an edit from the state file or another replica, unless a later one is known."""
+        url = edit.spec.url
+        if not supersedes(edit, self._edits.get(url)):
+            return
+        self._own_edits()[url] = edit
+        worker = self._workers.get(self._ids_by_url.get(url, 0))
+        if worker is None:
+            if edit.kind == "added":
+                self.add(edit.spec, "api", edit.draining)
+        elif edit.kind == "removed":
+            # A restart brings a configured worker back, in a cluster as on one router.
+            if worker.origin == "api" or edit.changed_at > started_at:
+                self.remove(worker.id)
+        else:
+            if worker.origin == "config":
+                edit = self._edits[url] = _taken_over(edit)
+            self.update(worker.id, edit.spec if edit.kind == "added" else None, edit.draining)
+
+    def stored(self, now: float) -> list[StoredWorker]:
+        self._edits = worth_keeping(self._edits, now)
+        return list(self._edits.values())
+
+    def _own_edits(self) -> dict[str, StoredWorker]:
+        if self._edits is self._published_edits:
+            self._edits = dict(self._edits)
+        self.changed = True
+        return self._edits
 
     def commit(self) -> tuple[Fleet, list[StartChild | StopChild]]:
         """The new snapshot, and the orders to give the supervisor once it is published."""
@@ -141,7 +187,9 @@ class Roster:
             models=dict(self._models),
             adapters=adapters,
             next_worker_id=self._next_id,
+            edits=self._edits,
         )
+        self._published_edits = self._edits
         orders, self._orders = self._orders, []
         self._stale_models.clear()
         self._fresh_feeds.clear()
@@ -200,6 +248,10 @@ class Roster:
             block_sizes=tuple(sorted(block_sizes)) if indexer else (),
             indexer=indexer,
         )
+
+
+def _taken_over(edit: StoredWorker) -> StoredWorker:
+    return replace(edit, spec=WorkerSpec(url=edit.spec.url), kind="configured")
 
 
 def _effective_facts(worker: Worker) -> WorkerFacts:

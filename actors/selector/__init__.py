@@ -8,6 +8,7 @@ from actors.mailbox import Mailbox, Published
 from actors.selector.catalogue import check_policies, policy_settings_types, reads_cache
 from actors.selector.state import Selector, SelectorMessage
 from messages.address import Address
+from messages.cluster import Membership
 from messages.config import Config
 from messages.fleet import Fleet
 from messages.routing import Decision, Route
@@ -27,8 +28,10 @@ async def run_selector(
     config: Published[Config],
     history: Address[Decision] | None = None,
     seed: int | None = None,
+    key_seed: int = 0,
+    membership: Membership | None = None,
 ) -> None:
-    selector = Selector(config.value, history, seed)
+    selector = Selector(config.value, history, seed, key_seed, membership)
     selector.follow(fleet.value, config.value, trio.current_time())
     if inbox.accepted > inbox.depth:  # an earlier selector took messages
         selector.recover(trio.current_time())

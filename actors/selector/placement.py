@@ -14,6 +14,7 @@ from actors.selector.eligibility import Eligible
 from actors.selector.leases import Lease, Leases
 from actors.selector.lineage import Lineages
 from actors.selector.overlap import Held, what_is_held
+from actors.selector.peers import Peers
 from actors.selector.policy import prefill_secs
 from actors.selector.queue import Waiting
 from actors.selector.table import Col, ModelRows, Slot, Table
@@ -44,12 +45,13 @@ class Plan(NamedTuple):
 
 
 class Placement:
-    def __init__(self, config: Config, random: Random) -> None:
+    def __init__(self, config: Config, random: Random, key_seed: int = 0) -> None:
         self.config = config
         self.table = Table()
         self.leases = Leases(self.table)
-        self.sessions = Bindings()
-        self.responses = Bindings()
+        self.sessions = Bindings(key_seed)
+        self.responses = Bindings(key_seed)
+        self.peers: Peers | None = None
         self.lineages = Lineages()
         self.plugin_failures = PluginFailures()
         self._random = random
@@ -170,6 +172,10 @@ class Placement:
             key = _session_key(route)
             lease.session = self.sessions.bind(key, worker.id, rank, now, config.max_sessions)
             lease.session.active += 1
+        if self.peers:
+            self.peers.opened(lease, prompt)
+            if lease.session:
+                self.peers.bound("session", lease.session, now)
         if config.session_lineage and route.request.session and prompt.rough:
             self.lineages.record(route.request.session, prompt.rough)
         if prompt.rough and (indexer := plan.model.pools.indexer):
@@ -210,8 +216,8 @@ def _reportable(cached: int, prompt_tokens: int, block_size: int | None) -> int:
     return cached - cached % (block_size or 1)
 
 
-def _session_key(route: Route) -> tuple[str, str, int]:
-    return route.request.model, route.leg.role, hash(route.request.session)
+def _session_key(route: Route) -> str:
+    return f"{route.request.model}\0{route.leg.role}\0{route.request.session}"
 
 
 def _policy_settings(c: Config) -> tuple[object, ...]:

@@ -6,10 +6,13 @@ from typing import assert_never
 
 from actors.mailbox import answer
 from actors.selector.admission import Admission
+from actors.selector.affinity import Bindings
 from actors.selector.leases import Lease
+from actors.selector.peers import Peers
 from actors.selector.placement import Placement
 from actors.selector.table import Col, Slot
 from messages.address import Address
+from messages.cluster import BindingKind, Heard, Membership
 from messages.config import Config
 from messages.fleet import Changed, Fleet
 from messages.load import (
@@ -37,6 +40,7 @@ SelectorMessage = (
     | Progress
     | Finished
     | ResponseStored
+    | Heard
     | Load
     | Ledger
     | SendLedger
@@ -52,12 +56,24 @@ _RECOVERY_SECS = 0.25  # how long requests wait for trackers to publish again af
 
 class Selector:
     def __init__(
-        self, config: Config, history: Address[Decision] | None = None, seed: int | None = None
+        self,
+        config: Config,
+        history: Address[Decision] | None = None,
+        seed: int | None = None,
+        key_seed: int = 0,
+        membership: Membership | None = None,
     ) -> None:
-        self.placement = Placement(config, Random(seed))
+        self.placement = Placement(config, Random(seed), key_seed)
         self.admission = Admission(self.placement, history)
         self.table = self.placement.table
         self.leases = self.placement.leases
+        self.peers: Peers | None = None
+        if membership:
+            bindings: dict[BindingKind, Bindings] = {
+                "response": self.placement.responses,
+                "session": self.placement.sessions,
+            }
+            self.peers = self.placement.peers = Peers(membership, self.table, self.leases, bindings)
         self._swept_at = -math.inf
         # While recovering: the workers not yet heard from, and their attempts that have moved on.
         self._awaited: dict[int, dict[int, FirstToken | Finished]] = {}
@@ -66,7 +82,8 @@ class Selector:
 
     @property
     def due_at(self) -> float:
-        return min(self.admission.due_at, self._deferred_until)
+        due_at = min(self.admission.due_at, self._deferred_until)
+        return min(due_at, self.peers.due_at) if self.peers else due_at
 
     def recover(self, now: float) -> None:
         """Ask the trackers of workers that were here before this selector what they know."""
@@ -97,10 +114,18 @@ class Selector:
                 self._tell_tracker(message)
                 if not self.leases.close(message):
                     self.admission.queue.remove(message.attempt)
+                elif self.peers:
+                    self.peers.closed(message)
                 self.admission.stir(now)
             case FirstToken():
                 self._tell_tracker(message)
                 self.leases.prefilled(message.attempt, message.at)
+                if self.peers:
+                    self.peers.prefilled(message)
+                self.admission.stir(now)
+            case Heard():
+                if self.peers:
+                    self.peers.hear(message, self.placement.config, now)
                 self.admission.stir(now)
             case Load():
                 self._set_load(message, now)
@@ -109,9 +134,11 @@ class Selector:
                     lease.chooser.progressed(message)
             case ResponseStored():
                 limit = self.placement.config.max_sessions
-                self.placement.responses.bind(
+                owner = self.placement.responses.bind(
                     message.response_id, message.worker_id, message.rank, now, limit
                 )
+                if self.peers:
+                    self.peers.bound("response", owner, now)
             case Ledger():
                 self._adopt(message, now)
             case SendLedger():
@@ -141,8 +168,11 @@ class Selector:
             # No request lives this long, so its release was lost in a crash.
             oldest = now - 2 * self.placement.config.request_timeout_secs
             for lease in [x for x in self.leases.by_attempt.values() if x.booked.at < oldest]:
-                worker_id = lease.slot.target.worker.id
-                self.handle(Finished(lease.booked.attempt, worker_id, "cancelled", now), now)
+                if not lease.booked.remote:
+                    worker_id = lease.slot.target.worker.id
+                    self.handle(Finished(lease.booked.attempt, worker_id, "cancelled", now), now)
+        if self.peers:
+            self.peers.settle(self.placement.config, now)
 
     def abandon(self) -> None:
         """Hang up on the waiting callers, so that they ask the next selector at once."""
@@ -184,7 +214,9 @@ class Selector:
             since = moved_on.get(booked.attempt)
             slot = self.table.slot(ledger.worker_id, booked.rank)
             known = booked.attempt in self.leases.by_attempt
-            if slot and not known and not isinstance(since, Finished):
+            if booked.remote and not known:  # if it is still open, a summary will say so
+                self._tell_tracker(Finished(booked.attempt, ledger.worker_id, "cancelled", now))
+            elif slot and not known and not isinstance(since, Finished):
                 prefilling = since is None and booked.attempt in ledger.prefilling
                 self.leases.open(Lease(booked, slot), prefilling, now)
 
@@ -196,7 +228,7 @@ class Selector:
             queued[request.model] = (requests + 1, tokens + request.prompt.tokens)
         return SelectorStatus(
             available_workers=self.table.available_workers,
-            in_flight=len(self.leases.by_attempt),
+            in_flight=len(self.leases.by_attempt) - (self.peers.in_flight if self.peers else 0),
             queued=len(self.admission.queue),
             queued_tokens=queued,
             plugin_failures=dict(self.placement.plugin_failures),

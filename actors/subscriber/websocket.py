@@ -39,7 +39,11 @@ class FeedChecker:
             raise ActorFailure("incompatible", detail)
         hello = _decode(greeting, Hello)
         if hello.key_fingerprint != key_fingerprint(seed):
-            raise ActorFailure("incompatible", "the feed's block keys differ from this router's")
+            raise ActorFailure(
+                "incompatible",
+                "the feed's block keys differ from this router's: give the bridge and the router "
+                "the same file as shared_key_path",
+            )
         self.patience = hello.heartbeat_secs * _HEARTBEATS_MISSED
         self._epoch = -1
         self._seq = -1
@@ -82,7 +86,7 @@ async def read_bridge(
     if token and not token.isprintable():
         raise ActorFailure("misconfigured", "kv_events_token holds a control character")
     headers = [(b"authorization", f"Bearer {token}".encode())] if token else []
-    tls = await trio.to_thread.run_sync(_tls_context, config.ca_cert_path) if secure else None
+    tls = await trio.to_thread.run_sync(tls_context, config.ca_cert_path) if secure else None
     stream: Stream | None = None
     try:
         async with trio.open_nursery() as nursery:
@@ -123,7 +127,7 @@ def _parse(url: str) -> tuple[str, int, str, bool]:
     return host, port, (parts.path or "/") + (f"?{parts.query}" if parts.query else ""), secure
 
 
-def _tls_context(ca_path: str | None) -> ssl.SSLContext:
+def tls_context(ca_path: str | None) -> ssl.SSLContext:
     try:
         return _load_tls_context(ca_path, os.stat(ca_path).st_mtime_ns if ca_path else 0)
     except OSError as error:

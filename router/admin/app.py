@@ -6,7 +6,16 @@ from quart_trio import QuartTrio
 from werkzeug.exceptions import HTTPException, MethodNotAllowed
 
 from actors.mailbox import NoAnswer
-from router.admin import dashboard, explanations, metrics, openapi, selection, supervisor, workers
+from router.admin import (
+    cluster,
+    dashboard,
+    explanations,
+    metrics,
+    openapi,
+    selection,
+    supervisor,
+    workers,
+)
 from router.admin.api import Admin, ApiError
 from router.admin.guard import guard
 from router.config.convert import ConfigError
@@ -16,6 +25,7 @@ log = structlog.get_logger()
 BLUEPRINTS = (
     workers.api,
     supervisor.api,
+    cluster.api,
     explanations.api,
     dashboard.blueprint,
     metrics.api,
@@ -31,6 +41,8 @@ def create_app(admin: Admin) -> QuartTrio:
     for blueprint in BLUEPRINTS:
         app.register_blueprint(blueprint)
     dashboard.install(app, admin)
+    if admin.core.cluster:
+        admin.metrics.registry.register(cluster.ClusterMetrics(admin.core.cluster))
 
     def follow_limits() -> None:
         config = admin.core.config.value

@@ -17,7 +17,7 @@ from messages.load import InspectSelector, Load, SelectorStatus, WorkerLoad
 from router.admin.api import Admin, Api, ApiError
 from router.config.convert import convert, convert_values
 from router.config.schema import settings_of, stated
-from router.config.workers import checked_worker
+from router.config.workers import checked_worker, secrets_of
 
 log = structlog.get_logger()
 api = Api("workers")
@@ -49,6 +49,7 @@ async def list_workers(admin: Admin) -> WorkerList:
 @api.operation("POST", "/workers", status=201)
 async def add_worker(admin: Admin, body: WorkerSpec) -> WorkerView:
     """Add a worker. It is pending until its engine answers."""
+    _require_sealing(admin, body)
     worker = await _order(admin, partial(AddWorker, checked_worker(body)))
     log.info("worker added through the API", worker=worker.url)
     return view_of(worker, None)
@@ -73,6 +74,8 @@ async def update_worker(admin: Admin, id: int, body: dict[str, Any]) -> WorkerVi
         if name in _SPEC and value is not None
     }
     spec = checked_worker(convert(merged, WorkerSpec))
+    if spec != current and _find(admin, id).origin == "api":
+        _require_sealing(admin, spec)
     change = partial(UpdateWorker, id, spec=None if spec == current else spec, draining=draining)
     worker = await _order(admin, change)
     log.info("worker changed through the API", worker=worker.url, fields=", ".join(body))
@@ -131,8 +134,18 @@ def view_of(worker: Worker, condition: WorkerLoad | None) -> WorkerView:
         reported_cached_tokens=load.reported_cached_tokens,
         prediction_accuracy=load.prediction_accuracy,
         spec={name: value for name, value in spec.items() if not _SPEC[name].shape.secret},
-        secrets=tuple(name for name in spec if _SPEC[name].shape.secret),
+        secrets=secrets_of(worker.spec),
     )
+
+
+def _require_sealing(admin: Admin, spec: WorkerSpec) -> None:
+    if admin.core.cluster and not admin.core.key.sealing and (names := secrets_of(spec)):
+        raise ApiError(
+            400,
+            "shared_key_required",
+            f"{names[0]} would be in the cluster's store in clear: set shared_key_path on every "
+            "replica, or list this worker in their configuration files",
+        )
 
 
 def _find(admin: Admin, worker_id: int) -> Worker:

@@ -17,6 +17,7 @@ from actors.subscriber.feed import EngineFeed, Follower, key_fingerprint
 from actors.subscriber.zeromq import event_sources
 from messages.feed import FEED_VERSION, Hello
 from router.bridge.settings import BridgeSettings, required_token, tls_context
+from router.shared_key import load_shared_key
 
 log = structlog.get_logger()
 
@@ -29,7 +30,6 @@ _MAX_HANDSHAKES = 512
 async def run_bridge(
     settings: BridgeSettings,
     *,
-    seed: int = 0,
     narrate: Callable[..., object] = log.debug,
     task_status: trio.TaskStatus[int] = trio.TASK_STATUS_IGNORED,
 ) -> None:
@@ -37,6 +37,7 @@ async def run_bridge(
 
     `narrate` logs what is no cause for concern, which a program with many bridges does not want.
     """
+    seed = load_shared_key(settings.shared_key_path).seed
     sources = event_sources(settings.source, settings.replay, settings.ranks)
     feed = EngineFeed(sources, seed=seed, max_blocks=settings.max_blocks)
     server = _Server(settings, feed, seed, narrate)

@@ -24,6 +24,7 @@ class BridgeSettings(Settings, frozen=True, kw_only=True):
     ] = None
     tls_cert_path: Annotated[Name | None, about("Serve over TLS.")] = None
     tls_key_path: Annotated[Name | None, about("The certificate's key.")] = None
+    shared_key_path: Annotated[Name | None, about("The routers' file of that name.")] = None
     heartbeat_secs: Annotated[
         Annotated[float, Meta(gt=0, le=300)], about("The longest silence towards a router.")
     ] = 50

@@ -12,11 +12,12 @@ from typing import Any
 from msgspec.structs import replace
 
 from actors.selector import check_policies, policy_settings_types
-from messages.config import CONFIG_VERSION, Config, ModelSettings, WorkerSpec
+from messages.config import CONFIG_VERSION, ClusterSettings, Config, ModelSettings, WorkerSpec
 from router.config import text
 from router.config.convert import ConfigError, convert, convert_values, expand, subkey
 from router.config.flags import add_flags, given_flags
 from router.config.schema import Setting, settings_of
+from router.config.store import store_address
 from router.config.workers import checked_worker, worker_url
 from router.listeners import is_loopback
 
@@ -48,6 +49,7 @@ def add_config_arguments(parser: argparse.ArgumentParser) -> None:
         "--decode", action="append", default=[], metavar="URL", help="A decode worker. Repeatable."
     )
     add_flags(parser, "settings", _config_flags())
+    add_flags(parser, "cluster", _cluster_flags())
     add_flags(parser, "policy settings", _policy_flags())
 
 
@@ -60,6 +62,9 @@ def load_config(
     data |= given_flags(arguments, _config_flags())
     if isinstance(table := data.setdefault("policy_settings", {}), dict):
         table |= given_flags(arguments, _policy_flags())
+    for name, value in given_flags(arguments, _cluster_flags()).items():
+        if isinstance(table := data.setdefault("cluster", {}), dict):
+            table[name.removeprefix("cluster_")] = value
     config = convert(expand(data, environment), Config)
 
     legs = [("--prefill", _prefill(words)) for words in arguments.prefill]
@@ -112,9 +117,17 @@ def _config_flags() -> dict[str, Setting]:
     return {name: setting for name, setting in settings_of(Config).items() if name != "version"}
 
 
+def _cluster_flags() -> dict[str, Setting]:
+    flags = {}
+    for name, setting in settings_of(ClusterSettings).items():
+        default = None if setting.required else setting.default  # the file may give it
+        flags[f"cluster_{name}"] = setting._replace(name=f"cluster_{name}", default=default)
+    return flags
+
+
 def _policy_flags() -> dict[str, Setting]:
     """A plugin's setting whose name is taken can be set in the file only."""
-    taken = settings_of(Config).keys() | _OTHER_FLAGS
+    taken = settings_of(Config).keys() | _cluster_flags().keys() | _OTHER_FLAGS
     return {name: setting for name, setting in policy_settings().items() if name not in taken}
 
 
@@ -151,6 +164,7 @@ def _refuse_misplaced_keys(data: dict[str, Any]) -> None:
     for name in data.keys() & policy_settings().keys() - top_level.keys():
         raise ConfigError(name, "belongs in the [policy_settings] table")
     tables = [("policy_settings", data.get("policy_settings"), policy_settings())]
+    tables.append(("cluster", data.get("cluster"), settings_of(ClusterSettings)))
     if isinstance(workers := data.get("workers"), list):
         tables += [(f"workers[{i}]", w, settings_of(WorkerSpec)) for i, w in enumerate(workers)]
     if isinstance(models := data.get("models"), dict):
@@ -176,6 +190,10 @@ def _check_combinations(config: Config) -> None:
     require_admin_token(config, config.admin_host)
     if config.port == config.admin_port != 0 and config.host == config.admin_host:
         raise ConfigError("admin_port", f"must differ from port ({config.port})")
+    if config.cluster:
+        store_address(config.cluster)
+    elif config.reuse_port:
+        raise ConfigError("reuse_port", "needs [cluster] url, or each process would route alone")
     if config.tls_key_path and not config.tls_cert_path:
         raise ConfigError("tls_key_path", "needs tls_cert_path")
     if config.tls_cert_path and not config.tls_key_path:

@@ -9,6 +9,7 @@ from msgspec.structs import replace
 
 from messages.config import WorkerSpec
 from router.config.convert import ConfigError, subkey
+from router.config.schema import settings_of, stated
 
 _DEFAULT_PORTS = {"http": 80, "https": 443}
 _ZEROMQ = ("tcp", "ipc")
@@ -39,6 +40,11 @@ def checked_worker(spec: WorkerSpec, key: str = "") -> WorkerSpec:
         if (text := getattr(spec, name))
     }
     return replace(spec, url=url, **feeds)
+
+
+def secrets_of(spec: WorkerSpec) -> tuple[str, ...]:
+    """The names of the secret settings that it has."""
+    return tuple(name for name in stated(spec) if settings_of(WorkerSpec)[name].shape.secret)
 
 
 def worker_url(text: str, key: str) -> str:

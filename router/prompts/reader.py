@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
 import structlog
 import trio
+from xxhash import xxh3_64_intdigest
 
 from actors.blockkeys import ROUGH_BLOCK_BYTES, TOKEN_BYTES, chain, root_key
 from actors.mailbox import Published
@@ -109,6 +110,9 @@ class Prompts:
         else:  # the rest of a batch is taken to be as dense as its first prompt
             tokens = first * found.size // len(found.data)
         per_block = tokens * ROUGH_BLOCK_BYTES / max(found.size, ROUGH_BLOCK_BYTES)
+        head = found.head
+        if self._seed and head is not None:
+            head = xxh3_64_intdigest(head.to_bytes(8), self._seed)
         return Prompt(
             tokens=tokens,
             counted=counted,
@@ -117,7 +121,7 @@ class Prompts:
             chains=chains,
             rough=rough,
             tokens_per_rough_block=per_block,
-            head=found.head,
+            head=head,
         )
 
     def _root(self, body: Json, adapter: str | None) -> int:

@@ -121,6 +121,8 @@ class Sampler:
             self._totals.add([worker.load for worker in selector.workers.values()])
             counts.update(self._totals.totals.items())
             counts.update((f"plugin:{name}", n) for name, n in selector.plugin_failures.items())
+        if core.cluster:
+            counts["cluster_skipped"] = core.cluster.value.skipped_messages
         self._trends.routing.add(now, counts)
 
     async def _overview(self, selector: SelectorStatus | None) -> Overview:
@@ -142,6 +144,7 @@ class Sampler:
             supervisor=supervisor,
             tokenizers=admin.prompts.status(),
             state_problem=admin.state.problem if admin.state else None,
+            cluster=admin.core.cluster.value if admin.core.cluster else None,
             lately=self._trends.gateway.growth(LATELY_SECS)[0]
             | self._trends.routing.growth(LATELY_SECS)[0],
         )
@@ -149,6 +152,7 @@ class Sampler:
         await trio.lowlevel.checkpoint()
         summary |= {
             "fleet": fleet_summary(survey),
+            "cluster": survey.cluster,
             "crashes": supervisor.crashes[-_CRASHES_SHOWN:] if supervisor else [],
         }
         await trio.lowlevel.checkpoint()

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from messages.admin import WorkerStatus
+from messages.cluster import ClusterStatus
 from messages.config import Config
 from messages.fleet import Fleet, Worker
 from messages.load import SelectorStatus, WorkerLoad
@@ -33,4 +34,5 @@ class Survey:
     supervisor: SupervisorStatus | None
     tokenizers: Mapping[str, str] = field(default_factory=dict)
     state_problem: str | None = None
+    cluster: ClusterStatus | None = None
     lately: Mapping[str | float, float] = field(default_factory=dict)  # counts of the last minute

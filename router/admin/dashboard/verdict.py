@@ -7,6 +7,7 @@ from typing import Literal, get_args
 
 from msgspec import Struct
 
+from messages.cluster import MISMATCH_REMEDIES
 from messages.supervision import CrashRecord
 from router.admin.dashboard.survey import REQUESTED, Standing, Survey
 
@@ -17,6 +18,7 @@ _RECONNECT_SECS = 10
 _LOOP_CRASHES = 3
 _LONG_WAIT_SECS = 2.0
 _SOME_ERRORS, _MANY_ERRORS = 0.01, 0.25
+_LONG_LAG_SECS = 0.25
 _MOST_FINDINGS = 12
 
 
@@ -31,7 +33,7 @@ class Finding(Struct, frozen=True):
 
 def findings(survey: Survey) -> list[Finding]:
     """The gravest first."""
-    checks = (_service, _workers, _crashes, _traffic, _parts)
+    checks = (_service, _workers, _cluster, _crashes, _traffic, _parts)
     found = [finding for check in checks for finding in islice(check(survey), _MOST_FINDINGS)]
     return sorted(found, key=lambda finding: get_args(Level).index(finding.level))[:_MOST_FINDINGS]
 
@@ -123,10 +125,52 @@ def _workers(survey: Survey) -> Iterator[Finding]:
         )
 
 
+def _cluster(survey: Survey) -> Iterator[Finding]:
+    if (cluster := survey.cluster) is None:
+        return
+    if cluster.state != "live":
+        detail = cluster.detail or f"Connecting to {cluster.store}."
+        remedy = "Check the store and [cluster]. Requests are served, and the replicas catch up."
+        title = "The store is unreachable, so this replica routes alone"
+        yield Finding("warning", "store_down", title, detail, remedy)
+        return
+    by_state: defaultdict[str, list[str]] = defaultdict(list)
+    for each in cluster.replicas:
+        lagging = each.state == "live" and each.lag_secs > _LONG_LAG_SECS
+        by_state["lagging" if lagging else each.state].append(each.name)
+    remedies = MISMATCH_REMEDIES | {
+        "silent": "Unless it was stopped, check it and its way to the store.",
+        "lagging": "Check the CPU of the replicas and the store, and the network between them.",
+    }
+    for state, remedy in remedies.items():
+        if names := by_state[state]:
+            title = f"Replica{'s' * (len(names) > 1)} {_some(names)}: {state.replace('_', ' ')}"
+            detail = (
+                f"Requests sent there are {'counted late' if state == 'lagging' else 'unseen'}."
+            )
+            yield Finding("warning", f"replica_{state}", title, detail, remedy)
+    skipped = survey.lately.get("cluster_skipped", 0)
+    if cluster.unreadable_workers or (skipped and not any(map(by_state.get, MISMATCH_REMEDIES))):
+        yield Finding(
+            "warning",
+            "store_garbage",
+            "The store holds data that this replica cannot read",
+            f"Skipped: {cluster.unreadable_workers:,} of its workers, and {skipped:,.0f} of the "
+            "last minute's messages.",
+            "Give the cluster a namespace of its own, or delete those workers from the store.",
+        )
+    if count := cluster.unshared_workers:
+        title, remedy = "Some workers are not shared", "Set shared_key_path on every replica."
+        detail = f"{count:,} from the state file have secrets, which are never stored in clear."
+        yield Finding("warning", "unshared_workers", title, detail, remedy)
+
+
 def _crashes(survey: Survey) -> Iterator[Finding]:
     recent = _recent(survey, LATELY_SECS)
     # A feed that is down restarts its subscriber, and has a finding with a better remedy.
     explained = {f"subscriber:{each.worker.id}" for each in survey.workers if _lost_feed(each)}
+    if survey.cluster:  # likewise
+        explained.add("cluster")
     if explained and survey.supervisor:
         explained -= {actor.name for actor in survey.supervisor.actors if actor.last_traceback}
     faults = [c for c in recent if c.reason not in REQUESTED and c.actor not in explained]

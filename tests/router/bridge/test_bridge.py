@@ -1,7 +1,6 @@
 """An engine's socket, the bridge and a subscriber, all real."""
 
 from contextlib import suppress
-from functools import partial
 
 import pytest
 import trio
@@ -36,9 +35,9 @@ def engine(monkeypatch):
         yield publisher
 
 
-async def start(nursery, engine, seed=0, **settings):
+async def start(nursery, engine, **settings):
     settings = BridgeSettings(source=engine.endpoint, port=0, **settings)
-    port = await nursery.start(partial(run_bridge, settings, seed=seed))
+    port = await nursery.start(run_bridge, settings)
     await engine.subscribed()
     return f"ws://127.0.0.1:{port}"
 
@@ -161,8 +160,10 @@ async def test_tls(nursery, engine, tmp_path):
         await rig.holds(KEYS)
 
 
-async def test_other_keys_are_refused(nursery, engine):
-    async with subscribing(kv_events=await start(nursery, engine, seed=1)) as rig:
+async def test_other_keys_are_refused(nursery, engine, tmp_path):
+    (key := tmp_path / "key").write_text("k" * 32)
+    url = await start(nursery, engine, shared_key_path=str(key))
+    async with subscribing(kv_events=url) as rig:
         assert await rig.fails() == "incompatible"
 
 

@@ -4,7 +4,14 @@ import re
 from pathlib import Path
 
 from actors.selector import policy_settings_types
-from messages.config import ClientKey, Config, ModelSettings, QueueClass, WorkerSpec
+from messages.config import (
+    ClientKey,
+    ClusterSettings,
+    Config,
+    ModelSettings,
+    QueueClass,
+    WorkerSpec,
+)
 from router.bridge import BridgeSettings
 from router.config.flags import spelled
 from router.config.schema import describe, settings_of
@@ -58,6 +65,7 @@ def filled(page):
         "policies": policy_table(),
         "client_keys": struct_table(ClientKey),
         "queue_classes": struct_table(QueueClass),
+        "cluster": struct_table(ClusterSettings),
         "bridge": struct_table(BridgeSettings, flags=True),
     }
     for name, text in tables.items():

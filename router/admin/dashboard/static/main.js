@@ -1,6 +1,7 @@
 // The connection, the page's state, and what the controls do.
 
 import { charts } from "./charts.js";
+import { replicas, store } from "./cluster.js";
 import { decisions, explanation } from "./decisions.js";
 import { byId, clock, h, plural, show } from "./dom.js";
 import { headline, pools, verdict, workers } from "./fleet.js";
@@ -86,6 +87,9 @@ function render() {
   show(byId("charts"), charts(board.points, pointer));
   show(byId("pools"), pools(board));
   show(byId("workers"), workers(board));
+  byId("cluster").hidden = !board.cluster;
+  show(byId("store"), board.cluster && store(board.cluster));
+  show(byId("replicas"), board.cluster && replicas(board.cluster));
   show(byId("actors"), tree(board));
   show(byId("crashes"), crashes(board));
   // Rows must not slide away from under someone who is choosing one.

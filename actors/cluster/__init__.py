@@ -1,0 +1,150 @@
+"""The cluster actor: the one connection to the store. No request ever waits for it."""
+
+import time
+from collections.abc import AsyncIterator, Callable, Mapping, Sequence
+from contextlib import AbstractAsyncContextManager, suppress
+from functools import partial
+from typing import Any, Protocol
+
+import structlog
+import trio
+from msgspec.structs import replace
+
+from actors.cluster.replicas import Replicas
+from actors.cluster.workers import Differences, Records, SharedWorkers
+from actors.failure import ActorFailure, first_cause
+from actors.mailbox import Mailbox, NoAnswer, Published, ask
+from messages.address import Address
+from messages.cluster import HEARTBEAT_SECS, MISMATCH_REMEDIES, SILENCE_SECS, Batch, ClusterStatus
+from messages.fleet import Fleet, MergeWorkers, RegistryMessage
+
+__all__ = ["Cluster", "Replicas", "Store"]
+
+log = structlog.get_logger()
+
+_COMPARE_EVERY_SECS = 5.0  # even if nobody announced a change
+_PAUSE_SECS_PER_WORKER = 200e-6
+_RECORDS_PER_SLICE = 20
+
+
+class Store(Protocol):
+    """One connection. Every call has a deadline, and fails with `ActorFailure`."""
+
+    async def publish(self, messages: Sequence[bytes]) -> None: ...
+
+    def messages(self) -> AsyncIterator[bytes | None]:
+        """What any replica publishes, this one included. None: the workers have changed."""
+
+    async def read_workers(self) -> Mapping[bytes, bytes]: ...
+
+    async def write_workers(
+        self, records: Mapping[bytes, bytes], gone: Sequence[bytes]
+    ) -> None: ...
+
+
+class Cluster:
+    def __init__(
+        self,
+        connect: Callable[[], AbstractAsyncContextManager[Store]],
+        replicas: Replicas,
+        records: Records,
+        inbox: Mailbox[Batch],
+        status: Published[ClusterStatus],
+        fleet: Published[Fleet],
+        selector: Address[Any],
+        registry: Address[RegistryMessage],
+    ) -> None:
+        self._connect = connect
+        self._replicas = replicas
+        self._workers = SharedWorkers(records)
+        self._inbox = inbox
+        self._status = status
+        self._fleet = fleet
+        self._selector = selector
+        self._registry = registry
+        self._stale_workers = Mailbox[None](1)  # a flag: one change stands for any number
+        self._compared: object = None
+        fleet.watch(self._notice_edits)
+
+    async def run(self) -> None:
+        """Runs until the connection fails. The supervisor's backoff paces the next one."""
+        detail = "the cluster actor was restarted"
+        try:
+            async with self._connect() as store, trio.open_nursery() as nursery:
+                # Workers first, or what the others say about them would be lost.
+                await self._compare_workers(store)
+                list(self._inbox.pending(self._inbox.capacity))  # the next summary says it all
+                self._replicas.round_trip = 0.0
+                self._report(state="live", detail="")
+                log.info("store connected", store=self._status.value.store)
+                for work in (self._send, self._receive, self._follow_workers):
+                    nursery.start_soon(work, store)
+                while True:
+                    await trio.sleep(HEARTBEAT_SECS / 2)
+                    self._report()
+        except Exception as error:
+            cause = first_cause(error)
+            detail = str(cause) if isinstance(cause, ActorFailure) else "the cluster actor crashed"
+            raise
+        finally:
+            self._report(state="down", detail=detail)
+
+    async def _send(self, store: Store) -> None:
+        while True:
+            await store.publish([self._replicas.write(each) for each in await self._inbox.batch()])
+
+    async def _receive(self, store: Store) -> None:
+        async for message in store.messages():
+            if message is None:
+                self._stale_workers.offer(None)
+            elif heard := self._replicas.read(message, trio.current_time()):
+                self._selector.offer(heard)  # if it is refused, the selector sees a gap
+            elif self._replicas.round_trip > SILENCE_SECS:
+                # Starting afresh drops the backlog, which nothing else would bound.
+                raise ActorFailure("slow", f"messages take {self._replicas.round_trip:.0f} s")
+
+    def _notice_edits(self) -> None:
+        if self._fleet.value.edits is not self._compared:
+            self._stale_workers.offer(None)
+
+    async def _follow_workers(self, store: Store) -> None:
+        while True:
+            await trio.sleep(0.05 + _PAUSE_SECS_PER_WORKER * len(self._fleet.value.edits))
+            with trio.move_on_after(_COMPARE_EVERY_SECS):
+                await self._stale_workers.receive()
+            await self._compare_workers(store)
+
+    async def _compare_workers(self, store: Store) -> None:
+        stored, found = await store.read_workers(), Differences([], {}, [])
+        ours = self._compared = self._fleet.value.edits
+        for done, _ in enumerate(self._workers.compare(ours, stored, time.time(), found), 1):
+            if done % _RECORDS_PER_SLICE == 0:
+                await trio.lowlevel.checkpoint()
+        if found.to_write or found.to_delete:
+            # Should this overwrite a newer record, its author hears of it and writes it again.
+            await store.write_workers(found.to_write, found.to_delete)
+        if found.to_merge:
+            with suppress(NoAnswer):
+                await ask(self._registry, partial(MergeWorkers, found.to_merge), HEARTBEAT_SECS)
+
+    def _report(self, **changes: str) -> None:
+        replicas, before = self._replicas, self._status.value
+        status = replace(
+            before,
+            replicas=replicas.statuses(trio.current_time()),
+            sent_messages=replicas.sent,
+            received_messages=replicas.received,
+            skipped_messages=replicas.skipped,
+            unreadable_workers=self._workers.unreadable,
+            unshared_workers=self._workers.unshared,
+            **changes,
+        )
+        self._status.publish(status)
+        known = {(each.name, each.state) for each in before.replicas}
+        for each in status.replicas:
+            if each.is_self or (each.name, each.state) in known:
+                continue
+            if remedy := MISMATCH_REMEDIES.get(each.state):
+                log.error("replica ignored", replica=each.name, cause=each.state, remedy=remedy)
+            else:
+                log.info(f"replica {each.state}", replica=each.name)
