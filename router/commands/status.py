@@ -3,7 +3,7 @@
 import argparse
 import json
 import os
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterator
 from pathlib import Path
 from typing import TypeVar
@@ -29,6 +29,7 @@ EXIT_STATUSES = {"ok": 0, "impaired": 3, "down": 4}
 
 _JSON_VERSION = 1
 _ANSWER_SECS = 15.0
+_EXAMPLES = 3
 _MAX_BYTES = 256 * 2**20
 _WILDCARDS = {"0.0.0.0": "127.0.0.1", "::": "::1"}
 
@@ -105,15 +106,24 @@ async def _fetch(
 
 
 def _troubles(workers: list[WorkerView], actors: list[ActorStatus]) -> Iterator[str]:
+    """A few of each kind, so that one fault of a large fleet does not bury the others."""
+    kinds: defaultdict[str, list[tuple[str, str]]] = defaultdict(list)
+    remedies: dict[str, str] = {}
     for worker in workers:
         if worker.status == "degraded" and (degraded := worker.degraded):
-            yield f"{worker.url} is degraded ({degraded.cause}): {degraded.detail}"
-            yield f"  {degraded.remedy}"
+            kinds[kind := f"degraded ({degraded.cause})"].append((worker.url, degraded.detail))
+            remedies.setdefault(kind, degraded.remedy)
         elif worker.status not in ("ready", "draining"):
-            yield f"{worker.url} is {worker.status}: {worker.last_error or 'no answer yet'}"
+            kinds[worker.status].append((worker.url, worker.last_error or "no answer yet"))
     for actor in actors:
         if actor.state != "running":
-            yield f"{actor.name} is {actor.state}: {actor.last_error or 'as it was told to'}"
+            kinds[actor.state].append((actor.name, actor.last_error or "as it was told to"))
+    for kind, cases in kinds.items():
+        yield from (f"{name} is {kind}: {detail}" for name, detail in cases[:_EXAMPLES])
+        if len(cases) > _EXAMPLES:
+            yield f"  And {len(cases) - _EXAMPLES} more."
+        if kind in remedies:
+            yield f"  {remedies[kind]}"
 
 
 def _lines(verdict: str, workers: list[WorkerView], actors: list[ActorStatus]) -> Iterator[str]:

@@ -20,6 +20,7 @@ from pathlib import Path
 import trio
 from prometheus_client.parser import text_string_to_metric_families
 
+from actors.failure import first_cause
 from router.http.client import HttpError
 from router.sim.tokenizer import OUTPUT_TEXT
 from tests.support.client import Client
@@ -31,6 +32,9 @@ ENGINE = {"block_size": 16, "kv_capacity_tokens": 65536, "speed": 4, "tokens_per
 USERS = 32
 SAMPLES = 20
 HANG_UP_SHARE = 0.1
+# Of the run. A restart frees what an actor has leaked, so the actors are spared for its long end;
+# and for its start, to fill their bounded tables before memory is judged.
+ACTOR_KILLS = (0.1, 0.7)
 MEMORY_GROWTH = 0.03  # from the run's second quarter to its last
 GAUGES = ("in_flight_requests", "queued_requests", "queued_tokens", "open_connections")
 GAUGES += ("request_bytes_held",)
@@ -99,6 +103,8 @@ class Soak:
             except AssertionError as error:
                 self.problems.append(f"not back at rest: {error}")
             await self._count_crashes()
+        except* (HttpError, AssertionError) as group:
+            self.problems.append(f"the run broke off: {first_cause(group)!r}")
         finally:
             for process in processes:
                 await process.kill()
@@ -198,7 +204,10 @@ class Soak:
                 self._unharmed.discard(kind)
 
     async def _kill_actors(self, over):
-        while not over.is_set():
+        first, last = (share * self.requests for share in ACTOR_KILLS)
+        while self._sent < first and not over.is_set():
+            await trio.sleep(0.1)
+        while (self._sent < last or "actor" in self._unharmed) and not over.is_set():
             names = defaultdict(list)
             for actor in (await self.admin.get("/supervisor")).json["actors"]:
                 if actor["kind"] != "supervisor":

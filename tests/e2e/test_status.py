@@ -76,3 +76,12 @@ async def test_names_stay_text(nursery):
     _, output = await status("--url", cluster.daemon.admin_url)
     assert r"[red]a\x1b[2J\nb\x9b\u202e" in output
     assert (await status("--url", cluster.daemon.admin_url, "--json"))[1].isascii()
+
+
+async def test_one_fault_of_many_workers_takes_a_few_lines(nursery):
+    cluster = await start_cluster(nursery, "none")
+    for number in range(10):
+        await cluster.admin.post("/workers", {"url": f"{cluster.workers[0].url}/absent/{number}"})
+    code, output = await status("--url", cluster.daemon.admin_url)
+    assert (code, output.count(" is pending: ")) == (3, 3)
+    assert "And 7 more." in output
