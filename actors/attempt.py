@@ -1,13 +1,12 @@
 """The caller's side of routing: ask for a worker, report on it, and always release it."""
 
-from contextlib import suppress
 from itertools import count
 from types import TracebackType
 from typing import Any, Self
 
 import trio
 
-from actors.mailbox import Published
+from actors.mailbox import Answers, Published
 from messages.address import Address
 from messages.fleet import Fleet
 from messages.routing import (
@@ -32,8 +31,6 @@ _REGULAR = Leg()
 
 _attempt_ids = count(1)
 
-_Answer = Booking | Refusal | Queued
-
 
 class Attempt:
     """One booking of one worker. Leaving the `with` block releases it, even when cancelled."""
@@ -43,7 +40,7 @@ class Attempt:
     def __init__(self, fleet: Published[Fleet], selector: Address[Any]) -> None:
         self._fleet = fleet
         self._selector = selector
-        self._answers: trio.MemoryReceiveChannel[_Answer] | None = None
+        self._answers: Answers[Booking | Refusal | Queued] | None = None
         self.id = 0  # 0 while there is nothing to release
         self.booking: Booking | None = None
 
@@ -56,28 +53,30 @@ class Attempt:
         error: BaseException | None,
         traceback: TracebackType | None,
     ) -> None:
-        self.finish("cancelled")
+        if self.id:
+            self.finish("cancelled")
 
     async def select(self, request: Request, leg: Leg = _REGULAR) -> Booking | Refusal:
         """Wait for a worker, going round an indexer that is late and a selector that crashed."""
         use_indexer = True
         for _ in range(_ASKS):
             self.id = next(_attempt_ids)
-            reply, answers = trio.open_memory_channel[_Answer](2)
-            self._answers = answers
-            route = Route(self.id, request, leg, reply)
+            self._answers = answers = Answers()
+            route = Route(self.id, request, leg, answers)
             pools = self._fleet.value.models.get(request.model)
             if use_indexer and pools and pools.indexer and pools.indexer.queries.offer(route):
-                answer = await _receive(answers, _INDEXER_DEADLINE_SECS)
+                patience = _INDEXER_DEADLINE_SECS
             elif self._selector.offer(route):
-                answer = await _receive(answers, _SELECTOR_DEADLINE_SECS)
+                patience = _SELECTOR_DEADLINE_SECS
             else:
                 break
-            # Only a crash of the selector loses a queued request, so the indexer is not to blame.
-            use_indexer = isinstance(answer, Queued)
-            if isinstance(answer, Queued):
-                answer = await _receive(answers, answer.max_wait_secs + _SELECTOR_DEADLINE_SECS)
-            if isinstance(answer, Booking | Refusal):
+            use_indexer = False
+            while await answers.arrive(patience):
+                answer = answers.unread.pop(0)
+                if isinstance(answer, Queued):
+                    # Only a crash of the selector loses it now, so the indexer is not to blame.
+                    use_indexer, patience = True, answer.max_wait_secs + _SELECTOR_DEADLINE_SECS
+                    continue
                 self._answers = None
                 if isinstance(answer, Booking) and leg.books:
                     self.booking = answer
@@ -104,23 +103,10 @@ class Attempt:
         if not self.id:
             return
         if self._answers is not None:
-            self._stop_listening(self._answers)
+            self._answers.close()  # the selector cannot book from now on, but it may have
+            for unread in self._answers.unread:
+                if isinstance(unread, Booking):
+                    self.booking = unread
         worker_id = self.booking.worker.id if self.booking else None
         self._selector.deliver(Finished(self.id, worker_id, outcome, trio.current_time(), usage))
         self.id, self.booking, self._answers = 0, None, None
-
-    def _stop_listening(self, answers: trio.MemoryReceiveChannel[_Answer]) -> None:
-        # Once this is closed the selector cannot book; before that, it may have.
-        with answers, suppress(trio.WouldBlock, trio.EndOfChannel):
-            while True:
-                if isinstance(unread := answers.receive_nowait(), Booking):
-                    self.booking = unread
-
-
-async def _receive(answers: trio.MemoryReceiveChannel[_Answer], seconds: float) -> _Answer | None:
-    with trio.move_on_after(seconds):
-        try:
-            return await answers.receive()
-        except trio.EndOfChannel:
-            pass
-    return None

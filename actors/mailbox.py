@@ -6,6 +6,7 @@ from typing import Generic, TypeVar
 
 import trio
 
+from actors.waiter import Waiter
 from messages.address import Address, Reply
 
 T = TypeVar("T")
@@ -55,6 +56,8 @@ class Mailbox(Generic[T]):
     def pending(self, limit: int = 256) -> Iterator[T]:
         """Take what is already queued, one at a time, so that a crash loses only one."""
         for _ in range(limit):
+            if self._taken == self.accepted:  # cheaper than the exception
+                return
             try:
                 message = self._receiver.receive_nowait()
             except trio.WouldBlock:
@@ -92,6 +95,32 @@ class Published(Generic[T]):
             wake()
 
 
+class Answers(Waiter, Generic[T]):
+    """The channel for the answers to one question. A trio channel costs ten times as much."""
+
+    def __init__(self) -> None:
+        self.unread: list[T] = []
+        self._closed = False
+
+    def send_nowait(self, value: T) -> None:
+        if self._closed:
+            raise trio.BrokenResourceError
+        self.unread.append(value)
+        self.wake()
+
+    def close(self) -> None:
+        """Either side may hang up."""
+        self._closed = True
+        self.wake()
+
+    async def arrive(self, seconds: float) -> bool:
+        """Whether there is an answer in `unread`, after waiting this long at most."""
+        if not self.unread and not self._closed:
+            self.deadline = trio.current_time() + seconds
+            await self.wait()
+        return bool(self.unread)
+
+
 class NoAnswer(Exception):
     """The actor was too busy, too late, or crashed on the question."""
 
@@ -106,12 +135,11 @@ def answer(reply: Reply[T], value: T) -> bool:
 
 
 async def ask(address: Address[M], question: Callable[[Reply[T]], M], timeout: float = 5.0) -> T:
-    sender, receiver = trio.open_memory_channel[T](1)
-    message = question(sender)
-    with receiver, trio.move_on_after(timeout):
-        if address.offer(message):
-            try:
-                return await receiver.receive()
-            except trio.EndOfChannel:
-                pass
+    answers = Answers[T]()
+    message = question(answers)
+    try:
+        if address.offer(message) and await answers.arrive(timeout):
+            return answers.unread[0]
+    finally:
+        answers.close()
     raise NoAnswer(f"no answer to {type(message).__name__}")

@@ -19,7 +19,7 @@ class Address(Protocol[T_contra]):
 
 
 class Reply(Protocol[T_contra]):
-    """The sending side of a trio channel that has room for the answer."""
+    """The sending side of a channel that has room for the answer."""
 
     def send_nowait(self, value: T_contra) -> None: ...
 

@@ -1,11 +1,12 @@
 """The Prometheus registry, and the instruments that the gateway updates as it works."""
 
 from bisect import bisect_left
+from collections import defaultdict
 from collections.abc import Iterator
 from itertools import accumulate
 
 from prometheus_client import CollectorRegistry, Counter, Gauge
-from prometheus_client.core import HistogramMetricFamily
+from prometheus_client.core import CounterMetricFamily, HistogramMetricFamily
 from prometheus_client.registry import Collector
 
 _MAX_MODELS = 256
@@ -53,15 +54,9 @@ class _Histogram(Collector):
         yield family
 
 
-class Metrics:
+class Metrics(Collector):
     def __init__(self) -> None:
-        self.registry = registry = CollectorRegistry()
-        self._requests = Counter(
-            "warmroute_requests_total",
-            "Requests by the status sent; 499 if the client left before one.",
-            ("route", "model", "status"),
-            registry=registry,
-        )
+        self.registry = registry = CollectorRegistry(auto_describe=True)
         self._duration = _Histogram(
             "warmroute_request_duration_seconds",
             "From a request's head to the end of its response.",
@@ -104,11 +99,6 @@ class Metrics:
             ("reason",),
             registry=registry,
         )
-        self.released_bytes = Counter(
-            "warmroute_request_bytes_released_early_total",
-            "Bytes of request bodies freed before their responses were relayed.",
-            registry=registry,
-        )
         self.open_connections = Gauge(
             "warmroute_open_connections", "Client connections to the gateway.", registry=registry
         )
@@ -118,16 +108,30 @@ class Metrics:
             registry=registry,
         )
         self._models: set[str] = set()
-        # Finding a labelled child costs more than updating it.
-        self._children: dict[tuple[str, str, int], tuple[Counter, Timings]] = {}
+        # Plain numbers, for what every request changes.
+        self.released_bytes = 0
+        self._requests: defaultdict[tuple[str, str, int], int] = defaultdict(int)
+        registry.register(self)
+
+    def collect(self) -> Iterator[CounterMetricFamily]:
+        requests = CounterMetricFamily(
+            "warmroute_requests_total",
+            "Requests by the status sent; 499 if the client left before one.",
+            labels=("route", "model", "status"),
+        )
+        for (route, model, status), count in list(self._requests.items()):
+            requests.add_metric((route, model, str(status)), count)
+        yield requests
+        yield CounterMetricFamily(
+            "warmroute_request_bytes_released_early_total",
+            "Bytes of request bodies freed before their responses were relayed.",
+            self.released_bytes,
+        )
 
     def request_ended(self, route: str, model: str, status: int, seconds: float) -> None:
-        key = route, self._model_label(model), status
-        if (children := self._children.get(key)) is None:
-            children = self._requests.labels(*key), self._duration.labels(*key[:2])
-            self._children[key] = children
-        children[0].inc()
-        children[1].observe(seconds)
+        model = self._model_label(model)
+        self._requests[route, model, status] += 1
+        self._duration.labels(route, model).observe(seconds)
 
     def first_token(self, model: str, seconds: float) -> None:
         self._first_token.labels(self._model_label(model)).observe(seconds)

@@ -1,6 +1,7 @@
 """The gateway's own routes, the path of a relayed request, and draining."""
 
 from collections.abc import Sequence
+from contextlib import suppress
 from typing import Any
 
 import msgspec
@@ -20,6 +21,7 @@ from router.gateway.keys import Keys
 from router.gateway.plan import PromptReader, make_plan
 from router.gateway.relay import Relay, Summary
 from router.http.client import HttpClient
+from router.http.link import LinkError
 from router.http.server import Exchange, HttpServer
 from router.http.wire import JSON, Rejection
 from router.metrics import Metrics
@@ -27,6 +29,8 @@ from router.metrics import Metrics
 _OWN_PATHS = ("/health", "/readiness", "/v1/models")
 _CLIENT_LEFT = 499
 _FAREWELL_SECS = 1.0
+_HANDOVER_SECS = 0.25
+_SWEEP_SECS = 0.25
 
 _log = structlog.get_logger()
 
@@ -38,7 +42,8 @@ class _Passage:
         self.exchange = exchange
         self.id = request_id(exchange.headers)
         self.began = trio.current_time()
-        self.scope = trio.CancelScope(deadline=self.began + timeout)
+        self.deadline = self.began + timeout
+        self.interrupted = False
         self.route = "other"
         self.model = ""
         self.key_name: str | None = None
@@ -47,6 +52,10 @@ class _Passage:
         self.relay: Relay | None = None
         self.refusal: str | None = None  # the code of our own error
         self.cause: str | None = None  # its message, if the fault is not the client's
+
+    def interrupt(self) -> None:
+        self.interrupted = True
+        self.exchange.interrupt()
 
     def refuse(self, rejection: Rejection) -> None:
         self.refusal = rejection.code
@@ -59,6 +68,7 @@ class Gateway:
         self, core: Core, client: HttpClient, prompts: PromptReader, metrics: Metrics
     ) -> None:
         self.draining = False
+        self._keeps_alive = True
         self._core = core
         self._client = client
         self._prompts = prompts
@@ -73,19 +83,31 @@ class Gateway:
         metrics.held_bytes.set_function(lambda: self._server.bodies.total)
 
     async def serve(self, listeners: Sequence[trio.abc.Listener[Any]]) -> None:
-        await self._server.serve(listeners)
+        async with trio.open_nursery() as nursery:
+            nursery.start_soon(self._server.serve, listeners)
+            while True:  # a sweep, since a cancel scope would add a twentieth to a request's cost
+                await trio.sleep(_SWEEP_SECS)
+                now = trio.current_time()
+                for passage in self._open:
+                    if passage.deadline <= now:
+                        passage.interrupt()
+
+    async def hand_over(self) -> None:
+        """Make clients connect anew, to the socket's next owner, and refuse none meanwhile."""
+        self._end_keep_alive()
+        await trio.sleep(_HANDOVER_SECS)  # for requests that are on their way
+        self._server.close_idle()
 
     async def drain(self) -> None:
         """Refuse new work, and return once open requests have ended or been broken off."""
         self.draining = True
         self._core.selector.deliver(StopAdmitting())
-        for passage in self._open:
-            passage.exchange.keep_alive = False
+        self._end_keep_alive()
         if self._open:
             with trio.move_on_after(self._core.config.value.shutdown_grace_period_secs):
                 await self._drained.wait()
             for passage in self._open:
-                passage.scope.cancel()
+                passage.interrupt()
             with trio.move_on_after(_FAREWELL_SECS):
                 await self._drained.wait()
 
@@ -103,8 +125,13 @@ class Gateway:
         self._had_initial_workers = True
         return None if self._prompts.ready else "Tokenizers are still loading."
 
+    def _end_keep_alive(self) -> None:
+        self._keeps_alive = False
+        for passage in self._open:
+            passage.exchange.keep_alive = False
+
     async def _handle(self, exchange: Exchange) -> None:
-        if self.draining:
+        if not self._keeps_alive:
             exchange.keep_alive = False
         if exchange.path in _OWN_PATHS:
             await self._answer_locally(exchange)
@@ -113,12 +140,7 @@ class Gateway:
         self._open.add(passage)
         status = _CLIENT_LEFT
         try:
-            with passage.scope:
-                await self._pass_on(passage)
-            if passage.scope.cancelled_caught:
-                if passage.relay is None:
-                    raise self._interruption()
-                await passage.relay.break_off(self._interruption())
+            await self._pass_on(passage)
         except Rejection as rejection:
             status = rejection.status
             passage.refuse(rejection)
@@ -127,7 +149,17 @@ class Gateway:
             status = 500
             raise
         finally:
+            if passage.interrupted:
+                await self._break_off(passage)
             self._close(passage, exchange.status or status)
+
+    async def _break_off(self, passage: _Passage) -> None:
+        with trio.move_on_after(_FAREWELL_SECS, shield=True), suppress(LinkError):
+            if passage.relay:
+                await passage.relay.break_off(self._interruption())
+            elif not passage.exchange.status:
+                passage.refuse(rejection := self._interruption())
+                await passage.exchange.reject(rejection)
 
     async def _pass_on(self, passage: _Passage) -> None:
         exchange, core, metrics = passage.exchange, self._core, self._metrics
@@ -155,7 +187,7 @@ class Gateway:
         with core.attempt() as attempt:
             answer = await self._dispatcher.dispatch(plan, attempt)
             try:
-                metrics.released_bytes.inc(len(plan.body))
+                metrics.released_bytes += len(plan.body)
                 del plan  # nothing is retried from here on, and a stream may last for minutes
                 self._server.bodies.release(exchange)
                 passage.worker = answer.booking.worker.url
@@ -230,5 +262,5 @@ def _model_cards(fleet: Fleet) -> list[dict[str, Any]]:
     plain = {"object": "model", "created": 0, "owned_by": "warmroute"}
     return [
         {"id": name, **plain, **listed.get(name, {})}
-        for name in sorted({*fleet.models, *(adapter for _, adapter in fleet.adapters.values())})
+        for name in sorted({*fleet.models, *fleet.adapters})
     ]

@@ -1,5 +1,6 @@
 """Sends a plan to one worker, and waits until its response can be judged."""
 
+import math
 from collections.abc import Callable
 
 import structlog
@@ -61,8 +62,8 @@ async def send(
     extra_secs: float = 0.0,
 ) -> Result:
     """With `whole`, an answer's body is complete, and waits in its connection."""
-    streamed = plan.request.streamed
-    patience = config.first_byte_timeout_secs if streamed else config.request_timeout_secs
+    # A plain reply has no deadline but the whole request's, which the gateway keeps.
+    patience = config.first_byte_timeout_secs if plan.request.streamed else math.inf
     try:
         upstream = await client.open(
             plan.method,

@@ -40,6 +40,7 @@ class Exchange:
     def __init__(
         self,
         link: Link,
+        present: trio.CancelScope,
         config: Config,
         method: str = "GET",
         path: str = "",
@@ -60,9 +61,15 @@ class Exchange:
         self.uploaded = False
         self.fault: Rejection | None = None
         self._link = link
+        self._present = present
         self._config = config
         self._chunked = version == "1.1"
         self._head = b""  # held back to share a packet with the first chunk
+
+    def interrupt(self) -> None:
+        """Cancel the handler, as if the client had left. It may still answer, under a shield."""
+        self.keep_alive = False
+        self._present.cancel()
 
     async def read_body(self) -> bytes:
         """Hand over the whole body, once. The exchange keeps no reference to it."""

@@ -4,7 +4,6 @@ On Linux one task reads every plain socket through an epoll set of its own. An e
 connection, or any connection elsewhere, gets an ordinary task that feeds the same callback.
 """
 
-import math
 import os
 import select
 from abc import ABC, abstractmethod
@@ -13,13 +12,14 @@ from contextlib import suppress
 
 import structlog
 import trio
-from trio.lowlevel import Abort, RunVar, Task
+from trio.lowlevel import RunVar
+
+from actors.waiter import Waiter
 
 USE_EPOLL = hasattr(select, "epoll")
 
 _READ_SIZE = 65536
 _WRITE_SIZE = 262144
-_DEADLINE_RESOLUTION_SECS = 0.1
 
 _log = structlog.get_logger()
 
@@ -28,21 +28,17 @@ class LinkError(Exception):
     """The peer has gone, or has stopped reading."""
 
 
-class Link(ABC):
+class Link(Waiter, ABC):
     """One task at a time may `wait` on a link, and one may `flush` it."""
 
     def __init__(self, stream: trio.abc.Stream) -> None:
         self.stream = stream
         self.closed = False
-        self.deadline = math.inf  # ends `wait`; it may be moved while a task is waiting
-        self._reactor = _Reactor.current()
         self._unsent: deque[bytes | memoryview] = deque()
-        self._waiter: Task | None = None
         self._resumed: trio.Event | None = None  # exists while reading is paused
         self._fd = -1  # stays so unless the reactor reads this link
-        self._reactor.links.add(self)
         if USE_EPOLL and isinstance(stream, trio.SocketStream):
-            self._fd = stream.socket.fileno()
+            self._fd, self._reactor = stream.socket.fileno(), _Reactor.current()
             self._reactor.watch(self._fd, self)
         else:
             trio.lowlevel.spawn_system_task(self._read_in_task)
@@ -87,17 +83,6 @@ class Link(ABC):
                 self._unsent.clear()
                 self.close()
 
-    async def wait(self) -> bool:
-        """Sleep until `wake` is called. False means that the deadline came first."""
-        self._waiter = trio.lowlevel.current_task()
-        await trio.lowlevel.wait_task_rescheduled(self._stop_waiting)
-        return trio.current_time() < self.deadline
-
-    def wake(self) -> None:
-        if waiter := self._waiter:
-            self._waiter = None
-            trio.lowlevel.reschedule(waiter)
-
     def pause(self) -> None:
         if self._resumed is None and not self.closed:
             self._resumed = trio.Event()
@@ -118,17 +103,12 @@ class Link(ABC):
         if self._fd >= 0 and self._resumed is None:
             self._reactor.unwatch(self._fd)
         self._fd = -1
-        self._reactor.links.discard(self)
         self.resume()
         self.wake()
         stream = self.stream
         transport = stream.transport_stream if isinstance(stream, trio.SSLStream) else stream
         if isinstance(transport, trio.SocketStream):
             transport.socket.close()
-
-    def _stop_waiting(self, _: object) -> Abort:
-        self._waiter = None
-        return Abort.SUCCEEDED
 
     def _end(self, error: str | None) -> None:
         if not self.closed:
@@ -170,15 +150,12 @@ _current_reactor: RunVar["_Reactor"] = RunVar("reactor")
 
 
 class _Reactor:
-    """The two tasks that all links of a trio run share: one reads, one keeps the deadlines."""
+    """The task that reads for all plain links of a trio run."""
 
     def __init__(self) -> None:
-        self.links: set[Link] = set()
         self._watched: dict[int, Link] = {}
-        trio.lowlevel.spawn_system_task(self._keep_deadlines)
-        if hasattr(select, "epoll"):
-            self._epoll = select.epoll()
-            trio.lowlevel.spawn_system_task(self._read)
+        self._epoll = select.epoll()
+        trio.lowlevel.spawn_system_task(self._read)
 
     @classmethod
     def current(cls) -> "_Reactor":
@@ -203,12 +180,3 @@ class _Reactor:
                 for fd, _ in epoll.poll(0, 256):
                     if link := self._watched.get(fd):
                         link._read_now()
-
-    async def _keep_deadlines(self) -> None:
-        # A sweep, since a timer would have to be moved for every chunk.
-        while True:
-            await trio.sleep(_DEADLINE_RESOLUTION_SECS)
-            now = trio.current_time()
-            for link in self.links:
-                if link.deadline <= now:
-                    link.wake()

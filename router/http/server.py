@@ -37,10 +37,19 @@ class HttpServer:
         self, handler: Handler, config: Published[Config], refused: Observer | None = None
     ) -> None:
         self._refused = refused
-        self.open_connections = 0
+        self._connections: set[_Connection] = set()
         self.bodies = HeldBodies()  # a handler that lets go of a body early may say so
         self._handler = handler
         self._config = config
+
+    @property
+    def open_connections(self) -> int:
+        return len(self._connections)
+
+    def close_idle(self) -> None:
+        for connection in self._connections:
+            if connection.idle:
+                connection.present.cancel()
 
     async def serve(self, listeners: Sequence[trio.abc.Listener[Any]]) -> None:
         """Run until cancelled, then close the listeners and every connection."""
@@ -48,9 +57,8 @@ class HttpServer:
 
     async def _serve_connection(self, stream: trio.abc.Stream) -> None:
         connection = None
-        self.open_connections += 1
         try:
-            connection = _Connection(stream, self._config, self.bodies)
+            self._connections.add(connection := _Connection(stream, self._config, self.bodies))
             if self.open_connections > (limit := self._config.value.max_connections):
                 message = f"The router has its limit of {limit} connections (max_connections)."
                 connection.refuse(
@@ -63,8 +71,8 @@ class HttpServer:
         except Exception:
             _log.exception("connection failed")
         finally:
-            self.open_connections -= 1
             if connection:
+                self._connections.remove(connection)
                 connection.close()
                 connection.release_bodies()
 
@@ -87,6 +95,10 @@ class _Connection(Link):
         self._headers: Headers = {}
         self._head_size = 0
         self._unreported = 0  # bytes that the parser has taken since it last reported anything
+
+    @property
+    def idle(self) -> bool:
+        return not (self._exchanges or self._in_head)
 
     async def serve(self, handler: Handler, refused: Observer | None) -> None:
         patience = self._config.value.client_head_timeout_secs
@@ -146,7 +158,7 @@ class _Connection(Link):
     def refuse(self, rejection: Rejection) -> None:
         """Answer the arriving request with an error, in its turn, and parse nothing more."""
         if self._uploading is None:
-            self._uploading = Exchange(self, self._config.value)
+            self._uploading = Exchange(self, self.present, self._config.value)
             self._exchanges.append(self._uploading)
         self._uploading.fault = rejection
         self._uploading.upload.close()
@@ -247,7 +259,15 @@ class _Connection(Link):
         method, keep_alive = parser.get_method().decode(), parser.should_keep_alive()
         self._in_head = False
         self._uploading = Exchange(
-            self, self._config.value, method, path, query, headers, version, keep_alive
+            self,
+            self.present,
+            self._config.value,
+            method,
+            path,
+            query,
+            headers,
+            version,
+            keep_alive,
         )
         self._exchanges.append(self._uploading)
         self.wake()
