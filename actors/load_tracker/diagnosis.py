@@ -110,7 +110,8 @@ class Diagnosis:
             return Degraded(
                 "feed_down",
                 f"The KV-event feed is down: {self._outage.detail}",
-                "Check that the bridge and the engine's publisher run, and kv_events.",
+                "Check that the bridge and the engine's publisher run, and the worker's kv_events "
+                "and kv_events_token.",
             )
         configured = worker.spec.block_size
         if configured and feed.block_size and configured != feed.block_size:

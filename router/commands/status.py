@@ -16,10 +16,11 @@ from actors.mailbox import Published
 from messages.admin import ErrorResponse, WorkerList, WorkerView
 from messages.config import Config
 from messages.supervision import ActorStatus, SupervisorStatus
-from router.config.convert import ConfigError
-from router.config.loader import load_config
+from router.config.convert import ConfigError, convert, expand
+from router.config.loader import _read
 from router.config.workers import worker_url
 from router.http.client import HttpClient, HttpError
+from router.listeners import load_certificate
 from router.terminal import counted, print_lines, printable, table
 
 T = TypeVar("T")
@@ -41,19 +42,18 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--config", metavar="FILE", type=Path, help="The router's TOML file.")
     add("--ca-cert-path", metavar="PATH", help="Also trust this CA.")
     add("--json", action="store_true", help="Print JSON.")
-    parser.set_defaults(prefill=[], decode=[])
 
 
 def run(arguments: argparse.Namespace) -> int:
-    if arguments.ca_cert_path is None:
-        del arguments.ca_cert_path  # or it would override the file's
-    config = load_config(arguments)
-    config = replace(config, ca_cert_path=config.ca_cert_path or config.tls_cert_path)
-    url = worker_url(arguments.url, "url") if arguments.url else _admin_url(config)
-    token = os.environ.get(TOKEN_VARIABLE, "").strip() or config.admin_token
-    if token and not token.isprintable():
+    token = os.environ.get(TOKEN_VARIABLE, "").strip()
+    if not token.isprintable():
         raise ConfigError(TOKEN_VARIABLE, "holds a control character")
-    workers, tree = trio.run(_fetch, config, url, token)
+    config = _admin_settings(arguments.config, has_token=bool(token))
+    trusted = arguments.ca_cert_path or config.ca_cert_path or config.tls_cert_path
+    config = replace(config, ca_cert_path=trusted)
+    load_certificate(Config(ca_cert_path=trusted))
+    url = worker_url(arguments.url, "url") if arguments.url else _admin_url(config)
+    workers, tree = trio.run(_fetch, config, url, token or config.admin_token)
 
     verdict = "ok"
     if not any(worker.available for worker in workers):
@@ -67,6 +67,15 @@ def run(arguments: argparse.Namespace) -> int:
     else:
         print_lines(_lines(verdict, workers, tree.actors))
     return EXIT_STATUSES[verdict]
+
+
+def _admin_settings(path: Path | None, has_token: bool) -> Config:
+    """Only these: the rest may need the service's secrets, or be what a reload has just refused."""
+    names = {"admin_host", "admin_port", "tls_cert_path", "ca_cert_path"}
+    if not has_token:
+        names.add("admin_token")
+    data = _read(path) if path else {}
+    return convert(expand({name: data[name] for name in names & data.keys()}, os.environ), Config)
 
 
 def _admin_url(config: Config) -> str:

@@ -51,6 +51,8 @@ async def test_the_exit_status_follows_the_fleet(nursery):
 
     code, output = await status("--url", cluster.daemon.url)
     assert code == 1 and "answered 404" in output
+    code, output = await status(*url, "--ca-cert-path", "absent.pem")
+    assert code == 2 and "cannot read absent.pem" in output
     await cluster.router.stop()
     code, output = await status(*url)
     assert code == 1 and "cannot connect" in output
@@ -65,6 +67,11 @@ async def test_the_token_comes_from_the_environment_or_the_file(nursery, tmp_pat
     path = tmp_path / "warmroute.toml"
     path.write_text(f'admin_port = {url.rpartition(":")[2]}\nadmin_token = "sesame"')
     assert (await status("--config", path))[0] == 0
+    # The service's other secrets are not in an operator's shell, and a refused edit may be there.
+    path.write_text(
+        path.read_text().replace("sesame", "${UNSET}") + '\napi_key = "${UNSET}"\nx = 1'
+    )
+    assert (await status("--config", path, token="sesame"))[0] == 0
 
 
 async def test_names_stay_text(nursery):
