@@ -61,7 +61,8 @@ class Attempt:
         use_indexer = True
         for _ in range(_ASKS):
             self.id = next(_attempt_ids)
-            self._answers = answers = Answers()
+            answers: Answers[Booking | Refusal | Queued] = Answers()
+            self._answers = answers
             route = Route(self.id, request, leg, answers)
             pools = self._fleet.value.models.get(request.model)
             if use_indexer and pools and pools.indexer and pools.indexer.queries.offer(route):

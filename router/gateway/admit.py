@@ -1,20 +1,19 @@
 """Phase one: parse the body and find its model, or refuse the request."""
 
-import json
 import re
 from collections.abc import Container
 from typing import Any
 
-import msgspec
-
 from messages.fleet import Fleet, ModelPools
-from router.gateway.body import abridged
+from router.gateway.body import abridged, decoded
 from router.gateway.endpoints import Endpoint
 from router.http.wire import Headers, Rejection
 
 MAX_JSON_DEPTH = 128
 
-_FORM_MODEL = re.compile(rb'; name="model"\r\n(?:[^\r\n]{1,200}\r\n){0,4}\r\n([^\r\n]{1,512})\r\n')
+_FORM_MODEL = re.compile(
+    rb'; name="?model"?\r\n(?:[^\r\n]{1,200}\r\n){0,4}\r\n([^\r\n]{1,512})\r\n'
+)
 
 
 def parse_body(endpoint: Endpoint, headers: Headers, body: bytes) -> dict[str, Any]:
@@ -26,7 +25,7 @@ def parse_body(endpoint: Endpoint, headers: Headers, body: bytes) -> dict[str, A
         return {"model": field[1].decode(errors="replace")} if field else {}
     body = abridged(body)
     try:
-        parsed = _decode(body)
+        parsed = decoded(body)
     except RecursionError:
         raise _too_deep() from None
     except ValueError as error:
@@ -36,14 +35,6 @@ def parse_body(endpoint: Endpoint, headers: Headers, body: bytes) -> dict[str, A
     if _could_be_too_deep(body):
         _check_depth(parsed)
     return parsed
-
-
-def _decode(body: bytes) -> object:
-    try:
-        return msgspec.json.decode(body)
-    except (msgspec.DecodeError, ValueError):
-        # Engines parse with `json`, which also takes NaN and lone surrogates.
-        return json.loads(body.decode(errors="surrogatepass"))
 
 
 def _could_be_too_deep(body: bytes) -> bool:

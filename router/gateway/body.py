@@ -39,6 +39,14 @@ async def sized_for(body: bytes, work: Callable[..., T], *args: object) -> T:
     return await trio.to_thread.run_sync(work, *args) if len(body) > LARGE_BYTES else work(*args)
 
 
+def decoded(body: bytes) -> Any:
+    try:
+        return msgspec.json.decode(body)
+    except ValueError:
+        # Engines parse with `json`, which also takes NaN, lone surrogates and a byte order mark.
+        return json.loads(body.decode("utf-8-sig", "surrogatepass"))
+
+
 def abridged(body: bytes) -> bytes:
     """Put a digest in the place of each long base64 string. Routing needs only its identity."""
     if len(body) < _BLOB_BYTES:
@@ -91,6 +99,5 @@ def media_only(body: bytes) -> bytes | None:
 def _members(body: bytes) -> dict[str, Raw]:
     try:
         return _decode_members(body)
-    except ValueError:  # NaN or a lone surrogate, which engines accept
-        parsed = json.loads(body.decode(errors="surrogatepass"))
-        return {name: Raw(json.dumps(value).encode()) for name, value in parsed.items()}
+    except ValueError:
+        return {name: Raw(json.dumps(value).encode()) for name, value in decoded(body).items()}

@@ -47,8 +47,7 @@ class Dispatcher:
                     result = await send(client, config, plan, booking, retries)
                 if isinstance(result, Answer) and result.status not in RETRIED_STATUSES:
                     return result
-                attempt.finish(result.outcome)
-                search.avoid(result.booking)
+                search.failed(result.booking, result.outcome)
                 retries += 1
                 if retries >= config.retry_max_retries:
                     return _give_up(result)
@@ -74,6 +73,7 @@ class Dispatcher:
             plan,
             endpoint=replace(plan.endpoint, takes_sampling_defaults=False),
             body=body,
+            answers_soon=True,
             request=replace(unpinned(plan.request), streamed=False, generates=False),
             staging=Staging((encoders,)),
         )

@@ -37,6 +37,11 @@ def is_event_stream(headers: Headers) -> bool:
     )
 
 
+def has_whole_event(data: bytes) -> bool:
+    """Or so much of one that waiting for its end would be costly."""
+    return b"\n\n" in data or b"\n\r\n" in data or len(data) > TAIL_BYTES
+
+
 def error_status(events: bytes, *, first_only: bool = False) -> int | None:
     """The status that an engine's error event stands for, if there is one."""
     events = b"\n" + events

@@ -8,6 +8,7 @@ import msgspec
 import structlog
 import trio
 
+from actors.attempt import Attempt
 from actors.mailbox import NoAnswer, ask
 from messages.fleet import Fleet
 from messages.limits import Leave
@@ -49,6 +50,7 @@ class _Passage:
         self.key_name: str | None = None
         self.ticket: Leave | None = None
         self.worker: str | None = None
+        self.attempt: Attempt | None = None
         self.relay: Relay | None = None
         self.refusal: str | None = None  # the code of our own error
         self.cause: str | None = None  # its message, if the fault is not the client's
@@ -90,6 +92,8 @@ class Gateway:
                 now = trio.current_time()
                 for passage in self._open:
                     if passage.deadline <= now:
+                        if passage.attempt and not passage.relay:
+                            passage.attempt.finish("failed")  # its worker never answered
                         passage.interrupt()
 
     async def hand_over(self) -> None:
@@ -185,6 +189,7 @@ class Gateway:
         passage.model = plan.request.model
         summary = Summary(passage.id, passage.began, endpoint, passage.model)
         with core.attempt() as attempt:
+            passage.attempt = attempt
             answer = await self._dispatcher.dispatch(plan, attempt)
             try:
                 metrics.released_bytes += len(plan.body)

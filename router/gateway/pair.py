@@ -170,7 +170,9 @@ class Pair:
     async def _send_prefill(self, changes: Changes) -> Result | None:
         """Return only a failure."""
         result = await send(
-            self._client, self._config, self._plan, self._source, self._retries, changes, whole=True
+            *(self._client, self._config, self._plan, self._source, self._retries, changes),
+            whole=True,
+            answers_soon=True,
         )
         if not isinstance(result, Answer) or result.status != 200:
             self._prefill.finish(result.outcome)

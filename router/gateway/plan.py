@@ -51,6 +51,7 @@ class Plan(Struct, frozen=True, kw_only=True, weakref=True):
     body: bytes
     fields: frozenset[str]  # the names at the top of the body
     rid: str | tuple[str, ...] | None  # the client's own ids for SGLang
+    answers_soon: bool  # it is streamed, or asks for one token
     request: Request
     staging: Staging
 
@@ -71,7 +72,10 @@ class Plan(Struct, frozen=True, kw_only=True, weakref=True):
         worker = booking.worker
         changes: dict[str, Any] = {}
         if (defaults := worker.spec.sampling_defaults) and self.endpoint.takes_sampling_defaults:
-            changes = {name: value for name, value in defaults.items() if name not in self.fields}
+            given = self.fields
+            if not given.isdisjoint(_OUTPUT_LIMITS):  # they are one setting under several names
+                given = given.union(_OUTPUT_LIMITS)
+            changes = {name: value for name, value in defaults.items() if name not in given}
         if worker.facts.framework == "sglang":
             if worker.facts.ranks > 1:
                 changes["routed_dp_rank"] = changes["data_parallel_rank"] = booking.rank
@@ -115,6 +119,7 @@ async def make_plan(
             exchange.path, parsed, pools, adapter=adapter, stated_tokens=stated_tokens
         )
         metrics.prompt_seconds.observe(perf_counter() - admitted)
+    streamed = endpoint.generates and parsed.get("stream") is True
     return Plan(
         endpoint=endpoint,
         method=exchange.method,
@@ -123,13 +128,14 @@ async def make_plan(
         body=body,
         fields=frozenset(parsed),
         rid=_rid(parsed["rid"]) if "rid" in parsed else None,
+        answers_soon=streamed,
         staging=staging,
         request=Request(
             id=request_id,
             model=model,
             prompt=prompt,
             adapter=adapter,
-            streamed=endpoint.generates and parsed.get("stream") is True,
+            streamed=streamed,
             generates=endpoint.generates,
             follows_response=follows if follows and isinstance(follows, str) else None,
             expected_output_tokens=_output_limit(parsed),

@@ -6,7 +6,7 @@ from msgspec.structs import replace
 
 from actors.attempt import Attempt
 from messages.config import Config
-from messages.routing import Booking, Constraints, Leg, Refusal, Request
+from messages.routing import Booking, Constraints, Leg, Outcome, Refusal, Request
 from router.gateway.plan import Plan
 from router.gateway.ways import PLAIN, Way
 from router.metrics import Metrics
@@ -37,7 +37,9 @@ class Search:
         self._framework: str | None = None
         self._repeats = False
 
-    def avoid(self, failed: Booking) -> None:
+    def failed(self, failed: Booking, outcome: Outcome) -> None:
+        # A worker is blamed once, or one bad body could open every breaker.
+        self._main.finish("declined" if failed.worker.id in self._tried else outcome)
         self._tried |= {failed.worker.id}
         self._framework = failed.worker.facts.framework
 

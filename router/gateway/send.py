@@ -10,7 +10,7 @@ from msgspec import Struct
 from messages.config import Config
 from messages.routing import Booking, Outcome
 from router.gateway.body import Changes
-from router.gateway.events import error_status, is_event_stream
+from router.gateway.events import error_status, has_whole_event, is_event_stream
 from router.gateway.plan import Plan
 from router.gateway.refusals import outcome_of
 from router.http.client import HttpClient, HttpError, HttpTimeout, Upstream
@@ -59,11 +59,12 @@ async def send(
     changes: Changes = _UNCHANGED,
     *,
     whole: bool = False,
+    answers_soon: bool = False,
     extra_secs: float = 0.0,
 ) -> Result:
     """With `whole`, an answer's body is complete, and waits in its connection."""
     # A plain reply has no deadline but the whole request's, which the gateway keeps.
-    patience = config.first_byte_timeout_secs if plan.request.streamed else math.inf
+    patience = config.first_byte_timeout_secs if answers_soon or plan.answers_soon else math.inf
     try:
         upstream = await client.open(
             plan.method,
@@ -99,7 +100,9 @@ async def _await_answer(
     if streamed := status == 200 and is_event_stream(upstream.headers):
         # vLLM sends its head before it has even queued the request, so that proves nothing.
         await upstream.fill(_WHOLE_BYTES if whole else 1)
-        if not (opening := upstream.peek()):
+        while not (has_whole_event(opening := upstream.peek()) or upstream.complete):
+            await upstream.fill(len(opening) + 1)
+        if not opening:
             raise HttpError("the stream ended before its first event")
         status = error_status(opening, first_only=not whole) or 200
     elif not upstream.complete:

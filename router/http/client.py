@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from functools import lru_cache
 from typing import NamedTuple
 from urllib.parse import urlsplit
+from weakref import WeakSet
 
 import trio
 
@@ -30,6 +31,7 @@ class HttpClient:
         self._config = config
         self._idle_since: dict[Upstream, float] = {}  # oldest first
         self._idle: dict[str, dict[Upstream, None]] = {}  # the same, by origin
+        self._connections = WeakSet[Upstream]()
         self._tls: tuple[Config, ssl.SSLContext] | None = None
         self._loading_tls = trio.CapacityLimiter(1)
 
@@ -83,7 +85,8 @@ class HttpClient:
             raise HttpError(f"the request cannot be sent: {error}") from None
         reused = self._reuse(origin)
         while True:
-            upstream = reused or await self._connect(origin, deadline)
+            if not (upstream := reused):
+                self._connections.add(upstream := await self._connect(origin, deadline))
             try:
                 await upstream.ask(head, body, deadline)
             except BaseException as error:
@@ -106,6 +109,12 @@ class HttpClient:
         upstream.resume()
         self._idle_since[upstream] = trio.current_time()
         self._idle.setdefault(upstream.origin, {})[upstream] = None
+
+    def abandon(self, url: str, reason: str) -> None:
+        origin = _split(url)[0]
+        for upstream in self._connections:
+            if upstream.origin == origin:
+                upstream.abandon(reason)
 
     def _reuse(self, origin: str) -> Upstream | None:
         while idle := self._idle.get(origin):

@@ -22,7 +22,8 @@ Observer = Callable[[Exchange, Rejection], None]
 
 _READ_AHEAD_BYTES = 65536
 _SMALL_BODY_BYTES = 65536  # always welcome: max_connections bounds these
-_LINGER_SECS = 2.0
+_LINGER_SECS = 2.0  # after the last byte of a refused upload
+_LONGEST_LINGER_SECS = 30.0
 
 _log = structlog.get_logger()
 
@@ -145,13 +146,15 @@ class _Connection(Link):
         self._discarding = True
         self.resume()
         with (
-            trio.move_on_after(_LINGER_SECS),
+            trio.move_on_after(_LONGEST_LINGER_SECS if unread else _LINGER_SECS),
             suppress(trio.BrokenResourceError, trio.ClosedResourceError),
         ):
             if unread:
                 if isinstance(self.stream, trio.SocketStream):
                     await self.stream.send_eof()
-                await trio.sleep_forever()
+                self.deadline = trio.current_time() + _LINGER_SECS
+                while await self.wait():
+                    pass
             elif isinstance(self.stream, trio.SSLStream):
                 await self.stream.aclose()
 
@@ -168,6 +171,7 @@ class _Connection(Link):
 
     def received(self, data: bytes) -> None:
         if self._discarding:
+            self.deadline = trio.current_time() + _LINGER_SECS
             return
         if self._exchanges and self._exchanges[0].uploaded:
             self._ahead += data

@@ -118,6 +118,12 @@ class Upstream(Link):
         finally:
             self._forward = None
 
+    def abandon(self, reason: str) -> None:
+        """Fail a response that is awaited, unless it is being copied to a client already."""
+        if not (self.complete or self._forward):
+            self.heard = True  # so that it is not taken for a stale connection, and tried again
+            self._fail(reason)
+
     async def _await_more(self) -> None:
         if self.closed:
             raise HttpError(self._error)

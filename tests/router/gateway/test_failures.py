@@ -10,6 +10,7 @@ from messages.fleet import WorkerFacts
 from messages.routing import Finished
 from router.gateway.dispatch import backoff_secs
 from tests.router.gateway.rig import (
+    CHAT,
     DONE,
     TOKEN,
     Worker,
@@ -50,6 +51,7 @@ async def cuts_a_body(exchange):
         (cuts, "failed"),
         (cuts_a_body, "failed"),
         (streams(b"", end=False), "failed"),
+        (streams(TOKEN[:20], end=False), "failed"),
         (streams(b'data: {"error":{"code":503}}\n\n' + DONE), "declined"),
     ],
 )
@@ -86,6 +88,15 @@ async def test_a_lone_worker_is_tried_again_and_its_last_error_relayed():
     assert (response.status, response.body) == (503, b"busy 2")
 
 
+async def test_one_bad_body_counts_once_against_a_worker():
+    worker = Worker(replies(500))
+    async with running(worker) as rig:
+        assert (await rig.post()).status == 500
+        assert (len(worker.requests), outcomes(rig).count("failed")) == (5, 1)
+        worker.script = replies()
+        assert (await rig.post()).status == 200
+
+
 async def test_a_retry_stays_within_the_framework():
     workers = [
         Worker(replies(500), facts=WorkerFacts(models=("m",), framework=name))
@@ -103,6 +114,20 @@ async def test_sampling_defaults_fill_gaps_and_are_not_inherited():
         await rig.post(seed=7)
     assert json.loads(first.requests[0].body) == {"model": "m", "seed": 7, "top_k": 1}
     assert json.loads(second.requests[0].body) == {"model": "m", "seed": 7, "top_p": 0.5}
+
+
+async def test_a_default_output_limit_yields_to_the_clients_under_any_name():
+    worker = Worker(sampling_defaults={"max_tokens": 1})
+    async with running(worker) as rig:
+        await rig.post(max_completion_tokens=7)
+    assert json.loads(worker.requests[0].body) == {"model": "m", "max_completion_tokens": 7}
+
+
+async def test_a_body_with_a_byte_order_mark_passes():
+    worker, body = Worker(), b'\xef\xbb\xbf{"model": "m"}'
+    async with running(worker) as rig:
+        assert (await rig.fetch("POST", CHAT, body)).status == 200
+    assert worker.requests[0].body == body
 
 
 @pytest.mark.parametrize("status", [400, 429, 503])
@@ -172,6 +197,7 @@ async def test_each_deadline_catches_its_own_silence():
     async with running(Worker(hangs), request_timeout_secs=0.1) as rig:
         assert error_code(await rig.post()) == (504, "request_timeout")
         await rig.until_idle()
+        assert outcomes(rig) == ["failed"]
 
 
 @pytest.mark.parametrize("started", [False, True])
@@ -220,6 +246,16 @@ async def test_draining_refuses_new_and_queued_work_and_lets_a_stream_finish():
                 assert error_code(await rig.post()) == (503, "shutting_down")
                 finish.set()
         assert DONE in await read_to_end(client)
+
+
+async def test_handing_over_closes_idle_connections_and_refuses_nothing():
+    async with running(Worker()) as rig:
+        await rig.post()
+        assert rig.metric("open_connections") == 1
+        await rig.gateway.hand_over()
+        await until(lambda: rig.metric("open_connections") == 0)
+        late = await rig.post()
+        assert (late.status, late.headers["connection"]) == (200, "close")
 
 
 async def test_the_end_of_the_grace_period_tells_each_client():

@@ -154,7 +154,7 @@ async def test_the_parsed_body_and_the_plan_are_freed_as_early_as_can_be(monkeyp
     class Parsed(dict):
         pass
 
-    parsed, alive, decode = [], [], admit._decode
+    parsed, alive, decode = [], [], admit.decoded
 
     def watched(body):
         parsed.append(weakref.ref(result := Parsed(decode(body))))
@@ -167,7 +167,7 @@ async def test_the_parsed_body_and_the_plan_are_freed_as_early_as_can_be(monkeyp
         alive.append(census())
         await (replies(503) if len(alive) == 1 else streams(TOKEN, trio.Event()))(exchange)
 
-    monkeypatch.setattr(admit, "_decode", watched)
+    monkeypatch.setattr(admit, "decoded", watched)
     gc.collect()
     gc.disable()  # a cycle must not be what frees them
     try:

@@ -153,7 +153,7 @@ async def test_the_parsed_body_and_the_plan_are_freed_as_early_as_can_be(monkeyp
     class Parsed(dict):
         pass
 
-    parsed, alive, decode = [], [], admit._decode
+    parsed, alive, decode = [], [], admit.decoded
 
     def watched(body):
         parsed.append(weakref.ref(result := Parsed(decode(body))))
@@ -166,7 +166,7 @@ async def test_the_parsed_body_and_the_plan_are_freed_as_early_as_can_be(monkeyp
         alive.append(census())
         await (replies(503) if len(alive) == 1 else streams(TOKEN, trio.Event()))(exchange)
 
-    monkeypatch.setattr(admit, "_decode", watched)
+    monkeypatch.setattr(admit, "decoded", watched)
     gc.collect()
     async with running(Worker(script), Worker(script)) as rig:
         async with await rig.open(stream=True) as client:

@@ -123,6 +123,17 @@ async def test_a_slow_sender_gets_408(nursery, request_):
     assert (await talk(server, request_)).startswith(b"HTTP/1.1 408 ")
 
 
+async def test_a_refused_upload_is_read_for_as_long_as_it_keeps_coming(nursery, monkeypatch):
+    monkeypatch.setattr("router.http.server._LINGER_SECS", 0.5)
+    server = await start(nursery, max_payload_size=10)
+    stream = await connect(server.port, POST + b"content-length: 50\r\n\r\n")
+    for _ in range(50):
+        await stream.send_all(b"a")
+        await trio.sleep(0.02)
+    assert (await read_to_end(stream)).startswith(b"HTTP/1.1 413 ")
+    await until(lambda: server.open_connections == 0)
+
+
 async def test_an_idle_connection_is_closed_quietly(nursery):
     server = await start(nursery, client_keep_alive_secs=0.1)
     assert (await talk(server, POST + b"\r\n")).endswith(b"<>")
