@@ -126,7 +126,7 @@ class Admission:
             request = owned
         elif request.follows_response and not request.model:
             return Refusal("model_not_found", "No worker is known to hold that response.")
-        if self._classifier:
+        if self._classifier and not entry.route.leg.surveys:
             try:
                 classified = self._classifier(request)
                 if isinstance(classified, Refusal):

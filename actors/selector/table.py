@@ -11,6 +11,7 @@ from messages.load import Booked, Load
 from messages.routing import Column, Exclusion, Mask, Rows
 
 _POOL_EVIDENCE = 3.0  # observations before a worker's own speed counts as much as its pool's
+_DOUBT_PER_TURN = 0.5
 _SPEED_REFRESH_SECS = 0.05
 _MASKS_KEPT = 256
 
@@ -81,7 +82,16 @@ class ModelRows:
         self.positions = {slot: position for position, slot in enumerate(slots)}
         self.available: dict[object, tuple[Rows, tuple[Exclusion, ...]]] = {}  # by kind of leg
         self.speeds_at = -math.inf
+        self._routed = self._routed_when_chosen = np.zeros(len(slots))
         self._labelled: dict[str, Mask] = {}
+
+    def turns_missed(self, routed: Column) -> Column:
+        """How often each would have been chosen since it last was, had all taken turns."""
+        total = routed.sum()
+        self._routed_when_chosen = np.where(routed > self._routed, total, self._routed_when_chosen)
+        self._routed = routed
+        missed: Column = (total - self._routed_when_chosen) / len(routed)
+        return missed
 
     def labelled(self, label: str) -> Mask:
         """Which targets carry "name" or "name=value"."""
@@ -191,7 +201,11 @@ class Table:
         columns, rows = self.columns, model.rows
         guess = _pooled(columns[Col.LOG_PACE][rows], columns[Col.PACE_EVIDENCE][rows])
         error = np.log(columns[Col.OWN_SLOWNESS][rows]) - guess
-        columns[Col.SLOWNESS][rows] = np.exp(guess + _pooled(error, columns[Col.EVIDENCE][rows]))
+        learned = guess + _pooled(error, columns[Col.EVIDENCE][rows])
+        # A worker that is passed over is never measured again, so it gets the benefit of the doubt.
+        evidence = np.maximum(columns[Col.EVIDENCE][rows], columns[Col.PACE_EVIDENCE][rows])
+        doubt = _DOUBT_PER_TURN * model.turns_missed(columns[Col.ROUTED][rows]) / (1 + evidence)
+        columns[Col.SLOWNESS][rows] = np.exp(np.maximum(learned - doubt, learned.min()))
 
     def book(self, slot: Slot, booking: Booked, prefilling: bool, sequence: int) -> None:
         columns, row = self.columns, slot.row

@@ -9,7 +9,7 @@ import os
 import signal
 import sys
 import time
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from multiprocessing import Pool
 from pathlib import Path
 from typing import NamedTuple
@@ -82,6 +82,8 @@ def main():
 def _stand_apart():
     # Linux shares the CPU between sessions first, so in one they would all starve together.
     os.setsid()
+    with suppress(OSError):  # `nice` counts only within a session, so pass it on
+        Path("/proc/self/autogroup").write_text(str(os.nice(0)))
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(1))  # unwinds, which ends the router too
 
 

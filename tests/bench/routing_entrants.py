@@ -67,21 +67,33 @@ ENTRANTS = {
     "warmroute": Entrant("tokens", _warmroute),
     "warmroute-text": Entrant("text", _warmroute),
     "vllm-router": Entrant("tokens", partial(_vllm_router, "--policy kv_aware")),
-    "vllm-router-text": Entrant("text", partial(_vllm_router, "--policy cache_aware")),
     "dynamo": _dynamo_entrant(),
-    "dynamo-credit4": _dynamo_entrant(prefill_load_scale=4, kv_overlap_score_credit=4),
     "dynamo-queue": _dynamo_entrant(
         prefill_load_scale=16, kv_overlap_score_credit=2, queue_threshold=0.5, queue_policy="wspt"
     ),
     "dynamo-queue-credit4": _dynamo_entrant(
         prefill_load_scale=16, kv_overlap_score_credit=4, queue_threshold=0.1, queue_policy="wspt"
     ),
+    "dynamo-queue-early": _dynamo_entrant(
+        prefill_load_scale=64, kv_overlap_score_credit=2, queue_threshold=0.1, queue_policy="wspt"
+    ),
     "dynamo-prefill16": _dynamo_entrant(prefill_load_scale=16, kv_overlap_score_credit=2),
     "smg": _smg_entrant(""),
     "smg-tight": _smg_entrant(
         "--cache-threshold 0.1 --balance-abs-threshold 8 --balance-rel-threshold 1.2"
     ),
+    "smg-unguarded": _smg_entrant(
+        "--worker-overload-waiting-requests 1000 --worker-overload-token-usage 1"
+    ),
     "smg-waiting2": _smg_entrant("--worker-overload-waiting-requests 2"),
 }
 
-DEFAULT = ("warmroute", "vllm-router", "dynamo", "warmroute-text", "smg")
+# Each peer at its best. No one setting of Dynamo's is best on all figures, so it has two.
+DEFAULT = (
+    "warmroute",
+    "warmroute-text",
+    "vllm-router",
+    "dynamo-queue",
+    "dynamo-queue-credit4",
+    "smg-unguarded",
+)

@@ -3,6 +3,7 @@
 import numpy as np
 
 from actors.selector.policy import (
+    Booking,
     Candidates,
     Cheapest,
     Column,
@@ -23,32 +24,103 @@ _SECS_PER_EXCESS_TOKEN = 1e-4
 _FULL = 0.95  # of capacity; outputs grow into the rest
 _HOST_CREDIT, _DISK_CREDIT = 0.75, 0.25
 _NEAR_TIE = 0.02
+_MAIN_SHARE = 0.75  # of the running requests
+_CROWDING_WEIGHT = 10.0  # a whole answer loses this much more than the decoding term charges
+
+
+class _Prefix:
+    """A cached prefix, for as long as running requests use it."""
+
+    __slots__ = ("key", "lost_secs", "running", "since", "tokens")
+
+    def __init__(self, key: int, tokens: float, since: float) -> None:
+        self.key = key
+        self.since = since
+        self.tokens = tokens  # the least that any of them matched
+        self.running = 0
+        self.lost_secs = 0.0
 
 
 class TimeCost(Scorer):
+    """No one request gains by copying a hot prefix to an idle worker, yet together they do.
+
+    So a prefix adds up what its requests lose on crowded holders, and that pays for copies.
+    """
+
     inputs = Input.CACHE | Input.LOAD
 
+    def __init__(self) -> None:
+        self._prefixes: dict[int, _Prefix] = {}  # by key
+        self._used: dict[int, _Prefix] = {}  # by attempt
+        self._scored: tuple[str, _Prefix, Candidates, Column] | None = None  # for `booked`
+
     def score(self, request: Request, candidates: Candidates) -> dict[str, Column]:
-        tokens = request.prompt.tokens
+        tokens, self._scored = request.prompt.tokens, None
         running, active, slowness = (
             candidates.running,
             candidates.active_tokens,
             candidates.slowness,
         )
-        terms = {
-            "decoding": (active * _SECS_PER_ACTIVE_TOKEN + running * _SECS_PER_RUNNING) * slowness
-        }
+        decoding = (active * _SECS_PER_ACTIVE_TOKEN + running * _SECS_PER_RUNNING) * slowness
+        terms = {"decoding": decoding}
         cached = _usable(candidates)
         if candidates.leg.prefills:
             weight = (running * _WEIGHT_PER_RUNNING + _OWN_WEIGHT) * slowness
             terms["prefill"] = prefill_secs(tokens, cached) * weight
             # A first token that is late is likely to be later still.
             terms["backlog"] = candidates.backlog_secs + 0.5 * candidates.overdue_secs
+            matched = float(cached[cached.argmax()])
+            if (key := _prefix_key(request, matched)) is not None:
+                match = _Prefix(key, matched, candidates.now)
+                self._scored = (request.id, match, candidates, decoding)
+                if (prefix := self._prefixes.get(key)) and prefix.lost_secs:
+                    copied = np.maximum(cached, min(prefix.tokens, matched))
+                    saved = prefill_secs(tokens, copied) * weight - terms["prefill"]
+                    terms["hot_prefix"] = np.maximum(saved, -prefix.lost_secs)
         excess = active + tokens - candidates.kv_capacity * _FULL
         if excess[excess.argmax()] > 0:
             # Running requests may share the cached part, so only the rest surely needs room.
             terms["kv_full"] = np.clip(excess, 0, tokens - cached) * _SECS_PER_EXCESS_TOKEN
         return terms
+
+    def booked(self, request: Request, booking: Booking) -> None:
+        scored, self._scored = self._scored, None
+        if scored is None or scored[0] != request.id:
+            return
+        _, match, candidates, decoding = scored
+        prefix = self._used[booking.attempt] = self._prefixes.setdefault(match.key, match)
+        prefix.running += 1
+        prefix.tokens = min(prefix.tokens, match.tokens)
+        if prefix.running == 1:
+            return
+        holds = _usable(candidates) >= prefix.tokens
+        if holds[emptiest := decoding.argmin()]:
+            return
+        share = prefix.running / max(prefix.running, float(candidates.running.sum()))
+        if booking.credited_tokens < int(prefix.tokens):
+            prefix.lost_secs *= share  # this is a copy: only the main traffic gets all at once
+        # A burst of siblings is over before a copy could serve it.
+        lasts = match.since - prefix.since > prefill_secs(int(prefix.tokens), 0.0)
+        if lasts or share > _MAIN_SHARE:
+            # Only while a worker has under half the holders' load: a busy fleet has none to spare.
+            crowding = float(decoding[holds].min() - 2 * decoding[emptiest])
+            own_doing = (prefix.running - 1) * request.prompt.tokens * _SECS_PER_ACTIVE_TOKEN
+            prefix.lost_secs += _CROWDING_WEIGHT * max(0.0, min(crowding, own_doing))
+
+    def released(self, attempt: int) -> None:
+        if prefix := self._used.pop(attempt, None):
+            prefix.running -= 1
+            if not prefix.running:
+                del self._prefixes[prefix.key]
+
+
+def _prefix_key(request: Request, matched_tokens: float) -> int | None:
+    """Rounded down to a power of two, so that matches of about one length share a key."""
+    prompt = request.prompt
+    if not prompt.tokens_per_rough_block:
+        return None
+    blocks = min(int(matched_tokens / prompt.tokens_per_rough_block), len(prompt.rough))
+    return prompt.rough[(1 << (blocks.bit_length() - 1)) - 1] if blocks else None
 
 
 def _usable(candidates: Candidates) -> Column:

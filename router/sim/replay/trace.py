@@ -43,8 +43,8 @@ class Row(Struct, frozen=True):
 
     def token_ids(self) -> NDArray[np.uint32]:
         noise = b"".join(shake_128(b"%d" % id_).digest(2 * TOKENS_PER_ID) for id_ in self.hash_ids)
-        drawn = np.frombuffer(noise, "<u2", self.input_length)
-        return (drawn % _TOKENS + _FIRST_TOKEN).astype("<u4")
+        drawn: NDArray[np.uint32] = np.frombuffer(noise, "<u2", self.input_length).astype("<u4")
+        return drawn % _TOKENS + _FIRST_TOKEN
 
     def text(self) -> str:
         return _WORDS[self.token_ids() % len(_WORDS)].tobytes().decode()

@@ -66,7 +66,7 @@ class _Engine:
     async def feed(self, worker: Worker, fleet: Published[Fleet]) -> None:
         reporter, stored = Reporter(worker.tracker), 0
         status = FeedStatus(state="live", block_size=self.settings.block_size, heard_ranks=(0,))
-        self._batches = batches = deque()
+        self._batches = batches = deque[list[KvEvent]]()
         async with trio.open_nursery() as nursery:
             nursery.start_soon(reporter.run)
             while True:

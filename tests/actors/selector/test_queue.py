@@ -2,7 +2,7 @@ import pytest
 
 from messages.config import QueueClass
 from messages.fleet import WorkerFacts
-from messages.routing import Constraints, Finished, Leg, StopAdmitting
+from messages.routing import Constraints, Finished, Leg, Refusal, StopAdmitting
 from tests.actors.selector.rig import QUEUES, Rig
 
 
@@ -147,3 +147,10 @@ def test_a_request_held_only_for_speed_is_sent_at_its_deadline():
     _, _, held = rig.ask(100_000), rig.ask(100_000), rig.ask(max_wait_secs=1)
     rig.wait(1.1)
     assert held.worker == 1
+
+
+def test_a_survey_is_not_classified():
+    rig = Rig(1)
+    rig.selector.admission._classifier = lambda request: Refusal("request_rejected", "No.")
+    assert rig.ask().refusal == "request_rejected"
+    assert rig.ask(leg=Leg(books=False, surveys=True)).worker == 1

@@ -74,8 +74,8 @@ def test_fastest_keeps_up_with_its_closest_rival(name, rival, streamed):
     speeds = (WORKLOADS[name].engine_speeds * 4)[:4]
     rows = generate(WORKLOADS[name], 300, sum(speeds), seed=7)
     engines = [EngineSettings(speed=speed, block_size=256) for speed in speeds]
-    ours, theirs = (
-        summarise(replay(rows, engines, p, streamed=streamed)) for p in ("fastest", rival)
+    ours, theirs = (  # once the caches are warm
+        summarise(replay(rows, engines, p, streamed=streamed)[50:]) for p in ("fastest", rival)
     )
     assert not ours.failed
     assert ours.mean_ttft <= 1.05 * theirs.mean_ttft
