@@ -69,6 +69,8 @@ def read_trace(path: Path, skip: int = 0, limit: int | None = None) -> list[Row]
 
 
 def _parse(line: str) -> Row:
+    if not line.lstrip().startswith("{"):
+        raise ValueError("each line must hold one JSON object, with no array or comment around it")
     row = msgspec.json.decode(line, type=Row, strict=False)
     if not row.input_length:
         raise ValueError("input_length must be at least 1")

@@ -25,7 +25,8 @@ def test_a_trace_is_read_however_it_was_saved(tmp_path, encoding, newline):
     ("bad", "cause"),
     [
         ("{", "truncated"),
-        ("[]", "object"),
+        ("[]", "one JSON object"),
+        ("# a comment", "one JSON object"),
         ('{"timestamp": 1}', "input_length"),
         (line(timestamp=-1), "timestamp"),
         (line(timestamp="nan"), "timestamp"),
