@@ -84,7 +84,7 @@ class ClusterSettings(Settings, frozen=True, kw_only=True):
     namespace: Annotated[Name, about("Starts every key and channel.")] = "warmroute"
     name: Annotated[Name | None, about("This replica's name; else host and admin port.")] = None
     batch_ms: Annotated[
-        Annotated[float, Meta(ge=0, le=200)], about("The least time between two messages.")
+        Annotated[float, Meta(ge=0, le=200)], about("Under load, the time between two messages.")
     ] = 5
 
 

@@ -11,6 +11,7 @@ from itertools import islice
 from typing import assert_never
 
 from actors.selector.affinity import Binding, Bindings
+from actors.selector.contention import Contention
 from actors.selector.leases import Lease, Leases
 from actors.selector.table import Table
 from messages.cluster import (
@@ -38,6 +39,7 @@ _TIMELY_SECS = 0.25  # a booking that is heard of later says nothing about its w
 _MAX_BOOKINGS = 2**17  # of one replica
 _MAX_SHARED_BLOCKS = 8192  # of one prompt
 _BINDINGS_PER_BATCH = 200
+_BURST = 20  # batches that may go without a pause
 _ALWAYS = 1e9
 
 
@@ -65,6 +67,7 @@ class Peers:
         self._table = table
         self._leases = leases
         self._bindings = bindings
+        self.contention = Contention(membership.replica)
         self._peers: dict[int, _Peer] = {}
         self._by_url: tuple[Fleet, dict[str, Worker]] = (Fleet(), {})
         self._items: list[Item] = []
@@ -83,6 +86,7 @@ class Peers:
         return sum(len(peer.timely) for peer in self._peers.values())
 
     def opened(self, lease: Lease, prompt: Prompt) -> None:
+        self.contention.booked(lease.booked.at)
         rough = prompt.rough[:_MAX_SHARED_BLOCKS]
         self._items.append(_described(lease, rough, prompt.tokens_per_rough_block))
 
@@ -98,7 +102,7 @@ class Peers:
             self._items.append(Bound(kind, binding.key, now, worker.url, binding.rank))
 
     def settle(self, config: Config, now: float) -> None:
-        """Send a batch if one is due: at once after a quiet spell, else after `batch_ms`."""
+        """Send a batch if one is due: at once, but on average only one in `batch_ms`."""
         if now < self.due_at:
             return
         if now >= self._beat_at:
@@ -108,6 +112,9 @@ class Peers:
             for peer in self._peers.values():
                 if now > peer.heard_at + SILENCE_SECS:
                     self._reconcile(peer, [], now)
+            self.contention.among(
+                [p.replica for p in self._peers.values() if now <= p.heard_at + SILENCE_SECS]
+            )
         if self._resending is None and self._resend_since < math.inf:
             self._resending = self._bindings_since(self._resend_since, now)
             self._resend_since = math.inf
@@ -117,7 +124,8 @@ class Peers:
         # A batch that finds no room is a gap in the sequence, like any other that is lost.
         self._outbox.offer(Batch(self._seq, now, self._items))
         self._items, self._seq = [], self._seq + 1
-        self._send_at = now + (config.cluster.batch_ms / 1000 if config.cluster else 0)
+        pause = config.cluster.batch_ms / 1000 if config.cluster else 0
+        self._send_at = max(self._send_at, now - _BURST * pause) + pause
 
     def hear(self, heard: Heard, config: Config, now: float) -> None:
         peer = self._peers.get(heard.replica) or self._meet(heard.replica, now)
@@ -184,6 +192,7 @@ class Peers:
         peer.timely[opened.attempt] = at is not None
         if at is not None:  # the worker has one prefill queue, whoever fills it
             worker.tracker.offer(booked)
+            self.contention.heard(booked)
         self._leases.open(Lease(booked, slot), opened.prefilling, now)
         rough, per_block = opened.rough, opened.tokens_per_rough_block
         if rough and per_block and (indexer := model.pools.indexer):

@@ -90,6 +90,8 @@ class Placement:
         held = what_is_held(
             self.table, model, request.prompt, route.overlaps, self.leases.in_flight
         )
+        if self.peers:
+            ahead = self.peers.contention.with_unseen_work(model, ahead)
         candidates = Candidates(
             self.table, model, eligible.positions, held, leg, now, self._random, ahead
         )

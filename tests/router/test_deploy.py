@@ -40,7 +40,8 @@ def test_the_example_loads_with_and_without_its_comments(tmp_path):
     assert len(load(tmp_path, everything, **secrets).workers) == 2
 
 
-def test_systemd_waits_out_the_drain(tmp_path):
+@pytest.mark.parametrize("unit", ["warmroute.service", "warmroute@.service"])
+def test_systemd_waits_out_the_drain(tmp_path, unit):
     config = load(tmp_path, (DEPLOY / "warmroute.toml").read_text())
-    patience = re.search(r"^TimeoutStopSec=(\d+)", (DEPLOY / "warmroute.service").read_text(), re.M)
+    patience = re.search(r"^TimeoutStopSec=(\d+)", (DEPLOY / unit).read_text(), re.M)
     assert int(patience[1]) > config.shutdown_grace_period_secs

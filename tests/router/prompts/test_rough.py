@@ -55,6 +55,7 @@ async def test_what_separates_caches_separates_blocks():
     prompts.append(await read(chat(TEXT), adapter="a"))
     prompts.append(await reader(seed=5).read(CHAT, chat(TEXT), pools()))
     assert len({prompt.rough[0] for prompt in prompts}) == len(prompts)
+    assert prompts[-1].head != prompts[-2].head
 
 
 async def test_one_conversation_has_the_same_blocks_in_every_api():

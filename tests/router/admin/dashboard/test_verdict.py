@@ -1,11 +1,21 @@
 import pytest
 
+from messages.cluster import ClusterStatus, ReplicaStatus
 from messages.load import Degraded
 from router.admin.dashboard.verdict import findings
 from tests.router.admin.dashboard.surveys import actor, crash, standing, survey
 
 WELL = standing(1)
 FEED_DOWN = standing(2, degraded=Degraded("feed_down", "It is down.", "Start the bridge."))
+
+
+def clustered(other="live", lag=0.0, lately=None, **fields):
+    replica = ReplicaStatus(
+        name="b", is_self=False, state=other, lag_secs=lag, heard_secs_ago=0, in_flight=0
+    )
+    fields = {"name": "a", "store": "redis://s", "state": "live", "replicas": (replica,), **fields}
+    return survey(WELL, cluster=ClusterStatus(**fields), lately=lately or {})
+
 
 CASES = {
     "": [
@@ -48,6 +58,16 @@ CASES = {
     "warning tokenizer": [survey(WELL, tokenizers={"m": "failed: no such folder"})],
     "warning index_shedding": [survey(WELL, lately={"shed:m": 10})],
     "warning plugin": [survey(WELL, lately={"plugin:mine": 1})],
+    "warning store_down": [clustered("silent", state="down"), clustered(state="connecting")],
+    "warning replica_silent": [clustered("silent", lag=1)],
+    "warning replica_lagging": [clustered(lag=1)],
+    "warning replica_key_mismatch": [clustered("key_mismatch", lately={"cluster_skipped": 9})],
+    "warning replica_version_mismatch": [clustered("version_mismatch")],
+    "warning store_garbage": [
+        clustered(unreadable_workers=1),
+        clustered(lately={"cluster_skipped": 1}),
+    ],
+    "warning unshared_workers": [clustered(unshared_workers=1)],
     "warning state_file": [survey(WELL, state_problem="it was set aside")],
 }
 

@@ -1,0 +1,59 @@
+import hmac
+
+import pytest
+
+from router.config.convert import ConfigError
+from router.config.store import store_address
+from router.shared_key import load_shared_key
+from tests.router.config.test_loader import load
+
+
+def test_flags_and_the_file_make_one_table(tmp_path):
+    file = '[cluster]\nurl = "rediss://me:p%40ss@[::1]/2"\nname = "old"'
+    cluster = load(tmp_path, file, "--cluster-name", "new").cluster
+    address = store_address(cluster)
+    assert (cluster.name, address.username, address.password) == ("new", "me", "p@ss")
+    assert str(address) == "rediss://[::1]:6379/2" and "p@ss" not in repr(address)
+
+
+@pytest.mark.parametrize(
+    "url",
+    [
+        "http://:s3cret@127.0.0.1",
+        "s3cret",
+        "redis://:s3cret@",
+        "redis://:s3cret/x@127.0.0.1",
+        "redis://:s3cret@127.0.0.1:0",
+        "redis://:s3cret@127.0.0.1/db",
+        "redis://127.0.0.1?password=s3cret",
+    ],
+)
+def test_a_bad_url_is_refused_and_not_repeated(tmp_path, url):
+    with pytest.raises(ConfigError, match=r"^cluster\.url: must") as refusal:
+        load(tmp_path, f'[cluster]\nurl = "{url}"')
+    assert "s3cret" not in str(refusal.value)
+
+
+@pytest.mark.parametrize(
+    ("file", "message"),
+    [
+        ("reuse_port = true", r"reuse_port: needs \[cluster\] url"),
+        ('[cluster]\nname = "a"', "cluster.url: is required"),
+        ('[cluster]\nshared_key_path = "a"', "belongs above"),
+    ],
+)
+def test_incomplete_settings_are_refused(tmp_path, file, message):
+    with pytest.raises(ConfigError, match=message):
+        load(tmp_path, file)
+
+
+def test_a_key_file_gives_the_documented_seed_whatever_its_line_ending(tmp_path):
+    path, secret = tmp_path / "key", b"0123456789abcdef" * 2
+    expected = hmac.digest(secret, b"warmroute block keys", "sha256")[:8]
+    for ending in (b"", b"\n", b"\r\n"):
+        path.write_bytes(secret + ending)
+        assert load_shared_key(str(path)).seed.to_bytes(8, "little") == expected
+    path.write_bytes(b"short")
+    for bad, message in ((path, "must hold 32"), (tmp_path / "missing", "cannot read")):
+        with pytest.raises(ConfigError, match=message):
+            load_shared_key(str(bad))
