@@ -15,10 +15,11 @@ from actors.selector.policy import prefill_secs
 from actors.selector.queue import DEFAULT_CLASS, Queue, Waiting
 from messages.address import Address
 from messages.config import Config
-from messages.routing import Column, Constraints, Decision, Queued, Refusal, Request, Route
+from messages.routing import Column, Constraints, Decision, Leg, Queued, Refusal, Request, Route
 
 _HELD_PER_PASS = 32  # of one pool; those further back could not go anyway
-_PAUSE_PER_PLAN_SECS = 0.0005  # keeps a long queue from taking the whole core
+# These keep a long queue from taking the whole core.
+_PAUSE_PER_PLAN_SECS, _PAUSE_PER_ENTRY_SECS = 5e-4, 1e-5
 _STALE_OVERLAP_SECS = 1.0
 _RECHECK_SECS = 0.25
 
@@ -51,7 +52,7 @@ class Admission:
             self._refuse(entry, refusal, now)
             return
         route = entry.route
-        if self.queue and route.leg.books and not self.queue.has_room(entry, config):
+        if now >= self.due_at and not self.queue.has_room(entry, config):
             self.serve_queue(now)  # room may have come since the last pass
         may_wait = route.leg.books and not self._closed and self.queue.has_room(entry, config)
         behind_others = entry.lane in self.queue.lanes or (
@@ -76,23 +77,25 @@ class Admission:
             self.due_at = min(self.due_at, max(now, self._rested_at))
 
     def serve_queue(self, now: float) -> None:
-        placement = self._placement
+        placement, config = self._placement, self._placement.config
         ahead: dict[str, Column] = {}  # by model: the prefill time of requests held so far
         held: Counter[tuple[str, str]] = Counter()
         blocked: set[object] = set()
         due_at, plans = now + _RECHECK_SECS, 0
-        for entry in self.queue.in_order(now - placement.config.queue_timeout_secs / 2):
+        for entry in self.queue.in_order(now - config.queue_timeout_secs / 2):
             route, expired = entry.route, now >= entry.deadline
             request = route.request
             if not expired:
                 due_at = min(due_at, entry.deadline)
-                if held[entry.lane] >= _HELD_PER_PASS or _kind(entry) in blocked:
+                if self._lacks_slot(route.leg) or held[entry.lane] >= _HELD_PER_PASS:
+                    continue
+                if _kind(entry, config) in blocked:
                     continue
             plan = self._plan(entry, now, ahead.get(request.model))
             plans += 1
             if isinstance(plan, Refusal):
                 if plan.code == "workers_overloaded" and not expired:
-                    blocked.add(_kind(entry))
+                    blocked.add(_kind(entry, config))
                     continue
                 if plan.code == "workers_overloaded":
                     waited = f"No worker had room within {now - entry.arrived:.3g} s."
@@ -110,7 +113,9 @@ class Admission:
                 self.queue.remove(route.attempt)
                 self._commit(entry, plan, now)
                 plans -= 1
-        self._rested_at = now + plans * _PAUSE_PER_PLAN_SECS
+        self._rested_at = (
+            now + plans * _PAUSE_PER_PLAN_SECS + len(self.queue) * _PAUSE_PER_ENTRY_SECS
+        )
         self.due_at = max(due_at, self._rested_at) if self.queue else math.inf
 
     def close(self, now: float) -> None:
@@ -131,8 +136,9 @@ class Admission:
                 classified = self._classifier(request)
                 if isinstance(classified, Refusal):
                     return Refusal("request_rejected", str(classified.message))
-                request = _checked(classified, request, config)
-                if request.max_wait_secs is not None:
+                stated, request = request.max_wait_secs, _checked(classified, request, config)
+                if request.max_wait_secs is not None and request.max_wait_secs != stated:
+                    entry.urgent = True
                     entry.deadline = min(entry.deadline, now + request.max_wait_secs)
             except Exception as error:
                 self._placement.plugin_failures.record(config.classifier or "", error)
@@ -152,11 +158,14 @@ class Admission:
         return replace(request, model=request.model or worker.facts.models[0], constraints=pin)
 
     def _plan(self, entry: Waiting, now: float, ahead: Column | None = None) -> Plan | Refusal:
-        placement, leg = self._placement, entry.route.leg
-        limit = placement.config.max_concurrent_requests
-        if limit and leg.books and not leg.admitted and placement.leases.slots_taken >= limit:
+        if self._lacks_slot(entry.route.leg):
             return _AT_CAPACITY
-        return placement.plan(entry, now, ahead)
+        return self._placement.plan(entry, now, ahead)
+
+    def _lacks_slot(self, leg: Leg) -> bool:
+        if (limit := self._placement.config.max_concurrent_requests) is None:
+            return False
+        return leg.books and not leg.admitted and self._placement.leases.slots_taken >= limit
 
     def _instead_of_waiting(self, entry: Waiting, refusal: Refusal) -> Refusal:
         if refusal not in (OVERLOADED, _AT_CAPACITY) or not entry.route.leg.books:
@@ -182,10 +191,10 @@ class Admission:
             self._history.offer(explain.refused(entry, refusal.code, now))
 
 
-def _kind(entry: Waiting) -> object:
+def _kind(entry: Waiting, config: Config) -> object:
     """Requests of one kind have the same candidates, so if one finds no room, none will."""
     request, leg = entry.route.request, entry.route.leg
-    if request.constraints or request.session:
+    if request.constraints or (request.session and config.session_affinity == "hard"):
         return entry
     return request.model, request.adapter, leg
 

@@ -101,9 +101,10 @@ def _available(
         for position in roles.get(leg.role, ())
     )
     lacking: set[int] = set()
-    if adapter:
-        lacking = {p for p in pooled if adapter not in model.slots[p].target.worker.facts.adapters}
-        if len(lacking) == len(pooled):
+    if adapter and leg.role != "encode":
+        targets = model.pools.targets
+        lacking = {p for p, each in enumerate(targets) if adapter not in each.worker.facts.adapters}
+        if len(lacking) == len(targets):
             lacking = set()  # no engine lists it, so any may be able to load it
     by_reason: defaultdict[str | None, list[int]] = defaultdict(list)
     for position in pooled:

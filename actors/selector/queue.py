@@ -3,6 +3,7 @@
 import math
 from collections import Counter
 from collections.abc import Iterator
+from itertools import takewhile
 
 from sortedcontainers import SortedKeyList
 
@@ -13,13 +14,23 @@ from messages.routing import Route
 DEFAULT_CLASS = "default"
 
 _AGEING = 0.1  # seconds of size forgiven for each second of waiting
+_STARVING_TURN = 4  # one request in so many may be the oldest, whatever its priority
 _PLAIN = QueueClass()
 
 
 class Waiting:
     """A request between its arrival and its answer."""
 
-    __slots__ = ("arrived", "asked_at", "deadline", "order", "route", "unclassified", "work")
+    __slots__ = (
+        "arrived",
+        "asked_at",
+        "deadline",
+        "order",
+        "route",
+        "unclassified",
+        "urgent",
+        "work",
+    )
 
     def __init__(self, route: Route, now: float, config: Config) -> None:
         self.route = route
@@ -27,6 +38,7 @@ class Waiting:
         patience = route.request.max_wait_secs
         timeout = config.queue_timeout_secs
         self.deadline = now + (timeout if patience is None else min(patience, timeout))
+        self.urgent = patience is not None and config.allow_priority_headers  # by its deadline
         self.unclassified = False  # the classifier failed on it
         self.work = 1  # uncached tokens on its best worker
         self.order: tuple[float, ...] = ()
@@ -54,6 +66,7 @@ class Queue:
         self.by_attempt: dict[int, Waiting] = {}  # oldest first
         self.lanes: Counter[tuple[str, str]] = Counter()
         self._classes: dict[str, _Class] = {}  # only those with requests; the first has the turn
+        self._served = 0  # since the last starving one
 
     def __len__(self) -> int:
         return len(self.by_attempt)
@@ -69,7 +82,7 @@ class Queue:
         turn = entry.arrived - max(request.priority_jump, 0.0)
         if (settings.queue_policy or config.queue_policy) == "shortest_first":
             turn += prefill_secs(request.prompt.tokens, cached_tokens) / _AGEING
-        deadline = math.inf if request.max_wait_secs is None else entry.deadline
+        deadline = entry.deadline if entry.urgent else math.inf
         entry.order = (-request.strict_priority, deadline, turn, entry.route.attempt)
         entry.work = max(1, int(request.prompt.tokens - cached_tokens))
         self._classes.setdefault(entry.class_name, _Class(settings.quantum)).waiting.add(entry)
@@ -90,24 +103,29 @@ class Queue:
     def in_order(self, starving_before: float) -> Iterator[Waiting]:
         """Offer each request once. The caller `remove`s those that it serves, as they come.
 
-        Those that arrived before `starving_before` go first, whatever their priority. The rest
-        share by deficit round robin: a class pays, and the others earn, only for what is served.
+        Classes share by deficit round robin: one pays, and the others earn, only for what is
+        served. Those that arrived before `starving_before` get a turn of their own now and then.
         """
-        starving = [e for e in self.by_attempt.values() if e.arrived < starving_before]
-        yield from starving
-        heads = {
-            name: [entry for entry in reversed(own.waiting) if entry.arrived >= starving_before]
-            for name, own in self._classes.items()
-        }
+        old = takewhile(lambda entry: entry.arrived < starving_before, self.by_attempt.values())
+        starving = list(old)[::-1]
+        heads = {name: list(reversed(own.waiting)) for name, own in self._classes.items()}
+        offered: set[Waiting] = set()
         while contenders := {n: own for n, own in self._classes.items() if heads[n]}:
-            rounds = {
-                name: max(0, math.ceil((heads[name][-1].work - own.deficit) / own.quantum))
-                for name, own in contenders.items()
-            }
-            name = min(rounds, key=rounds.__getitem__)
-            entry = heads[name].pop()
+            if rescuing := bool(starving) and self._served >= _STARVING_TURN - 1:
+                entry, earned = starving.pop(), 0
+            else:
+                rounds = {
+                    name: max(0, math.ceil((heads[name][-1].work - own.deficit) / own.quantum))
+                    for name, own in contenders.items()
+                }
+                name = min(rounds, key=rounds.__getitem__)
+                entry, earned = heads[name].pop(), rounds[name]
+            if entry in offered:
+                continue
+            offered.add(entry)
             yield entry
             if entry.route.attempt not in self.by_attempt:
+                self._served = 0 if rescuing else self._served + 1
                 for own in contenders.values():
-                    own.deficit += rounds[name] * own.quantum
-                contenders[name].deficit -= entry.work
+                    own.deficit += earned * own.quantum
+                contenders[entry.class_name].deficit -= entry.work

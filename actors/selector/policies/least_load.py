@@ -76,7 +76,10 @@ class ShortQueue(Filter):
         self._limit = limit
 
     def keep(self, request: Request, candidates: Candidates) -> Mask:
-        waiting = candidates.waiting + candidates.requests_since_report
+        # Those that have ended wait no more, and an idle worker is rarely asked for a report.
+        waiting = candidates.waiting + np.minimum(
+            candidates.requests_since_report, candidates.running
+        )
         keep: Mask = np.isnan(waiting) | (waiting < self._limit)
         return keep
 

@@ -49,7 +49,7 @@ def test_waiting_makes_up_for_size():
 
 
 def test_strict_priority_then_deadlines_then_jumps():
-    rig = Rig(1, max_concurrent_requests=1)
+    rig = Rig(1, max_concurrent_requests=1, allow_priority_headers=True)
     running = rig.ask()
     waiting = {
         "plain": rig.ask(),
@@ -69,6 +69,40 @@ def test_endless_high_priority_does_not_starve_the_rest():
         rig.finish(running)
         running = high
     assert low.worker == 1
+
+
+def test_a_clients_deadline_earns_no_place_unless_allowed():
+    rig = Rig(1, max_concurrent_requests=1)
+    running = rig.ask()
+    waiting = {"plain": rig.ask(), "deadline": rig.ask(max_wait_secs=10)}
+    assert served_order(rig, running, waiting) == ["plain", "deadline"]
+
+
+def test_priority_still_counts_when_many_are_starving():
+    rig = Rig(1, max_concurrent_requests=1)
+    running, waiting = rig.ask(), {("old", n): rig.ask() for n in range(10)}
+    rig.wait(40)
+    waiting |= {("high", n): rig.ask(strict_priority=1) for n in range(6)}
+    order = [name for name, _ in served_order(rig, running, waiting)]
+    assert order[:8] == ["high", "high", "high", "old"] * 2
+
+
+@pytest.mark.parametrize("limit", ["max_concurrent_requests", "worker_max_concurrent_requests"])
+def test_a_long_queue_of_sessions_is_not_planned_one_by_one(limit):
+    rig = Rig(1, **{limit: 1})
+    running, *_ = (rig.ask(session=str(n)) for n in range(200))
+    plan, planned = rig.selector.placement.plan, []
+    rig.selector.placement.plan = lambda *asked: planned.append(asked) or plan(*asked)
+    rig.finish(running)
+    assert len(rig.selector.admission.queue) == 198 and len(planned) <= 3
+
+
+def test_an_adapter_that_only_another_role_holds_rules_this_one_out():
+    rig = Rig(0)
+    rig.add(WorkerFacts(adapters={"lora": "m"}))
+    rig.add(role="decode")
+    assert rig.ask(adapter="lora", leg=Leg(role="decode")).refusal == "no_available_workers"
+    assert rig.ask(adapter="unlisted", leg=Leg(role="decode")).worker == 2
 
 
 def test_classes_share_by_their_quanta():

@@ -46,6 +46,14 @@ def test_a_long_queue_is_skipped_but_a_silent_worker_is_not():
     assert {pool.ask().worker for _ in range(5)} == {silent}
 
 
+def test_requests_that_have_ended_do_not_count_as_waiting():
+    pool = Pool("least_load", [0], least_load_max_waiting_requests=2)
+    pool.report(1, waiting=0)
+    for _ in range(5):
+        pool.finish(call := pool.ask())
+        assert call.worker == 1
+
+
 def test_power_of_two_takes_the_better_of_two_different_workers():
     pool = Pool("power_of_two", [0, 1, 2])
     assert pool.share(1) == pytest.approx(2 / 3, abs=0.06)
