@@ -32,7 +32,17 @@ async def serve_admin(app: QuartTrio, listeners: Sequence[trio.abc.Listener[Any]
     config.keep_alive_max_requests = 100_000
     config.ssl_handshake_timeout = 10
     config.websocket_max_message_size = 2**16
-    asgi = wrap_app(app, config.wsgi_max_body_size, "asgi")
+
+    async def finishing(scope: Any, receive: Any, send: Any) -> None:
+        # Quart cancels the last `send` as Hypercorn ends the request, before it closes or idles.
+        async def shielded(message: Any) -> None:
+            last = message["type"] == "http.response.body" and not message.get("more_body")
+            with trio.CancelScope(shield=last):
+                await send(message)
+
+        await app(scope, receive, shielded)
+
+    asgi = wrap_app(finishing, config.wsgi_max_body_size, "asgi")
     context = WorkerContext(None)
     slots = trio.CapacityLimiter(_MAX_CONNECTIONS)
 

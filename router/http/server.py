@@ -74,8 +74,7 @@ class HttpServer:
         finally:
             if connection:
                 self._connections.remove(connection)
-                connection.close()
-                connection.release_bodies()
+                connection.dispose()
 
 
 class _Connection(Link):
@@ -118,10 +117,12 @@ class _Connection(Link):
             self._exchanges.popleft()
             patience = self._config.value.client_keep_alive_secs
 
-    def release_bodies(self) -> None:
+    def dispose(self) -> None:
+        self.close()
         for exchange in self._exchanges:
             exchange.upload.close()
             self._bodies.release(exchange)
+        del self._parser, self._exchanges, self._uploading  # cycles would wait for a collection
 
     async def _await_request(self, patience: float) -> bool:
         if self._ahead and not self._exchanges:

@@ -118,6 +118,11 @@ class Upstream(Link):
         finally:
             self._forward = None
 
+    def close(self) -> None:
+        if not self.closed:
+            del self._parser  # or the two would wait for a full collection
+        super().close()
+
     def abandon(self, reason: str) -> None:
         """Fail a response that is awaited, unless it is being copied to a client already."""
         if not (self.complete or self._forward):

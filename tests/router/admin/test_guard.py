@@ -76,6 +76,14 @@ async def test_a_bad_connection_ends_only_itself(nursery):
         assert await status(cluster, {}) == 200
 
 
+async def test_a_connection_is_closed_on_request(nursery):
+    cluster = await start_cluster(nursery)
+    async with await connect(cluster) as stream:
+        await stream.send_all(head("/workers", {"Connection": "close"}))
+        with trio.fail_after(20):
+            assert b"".join([part async for part in stream]).startswith(b"HTTP/1.1 200 ")
+
+
 async def test_a_client_that_stops_reading_does_not_hold_up_the_end(nursery):
     cluster = await start_cluster(nursery)
     worker = await cluster.admin.post("/workers", {"url": cluster.admin.url + "/nothing"})
