@@ -83,7 +83,7 @@ class Eligible:
         if not self.refusal and not self.prefer(keep, reason):
             self.refusal = Refusal("workers_filtered_out", f"No available worker {wanted}.")
 
-    def _column(self, column: Col) -> Column:
+    def _column(self, column: int) -> Column:
         return self._table.readonly[column][self._model.rows[self.positions]]
 
 

@@ -1,7 +1,7 @@
 """The selector's table of loads: one row for each target, one numpy column for each measure."""
 
 import math
-from enum import IntEnum, auto
+from itertools import count
 
 import numpy as np
 
@@ -16,34 +16,37 @@ _SPEED_REFRESH_SECS = 0.05
 _MASKS_KEPT = 256
 
 
-class Col(IntEnum):
-    WORKER_ID = 0
-    RANK = auto()
-    BLOCK_SIZE = auto()
-    CAPACITY = auto()
-    TRUSTED = auto()
-    RUNNING = auto()
-    ROUTED = auto()
-    LAST_CHOSEN = auto()
-    ACTIVE_TOKENS = auto()
-    PREFILL_TOKENS = auto()
-    WORK_BEHIND = auto()  # prefill work behind the one now running
-    HEAD_DONE_AT = auto()  # when the one now running should end; NaN if there is none
-    OWN_SLOWNESS = auto()
-    EVIDENCE = auto()
-    LOG_PACE = auto()  # slowness as whole answers show it
-    PACE_EVIDENCE = auto()
-    SLOWNESS = auto()
-    KV_USAGE = auto()  # the engine's report: NaN without one
-    WAITING = auto()
-    WAITING_TOKENS = auto()
-    TOKENS_PER_SECOND = auto()
-    SENT_REQUESTS = auto()  # since that report
-    SENT_TOKENS = auto()
+_next_column = count().__next__
+
+
+class Col:  # not an enum, whose members are slow to look up
+    WORKER_ID = _next_column()
+    RANK = _next_column()
+    BLOCK_SIZE = _next_column()
+    CAPACITY = _next_column()
+    TRUSTED = _next_column()
+    RUNNING = _next_column()
+    ROUTED = _next_column()
+    LAST_CHOSEN = _next_column()
+    ACTIVE_TOKENS = _next_column()
+    PREFILL_TOKENS = _next_column()
+    WORK_BEHIND = _next_column()  # prefill work behind the one now running
+    HEAD_DONE_AT = _next_column()  # when the one now running should end; NaN if there is none
+    OWN_SLOWNESS = _next_column()
+    EVIDENCE = _next_column()
+    LOG_PACE = _next_column()  # slowness as whole answers show it
+    PACE_EVIDENCE = _next_column()
+    SLOWNESS = _next_column()
+    KV_USAGE = _next_column()  # the engine's report: NaN without one
+    WAITING = _next_column()
+    WAITING_TOKENS = _next_column()
+    TOKENS_PER_SECOND = _next_column()
+    SENT_REQUESTS = _next_column()  # since that report
+    SENT_TOKENS = _next_column()
 
 
 _REPORTED = (Col.KV_USAGE, Col.WAITING, Col.WAITING_TOKENS, Col.TOKENS_PER_SECOND)
-_BLANK_ROW = np.zeros(len(Col))
+_BLANK_ROW = np.zeros(_next_column())
 _BLANK_ROW[[*_REPORTED, Col.HEAD_DONE_AT]] = math.nan
 _BLANK_ROW[[Col.OWN_SLOWNESS, Col.SLOWNESS]] = 1.0
 
@@ -117,6 +120,8 @@ class Table:
     def _set_data(self, data: Column) -> None:
         self._data = data
         self.columns: list[Column] = list(data)
+        # The same numbers, three times as quick to reach one at a time.
+        self.cells: list[memoryview[float]] = [column.data for column in self.columns]  # type: ignore[misc]
         frozen = data[:, :-1]
         frozen.flags.writeable = False
         self.readonly: list[Column] = list(frozen)  # without the spare row; for policies
@@ -140,10 +145,10 @@ class Table:
         self._set_data(np.ascontiguousarray(self._data[:, [*old_rows, -1]]))
         for slot in revised:
             facts = slot.target.worker.facts
-            self.columns[Col.WORKER_ID][slot.row] = slot.target.worker.id
-            self.columns[Col.RANK][slot.row] = slot.target.rank
-            self.columns[Col.BLOCK_SIZE][slot.row] = facts.block_size or 0
-            self.columns[Col.CAPACITY][slot.row] = facts.kv_capacity_tokens or math.inf
+            self.cells[Col.WORKER_ID][slot.row] = slot.target.worker.id
+            self.cells[Col.RANK][slot.row] = slot.target.rank
+            self.cells[Col.BLOCK_SIZE][slot.row] = facts.block_size or 0
+            self.cells[Col.CAPACITY][slot.row] = facts.kv_capacity_tokens or math.inf
             self._write_load(slot, slot.load)
         self.models = {
             name: ModelRows(
@@ -173,10 +178,10 @@ class Table:
                 self.models[model].available.clear()
 
     def _write_load(self, slot: Slot, load: Load) -> None:
-        columns, row = self.columns, slot.row
-        columns[Col.TRUSTED][row] = load.feed_trusted and slot.target.worker.subscriber is not None
-        columns[Col.OWN_SLOWNESS][row] = load.speed.slowness
-        columns[Col.EVIDENCE][row] = load.speed.evidence
+        cells, row = self.cells, slot.row
+        cells[Col.TRUSTED][row] = load.feed_trusted and slot.target.worker.subscriber is not None
+        cells[Col.OWN_SLOWNESS][row] = load.speed.slowness
+        cells[Col.EVIDENCE][row] = load.speed.evidence
         if load.reported_at != slot.load.reported_at or load is slot.load:
             told = next((rank for rank in load.report if rank.rank == slot.target.rank), None)
             self._data[_REPORTED, row] = (
@@ -185,13 +190,13 @@ class Table:
                 else math.nan
             )
         if load.reported_at != slot.load.reported_at:
-            columns[Col.SENT_REQUESTS][row] = columns[Col.SENT_TOKENS][row] = 0
+            cells[Col.SENT_REQUESTS][row] = cells[Col.SENT_TOKENS][row] = 0
         slot.load = load
 
     def credit_since_report(self, slot: Slot, booking: Booked) -> None:
         """Count a request that the engine's last report cannot include."""
-        self.columns[Col.SENT_REQUESTS][slot.row] += 1
-        self.columns[Col.SENT_TOKENS][slot.row] += booking.prompt_tokens
+        self.cells[Col.SENT_REQUESTS][slot.row] += 1
+        self.cells[Col.SENT_TOKENS][slot.row] += booking.prompt_tokens
 
     def refresh_speeds(self, model: ModelRows, now: float) -> None:
         """Whole answers give a first guess at each speed, and first tokens correct it."""
@@ -208,22 +213,22 @@ class Table:
         columns[Col.SLOWNESS][rows] = np.exp(np.maximum(learned - doubt, learned.min()))
 
     def book(self, slot: Slot, booking: Booked, prefilling: bool, sequence: int) -> None:
-        columns, row = self.columns, slot.row
-        columns[Col.RUNNING][row] += 1
-        columns[Col.ROUTED][row] += 1
-        columns[Col.LAST_CHOSEN][row] = sequence
-        columns[Col.ACTIVE_TOKENS][row] += booking.prompt_tokens
+        cells, row = self.cells, slot.row
+        cells[Col.RUNNING][row] += 1
+        cells[Col.ROUTED][row] += 1
+        cells[Col.LAST_CHOSEN][row] = sequence
+        cells[Col.ACTIVE_TOKENS][row] += booking.prompt_tokens
         self.credit_since_report(slot, booking)
         slot.pace.booked(booking)
         if prefilling:
-            columns[Col.PREFILL_TOKENS][row] += booking.uncached_tokens
+            cells[Col.PREFILL_TOKENS][row] += booking.uncached_tokens
             slot.prefilling[booking.attempt] = booking
             slot.work += booking.work
             slot.streamed_work += booking.work * booking.streamed
             if len(slot.prefilling) == 1:
                 self._start_head(slot, booking.at)
             else:
-                columns[Col.WORK_BEHIND][row] += booking.work
+                cells[Col.WORK_BEHIND][row] += booking.work
 
     def prefilled(self, slot: Slot, booking: Booked, now: float) -> None:
         if booking.attempt not in slot.prefilling:
@@ -231,41 +236,41 @@ class Table:
         was_head = next(iter(slot.prefilling)) == booking.attempt
         del slot.prefilling[booking.attempt]
         slot.pace.prefilled(booking)
-        self.columns[Col.PREFILL_TOKENS][slot.row] -= booking.uncached_tokens
+        self.cells[Col.PREFILL_TOKENS][slot.row] -= booking.uncached_tokens
         slot.work -= booking.work
         slot.streamed_work -= booking.work * booking.streamed
         if was_head:
             self._start_head(slot, now)
         else:
-            self.columns[Col.WORK_BEHIND][slot.row] -= booking.work
+            self.cells[Col.WORK_BEHIND][slot.row] -= booking.work
 
     def release(
         self, slot: Slot, booking: Booked, now: float, output_tokens: int | None = None
     ) -> None:
         self.prefilled(slot, booking, now)
         if slot.pace.released(booking, now, output_tokens):
-            self.columns[Col.LOG_PACE][slot.row] = slot.pace.log_slowness
-            self.columns[Col.PACE_EVIDENCE][slot.row] = slot.pace.evidence
+            self.cells[Col.LOG_PACE][slot.row] = slot.pace.log_slowness
+            self.cells[Col.PACE_EVIDENCE][slot.row] = slot.pace.evidence
             self._speeds_changed_at = now
-        self.columns[Col.RUNNING][slot.row] -= 1
-        self.columns[Col.ACTIVE_TOKENS][slot.row] -= booking.prompt_tokens
+        self.cells[Col.RUNNING][slot.row] -= 1
+        self.cells[Col.ACTIVE_TOKENS][slot.row] -= booking.prompt_tokens
 
     def backlog(self, slot: Slot, now: float) -> float:
         """Seconds of prefill that the target still owes."""
         if not slot.prefilling:
             return 0.0
-        columns, row = self.columns, slot.row
-        behind = columns[Col.WORK_BEHIND][row] * columns[Col.SLOWNESS][row]
-        return float(behind + max(0.0, columns[Col.HEAD_DONE_AT][row] - now))
+        cells, row = self.cells, slot.row
+        behind = cells[Col.WORK_BEHIND][row] * cells[Col.SLOWNESS][row]
+        return behind + max(0.0, cells[Col.HEAD_DONE_AT][row] - now)
 
     def _start_head(self, slot: Slot, now: float) -> None:
-        columns, row = self.columns, slot.row
+        cells, row = self.cells, slot.row
         if head := next(iter(slot.prefilling.values()), None):
-            columns[Col.HEAD_DONE_AT][row] = now + head.work * columns[Col.SLOWNESS][row]
-            columns[Col.WORK_BEHIND][row] = slot.work - head.work
+            cells[Col.HEAD_DONE_AT][row] = now + head.work * cells[Col.SLOWNESS][row]
+            cells[Col.WORK_BEHIND][row] = slot.work - head.work
         else:
-            slot.work = slot.streamed_work = columns[Col.WORK_BEHIND][row] = 0.0
-            columns[Col.HEAD_DONE_AT][row] = math.nan
+            slot.work = slot.streamed_work = cells[Col.WORK_BEHIND][row] = 0.0
+            cells[Col.HEAD_DONE_AT][row] = math.nan
 
 
 def _pooled(values: Column, evidence: Column) -> Column:

@@ -25,14 +25,15 @@ class UndeclaredInput(Exception):
 
 
 class _TableColumn:
-    def __init__(self, column: Col, needs: Input = Input.LOAD) -> None:
-        self._column = int(column)
-        self._needs = needs
+    def __init__(self, column: int, needs: Input = Input.LOAD) -> None:
+        self._column = column
+        self._is_load = needs is Input.LOAD
 
     def __get__(self, view: "Candidates", owner: type) -> Column:
-        if self._needs is Input.LOAD and not view._reads_load:
+        if self._is_load and not view._reads_load:
             raise UndeclaredInput("a part that reads loads must declare Input.LOAD")
-        return view._column(self._column)
+        values = view._table.readonly[self._column]
+        return values if view._rows is None else values[view._rows]
 
 
 class Candidates:

@@ -122,4 +122,4 @@ class Rig:
         self.wait(0.02)
 
     def column(self, name):
-        return self.selector.table.readonly[Col[name.upper()]].tolist()
+        return self.selector.table.readonly[getattr(Col, name.upper())].tolist()
