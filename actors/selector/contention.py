@@ -19,6 +19,14 @@ _MODELS_KEPT = 1024
 _CAUTION = 2.0  # a collision delays the later request, and all that follow it there
 
 
+def head_start(work: float) -> float:
+    """How long before its worker is free a waiting request of this size may go.
+
+    The shortest in any replica's queue goes first, and the others hear of it before their turn.
+    """
+    return 0.02 + 0.2 / (1 + work / 0.3)
+
+
 class Contention:
     def __init__(self, replica: int) -> None:
         self._replica = replica
@@ -26,6 +34,10 @@ class Contention:
         self._unseen_work = 0.0  # of the others, at the mean own booking
         self._booked_at: deque[float] = deque(maxlen=_OWN_KEPT)
         self._foreign: dict[str, tuple[ModelRows, Column]] = {}
+
+    @property
+    def has_company(self) -> bool:
+        return len(self._replicas) > 1
 
     def among(self, others: list[int]) -> None:
         if (replicas := sorted([self._replica, *others])) != self._replicas:
@@ -42,7 +54,7 @@ class Contention:
 
     def with_unseen_work(self, model: ModelRows, ahead: Column | None) -> Column | None:
         """Adds to `ahead`, the prefill time that is on its way to each target."""
-        if len(self._replicas) == 1:
+        if not self.has_company:
             return ahead
         unseen = self._dealt_to_others(model) * (
             _CAUTION * self._unseen_work / (len(self._replicas) - 1)

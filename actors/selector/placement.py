@@ -10,6 +10,7 @@ from actors.selector import explain
 from actors.selector.affinity import Bindings
 from actors.selector.catalogue import build_policy, policy_name
 from actors.selector.choice import Choice, Chooser, PluginFailures, fall_back
+from actors.selector.contention import head_start
 from actors.selector.eligibility import Eligible
 from actors.selector.leases import Lease, Leases
 from actors.selector.lineage import Lineages
@@ -113,7 +114,11 @@ class Placement:
         if not (route.request.generates and route.leg.prefills and route.leg.books):
             return 0.0
         streamed = slot.streamed_work * self.slowness(slot)
-        return max(0.0, min(self.table.backlog(slot, now), streamed) - _NEARLY_FREE_SECS)
+        nearly_free = _NEARLY_FREE_SECS
+        if self.peers and self.peers.contention.has_company:
+            tokens, cached = route.request.prompt.tokens, float(plan.held.disk[plan.position])
+            nearly_free = head_start(prefill_secs(tokens, cached))
+        return max(0.0, min(self.table.backlog(slot, now), streamed) - nearly_free)
 
     def slowness(self, slot: Slot) -> float:
         return float(self.table.columns[Col.SLOWNESS][slot.row])

@@ -89,6 +89,18 @@ def test_a_request_waits_for_a_remote_prefill_and_goes_at_its_first_token(pair):
     assert held.worker == second.worker != first.worker
 
 
+def test_the_shortest_request_of_any_replica_goes_first():
+    a, b = (Replica(number, workers=1, speed=QUEUES) for number in (1, 2))
+    exchange(a, b, secs=1.1)
+    first = a.ask(32000)
+    exchange(a, b)
+    long, short = a.ask(32000), b.ask(6400)
+    while long.waiting and short.waiting:
+        exchange(a, b, secs=0.01)
+    exchange(a, b, secs=0.15)
+    assert first.worker and short.worker and long.waiting
+
+
 def test_a_remote_prefix_is_in_flight_and_reaches_the_index(pair):
     a, b = pair
     first = a.ask(prompt(1280, shared=1280))
