@@ -13,6 +13,7 @@ from messages.routing import Decision
 
 RECORDS_KEPT = 4096
 _EXAMPLES = 4
+_FEW = 64
 _FILING_SECS = 0.25
 
 
@@ -41,22 +42,24 @@ def chosen_row(decision: Decision) -> int | None:
 class History:
     def __init__(self, size: int = RECORDS_KEPT) -> None:
         self.totals = HistoryTotals()
-        self._records: deque[Record] = deque(maxlen=size)
+        self._records: deque[tuple[str, Record | Decision]] = deque(maxlen=size)
 
     def file(self, decision: Decision) -> None:
-        self._records.append(condense(decision))
+        # Most are never asked for, so only those that would keep a large fleet alive are condensed.
+        kept = condense(decision) if len(decision.targets) > _FEW else decision
+        self._records.append((decision.request_id, kept))
         totals, tokens = self.totals, decision.prompt_tokens
         totals.decisions += 1
         totals.queued_secs += decision.queued_secs
-        if decision.role in ("regular", "prefill") and (row := chosen_row(decision)) is not None:
+        if decision.role in ("regular", "prefill") and decision.chosen is not None:
             totals.prompt_tokens += tokens
             totals.best_cached_tokens += min(decision.best_cached_tokens, tokens)
-            totals.chosen_cached_tokens += min(int(decision.facts["cached_tokens"][row]), tokens)
+            totals.chosen_cached_tokens += min(decision.cached_tokens, tokens)
 
     def recall(self, limit: int, request_id: str | None = None) -> list[Record]:
         # A scan on each rare question is cheaper than an index kept up for every request.
-        found = (r for r in reversed(self._records) if request_id in (None, r.decision.request_id))
-        return list(islice(found, limit))
+        found = (kept for name, kept in reversed(self._records) if request_id in (None, name))
+        return [k if isinstance(k, Record) else condense(k) for k in islice(found, limit)]
 
 
 async def run_historian(decisions: Mailbox[Decision], questions: Mailbox[HistoryQuestion]) -> None:

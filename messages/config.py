@@ -55,6 +55,19 @@ class WorkerSpec(Settings, frozen=True, kw_only=True):
     ] = {}
 
 
+class SharedCache(Settings, frozen=True, kw_only=True):
+    url: Annotated[Name, about("The Mooncake master's HTTP metrics port: http://HOST:9003.")]
+    page_size: Annotated[Count, about("The engines' --page-size.")]
+    tp_size: Annotated[Ranks, about("Their tensor-parallel size.")] = 1
+    pp_size: Annotated[Ranks, about("Their pipeline-parallel size.")] = 1
+    mla: Annotated[bool, about("The model uses multi-head latent attention.")] = False
+    eagle: Annotated[bool, about("They use EAGLE speculative decoding.")] = False
+    key_prefix: Annotated[
+        Annotated[str, Meta(max_length=256)], about("What every object key starts with.")
+    ] = ""
+    timeout_secs: Annotated[Positive, about("Route without the store after this.")] = 0.05
+
+
 class ModelSettings(Settings, frozen=True, kw_only=True):
     tokenizer: Annotated[Name | None, about("A hub name or a folder.")] = None
     chat_template: Annotated[Name | None, about("The file given to the engines, if any.")] = None
@@ -62,6 +75,7 @@ class ModelSettings(Settings, frozen=True, kw_only=True):
     prefill_policy: Annotated[Name | None, about("Policy for prefill workers.")] = None
     decode_policy: Annotated[Name | None, about("Policy for decode workers.")] = None
     policy_settings: Annotated[dict[str, Any], about("Overrides the global table.")] = {}
+    shared_cache: Annotated[SharedCache | None, about("A Mooncake store behind SGLang.")] = None
 
 
 class ClientKey(Settings, frozen=True, kw_only=True):

@@ -108,6 +108,7 @@ class WorkerLoad(Struct, frozen=True):
 
 class SelectorStatus(Struct, frozen=True, kw_only=True):
     available_workers: int
+    serving: bool = True  # some model has all the roles that a request needs, and is admitting
     in_flight: int  # this replica's own; a worker's count includes the others'
     queued: int
     queued_tokens: dict[str, tuple[int, int]]  # by model: requests and prompt tokens

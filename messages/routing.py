@@ -29,6 +29,7 @@ class Prompt(Struct, frozen=True, kw_only=True):
     rough: list[int] = []  # keys of stand-in blocks; for the approximate index
     tokens_per_rough_block: float = 64.0
     head: int | None = None  # hash of the first 256 tokens, else 1,024 characters
+    shared_runs: tuple[tuple[int, int], ...] = ()  # ranges of tokens that a shared store holds
 
 
 class Constraints(Struct, frozen=True, kw_only=True):
@@ -93,6 +94,7 @@ class Decision(Struct, frozen=True, kw_only=True):
     facts: dict[str, Column] = {}  # overlap and load of each candidate
     terms: dict[str, Column] = {}  # they add up to its cost
     best_cached_tokens: int = 0  # the most that any candidate held
+    cached_tokens: int = 0  # what the chosen one held
 
 
 class Booking(Struct, frozen=True, kw_only=True):
@@ -124,6 +126,7 @@ RefusalCode = Literal[
 class Refusal(Struct, frozen=True):
     code: RefusalCode
     message: str
+    decision: Decision | None = None  # only for a caller that would not have booked
 
 
 class Queued(Struct, frozen=True):

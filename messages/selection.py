@@ -26,6 +26,7 @@ class Overrides(Body, frozen=True, kw_only=True):
     overlap_score_credit: NonNegative | None = None
     prefill_load_scale: NonNegative | None = None
     router_temperature: NonNegative | None = None
+    shared_cache_multiplier: NonNegative | None = None
     track_prefill_tokens: bool | None = None
 
 
@@ -131,12 +132,19 @@ class WorkerOverlap(Struct, frozen=True):
     device_blocks: int
     host_pinned_blocks: int
     disk_blocks: int
+    shared_beyond_device_blocks: int
+
+
+class SharedOverlap(Struct, frozen=True):
+    enabled: bool
+    total_hit_blocks: int
+    ranges: list[tuple[int, int]]  # of blocks, the end excluded
 
 
 class OverlapScores(Struct, frozen=True, kw_only=True):
     block_size: int
     num_blocks: int
-    shared_cache: dict[str, Any] = {}
+    shared_cache: SharedOverlap
     workers: list[WorkerOverlap]
 
 

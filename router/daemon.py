@@ -3,7 +3,7 @@
 import socket
 import ssl
 from collections.abc import Mapping, Sequence
-from contextlib import ExitStack, closing
+from contextlib import ExitStack, closing, suppress
 from dataclasses import dataclass
 from functools import partial
 
@@ -14,7 +14,7 @@ from msgspec.structs import replace
 from actors.mailbox import NoAnswer, ask
 from messages.config import Config
 from messages.fleet import UpdateWorker
-from messages.load import InspectSelector
+from messages.load import InspectSelector, SelectorStatus
 from messages.supervision import InspectSupervisor
 from router.admin.api import Admin
 from router.admin.app import create_app
@@ -47,7 +47,6 @@ RESTART_SETTINGS = (
 _NO_WORKER = 0  # ids start at 1
 _START_SECS = 60.0
 _DISCOVERY_SECS = 5.0
-_HANDOVER_SECS = 0.25
 
 
 @dataclass
@@ -72,9 +71,18 @@ class Daemon:
         if config.reuse_port or (self._socket_activated and self.core.fleet.value.workers):
             # Those who waited through a restart would be refused before workers are discovered.
             with trio.move_on_after(_DISCOVERY_SECS):
-                while await self.gateway.unready_reason():
-                    await trio.sleep(0.02)
+                while await self.gateway.unready_reason() or await self._some_unprobed():
+                    await trio.sleep(0.05)
         await self.gateway.serve(self._gateway_port.listeners)
+
+    async def _some_unprobed(self) -> bool:
+        with suppress(NoAnswer):
+            status: SelectorStatus = await ask(
+                self.core.selector, partial(InspectSelector, workers=True)
+            )
+            loads = (worker.load for worker in status.workers.values())
+            return any(load.health == "pending" and not load.last_error for load in loads)
+        return True
 
     async def reload(self, config: Config) -> None:
         """Raises `ConfigError`, and changes nothing, if the configuration is bad."""
@@ -99,7 +107,7 @@ class Daemon:
             self._gateway_port.pause()
             if not self._socket_activated:
                 self._gateway_port.close()  # the kernel sends them to the other replicas
-            await trio.sleep(_HANDOVER_SECS)  # for those just accepted to send their requests
+            await self.gateway.hand_over()
         await self.gateway.drain()
 
     async def actors_answer(self, timeout: float) -> bool:

@@ -35,7 +35,7 @@ class Admission:
         self._history = history
         self._classifier = build_classifier(placement.config)
         self._rested_at = -math.inf
-        self._closed = False
+        self.closed = False
 
     def configure(self, config: Config) -> None:
         self._placement.configure(config)
@@ -54,7 +54,7 @@ class Admission:
         route = entry.route
         if now >= self.due_at and not self.queue.has_room(entry, config):
             self.serve_queue(now)  # room may have come since the last pass
-        may_wait = route.leg.books and not self._closed and self.queue.has_room(entry, config)
+        may_wait = route.leg.books and not self.closed and self.queue.has_room(entry, config)
         behind_others = entry.lane in self.queue.lanes or (
             bool(self.queue) and config.max_concurrent_requests is not None
         )
@@ -119,7 +119,7 @@ class Admission:
         self.due_at = max(due_at, self._rested_at) if self.queue else math.inf
 
     def close(self, now: float) -> None:
-        self._closed = True
+        self.closed = True
         for entry in list(self.queue.by_attempt.values()):
             self.queue.remove(entry.route.attempt)
             self._refuse(entry, _SHUTTING_DOWN, now)
@@ -170,7 +170,7 @@ class Admission:
     def _instead_of_waiting(self, entry: Waiting, refusal: Refusal) -> Refusal:
         if refusal not in (OVERLOADED, _AT_CAPACITY) or not entry.route.leg.books:
             return refusal
-        if self._closed:
+        if self.closed:
             return _SHUTTING_DOWN
         if self._placement.config.queue_size:
             return Refusal("queue_full", f"{refusal.message} The queue is full.")
@@ -187,8 +187,11 @@ class Admission:
             self._history.offer(decision)
 
     def _refuse(self, entry: Waiting, refusal: Refusal, now: float) -> None:
-        if answer(entry.route.reply, refusal) and self._history and entry.route.leg.books:
-            self._history.offer(explain.refused(entry, refusal.code, now))
+        decision = explain.refused(entry, refusal.code, now)
+        if not entry.route.leg.books:
+            answer(entry.route.reply, replace(refusal, decision=decision))
+        elif answer(entry.route.reply, refusal) and self._history:
+            self._history.offer(decision)
 
 
 def _kind(entry: Waiting, config: Config) -> object:

@@ -60,7 +60,7 @@ class Eligible:
             if limit is not None and not self._surveys:
                 over = self._column(column) >= limit
                 overloaded = over if overloaded is None else overloaded | over
-        return overloaded is None or self.prefer(~overloaded, "overloaded")
+        return overloaded is None or self._insist(~overloaded, "overloaded")
 
     def _constrain(self, constraints: Constraints) -> None:
         allowed, pinned = constraints.allowed_workers, constraints.pinned_worker
@@ -80,8 +80,13 @@ class Eligible:
             self._require(keep, "label_missing", f"has the label {label!r}")
 
     def _require(self, keep: Mask, reason: str, wanted: str) -> None:
-        if not self.refusal and not self.prefer(keep, reason):
+        if not self.refusal and not self._insist(keep, reason):
             self.refusal = Refusal("workers_filtered_out", f"No available worker {wanted}.")
+
+    def _insist(self, keep: Mask, reason: str) -> bool:
+        if not (some := self.prefer(keep, reason)):
+            self.excluded = (*self.excluded, Exclusion(reason, self.positions))
+        return some
 
     def _column(self, column: int) -> Column:
         return self._table.readonly[column][self._model.rows[self.positions]]

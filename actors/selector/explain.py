@@ -7,6 +7,10 @@ from actors.selector.queue import Waiting
 from messages.routing import Decision, Exclusion
 
 _LEADING = 8
+_FURTHER_FACTS = (
+    *("cached_with_host", "cached_with_disk", "shared_beyond_device"),
+    *("prefill_tokens", "active_tokens"),
+)
 
 
 def refused(entry: Waiting, code: str, now: float) -> Decision:
@@ -20,6 +24,8 @@ def refused(entry: Waiting, code: str, now: float) -> Decision:
         prompt_tokens=route.request.prompt.tokens,
         queued_secs=now - entry.arrived,
         basis=code,
+        targets=entry.ruled_out[0],
+        excluded=entry.ruled_out[1],
     )
 
 
@@ -29,6 +35,7 @@ def decided(
     route, candidates, terms = entry.route, choice.candidates, choice.terms
     positions, cached, running = candidates._positions, candidates.cached, candidates.running
     best_cached, winner = cached[cached.argmax()], int(positions[chosen])
+    held = int(cached[chosen])
     if route.leg.books and len(positions) > 2 * _LEADING:
         ranking = choice.cost if terms and choice.cost is not None else running - cached
         leading = ranking.argpartition(_LEADING)[:_LEADING]
@@ -38,7 +45,7 @@ def decided(
         terms = {name: term[leading] for name, term in terms.items()}
     facts = {"cached_tokens": cached, "running": running.copy()}
     if not route.leg.books:
-        for name in ("cached_with_host", "cached_with_disk", "prefill_tokens", "active_tokens"):
+        for name in _FURTHER_FACTS:
             facts[name] = np.array(getattr(candidates, name))
     return Decision(
         request_id=route.request.id,
@@ -56,4 +63,5 @@ def decided(
         facts=facts,
         terms=terms,
         best_cached_tokens=int(best_cached),
+        cached_tokens=held,
     )

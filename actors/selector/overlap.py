@@ -25,6 +25,7 @@ class Held(NamedTuple):
     exact: Mask | None  # whose figures come from a trusted feed
     announced: Column | None  # what feeds say on any tier, trusted or not; None without tokens
     in_flight: dict[Slot, float]
+    shared: Column | None = None  # beyond the device, in a store that they share
 
 
 class PrefixesInFlight:
@@ -119,7 +120,16 @@ def what_is_held(
                 device[position] = max(device[position], coming[slot])
         host = device if untiered else np.maximum(host, device)
         disk = device if untiered else np.maximum(disk, device)
-    return Held(device, host, disk, exact, announced, coming)
+    shared = _shared(model, prompt, device) if prompt.shared_runs else None
+    return Held(device, host, disk, exact, announced, coming, shared)
+
+
+def _shared(model: ModelRows, prompt: Prompt, device: Column) -> Column:
+    """An engine fetches pages in order from the end of what it has, up to the first hole."""
+    reach = device
+    for start, end in prompt.shared_runs:
+        reach = np.where((start <= device) & (device < end), min(end, prompt.tokens), reach)
+    return np.where(model.reads_shared_store, reach - device, 0.0)
 
 
 def _aligned(overlaps: Overlaps, model: ModelRows) -> Overlaps:

@@ -7,7 +7,7 @@ import numpy as np
 
 from actors.mailbox import answer
 from actors.selector import explain
-from actors.selector.affinity import Bindings
+from actors.selector.affinity import Binding, Bindings
 from actors.selector.catalogue import build_policy, policy_name
 from actors.selector.choice import Choice, Chooser, PluginFailures, fall_back
 from actors.selector.contention import head_start
@@ -72,21 +72,38 @@ class Placement:
             if leg.tried or leg.admitted or now > entry.arrived:
                 return Refusal("no_available_workers", f"{request.model!r} has no worker left.")
             return Refusal("model_not_found", f"No worker serves the model {request.model!r}.")
-        eligible = Eligible(self.table, model, request, leg)
-        if eligible.refusal:
-            return eligible.refusal
-        if eligible.repeats and not self._may_repeat(request.model):
-            return Refusal("retry_budget_exhausted", "Too many requests are being retried.")
         session = None
         if request.session and config.session_affinity != "off":
             session = self.sessions.get(_session_key(route), now - config.session_ttl_secs)
-        if session and config.session_affinity == "hard":
+        while True:
+            eligible = Eligible(self.table, model, request, leg)
+            refusal = self._narrow(eligible, request.model, session)
+            plan = refusal or self._choose(entry, model, eligible, now, ahead)
+            if isinstance(plan, Plan):
+                return plan
+            if not session or plan.code != "workers_filtered_out":
+                entry.ruled_out = model.pools.targets, eligible.excluded
+                return plan
+            session = None  # the policy's filters reject its worker, so it moves
+
+    def _narrow(self, eligible: Eligible, model: str, session: Binding | None) -> Refusal | None:
+        if eligible.refusal:
+            return eligible.refusal
+        if eligible.repeats and not self._may_repeat(model):
+            return Refusal("retry_budget_exhausted", "Too many requests are being retried.")
+        if session and self.config.session_affinity == "hard":
             eligible.prefer_target(session.worker_id, session.rank, "session_elsewhere")
-        if not eligible.shed_overloaded(config):
+        if not eligible.shed_overloaded(self.config):
             return OVERLOADED
         if session:
             eligible.prefer_target(session.worker_id, session.rank, "session_elsewhere")
+        return None
 
+    def _choose(
+        self, entry: Waiting, model: ModelRows, eligible: Eligible, now: float, ahead: Column | None
+    ) -> Plan | Refusal:
+        route = entry.route
+        request, leg = route.request, route.leg
         self.table.refresh_speeds(model, now)
         held = what_is_held(
             self.table, model, request.prompt, route.overlaps, self.leases.in_flight
@@ -101,8 +118,9 @@ class Placement:
             fall_back(candidates) if entry.unclassified else chooser.choose(request, candidates)
         )
         if choice.chosen is None:
+            eligible.excluded += choice.filtered
             return Refusal("workers_filtered_out", f"{chooser.name}'s filters left no worker.")
-        position = int(choice.candidates._positions[choice.chosen])
+        position = choice.candidates._positions.item(choice.chosen)
         slot = model.slots[position]
         return Plan(model, eligible, held, chooser, choice, choice.chosen, position, slot)
 
@@ -121,14 +139,14 @@ class Placement:
         return max(0.0, min(self.table.backlog(slot, now), streamed) - nearly_free)
 
     def slowness(self, slot: Slot) -> float:
-        return float(self.table.columns[Col.SLOWNESS][slot.row])
+        return self.table.cells[Col.SLOWNESS][slot.row]
 
     def commit(self, entry: Waiting, plan: Plan, now: float) -> Decision | None:
         """Answer the caller, and book unless it only asked or has left."""
         route, slot, held, position = entry.route, plan.slot, plan.held, plan.position
         request, leg, worker = route.request, route.leg, slot.target.worker
         prompt, block_size = request.prompt, worker.facts.block_size
-        credited = min(int(held.disk[position]), prompt.tokens)
+        credited = min(int(held.disk.item(position)), prompt.tokens)
         announced = None
         if held.announced is not None and worker.subscriber:
             announced = _reportable(int(held.announced[position]), prompt.tokens, block_size)
@@ -175,7 +193,9 @@ class Placement:
     def _remember(self, route: Route, plan: Plan, lease: Lease, now: float) -> None:
         prompt, config = route.request.prompt, self.config
         worker, rank = plan.slot.target.worker, plan.slot.target.rank
-        if route.request.session and config.session_affinity != "off":
+        # A retry borrows another worker, and a hard session stays where it is.
+        borrowed = route.leg.tried and config.session_affinity == "hard"
+        if route.request.session and config.session_affinity != "off" and not borrowed:
             key = _session_key(route)
             lease.session = self.sessions.bind(key, worker.id, rank, now, config.max_sessions)
             lease.session.active += 1
@@ -191,7 +211,7 @@ class Placement:
                 Routed(worker.id, worker.incarnation, rank, prompt.rough, per_block)
             )
             if route.leg.prefills:
-                cached_blocks = plan.held.device[plan.position] / per_block if per_block else 0
+                cached_blocks = plan.held.device.item(plan.position) / per_block if per_block else 0
                 self.leases.in_flight.add(route.attempt, plan.slot, prompt.rough, cached_blocks)
 
     def _may_repeat(self, model: str) -> bool:
@@ -228,4 +248,4 @@ def _session_key(route: Route) -> str:
 
 
 def _policy_settings(c: Config) -> tuple[object, ...]:
-    return c.policy, c.prefill_policy, c.decode_policy, c.policy_settings, c.models
+    return c.policy, c.prefill_policy, c.decode_policy, c.policy_settings, c.models, c.workers

@@ -9,7 +9,8 @@ from sortedcontainers import SortedKeyList
 
 from actors.selector.policy import prefill_secs
 from messages.config import Config, QueueClass
-from messages.routing import Route
+from messages.fleet import Target
+from messages.routing import Exclusion, Route
 
 DEFAULT_CLASS = "default"
 
@@ -21,16 +22,7 @@ _PLAIN = QueueClass()
 class Waiting:
     """A request between its arrival and its answer."""
 
-    __slots__ = (
-        "arrived",
-        "asked_at",
-        "deadline",
-        "order",
-        "route",
-        "unclassified",
-        "urgent",
-        "work",
-    )
+    ruled_out: tuple[tuple[Target, ...], tuple[Exclusion, ...]] = ((), ())  # by its last refusal
 
     def __init__(self, route: Route, now: float, config: Config) -> None:
         self.route = route

@@ -112,10 +112,7 @@ class Selector:
                     self.admission.arrive(message, now)
             case Finished():
                 self._tell_tracker(message)
-                if not self.leases.close(message):
-                    self.admission.queue.remove(message.attempt)
-                elif self.peers:
-                    self.peers.closed(message)
+                self._close(message)
                 self.admission.stir(now)
             case FirstToken():
                 self._tell_tracker(message)
@@ -182,6 +179,17 @@ class Selector:
         ):
             route.reply.close()
 
+    def _close(self, finished: Finished) -> None:
+        queue = self.admission.queue
+        if not (lease := self.leases.close(finished)):
+            queue.remove(finished.attempt)
+            return
+        if self.peers:
+            self.peers.closed(finished)
+        if not (queue.by_attempt or lease.slot.target.worker.subscriber):
+            # The approximate index has its prefix, and nobody waits with an older answer.
+            self.leases.in_flight.drop(finished.attempt)
+
     def _tell_tracker(self, message: FirstToken | Finished) -> None:
         if worker := self.table.fleet.workers.get(message.worker_id or 0):
             worker.tracker.offer(message)
@@ -228,6 +236,8 @@ class Selector:
             queued[request.model] = (requests + 1, tokens + request.prompt.tokens)
         return SelectorStatus(
             available_workers=self.table.available_workers,
+            serving=not self.admission.closed
+            and any(m.serving for m in self.table.models.values()),
             in_flight=len(self.leases.by_attempt) - (self.peers.in_flight if self.peers else 0),
             queued=len(self.admission.queue),
             queued_tokens=queued,

@@ -1,12 +1,13 @@
 """The selector's table of loads: one row for each target, one numpy column for each measure."""
 
 import math
+from functools import cached_property
 from itertools import count
 
 import numpy as np
 
 from actors.selector.pace import Pace
-from messages.fleet import Fleet, ModelPools, Target, Worker
+from messages.fleet import ANONYMOUS, Fleet, ModelPools, Target, Worker
 from messages.load import Booked, Load
 from messages.routing import Column, Exclusion, Mask, Rows
 
@@ -87,6 +88,21 @@ class ModelRows:
         self.speeds_at = -math.inf
         self._routed = self._routed_when_chosen = np.zeros(len(slots))
         self._labelled: dict[str, Mask] = {}
+
+    @cached_property
+    def reads_shared_store(self) -> Mask:
+        return np.array(
+            [t.worker.facts.framework in ("sglang", ANONYMOUS) for t in self.pools.targets]
+        )
+
+    @property
+    def serving(self) -> bool:
+        """Whether the available workers of some framework can answer between them."""
+        for framework, pool in self.pools.pools.items():
+            up = {r for r in pool if any(self.slots[p].unavailable is None for p in pool[r])}
+            if "regular" in up or ("decode" in up and ("prefill" in up or framework != "sglang")):
+                return True
+        return False
 
     def turns_missed(self, routed: Column) -> Column:
         """How often each would have been chosen since it last was, had all taken turns."""

@@ -120,9 +120,15 @@ class Candidates:
         return self._overlap(self._held.disk)
 
     @property
+    def shared_beyond_device(self) -> Column:
+        """Further prompt tokens that a shared store could supply."""
+        shared = self._held.shared
+        return self._overlap(np.zeros(len(self._model.slots)) if shared is None else shared)
+
+    @property
     def tiered(self) -> bool:
-        """Whether any slower tier holds a part of the prompt."""
-        return self._held.disk is not self._held.device
+        """Whether any slower tier, or a shared store, holds a part of the prompt."""
+        return self._held.disk is not self._held.device or self._held.shared is not None
 
     @property
     def exact(self) -> Mask:

@@ -23,7 +23,7 @@ from messages.history import (
     Recall,
     Record,
 )
-from messages.routing import Decision, Leg, Refusal, Request
+from messages.routing import Leg, Refusal, Request
 from router.admin.api import Admin, Api, ApiError
 from router.gateway.endpoints import find_endpoint
 from router.gateway.headers import request_id
@@ -106,20 +106,12 @@ async def _dry_run(
 ) -> tuple[ExplainedDecision, Worker | None]:
     with admin.core.attempt() as attempt:
         result = await attempt.select(asked, leg)
-    if not isinstance(result, Refusal):
-        assert result.decision
-        return explain(condense(result.decision)), result.worker
-    refused = Decision(
-        request_id=asked.id,
-        attempt=0,
-        at=trio.current_time(),
-        model=asked.model,
-        role=leg.role,
-        prompt_tokens=asked.prompt.tokens,
-        queued_secs=0.0,
-        basis=result.code,
-    )
-    return replace(explain(condense(refused)), refusal=result.message), None
+    if result.decision is None:  # the selector did not answer
+        raise ApiError(503, "router_unavailable", "the selector is not answering")
+    explained = explain(condense(result.decision))
+    if isinstance(result, Refusal):
+        return replace(explained, refusal=result.message), None
+    return explained, result.worker
 
 
 def summarise(record: Record) -> DecisionSummary:
@@ -133,7 +125,7 @@ def summarise(record: Record) -> DecisionSummary:
         prompt_tokens=decision.prompt_tokens,
         queued_secs=decision.queued_secs,
         chosen=None if row is None else _named(record.candidates[row]),
-        cached_tokens=0 if row is None else int(decision.facts["cached_tokens"][row]),
+        cached_tokens=decision.cached_tokens,
         best_cached_tokens=decision.best_cached_tokens,
     )
 

@@ -137,6 +137,8 @@ def _daemon_families(admin: Admin, answers: dict[str, Any]) -> Iterator[Metric]:
     yield _gauge("actor_answering", "Whether the actor answered this scrape.", answering, "actor")
     damaged = bool(admin.state and admin.state.problem)
     yield _gauge("state_file_damaged", "Whether a state file was found unusable.", damaged)
+    lookups = admin.prompts.shared_cache.lookups
+    yield _counter("shared_cache_lookups", "Questions to Mooncake stores.", lookups, "result")
     yield _counter("log_lines_dropped", "Lines lost to a slow log reader.", logs.writer().dropped)
 
 

@@ -91,6 +91,7 @@ async def request_of(admin: Admin, body: PromptBody, name: str = "") -> tuple[Re
         "router_kv_overlap_score_credit": given.overlap_score_credit,
         "router_prefill_load_scale": given.prefill_load_scale,
         "router_temperature": given.router_temperature,
+        "shared_cache_multiplier": given.shared_cache_multiplier,
     }
     role, constraints = group_of(body.routing_group)
     prefills = given.track_prefill_tokens

@@ -26,6 +26,7 @@ from messages.selection import (
     PromptBody,
     Readiness,
     ReservationsMessage,
+    SharedOverlap,
     WorkerOverlap,
 )
 from router.admin.api import Admin, Api, ApiError
@@ -45,7 +46,7 @@ _DUMPED_BLOCKS = 1_000_000
 _MOST_DUMPED_BLOCKS = 5_000_000
 _DUMP_SECS = 60.0
 _FACTS = (
-    *("cached_tokens", "cached_with_host", "cached_with_disk"),
+    *("cached_tokens", "cached_with_host", "cached_with_disk", "shared_beyond_device"),
     *("prefill_tokens", "active_tokens", "running"),
 )
 
@@ -57,6 +58,7 @@ class Row(NamedTuple):
     device: int
     host: int
     disk: int
+    shared: int
     owed: int
     active: int
     running: int
@@ -131,10 +133,22 @@ async def overlap_scores(admin: Admin) -> OverlapScores:
     request, leg = await request_of(admin, await read_body(PromptBody))
     size = block_size_of(find_model(admin, request.model)[0])
     workers = [
-        WorkerOverlap(target.worker.id, target.rank, device // size, host // size, disk // size)
-        for target, device, host, disk, *_ in rows_of(await survey(admin, request, leg))
+        WorkerOverlap(
+            row.target.worker.id,
+            row.target.rank,
+            *(tokens // size for tokens in (row.device, row.host, row.disk, row.shared)),
+        )
+        for row in rows_of(await survey(admin, request, leg))
     ]
-    return OverlapScores(block_size=size, num_blocks=request.prompt.tokens // size, workers=workers)
+    settings = admin.core.config.value.models.get(request.model)
+    ranges = [(start // size, end // size) for start, end in request.prompt.shared_runs]
+    hits = sum(end - start for start, end in ranges)
+    return OverlapScores(
+        block_size=size,
+        num_blocks=request.prompt.tokens // size,
+        shared_cache=SharedOverlap(bool(settings and settings.shared_cache), hits, ranges),
+        workers=workers,
+    )
 
 
 @api.operation("GET", "/dump")
@@ -168,9 +182,9 @@ async def get_ready(admin: Admin) -> Readiness:
         for worker in admin.core.fleet.value.workers.values()
         if (load := status.workers.get(worker.id))
     ]
-    if not status.available_workers:
+    if not status.serving:
         after_this_request(_unavailable)
-    return Readiness(status.available_workers > 0, status.available_workers, workers)
+    return Readiness(status.serving, status.available_workers, workers)
 
 
 @api.operation("GET", "/sessions/<path:id>/lineage")

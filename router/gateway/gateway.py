@@ -126,6 +126,8 @@ class Gateway:
         needed = 1 if self._had_initial_workers else self._core.config.value.min_initial_workers
         if status.available_workers < needed:
             return f"Workers available: {status.available_workers}; needed: {needed}."
+        if not status.serving:
+            return "The available workers lack a role: a prefill worker needs a decode worker."
         self._had_initial_workers = True
         return None if self._prompts.ready else "Tokenizers are still loading."
 

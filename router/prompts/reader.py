@@ -18,6 +18,7 @@ from messages.fleet import ANONYMOUS, ModelPools, Worker
 from messages.routing import Prompt
 from router.http.client import HttpClient
 from router.prompts.dialects import Json, as_chat, template_variables
+from router.prompts.mooncake import Mooncake, Runs
 from router.prompts.outline import Outline, TooLarge, outline
 from router.prompts.pieces import Piece, PieceCache, chain_in_pieces
 from router.prompts.remote import RemoteTokenizer
@@ -28,6 +29,7 @@ if TYPE_CHECKING:
 
 T = TypeVar("T")
 Chains = dict[int, list[int]]
+Exact = tuple[bytes, Chains]  # the engine's tokens, and their block keys
 
 _INLINE_BYTES = 2**18  # well under a millisecond of hashing; more goes to a thread
 _INLINE_BLOCKS = 4096
@@ -36,10 +38,12 @@ _MAX_REMOTE_BYTES = 2 * 2**20  # more would stall the worker, and parsing its an
 _MAX_HASHED_BYTES = 16 * 2**20
 _MAX_BLOCKS = 2**20  # in one chain
 _PIECE_CACHE_BYTES = 128 * 2**20
+_MOST_STATED = 2**20  # tokens
 _THREADS = 4
 _MAX_WAITING = 256  # for a tokenizer thread; more could not be served in time
 _MAX_MODELS = 1024
 _WARN_EVERY_SECS = 60.0
+_ROOT_FIELDS = frozenset({"cache_salt", "extra_key", "lora_path"})
 _NO_PREFILL = ("/tokenize", "/detokenize", "/count_tokens")
 
 log = structlog.get_logger()
@@ -60,6 +64,7 @@ class Prompts:
         self._seed = seed
         self._shelf = Shelf(config)
         self._remote = RemoteTokenizer(client)
+        self.shared_cache = Mooncake(client)
         self._pieces = PieceCache(_PIECE_CACHE_BYTES)
         self._fed: dict[str, _Fed] = {}
         # Apart, so that a hung tokenizer cannot hold up the fallback.
@@ -97,16 +102,24 @@ class Prompts:
             except TooLarge:
                 found, rough = await self._in_thread(_survey, path, body, root, math.inf)
         except (TypeError, ValueError, OverflowError, RecursionError):
-            return Prompt(tokens=stated_tokens or 1, stated_tokens=stated_tokens)
+            return Prompt(tokens=min(stated_tokens or 1, _MOST_STATED), stated_tokens=stated_tokens)
 
         first = len(found.data) // TOKEN_BYTES if found.form == "ids" else None
         chains: Chains = {}
-        wants_chains = root is not None and pools.block_sizes and found.form != "opaque"
-        if wants_chains and (exact := await self._exact(found, body, pools, root or 0)):
-            first, chains = exact
+        shared_runs: Runs = ()
+        # The store's hashes for a salt or an adapter start otherwise, in a way that is not known.
+        settings = self._config.value.models.get(pools.name) if root == self._seed else None
+        store = settings and settings.shared_cache
+        wants_tokens = root is not None and (pools.block_sizes or store) and found.form != "opaque"
+        if wants_tokens and (exact := await self._exact(found, body, pools, root or 0)):
+            first, chains = len(exact[0]) // TOKEN_BYTES, exact[1]
+            if store:
+                shared_runs = await self.shared_cache.look_up(store, exact[0])
         counted = first is not None and (found.form == "ids" or found.size == len(found.data))
         if first is None:
-            tokens = stated_tokens or math.ceil(found.size / TOKEN_BYTES) or 1
+            tokens = math.ceil(found.size / TOKEN_BYTES) or 1
+            if stated_tokens:  # within reason, since it sets the request's place in the queue
+                tokens = max(min(stated_tokens, _MOST_STATED), tokens // 4)
         else:  # the rest of a batch is taken to be as dense as its first prompt
             tokens = first * found.size // len(found.data)
         per_block = tokens * ROUGH_BLOCK_BYTES / max(found.size, ROUGH_BLOCK_BYTES)
@@ -122,9 +135,12 @@ class Prompts:
             rough=rough,
             tokens_per_rough_block=per_block,
             head=head,
+            shared_runs=shared_runs,
         )
 
     def _root(self, body: Json, adapter: str | None) -> int:
+        if not adapter and _ROOT_FIELDS.isdisjoint(body):
+            return self._seed
         salt, extra_key = _option(body, "cache_salt"), _option(body, "extra_key")
         if extra_key:
             salt = f"{salt or ''}\0{extra_key}"
@@ -132,8 +148,8 @@ class Prompts:
 
     async def _exact(
         self, found: Outline, body: Json, pools: ModelPools, root: int
-    ) -> tuple[int, Chains] | None:
-        """The count of the engine's tokens and their block keys, if they can be had in time."""
+    ) -> Exact | None:
+        """None if they cannot be had in time."""
         if not 0 < len(found.data) <= _MAX_TOKENIZED_BYTES:
             return None
         if found.form == "ids":
@@ -161,14 +177,14 @@ class Prompts:
             if trio.current_time() >= self._next_warning:
                 self._next_warning = trio.current_time() + _WARN_EVERY_SECS
                 # Only the type: the message may quote the prompt.
-                log.warning("routed_by_text", model=pools.name, cause=type(error).__name__)
+                log.warning("routed by text", model=pools.name, cause=type(error).__name__)
             return None
         self._pieces.keep(pieces)
         return exact
 
     def _tokenize(
         self, local: "LocalTokenizer", found: Outline, body: Json, fed: _Fed, root: int
-    ) -> tuple[tuple[int, Chains] | None, list[Piece]]:
+    ) -> tuple[Exact | None, list[Piece]]:
         pieces: list[Piece] = []
         if found.form == "text":
             tokens = local.encode(found.text, body.get("add_special_tokens") is not False)
@@ -180,12 +196,12 @@ class Prompts:
                 pieces = local.encode_pieces(text, self._pieces.known, root)
                 tokens = b"".join(packed for _, packed in pieces)
         keys_of = partial(chain_in_pieces, known=self._pieces.known, pieces=pieces)
-        return _count_and_chain(tokens, fed.pools, root, keys_of) if tokens else None, pieces
+        return _chained(tokens, fed.pools, root, keys_of) if tokens else None, pieces
 
-    async def _chains(self, tokens: bytes, pools: ModelPools, root: int) -> tuple[int, Chains]:
-        if len(tokens) <= _INLINE_BLOCKS * TOKEN_BYTES * min(pools.block_sizes):
-            return _count_and_chain(tokens, pools, root)
-        return await self._in_thread(_count_and_chain, tokens, pools, root)
+    async def _chains(self, tokens: bytes, pools: ModelPools, root: int) -> Exact:
+        if len(tokens) <= _INLINE_BLOCKS * TOKEN_BYTES * min(pools.block_sizes, default=math.inf):
+            return _chained(tokens, pools, root)
+        return await self._in_thread(_chained, tokens, pools, root)
 
     async def _soon(self, found: Outline, work: Callable[..., T], *args: object) -> T:
         if len(found.data) <= _INLINE_BYTES:
@@ -218,17 +234,17 @@ def _survey(path: str, body: Json, root: int | None, budget: float) -> tuple[Out
     return found, chain(found.data[:_MAX_HASHED_BYTES], ROUGH_BLOCK_BYTES, root)
 
 
-def _count_and_chain(
+def _chained(
     tokens: bytes,
     pools: ModelPools,
     root: int,
     keys_of: Callable[[bytes, int, int], list[int]] = chain,
-) -> tuple[int, Chains]:
+) -> Exact:
     chains = {
         size: keys_of(tokens[: _MAX_BLOCKS * size * TOKEN_BYTES], size * TOKEN_BYTES, root)
         for size in pools.block_sizes
     }
-    return len(tokens) // TOKEN_BYTES, chains
+    return tokens, chains
 
 
 def _remote_request(found: Outline, body: Json, fed: _Fed) -> Json:

@@ -72,7 +72,7 @@ class RemoteTokenizer:
     def _rest(self, worker: Worker, error: Exception) -> None:
         key, now = (worker.id, worker.incarnation), trio.current_time()
         if key not in self._resting:
-            log.warning("tokenize_failed", worker=worker.url, error=str(error) or "timed out")
+            log.warning("tokenize failed", worker=worker.url, error=str(error) or "timed out")
             self._resting[key] = now
         if isinstance(error, NotOffered):
             self._resting[key] = now + _REST_NOT_OFFERED_SECS

@@ -65,9 +65,9 @@ class Shelf:
         except Exception as error:  # the libraries raise all kinds, bare Exception among them
             reason = "timed out" if isinstance(error, trio.TooSlowError) else str(error)
             self._failed[source] = " ".join(reason.split())[:300] or type(error).__name__
-            log.error("tokenizer_failed", tokenizer=source.tokenizer, error=self._failed[source])
+            log.error("tokenizer failed", tokenizer=source.tokenizer, error=self._failed[source])
         else:
-            log.info("tokenizer_loaded", tokenizer=source.tokenizer)
+            log.info("tokenizer loaded", tokenizer=source.tokenizer)
 
     def _state(self, source: _Source) -> str:
         if source in self._loaded:

@@ -18,6 +18,7 @@ def decision(request_id="r", **fields):
         "chosen": 3,
         "facts": {"cached_tokens": np.array([80.0, 64.0])},
         "best_cached_tokens": 80,
+        "cached_tokens": 64,
     }
     return Decision(
         request_id=request_id,

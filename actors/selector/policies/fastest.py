@@ -22,7 +22,7 @@ _SECS_PER_ACTIVE_TOKEN = 0.0005 / 512
 _SECS_PER_RUNNING = 0.0005
 _SECS_PER_EXCESS_TOKEN = 1e-4
 _FULL = 0.95  # of capacity; outputs grow into the rest
-_HOST_CREDIT, _DISK_CREDIT = 0.75, 0.25
+_HOST_CREDIT, _SHARED_CREDIT, _DISK_CREDIT = 0.75, 0.5, 0.25
 _NEAR_TIE = 0.02
 _MAIN_SHARE = 0.75  # of the running requests
 _CROWDING_WEIGHT = 10.0  # a whole answer loses this much more than the decoding term charges
@@ -128,7 +128,10 @@ def _usable(candidates: Candidates) -> Column:
     if not candidates.tiered:
         return device
     host, disk = candidates.cached_with_host, candidates.cached_with_disk
-    return device + _HOST_CREDIT * (host - device) + _DISK_CREDIT * (disk - host)
+    # Each token counts once, on the fastest tier that has it.
+    shared = np.maximum(host, device + candidates.shared_beyond_device)
+    slower: Column = _SHARED_CREDIT * (shared - host) + _DISK_CREDIT * (disk - shared).clip(0)
+    return device + _HOST_CREDIT * (host - device) + slower
 
 
 POLICY = PolicyType(

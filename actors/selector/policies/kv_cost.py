@@ -38,6 +38,9 @@ class KvCostSettings(Settings, frozen=True, kw_only=True):
     ] = 0
     router_host_cache_hit_weight: Annotated[Fraction, about("Credit for a block in RAM.")] = 0.75
     router_disk_cache_hit_weight: Annotated[Fraction, about("Credit for a block on disk.")] = 0.25
+    shared_cache_multiplier: Annotated[
+        NonNegative, about("Credit for a block in a shared store.")
+    ] = 0.5
     router_prefill_load_scale: Annotated[NonNegative, about("Cost of a block to prefill.")] = 1
     router_decode_active_request_weight: Annotated[
         NonNegative, about("Cost of a running request, in blocks.")
@@ -151,6 +154,7 @@ def _credit(settings: KvCostSettings, tokens: int, candidates: Candidates) -> Co
         host = candidates.cached_with_host
         credit += (host - device) * settings.router_host_cache_hit_weight
         credit += (candidates.cached_with_disk - host) * settings.router_disk_cache_hit_weight
+        credit += candidates.shared_beyond_device * settings.shared_cache_multiplier
     return credit
 
 

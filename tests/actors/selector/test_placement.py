@@ -5,9 +5,9 @@ import pytest
 from msgspec.structs import replace
 
 from messages.fleet import WorkerFacts
-from messages.load import RankLoad, Speed
+from messages.load import InspectSelector, RankLoad, Speed
 from messages.routing import Constraints, Leg, Overlaps, ResponseStored
-from tests.actors.selector.rig import Rig, prompt
+from tests.actors.selector.rig import Call, Rig, prompt
 
 
 def pin(worker, rank=None):
@@ -55,7 +55,8 @@ def test_siblings_stay_together_before_any_index_knows_their_prefix():
 
 
 def test_credit_for_a_prefix_in_flight_expires_and_dies_with_a_failure():
-    rig = Rig(1)
+    rig = Rig(0)
+    rig.add(kv_events="ws://feed")
     rig.finish(rig.ask(prompt(8200, shared=8000)), "failed")
     second = rig.ask(prompt(8200, shared=8000))
     rig.finish(second)
@@ -201,3 +202,44 @@ def test_a_lineage_grows_in_place_and_forks():
         True,
         False,
     )
+
+
+def test_a_session_moves_when_a_filter_rejects_its_worker():
+    rig = Rig(2, policy="least_load", policy_settings={"least_load_max_waiting_requests": 1})
+    first = rig.ask(session="s")
+    rig.load(first.worker, report=(RankLoad(waiting=5),), reported_at=rig.now)
+    assert rig.ask(session="s").worker == 3 - first.worker
+
+
+@pytest.mark.parametrize(("affinity", "stays"), [("hard", True), ("soft", False)])
+def test_a_retry_moves_only_a_soft_session(affinity, stays):
+    rig = Rig(2, session_affinity=affinity)
+    home = rig.ask(session="s").worker
+    assert rig.ask(session="s", leg=Leg(tried=frozenset({home}))).worker != home
+    assert (rig.ask(session="s").worker == home) is stays
+
+
+def test_a_refusal_says_who_was_ruled_out():
+    rig = Rig(2)
+    rig.load(1, health="unhealthy")
+    rig.ask(constraints=Constraints(required_labels=("big",)))
+    [decision] = rig.history.pending()
+    reasons = {each.reason: each.positions.tolist() for each in decision.excluded}
+    assert (len(decision.targets), reasons) == (2, {"unhealthy": [0], "label_missing": [1]})
+
+
+@pytest.mark.parametrize(
+    ("framework", "roles", "serving"),
+    [
+        ("vllm", ["prefill"], False),
+        ("vllm", ["decode"], True),
+        ("sglang", ["decode"], False),
+        ("sglang", ["prefill", "decode"], True),
+    ],
+)
+def test_readiness_needs_the_roles_that_answer_a_chat(framework, roles, serving):
+    rig, asker = Rig(0), Call(0)
+    for role in roles:
+        rig.add(framework=framework, role=role)
+    rig.tell(InspectSelector(asker))
+    assert asker.heard[0].serving is serving

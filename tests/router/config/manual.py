@@ -10,6 +10,7 @@ from messages.config import (
     Config,
     ModelSettings,
     QueueClass,
+    SharedCache,
     WorkerSpec,
 )
 from router.bridge import BridgeSettings
@@ -62,6 +63,7 @@ def filled(page):
         "top": struct_table(Config, restart=RESTART_SETTINGS),
         "workers": struct_table(WorkerSpec),
         "models": struct_table(ModelSettings),
+        "shared_cache": struct_table(SharedCache),
         "policies": policy_table(),
         "client_keys": struct_table(ClientKey),
         "queue_classes": struct_table(QueueClass),
