@@ -27,6 +27,7 @@ class StateFile:
         self.path = folder / "workers.json"
         self.problem: str | None = None  # why the file was last found unusable
         self._known_good: bytes | None = None
+        self._unread = False
 
     @classmethod
     def open(cls, config: Config) -> "StateFile | None":
@@ -40,9 +41,11 @@ class StateFile:
         return cls(Path(folder))
 
     async def load(self) -> list[StoredWorker]:
+        self._unread = False
         try:
             return await trio.to_thread.run_sync(self._read)
-        except OSError as error:  # `save` meets the same error, so the file is safe
+        except OSError as error:
+            self._unread = True
             self.problem = f"{self.path} can neither be used nor set aside: {error.strerror}"
             log.error("state file unusable", problem=self.problem)
             return []
@@ -56,7 +59,7 @@ class StateFile:
             workers = _parse(data)
         except FileNotFoundError:
             return []
-        except (OSError, ValueError, RecursionError) as error:
+        except (ValueError, RecursionError) as error:
             self._set_aside(str(error))
             return []
         self._known_good = data
@@ -77,6 +80,9 @@ class StateFile:
             return True
 
     def _write(self, workers: list[StoredWorker]) -> None:
+        if self._unread and self.path.exists():  # it may hold workers that would be lost
+            raise OSError(f"{self.problem}; mend that, and restart the registry or the router")
+        self._unread = False
         if self._changed_by_others():
             self._read()  # sets it aside if it is damaged
         state = State(STATE_VERSION, [saved(worker) for worker in workers])

@@ -1,5 +1,6 @@
 """The registry: publishes the fleet, and starts the actors that each worker and model needs."""
 
+import math
 import time
 from typing import Any, Protocol, assert_never
 
@@ -58,10 +59,17 @@ async def run_registry(
     # After a crash the last snapshot still holds every id, address and discovered fact.
     roster, started_at = Roster(fleet.value, children), time.time()
     roster.configure(config.value.workers)
-    for stored in await store.load() if store else ():
+    loaded = await store.load() if store else []
+    for stored in loaded:
         roster.merge(stored, started_at)
+    await _save_changes(store, loaded, roster)
     answers: _Answers = []
+    # After a reload, the workers that it drops serve until the listed ones answer, or until then.
+    handover_ends = -math.inf
     while True:
+        patient = trio.current_time() < handover_ends
+        if handover_ends < math.inf and roster.retire(config.value.workers, patient=patient):
+            handover_ends = math.inf
         if roster.changed:
             snapshot, orders = roster.commit()
             fleet.publish(snapshot)
@@ -73,7 +81,12 @@ async def run_registry(
 
         answers = []
         news: list[_News] = []
-        for message in await inbox.batch():
+        with trio.move_on_at(handover_ends) as wait:
+            batch = await inbox.batch()
+        if wait.cancelled_caught:
+            continue
+        before = roster.stored(time.time())
+        for message in batch:
             if isinstance(message, _Edit):
                 answers.append((message.reply, result := _edit(roster, message)))
                 if isinstance(result, Worker):
@@ -83,20 +96,26 @@ async def run_registry(
                 news.append(message)
                 if isinstance(message, MergeWorkers):
                     answers.append((message.reply, None))
-        if all(isinstance(result, Rejected) for _, result in answers):
-            continue
-        edits = roster.stored(time.time())
-        try:
-            if store:
-                await store.save(edits)
-        except OSError as error:
+                elif isinstance(message, Changed):
+                    handover_ends = trio.current_time() + config.value.health_check_timeout_secs
+        if refusal := await _save_changes(store, before, roster):
             # An edit that a restart would forget is refused whole. The cluster keeps its own.
-            log.error("state file not written", error=str(error))
-            refusal = Rejected("state_not_saved", f"The state file was not written: {error}")
             answers = [(reply, result and refusal) for reply, result in answers]
             roster = Roster(fleet.value, children)
             for item in news:
                 _learn(roster, item, config.value, started_at)
+
+
+async def _save_changes(
+    store: WorkerStore | None, before: list[StoredWorker], roster: Roster
+) -> Rejected | None:
+    try:
+        if store and (after := roster.stored(time.time())) != before:
+            await store.save(after)
+    except OSError as error:
+        log.error("state file not written", error=str(error))
+        return Rejected("state_not_saved", f"The state file was not written: {error}")
+    return None
 
 
 def _edit(roster: Roster, message: _Edit) -> Worker | Rejected:

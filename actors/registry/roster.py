@@ -106,14 +106,12 @@ class Roster:
             self._revise(worker, feed_block_size=block_size)
 
     def configure(self, specs: Iterable[WorkerSpec]) -> None:
-        """Make the configured workers exactly these, and follow any change of policy."""
+        """Add or revise these workers, and follow any change of policy. `retire` does the rest."""
         wanted = {spec.url: spec for spec in specs}
         listed = set(wanted)
         for worker in list(self._workers.values()):
             if spec := wanted.pop(worker.url, None):
                 self._revise(worker, spec=spec, origin="config")
-            elif worker.origin == "config":
-                self.remove(worker.id)
             else:
                 self._revise(worker)
         for spec in wanted.values():
@@ -125,6 +123,17 @@ class Roster:
                 self._own_edits()[url] = _taken_over(edit)
         self._stale_models.update(self._models)
         self.changed = True
+
+    def retire(self, specs: Iterable[WorkerSpec], *, patient: bool) -> bool:
+        """Remove the configured workers that are not among these. False if that must wait."""
+        listed = {spec.url for spec in specs}
+        configured = [worker for worker in self._workers.values() if worker.origin == "config"]
+        if patient and any(w.url in listed and w.discovered is None for w in configured):
+            return False
+        for worker in configured:
+            if worker.url not in listed:
+                self.remove(worker.id)
+        return True
 
     def record(self, worker: Worker, now: float | None) -> None:
         """Note that the API has changed or removed it. Only a cluster gives the time."""
@@ -159,7 +168,8 @@ class Roster:
             self.update(worker.id, edit.spec if edit.kind == "added" else None, edit.draining)
 
     def stored(self, now: float) -> list[StoredWorker]:
-        self._edits = worth_keeping(self._edits, now)
+        if len(kept := worth_keeping(self._edits, now)) < len(self._edits):
+            self._edits = kept
         return list(self._edits.values())
 
     def _own_edits(self) -> dict[str, StoredWorker]:

@@ -1,5 +1,6 @@
 from functools import partial
 
+import pytest
 import trio
 from msgspec.structs import replace
 
@@ -7,9 +8,12 @@ from actors.mailbox import ask
 from actors.probe import ProbeFailed
 from actors.registry.roster import Roster
 from messages.config import Config, WorkerSpec
-from messages.fleet import AddWorker, EventSource, Fleet, StoredWorker, WorkerFacts
+from messages.fleet import AddWorker, EventSource, Fleet, StoredWorker, UpdateWorker, WorkerFacts
+from messages.routing import Booking, Prompt, Request
 from messages.supervision import StartChild
 from router.core import Core
+from router.state_file import StateFile
+from tests.support.waiting import eventually
 
 VLLM = WorkerFacts(framework="vllm", models=("m",), block_size=16)
 
@@ -97,7 +101,8 @@ def test_a_reload_replaces_configured_workers_and_keeps_added_ones():
     roster = roster_for()
     roster.configure([WorkerSpec(url="http://old"), WorkerSpec(url="http://kept")])
     join(roster, "added")
-    roster.configure([WorkerSpec(url="http://kept"), WorkerSpec(url="http://new")])
+    roster.configure(specs := [WorkerSpec(url="http://kept"), WorkerSpec(url="http://new")])
+    roster.retire(specs, patient=False)
     urls = {worker.id: worker.url for worker in roster.commit()[0].workers.values()}
     assert urls == {2: "http://kept", 3: "http://added", 4: "http://new"}
 
@@ -124,3 +129,63 @@ async def test_an_edit_that_cannot_be_saved_is_refused_whole(nursery, autojump_c
     assert [(w.url, w.draining) for w in core.fleet.value.workers.values()] == [
         ("http://stored", True)
     ]
+
+
+OLD, NEW = WorkerSpec(url="http://old"), WorkerSpec(url="http://new")
+
+
+def urls(core):
+    return [worker.url for worker in core.fleet.value.workers.values()]
+
+
+async def test_draining_a_configured_worker_needs_no_disk(nursery, autojump_clock):
+    core = Core(Config(workers=(OLD,)), lambda spec: Down(), FullDisk())
+    nursery.start_soon(core.run)
+    drained = await ask(core.registry, partial(UpdateWorker, 1, draining=True))
+    assert (drained.url, drained.draining) == (OLD.url, True)
+
+
+@pytest.mark.parametrize("at_start", [True, False])
+async def test_a_worker_that_the_file_takes_over_is_no_longer_stored(nursery, tmp_path, at_start):
+    store = StateFile(tmp_path)
+    await store.save([StoredWorker(OLD)])
+    core = Core(Config(workers=(OLD,) * at_start), lambda spec: Down(), store)
+    nursery.start_soon(core.run)
+    if not at_start:
+        await eventually(lambda: urls(core))
+        core.config.publish(Config(workers=(OLD,)))
+    await eventually(lambda: OLD.url not in store.path.read_text())
+    assert urls(core) == [OLD.url]
+
+
+class Slow:
+    def __init__(self, secs):
+        self.secs = secs
+
+    async def discover(self):
+        await trio.sleep(self.secs)
+        return VLLM
+
+    async def check_health(self):
+        pass
+
+    async def read_load(self):
+        return ()
+
+
+@pytest.mark.parametrize(("answers_after", "gone_after"), [(1, 1), (600, 5)])
+async def test_a_dropped_worker_serves_until_its_successor_answers_or_a_deadline(
+    nursery, autojump_clock, answers_after, gone_after
+):
+    core = Core(Config(workers=(OLD,)), lambda spec: Slow(answers_after if spec == NEW else 0))
+    nursery.start_soon(core.run)
+    await trio.sleep(1)
+    core.config.publish(Config(workers=(NEW,)))
+    began = trio.current_time()
+    while OLD.url in urls(core):
+        with core.attempt() as attempt:
+            request = Request(id="r", model="m", prompt=Prompt(tokens=5))
+            assert isinstance(await attempt.select(request), Booking)
+        await trio.sleep(0.03)
+    assert trio.current_time() - began == pytest.approx(gone_after, abs=0.1)
+    assert urls(core) == [NEW.url]

@@ -5,6 +5,7 @@ import pytest
 
 from messages.config import Config, WorkerSpec
 from messages.fleet import StoredWorker
+from router.config import text
 from router.state_file import StateFile
 
 WORKERS = [
@@ -70,3 +71,21 @@ def test_the_folder_is_the_configured_one_else_systemds(tmp_path, monkeypatch):
     monkeypatch.setenv("STATE_DIRECTORY", f"{tmp_path}/a:{tmp_path}/b")
     assert StateFile.open(Config()).path.parent == tmp_path / "a"
     assert StateFile.open(Config(state_dir=f"{tmp_path}/c")).path.parent == tmp_path / "c"
+
+
+async def test_a_file_that_cannot_be_read_is_neither_set_aside_nor_replaced(tmp_path, monkeypatch):
+    def no_descriptor(path):
+        raise OSError(24, "Too many open files")
+
+    running, starting = StateFile(tmp_path), StateFile(tmp_path)
+    await running.save(WORKERS)
+    with monkeypatch.context() as patch:
+        patch.setattr(text, "read_bytes", no_descriptor)
+        with pytest.raises(OSError, match="Too many"):
+            await running.save([])
+        assert await starting.load() == []
+    with pytest.raises(OSError, match=r"Too many.*restart"):
+        await starting.save([])
+    assert os.listdir(tmp_path) == ["workers.json"]
+    assert await starting.load() == WORKERS
+    await starting.save([])

@@ -108,7 +108,7 @@ def test_a_worker_that_the_file_takes_over_goes_with_the_file():
     one = Replica()
     one.add(A, 1)
     one.roster.configure([A])
-    one.roster.configure([])
+    one.roster.retire([], patient=False)
     assert not Replica(state=one.roster.stored(2)).workers
 
 
