@@ -7,6 +7,7 @@ from msgspec import Struct
 from messages.address import Address, Reply
 from messages.config import Role, WorkerSpec
 
+SUBSCRIBER_STOPPED = "the subscriber was stopped"  # why a feed is down, when that is on purpose
 ANONYMOUS = "anonymous"
 
 Origin = Literal["config", "api"]

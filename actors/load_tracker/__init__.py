@@ -13,7 +13,7 @@ from actors.probe import EngineProbe, ProbeFailed
 from messages.address import Address
 from messages.cache import CacheEvents, Cleared
 from messages.config import Config, WorkerSpec
-from messages.fleet import Discovered, Fleet, RegistryMessage
+from messages.fleet import SUBSCRIBER_STOPPED, Discovered, Fleet, RegistryMessage
 from messages.load import Ledger, Load, SendLedger, TrackerMessage
 
 log = structlog.get_logger()
@@ -62,14 +62,17 @@ class LoadTracker:
             await self._follow_bookings()
 
     async def _follow_bookings(self) -> None:
-        state, dropped = self._state, self._inbox.dropped
+        state, dropped, restarted = self._state, self._inbox.dropped, self._recovering
         while True:
             for message in await self._inbox.batch():
                 if isinstance(message, SendLedger):
                     self._selector.deliver(state.ledger(self._published))
-                else:
-                    self._recovering &= not isinstance(message, Ledger)
-                    state.apply(message, self._config.value)
+                    continue
+                if restarted and isinstance(message, Ledger):
+                    restarted = self._recovering = False
+                    if message.load:
+                        state.resume(message.load, self._config.value, trio.current_time())
+                state.apply(message, self._config.value)
             if dropped != self._inbox.dropped:
                 dropped = self._inbox.dropped
                 self._selector.deliver(SendLedger(self._worker_id))
@@ -115,6 +118,20 @@ class LoadTracker:
         self._recovering = False
         if was != self._state.probes.health == "unhealthy":
             self._forget_cache()
+            if self._has_stand_in():
+                probe.abandon()
+
+    def _has_stand_in(self) -> bool:
+        """Without one, a request is better off waiting for an engine that may only be slow."""
+        worker, models = self._state.worker, self._fleet.value.models
+        return all(
+            any(
+                other.id != worker.id and other.role == worker.role and not other.draining
+                for other in (target.worker for target in models[model].targets)
+            )
+            for model in worker.facts.models
+            if model in models
+        )
 
     def _forget_cache(self) -> None:
         """An engine that was down comes back empty, and without a feed nothing else says so."""
@@ -177,7 +194,10 @@ class LoadTracker:
 
 
 def _condition(load: Load) -> tuple[str, str, str | None]:
-    return load.health, load.breaker, load.degraded.cause if load.degraded else None
+    """What is worth a line in the log. A drill, or an operator's restart of a feed, has its own."""
+    degraded = load.degraded
+    cause = degraded.cause if degraded and SUBSCRIBER_STOPPED not in degraded.detail else None
+    return load.health, load.breaker, cause
 
 
 def _log_condition(url: str, load: Load) -> None:
@@ -185,6 +205,7 @@ def _log_condition(url: str, load: Load) -> None:
         fields = {"health": load.health, "breaker": load.breaker, "error": load.last_error}
         log.warning("worker unavailable", worker=url, **fields)
     elif degraded := load.degraded:
-        log.warning("worker degraded", worker=url, detail=degraded.detail, remedy=degraded.remedy)
+        fields = {"cause": degraded.cause, "detail": degraded.detail, "remedy": degraded.remedy}
+        log.warning("worker degraded", worker=url, **fields)
     else:
         log.info("worker ready", worker=url)

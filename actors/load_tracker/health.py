@@ -47,9 +47,12 @@ class Breaker:
             return
         self._failures += 1
         if self.state == "half_open" or self._failures >= config.cb_failure_threshold:
-            self.state, self._failures, self._successes = "open", 0, 0
-            self._ejections = min(self._ejections + 1, _LONGEST_EJECTION)
-            self.reopens_at = now + config.cb_timeout_duration_secs * self._ejections
+            self.open(config, now)
+
+    def open(self, config: Config, now: float) -> None:
+        self.state, self._failures, self._successes = "open", 0, 0
+        self._ejections = min(self._ejections + 1, _LONGEST_EJECTION)
+        self.reopens_at = now + config.cb_timeout_duration_secs * self._ejections
 
     def let_through(self) -> None:
         if self.state == "open":

@@ -65,6 +65,12 @@ class WorkerState:
             self.probes.failed(config)
             self.last_error = error
 
+    def resume(self, last: Load, config: Config, now: float) -> None:
+        """Carry on from what was published before a crash."""
+        self.last_error = self.last_error or last.last_error
+        if last.breaker == "open":
+            self.breaker.open(config, now)
+
     def expire(self, booked_before: float) -> None:
         """Drop bookings older than any request can be, whose release was lost in a crash."""
         for attempt in [a for a, b in self.bookings.items() if b.at < booked_before]:

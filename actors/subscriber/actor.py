@@ -14,7 +14,7 @@ from messages.address import Address
 from messages.cache import CacheEvent, CacheEvents, Cleared, Resynchronise, Stored
 from messages.config import Config
 from messages.feed import SourceStatus, Update
-from messages.fleet import FeedBlockSize, Fleet, RegistryMessage, Worker
+from messages.fleet import SUBSCRIBER_STOPPED, FeedBlockSize, Fleet, RegistryMessage, Worker
 from messages.load import FeedStatus
 
 _BUSY_REPORT_SECS = 1.0
@@ -33,7 +33,7 @@ async def run_subscriber(
 ) -> None:
     """Runs until cancelled, or until the feed fails with `ActorFailure`."""
     subscriber = _Subscriber(worker, inbox, fleet, config, registry, seed)
-    detail = "the subscriber was stopped"
+    detail = SUBSCRIBER_STOPPED
     try:
         await subscriber.run()
     except Exception as error:

@@ -176,7 +176,9 @@ async def _receive(connection: WebSocketConnection, patience: float) -> bytes | 
 def _rejection(error: BaseException) -> ActorFailure:
     status = error.status_code if isinstance(error, ConnectionRejected) else 0
     if status in (401, 403):
-        return ActorFailure("unauthorised", f"HTTP {status}: set kv_events_token to the bridge's")
+        return ActorFailure(
+            "unauthorised", f"HTTP {status}: set kv_events_token to the bridge's token"
+        )
     if status >= 500:
         return ActorFailure("refused", f"the feed answered HTTP {status}")
     return ActorFailure("incompatible", f"HTTP {status} where a feed's websocket is due")

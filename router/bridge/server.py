@@ -30,13 +30,14 @@ _MAX_HANDSHAKES = 512
 async def run_bridge(
     settings: BridgeSettings,
     *,
-    narrate: Callable[..., object] = log.debug,
+    narrate: Callable[..., object] | None = None,
     task_status: trio.TaskStatus[int] = trio.TASK_STATUS_IGNORED,
 ) -> None:
     """Runs until cancelled. Unusable settings raise ValueError, and a taken port OSError.
 
     `narrate` logs what is no cause for concern, which a program with many bridges does not want.
     """
+    narrate = narrate or log.debug  # as a default, it would be bound before logs are configured
     seed = load_shared_key(settings.shared_key_path).seed
     sources = event_sources(settings.source, settings.replay, settings.ranks)
     feed = EngineFeed(sources, seed=seed, max_blocks=settings.max_blocks)

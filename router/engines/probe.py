@@ -33,6 +33,7 @@ class HttpProbe:
     """Implements `actors.probe.EngineProbe`."""
 
     def __init__(self, client: HttpClient, config: Published[Config], spec: WorkerSpec) -> None:
+        self._client = client
         self._config = config
         self._spec = spec
         self._api = EngineApi(client, spec, config.value.health_check_timeout_secs)
@@ -72,6 +73,9 @@ class HttpProbe:
 
     async def read_load(self) -> tuple[RankLoad, ...]:
         return await self._begin().read_load(self._api)
+
+    def abandon(self) -> None:
+        self._client.abandon(self._spec.url, "it stopped answering health checks")
 
     def _begin(self) -> Engine:
         self._api.timeout = self._config.value.health_check_timeout_secs

@@ -4,7 +4,9 @@ from itertools import count
 import pytest
 import trio
 from msgspec.structs import replace
+from structlog.testing import capture_logs
 
+from actors.load_tracker import _log_condition
 from actors.load_tracker.state import WorkerState
 from actors.mailbox import Mailbox, ask
 from actors.probe import ProbeFailed
@@ -203,3 +205,36 @@ async def test_an_engine_without_a_feed_is_taken_to_come_back_empty(nursery, aut
             return (await attempt.select(request)).cached_tokens
 
     assert [await predicted(secs) for secs in (0, 0, 30, 0)] == [0, 192, 0, 192]
+
+
+async def test_an_open_breaker_and_its_error_outlive_the_tracker(nursery, autojump_clock):
+    engine = Engine()
+    engine.up = True
+    config = Config(workers=(WorkerSpec(url="http://a"),), cb_failure_threshold=1)
+    core = Core(config, lambda spec: engine)
+    nursery.start_soon(core.run)
+
+    async def after(seconds):
+        await trio.sleep(seconds)
+        load = (await ask(core.selector, partial(InspectSelector, workers=True))).workers[1].load
+        return load.breaker, load.last_error
+
+    await trio.sleep(1)
+    with core.attempt() as attempt:
+        await attempt.select(Request(id="r", model="m", prompt=Prompt(tokens=5)))
+        attempt.finish("failed")
+    opened = await after(1)
+    core.fleet.value.workers[1].tracker.deliver("junk")
+    assert await after(2) == opened == ("open", "Requests to it keep failing.")
+    assert (await after(5))[0] == "half_open"
+
+
+def test_the_log_names_the_cause_of_degradation():
+    state = tracked(block_size=32)
+    state.probed(None, 0, CONFIG, 0)
+    state.apply(LIVE, CONFIG)
+    with capture_logs() as lines:
+        _log_condition("http://a", state.load(0))
+    assert [(line["event"], line["cause"]) for line in lines] == [
+        ("worker degraded", "block_size_mismatch")
+    ]

@@ -5,6 +5,7 @@ from messages.config import Config
 from messages.supervision import InspectSupervisor
 from router.sim import demo
 from tests.support.client import Client
+from tests.support.command import running, warmroute
 from tests.support.waiting import eventually
 
 
@@ -26,3 +27,12 @@ async def test_the_demo_serves_its_curl_line_and_runs_a_drill(nursery, capsys, m
 
     await eventually(hits_the_cache)
     await eventually(drilled)
+    await eventually(hits_the_cache)
+    logged = printed + "".join(capsys.readouterr())
+    assert "worker degraded" not in logged
+
+
+async def test_the_command_prints_no_debug_lines():
+    async with running(warmroute("demo", "--port", 0, "--admin-port", 0)) as program:
+        await eventually(lambda: "Ctrl-C" in program.output, timeout=60)
+        assert "debug" not in program.output

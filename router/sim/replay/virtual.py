@@ -56,6 +56,9 @@ class _Engine:
     async def check_health(self) -> None:
         pass
 
+    def abandon(self) -> None:
+        pass
+
     async def read_load(self) -> tuple[RankLoad, ...]:
         scheduler = self.rank.scheduler
         usage = scheduler.cache.in_use / scheduler.cache.capacity

@@ -12,6 +12,7 @@ from messages.fleet import WorkerFacts
 from messages.load import InspectSelector
 from messages.routing import Prompt
 from router.core import Core
+from router.engines import HttpProbe
 from router.gateway import Gateway
 from router.http.client import HttpClient
 from router.http.server import HttpServer
@@ -95,6 +96,9 @@ class Worker:
     async def read_load(self):
         return ()
 
+    def abandon(self):
+        HttpProbe(self.client, Published(Config()), self.spec).abandon()
+
 
 class Prompts:
     ready = True
@@ -108,6 +112,8 @@ class Rig:
         by_url = {worker.url: worker for worker in workers}
         self.core = Core(config, lambda spec: by_url[spec.url])
         self.client = HttpClient(self.core.config)
+        for worker in workers:
+            worker.client = self.client
         self.prompts, self.metrics = Prompts(), Metrics()
         self.gateway = Gateway(self.core, self.client, self.prompts, self.metrics)
         self._told = []
