@@ -121,3 +121,20 @@ groups:
         annotations:
           summary: The state file was unusable, so workers added through the API are missing.
           description: The log says where it was set aside. Add those workers again.
+
+  - name: warmroute-cluster
+    rules:
+      - alert: WarmrouteClusterStoreDown
+        expr: warmroute_cluster_store_up == 0
+        for: 1m
+        labels: {severity: warning}
+        annotations:
+          summary: The cluster's store does not answer, so this replica routes alone.
+          description: "`warmroute check` names the cause."
+      - alert: WarmrouteReplicasMismatched
+        expr: warmroute_cluster_replicas{state=~"key_mismatch|version_mismatch"} > 0
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: "Replicas ignore each other: {{ $labels.state }}."
+          description: Give every replica the same release, and the same file as shared_key_path.

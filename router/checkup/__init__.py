@@ -2,12 +2,16 @@
 
 import trio
 
+from actors.failure import ActorFailure, first_cause
 from actors.mailbox import Published
-from messages.config import Config
+from actors.subscriber.feed import key_fingerprint
+from messages.config import ClusterSettings, Config
 from router.checkup.findings import Finding, Findings
 from router.checkup.tokens import load_tokenizers
 from router.checkup.worker import WorkerCheck
+from router.config.store import store_address
 from router.http.client import HttpClient
+from router.shared_key import load_shared_key
 
 __all__ = ["Finding", "check_fleet"]
 
@@ -17,9 +21,14 @@ _WORKERS_AT_ONCE = 32
 async def check_fleet(config: Config, *, passive: bool) -> list[Finding]:
     """`passive` sends no inference request."""
     findings: list[Finding] = []
+    seed = load_shared_key(config.shared_key_path).seed
+    if config.cluster:
+        await _check_store(config, config.cluster, seed, Findings("cluster", findings))
     tokenizers = await load_tokenizers(config, findings)
     client = HttpClient(Published(config))
-    checks = [WorkerCheck(client, config, spec, tokenizers, passive) for spec in config.workers]
+    checks = [
+        WorkerCheck(client, config, spec, tokenizers, seed, passive) for spec in config.workers
+    ]
     waiting = iter(checks)
 
     async def work() -> None:
@@ -42,3 +51,20 @@ async def check_fleet(config: Config, *, passive: bool) -> list[Finding]:
                 f"Name it as the engines do: {', '.join(sorted(served)[:8])}.",
             )
     return findings + [finding for check in checks for finding in check.found.all]
+
+
+async def _check_store(
+    config: Config, settings: ClusterSettings, seed: int, found: Findings
+) -> None:
+    from router.cluster.store import RedisStore  # a lone router never loads its client
+
+    address = store_address(settings)
+    store = RedisStore(address, settings.namespace, key_fingerprint(seed))
+    try:
+        with trio.CancelScope() as connection:
+            async with store.connect(config.ca_cert_path, config.connect_timeout_secs):
+                await store.read_workers()
+                found.ok("store", f"{address} answers.")
+                connection.cancel()
+    except* ActorFailure as group:
+        found.error("store", str(first_cause(group)), "Start the store, or correct [cluster].")

@@ -17,7 +17,8 @@ _MAX_KEYS = 1_000_000
 
 
 class Listener:
-    def __init__(self) -> None:
+    def __init__(self, seed: int) -> None:
+        self._seed = seed
         self.status = SourceStatus(state="connecting")
         self.failure: ActorFailure | None = None
         self.stored: defaultdict[int, set[int]] = defaultdict(set)  # by rank, once it is live
@@ -26,14 +27,16 @@ class Listener:
 
     async def follow_bridge(self, spec: WorkerSpec, config: Config) -> None:
         try:
-            await read_bridge(spec.kv_events or "", spec.kv_events_token, config, 0, self._hear)
+            await read_bridge(
+                spec.kv_events or "", spec.kv_events_token, config, self._seed, self._hear
+            )
         except* ActorFailure as group:
             self._fail(group)
 
     async def follow_engine(
         self, sources: list[EventSource], block_size: int | None, config: Config
     ) -> None:
-        feed = EngineFeed(sources, block_size=block_size)
+        feed = EngineFeed(sources, seed=self._seed, block_size=block_size)
         try:
             with feed.follow() as follower:
                 async with trio.open_nursery() as nursery:

@@ -20,7 +20,7 @@ LOAD_FLAG = {"llamacpp": "--metrics", "sglang": "--enable-metrics"}
 
 
 class Finding(Struct, frozen=True):
-    subject: str  # "configuration", "model NAME" or a worker's URL
+    subject: str  # "configuration", "cluster", "model NAME" or a worker's URL
     level: Level
     topic: str
     detail: str

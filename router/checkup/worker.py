@@ -27,7 +27,7 @@ _MAX_TRIED_RANKS = 16
 _MAX_MODELS = 8
 _BRIDGE_REMEDIES = {
     "unauthorised": "Set kv_events_token to the bridge's --token.",
-    "incompatible": "Point kv_events at a bridge of this version of warmroute.",
+    "incompatible": "Point kv_events at a bridge of this version, with the same shared key.",
     "tls": "Set ca_cert_path to the authority of the bridge's certificate.",
 }
 
@@ -39,6 +39,7 @@ class WorkerCheck:
         config: Config,
         spec: WorkerSpec,
         tokenizers: Tokenizers,
+        seed: int,
         passive: bool,
     ) -> None:
         self.found = Findings(spec.url)
@@ -47,6 +48,7 @@ class WorkerCheck:
         self._config = config
         self._spec = spec
         self._tokenizers = tokenizers
+        self._seed = seed
         self._passive = passive
         self._api = EngineApi(client, spec, config.health_check_timeout_secs)
 
@@ -146,7 +148,7 @@ class WorkerCheck:
         return trials
 
     async def _check_feed(self, caches: bool) -> None:
-        spec, facts, listener = self._spec, self.facts, Listener()
+        spec, facts, listener = self._spec, self.facts, Listener(self._seed)
         async with trio.open_nursery() as nursery:
             if (where := spec.kv_events or "").startswith(("ws://", "wss://")):
                 nursery.start_soon(listener.follow_bridge, spec, self._config)
@@ -211,6 +213,7 @@ class WorkerCheck:
 
     async def _unannounced(self, listener: Listener, trials: list[Trial]) -> int | None:
         """The first rank whose trial the feed does not show."""
+        root = root_key(None, None, self._seed)
         for trial in trials:
             tokens, request = b"", {"model": self.facts.models[0], "prompt": trial.prompt}
             with suppress(ProbeFailed):  # then any block will do
@@ -218,7 +221,7 @@ class WorkerCheck:
 
             def announced(rank: int = trial.rank, tokens: bytes = tokens) -> bool:
                 size, stored = listener.status.block_size, listener.stored[rank]
-                keys = chain(tokens, size * TOKEN_BYTES, root_key(None, None, 0)) if size else []
+                keys = chain(tokens, size * TOKEN_BYTES, root) if size else []
                 return not stored.isdisjoint(keys) if keys else bool(stored)
 
             if not await listener.until(announced, self._config.health_check_timeout_secs):

@@ -15,6 +15,7 @@ from router.commands import raise_descriptor_limit
 from router.config.loader import add_config_arguments, load_config
 from router.listeners import load_certificate
 from router.logs import configure_logs
+from router.shared_key import load_shared_key
 from router.terminal import counted, print_lines
 
 _JSON_VERSION = 1
@@ -35,6 +36,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> int:
     config = load_config(arguments)
     load_certificate(config)
+    load_shared_key(config.shared_key_path)
     configure_logs("error")
     found = Findings("configuration")
     workers = len(config.workers)

@@ -17,7 +17,7 @@ from messages.admin import ErrorResponse, WorkerList, WorkerView
 from messages.config import Config
 from messages.supervision import ActorStatus, SupervisorStatus
 from router.config.convert import ConfigError, convert, expand
-from router.config.loader import _read
+from router.config.loader import read_toml
 from router.config.workers import worker_url
 from router.http.client import HttpClient, HttpError
 from router.listeners import load_certificate
@@ -74,7 +74,7 @@ def _admin_settings(path: Path | None, has_token: bool) -> Config:
     names = {"admin_host", "admin_port", "tls_cert_path", "ca_cert_path"}
     if not has_token:
         names.add("admin_token")
-    data = _read(path) if path else {}
+    data = read_toml(path) if path else {}
     return convert(expand({name: data[name] for name in names & data.keys()}, os.environ), Config)
 
 

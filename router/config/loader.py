@@ -57,7 +57,7 @@ def load_config(
     arguments: argparse.Namespace, environment: Mapping[str, str] = os.environ
 ) -> Config:
     """Reads the file afresh on each call. Raises `ConfigError`."""
-    data = _read(arguments.config) if arguments.config else {}
+    data = read_toml(arguments.config) if arguments.config else {}
     _refuse_misplaced_keys(data)
     data |= given_flags(arguments, _config_flags())
     if isinstance(table := data.setdefault("policy_settings", {}), dict):
@@ -131,7 +131,7 @@ def _policy_flags() -> dict[str, Setting]:
     return {name: setting for name, setting in policy_settings().items() if name not in taken}
 
 
-def _read(path: Path) -> dict[str, Any]:
+def read_toml(path: Path) -> dict[str, Any]:
     try:
         data = _parse(text.decode(text.read_bytes(path)))
     except OSError as error:

@@ -8,12 +8,14 @@ import trio
 from msgspec.structs import replace
 
 import router.sim.engine
-from messages.config import ModelSettings, WorkerSpec
+from messages.config import ClusterSettings, ModelSettings, WorkerSpec
+from router.bridge import BridgeSettings, run_bridge
 from router.checkup import check_fleet
 from router.checkup.findings import EVENTS_FLAG, USAGE_FLAG
 from router.sim.dialects import Completion
 from tests.support.cluster import CONFIG, start_worker
 from tests.support.command import warmroute
+from tests.support.store import Store, needs_redis
 
 IMPATIENT = {"health_check_timeout_secs": 2, "connect_timeout_secs": 1}
 
@@ -130,3 +132,29 @@ async def test_the_command_and_its_exit_statuses(nursery):
     assert (await run("--worker-urls", worker.url, "--offline"))[0] == 0
     status, output = await run("--policy", "fastets")
     assert status == 2 and "fastest" in output
+
+
+async def test_a_keyed_bridge_passes_only_with_its_key(nursery, tmp_path):
+    (key := tmp_path / "key").write_text("k" * 32)
+    worker = await start_worker(nursery, "zmq")
+    bridge = BridgeSettings(
+        source=worker.events, replay=worker.replay, port=0, shared_key_path=str(key)
+    )
+    port = await nursery.start(run_bridge, bridge)
+    bridged = replace(worker.spec, kv_events=f"ws://127.0.0.1:{port}", kv_replay=None)
+    for spec in (bridged, worker.spec):
+        assert {each.level for each in await check(spec, shared_key_path=str(key))} == {"ok"}
+    assert "shared_key_path" in (await only_problem(bridged)).detail
+
+
+@needs_redis
+async def test_the_store_answers_refuses_or_is_gone():
+    async def verdict(password):
+        [found] = await check(cluster=ClusterSettings(url=store.url, password=password))
+        assert (found.topic, password in found.detail) == ("store", False)
+        return found.level, "password" in found.detail
+
+    with Store("--requirepass", "hunter2") as store:
+        assert await verdict("hunter2") == ("ok", False)
+        assert await verdict("hunter3") == ("error", True)
+    assert await verdict("hunter2") == ("error", False)

@@ -7,6 +7,9 @@ from pathlib import Path
 import pytest
 import yaml
 
+from actors.mailbox import Published
+from messages.cluster import ClusterStatus
+from router.admin.cluster import ClusterMetrics
 from router.sim.engine import Fault
 from tests.support.client import document
 from tests.support.cluster import start_cluster
@@ -45,6 +48,8 @@ def labels_of(family):
 
 
 async def test_rules_and_panels_name_real_metrics_and_labels(scraped):
+    status = Published(ClusterStatus(name="a", store="redis://a", state="live"))
+    scraped += ClusterMetrics(status).collect()
     known = {f.name + end: labels_of(f) for f in scraped for end in SUFFIXES[f.type]}
     named = set()
     for expression in expressions():
