@@ -19,7 +19,7 @@ class SpeedLearner:
         self._overhead = _PRIOR_OVERHEAD
         self._n = self._x = self._y = self._xx = self._xy = 0.0
         self._queueing = 0.3
-        self._last_first_token: dict[int, float] = {}  # by rank
+        self._last_first_token: dict[int, tuple[float, float]] = {}  # by rank: time and work
         self._unseen_until: dict[int, float] = {}  # by rank: prefills that report no first token
 
     def booked(self, booking: Booked) -> None:
@@ -29,14 +29,17 @@ class SpeedLearner:
 
     def first_token(self, booking: Booked, at: float, overtook: bool) -> None:
         """`overtook`: an earlier request on its rank is still waiting for its own."""
-        waited = self._last_first_token.get(booking.rank, -math.inf) - booking.at
-        self._last_first_token[booking.rank] = at
+        last_at, last_work = self._last_first_token.get(booking.rank, (-math.inf, 0.0))
+        self._last_first_token[booking.rank] = at, booking.work
+        waited = last_at - booking.at
         if self._unseen_until.get(booking.rank, -math.inf) > booking.at + _TELLING_WORK:
             return
         took = at - booking.at
         alone = self._overhead + self.speed.slowness * booking.work
-        if waited > _TELLING_WORK:
-            queued = not overtook and took > alone + waited / 2
+        # Prefills that share a step end together, so `waited` may include this one's own work.
+        ahead = min(waited, self.speed.slowness * last_work)
+        if ahead > max(_TELLING_WORK, alone / 4):  # any less is lost in the error of `alone`
+            queued = not overtook and took > alone + ahead / 2
             self._queueing += 0.3 * (queued - self._queueing)
         if waited > 0 and self._queueing > 0.5:
             took = took - waited + self._overhead

@@ -13,6 +13,13 @@ _TELLING_SECS = 0.25  # a much shorter answer is mostly overhead
 # corrects itself, and never fast, which would draw still more to it.
 _CONTEXT_SHARE = 0.5
 _MOST_SURPRISE = 4.0
+_WORK_PER_STEP = 0.35  # a chunk of some 8,192 tokens
+
+
+def stepped_secs(work: float, active_tokens: float) -> float:
+    """A prefill waits for the step under way, and each of its own steps also decodes."""
+    steps = 0.5 + math.ceil(work / _WORK_PER_STEP)
+    return work + steps * (STEP_SECS + active_tokens * STEP_SECS_PER_TOKEN)
 
 
 class Pace:

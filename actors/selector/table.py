@@ -6,7 +6,7 @@ from itertools import count
 
 import numpy as np
 
-from actors.selector.pace import Pace
+from actors.selector.pace import Pace, stepped_secs
 from messages.fleet import ANONYMOUS, Fleet, ModelPools, Target, Worker
 from messages.load import Booked, Load
 from messages.routing import Column, Exclusion, Mask, Rows
@@ -282,7 +282,9 @@ class Table:
     def _start_head(self, slot: Slot, now: float) -> None:
         cells, row = self.cells, slot.row
         if head := next(iter(slot.prefilling.values()), None):
-            cells[Col.HEAD_DONE_AT][row] = now + head.work * cells[Col.SLOWNESS][row]
+            active = cells[Col.ACTIVE_TOKENS][row]
+            secs = stepped_secs(head.work, active) if head.streamed else head.work
+            cells[Col.HEAD_DONE_AT][row] = now + secs * cells[Col.SLOWNESS][row]
             cells[Col.WORK_BEHIND][row] = slot.work - head.work
         else:
             slot.work = slot.streamed_work = cells[Col.WORK_BEHIND][row] = 0.0

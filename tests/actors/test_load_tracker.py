@@ -102,6 +102,17 @@ def test_a_worker_queues_only_if_prefills_delay_each_other(gap, queues):
     assert state.load(0).speed.queues == queues
 
 
+def test_prefills_that_share_a_step_show_that_a_worker_queues():
+    state = tracked()
+    for at in range(30):
+        work = (0.05, 0.2, 0.6)[at % 3]
+        state.apply(FirstToken(book(state, at, work), 1, at + 0.02 + work), CONFIG)
+    for at in range(30, 33):
+        for attempt in [book(state, at, work) for work in (0.1, 0.15)]:
+            state.apply(FirstToken(attempt, 1, at + 0.27), CONFIG)
+    assert state.load(0).speed.queues
+
+
 def cause(state, now=0.0):
     load = state.load(now)
     assert load.feed_trusted == (load.degraded is None)

@@ -16,7 +16,7 @@ from actors.selector.policy import (
     prefill_secs,
 )
 
-_OWN_WEIGHT = 4.0  # prefill also takes GPU time from the requests that follow
+_FOLLOWERS_WEIGHT = 3.0  # prefill also takes GPU time from the requests that follow
 _WEIGHT_PER_RUNNING = 0.05  # and stalls those that are decoding
 _SECS_PER_ACTIVE_TOKEN = 0.0005 / 512
 _SECS_PER_RUNNING = 0.0005
@@ -65,7 +65,10 @@ class TimeCost(Scorer):
         terms = {"decoding": decoding}
         cached = _usable(candidates)
         if candidates.leg.prefills:
-            weight = (running * _WEIGHT_PER_RUNNING + _OWN_WEIGHT) * slowness
+            # Others lose the same share of the fleet's capacity wherever the prefill runs.
+            # Unstreamed, only the answer's end counts, and that gains by shunning slow workers.
+            pool = len(slowness) / np.reciprocal(slowness).sum() if request.streamed else slowness
+            weight = slowness + (running * _WEIGHT_PER_RUNNING + _FOLLOWERS_WEIGHT) * pool
             terms["prefill"] = prefill_secs(tokens, cached) * weight
             # A first token that is late is likely to be later still.
             terms["backlog"] = candidates.backlog_secs + 0.5 * candidates.overdue_secs
