@@ -13,6 +13,15 @@ from router.admin.api import Admin, Api, Operation
 api = Api("openapi")
 
 _PARAMETER = re.compile(r"<(?:(\w+):)?(\w+)>")
+_ATTEMPT = {"attempt": "integer"}
+_QUERIES = {  # by path
+    "/explain": {"route": "string"},
+    "/loads": {"model_name": "string", "routing_group": "string"},
+    "/dump": {"max_blocks": "integer"},
+    "/reservations/<id>": _ATTEMPT,
+    "/reservations/<id>/prefill_complete": _ATTEMPT,
+    "/reservations/<id>/output_block": _ATTEMPT,
+}
 
 
 @api.operation("GET", "/openapi.json")
@@ -47,6 +56,10 @@ def document(operations: list[Operation]) -> dict[str, Any]:
                     "schema": {"type": "integer" if converter == "int" else "string"},
                 }
                 for converter, name in _PARAMETER.findall(operation.path)
+            ]
+            + [
+                {"name": name, "in": "query", "schema": {"type": kind}}
+                for name, kind in _QUERIES.get(operation.path, {}).items()
             ],
             "responses": {
                 str(operation.status): {"description": "Success.", **content(operation.response)},

@@ -55,3 +55,6 @@ async def test_a_block_size_a_template_and_no_publisher(
             await browser.sees("#verdict", expected.replace("_", " "))
             await browser.sees("#verdict", shown["degraded"]["remedy"])
             await browser.sees(f"#workers [data-key='{shown['id']}']", "degraded")
+            await browser.sees(
+                f"#workers [data-key='{shown['id']}']", "{:,} / {:,}".format(*counts)
+            )

@@ -51,7 +51,7 @@ export function pools({ fleet }) {
 export function workers({ workers: page, view }) {
   if (!page.total) return h("p.empty", view.worker_search ? "No worker matches." : "No workers yet.");
   const headings = ["Worker", "Status", "Breaker", ">Running", ">Backlog", "KV use", "Feed",
-    ">Prefill speed", ">Predictions held", ">Action"];
+    ">Prefill speed", ">Cached: predicted / reported", ">Held", ">Action"];
   return [table(headings, page.rows.map(workerRow)), pager("workerPage", page)];
 }
 
@@ -74,6 +74,8 @@ function workerRow(worker) {
     h("td", feed(worker)),
     h("td.number", { title: "Learned; 1× is the reference engine" },
       speed.evidence > 0 ? `${(1 / speed.slowness).toFixed(2)}×` : "–"),
+    h("td.number", { title: "Cached tokens, summed over the replies that reported a figure" },
+      `${count(worker.predicted_cached_tokens)} / ${count(worker.reported_cached_tokens)}`),
     h("td.number", { title: "Recent replies whose cached tokens were as predicted" },
       percent(worker.prediction_accuracy)),
     h("td.number", button("plain", verb.toLowerCase(), id, verb, { "aria-label": `${verb} ${url}` })));
