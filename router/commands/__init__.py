@@ -1,6 +1,5 @@
 """One module for each subcommand, and what the long-running ones share."""
 
-import gc
 import resource
 import signal
 from collections.abc import Awaitable, Callable
@@ -9,6 +8,7 @@ from contextlib import suppress
 import trio
 
 from router import systemd
+from router.collector import keep_collections_short
 
 STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT)
 _MOST_DESCRIPTORS = 2**20
@@ -22,8 +22,7 @@ def raise_descriptor_limit() -> None:
 
 
 def announce_ready(status: str) -> None:
-    gc.collect()
-    gc.freeze()  # later collections skip all that start-up built
+    keep_collections_short()
     systemd.notify("READY=1", f"STATUS={status}")
 
 

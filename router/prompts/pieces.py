@@ -44,7 +44,10 @@ def _can_hide(other: str, marker: str) -> bool:
 def cut(text: str, marker: str | None) -> Iterator[str]:
     """Cuts depend only on what comes before them, so they stay put as a chat grows."""
     start = 0
-    while marker and (end := text.find(marker, start + _MIN_PIECE_CHARACTERS)) >= 0:
+    # One character is found many times faster than several, so that search goes first.
+    while marker and (near := text.find(marker[0], start + _MIN_PIECE_CHARACTERS)) >= 0:
+        if (end := text.find(marker, near)) < 0:
+            break
         yield text[start:end]
         start = end
     yield text[start:]

@@ -4,7 +4,6 @@ Prints "ready" once every worker's feed has shown the prefix. Then for each line
 number of seconds, it selects that long and prints how often.
 """
 
-import gc
 import json
 import sys
 import tomllib
@@ -18,6 +17,7 @@ from actors.mailbox import ask
 from messages.cache import InspectIndex
 from messages.config import Config
 from messages.routing import Booking, Request
+from router.collector import keep_collections_short
 from router.daemon import serve
 from router.http.client import HttpClient
 from router.logs import configure_logs
@@ -37,7 +37,7 @@ async def select(core, prompts, prefix, until, done):
             booking = await attempt.select(Request(id=str(number), model=MODEL, prompt=prompt))
             assert isinstance(booking, Booking), booking
             assert booking.cached_tokens == len(prefix), booking.cached_tokens
-            attempt.finish("ok")
+            attempt.finish("cancelled")  # as the selection API frees a reservation
         done.append(number)
 
 
@@ -52,8 +52,7 @@ async def all_hold(core, blocks):
 async def main(config, prefix):
     async with trio.open_nursery() as nursery:
         core = (await nursery.start(serve, config)).core
-        gc.collect()
-        gc.freeze()  # as `warmroute serve` does at this point
+        keep_collections_short()  # as `warmroute serve` does at this point
         prompts = Prompts(core.config, HttpClient(core.config))
         while not await all_hold(core, len(prefix) // BLOCK_SIZE):
             await trio.sleep(0.2)
