@@ -7,6 +7,7 @@ import sys
 from array import array
 from collections.abc import Iterable
 
+import numpy as np
 from xxhash import xxh3_64_intdigest
 
 TOKEN_BYTES = 4
@@ -15,7 +16,10 @@ ROUGH_BLOCK_BYTES = 256  # 64 token ids, or about as many tokens of text
 
 def pack_tokens(token_ids: Iterable[int]) -> bytes:
     """Little-endian uint32. Raises OverflowError or TypeError for anything else."""
-    packed = array("I", token_ids)
+    packed = array("I")
+    packed.fromlist(
+        token_ids if isinstance(token_ids, list) else list(token_ids)
+    )  # the quickest way
     if sys.byteorder == "big":
         packed.byteswap()
     return packed.tobytes()
@@ -32,7 +36,8 @@ def root_key(adapter: str | None = None, salt: str | None = None, seed: int = 0)
 
 def chain(data: bytes, block_bytes: int, parent: int) -> list[int]:
     """The keys of the whole blocks in `data`."""
-    return [
-        parent := xxh3_64_intdigest(data[start : start + block_bytes], parent)
-        for start in range(0, len(data) - block_bytes + 1, block_bytes)
-    ]
+    blocks = np.frombuffer(data, f"V{block_bytes}", len(data) // block_bytes).tolist()
+    keys = [parent]
+    keys.extend(map(xxh3_64_intdigest, blocks, keys))  # each new key is read back as the next seed
+    del keys[0]
+    return keys

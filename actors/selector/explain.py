@@ -4,7 +4,7 @@ import numpy as np
 
 from actors.selector.choice import Choice
 from actors.selector.queue import Waiting
-from messages.routing import Decision, Exclusion
+from messages.routing import Column, Decision, Exclusion, Rows
 
 _LEADING = 8
 _FURTHER_FACTS = (
@@ -38,9 +38,7 @@ def decided(
     held = int(cached[chosen])
     if route.leg.books and len(positions) > 2 * _LEADING:
         ranking = choice.cost if terms and choice.cost is not None else running - cached
-        leading = ranking.argpartition(_LEADING)[:_LEADING]
-        if chosen not in leading:
-            leading[-1] = chosen
+        leading = _leading(ranking, chosen)
         positions, cached, running = positions[leading], cached[leading], running[leading]
         terms = {name: term[leading] for name, term in terms.items()}
     facts = {"cached_tokens": cached, "running": running.copy()}
@@ -65,3 +63,12 @@ def decided(
         best_cached_tokens=int(best_cached),
         cached_tokens=held,
     )
+
+
+def _leading(ranking: Column, chosen: int) -> Rows:
+    # On thousands of ties, `argpartition` takes ten times as long.
+    rest, leading = ranking.copy(), [chosen]
+    for _ in range(_LEADING - 1):
+        rest[leading[-1]] = np.inf
+        leading.append(int(rest.argmin()))
+    return np.array(leading)

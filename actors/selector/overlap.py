@@ -102,7 +102,7 @@ def what_is_held(
     if prompt.chains:
         exact = table.readonly[Col.TRUSTED][model.rows] > 0
         announced = np.zeros(size) if overlaps.device is None else overlaps.device
-        host = disk = device = np.where(exact, announced, device)
+        host = disk = device = announced if exact.all() else np.where(exact, announced, device)
         if overlaps.host is not None:
             announced = overlaps.host
             host = disk = np.where(exact, announced, device)

@@ -20,6 +20,10 @@ USE_EPOLL = hasattr(select, "epoll")
 
 _READ_SIZE = 65536
 _WRITE_SIZE = 262144
+_READS_A_TURN = 256
+# Waking the process costs more than relaying a chunk, so many busy streams are read in rounds.
+_GATHER_SECS = 0.002
+_BUSY_LINKS, _BUSY_READS, _COUNTING_SECS = 128, 300, 0.1
 
 _log = structlog.get_logger()
 
@@ -174,9 +178,19 @@ class _Reactor:
             self._epoll.unregister(fd)
 
     async def _read(self) -> None:
+        reads, counting_until, busy = 0, 0.0, False
         with self._epoll as epoll:
             while True:
-                await trio.lowlevel.wait_readable(epoll.fileno())
-                for fd, _ in epoll.poll(0, 256):
+                began = trio.current_time()
+                ready = epoll.poll(0, _READS_A_TURN)
+                for fd, _ in ready:
                     if link := self._watched.get(fd):
                         link._read_now()
+                reads += len(ready)
+                if began >= counting_until:
+                    busy = reads >= _BUSY_READS and len(self._watched) >= _BUSY_LINKS
+                    reads, counting_until = 0, began + _COUNTING_SECS
+                if busy and 0 < len(ready) < _READS_A_TURN:
+                    await trio.sleep_until(began + _GATHER_SECS)
+                else:
+                    await trio.lowlevel.wait_readable(epoll.fileno())

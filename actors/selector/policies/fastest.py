@@ -69,10 +69,11 @@ class TimeCost(Scorer):
             # Unstreamed, only the answer's end counts, and that gains by shunning slow workers.
             pool = len(slowness) / np.reciprocal(slowness).sum() if request.streamed else slowness
             weight = slowness + (running * _WEIGHT_PER_RUNNING + _FOLLOWERS_WEIGHT) * pool
-            terms["prefill"] = prefill_secs(tokens, cached) * weight
+            matched = cached.item(cached.argmax())
+            own = prefill_secs(tokens, cached) if matched else prefill_secs(tokens, 0.0)
+            terms["prefill"] = own * weight
             # A first token that is late is likely to be later still.
             terms["backlog"] = candidates.backlog_secs + 0.5 * candidates.overdue_secs
-            matched = float(cached[cached.argmax()])
             if (key := _prefix_key(request, matched)) is not None:
                 match = _Prefix(key, matched, candidates.now)
                 self._scored = (request.id, match, candidates, decoding)

@@ -243,3 +243,10 @@ def test_readiness_needs_the_roles_that_answer_a_chat(framework, roles, serving)
         rig.add(framework=framework, role=role)
     rig.tell(InspectSelector(asker))
     assert asker.heard[0].serving is serving
+
+
+def test_an_explanation_keeps_the_cheapest_of_a_large_fleet():
+    rig = Rig(40)
+    rig.ask(6400, cached=[64 * (n * 7 % 40) for n in range(40)])
+    [decision] = rig.history.pending()
+    assert sorted(decision.facts["cached_tokens"] // 64) == list(range(32, 40))
