@@ -1,6 +1,7 @@
 """Follows a stream of server-sent events by searching its bytes. No event is decoded."""
 
 import re
+from collections import deque
 
 import msgspec
 
@@ -10,6 +11,7 @@ from router.gateway.usage import TAIL_BYTES, Counts, token_counts, usage_from
 from router.http.wire import Headers, Rejection
 
 _MAX_HELD_BYTES = 2**20
+_READS_KEPT = 8  # of whole events: enough for the finish reason, the usage and the last event
 
 # Each pattern holds a bare quote or line break, which generated text cannot.
 _GENERATED: dict[Dialect, re.Pattern[bytes]] = {
@@ -58,7 +60,7 @@ class EventStream:
         self._dialect = dialect
         self._find_last = _LAST[dialect].search
         self._held = bytearray()
-        self._tail = b""
+        self._recent = deque[bytes](maxlen=_READS_KEPT)
         self._opening_counts: Counts = {}
 
     def feed(self, data: bytes) -> bytes:
@@ -72,8 +74,13 @@ class EventStream:
                 self._opening_counts |= token_counts(data[: generated and generated.start()])
         if self._find_last(data):
             self.ended = True
-        self._tail = (self._tail + data)[-TAIL_BYTES:]
+        if data:
+            self._recent.append(data if len(data) <= TAIL_BYTES else data[-TAIL_BYTES:])
         return data
+
+    @property
+    def _tail(self) -> bytes:
+        return b"".join(self._recent)[-TAIL_BYTES:]
 
     def finish(self) -> bytes:
         """The body is complete. Return a last event that lacks only its blank line."""

@@ -45,6 +45,7 @@ class Relay:
         self._metrics = metrics
         self._events = EventStream(summary.endpoint.dialect) if answer.streamed else None
         self._awaits_id = summary.endpoint.name == "/v1/responses" and answer.status == 200
+        self._passes_through = False  # nothing more is wanted of its events
         self._tail = b""
         self._chunks = self._reported_chunks = 0
         self._headers = end_to_end(answer.upstream.headers)
@@ -124,6 +125,8 @@ class Relay:
         events = self._events
         assert events is not None
         data = events.feed(data)
+        if self._passes_through:
+            return data
         if self._awaits_id:
             self._look_for_id(data)
         if self._awaits_token and events.generating:
@@ -137,6 +140,9 @@ class Relay:
             if self._chunks - self._reported_chunks >= every:
                 self._reported_chunks = self._chunks
                 self._attempt.progress(self._chunks)
+        self._passes_through = not (
+            self._awaits_id or self._awaits_token or every or self._answer.amend
+        )
         return self._answer.amend(data) if self._answer.amend else data
 
     def _look_for_id(self, data: bytes) -> None:

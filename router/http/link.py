@@ -22,7 +22,7 @@ _READ_SIZE = 65536
 _WRITE_SIZE = 262144
 _READS_A_TURN = 256
 # Waking the process costs more than relaying a chunk, so many busy streams are read in rounds.
-_GATHER_SECS = 0.002
+_GATHER_SECS = 0.004
 _BUSY_LINKS, _BUSY_READS, _COUNTING_SECS = 128, 300, 0.1
 
 _log = structlog.get_logger()

@@ -196,3 +196,11 @@ async def test_a_50_megabyte_request_passes():
     async with running(worker) as rig:
         assert (await rig.post(image="a" * 50_000_000)).status == 200
     assert worker.requests[0].body > 50_000_000
+
+
+async def test_streams_stay_whole_when_they_are_read_in_rounds(monkeypatch):
+    for name in ("_BUSY_LINKS", "_BUSY_READS", "_COUNTING_SECS"):
+        monkeypatch.setattr(link, name, 0)
+    async with running(Worker(streams(*[TOKEN] * 50, DONE))) as rig:
+        for _ in range(3):
+            assert (await rig.post(stream=True)).body == TOKEN * 50 + DONE
