@@ -64,7 +64,7 @@ def _compare_routing(rows, arguments):
     gaps = np.diff(arrivals(rows, arguments.speedup))
     gap = float(np.median(gaps[gaps > 0.05])) if (gaps > 0.05).any() else 1.0
     jobs = [(_run, name, rows, arguments, start + n * gap / 3) for n, name in enumerate(names)]
-    with Pool(len(jobs), routing._stand_apart) as pool:
+    with Pool(len(jobs), routing.stand_apart) as pool:
         runs = dict(zip(names, pool.starmap(trio.run, jobs, chunksize=1), strict=True))
     table, sums = [], {name: summarise(run.results) for name, run in runs.items()}
     late = {name: np.percentile(run.lateness, 99) for name, run in runs.items()}
@@ -79,7 +79,7 @@ def _compare_routing(rows, arguments):
     print(
         f"Mean TTFT: {ratio:.2f} of one router's; at most {_TARGET}: {'met' if met else 'MISSED'}"
     )
-    if max(late.values()) > routing._TOLERABLE_LATENESS_SECS:
+    if max(late.values()) > routing.TOLERABLE_LATENESS_SECS:
         print("The simulators ran late, so these figures do not count.")
         return False
     return met
@@ -112,7 +112,7 @@ async def _run(name, rows, arguments, start):
 
             before = sum(peers.cpu_secs(process.pid) for _, process in routers)
             async with trio.open_nursery() as watch:
-                watch.start_soon(routing._measure_lateness, lateness)
+                watch.start_soon(routing.measure_lateness, lateness)
                 async with trio.open_nursery() as replays:
                     for url, share in shares.items():
                         replays.start_soon(replay, url, *share)

@@ -48,24 +48,24 @@ def dynamo(workers, settings, *, log):
     """`workers` are SelectionService's records; `settings` its DYN_* environment variables."""
     port, relay = free_port(), Path(__file__).with_name("dynamo_relay.py")
     command = [install("ai-dynamo-runtime") / "python", "-P", relay, port, json.dumps(workers)]
-    return _serving(command, port, log, {"DYN_LOG": "warn", **settings})
+    return serving(command, port, log, {"DYN_LOG": "warn", **settings})
 
 
 def warmroute(*flags, log):
     port = free_port()
     command = [sys.executable, "-m", "router", "serve", "--port", port, "--admin-port", 0, *flags]
-    return _serving(command, port, log)
+    return serving(command, port, log)
 
 
 def _rust_router(command, worker_urls, log):
     port = free_port()
     command += ["--host", _LOOPBACK, "--port", port, "--worker-urls", *worker_urls]
     command += ["--prometheus-host", _LOOPBACK, "--prometheus-port", free_port()]
-    return _serving([*command, "--worker-startup-check-interval", 1], port, log)
+    return serving([*command, "--worker-startup-check-interval", 1], port, log)
 
 
 @contextmanager
-def _serving(command, port, log, environment=None):
+def serving(command, port, log, environment=None):
     """Gives the URL and the process once it is ready. Its output goes to the file `log`."""
     url = f"http://{_LOOPBACK}:{port}"
     with open(log, "wb") as output:

@@ -30,7 +30,7 @@ from tests.bench.routing_entrants import DEFAULT, ENGINE, ENTRANTS
 WORKERS = 8
 _SETTLE_SECS = 8  # for feeds to connect, and for the other entrants to finish starting
 _TICK_SECS = 0.02
-_TOLERABLE_LATENESS_SECS = 0.1  # at the 99th percentile
+TOLERABLE_LATENESS_SECS = 0.1  # at the 99th percentile
 
 
 class Run(NamedTuple):
@@ -69,7 +69,7 @@ def main():
             (_run, name, rows, arguments, start + n * burst_gap / len(group))
             for n, name in enumerate(group)
         ]
-        with Pool(len(group), _stand_apart) as pool:
+        with Pool(len(group), stand_apart) as pool:
             runs |= dict(zip(group, pool.starmap(trio.run, jobs, chunksize=1), strict=True))
 
     _print_table(runs)
@@ -79,7 +79,7 @@ def main():
     return 0 if _meets_targets(runs) else 1
 
 
-def _stand_apart():
+def stand_apart():
     # Linux shares the CPU between sessions first, so in one they would all starve together.
     os.setsid()
     with suppress(OSError):  # `nice` counts only within a session, so pass it on
@@ -99,14 +99,14 @@ async def _run(name, rows, arguments, start):
             await trio.sleep(max(start - time.monotonic(), _SETTLE_SECS / 2))
             cpu_before = peers.cpu_secs(process.pid)
             async with trio.open_nursery() as nursery:
-                nursery.start_soon(_measure_lateness, lateness)
+                nursery.start_soon(measure_lateness, lateness)
                 replay = LiveReplay(url, entrant.form)
                 await replay.run(rows, results.append, arguments.speedup, ENGINE.model)
                 nursery.cancel_scope.cancel()
             return Run(results, lateness, peers.cpu_secs(process.pid) - cpu_before)
 
 
-async def _measure_lateness(lateness):
+async def measure_lateness(lateness):
     while True:
         due = trio.current_time() + _TICK_SECS
         await trio.sleep_until(due)
@@ -144,7 +144,7 @@ def _meets_targets(runs):
             met &= good
             verdict = "met" if good else "MISSED"
             print(f"{name} {figure}: {ratio:.2f} of the best peer's; at most {most}: {verdict}")
-    if max(np.percentile(run.lateness, 99) for run in runs.values()) > _TOLERABLE_LATENESS_SECS:
+    if max(np.percentile(run.lateness, 99) for run in runs.values()) > TOLERABLE_LATENESS_SECS:
         print("The simulators ran late, so these figures do not count: lower --at-once.")
         return False
     return met

@@ -103,6 +103,9 @@ def _index_of(size):
         rig.call(f"{router.admin_url}/workers/{size}", method="DELETE")
         _settle(router)
         yield pause("removing a worker", "<=", 50)
+        os.kill(router.pid, signal.SIGWINCH)
+        time.sleep(0.5)
+        yield pause("a thaw (hourly at most)", "<=", 50)
         peak = rig.resident_bytes(router.pid, "VmHWM") / 1e6
         yield Figure(f"{size:,} workers: the daemon's peak memory", [peak], "MB", "<", 1000)
 

@@ -144,7 +144,7 @@ def router(name, size, *, feeds=False, tokenizer=None, module="router"):
             port = peers.free_port()
             command = [sys.executable, "-m", module, "serve", "--port", port]
             command += ["--admin-port", admin_port, "--config"]
-            start = peers._serving([*command, workers.config_file(feeds, tokenizer)], port, log)
+            start = peers.serving([*command, workers.config_file(feeds, tokenizer)], port, log)
         elif name == "smg":
             # Its default limits are below 4,000 workers joining and 5,000 open streams.
             limits = ("--job-queue-capacity", 2 * MANY, "--max-concurrent-requests", 0)

@@ -1,30 +1,36 @@
 """`warmroute`, with a stopwatch on its event loop.
 
 SIGUSR1 writes the longest turn since the last such signal to the file $PAUSE_FILE. SIGUSR2 runs
-a full garbage collection.
+a full garbage collection, and SIGWINCH one of the frozen objects too.
 """
 
 import gc
 import os
 import runpy
 import signal
+import time
 from functools import partial
 from pathlib import Path
 
 import trio
 
-from tests.bench.index_scale import Pauses
 
+class Stopwatch(trio.abc.Instrument):
+    """In CPU time, so that other programs do not count."""
 
-class Stopwatch(Pauses):
     def __init__(self):
-        super().__init__()
+        self.longest, self._began = 0.0, time.thread_time()
         self.signals = []  # a handler may interrupt these methods, so it only leaves a note
 
+    def before_io_wait(self, timeout):
+        self.longest = max(self.longest, time.thread_time() - self._began)
+
     def after_io_wait(self, timeout):
-        super().after_io_wait(timeout)
+        self._began = time.thread_time()
         while self.signals:
-            if self.signals.pop(0) == signal.SIGUSR2:
+            if (order := self.signals.pop(0)) == signal.SIGWINCH:
+                gc.unfreeze()
+            if order != signal.SIGUSR1:
                 gc.collect()
                 self.before_io_wait(0)
             else:
@@ -36,7 +42,7 @@ class Stopwatch(Pauses):
 
 if __name__ == "__main__":
     stopwatch = Stopwatch()
-    for each in (signal.SIGUSR1, signal.SIGUSR2):
+    for each in (signal.SIGUSR1, signal.SIGUSR2, signal.SIGWINCH):
         signal.signal(each, lambda number, _: stopwatch.signals.append(number))
     trio.run = partial(trio.run, instruments=[stopwatch])
     runpy.run_module("router", run_name="__main__")

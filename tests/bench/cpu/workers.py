@@ -6,6 +6,7 @@
 
 import json
 import re
+import resource
 import select
 import socket
 import sys
@@ -22,12 +23,14 @@ import numpy as np
 from actors.subscriber.feed import key_fingerprint
 from messages.cache import Stored
 from messages.feed import FEED_VERSION, Hello, SourceStatus, Update
+from router.bridge import BridgeSettings
+from router.config.schema import settings_of
 
 MODEL = "bench"
 BLOCK_SIZE = 16
 CAPACITY_TOKENS = 1_228_800
 
-_HEARTBEAT_SECS = 20
+_HEARTBEAT_SECS = int(settings_of(BridgeSettings)["heartbeat_secs"].default)
 _EVENT_KEYS = 250
 _UPDATE_KEYS = 1000
 _LIVE = SourceStatus(state="live", block_size=BLOCK_SIZE, heard_ranks=(0,))
@@ -113,6 +116,7 @@ class Workers:
         # By period, then by phase, in milliseconds: chunks are spread evenly over time.
         self.beats = defaultdict(lambda: defaultdict(set))
         self.phases = count()
+        self.most_sockets = resource.getrlimit(resource.RLIMIT_NOFILE)[0] - 64
         self.random = np.random.PCG64(0)
         port = 0
         for number in range(size):
@@ -132,6 +136,8 @@ class Workers:
                 elif connection := self.connections.get(descriptor):
                     try:
                         (self.flush if events == select.EPOLLOUT else self.read)(connection)
+                    except BlockingIOError:
+                        pass  # the event was for a closed connection that had this descriptor
                     except ConnectionError:
                         self.close(connection)
             while tick < int(time.monotonic() * 1000):
@@ -141,6 +147,9 @@ class Workers:
                         self.pulse(connection)
 
     def accept(self, listener):
+        if len(self.listeners) + len(self.connections) >= self.most_sockets:
+            # The peers keep several idle connections to each worker. Real engines close them too.
+            self.close(next(c for c in self.connections.values() if c.beat is None))
         sock, _ = listener.accept()
         sock.setblocking(False)
         sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
