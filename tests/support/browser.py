@@ -1,6 +1,5 @@
 """Headless Chromium, driven through its DevTools protocol."""
 
-import base64
 import json
 import os
 import shutil
@@ -87,9 +86,9 @@ class Browser:
 
     async def text(self, selector):
         """What is visible of the first element that matches."""
-        return await self.evaluate(
-            f"(e => e?.checkVisibility() ? e.innerText : '')({_find(selector)})"
-        )
+        # Nothing is painted until every style sheet is in, yet one alone can unhide an element.
+        visible = "document.readyState == 'complete' && e?.checkVisibility()"
+        return await self.evaluate(f"(e => {visible} ? e.innerText : '')({_find(selector)})")
 
     async def sees(self, selector, text):
         async def is_shown():
@@ -137,9 +136,6 @@ class Browser:
 
     async def has_focus(self, selector):
         return await self.evaluate(f"document.activeElement.matches({json.dumps(selector)})")
-
-    async def screenshot(self):
-        return base64.b64decode((await self.send("Page.captureScreenshot"))["data"])
 
 
 def _find(selector):
