@@ -72,6 +72,7 @@ async def send(
             plan.headers_for(booking, retries),
             plan.body_for(booking, retries, changes),
             trio.current_time() + patience + extra_secs,
+            booking.worker.url,
         )
         try:
             return await _await_answer(booking, upstream, config, whole)

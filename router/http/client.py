@@ -35,10 +35,6 @@ class HttpClient:
         self._tls: tuple[Config, ssl.SSLContext] | None = None
         self._loading_tls = trio.CapacityLimiter(1)
 
-    @property
-    def idle_connections(self) -> int:
-        return len(self._idle_since)
-
     async def run(self) -> None:
         """Close idle connections as they expire, and all of them when cancelled."""
         try:
@@ -71,7 +67,13 @@ class HttpClient:
             self.release(upstream)
 
     async def open(
-        self, method: str, url: str, headers: Mapping[str, str], body: Body, deadline: float
+        self,
+        method: str,
+        url: str,
+        headers: Mapping[str, str],
+        body: Body,
+        deadline: float,
+        worker: str | None = None,
     ) -> Upstream:
         """Make a request and wait for its response's head. The caller must `release` the result."""
         try:
@@ -87,6 +89,7 @@ class HttpClient:
         while True:
             if not (upstream := reused):
                 self._connections.add(upstream := await self._connect(origin, deadline))
+            upstream.worker = worker
             try:
                 await upstream.ask(head, body, deadline)
             except BaseException as error:
@@ -110,10 +113,10 @@ class HttpClient:
         self._idle_since[upstream] = trio.current_time()
         self._idle.setdefault(upstream.origin, {})[upstream] = None
 
-    def abandon(self, url: str, reason: str) -> None:
-        origin = _split(url)[0]
+    def abandon(self, worker: str, reason: str) -> None:
+        """Fail the requests that were opened for this worker. Others may share its origin."""
         for upstream in self._connections:
-            if upstream.origin == origin:
+            if upstream.worker == worker:
                 upstream.abandon(reason)
 
     def _reuse(self, origin: str) -> Upstream | None:

@@ -29,6 +29,7 @@ class Upstream(Link):
     def __init__(self, stream: trio.abc.Stream, origin: str) -> None:
         super().__init__(stream)
         self.origin = origin
+        self.worker: str | None = None  # the URL of the worker that the request is for
         self.status = 0
         self.headers: Headers = {}
         self.complete = True

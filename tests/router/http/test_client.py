@@ -1,3 +1,5 @@
+import math
+
 import pytest
 import trio
 
@@ -89,9 +91,10 @@ async def test_a_response_that_nobody_asked_for_reaches_nobody(nursery):
         assert (await client.fetch("GET", url, timeout=20)).body == b"ok"
 
 
-async def test_the_pool_is_bounded_and_expires(nursery, monkeypatch):
+@pytest.mark.parametrize(("idle_secs", "closes"), [(600, 2), (0.2, 4)])
+async def test_the_pool_is_bounded_and_expires(nursery, monkeypatch, idle_secs, closes):
     monkeypatch.setattr(client_module, "_MAX_IDLE_CONNECTIONS", 2)
-    client = new_client(nursery, upstream_pool_idle_timeout_secs=0.2)
+    client = new_client(nursery, upstream_pool_idle_timeout_secs=idle_secs)
     closed = []
 
     async def script(stream):
@@ -103,8 +106,33 @@ async def test_the_pool_is_bounded_and_expires(nursery, monkeypatch):
         await client.fetch(
             "GET", f"http://127.0.0.1:{await raw_server(nursery, script)}", timeout=20
         )
-        assert client.idle_connections <= 2
-    await until(lambda: len(closed) == 4 and client.idle_connections == 0)
+    await until(lambda: len(closed) == closes)
+
+
+async def test_abandoning_a_worker_spares_others_at_its_origin(nursery):
+    asked, ended, answer = [], {}, trio.Event()
+
+    async def script(stream):
+        asked.append(await read_until(stream, b"\r\n\r\n"))
+        await answer.wait()
+        await stream.send_all(OK)
+
+    async def ask(worker):
+        try:
+            upstream = await client.open("GET", f"{worker}/x", {}, b"", math.inf, worker)
+            ended[worker] = upstream.status
+            client.release(upstream)
+        except HttpError as error:
+            ended[worker] = str(error)
+
+    client, origin = new_client(nursery), f"http://127.0.0.1:{await raw_server(nursery, script)}"
+    for worker in (origin, f"{origin}/b"):
+        nursery.start_soon(ask, worker)
+    await until(lambda: len(asked) == 2)
+    client.abandon(origin, "gone")
+    answer.set()
+    await until(lambda: len(ended) == 2)
+    assert ended == {origin: "gone", f"{origin}/b": 200}
 
 
 async def test_silence_times_out(nursery):
