@@ -8,10 +8,10 @@ import msgspec
 from msgspec import Struct
 from quart import Blueprint, Response, current_app, request
 
-from messages.admin import ErrorDetail, ErrorResponse
 from router.config import text
 from router.config.convert import convert
 from router.core import Core
+from router.http.wire import Rejection
 from router.metrics import Metrics
 from router.prompts import Prompts
 from router.state_file import StateFile
@@ -34,18 +34,16 @@ def current_admin() -> Admin:
     return admin
 
 
-class ApiError(Exception):
-    def __init__(self, status: int, code: str, message: str) -> None:
-        super().__init__(message)
-        self.status = status
-        self.code = code
+class ApiError(Rejection):
+    """The admin port has its own values for `type`."""
+
+    @property
+    def kind(self) -> str:
+        kinds = {401: "authentication_error", 403: "permission_error"}
+        return kinds.get(self.status, "invalid_request_error" if self.status < 500 else "api_error")
 
     def response(self) -> Response:
-        kinds = {401: "authentication_error", 403: "permission_error"}
-        kind = kinds.get(self.status, "invalid_request_error" if self.status < 500 else "api_error")
-        response = json_response(
-            ErrorResponse(ErrorDetail(str(self), kind, self.code)), self.status
-        )
+        response = Response(self.body, self.status, self.headers)
         if self.status == 401:
             response.headers["WWW-Authenticate"] = "Bearer"
         return response
@@ -99,9 +97,13 @@ def json_response(value: object, status: int = 200) -> Response:
     return Response(msgspec.json.encode(value), status, content_type="application/json")
 
 
+async def request_bytes() -> bytes:
+    return await request.get_data(cache=False, as_text=False, parse_form_data=False)
+
+
 async def _read_body(body_type: Any) -> Any:
     """A struct gets the checks of the configuration file; any other type, the object as it is."""
-    data = await request.get_data(cache=False, as_text=False, parse_form_data=False)
+    data = await request_bytes()
     try:
         body = msgspec.json.decode(text.decode(data), type=dict[str, Any])
     except (ValueError, RecursionError) as error:

@@ -19,6 +19,7 @@ from router.admin import (
 from router.admin.api import Admin, ApiError
 from router.admin.guard import guard
 from router.config.convert import ConfigError
+from router.http.wire import Rejection
 
 log = structlog.get_logger()
 
@@ -74,8 +75,8 @@ async def _add_protective_headers(response: Response) -> Response:
 
 async def _error_response(error: Exception) -> Response:
     match error:
-        case ApiError():
-            return error.response()
+        case Rejection():  # a dry run raises the gateway's own
+            return ApiError(error.status, error.code, str(error)).response()
         case ConfigError():
             return ApiError(400, "invalid_request", str(error)).response()
         case NoAnswer():

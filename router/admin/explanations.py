@@ -2,10 +2,10 @@
 
 import time
 from functools import partial
-from types import SimpleNamespace
-from typing import Any, cast
+from typing import Any
 
 import trio
+from msgspec import Struct
 from msgspec.structs import asdict, replace
 from quart import request
 
@@ -24,20 +24,25 @@ from messages.history import (
     Record,
 )
 from messages.routing import Leg, Refusal, Request
-from router.admin.api import Admin, Api, ApiError
+from router.admin.api import Admin, Api, ApiError, request_bytes
 from router.gateway.endpoints import find_endpoint
 from router.gateway.headers import request_id
 from router.gateway.plan import Plan, make_plan
 from router.gateway.search import unpinned
-from router.http.exchange import Exchange
-from router.http.wire import Rejection
-from router.metrics import Metrics
+from router.http.wire import Headers
 
 api = Api("explanations")
 
 _LISTED = 100
 _ATTEMPTS = 32  # a client may use one id for many requests
 _CANDIDATES = 16
+
+
+class _Head(Struct):
+    method: str
+    path: str
+    query: str
+    headers: Headers
 
 
 @api.operation("GET", "/explanations")
@@ -64,10 +69,7 @@ async def explain_request(admin: Admin) -> Explanation:
 
     The query's `route` is the gateway's route, by default /v1/chat/completions.
     """
-    try:
-        plan = await _read_plan(admin)
-    except Rejection as rejection:
-        raise ApiError(rejection.status, rejection.code, str(rejection)) from None
+    plan = await _read_plan(admin)
     attempts: list[ExplainedDecision] = []
     for way in plan.staging.ways:  # as the gateway does, it takes the first that works
         leg = Leg(role=way.role, frameworks=way.frameworks, prefills=not way.paired, books=False)
@@ -88,16 +90,14 @@ async def _read_plan(admin: Admin) -> Plan:
     if endpoint.body == "none":
         raise ApiError(400, "invalid_request", "that route goes to the worker with the response")
     headers = {name.lower(): value for name, value in request.headers.items()}
-    head = SimpleNamespace(method="POST", path=route, query="", headers=headers)
     return await make_plan(
-        cast(Exchange, head),
+        _Head("POST", route, "", headers),
         endpoint,
         request_id(headers),
-        await request.get_data(cache=False, as_text=False, parse_form_data=False),
+        await request_bytes(),
         admin.core.fleet.value,
         admin.core.config.value,
         admin.prompts,
-        Metrics(),  # a dry run is not counted
     )
 
 

@@ -13,7 +13,7 @@ from messages.config import Role
 from messages.fleet import ModelPools
 from messages.routing import DEFAULT_BLOCK_SIZE, Booking, Constraints, Leg, Prompt, Refusal, Request
 from messages.selection import DEFAULT, Overrides, PromptBody
-from router.admin.api import Admin, ApiError
+from router.admin.api import Admin, ApiError, request_bytes
 from router.gateway.refusals import REFUSAL_STATUS
 
 B = TypeVar("B")
@@ -27,7 +27,7 @@ _INLINE_BYTES = 2**18
 
 async def read_body(kind: type[B]) -> B:
     """In one pass, unlike the settings' reader: a prompt has many thousands of numbers."""
-    data = await http_request.get_data(cache=False, as_text=False, parse_form_data=False)
+    data = await request_bytes()
     decode = partial(msgspec.json.decode, data or b"{}", type=kind)
     try:
         body: B = decode() if len(data) <= _INLINE_BYTES else await trio.to_thread.run_sync(decode)
@@ -56,7 +56,7 @@ def block_size_of(pools: ModelPools) -> int:
     return max(sizes, default=0) or DEFAULT_BLOCK_SIZE
 
 
-def find_model(admin: Admin, name: str) -> tuple[ModelPools, str | None]:
+def model_named(admin: Admin, name: str) -> tuple[ModelPools, str | None]:
     """Also gives the adapter, if that is what was named."""
     fleet = admin.core.fleet.value
     if not fleet.models:
@@ -79,7 +79,7 @@ def group_of(routing_group: str) -> tuple[Role, Constraints | None]:
 
 
 async def request_of(admin: Admin, body: PromptBody, name: str = "") -> tuple[Request, Leg]:
-    pools, adapter = find_model(admin, body.model_name)
+    pools, adapter = model_named(admin, body.model_name)
     adapter = body.lora_name or adapter
     if body.token_ids is not None:
         fields = {"prompt": body.token_ids, "cache_salt": body.cache_salt}

@@ -33,8 +33,8 @@ from router.admin.api import Admin, Api, ApiError
 from router.admin.selection_bodies import (
     block_size_of,
     choose,
-    find_model,
     group_of,
+    model_named,
     number_in_query,
     read_body,
     request_of,
@@ -97,7 +97,7 @@ async def survey(admin: Admin, request: Request, leg: Leg) -> Decision | None:
 async def get_loads(admin: Admin) -> list[PartitionLoads]:
     """What each available rank owes. The query may give `model_name` and `routing_group`."""
     name, wanted = http_request.args.get("model_name"), http_request.args.get("routing_group")
-    models = [find_model(admin, name)[0]] if name else admin.core.fleet.value.models.values()
+    models = [model_named(admin, name)[0]] if name else admin.core.fleet.value.models.values()
     status: SelectorStatus = await ask(admin.core.selector, InspectSelector)
     partitions = []
     for pools in models:
@@ -131,7 +131,7 @@ async def potential_loads(admin: Admin) -> list[PotentialLoad]:
 async def overlap_scores(admin: Admin) -> OverlapScores:
     """The prompt's leading blocks that each available rank holds. The tiers are cumulative."""
     request, leg = await request_of(admin, await read_body(PromptBody))
-    size = block_size_of(find_model(admin, request.model)[0])
+    size = block_size_of(model_named(admin, request.model)[0])
     workers = [
         WorkerOverlap(
             row.target.worker.id,
@@ -204,7 +204,7 @@ async def _unavailable(response: ResponseTypes) -> ResponseTypes:
 
 
 async def _loads_with(admin: Admin, request: Request, leg: Leg) -> list[PotentialLoad]:
-    size, tokens = block_size_of(find_model(admin, request.model)[0]), request.prompt.tokens
+    size, tokens = block_size_of(model_named(admin, request.model)[0]), request.prompt.tokens
     output: dict[tuple[int, int], float] = await ask(reservations(), InspectOutput)
     decision = await survey(admin, request, leg)
     counted = decision.terms.get(DECODE_BLOCKS) if decision else None

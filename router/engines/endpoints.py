@@ -1,9 +1,9 @@
 """Turns the ZeroMQ endpoints that an engine names into ones that this host can connect to."""
 
-from ipaddress import ip_address
 from urllib.parse import urlsplit
 
 from router.engines.api import MAX_PORT, as_count, as_name
+from router.listeners import is_loopback
 
 _WILDCARDS = frozenset({"*", "0.0.0.0", "::"})
 
@@ -12,7 +12,7 @@ def reachable(endpoint: object, worker_url: str) -> str | None:
     """None if it cannot be reached. An engine can never point the router at another host."""
     scheme, _, address = (as_name(endpoint) or "").partition("://")
     worker_host = urlsplit(worker_url).hostname or ""
-    local = _is_loopback(worker_host)
+    local = is_loopback(worker_host)
     if scheme == "ipc":
         # A relative path starts from the engine's working directory, which is unknown.
         return f"ipc://{address}" if local and address.startswith(("/", "@")) else None
@@ -23,13 +23,6 @@ def reachable(endpoint: object, worker_url: str) -> str | None:
     if host in _WILDCARDS:
         # ZeroMQ's wildcard is IPv4, whatever "localhost" resolves to first.
         host = "127.0.0.1" if worker_host == "localhost" else worker_host
-    elif host != worker_host and not (local and _is_loopback(host)):
+    elif host != worker_host and not (local and is_loopback(host)):
         return None
     return f"tcp://[{host}]:{int(port)}" if ":" in host else f"tcp://{host}:{int(port)}"
-
-
-def _is_loopback(host: str) -> bool:
-    try:
-        return ip_address(host).is_loopback
-    except ValueError:
-        return host == "localhost"

@@ -13,7 +13,6 @@ from router.gateway.body import Changes, edited, sized_for
 from router.gateway.endpoints import Endpoint, stored_response_id
 from router.gateway.headers import CREDENTIALS, forwardable, routing_hints
 from router.gateway.ways import TO_OWNER, Staging, stage
-from router.http.exchange import Exchange
 from router.http.wire import Body, Headers, Rejection
 from router.metrics import Metrics
 
@@ -24,6 +23,13 @@ _OUTPUT_LIMITS = (
     "max_new_tokens",
     "n_predict",
 )
+
+
+class Head(Protocol):
+    method: str
+    path: str
+    query: str
+    headers: Headers
 
 
 class PromptReader(Protocol):
@@ -88,42 +94,44 @@ class Plan(Struct, frozen=True, kw_only=True, weakref=True):
 
 
 async def make_plan(
-    exchange: Exchange,
+    head: Head,
     endpoint: Endpoint,
     request_id: str,
     body: bytes,
     fleet: Fleet,
     config: Config,
     prompts: PromptReader,
-    metrics: Metrics,
+    metrics: Metrics | None = None,
 ) -> Plan:
     began = perf_counter()
-    hints = routing_hints(exchange.headers, config)
+    hints = routing_hints(head.headers, config)
     stated_tokens = hints.pop("stated_tokens", None)
-    if not (exchange.query.isascii() and exchange.query.isprintable()):
+    if not (head.query.isascii() and head.query.isprintable()):
         raise Rejection(400, "malformed_request", "The query must be percent-encoded.")
-    headers = forwardable(exchange.headers)
+    headers = forwardable(head.headers)
     parsed: dict[str, Any] = {}
     if endpoint.body == "none":
         model, adapter, prompt = "", None, Prompt(tokens=0)
-        follows, staging = stored_response_id(exchange.path), TO_OWNER
+        follows, staging = stored_response_id(head.path), TO_OWNER
     else:
-        parsed = await sized_for(body, parse_body, endpoint, exchange.headers, body)
+        parsed = await sized_for(body, parse_body, endpoint, head.headers, body)
         pools, adapter = find_model(parsed, fleet, config.models)
         model, staging = pools.name, stage(pools, endpoint, parsed)
         follows = parsed.get("previous_response_id") if endpoint.dialect == "responses" else None
         headers.setdefault("content-type", "application/json")
         admitted = perf_counter()
-        metrics.parse_seconds.observe(admitted - began)
+        if metrics:
+            metrics.parse_seconds.observe(admitted - began)
         prompt = await prompts.read(
-            exchange.path, parsed, pools, adapter=adapter, stated_tokens=stated_tokens
+            head.path, parsed, pools, adapter=adapter, stated_tokens=stated_tokens
         )
-        metrics.prompt_seconds.observe(perf_counter() - admitted)
+        if metrics:
+            metrics.prompt_seconds.observe(perf_counter() - admitted)
     streamed = endpoint.generates and parsed.get("stream") is True
     return Plan(
         endpoint=endpoint,
-        method=exchange.method,
-        target=f"{exchange.path}?{exchange.query}" if exchange.query else exchange.path,
+        method=head.method,
+        target=f"{head.path}?{head.query}" if head.query else head.path,
         headers=headers,
         body=body,
         fields=frozenset(parsed),

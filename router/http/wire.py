@@ -39,13 +39,15 @@ class Rejection(Exception):
         self.headers = {**JSON, **headers}
 
     @property
+    def kind(self) -> str:
+        if self.status == 429:
+            return "rate_limit_error"
+        return "server_error" if self.status >= 500 else "invalid_request_error"
+
+    @property
     def error(self) -> dict[str, str]:
-        kind = "server_error" if self.status >= 500 else "invalid_request_error"
-        return {
-            "message": str(self).encode(errors="replace").decode(),
-            "type": "rate_limit_error" if self.status == 429 else kind,
-            "code": self.code,
-        }
+        message = str(self).encode(errors="replace").decode()
+        return {"message": message, "type": self.kind, "code": self.code}
 
     @property
     def body(self) -> bytes:
