@@ -13,8 +13,9 @@ from actors.mailbox import Published
 from messages.config import Config
 from router.http.server import Exchange, HttpServer
 from router.http.wire import JSON
-from router.sim.dialects import DIALECTS, Chat, Completion, Dialect, Generate, Json, Responses
+from router.sim.dialects import GENERATING, Chat, Completion, Dialect, Generate, Json, Responses
 from router.sim.handoff import Handoffs, ReceivingScheduler, TransferFailed
+from router.sim.pooling import POOLING
 from router.sim.publisher import Publisher, open_publishers
 from router.sim.rank import SimRank
 from router.sim.reports import report
@@ -132,7 +133,7 @@ class SimEngine:
     def _dialect_for(self, path: str) -> type[Dialect] | None:
         if path == "/generate" and self.settings.framework == "sglang":
             return Generate
-        return DIALECTS.get(path)
+        return GENERATING.get(path) or POOLING.get(path)
 
     def _manage(self, method: str, path: str, body: bytes) -> Any:
         """Every route that runs no job."""
@@ -142,7 +143,7 @@ class SimEngine:
                 limit = self.ranks[0].scheduler.max_context
                 return {"count": len(tokens), "max_model_len": limit, "tokens": tokens}
             case "POST", "/v1/messages/count_tokens":
-                counted = self._read(DIALECTS["/v1/messages"], _parse(body), "")
+                counted = self._read(GENERATING["/v1/messages"], _parse(body), "")
                 return {"input_tokens": counted.jobs[0].prompt_tokens}
             case "POST", "/reset_prefix_cache" | "/flush_cache":
                 cleared = [rank.reset_cache() for rank in self.ranks]
