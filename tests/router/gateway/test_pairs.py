@@ -11,6 +11,7 @@ from messages.fleet import WorkerFacts
 from messages.routing import Finished, FirstToken, Route
 from router.gateway import admit
 from router.gateway.plan import Plan
+from router.gateway.ways import MAX_BATCH
 from tests.router.gateway.rig import (
     CHAT,
     DONE,
@@ -149,7 +150,7 @@ async def test_the_prompts_logprobs_come_from_the_prefill_worker(stream):
     ]
 
 
-@pytest.mark.parametrize("framework", ["sglang", "vllm"])
+@pytest.mark.parametrize("framework", [None, "sglang", "vllm"])
 async def test_the_parsed_body_and_the_plan_are_freed_as_early_as_can_be(monkeypatch, framework):
     class Parsed(dict):
         pass
@@ -167,16 +168,19 @@ async def test_the_parsed_body_and_the_plan_are_freed_as_early_as_can_be(monkeyp
         alive.append(census())
         await (replies(503) if len(alive) == 1 else streams(TOKEN, trio.Event()))(exchange)
 
+    workers = pair(framework, decode=script) if framework else (Worker(script), Worker(script))
     monkeypatch.setattr(admit, "decoded", watched)
     gc.collect()
     gc.disable()  # a cycle must not be what frees them
     try:
-        async with running(*pair(framework, decode=script)) as rig:
+        async with running(*workers) as rig:
             async with await rig.open(stream=True, prompt="a" * 2_000_000) as client:
                 await read_until(client, TOKEN)
                 assert [*alive, census()] == [(False, 1), (False, 1), (False, 0)]
                 assert rig.metric("request_bytes_held") == 0
-            assert rig.metric("disaggregation_attempts_total", way="pair") == 2
+            assert rig.metric("request_bytes_released_early_total") == 2_000_044
+            pairs = rig.metric("disaggregation_attempts_total", way="pair")
+            assert pairs == (2 if framework else None)
     finally:
         gc.enable()
 
@@ -185,3 +189,26 @@ async def test_a_pin_names_the_worker_that_answers():
     async with running(*pair("sglang"), allow_pin_headers=True) as rig:
         response = await rig.post(CHAT, {"x-warmroute-pin-worker": str(DECODE)})
     assert "x-warmroute-prefill-worker" in response.headers
+
+
+async def test_a_hung_encoder_is_blamed_and_the_request_goes_on():
+    encoder, regular = Worker(hangs, role="encode"), Worker()
+    messages = [{"role": "user", "content": [{"type": "image_url", "image_url": {"url": "a"}}]}]
+    async with running(encoder, regular, first_byte_timeout_secs=0.5) as rig:
+        response = await rig.post(messages=messages)
+        assert (response.status, response.headers["x-warmroute-worker"]) == (200, regular.url)
+        await until(lambda: not encoder.running)
+        await rig.until_idle()
+        ended = [(each.worker_id, each.outcome) for each in rig.told(Finished)]
+        assert [each for each in ended if each[1] != "cancelled"] == [(1, "failed"), (2, "ok")]
+    assert bodies(regular) == [{"model": "m", "messages": messages}]
+
+
+async def test_a_batch_is_bounded_since_each_prompt_gets_a_room():
+    prefill, decode = pair("sglang")
+    async with running(prefill, decode) as rig:
+        refused = await rig.post("/generate", text=["a"] * (MAX_BATCH + 1))
+        assert error_code(refused) == (400, "batch_too_large")
+        assert (await rig.post("/generate", text=["a"] * MAX_BATCH)).status == 200
+    [sent] = bodies(decode)
+    assert len(set(sent["bootstrap_room"])) == MAX_BATCH

@@ -1,18 +1,14 @@
 """Streams through real sockets: promptness, backpressure, TLS, splits and memory."""
 
-import gc
 import random
 import ssl
 import tracemalloc
-import weakref
 
 import pytest
 import trio
 import trustme
 
 from messages.routing import Finished, FirstToken, ResponseStored, Usage
-from router.gateway import admit
-from router.gateway.plan import Plan
 from router.http import link
 from tests.router.gateway.rig import (
     CHAT,
@@ -21,7 +17,6 @@ from tests.router.gateway.rig import (
     TOKEN,
     Worker,
     error_code,
-    replies,
     running,
     streams,
 )
@@ -147,32 +142,6 @@ async def test_any_split_of_the_bytes_relays_alike():
         reports = [(each.outcome, each.usage) for each in rig.told(Finished)]
     assert reports == [("ok", Usage(9, None, 2))] * 60
     assert {seen.body for seen in worker.requests} == {body}
-
-
-async def test_the_parsed_body_and_the_plan_are_freed_as_early_as_can_be(monkeypatch):
-    class Parsed(dict):
-        pass
-
-    parsed, alive, decode = [], [], admit.decoded
-
-    def watched(body):
-        parsed.append(weakref.ref(result := Parsed(decode(body))))
-        return result
-
-    def census():
-        return parsed[0]() is not None, sum(type(each) is Plan for each in gc.get_objects())
-
-    async def script(exchange):
-        alive.append(census())
-        await (replies(503) if len(alive) == 1 else streams(TOKEN, trio.Event()))(exchange)
-
-    monkeypatch.setattr(admit, "decoded", watched)
-    gc.collect()
-    async with running(Worker(script), Worker(script)) as rig:
-        async with await rig.open(stream=True) as client:
-            await read_until(client, TOKEN)
-            assert [*alive, census()] == [(False, 1), (False, 1), (False, 0)]
-        assert rig.metric("request_bytes_released_early_total") == 30
 
 
 async def test_an_open_stream_holds_little_whatever_its_prompt():

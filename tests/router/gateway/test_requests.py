@@ -3,11 +3,22 @@
 import json
 
 import pytest
+import trio
 
-from messages.config import ModelSettings
+from messages.config import ModelSettings, QueueClass
 from messages.fleet import WorkerFacts
 from messages.routing import Constraints, ResponseStored, Route
-from tests.router.gateway.rig import CHAT, Worker, error_code, replies, running
+from tests.router.gateway.rig import (
+    CHAT,
+    DONE,
+    TOKEN,
+    Worker,
+    error_code,
+    hangs,
+    replies,
+    running,
+    streams,
+)
 from tests.router.http.sockets import until
 
 
@@ -141,6 +152,49 @@ async def test_headers_steer_routing_as_far_as_settings_allow(allowed):
         preferred_labels={"fast": 1, "zone=b": 0.5},
         pinned_worker=1 if allowed else None,
     )
+
+
+async def test_headers_confine_a_request_to_workers_and_a_rank():
+    facts = WorkerFacts(models=("m",), ranks=2)
+    workers = [Worker(facts=facts) for _ in range(3)]
+    async with running(*workers, allow_pin_headers=True) as rig:
+        for _ in range(8):
+            await rig.post(headers={"x-warmroute-allow-workers": "1, 3"})
+        assert [len(worker.requests) for worker in workers] == [4, 0, 4]
+        pin = {"x-warmroute-pin-worker": "2", "x-warmroute-pin-rank": "1"}
+        for _ in range(3):
+            await rig.post(headers=pin)
+        assert [seen.headers["x-data-parallel-rank"] for seen in workers[1].requests] == ["1"] * 3
+        barred = await rig.post(headers=pin | {"x-warmroute-allow-workers": "1"})
+        assert error_code(barred) == (400, "pinned_worker_not_allowed")
+
+
+@pytest.mark.parametrize(("allowed", "order"), [(False, [0, 1, 2]), (True, [0, 2, 1])])
+async def test_a_strict_priority_overtakes_in_the_queue(allowed, order):
+    release = trio.Event()
+    worker = Worker(streams(release, TOKEN, DONE))
+    async with running(worker, max_concurrent_requests=1, allow_priority_headers=allowed) as rig:
+        for tier in range(3):
+            headers = {"x-warmroute-strict-priority": str(tier), "x-request-id": str(tier)}
+            rig.nursery.start_soon(rig.post, CHAT, headers)
+            await rig.until_selector(lambda status, n=tier: status.in_flight + status.queued > n)
+        release.set()
+        await rig.until_idle()
+    assert [int(seen.headers["x-request-id"]) for seen in worker.requests] == order
+
+
+async def test_a_header_names_the_queue_class():
+    settings = {"queue_classes": {"batch": QueueClass(queue_size=1)}, "max_concurrent_requests": 1}
+    batch = {"x-warmroute-class": "batch"}
+    async with running(Worker(hangs), allow_priority_headers=True, **settings) as rig:
+        for _ in range(2):
+            rig.nursery.start_soon(rig.post, CHAT, batch)
+        await rig.until_selector(lambda status: status.queued == 1)
+        assert error_code(await rig.post(headers=batch)) == (429, "queue_full")
+        rig.nursery.start_soon(rig.post)
+        await rig.until_selector(lambda status: status.queued == 2)
+        unknown = await rig.post(headers={"x-warmroute-class": "other"})
+        assert error_code(unknown) == (400, "request_rejected")
 
 
 @pytest.mark.parametrize("router_key", [None, "client"])
