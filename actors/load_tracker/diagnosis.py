@@ -40,10 +40,8 @@ class Diagnosis:
         self.reported_tokens = 0
         self.silent_from: float | None = None  # when the feed's silence stops being lag
         self._template = Doubt()
-        self._token_counts = self._cached_counts = (
-            0,
-            0,
-        )  # ours and theirs, when they last differed
+        # Ours and theirs, when they last differed.
+        self._token_counts = self._cached_counts = (0, 0)
         self._outage: FeedStatus | None = None
         self._unannounced = 0  # requests that stored blocks since the last event
         self._served: Counter[int] = Counter()  # such requests, on ranks not heard from
