@@ -17,9 +17,8 @@ ROUGH_BLOCK_BYTES = 256  # 64 token ids, or about as many tokens of text
 def pack_tokens(token_ids: Iterable[int]) -> bytes:
     """Little-endian uint32. Raises OverflowError or TypeError for anything else."""
     packed = array("I")
-    packed.fromlist(
-        token_ids if isinstance(token_ids, list) else list(token_ids)
-    )  # the quickest way
+    # No other way is as quick as `fromlist`.
+    packed.fromlist(token_ids if isinstance(token_ids, list) else list(token_ids))
     if sys.byteorder == "big":
         packed.byteswap()
     return packed.tobytes()

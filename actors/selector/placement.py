@@ -22,12 +22,11 @@ from actors.selector.table import Col, ModelRows, Slot, Table
 from actors.selector.view import Candidates
 from messages.config import Config, Role
 from messages.load import Booked
-from messages.routing import Booking, Column, Decision, Refusal, Route, Routed
+from messages.routing import DEFAULT_BLOCK_SIZE, Booking, Column, Decision, Refusal, Route, Routed
 
 _NEARLY_FREE_SECS = 0.05
 _MIN_REPEATS = 3  # the retry budget of a quiet model
 _CHOOSERS_KEPT = 4096
-_DEFAULT_PROGRESS_TOKENS = 16
 
 OVERLOADED = Refusal("workers_overloaded", "Every eligible worker is overloaded.")
 
@@ -163,7 +162,7 @@ class Placement:
             cached_tokens=predicted,
             credited_tokens=credited,
             queued_secs=now - entry.arrived,
-            progress_every=(block_size or _DEFAULT_PROGRESS_TOKENS) if tracks_output else 0,
+            progress_every=(block_size or DEFAULT_BLOCK_SIZE) if tracks_output else 0,
             decision=None if leg.books else decision,
         )
         if not (answer(route.reply, booking) and leg.books):

@@ -4,11 +4,11 @@ from typing import Any
 
 import trio
 
-from actors.blockkeys import TOKEN_BYTES, pack_tokens
+from actors.blockkeys import TOKEN_BYTES
 from actors.probe import ProbeFailed
 from messages.config import Config
 from router.checkup.findings import Finding, Findings
-from router.engines import engine_for
+from router.engines import engine_tokens
 from router.engines.api import Declined, EngineApi
 from router.prompts.local import LocalTokenizer
 
@@ -51,14 +51,6 @@ async def load_tokenizers(config: Config, findings: list[Finding]) -> Tokenizers
             template = "with a chat template" if local.has_template else "chats go to /tokenize"
             found.ok("tokenizer", f"{settings.tokenizer} is loaded; {template}.")
     return loaded
-
-
-async def engine_tokens(api: EngineApi, framework: str, request: dict[str, Any]) -> bytes:
-    tokens = await engine_for(framework).tokenize(api, request)
-    try:
-        return pack_tokens(tokens)
-    except (TypeError, OverflowError):
-        raise ProbeFailed("/tokenize answered with something other than token ids") from None
 
 
 async def check_tokens(

@@ -14,9 +14,9 @@ from messages.config import Config, WorkerSpec
 from messages.fleet import WorkerFacts
 from router.checkup.feed import Listener
 from router.checkup.findings import EVENTS_FLAG, LOAD_FLAG, USAGE_FLAG, Findings
-from router.checkup.tokens import Tokenizers, check_tokens, engine_tokens
+from router.checkup.tokens import Tokenizers, check_tokens
 from router.checkup.trial import Trial, run_trial
-from router.engines import HttpProbe
+from router.engines import HttpProbe, engine_tokens
 from router.engines.api import EngineApi, as_table
 from router.engines.prometheus import samples
 from router.http.client import HttpClient

@@ -6,6 +6,7 @@ from typing import Any
 import trio
 from msgspec.structs import replace
 
+from actors.blockkeys import pack_tokens
 from actors.mailbox import Published
 from actors.probe import ProbeFailed
 from messages.config import Config, WorkerSpec
@@ -25,8 +26,17 @@ _MAX_MODELS = 4096  # adapters included
 _DETAILS_TTL_SECS = 600.0
 
 
-def engine_for(framework: str | None) -> Engine:
+def _engine_for(framework: str | None) -> Engine:
     return _ENGINES.get(framework or ANONYMOUS, _PLAIN)
+
+
+async def engine_tokens(api: EngineApi, framework: str, request: dict[str, Any]) -> bytes:
+    """Packed, from the worker's /tokenize."""
+    tokens = await _engine_for(framework).tokenize(api, request)
+    try:
+        return pack_tokens(tokens)
+    except (TypeError, OverflowError):
+        raise ProbeFailed("/tokenize answered with something other than token ids") from None
 
 
 class HttpProbe:
@@ -79,7 +89,7 @@ class HttpProbe:
 
     def _begin(self) -> Engine:
         self._api.timeout = self._config.value.health_check_timeout_secs
-        return engine_for(self._framework)
+        return _engine_for(self._framework)
 
     def _forget(self) -> None:
         """Whatever answers next may be another engine, or the same with other flags."""

@@ -7,10 +7,9 @@ from typing import Any
 import structlog
 import trio
 
-from actors.blockkeys import pack_tokens
 from actors.probe import ProbeFailed
 from messages.fleet import Worker
-from router.engines import engine_for
+from router.engines import engine_tokens
 from router.engines.api import Declined, EngineApi, NotOffered
 from router.http.client import HttpClient
 
@@ -46,8 +45,7 @@ class RemoteTokenizer:
             key = (worker.id, worker.incarnation)
             try:
                 with trio.fail_at(deadline):
-                    tokens = await engine_for(worker.facts.framework).tokenize(api, request)
-                packed = _packed(tokens)
+                    packed = await engine_tokens(api, worker.facts.framework, request)
                 self._resting.pop(key, None)
                 return packed
             except Declined:
@@ -78,10 +76,3 @@ class RemoteTokenizer:
             self._resting[key] = now + _REST_NOT_OFFERED_SECS
         if len(self._resting) > _MAX_RESTING:
             del self._resting[next(iter(self._resting))]
-
-
-def _packed(tokens: list[Any]) -> bytes:
-    try:
-        return pack_tokens(tokens)
-    except (TypeError, OverflowError):
-        raise ProbeFailed("/tokenize answered with something other than token ids") from None
