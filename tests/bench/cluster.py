@@ -12,7 +12,6 @@ import sys
 import time
 from contextlib import ExitStack
 from functools import partial
-from multiprocessing import Pool
 from pathlib import Path
 from statistics import median
 
@@ -64,8 +63,7 @@ def _compare_routing(rows, arguments):
     gaps = np.diff(arrivals(rows, arguments.speedup))
     gap = float(np.median(gaps[gaps > 0.05])) if (gaps > 0.05).any() else 1.0
     jobs = [(_run, name, rows, arguments, start + n * gap / 3) for n, name in enumerate(names)]
-    with Pool(len(jobs), routing.stand_apart) as pool:
-        runs = dict(zip(names, pool.starmap(trio.run, jobs, chunksize=1), strict=True))
+    runs = dict(zip(names, routing.side_by_side(jobs), strict=True))
     table, sums = [], {name: summarise(run.results) for name, run in runs.items()}
     late = {name: np.percentile(run.lateness, 99) for name, run in runs.items()}
     for name, run in runs.items():

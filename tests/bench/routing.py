@@ -69,8 +69,7 @@ def main():
             (_run, name, rows, arguments, start + n * burst_gap / len(group))
             for n, name in enumerate(group)
         ]
-        with Pool(len(group), stand_apart) as pool:
-            runs |= dict(zip(group, pool.starmap(trio.run, jobs, chunksize=1), strict=True))
+        runs |= dict(zip(group, side_by_side(jobs), strict=True))
 
     _print_table(runs)
     about = f"{len(rows)} requests of {arguments.trace.name}, in real time, on simulated engines."
@@ -79,7 +78,16 @@ def main():
     return 0 if _meets_targets(runs) else 1
 
 
-def stand_apart():
+def side_by_side(jobs):
+    """Runs each job's function and arguments under trio, in a process of its own."""
+    with Pool(len(jobs), _stand_apart) as pool:
+        results = pool.starmap(trio.run, jobs, chunksize=1)
+        pool.close()  # an idle process can miss the SIGTERM of `terminate`, and hang it
+        pool.join()
+    return results
+
+
+def _stand_apart():
     # Linux shares the CPU between sessions first, so in one they would all starve together.
     os.setsid()
     with suppress(OSError):  # `nice` counts only within a session, so pass it on
