@@ -1,6 +1,7 @@
 """The key that routers and bridges share. Each use gets a value of its own, derived from it."""
 
 import hmac
+from codecs import BOM_UTF8
 from dataclasses import dataclass, field
 
 from router.config.convert import ConfigError
@@ -19,10 +20,13 @@ def load_shared_key(path: str | None) -> SharedKey:
         return SharedKey()
     try:
         with open(path, "rb") as file:
-            secret = file.read(_LONGEST + 1).strip()  # an editor may add or convert a line's end
+            data = file.read(_LONGEST)
     except OSError as error:
         raise ConfigError("shared_key_path", f"cannot read {path}: {error.strerror}") from None
-    if not _SHORTEST <= len(secret) < _LONGEST:
+    # An editor may add a byte order mark or spaces, and convert or move the lines' ends.
+    text = data.removeprefix(BOM_UTF8)
+    secret = b"".join(text.split()) if text.isascii() else data
+    if len(secret) < _SHORTEST or len(data) == _LONGEST:
         raise ConfigError(
             "shared_key_path",
             f"must hold {_SHORTEST} to {_LONGEST - 1} bytes; make one with: openssl rand -hex 32",

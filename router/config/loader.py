@@ -94,9 +94,7 @@ def checked_config(config: Config, *more_workers: tuple[str, WorkerSpec]) -> Con
         worker_urls=(),
         policy_settings=_checked_policy_table(config, ""),
         models={
-            name: replace(
-                model, policy_settings=_checked_policy_table(model, subkey("models", name))
-            )
+            name: _checked_model(model, subkey("models", name))
             for name, model in config.models.items()
         },
     )
@@ -180,6 +178,12 @@ def _prefill(words: list[str]) -> dict[str, Any]:
         raise ConfigError("--prefill", "takes one URL and its bootstrap port; repeat the flag")
     port = words[1] if len(words) == 2 and words[1].lower() != "none" else None
     return {"url": words[0], "role": "prefill", "bootstrap_port": port}
+
+
+def _checked_model(model: ModelSettings, key: str) -> ModelSettings:
+    if store := model.shared_cache:
+        store = replace(store, url=worker_url(store.url, f"{key}.shared_cache.url"))
+    return replace(model, policy_settings=_checked_policy_table(model, key), shared_cache=store)
 
 
 def _checked_policy_table(owner: Config | ModelSettings, key: str) -> dict[str, Any]:

@@ -47,13 +47,26 @@ def test_incomplete_settings_are_refused(tmp_path, file, message):
         load(tmp_path, file)
 
 
-def test_a_key_file_gives_the_documented_seed_whatever_its_line_ending(tmp_path):
+def test_a_key_file_gives_the_documented_seed_however_it_was_saved(tmp_path):
     path, secret = tmp_path / "key", b"0123456789abcdef" * 2
     expected = hmac.digest(secret, b"warmroute block keys", "sha256")[:8]
-    for ending in (b"", b"\n", b"\r\n"):
-        path.write_bytes(secret + ending)
+    for form in (b"%b%b", b"%b%b\n", b"%b\n%b\n", b"%b \r\n%b \r\n", b"\xef\xbb\xbf%b%b\r\n"):
+        path.write_bytes(form % (secret[:16], secret[16:]))
         assert load_shared_key(str(path)).seed.to_bytes(8, "little") == expected
+    path.write_bytes(raw := b" " + b"\xfe" * 30 + b"\n")  # random bytes may look like whitespace
+    assert load_shared_key(str(path)).sealing == hmac.digest(raw, b"warmroute workers", "sha256")
     path.write_bytes(b"short")
-    for bad, message in ((path, "must hold 32"), (tmp_path / "missing", "cannot read")):
+    (tmp_path / "long").write_bytes(secret + b"\n" * 4096 + secret)
+    for bad, message in (("key", "must hold 32"), ("long", "to 4095"), ("missing", "cannot read")):
         with pytest.raises(ConfigError, match=message):
-            load_shared_key(str(bad))
+            load_shared_key(str(tmp_path / bad))
+
+
+def test_a_shared_caches_url_is_checked_and_normalised(tmp_path):
+    file = '[models.m.shared_cache]\npage_size = 64\nurl = "{}"'
+    config = load(tmp_path, file.format("HTTP://LocalHost:9003/"))
+    assert config.models["m"].shared_cache.url == "http://localhost:9003"
+    for bad in ("localhost:9003", "http://localhost:90030", "http://me:s3cret@localhost"):
+        with pytest.raises(ConfigError, match=r"^models\.m\.shared_cache\.url: ") as refusal:
+            load(tmp_path, file.format(bad))
+        assert "s3cret" not in str(refusal.value)
