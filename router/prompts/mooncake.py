@@ -52,6 +52,16 @@ def key_suffixes(store: SharedCache) -> list[str]:
     return [f"{shard}_{half}" for shard in shards for half in "kv"]
 
 
+async def _hash_in_time(store: SharedCache, tokens: bytes) -> list[bytes] | None:
+    """A prompt that is too long for that is no failure of the store's."""
+    hashing = (tokens, store.page_size, store.eagle)
+    if len(tokens) <= _INLINE_PAGES * store.page_size * TOKEN_BYTES:
+        return page_hashes(*hashing)
+    with trio.move_on_after(store.timeout_secs):
+        return await trio.to_thread.run_sync(page_hashes, *hashing, abandon_on_cancel=True)
+    return None
+
+
 class Mooncake:
     def __init__(self, client: HttpClient) -> None:
         self.lookups: Counter[str] = Counter(hit=0, miss=0, failed=0, skipped=0)
@@ -60,27 +70,23 @@ class Mooncake:
         self._next_warning = -math.inf
 
     async def look_up(self, store: SharedCache, tokens: bytes) -> Runs:
-        """Never raises, and takes no longer than the store's timeout."""
+        """Never raises, and gives the hashing and then the store `timeout_secs` each."""
         if len(tokens) < store.page_size * TOKEN_BYTES:
             return ()
-        if trio.current_time() < self._resting_until.get(store, -math.inf):
+        resting = trio.current_time() < self._resting_until.get(store, -math.inf)
+        if resting or (pages := await _hash_in_time(store, tokens)) is None:
             self.lookups["skipped"] += 1
             return ()
         runs = None
         try:
             with trio.fail_after(store.timeout_secs):
-                runs = await self._find(store, tokens)
+                runs = await self._find(store, pages)
         except* (HttpError, trio.TooSlowError) as errors:
             self._failed(store, str(errors.exceptions[0]) or "no answer within timeout_secs")
         self.lookups["failed" if runs is None else "hit" if runs else "miss"] += 1
         return runs or ()
 
-    async def _find(self, store: SharedCache, tokens: bytes) -> Runs:
-        hashing = (tokens, store.page_size, store.eagle)
-        if len(tokens) <= _INLINE_PAGES * store.page_size * TOKEN_BYTES:
-            pages = page_hashes(*hashing)
-        else:
-            pages = await trio.to_thread.run_sync(page_hashes, *hashing, abandon_on_cancel=True)
+    async def _find(self, store: SharedCache, pages: list[bytes]) -> Runs:
         suffixes = key_suffixes(store)
         stride = math.ceil(len(pages) / max(1, _MOST_KEYS // len(suffixes))) or 1
         # A sampled page stands for those since the last.

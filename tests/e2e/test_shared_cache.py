@@ -1,6 +1,7 @@
 """Credit for a Mooncake store, which a stand-in plays."""
 
 import json
+import threading
 from urllib.parse import unquote
 
 import pytest
@@ -83,6 +84,17 @@ async def test_a_failure_is_counted_and_the_store_left_alone(nursery, fault):
     for _ in range(2):
         assert await store.look_up(master.settings, pack_tokens(TOKENS)) == ()
     assert +store.lookups == {"failed": 1, "skipped": 1}
+
+
+async def test_a_prompt_too_long_to_hash_in_time_is_not_held_against_the_store(
+    nursery, monkeypatch
+):
+    master, store = await Master().start(nursery, timeout_secs=0.01), reader()
+    done = threading.Event()
+    monkeypatch.setattr("router.prompts.mooncake.page_hashes", lambda *_: done.wait(30))
+    assert await store.look_up(master.settings, pack_tokens(TOKENS * 200)) == ()
+    done.set()
+    assert +store.lookups == {"skipped": 1} and not master.calls
 
 
 @pytest.mark.parametrize(
