@@ -90,13 +90,23 @@ groups:
         annotations:
           summary: "The index of {{ $labels.model }} drops blocks to stay within its budget."
           description: Raise index_memory_mb.
+      - alert: WarmrouteSharedCacheFailing
+        expr: >-
+          sum by (instance) (rate(warmroute_shared_cache_lookups_total{result="failed"}[5m])) > 0.1
+          * sum by (instance) (rate(warmroute_shared_cache_lookups_total{result!="skipped"}[5m]))
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: Over a tenth of the lookups in a shared KV store fail, so it earns little credit.
+          description: Search the log for "routing without the shared cache".
 
   - name: warmroute-daemon
     rules:
+      # Subscribers and the cluster actor restart for each try to connect, and have their own rules.
       - alert: WarmrouteActorCrashing
         expr: >-
-          sum by (instance, kind) (increase(
-          warmroute_actor_restarts_total{kind!="subscriber", reason!~"operator|drill"}[15m])) > 2
+          sum by (instance, kind) (increase(warmroute_actor_restarts_total{
+          kind!~"subscriber|cluster", reason!~"operator|drill"}[15m])) > 2
         labels: {severity: warning}
         annotations:
           summary: "A {{ $labels.kind }} keeps crashing."
@@ -125,12 +135,12 @@ groups:
   - name: warmroute-cluster
     rules:
       - alert: WarmrouteClusterStoreDown
-        expr: warmroute_cluster_store_up == 0
+        expr: avg_over_time(warmroute_cluster_store_up[5m]) < 0.8    # a minute in five, flapping too
         for: 1m
         labels: {severity: warning}
         annotations:
-          summary: The cluster's store does not answer, so this replica routes alone.
-          description: "`warmroute check` names the cause."
+          summary: The cluster's store fails, so this replica routes alone.
+          description: The dashboard and `GET /cluster` name the cause.
       - alert: WarmrouteReplicasMismatched
         expr: warmroute_cluster_replicas{state=~"key_mismatch|version_mismatch"} > 0
         for: 10m
