@@ -83,9 +83,10 @@ class Leases:
     def since(self, at: float) -> Iterator[Lease]:
         """Newest first."""
         for lease in reversed(self.by_attempt.values()):
-            if lease.booked.at < at:
+            if lease.booked.at >= at:
+                yield lease
+            elif not lease.booked.remote:  # another replica's is heard of late, so out of order
                 return
-            yield lease
 
     def ledger(self, worker_id: int) -> Ledger:
         slots = self._table.slots.get(worker_id, [])

@@ -2,13 +2,13 @@
 
 import os
 import ssl
-from ipaddress import ip_address
 from typing import Annotated
 
 from msgspec import Meta
 
 from actors.subscriber.normaliser import MAX_BLOCKS
 from messages.config import Count, Name, Port, Ranks, Secret, Settings, about
+from router.listeners import is_loopback
 
 TOKEN_VARIABLE = "WARMROUTE_BRIDGE_TOKEN"
 
@@ -36,7 +36,7 @@ def required_token(settings: BridgeSettings) -> str | None:
     token = (settings.token or os.environ.get(TOKEN_VARIABLE, "")).strip()
     if not token.isprintable():
         raise ValueError("token: holds a control character, which no header can carry")
-    if not token and not _is_loopback(settings.host):
+    if not token and not is_loopback(settings.host):
         raise ValueError(
             f"host: listening on {settings.host} needs a token; set --token or {TOKEN_VARIABLE}"
         )
@@ -57,10 +57,3 @@ def tls_context(settings: BridgeSettings) -> ssl.SSLContext | None:
             f"tls_cert_path: cannot load {settings.tls_cert_path} and its key: {error}"
         ) from None
     return context
-
-
-def _is_loopback(host: str) -> bool:
-    try:
-        return ip_address(host).is_loopback
-    except ValueError:
-        return host == "localhost"
