@@ -95,9 +95,11 @@ class LoadTracker:
             if now >= self._probe_due():
                 routine = state.probes.health == "ready" and state.worker.discovered is not None
                 await self._probe(probe, not routine or probes % _PROBES_PER_DISCOVERY == 0)
+                if not probes and state.probes.health == "ready":  # spread the later rounds evenly
+                    self._probed_at -= self._worker_id % self._fleet_size() / _PROBES_A_SECOND
                 probes += 1
                 state.expire(now - 2 * self._config.value.request_timeout_secs)
-            elif now >= self._poll_due():
+            if now >= self._poll_due():
                 await self._poll(probe)
             self._publish()
             with trio.CancelScope(deadline=self._next_due()) as self._alarm:
@@ -181,12 +183,17 @@ class LoadTracker:
             # Only traffic that bypasses this router could have changed its load.
             idle = max(30.0, _PROBES_PER_DISCOVERY * self._fleet_size() / _PROBES_A_SECOND)
             return self._polled_at + idle
-        least = self._fleet_size() / _PROBES_A_SECOND
+        least = 0.0 if self._is_stretched() else self._fleet_size() / _PROBES_A_SECOND
         return self._polled_at + max(self._config.value.load_monitor_interval, least)
+
+    def _is_stretched(self) -> bool:
+        """Then polls go with probes, or the start of traffic would bring thousands at once."""
+        return self._fleet_size() / _PROBES_A_SECOND > self._config.value.health_check_interval_secs
 
     def _next_due(self) -> float:
         state = self._state
-        due = min(self._probe_due(), self._poll_due(), state.breaker.reopens_at)
+        poll_due = math.inf if self._is_stretched() else self._poll_due()
+        due = min(self._probe_due(), poll_due, state.breaker.reopens_at)
         silent_from = state.diagnosis.silent_from
         if silent_from is not None and silent_from > trio.current_time():
             return min(due, silent_from)

@@ -1,5 +1,6 @@
 """The pooled HTTP/1.1 client that serves requests and probes alike."""
 
+import re
 import ssl
 from collections.abc import Mapping
 from functools import lru_cache
@@ -149,7 +150,7 @@ class HttpClient:
             context = await self._tls_context() if place.encrypted else None
             limit = trio.current_time() + self._config.value.connect_timeout_secs
             with trio.move_on_at(min(deadline, limit)):
-                stream = await trio.open_tcp_stream(place.host, place.port)
+                stream = await _open(place)
                 try:
                     if context is None:
                         return Upstream(stream, origin)
@@ -178,6 +179,7 @@ class _Place(NamedTuple):
     port: int
     authority: str
     encrypted: bool
+    is_ipv4: bool
 
 
 def _split(url: str) -> tuple[str, str]:
@@ -194,7 +196,20 @@ def _locate(origin: str) -> _Place:
         raise ValueError("the URL needs http:// or https://, and a host")
     encrypted = parts.scheme == "https"
     port = parts.port or (443 if encrypted else 80)
-    return _Place(parts.hostname, port, parts.netloc.rpartition("@")[2], encrypted)
+    is_ipv4 = re.fullmatch(r"(\d+\.){3}\d+", parts.hostname) is not None
+    return _Place(parts.hostname, port, parts.netloc.rpartition("@")[2], encrypted, is_ipv4)
+
+
+async def _open(place: _Place) -> trio.SocketStream:
+    if not place.is_ipv4:
+        return await trio.open_tcp_stream(place.host, place.port)
+    sock = trio.socket.socket()  # one address needs no race between several, which costs more
+    try:
+        await sock.connect((place.host, place.port))
+        return trio.SocketStream(sock)
+    except BaseException:
+        sock.close()
+        raise
 
 
 def _trust(ca_cert_path: str | None) -> ssl.SSLContext:

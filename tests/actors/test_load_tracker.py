@@ -1,3 +1,4 @@
+from collections import Counter
 from functools import partial
 from itertools import count
 
@@ -249,3 +250,28 @@ def test_the_log_names_the_cause_of_degradation():
     assert [(line["event"], line["cause"]) for line in lines] == [
         ("worker degraded", "block_size_mismatch")
     ]
+
+
+async def test_a_large_fleet_is_probed_and_polled_evenly(nursery, autojump_clock):
+    asked = []
+
+    class Counted(Engine):
+        up = True
+
+        async def check_health(self):
+            asked.append(trio.current_time())
+
+        async def read_load(self):
+            await self.check_health()
+            return ()
+
+    workers = tuple(WorkerSpec(url=f"http://w{n}") for n in range(600))
+    core = Core(Config(workers=workers, policy="round_robin"), lambda spec: Counted())
+    nursery.start_soon(core.run)
+    await trio.sleep(30)
+    asked.clear()
+    for _ in workers:
+        await core.attempt().select(Request(id="r", model="m", prompt=Prompt(tokens=5)))
+    await trio.sleep(10)
+    assert len(asked) == pytest.approx(1200, abs=10)
+    assert max(Counter(map(int, asked)).values()) < 300
