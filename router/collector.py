@@ -4,14 +4,18 @@ A full collection visits every object, at half a microsecond each, and a large f
 So once a collection has many survivors they are frozen, and later ones skip them.
 """
 
+import ctypes
 import gc
 import time
 from collections.abc import Mapping
+
+import trio
 
 _THRESHOLDS = (2000, 4, 2)  # a full collection for about 30,000 new objects
 _MOST_SURVIVORS = 20_000
 _OLDEST = 2
 _THAW_EVERY_SECS = 3600.0
+_TRIM_EVERY_SECS = 5.0
 
 
 class Freezer:
@@ -42,3 +46,11 @@ def keep_collections_short() -> None:
     gc.freeze()
     gc.set_threshold(*_THRESHOLDS)
     gc.callbacks.append(Freezer())
+
+
+async def return_free_memory() -> None:
+    """glibc keeps what was freed after a peak, and in time touches all of it."""
+    trim = getattr(ctypes.CDLL(None), "malloc_trim", None)
+    while trim:
+        await trio.sleep(_TRIM_EVERY_SECS)
+        await trio.to_thread.run_sync(trim, ctypes.c_size_t(0))

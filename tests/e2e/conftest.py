@@ -1,4 +1,19 @@
+import pytest
+
 from tests.router.prompts.conftest import folder
 from tests.support.faults import real_tokenizer, wrong_template
+from tests.support.store import Store
 
 __all__ = ["folder", "real_tokenizer", "wrong_template"]
+
+
+@pytest.fixture
+def store():
+    with Store() as server:
+        yield server
+
+
+@pytest.fixture
+def key(tmp_path):
+    (tmp_path / "key").write_text("0123456789abcdef" * 4 + "\n")
+    return str(tmp_path / "key")

@@ -9,107 +9,26 @@ from itertools import count
 
 import pytest
 import trio
-import trustme
-from msgspec.structs import replace
 
-from messages.config import ClusterSettings
-from router.bridge import BridgeSettings, run_bridge
 from router.http.client import HttpError
-from tests.support import cluster as support
 from tests.support.browser import needs_chromium, open_browser
-from tests.support.client import Client, document
-from tests.support.cluster import Cluster
-from tests.support.command import free_ports, running, warmroute
-from tests.support.store import Store, needs_redis
+from tests.support.client import document
+from tests.support.command import free_ports
+from tests.support.replicas import (
+    listed,
+    long_stream,
+    process,
+    replica,
+    running_in_all,
+    sees,
+    start_worker,
+    status,
+    store_down,
+)
+from tests.support.store import needs_redis
 from tests.support.waiting import eventually
 
 pytestmark = needs_redis
-
-CHAT = "/v1/chat/completions"
-PASSWORD = "s3cret/p@ss"
-
-start_worker = partial(support.start_worker, kv_capacity_tokens=2**22)  # room for long streams
-
-
-@pytest.fixture
-def store():
-    with Store() as server:
-        yield server
-
-
-@pytest.fixture
-def key(tmp_path):
-    (tmp_path / "key").write_text("0123456789abcdef" * 4 + "\n")
-    return str(tmp_path / "key")
-
-
-async def replica(nursery, url, workers=(), settings=None, **config):
-    cluster = ClusterSettings(url=url, **(settings or {}))
-    started = Cluster(nursery, list(workers), cluster=cluster, **config)
-    await started.start_router()
-    await started.settled()
-    return started
-
-
-async def status(admin):
-    return (await admin.get("/cluster")).json
-
-
-async def sees(admin, *states):
-    async def check():
-        found = await status(admin)
-        assert found["state"] == "live", found
-        assert sorted(each["state"] for each in found["replicas"]) == sorted(states), found
-        return found
-
-    return await eventually(check)
-
-
-async def store_down(admin, cause=""):
-    async def check():
-        found = await status(admin)
-        assert found["state"] == "down" and cause in found["detail"], found
-        return found
-
-    return await eventually(check)
-
-
-async def listed(admin, field, expected):
-    """Wait until this is the field of each worker, by URL."""
-
-    async def check():
-        workers = (await admin.get("/workers")).json["workers"]
-        assert {each["url"]: each[field] for each in workers} == expected
-        return {each["url"]: each["id"] for each in workers} or True
-
-    return await eventually(check)
-
-
-async def running_in_all(admin, expected):
-    async def check():
-        workers = (await admin.get("/workers")).json["workers"]
-        assert sum(each["in_flight"] for each in workers) == expected, workers
-        assert expected or not any(w["active_tokens"] or w["backlog_secs"] for w in workers)
-        return True
-
-    await eventually(check)
-
-
-def long_stream(client):
-    return client.open("POST", CHAT, client.chat_body("Go on", max_tokens=50_000))
-
-
-async def process(stack, nursery, store, workers, *flags, port=None):
-    """A replica as a program, with clients for its two ports."""
-    own_port, admin_port = free_ports(2)
-    command = warmroute(
-        *("serve", "--port", port or own_port, "--admin-port", admin_port, *flags),
-        *("--cluster-url", store.url, "--worker-urls", *(worker.url for worker in workers)),
-    )
-    program = await stack.enter_async_context(running(command))
-    program.client = Client(nursery, f"http://127.0.0.1:{port or own_port}", timeout=120)
-    program.admin = Client(nursery, f"http://127.0.0.1:{admin_port}")
-    return program
 
 
 async def test_survivors_fail_no_request_when_a_replica_and_then_the_store_die(nursery, store):
@@ -275,90 +194,6 @@ async def test_a_crash_on_either_side_leaks_nothing(nursery, store, actor):
         for each in (a, b):
             await running_in_all(each.admin, 0)
             await each.settled()
-
-
-@pytest.mark.parametrize("given", ["setting", "url", "wrong", "none"])
-async def test_a_password_is_used_and_never_shown(nursery, given):
-    with Store("--requirepass", PASSWORD) as store:
-        flags = ["--cluster-password", PASSWORD] if given == "setting" else []
-        credentials = {"url": ":s3cret%2Fp%40ss@", "wrong": "default:s3cret-not@"}.get(given, "")
-        store.url = store.url.replace("//", f"//{credentials}")
-        async with AsyncExitStack() as stack:
-            workers = [await start_worker(nursery, "none")]
-            a = await process(stack, nursery, store, workers, "--log-level", "debug", *flags)
-            await a.ready(a.client)
-            if given in ("wrong", "none"):
-                await store_down(a.admin, "password")
-            else:
-                await sees(a.admin, "live")
-            await a.client.chat("Either way")
-            pages = [(await a.admin.get(path)).body for path in ("/cluster", "/supervisor")]
-            assert "s3cret" not in a.output + b"".join(pages).decode()
-
-
-@pytest.mark.parametrize(("name", "trusted"), [("127.0.0.1", 1), ("127.0.0.1", 0), ("other", 1)])
-async def test_tls_checks_the_authority_and_the_name(nursery, tmp_path, name, trusted):
-    authority, ca, pem = trustme.CA(), tmp_path / "ca.pem", tmp_path / "store.pem"
-    authority.cert_pem.write_to_path(ca)
-    authority.issue_cert(name).private_key_and_cert_chain_pem.write_to_path(pem)
-    options = ("--tls-cert-file", pem, "--tls-key-file", pem, "--tls-auth-clients", "no")
-    with Store(*options, tls=True) as store:
-        a = await replica(nursery, store.url, ca_cert_path=str(ca) if trusted else None)
-        if trusted and name != "other":
-            await sees(a.admin, "live")
-        else:
-            await store_down(a.admin, "certificate verify failed")
-
-
-async def test_other_keys_namespaces_and_garbage_are_not_mixed_in(nursery, store, key):
-    workers = [await start_worker(nursery, "none")]
-    plain = await replica(nursery, store.url, workers)
-    keyed = await replica(nursery, store.url, workers, shared_key_path=key)
-    apart = await replica(nursery, store.url, workers, {"namespace": "other"})
-    elsewhere = await replica(nursery, f"{store.url}/1", workers)
-    await plain.admin.post("/workers", {"url": (await start_worker(nursery, "none")).url})
-    await plain.admin.request("PATCH", "/workers/2", {"draining": True})
-    name = await eventually(lambda: store.cli("KEYS", "*"))
-    store.cli("HSET", name, "stray", "value")
-    store.cli("PUBLISH", name, "")
-    async with long_stream(plain.client):
-        for each in (plain, keyed):
-            assert (await sees(each.admin, "live", "key_mismatch"))["skipped_messages"]
-        store.cli("PUBLISH", "other:0:replicas", "garbage")
-        await eventually(lambda: apart.core.cluster.value.skipped_messages == 1)
-        await eventually(lambda: plain.core.cluster.value.unreadable_workers == 1)
-        for each in (apart, elsewhere):
-            await sees(each.admin, "live")
-        for each in (keyed, apart, elsewhere):
-            await listed(each.admin, "in_flight", {workers[0].url: 0})
-
-
-@pytest.mark.parametrize("feed", ["keyed bridge", "zmq", "plain bridge"])
-async def test_keyed_hashes_route_exactly_unless_the_bridge_lacks_the_key(
-    nursery, store, key, feed
-):
-    worker = await start_worker(nursery, "bridge" if feed == "plain bridge" else "zmq")
-    spec = worker.spec
-    if feed == "keyed bridge":
-        settings = BridgeSettings(
-            source=worker.events, replay=worker.replay, port=0, shared_key_path=key
-        )
-        port = await nursery.start(run_bridge, settings)
-        spec = replace(spec, kv_events=f"ws://127.0.0.1:{port}", kv_replay=None)
-    a = await replica(nursery, store.url, shared_key_path=key)
-    await a.daemon.reload(replace(a.config, workers=(spec,)))
-    if feed == "plain bridge":
-        await listed(a.admin, "status", {worker.url: "degraded"})
-        assert "shared_key_path" in (await a.admin.get("/workers/1")).json["degraded"]["detail"]
-        return
-    await listed(a.admin, "feed_trusted", {worker.url: True})
-
-    async def predicted():
-        return (await a.client.chat(document("a"))).predicted_tokens > 3000
-
-    await eventually(predicted)
-    (indexed,) = (await a._indexed()).values()
-    assert indexed and indexed.isdisjoint(worker.engine.ranks[0].scheduler.cache)
 
 
 async def test_replicas_share_a_port_and_one_leaves_it_when_it_drains(nursery, store):
