@@ -85,7 +85,7 @@ class ModelRows:
         self.is_whole_table = bool(np.array_equal(self.rows, np.arange(table_size)))
         self.positions = {slot: position for position, slot in enumerate(slots)}
         self.available: dict[object, tuple[Rows, tuple[Exclusion, ...]]] = {}  # by kind of leg
-        self.speeds_at = -math.inf
+        self.speeds_at = self.speeds_kept_until = -math.inf
         self._routed = self._routed_when_chosen = np.zeros(len(slots))
         self._labelled: dict[str, Mask] = {}
 
@@ -216,7 +216,7 @@ class Table:
 
     def refresh_speeds(self, model: ModelRows, now: float) -> None:
         """Whole answers give a first guess at each speed, and first tokens correct it."""
-        if self._speeds_changed_at < model.speeds_at or now < model.speeds_at + _SPEED_REFRESH_SECS:
+        if self._speeds_changed_at < model.speeds_at or now < model.speeds_kept_until:
             return
         model.speeds_at = now
         columns, rows = self.columns, model.rows
@@ -227,6 +227,8 @@ class Table:
         evidence = np.maximum(columns[Col.EVIDENCE][rows], columns[Col.PACE_EVIDENCE][rows])
         doubt = _DOUBT_PER_TURN * model.turns_missed(columns[Col.ROUTED][rows]) / (1 + evidence)
         columns[Col.SLOWNESS][rows] = np.exp(np.maximum(learned - doubt, learned.min()))
+        if evidence.any():  # the prior may be far off, so the first measurement counts at once
+            model.speeds_kept_until = now + _SPEED_REFRESH_SECS
 
     def book(self, slot: Slot, booking: Booked, prefilling: bool, sequence: int) -> None:
         cells, row = self.cells, slot.row

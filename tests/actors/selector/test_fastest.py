@@ -61,6 +61,13 @@ def test_only_complete_answers_show_a_speed_when_nothing_is_streamed(outcome, ra
     assert relative_slowness(rig) == pytest.approx(ratio, rel=0.2)
 
 
+def test_the_first_measurement_replaces_the_prior_at_once():
+    rig = Rig(2)
+    answer_whole(rig, 1, 0.01)
+    rig.ask()
+    assert max(rig.column("slowness")) < 0.1
+
+
 def test_one_stalled_answer_is_no_trend():
     rig = Rig(2)
     for secs in [1] * 30 + [500]:
