@@ -25,6 +25,7 @@ from router.prompts import Prompts
 from tests.bench.cpu.workers import BLOCK_SIZE, MODEL
 
 _AT_ONCE = 32
+_SETTLE_SECS = 3  # in the wake of 4,000 feeds' burst, the indexer may miss its deadline
 _numbers = count()
 
 
@@ -56,6 +57,7 @@ async def main(config, prefix):
         prompts = Prompts(core.config, HttpClient(core.config))
         while not await all_hold(core, len(prefix) // BLOCK_SIZE):
             await trio.sleep(0.2)
+        await trio.sleep(_SETTLE_SECS)
         print("ready", flush=True)
         while line := await trio.to_thread.run_sync(sys.stdin.readline):
             until, done = trio.current_time() + float(line), []
