@@ -14,29 +14,31 @@ import trio
 _THRESHOLDS = (2000, 4, 2)  # a full collection for about 30,000 new objects
 _MOST_SURVIVORS = 20_000
 _OLDEST = 2
-_THAW_EVERY_SECS = 3600.0
+_COUNT_EVERY_SECS = 3600.0
+_SWEEP_EVERY_SECS = 0.25
+_SWEEP_SHARE = 0.03  # of a core, at most
 _TRIM_EVERY_SECS = 5.0
 
 
 class Freezer:
-    """A frozen cycle is never freed. So all thaw, hourly at most, once they may have doubled."""
+    """A frozen cycle is never freed. So they are counted hourly, and all thaw if they doubled."""
 
     def __init__(self) -> None:
-        self._frozen = self._lived = 0  # the second: of those, how many survived the last thaw
-        self._thawed_at = time.monotonic()
+        self._lived = 0  # how many survived the last thaw
+        self._counted_at = time.monotonic()
         self._thawed = False
 
     def __call__(self, phase: str, collection: Mapping[str, int]) -> None:
         if collection["generation"] != _OLDEST:
             return
         if phase == "start":
-            rested = time.monotonic() >= self._thawed_at + _THAW_EVERY_SECS
-            if rested and self._frozen > 2 * self._lived:
-                gc.unfreeze()
-                self._frozen, self._thawed_at, self._thawed = 0, time.monotonic(), True
+            if (now := time.monotonic()) >= self._counted_at + _COUNT_EVERY_SECS:
+                self._counted_at = now
+                if gc.get_freeze_count() > 2 * self._lived:
+                    gc.unfreeze()
+                    self._thawed = True
         elif (survivors := len(gc.get_objects(_OLDEST))) > _MOST_SURVIVORS:
             gc.freeze()
-            self._frozen += survivors
             if self._thawed:
                 self._lived, self._thawed = survivors, False
 
@@ -46,6 +48,16 @@ def keep_collections_short() -> None:
     gc.freeze()
     gc.set_threshold(*_THRESHOLDS)
     gc.callbacks.append(Freezer())
+
+
+async def sweep_young_objects() -> None:
+    """Python collects only when objects grow in number, so those that replace others pile up."""
+    while True:
+        began = time.thread_time()
+        gc.collect(_OLDEST - 1)
+        if len(gc.get_objects(_OLDEST)) > _MOST_SURVIVORS:
+            gc.collect()
+        await trio.sleep(max(_SWEEP_EVERY_SECS, (time.thread_time() - began) / _SWEEP_SHARE))
 
 
 async def return_free_memory() -> None:

@@ -13,7 +13,7 @@ import trio
 from actors.supervisor import CrashLoop
 from messages.config import Config
 from router import systemd
-from router.collector import return_free_memory
+from router.collector import return_free_memory, sweep_young_objects
 from router.commands import STOP_SIGNALS, announce_ready, raise_descriptor_limit
 from router.config.convert import ConfigError
 from router.config.loader import add_config_arguments, load_config
@@ -63,6 +63,7 @@ async def _serve(
             nursery.start_soon(systemd.feed_watchdog, daemon.actors_answer)
             nursery.start_soon(return_free_memory)
             announce_ready(f"Serving on {daemon.url}")
+            nursery.start_soon(sweep_young_objects)
             while await anext(signals) == signal.SIGHUP:
                 await _reload(daemon, load)
 
