@@ -61,7 +61,6 @@ def request(repeats):
 
 def _stream(router, streams, pace, secs=2):
     workers = router.workers
-    rig.wait_until(lambda: not workers.counts()["streams"], f"{router.name} to close streams", 20)
     whole = Window(router)
     with rig.wrk(router.url, rig.chat(_CHAT_BYTES, pace), streams, 60) as process:
         rig.wait_until(lambda: workers.counts()["streams"] >= streams, "open streams", 20)
@@ -71,6 +70,7 @@ def _stream(router, streams, pace, secs=2):
         used, sent = window.close(), whole.close()["chunks"]
         process.send_signal(signal.SIGINT)
         summary = rig.wrk_summary(process)
+    rig.wait_until(lambda: not workers.counts()["streams"], f"{router.name} to close streams", 20)
     if summary["bytes"] < sent * len(EVENT):
         raise Invalid(f"{router.name} fell behind its streams: {sent} chunks, {summary}")
     return {"cpu": used["cpu"] / used["chunks"] * 1e6}

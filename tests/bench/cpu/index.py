@@ -105,7 +105,7 @@ def _index_of(size):
         yield pause("removing a worker", "<=", 50)
         os.kill(router.pid, signal.SIGWINCH)
         time.sleep(0.5)
-        yield pause("a thaw (hourly at most)", "<=", 50)
+        yield pause("a thaw (rare)", "<=", 50)
         peak = rig.resident_bytes(router.pid, "VmHWM") / 1e6
         yield Figure(f"{size:,} workers: the daemon's peak memory", [peak], "MB", "<", 1000)
 
