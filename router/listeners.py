@@ -13,6 +13,12 @@ from messages.config import Config
 from router.config.convert import ConfigError
 
 
+def listener_url(host: str, port: int, *, encrypted: bool) -> str:
+    """Where a client on this machine reaches it."""
+    host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(host, host)
+    return f"{'https' if encrypted else 'http'}://{f'[{host}]' if ':' in host else host}:{port}"
+
+
 def is_loopback(host: str) -> bool:
     try:
         return ipaddress.ip_address(host.strip("[]")).is_loopback
@@ -58,8 +64,7 @@ class Port:
         self.hosts: list[str] = [listener.socket.getsockname()[0] for listener in listeners]
         host, port = listeners[0].socket.getsockname()[:2]
         self.number: int = port
-        host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(host, host)
-        self.url = f"{'https' if tls else 'http'}://{f'[{host}]' if ':' in host else host}:{port}"
+        self.url = listener_url(host, port, encrypted=bool(tls))
 
     @classmethod
     async def open(

@@ -11,7 +11,6 @@ from actors.mailbox import answer
 from actors.selector import explain
 from actors.selector.catalogue import build_classifier
 from actors.selector.placement import OVERLOADED, Placement, Plan, best_overlap
-from actors.selector.policy import prefill_secs
 from actors.selector.queue import DEFAULT_CLASS, Queue, Waiting
 from messages.address import Address
 from messages.config import Config
@@ -103,7 +102,7 @@ class Admission:
                 self.queue.remove(route.attempt)
                 self._refuse(entry, plan, now)
             elif not expired and (wait := placement.hold_secs(route, plan, now)):
-                work = prefill_secs(request.prompt.tokens, float(plan.held.disk[plan.position]))
+                work = plan.work(request.prompt.tokens)
                 column = ahead.setdefault(request.model, np.zeros(len(plan.model.slots)))
                 column[plan.position] += work * placement.slowness(plan.slot)
                 held[entry.lane] += 1

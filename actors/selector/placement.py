@@ -43,6 +43,10 @@ class Plan(NamedTuple):
     position: int
     slot: Slot
 
+    def work(self, prompt_tokens: int) -> float:
+        """The prefill that is left to do there, on the reference engine."""
+        return prefill_secs(prompt_tokens, float(self.held.disk[self.position]))
+
 
 class Placement:
     def __init__(self, config: Config, random: Random, key_seed: int = 0) -> None:
@@ -133,8 +137,7 @@ class Placement:
         streamed = slot.streamed_work * self.slowness(slot)
         nearly_free = _NEARLY_FREE_SECS
         if self.peers and self.peers.contention.has_company:
-            tokens, cached = route.request.prompt.tokens, float(plan.held.disk[plan.position])
-            nearly_free = head_start(prefill_secs(tokens, cached))
+            nearly_free = head_start(plan.work(route.request.prompt.tokens))
         return max(0.0, min(self.table.backlog(slot, now), streamed) - nearly_free)
 
     def slowness(self, slot: Slot) -> float:

@@ -20,7 +20,7 @@ from router.config.convert import ConfigError, convert, expand
 from router.config.loader import read_toml
 from router.config.workers import worker_url
 from router.http.client import HttpClient, HttpError
-from router.listeners import load_certificate
+from router.listeners import listener_url, load_certificate
 from router.terminal import counted, print_lines, printable, table
 
 T = TypeVar("T")
@@ -32,7 +32,6 @@ _JSON_VERSION = 1
 _ANSWER_SECS = 15.0
 _EXAMPLES = 3
 _MAX_BYTES = 256 * 2**20
-_WILDCARDS = {"0.0.0.0": "127.0.0.1", "::": "::1"}
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -79,9 +78,7 @@ def _admin_settings(path: Path | None, has_token: bool) -> Config:
 
 
 def _admin_url(config: Config) -> str:
-    host = _WILDCARDS.get(config.admin_host, config.admin_host)
-    scheme = "https" if config.tls_cert_path else "http"
-    return f"{scheme}://{f'[{host}]' if ':' in host else host}:{config.admin_port}"
+    return listener_url(config.admin_host, config.admin_port, encrypted=bool(config.tls_cert_path))
 
 
 async def _fetch(
