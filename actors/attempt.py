@@ -8,8 +8,9 @@ import trio
 
 from actors.mailbox import Answers, Published
 from messages.address import Address
-from messages.fleet import Fleet
+from messages.fleet import Fleet, Worker
 from messages.routing import (
+    Blamed,
     Booking,
     Finished,
     FirstToken,
@@ -98,6 +99,10 @@ class Attempt:
     def response_stored(self, response_id: str) -> None:
         if booking := self.booking:
             self._selector.deliver(ResponseStored(response_id, booking.worker.id, booking.rank))
+
+    def blame(self, worker: Worker, *, proven: bool) -> None:
+        """Count an error response, whose attempt was finished as "declined", against a worker."""
+        worker.tracker.offer(Blamed(proven))
 
     def finish(self, outcome: Outcome, usage: Usage | None = None) -> None:
         """Release the booking. Only the first call counts."""

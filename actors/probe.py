@@ -10,13 +10,28 @@ class ProbeFailed(Exception):
     """The engine gave no good answer. The message says why, for an operator."""
 
 
+class NotReady(ProbeFailed):
+    """The engine answered that it takes no new requests. Those that it has may still finish."""
+
+
+class Asleep(NotReady):
+    """The engine was put to sleep, and requests to it hang until it is woken."""
+
+
+class NotAsked(ProbeFailed):
+    """The router could not ask, as when it is out of descriptors. That says nothing of a worker."""
+
+
 class EngineProbe(Protocol):
     """Bound to one worker. Each call has its own deadline and raises only `ProbeFailed`."""
+
+    restarts: int  # grows whenever a call shows that the engine's process has ended or is new
 
     async def discover(self) -> WorkerFacts:
         """Succeeds only if the engine can serve. Cheap when repeated on an unchanged engine."""
 
-    async def check_health(self) -> None: ...
+    async def check_health(self, stalled: bool = False) -> None:
+        """`stalled`: its requests make no progress, so a costlier check is worth making."""
 
     async def read_load(self) -> tuple[RankLoad, ...]:
         """Empty, and without I/O after the first try, if the engine reports no load."""

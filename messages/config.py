@@ -84,6 +84,7 @@ class ClientKey(Settings, frozen=True, kw_only=True):
     requests_per_second: Annotated[Positive | None, about("Sustained rate.")] = None
     burst: Annotated[Count | None, about("Requests at once; by default, those of a second.")] = None
     max_concurrent_requests: Annotated[Count | None, about("Open requests.")] = None
+    isolate_cache: Annotated[bool, about("Share no cached prompt with other keys.")] = False
 
 
 class QueueClass(Settings, frozen=True, kw_only=True):
@@ -219,6 +220,7 @@ class Config(Settings, frozen=True, kw_only=True):
     max_total_payload_size: Annotated[
         Count, about("Bytes in all the large request bodies held at once.")
     ] = 2**30
+    max_json_values: Annotated[Count, about("JSON values in a request's body.")] = 4_000_000
     max_connections: Annotated[Count, about("Open client connections.")] = 16384
     shutdown_grace_period_secs: Annotated[NonNegative, about("Time to drain on SIGTERM.")] = 180
 
@@ -226,6 +228,12 @@ class Config(Settings, frozen=True, kw_only=True):
     api_key: Annotated[Secret | None, about("A key that clients must present.")] = None
     client_keys: Annotated[tuple[ClientKey, ...], about("Named keys, with limits.")] = ()
     admin_token: Annotated[Secret | None, about("Guards the admin port.")] = None
+    allow_kv_transfer_fields: Annotated[
+        bool, about("Pass on clients' kv_transfer_params and kv_hints; engines dial out for them.")
+    ] = True
+    cors_origins: Annotated[
+        tuple[Name, ...], about("Web origins, beyond loopback, whose pages may call the gateway.")
+    ] = ()
     tls_cert_path: Annotated[Name | None, about("Serve both ports over TLS.")] = None
     tls_key_path: Annotated[Name | None, about("The certificate's key.")] = None
     ca_cert_path: Annotated[Name | None, about("Also trust this CA when connecting.")] = None

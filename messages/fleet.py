@@ -29,9 +29,12 @@ class WorkerFacts(Struct, frozen=True, kw_only=True):
     framework: str = ANONYMOUS
     models: tuple[str, ...] = ()
     adapters: dict[str, str] = {}  # adapter name to base model
+    aliases: dict[str, str] = {}  # a further name that the engine lists, to its model
     model_cards: tuple[dict[str, Any], ...] = ()  # its entries in /v1/models
     block_size: int | None = None
     kv_capacity_tokens: int | None = None  # of one rank
+    context_tokens: int | None = None  # the longest sequence that it takes
+    version: str | None = None
     ranks: int = 1
     event_sources: tuple[EventSource, ...] = ()
     role: Role | None = None
@@ -94,6 +97,7 @@ class Fleet(Struct, frozen=True, kw_only=True):
     workers: dict[int, Worker] = {}
     models: dict[str, ModelPools] = {}
     adapters: dict[str, tuple[str, str]] = {}  # name in a request to (model, adapter)
+    aliases: dict[str, str] = {}  # a further name in a request to its model
     next_worker_id: int = 1
     edits: dict[str, StoredWorker] = {}  # by URL; the same object until it changes
 

@@ -5,7 +5,8 @@ from typing import Literal
 from msgspec import Struct
 
 from messages.address import Reply
-from messages.routing import Finished, FirstToken
+from messages.fleet import WorkerFacts
+from messages.routing import Blamed, Finished, FirstToken
 
 Health = Literal["pending", "ready", "unhealthy"]
 BreakerState = Literal["closed", "open", "half_open"]
@@ -34,6 +35,7 @@ class FeedStatus(Struct, frozen=True, kw_only=True):
     malformed_events: int = 0
     gaps: int = 0
     lag_secs: float = 0.0
+    unusable_cache: str | None = None  # the kind, if no stored block is of one that holds prefixes
 
 
 class Booked(Struct, frozen=True, kw_only=True):
@@ -126,4 +128,12 @@ class InspectLineage(Struct, frozen=True):
     session: str
 
 
-TrackerMessage = Booked | FirstToken | Finished | FeedStatus | Ledger | SendLedger
+class Rediscover(Struct, frozen=True):
+    """Asks a tracker to read its worker's models again. It does so once a second at most."""
+
+    reply: Reply[WorkerFacts | None] | None = None  # None is the answer if the worker gives none
+
+
+TrackerMessage = (
+    Booked | FirstToken | Finished | Blamed | Rediscover | FeedStatus | Ledger | SendLedger
+)

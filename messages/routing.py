@@ -30,6 +30,7 @@ class Prompt(Struct, frozen=True, kw_only=True):
     tokens_per_rough_block: float = 64.0
     head: int | None = None  # hash of the first 256 tokens, else 1,024 characters
     shared_runs: tuple[tuple[int, int], ...] = ()  # ranges of tokens that a shared store holds
+    shape: int = 0  # the same for requests that use the same features of an API; 0 for plain ones
 
 
 class Constraints(Struct, frozen=True, kw_only=True):
@@ -47,6 +48,7 @@ class Request(Struct, frozen=True, kw_only=True):
     model: str
     prompt: Prompt
     adapter: str | None = None
+    tenant: str = ""  # the name of the client's key; sessions and stored responses are its own
     streamed: bool = False  # the caller will report the first token
     generates: bool = True  # False for embeddings and the like, which are never held back
     session: str | None = None
@@ -202,6 +204,12 @@ class Finished(Struct, frozen=True):
     outcome: Outcome
     at: float
     usage: Usage | None = None
+
+
+class Blamed(Struct, frozen=True):
+    """Caller to tracker: the worker answered with an error that may be its own fault."""
+
+    proven: bool  # another worker then served the same request
 
 
 class StopAdmitting(Struct, frozen=True):

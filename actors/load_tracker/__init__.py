@@ -8,13 +8,13 @@ import structlog
 import trio
 
 from actors.load_tracker.state import WorkerState
-from actors.mailbox import Mailbox, Published
+from actors.mailbox import Mailbox, Published, answer
 from actors.probe import EngineProbe, ProbeFailed
-from messages.address import Address
+from messages.address import Address, Reply
 from messages.cache import CacheEvents, Cleared
 from messages.config import Config, WorkerSpec
-from messages.fleet import SUBSCRIBER_STOPPED, Discovered, Fleet, RegistryMessage
-from messages.load import Ledger, Load, SendLedger, TrackerMessage
+from messages.fleet import SUBSCRIBER_STOPPED, Discovered, Fleet, RegistryMessage, WorkerFacts
+from messages.load import Ledger, Load, Rediscover, SendLedger, TrackerMessage
 
 log = structlog.get_logger()
 
@@ -23,6 +23,8 @@ _PROBES_A_SECOND = 60
 _FIRST_PROBES_A_SECOND = 500
 _PROBES_PER_DISCOVERY = 6
 _RECHECK_SECS = 0.25  # after a failure; it doubles up to the usual interval
+_REDISCOVER_SECS = 1.0
+_MOST_ASKING = 64
 
 
 class LoadTracker:
@@ -52,7 +54,8 @@ class LoadTracker:
         self._state = WorkerState(worker)
         self._published: Load | None = None
         self._alarm = trio.CancelScope()
-        self._probed_at = self._polled_at = -math.inf
+        self._probed_at = self._polled_at = self._rediscovered_at = -math.inf
+        self._asking: list[Reply[WorkerFacts | None] | None] = []  # for a new discovery
         # After a crash, publish nothing until the selector has said how things stood.
         self._recovering, self._restarted = self._restarted, True
         if self._recovering:
@@ -65,6 +68,9 @@ class LoadTracker:
         state, dropped, restarted = self._state, self._inbox.dropped, self._recovering
         while True:
             for message in await self._inbox.batch():
+                if isinstance(message, Rediscover):
+                    self._rediscover(message)
+                    continue
                 if isinstance(message, SendLedger):
                     self._selector.deliver(state.ledger(self._published))
                     continue
@@ -81,6 +87,12 @@ class LoadTracker:
             if (due := self._next_due()) < self._alarm.deadline:
                 self._alarm.deadline = due
 
+    def _rediscover(self, message: Rediscover) -> None:
+        if len(self._asking) < _MOST_ASKING:
+            self._asking.append(message.reply)
+        elif message.reply:
+            answer(message.reply, None)
+
     async def _monitor(self) -> None:
         state = self._state
         await trio.sleep(self._worker_id % self._fleet_size() / _FIRST_PROBES_A_SECOND)
@@ -92,7 +104,12 @@ class LoadTracker:
             now = trio.current_time()
             if now >= state.breaker.reopens_at:
                 state.breaker.let_through()
-            if now >= self._probe_due():
+            if now >= self._rediscovery_due():
+                asking, self._asking, self._rediscovered_at = self._asking, [], now
+                facts = await self._probe(probe, discover=True)
+                for reply in filter(None, asking):
+                    answer(reply, facts)
+            elif now >= self._probe_due():
                 routine = state.probes.health == "ready" and state.worker.discovered is not None
                 await self._probe(probe, not routine or probes % _PROBES_PER_DISCOVERY == 0)
                 if not probes and state.probes.health == "ready":  # spread the later rounds evenly
@@ -105,8 +122,8 @@ class LoadTracker:
             with trio.CancelScope(deadline=self._next_due()) as self._alarm:
                 await trio.sleep_forever()
 
-    async def _probe(self, probe: EngineProbe, discover: bool) -> None:
-        started, error = trio.current_time(), None
+    async def _probe(self, probe: EngineProbe, discover: bool) -> WorkerFacts | None:
+        started, error, facts = trio.current_time(), None, None
         try:
             if not discover:
                 await probe.check_health()
@@ -122,6 +139,7 @@ class LoadTracker:
             self._forget_cache()
             if self._has_stand_in():
                 probe.abandon()
+        return facts
 
     def _has_stand_in(self) -> bool:
         """Without one, a request is better off waiting for an engine that may only be slow."""
@@ -175,6 +193,9 @@ class LoadTracker:
             least /= 10
         return self._probed_at + max(interval, least)
 
+    def _rediscovery_due(self) -> float:
+        return self._rediscovered_at + _REDISCOVER_SECS if self._asking else math.inf
+
     def _poll_due(self) -> float:
         state = self._state
         if state.probes.health != "ready":
@@ -193,7 +214,7 @@ class LoadTracker:
     def _next_due(self) -> float:
         state = self._state
         poll_due = math.inf if self._is_stretched() else self._poll_due()
-        due = min(self._probe_due(), poll_due, state.breaker.reopens_at)
+        due = min(self._probe_due(), self._rediscovery_due(), poll_due, state.breaker.reopens_at)
         silent_from = state.diagnosis.silent_from
         if silent_from is not None and silent_from > trio.current_time():
             return min(due, silent_from)

@@ -3,13 +3,15 @@
 import math
 from typing import assert_never
 
+import trio
+
 from actors.load_tracker.diagnosis import Diagnosis
 from actors.load_tracker.health import Breaker, Probes
 from actors.load_tracker.speed import SpeedLearner
 from messages.config import Config
 from messages.fleet import Worker
 from messages.load import Booked, FeedStatus, Ledger, Load, RankLoad
-from messages.routing import Finished, FirstToken, Usage
+from messages.routing import Blamed, Finished, FirstToken, Usage
 
 _NO_USAGE = Usage()
 _USUAL_BLOCK_SIZE = 64
@@ -32,7 +34,7 @@ class WorkerState:
         self._answered_at = -math.inf
 
     def apply(
-        self, message: Booked | FirstToken | Finished | FeedStatus | Ledger, config: Config
+        self, message: Booked | FirstToken | Finished | Blamed | FeedStatus | Ledger, config: Config
     ) -> None:
         match message:
             case Booked():
@@ -44,6 +46,9 @@ class WorkerState:
                 self._finished(message, config)
             case FirstToken():
                 self._first_token(message)
+            case Blamed():
+                self.breaker.failed(config, trio.current_time())
+                self.suspect = self.changed = True
             case FeedStatus():
                 self.diagnosis.feed_reported(message)
                 self.changed = True

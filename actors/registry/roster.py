@@ -182,7 +182,11 @@ class Roster:
         """The new snapshot, and the orders to give the supervisor once it is published."""
         members: defaultdict[str, list[Worker]] = defaultdict(list)
         adapters: dict[str, tuple[str, str]] = {}
+        aliases: dict[str, str] = {}
         for worker in self._workers.values():
+            for alias, model in worker.facts.aliases.items():
+                if model in worker.facts.models:
+                    aliases[alias] = model
             for model in worker.facts.models:
                 members[model].append(worker)
             for adapter, base in worker.facts.adapters.items():
@@ -196,6 +200,7 @@ class Roster:
             workers=dict(self._workers),
             models=dict(self._models),
             adapters=adapters,
+            aliases=aliases,
             next_worker_id=self._next_id,
             edits=self._edits,
         )

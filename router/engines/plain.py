@@ -34,6 +34,18 @@ class Engine:
         """Tokens for a request in the form of vLLM's /tokenize: `prompt`, or `messages`."""
         return tokens_in(await api.post_json("/tokenize", request))
 
+    def error_status(self, status: int, error: bytes) -> int:
+        """The status that an error's body or event stands for: 400 if the request is at fault."""
+        return status
+
+    def cannot_hand_over(self, path: str, facts: WorkerFacts) -> str | None:
+        """Why this worker cannot be in a prefill and decode pair on this route, if it cannot."""
+        return None
+
+    def isolating_fields(self, path: str, salt: str) -> dict[str, Any] | None:
+        """Body fields that keep its cache apart from other salts'; None if none can."""
+        return {"cache_salt": salt}
+
 
 def tokens_in(reply: object) -> list[Any]:
     tokens = as_table(reply).get("tokens")

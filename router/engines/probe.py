@@ -26,13 +26,13 @@ _MAX_MODELS = 4096  # adapters included
 _DETAILS_TTL_SECS = 600.0
 
 
-def _engine_for(framework: str | None) -> Engine:
+def engine_for(framework: str | None) -> Engine:
     return _ENGINES.get(framework or ANONYMOUS, _PLAIN)
 
 
 async def engine_tokens(api: EngineApi, framework: str, request: dict[str, Any]) -> bytes:
     """Packed, from the worker's /tokenize."""
-    tokens = await _engine_for(framework).tokenize(api, request)
+    tokens = await engine_for(framework).tokenize(api, request)
     try:
         return pack_tokens(tokens)
     except (TypeError, OverflowError):
@@ -43,6 +43,7 @@ class HttpProbe:
     """Implements `actors.probe.EngineProbe`."""
 
     def __init__(self, client: HttpClient, config: Published[Config], spec: WorkerSpec) -> None:
+        self.restarts = 0
         self._client = client
         self._config = config
         self._spec = spec
@@ -74,7 +75,7 @@ class HttpProbe:
             model_cards=tuple(cards),
         )
 
-    async def check_health(self) -> None:
+    async def check_health(self, stalled: bool = False) -> None:
         try:
             await self._begin().check_health(self._api)
         except ProbeFailed:
@@ -89,7 +90,7 @@ class HttpProbe:
 
     def _begin(self) -> Engine:
         self._api.timeout = self._config.value.health_check_timeout_secs
-        return _engine_for(self._framework)
+        return engine_for(self._framework)
 
     def _forget(self) -> None:
         """Whatever answers next may be another engine, or the same with other flags."""

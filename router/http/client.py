@@ -1,5 +1,6 @@
 """The pooled HTTP/1.1 client that serves requests and probes alike."""
 
+import errno
 import re
 import ssl
 from collections.abc import Mapping
@@ -12,13 +13,28 @@ import trio
 
 from actors.mailbox import Published
 from messages.config import Config
-from router.http.upstream import HttpError, HttpTimeout, Upstream
+from router.http.upstream import HttpError, HttpRefused, HttpTimeout, OutOfResources, Upstream
 from router.http.wire import Body, Headers, format_head
 
-__all__ = ["HttpClient", "HttpError", "HttpTimeout", "Response", "Upstream"]
+__all__ = [
+    "HttpClient",
+    "HttpError",
+    "HttpRefused",
+    "HttpTimeout",
+    "OutOfResources",
+    "Response",
+    "Upstream",
+]
 
 _MAX_IDLE_CONNECTIONS = 4096
 _SWEEP_SECS = 0.25
+_CONNECT_ERRORS: dict[int | None, type[HttpError]] = {
+    errno.ECONNREFUSED: HttpRefused,
+    **dict.fromkeys(
+        (errno.EMFILE, errno.ENFILE, errno.ENOMEM, errno.ENOBUFS, errno.EADDRNOTAVAIL),
+        OutOfResources,
+    ),
+}
 
 
 class Response(NamedTuple):
@@ -163,7 +179,9 @@ class HttpClient:
                     stream.socket.close()
                     raise
         except (OSError, ValueError, trio.BrokenResourceError) as error:
-            raise HttpError(f"cannot connect: {_root_cause(error)}") from None
+            cause = _root_cause(error)
+            kind = _CONNECT_ERRORS.get(getattr(cause, "errno", None), HttpError)
+            raise kind(f"cannot connect: {cause}") from None
         raise HttpTimeout("timed out connecting")
 
     async def _tls_context(self) -> ssl.SSLContext:
@@ -219,7 +237,7 @@ def _trust(ca_cert_path: str | None) -> ssl.SSLContext:
     return context
 
 
-def _root_cause(error: BaseException) -> str:
+def _root_cause(error: BaseException) -> BaseException:
     if isinstance(error, BaseExceptionGroup):
         return _root_cause(error.exceptions[0])
-    return _root_cause(error.__cause__) if error.__cause__ else str(error)
+    return _root_cause(error.__cause__) if error.__cause__ else error

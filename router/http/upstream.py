@@ -23,6 +23,14 @@ class HttpTimeout(HttpError):
     """The peer was too slow."""
 
 
+class HttpRefused(HttpError):
+    """Nothing listens on the peer's port."""
+
+
+class OutOfResources(HttpError):
+    """This process lacks descriptors, ports or memory. It is no fault of the peer's."""
+
+
 class Upstream(Link):
     """Every wait ends at `deadline`. Waits that fail raise `HttpError`."""
 

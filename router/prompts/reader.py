@@ -15,7 +15,7 @@ from actors.blockkeys import ROUGH_BLOCK_BYTES, TOKEN_BYTES, chain, root_key
 from actors.mailbox import Published
 from messages.config import Config
 from messages.fleet import ANONYMOUS, ModelPools, Worker
-from messages.routing import Prompt
+from messages.routing import Constraints, Prompt
 from router.http.client import HttpClient
 from router.prompts.dialects import Json, as_chat, template_variables
 from router.prompts.mooncake import Mooncake, Runs
@@ -91,6 +91,7 @@ class Prompts:
         *,
         adapter: str | None = None,
         stated_tokens: int | None = None,
+        constraints: Constraints | None = None,
     ) -> Prompt:
         """Never raises: judging a body is for the engine, so an odd one is routed by load."""
         if path.endswith(_NO_PREFILL):

@@ -41,6 +41,7 @@ class _Engine:
 
     def __init__(self, settings: EngineSettings) -> None:
         self.settings = settings
+        self.restarts = 0
         self.rank = SimRank(settings, self._publish)
         self._batches: deque[list[KvEvent]] | None = None  # None while nobody follows
         self._published = trio.Event()
@@ -53,7 +54,7 @@ class _Engine:
             kv_capacity_tokens=self.settings.kv_capacity_tokens,
         )
 
-    async def check_health(self) -> None:
+    async def check_health(self, stalled: bool = False) -> None:
         pass
 
     def abandon(self) -> None:

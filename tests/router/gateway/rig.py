@@ -85,11 +85,13 @@ class Worker:
 
     # Each worker is its own probe.
 
+    restarts = 0
+
     async def discover(self):
         await self.check_health()
         return self.facts
 
-    async def check_health(self):
+    async def check_health(self, stalled=False):
         if not self.up:
             raise ProbeFailed("down")
 
@@ -103,7 +105,7 @@ class Worker:
 class Prompts:
     ready = True
 
-    async def read(self, path, body, pools, *, adapter=None, stated_tokens=None):
+    async def read(self, path, body, pools, *, stated_tokens=None, **others):
         return Prompt(tokens=stated_tokens or 10, stated_tokens=stated_tokens)
 
 
