@@ -11,6 +11,18 @@ from router.engines.prometheus import samples
 
 
 class LlamaCpp(Engine):
+    misreported_errors = (
+        (b"input is not supported", 400),  # an image or a clip, for a model of text
+        (b"Failed to parse tool call arguments", 400),
+        (b"[json.exception.", 400),
+        (b"Jinja Exception", 400),  # the template refuses the conversation
+        (b"is too large to process", 400),  # for an embedding
+    )
+
+    def takes_salt(self, path: str) -> bool:
+        # `cache_prompt: false` reads nothing, but leaves the prompt in a slot for the next client.
+        return False
+
     async def describe(self, api: EngineApi) -> WorkerFacts:
         props = as_table(await api.first_json("/props"))
         per_slot = as_count(as_table(props.get("default_generation_settings")).get("n_ctx")) or 0

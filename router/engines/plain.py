@@ -7,10 +7,14 @@ from messages.fleet import WorkerFacts
 from messages.load import RankLoad
 from router.engines.api import EngineApi, NotOffered, as_table
 
+NO_PREFILL = ("/tokenize", "/detokenize", "/apply-template", "/count_tokens", "/input_tokens")
+
 
 class Engine:
     health_paths: tuple[str, ...] = ("/health", "/v1/models")  # the first one offered decides
     details_required = False  # whether routing there without `describe` would be wrong
+    # What its 500s say when they mean something else, each with the status that it stands for.
+    misreported_errors: tuple[tuple[bytes, int], ...] = ()
 
     async def describe(self, api: EngineApi) -> WorkerFacts:
         """The facts that /v1/models does not give."""
@@ -36,7 +40,8 @@ class Engine:
 
     def error_status(self, status: int, error: bytes) -> int:
         """The status that an error's body or event stands for: 400 if the request is at fault."""
-        return status
+        meant = (meant for words, meant in self.misreported_errors if words in error)
+        return next(meant, status) if status == 500 else status
 
     def cannot_hand_over(self, path: str, facts: WorkerFacts) -> str | None:
         """Why this worker cannot be in a prefill and decode pair on this route, if it cannot."""
@@ -44,7 +49,12 @@ class Engine:
 
     def isolating_fields(self, path: str, salt: str) -> dict[str, Any] | None:
         """Body fields that keep its cache apart from other salts'; None if none can."""
-        return {"cache_salt": salt}
+        if path.endswith(NO_PREFILL):
+            return {}
+        return {"cache_salt": salt} if self.takes_salt(path) else None
+
+    def takes_salt(self, path: str) -> bool:
+        return "/audio/" not in path
 
 
 def tokens_in(reply: object) -> list[Any]:

@@ -1,5 +1,6 @@
 """SGLang tells its shape at /server_info. Its /health generates a token, so /ready comes first."""
 
+import re
 from collections.abc import Iterator
 from typing import Any
 
@@ -22,11 +23,31 @@ from router.engines.plain import Engine
 from router.engines.prometheus import by_rank
 
 _ROLES: dict[str | None, Role] = {"prefill": "prefill", "decode": "decode"}
+_PAIRS_SINCE = {"/v1/responses": (0, 5, 20), "/v1/messages": (0, 5, 22)}
+_RELEASE = re.compile(r"(\d{1,6})\.(\d{1,6})\.(\d{1,6})")
+_SALTED = ("/completions", "/responses", "/messages", "/generate", "/invocations")
 
 
 class Sglang(Engine):
     health_paths = ("/ready", "/health")
     details_required = True  # a prefill worker must not be taken for a regular one
+    misreported_errors = (  # `response.failed` calls every error a server_error
+        (b"exceeds the maximum allowed length", 400),
+        (b"maximum context length", 400),
+        (b"is longer than the model's context length", 400),
+        (b"queue is full", 503),
+    )
+
+    def takes_salt(self, path: str) -> bool:
+        return path.endswith(_SALTED)
+
+    def cannot_hand_over(self, path: str, facts: WorkerFacts) -> str | None:
+        needed, found = _PAIRS_SINCE.get(path), _RELEASE.match(facts.version or "")
+        # A build from source without tags calls itself 0.0.0.
+        if needed and found and (0, 0, 0) < tuple(map(int, found.groups())) < needed:
+            since = ".".join(map(str, needed))
+            return f"SGLang {found[0]} cannot split {path} between workers; that needs {since}."
+        return None
 
     async def describe(self, api: EngineApi) -> WorkerFacts:
         info = as_table(await api.first_json("/server_info", "/get_server_info"))
@@ -38,6 +59,7 @@ class Sglang(Engine):
         return WorkerFacts(
             block_size=as_count(events.get("block_size") or info.get("page_size"), MAX_BLOCK_SIZE),
             kv_capacity_tokens=as_count(info.get("max_total_num_tokens")),
+            version=as_name(info.get("version")),
             ranks=ranks,
             event_sources=tuple(_sources(events, ranks, api.spec.url)),
             role="encode" if info.get("encoder_only") is True else role,
