@@ -1,5 +1,7 @@
 """The admin application: its blueprints, its guard and its errors."""
 
+from typing import Any, cast
+
 import structlog
 from quart import Response, request, websocket
 from quart_trio import QuartTrio
@@ -17,7 +19,7 @@ from router.admin import (
     workers,
 )
 from router.admin.api import Admin, ApiError
-from router.admin.guard import guard
+from router.admin.guard import guard, token_matches
 from router.config.convert import ConfigError
 from router.http.wire import Rejection
 
@@ -56,6 +58,9 @@ def create_app(admin: Admin) -> QuartTrio:
     @app.before_request
     async def guard_request() -> None:
         guard(request)
+        # The guard also passes those who ask for a public page.
+        if token_matches(request.headers.get("Authorization", "").partition(" ")[2].strip()):
+            cast(Any, request.scope)["state"]["connection"].trusted = True
 
     @app.before_websocket
     async def guard_websocket() -> None:

@@ -18,10 +18,20 @@ from hypercorn.typing import ConnectionState
 from hypercorn.utils import wrap_app
 from quart_trio import QuartTrio
 
+from router.admin.connections import Connection, Connections
+
 log = structlog.get_logger()
 
 _MAX_CONNECTIONS = 1024
 _UNREAD_TIMEOUT_MS = 30_000
+
+
+class _Handler(TCPServer):
+    async def _read_data(self) -> None:
+        await super()._read_data()
+        # Hypercorn would sit out its keep-alive timer, though the client has gone. Only the
+        # context's end stops that timer for good, so each connection has a context of its own.
+        await self.context.terminated.set()
 
 
 async def serve_admin(app: QuartTrio, listeners: Sequence[trio.abc.Listener[Any]]) -> None:
@@ -33,30 +43,48 @@ async def serve_admin(app: QuartTrio, listeners: Sequence[trio.abc.Listener[Any]
     config.ssl_handshake_timeout = 10
     config.websocket_max_message_size = 2**16
 
-    async def finishing(scope: Any, receive: Any, send: Any) -> None:
+    async def watched(scope: Any, receive: Any, send: Any) -> None:
+        connection: Connection = scope["state"]["connection"]
+        arrived = False
+
+        async def noting_arrival() -> Any:
+            nonlocal arrived
+            message = await receive()
+            if message["type"] == "http.request" and not message.get("more_body"):
+                arrived = True
+                connection.answering += 1
+            return message
+
         # Quart cancels the last `send` as Hypercorn ends the request, before it closes or idles.
         async def shielded(message: Any) -> None:
             last = message["type"] == "http.response.body" and not message.get("more_body")
             with trio.CancelScope(shield=last):
                 await send(message)
 
-        await app(scope, receive, shielded)
+        try:
+            await app(scope, noting_arrival, shielded)
+        finally:
+            connection.answering -= arrived
+            connection.used_at = trio.current_time()
 
-    asgi = wrap_app(finishing, config.wsgi_max_body_size, "asgi")
-    context = WorkerContext(None)
-    slots = trio.CapacityLimiter(_MAX_CONNECTIONS)
+    asgi = wrap_app(watched, config.wsgi_max_body_size, "asgi")
+    connections = Connections(_MAX_CONNECTIONS)
 
     async def handle(stream: Any) -> None:
-        if not slots.available_tokens:
+        if not (connection := connections.admit(trio.current_time())):
             return
+        state = ConnectionState({"connection": connection})
         try:
-            async with slots, trio.open_nursery() as nursery:
-                nursery.start_soon(_close_when_cancelled, stream)
-                _limit_unread_time(stream)
-                await TCPServer(asgi, config, context, ConnectionState({}), stream).run()
-                nursery.cancel_scope.cancel()
+            with connection.life:
+                async with trio.open_nursery() as nursery:
+                    nursery.start_soon(_close_when_cancelled, stream)
+                    _limit_unread_time(stream)
+                    await _Handler(asgi, config, WorkerContext(None), state, stream).run()
+                    nursery.cancel_scope.cancel()
         except Exception:
             log.debug("admin connection failed", exc_info=True)
+        finally:
+            connections.close(connection)
 
     await trio.serve_listeners(handle, list(listeners))
 
