@@ -10,6 +10,7 @@ from messages.config import Count, CountOrZero, NonNegative
 FEED_VERSION = 1
 MAX_FEED_MESSAGE_BYTES = 2**20
 MAX_RANKS = 1024
+MAX_KIND_LENGTH = 64
 
 RankList = Annotated[
     tuple[Annotated[int, Meta(ge=0, lt=MAX_RANKS)], ...], Meta(max_length=MAX_RANKS)
@@ -39,6 +40,7 @@ class SourceStatus(Struct, frozen=True, kw_only=True, omit_defaults=True):
     malformed_events: CountOrZero = 0
     gaps: CountOrZero = 0
     lag_secs: NonNegative = 0.0
+    unusable_cache: Annotated[str, Meta(max_length=MAX_KIND_LENGTH)] | None = None
 
 
 class Update(Struct, frozen=True, kw_only=True, tag="update"):

@@ -196,5 +196,6 @@ class _Subscriber:
                 malformed_events=max(0, source.malformed_events - baseline.malformed_events),
                 gaps=max(0, source.gaps - baseline.gaps),
                 lag_secs=lag_secs,
+                unusable_cache=source.unusable_cache,
             )
         )

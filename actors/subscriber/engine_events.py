@@ -80,7 +80,7 @@ def block_keys(event: EngineStored, parent: int | None, seed: int) -> list[int]:
     """The keys of a store with tokens for each hash. `parent` is None at a prompt's start."""
     assert event.token_ids and event.block_size
     tokens = event.token_ids
-    data = pack_tokens([pair[0] for pair in tokens] if isinstance(tokens[0], list) else tokens)
+    data = _pack([pair[0] for pair in tokens] if isinstance(tokens[0], list) else tokens)
     size = event.block_size * TOKEN_BYTES
     extras = [_without_adapter(entry, event.lora_name) for entry in event.extra_keys or ()]
     if extras and len(extras) != len(event.block_hashes):
@@ -99,6 +99,15 @@ def block_keys(event: EngineStored, parent: int | None, seed: int) -> list[int]:
         [parent] = chain(data[start : start + size], size, parent)
         keys.append(parent)
     return keys
+
+
+def _pack(tokens: list[int]) -> bytes:
+    try:
+        return pack_tokens(tokens)
+    except OverflowError:
+        # SGLang fills an image's place with 62-bit digests. Folded to above any vocabulary, they
+        # keep that block and its descendants from matching, and leave the text before it usable.
+        return pack_tokens([each if each < 2**32 else 2**31 + each % 2**31 for each in tokens])
 
 
 def _without_adapter(entry: list[Any] | None, adapter: str | None) -> list[Any] | None:

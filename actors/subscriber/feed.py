@@ -154,6 +154,7 @@ class EngineFeed:
             malformed_events=sum(rank.malformed for rank in ranks),
             gaps=sum(reader.sequencer.gaps for reader in readers),
             lag_secs=max((reader.lag_secs for reader in readers), default=0.0),
+            unusable_cache=next(filter(None, (rank.unusable_cache for rank in ranks)), None),
         )
 
     def _snapshot(self) -> Iterator[CacheEvent]:

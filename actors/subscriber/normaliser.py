@@ -13,10 +13,11 @@ from actors.subscriber.engine_events import (
 )
 from actors.subscriber.mirror import TierMirror
 from messages.cache import MAX_KEYS_PER_EVENT, TIERS, CacheEvent, Cleared, Removed, Stored, Tier
-from messages.feed import EngineEvent, EngineStored
+from messages.feed import MAX_KIND_LENGTH, EngineEvent, EngineStored
 
 MAX_BLOCKS = 2_000_000  # of one rank on one tier
 
+# Not "cpu": vLLM's Mooncake store, which says so, never announces a removal.
 _TIER_OF_MEDIUM: dict[str | None, Tier] = {
     None: "device",
     "GPU": "device",
@@ -46,6 +47,7 @@ class Normaliser:
         self.block_size: int | None = None  # once the events have shown it
         self.incomplete = False  # the engine may hold blocks that are not mirrored
         self.malformed = 0
+        self.unusable_cache: str | None = None  # its kind, while no store has held prefixes
         self.sent_at = 0.0  # of the latest batch
         self.litter: list[dict[int, int]] = []  # cleared tables, to be dropped one at a time
         self._seed = seed
@@ -58,6 +60,7 @@ class Normaliser:
         self._largest_page = 0
         self._group: int | None = None  # groups repeat each other's hashes, so one is followed
         self._other_groups: set[int] = set()
+        self._holds_prefixes = False
 
     def apply(self, payload: bytes) -> list[CacheEvent]:
         """Apply a batch. Whatever cannot be read is counted and skipped."""
@@ -86,6 +89,7 @@ class Normaliser:
         self._largest_page = 0
         self._group = None
         self._other_groups.clear()
+        self._holds_prefixes, self.unusable_cache = False, None
         return self.clear()
 
     def snapshot(self) -> Iterator[Stored]:
@@ -113,12 +117,16 @@ class Normaliser:
         if event.kv_cache_spec_kind not in _PREFIX_KINDS:
             if event.group_idx is not None and len(self._other_groups) < _MAX_GROUPS:
                 self._other_groups.add(event.group_idx)
+            if not self._holds_prefixes and not self.unusable_cache:
+                self.unusable_cache = str(event.kv_cache_spec_kind)[:MAX_KIND_LENGTH]
             return
+        self._holds_prefixes, self.unusable_cache = True, None
         if not event.block_hashes or not self._follows(event):
             return
         hashes = block_ids(event.block_hashes)
         keys = self._keys_from_tokens(event, tier) if event.token_ids else None
-        if keys is None:
+        # An offloaded copy may come without its salt, so the key of the original has the say.
+        if keys is None or (tier != "device" and self._known_otherwise(hashes, keys)):
             known = [(each, key) for each in hashes if (key := self._key_of(each)) is not None]
             hashes, keys = [each for each, _ in known], [key for _, key in known]
         if tier not in self._tiers:
@@ -151,6 +159,10 @@ class Normaliser:
             if size >= self._expected_size or len(event.block_hashes) > 1 or parent is not None:
                 self.block_size = self._expected_size = size
         return keys
+
+    def _known_otherwise(self, hashes: list[int], keys: list[int]) -> bool:
+        pairs = zip(hashes, keys, strict=True)
+        return any(self._key_of(each) not in (None, key) for each, key in pairs)
 
     def _follows(self, event: EngineEvent) -> bool:
         group = event.group_idx

@@ -67,10 +67,11 @@ async def _log_changes(feed: EngineFeed, narrate: Callable[..., object]) -> None
             "detail": status.detail or None,
             "block_size": status.block_size,
             "incomplete_ranks": ",".join(map(str, status.incomplete_ranks)) or None,
+            "unusable_cache": status.unusable_cache,
         }
         if fields != logged:
             logged = fields
-            troubled = status.detail or status.incomplete_ranks
+            troubled = status.detail or status.incomplete_ranks or status.unusable_cache
             (log.warning if troubled else narrate)("source changed", **fields)
 
 

@@ -109,6 +109,30 @@ def test_offload_placeholders_resolve_by_hash_even_just_after_removal(size):
     assert rank.on("host") == set(KEYS)
 
 
+def test_an_offloaded_copy_without_its_salt_keeps_the_key_of_the_original():
+    rank = Rank(stored([11, 12], TOKENS, extra_keys=[["s"], None]), removed([11]))
+    rank.feed(stored([11, 12, 13], [*TOKENS, 5, 6], medium="CPU"))
+    assert rank.on("host") == set(keys(TOKENS, salt="s"))
+
+
+@pytest.mark.parametrize("pairs", [False, True])
+def test_sglangs_image_placeholders_leave_the_text_before_them_usable(pairs):
+    tokens = [*TOKENS, 5, 1_000_000 + 2**62 - 1, 2**32 + 7, 8]
+    first = stored([11, 12, 13, 14], [[each, 0] for each in tokens] if pairs else tokens)
+    rank = Rank(first, stored([15], [9, 10], parent=14))
+    assert len(rank.on()) == 5 and rank.on() > set(KEYS)
+    assert rank.feed(removed([13, 14, 15])).on() == set(KEYS)
+
+
+def test_a_cache_is_unusable_only_while_none_of_its_groups_holds_prefixes():
+    mamba = stored([11, 12], TOKENS, kv_cache_spec_kind="mamba")
+    rank = Rank(mamba)
+    assert rank.normaliser.unusable_cache == "mamba"
+    assert rank.feed(STORE, mamba).normaliser.unusable_cache is None
+    rank.normaliser.restart()
+    assert rank.feed(mamba).normaliser.unusable_cache == "mamba"
+
+
 def test_larger_offload_units_leave_the_block_size_alone():
     rank = Rank(STORE, stored([12], TOKENS, size=4, medium="CPU"), stored([13], [7, 8]))
     assert rank.normaliser.block_size == 2
@@ -119,6 +143,7 @@ def test_larger_offload_units_leave_the_block_size_alone():
     "fields",
     [
         {"medium": "TAPE"},
+        {"medium": "cpu"},
         {"ownership": "other"},
         {"locality": "REMOTE"},
         {"kv_cache_spec_kind": "mamba"},
@@ -203,7 +228,7 @@ def test_repeated_announcements_are_bounded():
     "event",
     [
         *(None, 7, "text", [], {}, ["Other"], ["BlockStored"], removed(["text"])),
-        *(stored([1], tokens) for tokens in ([1], [1, -2], [1, 2**32], [1, "a"], [[], []])),
+        *(stored([1], tokens) for tokens in ([1], [1, -2], [1, "a"], [[], []])),
         stored([1], [1, 2], size=0),
         stored([1], [1, 2], extra_keys=[None, None]),
     ],

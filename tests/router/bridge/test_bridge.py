@@ -221,3 +221,11 @@ async def test_bad_settings(engine, settings, message):
 async def test_a_port_in_use(engine):
     with pytest.raises(OSError, match="cannot listen"):
         await run_bridge(BridgeSettings(source=engine.endpoint, port=engine.port))
+
+
+async def test_the_router_hears_of_a_cache_that_holds_no_prefixes(nursery, engine):
+    async with subscribing(kv_events=await start(nursery, engine)) as rig:
+        await rig.reaches("live")
+        engine.publish(STORE | {"kv_cache_spec_kind": "sliding_window"})
+        await until(lambda: rig.status.unusable_cache == "sliding_window")
+        assert (rig.status.stored_blocks, rig.status.malformed_events) == (0, 0)
