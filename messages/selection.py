@@ -42,6 +42,7 @@ class PromptBody(Body, frozen=True, kw_only=True):
     lora_name: Name | None = None
     cache_salt: Name | None = None
     router_config_override: Overrides | None = None
+    is_eagle: bool | None = None  # ignored: block keys are the same either way
 
 
 class PinnedWorker(Body, frozen=True, kw_only=True):
@@ -56,6 +57,7 @@ class Taints(Body, frozen=True, kw_only=True):
 
 class SelectBody(PromptBody, frozen=True, kw_only=True):
     selection_id: SelectionId | None = None
+    reservation_id: SelectionId | None = None  # what older Dynamo clients book under
     expected_output_tokens: Small | None = None
     priority_jump: Weight | None = None
     strict_priority: Small | None = None
@@ -68,7 +70,8 @@ class SelectBody(PromptBody, frozen=True, kw_only=True):
 class ReservationBody(PromptBody, frozen=True, kw_only=True):
     """`selection_id` alone books a remembered selection; with `worker_id`, the given prompt."""
 
-    selection_id: SelectionId
+    selection_id: SelectionId | None = None
+    reservation_id: SelectionId | None = None
     worker_id: CountOrZero | None = None
     dp_rank: Small | None = None
     expected_output_tokens: Small | None = None
@@ -92,6 +95,7 @@ class Overlap(Struct, frozen=True):
 
 class Selected(Struct, frozen=True, kw_only=True, omit_defaults=True):
     selection_id: str | None = None
+    reservation_id: str | None = None
     model_name: str
     routing_group: str
     worker_id: int
