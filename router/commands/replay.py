@@ -27,7 +27,7 @@ from router.logs import configure_logs
 from router.sim.replay.live import LiveReplay
 from router.sim.replay.report import render_report
 from router.sim.replay.results import HEADINGS, Record, Result, failures, summarise
-from router.sim.replay.trace import Row, TraceError, read_trace
+from router.sim.replay.trace import Row, TraceError, describe_pace, read_trace, seems_in_seconds
 from router.sim.replay.virtual import replay_virtual
 from router.sim.replay.workloads import WORKLOADS, Workload, generate
 from router.sim.settings import EngineSettings
@@ -46,6 +46,9 @@ class ReplaySettings(Settings, frozen=True, kw_only=True):
         about(f"How many to send; else the whole trace, or {_GENERATED_REQUESTS} generated."),
     ] = None
     skip: Annotated[CountOrZero, about("Rows to skip at the start of the trace.")] = 0
+    timestamp_unit: Annotated[
+        Literal["ms", "s"] | None, about("Of the trace's timestamps; else milliseconds.")
+    ] = None
     speedup: Annotated[_Factor, about("How many times faster the requests arrive.")] = 1
     prompts: Annotated[
         Literal["tokens", "text"], about("Token ids, with KV events; or text, without.")
@@ -124,9 +127,10 @@ def _check(settings: ReplaySettings, given: set[str]) -> None:
     unused = dict.fromkeys(_VIRTUAL_ONLY, "has no effect with --url")
     if not settings.url:
         unused = dict.fromkeys(("model", "api_key"), "needs --url")
-    unused |= (
-        {"workload": "cannot go with --trace"} if settings.trace else {"skip": "needs --trace"}
-    )
+    if settings.trace:
+        unused["workload"] = "cannot go with --trace"
+    else:
+        unused |= dict.fromkeys(("skip", "timestamp_unit"), "needs --trace")
     for name in sorted(given & unused.keys()):
         raise ConfigError(name, unused[name])
     report = Path(settings.report)
@@ -155,9 +159,19 @@ def _rows(settings: ReplaySettings, workload: Workload, fleet_speed: float) -> l
         requests = settings.requests or _GENERATED_REQUESTS
         return generate(workload, requests, fleet_speed, settings.seed)
     try:
-        return read_trace(Path(settings.trace), settings.skip, settings.requests)
+        rows = read_trace(Path(settings.trace), settings.skip, settings.requests)
     except TraceError as error:
         raise ConfigError("", str(error)) from None
+    if settings.timestamp_unit == "s":
+        rows = [replace(row, timestamp=row.timestamp * 1000) for row in rows]
+    print(describe_pace(rows), flush=True)
+    if not settings.timestamp_unit and seems_in_seconds(rows):
+        print(
+            "warning: the timestamps were read as milliseconds, but look like seconds; "
+            "say which they are with --timestamp-unit s or --timestamp-unit ms",
+            file=sys.stderr,
+        )
+    return rows
 
 
 def _configs(settings: ReplaySettings) -> list[Config]:

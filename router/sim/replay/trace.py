@@ -1,11 +1,15 @@
 """Requests to replay: read from a Mooncake-format trace, and turned into prompts."""
 
-import codecs
+import gzip
+import json
+import lzma
+import zlib
+from collections.abc import Callable, Iterator
 from hashlib import shake_128
 from io import TextIOWrapper
 from itertools import islice
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import msgspec
 import numpy as np
@@ -15,6 +19,7 @@ from numpy.typing import NDArray
 TOKENS_PER_ID = 512
 
 _LONGEST_LINE = 2**20
+_OPENERS: dict[str, Callable[..., Any]] = {".gz": gzip.open, ".xz": lzma.open}
 _Length = Annotated[int, Meta(ge=0, le=2**24)]
 _FIRST_TOKEN, _TOKENS = 1000, 30_000  # ordinary tokens in any common vocabulary
 # With its space, each word is one token for most tokenizers, the simulated one included.
@@ -53,19 +58,24 @@ class Row(Struct, frozen=True):
 def read_trace(path: Path, skip: int = 0, limit: int | None = None) -> list[Row]:
     """Up to `limit` rows after the first `skip`, in order of arrival."""
     rows: list[Row] = []
-    with path.open("rb") as raw:
-        wide = raw.peek(2)[:2] in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
-        file = TextIOWrapper(raw, "utf-16" if wide else "utf-8-sig", errors="replace")
-        lines = enumerate(iter(lambda: file.readline(_LONGEST_LINE), ""), 1)
-        filled = ((number, line) for number, line in lines if line.strip())
-        for number, line in islice(filled, skip, limit and skip + limit):
-            try:
-                rows.append(_parse(line))
-            except (ValueError, RecursionError) as error:
-                raise TraceError(f"{path}, line {number}: {error}") from None
+    filled = ((number, line) for number, line in enumerate(_lines(path), 1) if line.strip())
+    for number, line in islice(filled, skip, limit and skip + limit):
+        try:
+            rows.append(_parse(line))
+        except (ValueError, RecursionError) as error:
+            raise TraceError(f"{path}, line {number}: {error}") from None
     if not rows:
         raise TraceError(f"{path} has no rows" + (f" after the first {skip}" if skip else ""))
     return sorted(rows, key=lambda row: row.timestamp)
+
+
+def _lines(path: Path) -> Iterator[str]:
+    with _OPENERS.get(path.suffix.lower(), open)(path, "rb") as raw:
+        try:
+            file = TextIOWrapper(raw, json.detect_encoding(raw.peek(4)), errors="replace")
+            yield from iter(lambda: file.readline(_LONGEST_LINE), "")
+        except (OSError, EOFError, lzma.LZMAError, zlib.error) as error:
+            raise TraceError(f"{path} cannot be read: {error}") from None
 
 
 def _parse(line: str) -> Row:
@@ -85,3 +95,17 @@ def _parse(line: str) -> Row:
 def arrivals(rows: list[Row], speedup: float) -> list[float]:
     """Seconds from the first row."""
     return [(row.timestamp - rows[0].timestamp) / 1000 / speedup for row in rows]
+
+
+def describe_pace(rows: list[Row]) -> str:
+    span = arrivals(rows, 1)[-1]
+    rate = f", {(len(rows) - 1) / span:,.2f} requests a second" if span else ""
+    return f"The trace spans {span:,.3f} s{rate}."
+
+
+def seems_in_seconds(rows: list[Row]) -> bool:
+    """Read as milliseconds, a trace in seconds is dated January 1970, or is a brief flood."""
+    span = arrivals(rows, 1)[-1]
+    fractional = any(row.timestamp % 1 for row in rows)
+    flood = span > 0 and (len(rows) - 1) / span > (10 if fractional else 100)
+    return flood or 1e9 <= rows[0].timestamp < 1e10

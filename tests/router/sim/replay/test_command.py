@@ -89,3 +89,12 @@ def test_the_report_keeps_text_as_text_and_survives_a_run_with_no_success():
     page = render_report(runs, "<i>")
     assert not any(tag in page for tag in ("<b>", "<i>", "<script>", "nan"))
     assert "1 failed: &lt;script&gt;" in page
+
+
+async def test_a_traces_pace_is_shown_and_its_unit_can_be_given(tmp_path):
+    (tmp_path / "trace").write_text(ROW % 0 + ROW % 4)
+    flags = ("--trace", "trace", "--policies", "fastest")
+    _, output = await replay(tmp_path, *flags)
+    assert "spans 0.004 s" in output and "look like seconds" in output
+    _, output = await replay(tmp_path, *flags, "--timestamp-unit", "s")
+    assert "spans 4.000 s, 0.25 requests a second" in output and "warning" not in output

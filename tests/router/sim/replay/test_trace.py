@@ -1,8 +1,10 @@
+import gzip
 import json
+import lzma
 
 import pytest
 
-from router.sim.replay.trace import Row, TraceError, arrivals, read_trace
+from router.sim.replay.trace import Row, TraceError, arrivals, read_trace, seems_in_seconds
 from router.sim.replay.workloads import WORKLOADS, generate
 from router.sim.tokenizer import encode, unpack
 
@@ -13,7 +15,7 @@ def line(**changes):
     return json.dumps(GOOD | changes)
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-32"])
 @pytest.mark.parametrize("newline", ["\n", "\r\n", "\r"])
 def test_a_trace_is_read_however_it_was_saved(tmp_path, encoding, newline):
     lines = [line(timestamp=3000, note="é"), "", line(timestamp=1000)]
@@ -40,6 +42,32 @@ def test_a_bad_row_is_named_by_its_line(tmp_path, bad, cause):
     (path := tmp_path / "trace").write_text(f"{line()}\n\n{bad}\n")
     with pytest.raises(TraceError, match=f"trace, line 3: .*{cause}"):
         read_trace(path)
+
+
+@pytest.mark.parametrize(("name", "compress"), [("t.gz", gzip.compress), ("t.xz", lzma.compress)])
+def test_a_compressed_trace(tmp_path, name, compress):
+    data = compress(f"{line()}\n{line(timestamp=2000)}\n".encode())
+    (path := tmp_path / name).write_bytes(data)
+    assert arrivals(read_trace(path), speedup=1) == [0, 2]
+    for damaged in (data[:-20], b"not what its name says"):
+        path.write_bytes(damaged)
+        with pytest.raises(TraceError, match="cannot be read"):
+            read_trace(path)
+
+
+@pytest.mark.parametrize(
+    ("timestamps", "suspect"),
+    [
+        ([0, 0, 3, 3, 6], True),
+        ([0.5, 31.25, 80.75], True),
+        ([1.7e9, 1.7e9 + 600], True),
+        ([0, 0, 3000, 3000, 6000], False),
+        ([1.7e12, 1.7e12 + 600.5], False),
+        ([5], False),
+    ],
+)
+def test_timestamps_in_seconds_are_noticed(timestamps, suspect):
+    assert seems_in_seconds([Row(at, 1, 1, [1]) for at in timestamps]) == suspect
 
 
 def test_a_window_of_a_trace(tmp_path):
