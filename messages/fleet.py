@@ -115,7 +115,7 @@ class AddWorker(Struct, frozen=True):
 class UpdateWorker(Struct, frozen=True):
     worker_id: int
     reply: Reply[Worker | Rejected]
-    spec: WorkerSpec | None = None
+    settings: dict[str, Any] = {}  # checked fields of its `WorkerSpec`; the others stay
     draining: bool | None = None
 
 

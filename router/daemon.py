@@ -19,6 +19,7 @@ from messages.supervision import InspectSupervisor
 from router.admin.api import Admin
 from router.admin.app import create_app
 from router.admin.server import serve_admin
+from router.config import access
 from router.config.loader import checked_config, require_admin_token
 from router.core import Core
 from router.engines import HttpProbe
@@ -97,8 +98,19 @@ class Daemon:
             require_admin_token(config, host)
         await trio.to_thread.run_sync(load_certificate, config, self._tls)
         self.core.config.publish(config)
+        self.log_access(running)
         if kept:
             log.warning("some changes need a restart", settings=", ".join(kept))
+
+    def log_access(self, before: Config | None = None) -> None:
+        config, hosts = self.core.config.value, self._gateway_port.hosts
+        users = {
+            "gateway": access.gateway_users(config, hosts),
+            "admin": access.admin_users(config),
+        }
+        log.info("who can get in", **users)
+        for risk in access.risks(config, hosts, before):
+            log.warning("access may be wider than meant", detail=risk.detail, remedy=risk.remedy)
 
     async def drain(self) -> None:
         """Finish the open requests, within the grace period."""
@@ -165,4 +177,5 @@ async def serve(
             nursery.start_soon(daemon.serve_gateway)
             nursery.start_soon(serve_admin, app, admin_port.listeners)
             log.info("listening", gateway=daemon.url, admin=daemon.admin_url)
+            daemon.log_access()
             task_status.started(daemon)

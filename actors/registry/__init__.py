@@ -123,7 +123,7 @@ def _edit(roster: Roster, message: _Edit) -> Worker | Rejected:
         case AddWorker():
             return roster.add(message.spec, "api")
         case UpdateWorker():
-            return roster.update(message.worker_id, message.spec, message.draining)
+            return roster.patch(message.worker_id, message.settings, message.draining)
         case RemoveWorker():
             return roster.remove(message.worker_id)
 

@@ -7,6 +7,7 @@ from typing import Any, Protocol
 from msgspec.structs import replace
 
 from actors.edits import supersedes, worth_keeping
+from actors.registry.rules import conflict
 from messages.address import Address
 from messages.cache import Resynchronise
 from messages.config import Role, WorkerSpec
@@ -83,6 +84,18 @@ class Roster:
             return Rejected("invalid_worker", "A worker's url cannot change: add a new worker.")
         draining = worker.draining if draining is None else draining
         return self._revise(worker, spec=spec or worker.spec, draining=draining)
+
+    def patch(
+        self, worker_id: int, settings: dict[str, Any], draining: bool | None
+    ) -> Worker | Rejected:
+        """Change these settings only, on top of any edit that their author has not seen."""
+        worker = self._workers.get(worker_id)
+        if worker is None:
+            return _not_found(worker_id)
+        spec = replace(worker.spec, **settings)
+        if problem := conflict(spec):
+            return Rejected("invalid_worker", ": ".join(problem))
+        return self.update(worker_id, spec, draining)
 
     def remove(self, worker_id: int) -> Worker | Rejected:
         worker = self._workers.pop(worker_id, None)

@@ -17,7 +17,7 @@ from messages.load import InspectSelector, Load, SelectorStatus, WorkerLoad
 from router.admin.api import Admin, Api, ApiError
 from router.config.convert import convert, convert_values
 from router.config.schema import settings_of, stated
-from router.config.workers import checked_worker, secrets_of
+from router.config.workers import checked_new_worker, checked_worker, secrets_of
 
 log = structlog.get_logger()
 api = Api("workers")
@@ -50,7 +50,7 @@ async def list_workers(admin: Admin) -> WorkerList:
 async def add_worker(admin: Admin, body: WorkerSpec) -> WorkerView:
     """Add a worker. It is pending until its engine answers."""
     _require_sealing(admin, body)
-    worker = await _order(admin, partial(AddWorker, checked_worker(body)))
+    worker = await _order(admin, partial(AddWorker, checked_new_worker(body)))
     log.info("worker added through the API", worker=worker.url)
     return view_of(worker, None)
 
@@ -76,8 +76,8 @@ async def update_worker(admin: Admin, id: int, body: dict[str, Any]) -> WorkerVi
     spec = checked_worker(convert(merged, WorkerSpec))
     if spec != current and _find(admin, id).origin == "api":
         _require_sealing(admin, spec)
-    change = partial(UpdateWorker, id, spec=None if spec == current else spec, draining=draining)
-    worker = await _order(admin, change)
+    settings = {name: getattr(spec, name) for name in body if name in _SPEC}
+    worker = await _order(admin, partial(UpdateWorker, id, settings=settings, draining=draining))
     log.info("worker changed through the API", worker=worker.url, fields=", ".join(body))
     return view_of(worker, load)
 

@@ -12,6 +12,7 @@ import trio
 from router.checkup import Finding, check_fleet
 from router.checkup.findings import Findings
 from router.commands import raise_descriptor_limit
+from router.config import access
 from router.config.loader import add_config_arguments, load_config
 from router.listeners import load_certificate
 from router.logs import configure_logs
@@ -47,6 +48,10 @@ def run(arguments: argparse.Namespace) -> int:
             f"The router is unready until it has {counted(config.min_initial_workers, 'worker')}.",
             "Add workers here, or through the admin API.",
         )
+    found.ok("access", f"The gateway serves {access.gateway_users(config, [config.host])}.")
+    found.ok("access", f"The admin port serves {access.admin_users(config)}.")
+    for risk in access.risks(config, [config.host]):
+        found.warning("access", risk.detail, risk.remedy)
     findings = found.all
     if not arguments.offline:
         raise_descriptor_limit()

@@ -3,7 +3,8 @@
 import difflib
 import math
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
+from datetime import date
 from typing import Annotated, Any, Literal, TypeVar
 
 import msgspec
@@ -15,6 +16,8 @@ S = TypeVar("S", bound=Struct)
 
 _REFERENCE = re.compile(r"\$\$\{|\$\{(?:([A-Za-z_][A-Za-z0-9_]*)\})?")
 _SHOWN_CHARACTERS = 80
+_PUNCTUATION = re.compile(r"[-_. ]")
+_SYNONYMS = {"warn": "warning"}
 
 
 class ConfigError(ValueError):
@@ -79,6 +82,15 @@ def nearest(name: str, known: Iterable[str]) -> str:
     return f"; the nearest known one is {matches[0]}" if matches else ""
 
 
+def respelled(name: str, known: Collection[str]) -> str:
+    """The known name that differs only in capitals and punctuation; else the name as given."""
+    if name in known:
+        return name
+    by_letters = {_PUNCTUATION.sub("", each).lower(): each for each in known}
+    letters = _PUNCTUATION.sub("", name).lower()
+    return by_letters.get(letters) or by_letters.get(_SYNONYMS.get(letters, ""), name)
+
+
 def subkey(key: str, name: str) -> str:
     name = name[:_SHOWN_CHARACTERS]
     if not re.fullmatch(r"[A-Za-z0-9_-]+", name):
@@ -96,6 +108,9 @@ def _value(value: Any, shape: Shape, key: str) -> Any:
         if not isinstance(value, dict):
             raise ConfigError(key, "must be a table of keys and values")
         names, values = shape_of(kind.key_type), shape_of(kind.value_type)
+        if isinstance(values.type, inspect.StrType):
+            # Not a float, whose spelling is lost: 1.10 would become "1.1".
+            value = {k: str(v).lower() if isinstance(v, int) else v for k, v in value.items()}
         return {
             _value(name, names, subkey(key, name)): _value(item, values, subkey(key, name))
             for name, item in value.items()
@@ -117,6 +132,8 @@ def _scalar(value: Any, shape: Shape, key: str) -> Any:
         if not value.isprintable() or (shape.secret and not value.isascii()):
             allowed = "printable ASCII" if shape.secret else "printable"
             raise ConfigError(key, f"must hold only {allowed} characters")
+        if isinstance(shape.type, inspect.LiteralType):
+            value = respelled(value, [str(each) for each in shape.type.values])
     try:
         if isinstance(shape.type, inspect.FloatType) and isinstance(value, str):
             value = float(value)  # also takes ".5"
@@ -128,6 +145,8 @@ def _scalar(value: Any, shape: Shape, key: str) -> Any:
         hidden = shape.secret or isinstance(given, _FromEnvironment | dict | list)
         hidden |= isinstance(given, str) and isinstance(shape.type, inspect.StrType)
         shown = "" if hidden else f", not {ascii(given)[:_SHOWN_CHARACTERS]}"
+        if isinstance(shape.type, inspect.StrType) and isinstance(given, int | float | date):
+            shown += "; put it in quotes"
         raise ConfigError(key, f"must be {describe(shape)}{shown}") from None
 
 

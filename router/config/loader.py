@@ -1,11 +1,13 @@
 """Builds the daemon's `Config`: the file, then the flags over it, then `${ENV}`, then the rules."""
 
 import argparse
+import json
 import os
 import re
 import tomllib
 import unicodedata
 from collections.abc import Mapping
+from difflib import get_close_matches
 from pathlib import Path
 from typing import Any
 
@@ -14,14 +16,17 @@ from msgspec.structs import replace
 from actors.selector import check_policies, policy_settings_types
 from messages.config import CONFIG_VERSION, ClusterSettings, Config, ModelSettings, WorkerSpec
 from router.config import text
-from router.config.convert import ConfigError, convert, convert_values, expand, subkey
+from router.config.convert import ConfigError, convert, convert_values, expand, respelled, subkey
 from router.config.flags import add_flags, given_flags
 from router.config.schema import Setting, settings_of
 from router.config.store import store_address
-from router.config.workers import checked_worker, worker_url
+from router.config.workers import checked_new_worker, worker_url
 from router.listeners import is_loopback
 
 _OTHER_FLAGS = {"config", "prefill", "decode", "help"}
+_BARE_MODEL_HEADER = re.compile(
+    r"""\s*\[models\.([^"'\]]*[/:@ ][^"'\]]*?)(\.policy_settings|\.shared_cache)?]"""
+)
 
 
 def policy_settings() -> dict[str, Setting]:
@@ -83,7 +88,7 @@ def checked_config(config: Config, *more_workers: tuple[str, WorkerSpec]) -> Con
         listed.append((key, WorkerSpec(url=worker_url(url, key))))
     workers: dict[str, WorkerSpec] = {}
     for key, spec in (*listed, *more_workers):
-        spec = checked_worker(spec, key)
+        spec = checked_new_worker(spec, key)
         if spec.url in workers:
             raise ConfigError(key, f"the worker {spec.url} is listed twice")
         workers[spec.url] = spec
@@ -93,6 +98,7 @@ def checked_config(config: Config, *more_workers: tuple[str, WorkerSpec]) -> Con
         workers=tuple(workers.values()),
         worker_urls=(),
         policy_settings=_checked_policy_table(config, ""),
+        **_policy_names(config),
         models={
             name: _checked_model(model, subkey("models", name))
             for name, model in config.models.items()
@@ -153,7 +159,32 @@ def _parse(document: str) -> dict[str, Any]:
             if not (character := line[int(place[2]) - 1 :][:1]).isascii():
                 name = unicodedata.name(character, "a stray character").lower()
                 raise ValueError(f"{error}: retype the {name} there in ASCII") from None
+            if header := _BARE_MODEL_HEADER.match(line):
+                raise ValueError(f"{error}: {_quoting_hint(header[1])}") from None
+            if re.match(r"\s*\[\[workers]]", line) and "namespace" in str(error):
+                raise ValueError(f"{error}: add this worker to `workers = [...]` above") from None
         raise
+
+
+def _quoting_hint(model: str) -> str:
+    return f"put the model's name in quotes, as in [models.{json.dumps(model)}]"
+
+
+def _refuse_split_model_names(models: dict[str, Any]) -> None:
+    """TOML reads [models.llama-3.1] as a table "1" inside the model "llama-3"."""
+    known = settings_of(ModelSettings)
+    for name, table in models.items():
+        parts = [name]
+        while isinstance(table, dict) and (
+            inner := [k for k, v in table.items() if isinstance(v, dict) and k not in known]
+        ):
+            # A misspelt table of settings is no part of a name.
+            if get_close_matches(inner[0], known, cutoff=0.8):
+                break
+            parts.append(inner[0])
+            table = table[inner[0]]
+        if len(parts) > 1:
+            raise ConfigError(subkey("models", name), _quoting_hint(".".join(parts)))
 
 
 def _refuse_misplaced_keys(data: dict[str, Any]) -> None:
@@ -166,6 +197,7 @@ def _refuse_misplaced_keys(data: dict[str, Any]) -> None:
     if isinstance(workers := data.get("workers"), list):
         tables += [(f"workers[{i}]", w, settings_of(WorkerSpec)) for i, w in enumerate(workers)]
     if isinstance(models := data.get("models"), dict):
+        _refuse_split_model_names(models)
         tables += [(subkey("models", n), m, settings_of(ModelSettings)) for n, m in models.items()]
     for key, table, known in tables:
         for name in table if isinstance(table, dict) else ():
@@ -183,7 +215,16 @@ def _prefill(words: list[str]) -> dict[str, Any]:
 def _checked_model(model: ModelSettings, key: str) -> ModelSettings:
     if store := model.shared_cache:
         store = replace(store, url=worker_url(store.url, f"{key}.shared_cache.url"))
-    return replace(model, policy_settings=_checked_policy_table(model, key), shared_cache=store)
+    table = _checked_policy_table(model, key)
+    return replace(model, policy_settings=table, shared_cache=store, **_policy_names(model))
+
+
+def _policy_names(owner: Config | ModelSettings) -> dict[str, str]:
+    return {
+        setting: respelled(name, policy_settings_types())
+        for setting in ("policy", "prefill_policy", "decode_policy")
+        if (name := getattr(owner, setting))
+    }
 
 
 def _checked_policy_table(owner: Config | ModelSettings, key: str) -> dict[str, Any]:

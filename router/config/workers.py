@@ -7,28 +7,28 @@ from urllib.parse import SplitResult, urlsplit
 
 from msgspec.structs import replace
 
+from actors.registry.rules import conflict
 from messages.config import WorkerSpec
-from router.config.convert import ConfigError, subkey
+from router.config.convert import ConfigError, respelled, subkey
 from router.config.schema import settings_of, stated
 
 _DEFAULT_PORTS = {"http": 80, "https": 443}
 _ZEROMQ = ("tcp", "ipc")
 _HOST = re.compile(r"[a-z0-9_][a-z0-9_.-]*|[0-9a-f:.]+(%[\w.-]+)?")
 _MAX_NESTING = 16
+_FRAMEWORKS = ("vllm", "sglang", "llamacpp")
+_ROUTE = re.compile(
+    r"/v1/(completions|responses|messages|embeddings|models)$|(/v1)?/chat/completions$"
+)
 
 
 def checked_worker(spec: WorkerSpec, key: str = "") -> WorkerSpec:
     """The same worker with its URLs in normal form. Raises `ConfigError`."""
     url = worker_url(spec.url, subkey(key, "url"))
-    feed = None
-    if spec.kv_events not in (None, "off"):
-        feed = _split(spec.kv_events, ("ws", "wss", *_ZEROMQ), subkey(key, "kv_events")).scheme
+    if spec.kv_events and spec.kv_events.lower() != "off":
+        _split(spec.kv_events, ("ws", "wss", *_ZEROMQ), subkey(key, "kv_events"))
     if spec.kv_replay:
         _split(spec.kv_replay, _ZEROMQ, subkey(key, "kv_replay"))
-        if feed not in _ZEROMQ:
-            raise ConfigError(subkey(key, "kv_replay"), "needs a tcp:// or ipc:// kv_events")
-    if spec.kv_events_token and feed in _ZEROMQ:
-        raise ConfigError(subkey(key, "kv_events_token"), "is for a bridge; ZeroMQ takes no token")
     if not _is_json(spec.sampling_defaults, _MAX_NESTING):
         raise ConfigError(
             subkey(key, "sampling_defaults"),
@@ -39,7 +39,19 @@ def checked_worker(spec: WorkerSpec, key: str = "") -> WorkerSpec:
         for name in ("kv_events", "kv_replay")
         if (text := getattr(spec, name))
     }
-    return replace(spec, url=url, **feeds)
+    framework = spec.framework and respelled(spec.framework, _FRAMEWORKS)
+    spec = replace(spec, url=url, framework=framework, **feeds)
+    if problem := conflict(spec):
+        raise ConfigError(subkey(key, problem[0]), problem[1])
+    return spec
+
+
+def checked_new_worker(spec: WorkerSpec, key: str = "") -> WorkerSpec:
+    """Stricter than for a stored worker, whose refusal would take the others with it."""
+    spec = checked_worker(spec, key)
+    if route := _ROUTE.search(urlsplit(spec.url).path):
+        raise ConfigError(subkey(key, "url"), f"must be the engine's base URL: remove {route[0]}")
+    return spec
 
 
 def secrets_of(spec: WorkerSpec) -> tuple[str, ...]:

@@ -35,9 +35,16 @@ def test_the_services_are_hardened(unit):
 def test_the_example_loads_with_and_without_its_comments(tmp_path):
     example = (DEPLOY / "warmroute.toml").read_text()
     assert len(load(tmp_path, example).workers) == 1
-    everything = re.sub(r"^# (\[|\w+ = )", r"\1", example, flags=re.M)
+    everything = re.sub(r"^# (]|  {|\S+ = )", r"\1", example, flags=re.M)
     secrets = {name: name for name in re.findall(r"\$\{(\w+)\}", example)}
     assert len(load(tmp_path, everything, **secrets).workers) == 2
+
+
+def test_what_is_appended_to_the_example_means_what_it_says(tmp_path):
+    appended = 'api_key = "k"\n[[workers]]\nurl = "http://a"\n'
+    config = load(tmp_path, (DEPLOY / "warmroute.toml").read_text() + appended)
+    assert (config.api_key, [each.api_key for each in config.workers]) == ("k", [None, None])
+    assert not config.allow_kv_transfer_fields
 
 
 @pytest.mark.parametrize("unit", ["warmroute.service", "warmroute@.service"])

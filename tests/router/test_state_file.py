@@ -89,3 +89,10 @@ async def test_a_file_that_cannot_be_read_is_neither_set_aside_nor_replaced(tmp_
     assert os.listdir(tmp_path) == ["workers.json"]
     assert await starting.load() == WORKERS
     await starting.save([])
+
+
+async def test_a_stored_worker_whose_url_is_now_refused_still_loads(tmp_path):
+    stored = '{"version": 1, "workers": [{"spec": {"url": "http://a/v1/chat/completions"}}]}'
+    (tmp_path / "workers.json").write_text(stored)
+    [worker] = await StateFile(tmp_path).load()
+    assert worker.spec.url == "http://a/v1/chat/completions"

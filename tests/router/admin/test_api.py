@@ -1,6 +1,7 @@
 import re
 from pathlib import Path
 
+import trio
 from prometheus_client.parser import text_string_to_metric_families
 
 import router.admin
@@ -137,3 +138,29 @@ async def test_the_openapi_document_is_whole(nursery):
         *schemas["WorkerSpec"]["properties"],
         "draining",
     }
+
+
+async def patch_together(cluster, *bodies):
+    statuses = []
+
+    async def patch(body):
+        statuses.append((await cluster.admin.request("PATCH", "/workers/1", body)).status)
+
+    async with trio.open_nursery() as together:
+        for body in bodies:
+            together.start_soon(patch, body)
+    return sorted(statuses), (await cluster.admin.get("/workers/1")).json["spec"]
+
+
+async def test_concurrent_edits_of_one_worker_all_take_effect(nursery):
+    cluster = await start_cluster(nursery, "none")
+    for n in range(1, 6):
+        edits = {"labels": {"n": str(n)}, "block_size": 16 * n, "bootstrap_port": n}
+        statuses, spec = await patch_together(cluster, *({k: v} for k, v in edits.items()))
+        assert statuses == [200] * 3 and edits.items() <= spec.items()
+
+
+async def test_concurrent_edits_that_conflict_are_not_both_taken(nursery, tmp_path):
+    cluster = await start_cluster(nursery, "none")
+    edits = {"kv_events": f"ipc://{tmp_path}/none"}, {"kv_events_token": "t"}
+    assert (await patch_together(cluster, *edits))[0] == [200, 400]

@@ -126,6 +126,14 @@ WORKER = '[[workers]]\nurl = "http://a"\n'
         (WORKER + "kv_events = 'tcp://*:5557'", "kv_events: needs the name or address"),
         (WORKER + "kv_events = 'ws://a'\nkv_replay = 'tcp://a:1'", "kv_replay: needs a tcp://"),
         (WORKER + "sampling_defaults = {top_p = nan}", "sampling_defaults: must be JSON values"),
+        ("[models.llama-3.1]\npolicy = 'fastest'", 'in quotes, as in [models."llama-3.1"]'),
+        ("[models.a-1.2.3.shared_cache]", 'as in [models."a-1.2.3"]'),
+        ("[models.Qwen/Qwen2.5-7B]", 'in quotes, as in [models."Qwen/Qwen2.5-7B"]'),
+        ("[models.m.policy_setings]", "nearest known one is policy_settings"),
+        ("workers = []\n" + WORKER, "add this worker to `workers = [...]` above"),
+        (WORKER + "labels = {version = 1.10}", "not 1.1; put it in quotes"),
+        ("worker_urls = ['http://a/v1/chat/completions/']", "URL: remove /v1/chat/completions"),
+        ("[[workers]]\nurl = 'http://a/x/v1/messages'", "base URL: remove /v1/messages"),
         ("admin_host = '0.0.0.0'", "admin_token: is required"),
         ("port = 30001", "admin_port: must differ from port"),
         ("tls_cert_path = 'c'", "tls_cert_path: needs tls_key_path"),
@@ -157,3 +165,23 @@ def test_a_feeds_scheme_may_be_in_capitals(tmp_path):
     text = '[[workers]]\nurl = "http://a"\nkv_events = "TCP://a:1"\nkv_replay = "IPC:///Run/a"'
     [worker] = load(tmp_path, text).workers
     assert (worker.kv_events, worker.kv_replay) == ("tcp://a:1", "ipc:///Run/a")
+
+
+def test_names_may_be_typed_in_any_case(tmp_path):
+    typed = """
+        log_level = "WARN"
+        policy = "FASTEST"
+        models.m.decode_policy = "Round-Robin"
+        [[workers]]
+        url = "http://a"
+        role = "Decode"
+        framework = "llama.cpp"
+        kv_events = "OFF"
+        labels = { version = 2, spot = true }
+    """
+    config = load(tmp_path, typed, "--log-format", "JSON")
+    assert (config.log_level, config.log_format, config.policy) == ("warning", "json", "fastest")
+    assert config.models["m"].decode_policy == "round_robin"
+    [worker] = config.workers
+    assert (worker.role, worker.framework, worker.kv_events) == ("decode", "llamacpp", "off")
+    assert worker.labels == {"version": "2", "spot": "true"}

@@ -1,0 +1,76 @@
+"""Who can use the two ports, and the settings that let in more than their author meant."""
+
+import re
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+from messages.config import Config
+from router.config.workers import secrets_of
+from router.listeners import is_loopback
+from router.terminal import counted
+
+# How shells and Windows write a variable. The configuration expands only ${NAME}.
+_UNEXPANDED = re.compile(r"\$(env:)?[A-Za-z_]\w*|\$\(.+\)|%\w+%")
+
+
+class Risk(NamedTuple):
+    detail: str
+    remedy: str
+
+
+def count_keys(config: Config) -> int:
+    return bool(config.api_key) + len(config.client_keys)
+
+
+def gateway_users(config: Config, hosts: Sequence[str]) -> str:
+    if keys := count_keys(config):
+        return f"clients with a key ({counted(keys, 'key')} set)"
+    return f"anyone {'on this host' if _local(hosts) else 'who can reach it'}, without a key"
+
+
+def admin_users(config: Config) -> str:
+    return "holders of admin_token" if config.admin_token else "anyone on this host"
+
+
+def risks(config: Config, hosts: Sequence[str], before: Config | None = None) -> Iterator[Risk]:
+    """`hosts` are the gateway's addresses, and `before` is what a reload replaces."""
+    if count_keys(config):
+        if not config.admin_token:
+            yield Risk(
+                "Clients need a key, but anyone on this host can change the workers through the "
+                "admin port.",
+                "Set admin_token.",
+            )
+    else:
+        remedy = "To close it, set api_key above the file's first [table]."
+        if before and count_keys(before):
+            yield Risk("The reload removed every key, so the gateway is now open.", remedy)
+        if not _local(hosts):
+            yield Risk("The gateway listens beyond loopback, and asks for no key.", remedy)
+        if keyed := next((spec for spec in reversed(config.workers) if spec.api_key), None):
+            yield Risk(
+                f"The gateway is open: the api_key under the worker {keyed.url} is sent to that "
+                "worker, and is not asked of clients.",
+                remedy,
+            )
+    for name, secret in _secrets(config):
+        if secret and _UNEXPANDED.fullmatch(secret):
+            yield Risk(
+                f"{name} looks like a variable's name, but that very text is the secret.",
+                "To read it from the environment, write ${NAME}.",
+            )
+
+
+def _local(hosts: Sequence[str]) -> bool:
+    return all(map(is_loopback, hosts))
+
+
+def _secrets(config: Config) -> Iterator[tuple[str, str | None]]:
+    yield "api_key", config.api_key
+    yield "admin_token", config.admin_token
+    yield "cluster.password", config.cluster.password if config.cluster else None
+    for i, client in enumerate(config.client_keys):
+        yield f"client_keys[{i}].key", client.key
+    for spec in config.workers:
+        for name in secrets_of(spec):
+            yield f"{name} of the worker {spec.url}", getattr(spec, name)
