@@ -4,9 +4,10 @@ from typing import Any
 
 import msgspec
 
-from actors.probe import ProbeFailed
+from actors.probe import NotAsked, NotReady, ProbeFailed
 from messages.config import WorkerSpec
-from router.http.client import HttpClient, HttpError
+from router.engines.history import History
+from router.http.client import HttpClient, HttpError, HttpRefused, OutOfResources
 
 MAX_RANKS = 1024
 MAX_BLOCK_SIZE = 2**20
@@ -26,6 +27,9 @@ class Declined(ProbeFailed):
     """The engine is well, and objects to what it was sent."""
 
 
+_FAILURES = {400: Declined, 413: Declined, 422: Declined, 503: NotReady}
+
+
 class EngineApi:
     """Sends the worker's own key, and does not ask twice for a route that is not offered."""
 
@@ -33,6 +37,7 @@ class EngineApi:
         self.spec = spec
         self.timeout = timeout
         self.not_offered: dict[str, str] = {}  # our own few paths, each with the reason
+        self.history = History()
         self._client = client
         self._headers = {"authorization": f"Bearer {spec.api_key}"} if spec.api_key else {}
 
@@ -73,7 +78,11 @@ class EngineApi:
                 method, url, body=body, headers=headers, timeout=self.timeout, max_bytes=max_bytes
             )
         except HttpError as error:
-            raise ProbeFailed(f"{method} {path}: {error}") from None
+            if isinstance(error, HttpRefused):
+                self.history.refused()
+            kind = NotAsked if isinstance(error, OutOfResources) else ProbeFailed
+            raise kind(f"{method} {path}: {error}") from None
+        self.history.answered = True
         if 200 <= reply.status < 300:
             return reply.body
         reason = f"{method} {path} answered {reply.status}"
@@ -81,7 +90,7 @@ class EngineApi:
             reason += "; check the worker's api_key"
         if reply.status in _NOT_OFFERED:
             raise self._give_up(path, reason)
-        raise (Declined if reply.status in (400, 413, 422) else ProbeFailed)(reason)
+        raise _FAILURES.get(reply.status, ProbeFailed)(reason)
 
     def _parse(self, path: str, body: bytes) -> Any:
         try:

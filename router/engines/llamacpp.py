@@ -5,9 +5,11 @@ from typing import Any
 from actors.probe import ProbeFailed
 from messages.fleet import WorkerFacts
 from messages.load import RankLoad
-from router.engines.api import EngineApi, as_count, as_table
+from router.engines.api import EngineApi, as_count, as_name, as_table
 from router.engines.plain import Engine, tokens_in
 from router.engines.prometheus import samples
+
+_DEFAULT_SLOTS = 4  # without -np; these share one cache, and each reports all of it
 
 
 class LlamaCpp(Engine):
@@ -27,10 +29,17 @@ class LlamaCpp(Engine):
         props = as_table(await api.first_json("/props"))
         per_slot = as_count(as_table(props.get("default_generation_settings")).get("n_ctx")) or 0
         slots = as_count(props.get("total_slots")) or 1
-        return WorkerFacts(kv_capacity_tokens=as_count(per_slot * slots))
+        capacity = per_slot if slots == _DEFAULT_SLOTS else per_slot * slots
+        return WorkerFacts(kv_capacity_tokens=as_count(capacity), context_tokens=per_slot or None)
+
+    async def identify(self, api: EngineApi) -> None:
+        props = as_table(await api.first_json("/props"))
+        api.history.saw_mark("media_marker", as_name(props.get("media_marker")))  # drawn at start
 
     async def read_load(self, api: EngineApi) -> tuple[RankLoad, ...]:
         metrics = await api.metrics()
+        computed = samples(metrics, "llamacpp:prompt_tokens_total")
+        api.history.saw_work_done([sample.value for sample in computed])
         running = samples(metrics, "llamacpp:requests_processing")
         waiting = samples(metrics, "llamacpp:requests_deferred")
         if not running or not waiting:

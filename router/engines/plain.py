@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from actors.probe import ProbeFailed
+from actors.probe import NotReady, ProbeFailed
 from messages.fleet import WorkerFacts
 from messages.load import RankLoad
 from router.engines.api import EngineApi, NotOffered, as_table
@@ -12,6 +12,7 @@ NO_PREFILL = ("/tokenize", "/detokenize", "/apply-template", "/count_tokens", "/
 
 class Engine:
     health_paths: tuple[str, ...] = ("/health", "/v1/models")  # the first one offered decides
+    failing_paths: tuple[str, ...] = ()  # a 503 there means broken, and not merely unready
     details_required = False  # whether routing there without `describe` would be wrong
     # What its 500s say when they mean something else, each with the status that it stands for.
     misreported_errors: tuple[tuple[bytes, int], ...] = ()
@@ -20,16 +21,27 @@ class Engine:
         """The facts that /v1/models does not give."""
         return WorkerFacts()
 
-    async def check_health(self, api: EngineApi) -> None:
+    async def identify(self, api: EngineApi) -> None:
+        """Tell `api.history` which process this is, if health checks do not show it."""
+
+    async def check_health(self, api: EngineApi, stalled: bool) -> None:
         reasons = []
         for path in self.health_paths:
             try:
-                await api.get(path)
+                await self._ask_health(api, path)
             except NotOffered as error:
                 reasons.append(str(error))
             else:
                 return
         raise ProbeFailed(", and ".join(reasons))
+
+    async def _ask_health(self, api: EngineApi, path: str) -> None:
+        try:
+            await api.get(path)
+        except NotReady as error:
+            if path in self.failing_paths:
+                raise ProbeFailed(str(error)) from None
+            raise
 
     async def read_load(self, api: EngineApi) -> tuple[RankLoad, ...]:
         return ()

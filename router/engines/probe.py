@@ -1,6 +1,8 @@
 """The load tracker's view of one worker: which engine it is, and what that engine tells."""
 
 import math
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from typing import Any
 
 import trio
@@ -8,11 +10,12 @@ from msgspec.structs import replace
 
 from actors.blockkeys import pack_tokens
 from actors.mailbox import Published
-from actors.probe import ProbeFailed
+from actors.probe import Asleep, NotAsked, ProbeFailed
 from messages.config import Config, WorkerSpec
 from messages.fleet import ANONYMOUS, WorkerFacts
 from messages.load import RankLoad
-from router.engines.api import EngineApi, as_count, as_name, as_table, as_tables
+from router.engines.api import EngineApi
+from router.engines.cards import context_tokens, read_cards
 from router.engines.llamacpp import LlamaCpp
 from router.engines.plain import Engine
 from router.engines.sglang import Sglang
@@ -21,7 +24,6 @@ from router.http.client import HttpClient
 
 _ENGINES = {"vllm": Vllm(), "sglang": Sglang(), "llamacpp": LlamaCpp()}  # by `owned_by`
 _PLAIN = Engine()
-_MAX_MODELS = 4096  # adapters included
 # Details change only with a restart, and this catches one that no probe noticed.
 _DETAILS_TTL_SECS = 600.0
 
@@ -52,18 +54,21 @@ class HttpProbe:
         self._cards: list[dict[str, Any]] = []
         self._details: WorkerFacts | None = None
         self._details_expire = -math.inf
+        self._described_after = 0  # so many restarts
 
     async def discover(self) -> WorkerFacts:
         self._begin()
         if trio.current_time() >= self._details_expire:
             self._api.not_offered.clear()
-        try:
+        with self._counting_restarts(), self._forgetting_on_failure():
             await self._list_models()
             await self.check_health()
+            with suppress(ProbeFailed):
+                await self._begin().identify(self._api)
+            if self._described_after != self._api.history.restarts:
+                self._described_after = self._api.history.restarts
+                self._forget()
             details = await self._describe()
-        except ProbeFailed:
-            self._forget()
-            raise
         cards = self._cards
         adapters = {card["id"]: card["parent"] for card in cards if "parent" in card}
         models = tuple(card["id"] for card in cards if "parent" not in card)
@@ -72,18 +77,23 @@ class HttpProbe:
             framework=self._framework,
             models=self._spec.models or models,
             adapters=adapters,
+            aliases={
+                alias: card["id"]
+                for card in cards
+                for alias in card.get("aliases", ())
+                if alias != card["id"]
+            },
+            context_tokens=context_tokens(cards) or details.context_tokens,
             model_cards=tuple(cards),
         )
 
     async def check_health(self, stalled: bool = False) -> None:
-        try:
-            await self._begin().check_health(self._api)
-        except ProbeFailed:
-            self._forget()
-            raise
+        with self._counting_restarts(), self._forgetting_on_failure():
+            await self._begin().check_health(self._api, stalled)
 
     async def read_load(self) -> tuple[RankLoad, ...]:
-        return await self._begin().read_load(self._api)
+        with self._counting_restarts():
+            return await self._begin().read_load(self._api)
 
     def abandon(self) -> None:
         self._client.abandon(self._spec.url, "it stopped answering health checks")
@@ -92,6 +102,22 @@ class HttpProbe:
         self._api.timeout = self._config.value.health_check_timeout_secs
         return engine_for(self._framework)
 
+    @contextmanager
+    def _counting_restarts(self) -> Iterator[None]:
+        try:
+            yield
+        finally:
+            self.restarts = self._api.history.restarts
+
+    @contextmanager
+    def _forgetting_on_failure(self) -> Iterator[None]:
+        try:
+            yield
+        except ProbeFailed as failure:
+            if not isinstance(failure, Asleep | NotAsked):
+                self._forget()
+            raise
+
     def _forget(self) -> None:
         """Whatever answers next may be another engine, or the same with other flags."""
         self._api.not_offered.clear()
@@ -99,9 +125,9 @@ class HttpProbe:
 
     async def _list_models(self) -> None:
         try:
-            cards = _cards(await self._api.get_json("/v1/models"))
-        except ProbeFailed:
-            if self._spec.models:
+            cards = read_cards(await self._api.get_json("/v1/models"))
+        except ProbeFailed as failure:
+            if self._spec.models and not isinstance(failure, NotAsked):
                 return
             raise
         if not self._spec.models and all("parent" in card for card in cards):
@@ -119,27 +145,8 @@ class HttpProbe:
             try:
                 self._details = await engine.describe(self._api)
                 self._details_expire = trio.current_time() + _DETAILS_TTL_SECS
-            except ProbeFailed:
+            except ProbeFailed as failure:
                 # Broken metrics do not stop a worker from serving. The next call asks again.
-                if engine.details_required:
+                if engine.details_required or isinstance(failure, NotAsked):
                     raise
         return self._details or WorkerFacts()
-
-
-def _cards(reply: object) -> list[dict[str, Any]]:
-    """The lasting fields of each entry. vLLM makes up `created` and `permission` on every call."""
-    cards: dict[str, dict[str, Any]] = {}
-    for entry in as_tables(as_table(reply).get("data"), _MAX_MODELS):
-        if name := as_name(entry.get("id")):
-            parent = as_name(entry.get("parent"))
-            card = {
-                "id": name,
-                "object": "model",
-                "created": 0,
-                "owned_by": as_name(entry.get("owned_by")) or ANONYMOUS,
-                "root": as_name(entry.get("root")),
-                "parent": parent if parent != name else None,
-                "max_model_len": as_count(entry.get("max_model_len")),
-            }
-            cards.setdefault(name, {key: value for key, value in card.items() if value is not None})
-    return [cards[name] for name in sorted(cards)]

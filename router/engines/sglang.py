@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterator
+from contextlib import suppress
 from typing import Any
 
 from messages.config import Role
@@ -12,6 +13,7 @@ from router.engines.api import (
     MAX_PORT,
     MAX_RANKS,
     EngineApi,
+    NotOffered,
     as_amount,
     as_count,
     as_name,
@@ -22,6 +24,7 @@ from router.engines.endpoints import reachable
 from router.engines.plain import Engine
 from router.engines.prometheus import by_rank
 
+_GENERATING_CHECK_SECS = 25.0  # /health gives its scheduler 20 s
 _ROLES: dict[str | None, Role] = {"prefill": "prefill", "decode": "decode"}
 _PAIRS_SINCE = {"/v1/responses": (0, 5, 20), "/v1/messages": (0, 5, 22)}
 _RELEASE = re.compile(r"(\d{1,6})\.(\d{1,6})\.(\d{1,6})")
@@ -30,6 +33,7 @@ _SALTED = ("/completions", "/responses", "/messages", "/generate", "/invocations
 
 class Sglang(Engine):
     health_paths = ("/ready", "/health")
+    failing_paths = ("/health",)  # its scheduler is stuck
     details_required = True  # a prefill worker must not be taken for a regular one
     misreported_errors = (  # `response.failed` calls every error a server_error
         (b"exceeds the maximum allowed length", 400),
@@ -65,6 +69,17 @@ class Sglang(Engine):
             role="encode" if info.get("encoder_only") is True else role,
             bootstrap_port=bootstrap_port if role == "prefill" else None,
         )
+
+    async def check_health(self, api: EngineApi, stalled: bool) -> None:
+        # /ready is only a flag. After /health fails, it says 503 until /health passes.
+        if not api.history.stuck:
+            await super().check_health(api, stalled)
+        if stalled or api.history.stuck:
+            api.history.stuck = True
+            api.timeout = max(api.timeout, _GENERATING_CHECK_SECS)
+            with suppress(NotOffered):
+                await self._ask_health(api, "/health")
+            api.history.stuck = False
 
     async def read_load(self, api: EngineApi) -> tuple[RankLoad, ...]:
         reply = await api.first_json("/v1/loads?include=core", "/get_load")

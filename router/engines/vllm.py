@@ -1,5 +1,6 @@
 """vLLM tells its shape through metric labels, and its publishers at /kv_event_sources."""
 
+from actors.probe import Asleep, ProbeFailed
 from messages.fleet import EventSource, WorkerFacts
 from messages.load import RankLoad
 from router.engines.api import MAX_BLOCK_SIZE, MAX_RANKS, EngineApi, as_count, as_name, as_table
@@ -9,6 +10,8 @@ from router.engines.prometheus import Sample, by_rank, samples
 
 
 class Vllm(Engine):
+    failing_paths = ("/health",)  # its core has died
+
     async def describe(self, api: EngineApi) -> WorkerFacts:
         metrics = await api.metrics()
         publishers = _publishers(await api.first_json("/kv_event_sources"))
@@ -30,8 +33,26 @@ class Vllm(Engine):
             event_sources=tuple(filter(None, sources)),
         )
 
+    async def check_health(self, api: EngineApi, stalled: bool) -> None:
+        await super().check_health(api, stalled)
+        # /health passes while it sleeps, and /is_sleeping waits for the end of a long prefill.
+        try:
+            if not api.history.known_awake:
+                await self.read_load(api)
+        except Asleep:
+            raise
+        except ProbeFailed:
+            pass  # broken metrics do not stop it from serving
+        api.history.known_awake = False
+
     async def read_load(self, api: EngineApi) -> tuple[RankLoad, ...]:
-        metrics = await api.metrics()
+        metrics, history = await api.metrics(), api.history
+        history.saw_mark("start", samples(metrics, "process_start_time_seconds"))
+        history.saw_work_done(list(_gauge(metrics, "prompt_tokens_total").values()))
+        states = samples(metrics, "vllm:engine_sleep_state")
+        history.known_awake = all(s.value for s in states if s.label("sleep_state") == "awake")
+        if not history.known_awake:
+            raise Asleep("the engine is asleep")
         running = _gauge(metrics, "num_requests_running")
         if not running:
             api.not_offered.setdefault("/metrics", "/metrics holds no load")

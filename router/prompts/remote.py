@@ -7,7 +7,7 @@ from typing import Any
 import structlog
 import trio
 
-from actors.probe import ProbeFailed
+from actors.probe import NotAsked, ProbeFailed
 from messages.fleet import Worker
 from router.engines import engine_tokens
 from router.engines.api import Declined, EngineApi, NotOffered
@@ -51,6 +51,8 @@ class RemoteTokenizer:
             except Declined:
                 self._resting.pop(key, None)
                 break  # every worker would say the same
+            except NotAsked:
+                break
             except (ProbeFailed, trio.TooSlowError) as error:
                 if attempt == 0 or trio.current_time() < deadline:  # else it had too little time
                     self._rest(worker, error)

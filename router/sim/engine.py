@@ -1,6 +1,7 @@
 """A simulated engine's HTTP server, on loopback. It answers as vLLM or SGLang does."""
 
 import secrets
+import time
 from collections import deque
 from contextlib import AsyncExitStack, ExitStack
 from typing import Any
@@ -18,12 +19,13 @@ from router.sim.handoff import Handoffs, ReceivingScheduler, TransferFailed
 from router.sim.pooling import POOLING
 from router.sim.publisher import Publisher, open_publishers
 from router.sim.rank import SimRank
-from router.sim.reports import report
+from router.sim.reports import Process, report
 from router.sim.scheduler import Job
 from router.sim.settings import EngineSettings
 from router.sim.tokenizer import unpack
 
 _SERVER_LIMITS = Config(client_keep_alive_secs=5)  # as the real engines
+_WAKE_POLL_SECS = 0.05
 _STORED_RESPONSES = 1024
 _RESPONSES = "/v1/responses/"
 _TEXT = {"content-type": "text/plain; charset=utf-8"}
@@ -66,6 +68,7 @@ class SimEngine:
         self.received = deque[Received](maxlen=remember)  # the latest, for tests
         self.faults = deque[Fault]()  # each inference request takes the first
         self.healthy = True  # False makes health probes answer 503
+        self.asleep = False  # as vLLM after POST /sleep: healthy, but new requests wait
         self._stored: dict[str, tuple[Json, list[Json]]] = {}  # a response and its conversation
 
     @property
@@ -94,6 +97,7 @@ class SimEngine:
                 for rank in range(settings.ranks)
             ]
             self._stored.clear()
+            self._started_at, self.asleep = time.time(), False
             self._handoffs = Handoffs(settings)
             async with trio.open_nursery() as nursery:
                 nursery.start_soon(self._handoffs.serve, side)
@@ -156,9 +160,14 @@ class SimEngine:
                 return response
             case "GET", "/health" | "/health_generate" | "/ready" if not self.healthy:
                 raise EngineError(503, "The engine is unhealthy.")
+            case "POST", "/sleep" | "/wake_up" if self.settings.framework == "vllm":
+                self.asleep = path == "/sleep"
+                return ""
             case "GET", _:
                 schedulers = [rank.scheduler for rank in self.ranks]
-                if (found := report(path, self.settings, schedulers, self.publishers)) is not None:
+                process = Process(self._started_at, self.asleep)
+                found = report(path, self.settings, schedulers, self.publishers, process)
+                if found is not None:
                     return found
         raise EngineError(404, "Not Found")
 
@@ -212,6 +221,8 @@ class SimEngine:
         fault = self.faults.popleft() if self.faults else Fault()
         if fault.hold is not None:
             await fault.hold.wait()
+        while self.asleep:
+            await trio.sleep(_WAKE_POLL_SECS)
         if fault.status:
             raise EngineError(fault.status, "An injected fault.")
         if fault.cut_after_tokens == 0:

@@ -1,6 +1,6 @@
 """What an engine says about itself: its models, its load and where its events are."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 from router.sim.publisher import HIGH_WATER_MARK, Publisher
 from router.sim.scheduler import Scheduler
@@ -9,8 +9,17 @@ from router.sim.settings import EngineSettings
 VERSIONS = {"vllm": "0.32.0", "sglang": "1.0.1"}
 
 
+class Process(NamedTuple):
+    started_at: float
+    asleep: bool
+
+
 def report(
-    path: str, settings: EngineSettings, ranks: list[Scheduler], publishers: list[Publisher]
+    path: str,
+    settings: EngineSettings,
+    ranks: list[Scheduler],
+    publishers: list[Publisher],
+    process: Process,
 ) -> Any:
     """The answer to a GET: text, JSON, or None where this framework has no such route."""
     match settings.framework, path:
@@ -21,7 +30,7 @@ def report(
         case "vllm", "/version":
             return {"version": VERSIONS["vllm"]}
         case "vllm", "/metrics":
-            return _vllm_metrics(settings, ranks)
+            return _vllm_metrics(settings, ranks, process)
         case "vllm", "/kv_event_sources":
             return {str(rank): _source(settings, each) for rank, each in enumerate(publishers)}
         case "sglang", "/metrics":
@@ -100,7 +109,7 @@ def _load(rank: int, scheduler: Scheduler) -> dict[str, Any]:
     }
 
 
-def _vllm_metrics(settings: EngineSettings, ranks: list[Scheduler]) -> str:
+def _vllm_metrics(settings: EngineSettings, ranks: list[Scheduler], process: Process) -> str:
     series = {
         "num_requests_running": [rank.running for rank in ranks],
         "num_requests_waiting": [len(rank.waiting) for rank in ranks],
@@ -116,8 +125,12 @@ def _vllm_metrics(settings: EngineSettings, ranks: list[Scheduler]) -> str:
         f'num_gpu_blocks="{sum(rank.cache.capacity for rank in ranks)}"'
     )
     info = {"cache_config_info": [1] * len(ranks)}
-    return _lines("vllm", series, "engine", _named(settings)) + _lines(
-        "vllm", info, "engine", cache
+    awake = {"engine_sleep_state": [not process.asleep] * len(ranks)}
+    return (
+        f"process_start_time_seconds {process.started_at}\n"
+        + _lines("vllm", series, "engine", _named(settings))
+        + _lines("vllm", info, "engine", cache)
+        + _lines("vllm", awake, "engine", f'{_named(settings)},sleep_state="awake"')
     )
 
 

@@ -1,16 +1,20 @@
+import errno
 import socket
 
 import msgspec
 import pytest
+import trio
 
 from actors.mailbox import Published
-from actors.probe import ProbeFailed
+from actors.probe import Asleep, NotAsked, NotReady, ProbeFailed
 from messages.config import Config, WorkerSpec
 from messages.fleet import EventSource, WorkerFacts
 from messages.load import RankLoad
 from router.engines import HttpProbe
 from router.engines.endpoints import reachable
 from router.http.client import HttpClient
+from router.sim.engine import SimEngine
+from router.sim.settings import EngineSettings
 from tests.router.engines.canned import HANG, MODEL, Canned, captured, models, reply
 
 
@@ -56,7 +60,7 @@ async def test_real_vllm(start):
 async def test_real_llamacpp_is_adopted_once_loaded(start):
     loading = captured("llamacpp", "health-loading")
     server, probe = await start(real("llamacpp", props="props") | {"/health": loading})
-    with pytest.raises(ProbeFailed, match="GET /health answered 503"):
+    with pytest.raises(NotReady, match="GET /health answered 503"):
         await probe.discover()
     server.routes["/health"] = captured("llamacpp", "health")
     facts = await probe.discover()
@@ -74,7 +78,7 @@ async def test_rediscovery_is_cheap_equal_and_sees_new_adapters(start):
     server.routes["/v1/models"] = later.replace(b"modelperm-92", b"modelperm-00")
     server.paths.clear()
     assert await probe.discover() == first
-    assert server.paths == ["/v1/models", "/health"]
+    assert server.paths == ["/v1/models", "/health", "/metrics"]
     server.routes["/v1/models"] = models(MODEL, owner="vllm", sql=MODEL)
     facts = await probe.discover()
     assert (facts.models, facts.adapters, facts.block_size) == ((MODEL,), {"sql": MODEL}, 32)
@@ -287,3 +291,117 @@ async def test_junk_in_any_field_is_ignored(start, junk):
 )
 def test_only_reachable_endpoints_are_kept(endpoint, worker, expected):
     assert reachable(endpoint, f"http://{worker}") == expected
+
+
+async def test_llamacpp_cards_keep_what_it_said(start):
+    server, probe = await start(real("llamacpp", props="props"))
+    facts = await probe.discover()
+    assert (facts.context_tokens, facts.aliases) == (1024, {})
+    assert facts.model_cards[0]["meta"]["n_ctx_train"] == 8192
+    meta = {"deep": [[1]], "huge": 10**30} | {f"k{n}": n for n in range(100)}
+    card = {"id": "m", "owned_by": "llamacpp", "aliases": ["m", "quick", 7], "meta": meta}
+    server.routes["/v1/models"] = reply({"data": [card]})
+    facts = await probe.discover()
+    assert (facts.models, facts.aliases, facts.context_tokens) == (("m",), {"quick": "m"}, 1024)
+    assert facts.model_cards[0]["meta"] == {f"k{n}": n for n in range(30)}
+
+
+@pytest.mark.parametrize(("slots", "capacity"), [(1, 8192), (2, 16384), (4, 8192)])
+async def test_llamacpps_default_slots_share_one_cache(start, slots, capacity):
+    props = {"default_generation_settings": {"n_ctx": 8192}, "total_slots": slots}
+    _, probe = await start(real("llamacpp") | {"/props": reply(props)})
+    assert (await probe.discover()).kv_capacity_tokens == capacity
+
+
+async def test_a_sleeping_vllm_is_seen_by_every_call(start):
+    server, probe = await start(vllm())
+    assert (await probe.discover()).context_tokens == 1024
+    awake = server.routes["/metrics"]
+    server.routes["/metrics"] = awake.replace(b'"awake"} 1.0', b'"awake"} 0.0')
+    for call in (probe.check_health, probe.read_load, probe.check_health, probe.discover):
+        with pytest.raises(Asleep):
+            await call()
+    server.routes["/metrics"] = awake
+    await probe.read_load()
+    server.paths.clear()
+    await probe.check_health()
+    assert (server.paths, probe.restarts) == (["/health"], 0)
+
+
+async def test_a_dead_vllm_is_worse_than_unready(start):
+    _, probe = await start({"/health": reply(status=503)}, framework="vllm")
+    with pytest.raises(ProbeFailed) as failure:
+        await probe.check_health()
+    assert not isinstance(failure.value, NotReady)
+
+
+async def test_a_stalled_sglang_must_generate_until_it_does(start):
+    server, probe = await start(sglang() | {"/ready": reply(status=503)}, framework="sglang")
+    with pytest.raises(NotReady):
+        await probe.check_health(stalled=True)
+    server.routes |= {"/ready": reply(), "/health": reply(status=503)}
+    for stalled in (True, False):
+        with pytest.raises(ProbeFailed, match="/health answered 503") as failure:
+            await probe.check_health(stalled)
+        assert not isinstance(failure.value, NotReady)
+    server.routes["/health"] = reply()
+    server.paths.clear()
+    await probe.check_health()
+    await probe.check_health()
+    assert server.paths == ["/health", "/ready"]
+
+
+@pytest.mark.parametrize(
+    ("engine", "path", "old", "new", "call"),
+    [
+        ("vllm", "/metrics", b"seconds 1.79816", b"seconds 1.79817", "read_load"),
+        ("vllm", "/metrics", b"seconds 1.79816", b"seconds 1.79817", "check_health"),
+        ("llamacpp", "/metrics", b"total 3278", b"total 0012", "read_load"),
+        ("llamacpp", "/props", b"<__media_4m", b"<__media_zz", "discover"),
+    ],
+)
+async def test_a_restart_between_two_calls_counts_once(start, engine, path, old, new, call):
+    server, probe = await start(vllm() if engine == "vllm" else real(engine, props="props"))
+    await probe.discover()
+    await getattr(probe, call)()
+    assert probe.restarts == 0
+    server.routes[path] = server.routes[path].replace(old, new)
+    await getattr(probe, call)()
+    assert probe.restarts == 1
+    await probe.discover()
+    await probe.read_load()
+    assert probe.restarts == 1
+
+
+async def test_an_engine_that_ends_and_returns_counts_once():
+    engine = SimEngine(EngineSettings(events=False))
+    async with trio.open_nursery() as nursery:
+        await nursery.start(engine.serve)
+        probe = probe_of(engine.url)
+        await probe.discover()
+        nursery.cancel_scope.cancel()
+    for _ in range(2):
+        with pytest.raises(ProbeFailed):
+            await probe.check_health()
+    async with trio.open_nursery() as nursery:
+        await nursery.start(engine.serve)
+        await probe.discover()
+        engine.asleep = True
+        with pytest.raises(Asleep):
+            await probe.read_load()
+        nursery.cancel_scope.cancel()
+    assert probe.restarts == 1
+
+
+async def test_the_routers_own_shortage_is_not_the_workers(start, monkeypatch):
+    _, probe = await start(vllm(), models=(MODEL,))
+    await probe.discover()
+
+    def exhausted(*_, **__):
+        raise OSError(errno.EMFILE, "Too many open files")
+
+    monkeypatch.setattr(trio.socket, "socket", exhausted)
+    for call in (probe.discover, probe.check_health, probe.read_load):
+        with pytest.raises(NotAsked):
+            await call()
+    assert probe.restarts == 0

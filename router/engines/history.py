@@ -1,0 +1,38 @@
+"""What a worker's earlier answers showed, against which its next ones are read."""
+
+
+class History:
+    def __init__(self) -> None:
+        self.restarts = 0
+        self._reset()
+
+    def _reset(self) -> None:
+        self.answered = False
+        self.known_awake = False  # a load report has said so since the last health check
+        self.stuck = False  # it has yet to pass a costly health check that it was given
+        self._marks: dict[str, object] = {}
+        self._work_done = 0.0
+
+    def refused(self) -> None:
+        if self.answered:
+            self.restarts += 1
+            self._reset()
+
+    def saw_mark(self, name: str, mark: object) -> None:
+        """`mark` differs from one process to the next, as a start time does. Empty is unknown."""
+        if mark:
+            if self._marks.get(name, mark) != mark:
+                self._replaced()
+            self._marks[name] = mark
+
+    def saw_work_done(self, counters: list[float]) -> None:
+        """Their sum only grows while one process lives."""
+        if counters:
+            if sum(counters) < self._work_done:
+                self._replaced()
+            self._work_done = sum(counters)
+
+    def _replaced(self) -> None:
+        self.restarts += 1
+        self._reset()
+        self.answered = True
