@@ -5,6 +5,7 @@ from types import TracebackType
 from typing import Any, Self
 
 import trio
+from msgspec.structs import replace
 
 from actors.mailbox import Answers, Published
 from messages.address import Address
@@ -36,12 +37,13 @@ _attempt_ids = count(1)
 class Attempt:
     """One booking of one worker. Leaving the `with` block releases it, even when cancelled."""
 
-    __slots__ = ("_answers", "_fleet", "_selector", "booking", "id")
+    __slots__ = ("_answers", "_fleet", "_selector", "_tenant", "booking", "id")
 
     def __init__(self, fleet: Published[Fleet], selector: Address[Any]) -> None:
         self._fleet = fleet
         self._selector = selector
         self._answers: Answers[Booking | Refusal | Queued] | None = None
+        self._tenant = ""
         self.id = 0  # 0 while there is nothing to release
         self.booking: Booking | None = None
 
@@ -59,16 +61,17 @@ class Attempt:
 
     async def select(self, request: Request, leg: Leg = _REGULAR) -> Booking | Refusal:
         """Wait for a worker, going round an indexer that is late and a selector that crashed."""
-        use_indexer = True
+        use_indexer, self._tenant = True, request.tenant
         for _ in range(_ASKS):
             self.id = next(_attempt_ids)
             answers: Answers[Booking | Refusal | Queued] = Answers()
             self._answers = answers
             route = Route(self.id, request, leg, answers)
             pools = self._fleet.value.models.get(request.model)
-            if use_indexer and pools and pools.indexer and pools.indexer.queries.offer(route):
+            indexer = pools and pools.indexer
+            if use_indexer and indexer and indexer.queries.offer(route):
                 patience = _INDEXER_DEADLINE_SECS
-            elif self._selector.offer(route):
+            elif self._selector.offer(replace(route, skipped_indexer=True) if indexer else route):
                 patience = _SELECTOR_DEADLINE_SECS
             else:
                 break
@@ -98,11 +101,12 @@ class Attempt:
 
     def response_stored(self, response_id: str) -> None:
         if booking := self.booking:
-            self._selector.deliver(ResponseStored(response_id, booking.worker.id, booking.rank))
+            stored = ResponseStored(response_id, self._tenant, booking.worker.id, booking.rank)
+            self._selector.deliver(stored)
 
     def blame(self, worker: Worker, *, proven: bool) -> None:
         """Count an error response, whose attempt was finished as "declined", against a worker."""
-        worker.tracker.offer(Blamed(proven))
+        worker.tracker.offer(Blamed(proven, trio.current_time()))
 
     def finish(self, outcome: Outcome, usage: Usage | None = None) -> None:
         """Release the booking. Only the first call counts."""

@@ -8,7 +8,7 @@ from messages.config import Name, Role
 from messages.fleet import Origin
 from messages.load import BreakerState, Degraded, FeedStatus, Health, RankLoad, Speed
 
-WorkerStatus = Literal["pending", "ready", "degraded", "unhealthy", "draining"]
+WorkerStatus = Literal["pending", "ready", "degraded", "unhealthy", "asleep", "draining"]
 
 
 class WorkerView(Struct, frozen=True, kw_only=True):

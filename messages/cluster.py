@@ -65,6 +65,7 @@ class Bound(_Item, frozen=True, tag="bound"):
     at: Time
     url: str
     rank: CountOrZero
+    tenant: Key = 0  # a hash of the client key's name; 0 without a key
 
 
 class SendBindings(_Item, frozen=True, tag="send_bindings"):

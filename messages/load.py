@@ -8,7 +8,7 @@ from messages.address import Reply
 from messages.fleet import WorkerFacts
 from messages.routing import Blamed, Finished, FirstToken
 
-Health = Literal["pending", "ready", "unhealthy"]
+Health = Literal["pending", "ready", "unhealthy", "asleep"]
 BreakerState = Literal["closed", "open", "half_open"]
 
 
@@ -53,6 +53,8 @@ class Booked(Struct, frozen=True, kw_only=True):
     feed_cached_tokens: int | None = None  # the feed's prediction, trusted or not
     in_flight_tokens: int = 0  # the prefix that requests just sent may have added to that
     remote: bool = False  # another replica's
+    shape: int = 0  # as in `Prompt`
+    guessed: bool = False  # `work` may be far off, so it teaches nothing about the worker
 
 
 class Degraded(Struct, frozen=True):
@@ -73,12 +75,14 @@ class Load(Struct, frozen=True, kw_only=True):
     worker_id: int
     health: Health = "pending"
     breaker: BreakerState = "closed"
+    responsive: bool = True  # error responses opened its breaker, so it can be a last resort
     last_error: str | None = None
     speed: Speed = Speed()
     report: tuple[RankLoad, ...] = ()
     reported_at: float | None = None  # bookings from then on are not in `report`
     feed: FeedStatus | None = None
     feed_trusted: bool = False
+    doubted_shapes: frozenset[int] = frozenset()  # prompts for which the feed is not believed
     degraded: Degraded | None = None
     predicted_cached_tokens: int = 0  # both summed over the replies that reported a figure
     reported_cached_tokens: int = 0
@@ -115,6 +119,7 @@ class SelectorStatus(Struct, frozen=True, kw_only=True):
     queued: int
     queued_tokens: dict[str, tuple[int, int]]  # by model: requests and prompt tokens
     plugin_failures: dict[str, int]
+    approximated: dict[str, int] = {}  # bookings made without a feed's overlaps, by cause
     workers: dict[int, WorkerLoad]  # empty unless asked for
 
 

@@ -158,6 +158,7 @@ class Route(Struct, frozen=True):
     reply: Reply[Booking | Refusal | Queued]
     overlaps: Overlaps | None = None
     refreshes: bool = False  # the selector asking again, for a request in its queue
+    skipped_indexer: bool = False  # it was late, so `overlaps` is missing
 
 
 class Routed(Struct, frozen=True):
@@ -184,6 +185,7 @@ class Progress(Struct, frozen=True):
 
 class ResponseStored(Struct, frozen=True):
     response_id: str
+    tenant: str
     worker_id: int
     rank: int
 
@@ -210,6 +212,7 @@ class Blamed(Struct, frozen=True):
     """Caller to tracker: the worker answered with an error that may be its own fault."""
 
     proven: bool  # another worker then served the same request
+    at: float
 
 
 class StopAdmitting(Struct, frozen=True):

@@ -96,7 +96,10 @@ class Core:
         if config is not self.config.value or len(known) > 4096:
             config, known = self._cache_readers = (self.config.value, {})
         if model not in known:
-            known[model] = reads_cache(config, model)
+            try:
+                known[model] = reads_cache(config, model)
+            except ValueError:  # its plugin fails to build, which the selector reports
+                return True
         return known[model]
 
     def indexer(self, model: str) -> tuple[ChildSpec, IndexerAddress]:

@@ -9,12 +9,20 @@ import trio
 
 from actors.load_tracker.state import WorkerState
 from actors.mailbox import Mailbox, Published, answer
-from actors.probe import EngineProbe, ProbeFailed
+from actors.probe import Asleep, EngineProbe, ProbeFailed
 from messages.address import Address, Reply
 from messages.cache import CacheEvents, Cleared
 from messages.config import Config, WorkerSpec
-from messages.fleet import SUBSCRIBER_STOPPED, Discovered, Fleet, RegistryMessage, WorkerFacts
+from messages.fleet import (
+    SUBSCRIBER_STOPPED,
+    Discovered,
+    Fleet,
+    RegistryMessage,
+    Worker,
+    WorkerFacts,
+)
 from messages.load import Ledger, Load, Rediscover, SendLedger, TrackerMessage
+from messages.routing import Blamed
 
 log = structlog.get_logger()
 
@@ -61,7 +69,7 @@ class LoadTracker:
         if self._recovering:
             self._selector.deliver(SendLedger(self._worker_id))
         async with trio.open_nursery() as nursery:
-            nursery.start_soon(self._monitor)
+            nursery.start_soon(self._monitor, nursery)
             await self._follow_bookings()
 
     async def _follow_bookings(self) -> None:
@@ -74,6 +82,8 @@ class LoadTracker:
                 if isinstance(message, SendLedger):
                     self._selector.deliver(state.ledger(self._published))
                     continue
+                if isinstance(message, Blamed) and not self._has_stand_in():
+                    continue  # error responses alone never eject a model's last worker
                 if restarted and isinstance(message, Ledger):
                     restarted = self._recovering = False
                     if message.load:
@@ -84,8 +94,11 @@ class LoadTracker:
                 self._selector.deliver(SendLedger(self._worker_id))
             if state.changed:
                 self._publish()
-            if (due := self._next_due()) < self._alarm.deadline:
-                self._alarm.deadline = due
+            self._wake_when_due()
+
+    def _wake_when_due(self) -> None:
+        if (due := self._next_due()) < self._alarm.deadline:
+            self._alarm.deadline = due
 
     def _rediscover(self, message: Rediscover) -> None:
         if len(self._asking) < _MOST_ASKING:
@@ -93,14 +106,15 @@ class LoadTracker:
         elif message.reply:
             answer(message.reply, None)
 
-    async def _monitor(self) -> None:
+    async def _monitor(self, nursery: trio.Nursery) -> None:
         state = self._state
         await trio.sleep(self._worker_id % self._fleet_size() / _FIRST_PROBES_A_SECOND)
         spec, probe, probes = None, None, 0
         while True:
-            state.worker = self._fleet.value.workers.get(self._worker_id, state.worker)
+            state.worker = self._worker()
             if probe is None or spec != state.worker.spec:
                 spec, probe, probes = state.worker.spec, self._probe_for(state.worker.spec), 0
+                self._restarts = probe.restarts
             now = trio.current_time()
             if now >= state.breaker.reopens_at:
                 state.breaker.let_through()
@@ -117,36 +131,52 @@ class LoadTracker:
                 probes += 1
                 state.expire(now - 2 * self._config.value.request_timeout_secs)
             if now >= self._poll_due():
-                await self._poll(probe)
+                self._polled_at = math.inf
+                nursery.start_soon(self._poll, probe)  # a hung poll must not delay the probes
             self._publish()
             with trio.CancelScope(deadline=self._next_due()) as self._alarm:
                 await trio.sleep_forever()
 
     async def _probe(self, probe: EngineProbe, discover: bool) -> WorkerFacts | None:
-        started, error, facts = trio.current_time(), None, None
+        state, started, facts = self._state, trio.current_time(), None
+        was_hopeless = state.probes.hopeless
         try:
             if not discover:
-                await probe.check_health()
-            elif (facts := await probe.discover()) != self._state.worker.discovered:
+                await probe.check_health(state.stalled(started))
+            elif (facts := await probe.discover()) != state.worker.discovered:
                 self._registry.deliver(Discovered(self._worker_id, facts))
         except ProbeFailed as failure:
-            error = str(failure)[:300]
-        self._probed_at = now = trio.current_time()
-        was = self._state.probes.health
-        self._state.probed(error, now - started, self._config.value, now)
-        self._recovering = False
-        if was != self._state.probes.health == "unhealthy":
+            self._probed(failure, started)
+        else:
+            self._probed(None, started)
+        self._notice_restart(probe)
+        if state.probes.hopeless and not was_hopeless:
             self._forget_cache()
             if self._has_stand_in():
                 probe.abandon()
         return facts
 
+    def _probed(self, failure: ProbeFailed | None, started: float) -> None:
+        self._probed_at = now = trio.current_time()
+        self._state.probed(failure, now - started, self._config.value, now)
+        self._recovering = False
+
+    def _notice_restart(self, probe: EngineProbe) -> None:
+        if probe.restarts != self._restarts:
+            self._restarts = probe.restarts
+            self._forget_cache()
+
     def _has_stand_in(self) -> bool:
-        """Without one, a request is better off waiting for an engine that may only be slow."""
-        worker, models = self._state.worker, self._fleet.value.models
+        """Without one, a request is better off waiting for an engine that may only be slow.
+
+        A retry keeps to its framework, so a worker of another cannot stand in.
+        """
+        worker, models = self._worker(), self._fleet.value.models
         return all(
             any(
-                other.id != worker.id and other.role == worker.role and not other.draining
+                other.id != worker.id
+                and (other.role, other.facts.framework) == (worker.role, worker.facts.framework)
+                and not other.draining
                 for other in (target.worker for target in models[model].targets)
             )
             for model in worker.facts.models
@@ -155,7 +185,7 @@ class LoadTracker:
 
     def _forget_cache(self) -> None:
         """An engine that was down comes back empty, and without a feed nothing else says so."""
-        worker = self._state.worker
+        worker = self._worker()
         for model in () if worker.subscriber else worker.facts.models:
             if (pools := self._fleet.value.models.get(model)) and pools.indexer:
                 pools.indexer.events.offer(CacheEvents(worker.id, worker.incarnation, [Cleared()]))
@@ -164,23 +194,31 @@ class LoadTracker:
         state, started = self._state, trio.current_time()
         try:
             state.report = await probe.read_load()
-        except ProbeFailed:
+        except ProbeFailed as failure:
             state.report = ()
+            if isinstance(failure, Asleep):
+                state.suspect = True
         state.reported_at = started if state.report else None
         self._polled_at = trio.current_time()
+        self._notice_restart(probe)
+        self._publish()
+        self._wake_when_due()
 
     def _publish(self) -> None:
         state = self._state
         if self._recovering:
             return
         state.changed = False
-        state.worker = self._fleet.value.workers.get(self._worker_id, state.worker)
+        state.worker = self._worker()
         load, last = state.load(trio.current_time()), self._published
         if load != last:
             self._published = load
             self._selector.deliver(load)
             if last is None or _condition(last) != _condition(load):
                 _log_condition(state.worker.url, load)
+
+    def _worker(self) -> Worker:
+        return self._fleet.value.workers.get(self._worker_id, self._state.worker)
 
     def _fleet_size(self) -> int:
         return len(self._fleet.value.workers) or 1

@@ -10,6 +10,7 @@ from messages.routing import Usage
 _SILENT_REQUESTS = 3
 _SILENT_SECS = 3.0
 _LATE_TOKENS = 256
+_SHAPES_KEPT = 64
 
 
 class Doubt:
@@ -39,6 +40,8 @@ class Diagnosis:
         self.predicted_tokens = 0
         self.reported_tokens = 0
         self.silent_from: float | None = None  # when the feed's silence stops being lag
+        self.doubted_shapes = frozenset[int]()
+        self._shapes: dict[int, Doubt] = {}  # least recently seen first
         self._template = Doubt()
         # Ours and theirs, when they last differed.
         self._token_counts = self._cached_counts = (0, 0)
@@ -62,10 +65,13 @@ class Diagnosis:
         self.feed = status
 
     def replied(self, booking: Booked, usage: Usage, block_size: int, now: float) -> None:
+        if booking.guessed:
+            return
         predicted = booking.feed_cached_tokens
         if usage.cached_tokens is not None:
             expected = booking.prompt_tokens - booking.uncached_tokens
-            self.predicted_tokens += expected if predicted is None else predicted
+            by_feed = booking.shape not in self.doubted_shapes
+            self.predicted_tokens += predicted if by_feed and predicted is not None else expected
             self.reported_tokens += usage.cached_tokens
         if self.feed is None or self.feed.state != "live":
             return
@@ -85,20 +91,33 @@ class Diagnosis:
         self._was_silent |= self.silent_from is not None and now >= self.silent_from
         if predicted is None or self.feed.block_size not in (None, block_size):
             return
+        miscounted = None
         if booking.counted and usage.prompt_tokens:
-            if differs := usage.prompt_tokens != booking.prompt_tokens:
-                self._token_counts = (booking.prompt_tokens, usage.prompt_tokens)
-            self._template.check(differs)
+            miscounted = usage.prompt_tokens != booking.prompt_tokens
+        mispredicted = _mispredicted(booking, predicted, usage.cached_tokens, block_size)
+        if booking.shape:
+            if miscounted or mispredicted is not None:
+                self._check_shape(booking.shape, bool(miscounted or mispredicted))
+            if miscounted or mispredicted:  # we may restate it wrongly, which is no worker's fault
+                return
+        if miscounted is not None:
+            if miscounted:
+                self._token_counts = (booking.prompt_tokens, usage.prompt_tokens or 0)
+            self._template.check(miscounted)
             if self._template.raised:  # which explains the predictions that failed
                 self.predictions = Doubt()
-        if usage.cached_tokens is not None and (predicted or cached):
-            slack = max(block_size, booking.prompt_tokens // 10)
-            most = max(predicted, booking.in_flight_tokens)
-            # A somewhat larger hit proves nothing: the last turn's events may have been late.
-            if not most + slack < cached <= 2 * most + slack + _LATE_TOKENS:
-                if wrong := not predicted - slack <= cached <= most + slack:
-                    self._cached_counts = (predicted, cached)
-                self.predictions.check(wrong)
+        if mispredicted is not None:
+            if mispredicted:
+                self._cached_counts = (predicted, cached)
+            self.predictions.check(mispredicted)
+
+    def _check_shape(self, shape: int, failed: bool) -> None:
+        doubt = self._shapes[shape] = self._shapes.pop(shape, Doubt())
+        doubt.check(failed)
+        if len(self._shapes) > _SHAPES_KEPT:
+            del self._shapes[next(iter(self._shapes))]
+        if doubt.raised or self.doubted_shapes:
+            self.doubted_shapes = frozenset(s for s, each in self._shapes.items() if each.raised)
 
     def verdict(self, worker: Worker, now: float) -> Degraded | None:
         feed = self.feed
@@ -117,6 +136,12 @@ class Diagnosis:
                 "block_size_mismatch",
                 f"block_size is {configured}, but the engine's events have {feed.block_size}.",
                 f"Remove the worker's block_size, or set it to {feed.block_size}.",
+            )
+        if kind := feed.unusable_cache:
+            return Degraded(
+                "cache_not_indexable",
+                f"The engine announces only {kind} blocks, which do not show whole prefixes.",
+                'Set the worker\'s kv_events to "off": this model is routed approximately.',
             )
         if silence := self._silence(feed, now):
             return Degraded(
@@ -158,3 +183,16 @@ class Diagnosis:
                 if served > 2 * _SILENT_REQUESTS and rank not in feed.heard_ranks:
                     return f"Rank {rank} serves new prompts but publishes no KV events."
         return None
+
+
+def _mispredicted(
+    booking: Booked, predicted: int, cached: int | None, block_size: int
+) -> bool | None:
+    """None if the reply proves nothing either way."""
+    if cached is None or not (predicted or cached):
+        return None
+    slack = max(block_size, booking.prompt_tokens // 10)
+    most = max(predicted, booking.in_flight_tokens)
+    if most + slack < cached <= 2 * most + slack + _LATE_TOKENS:
+        return None  # the last turn's events may have been late
+    return not predicted - slack <= cached <= most + slack

@@ -1,59 +1,32 @@
-"""Whether a worker may be used: what its probes say, and what its requests say."""
+"""Whether a worker may be used, going by its probes."""
 
-import math
-
+from actors.probe import Asleep, NotReady, ProbeFailed
 from messages.config import Config
-from messages.load import BreakerState, Health
-
-_LONGEST_EJECTION = 12  # times the first
+from messages.load import Health
 
 
 class Probes:
     def __init__(self) -> None:
         self.health: Health = "pending"
         self.failures = 0  # in a row
+        self.hopeless = False  # the requests that wait there will get no answer
+        self._unanswered = 0  # in a row
         self._successes = 0
 
     def succeeded(self, config: Config) -> None:
-        self.failures = 0
+        self.failures, self._unanswered, self.hopeless = 0, 0, False
         self._successes += 1
-        if self.health == "pending" or self._successes >= config.health_success_threshold:
+        if self.health != "unhealthy" or self._successes >= config.health_success_threshold:
             self.health = "ready"
 
-    def failed(self, config: Config) -> None:
+    def failed(self, failure: ProbeFailed, config: Config, excused: bool = False) -> None:
+        """An `excused` failure counts, but does not itself eject the worker."""
         self._successes = 0
         self.failures += 1
-        if self.health == "ready" and self.failures >= config.health_failure_threshold:
-            self.health = "unhealthy"
-
-
-class Breaker:
-    def __init__(self) -> None:
-        self.state: BreakerState = "closed"
-        self.reopens_at = math.inf
-        self._failures = 0
-        self._successes = 0
-        self._ejections = 0
-
-    def succeeded(self, config: Config) -> None:
-        self._failures = 0
-        if self.state == "half_open":
-            self._successes += 1
-            if self._successes >= config.cb_success_threshold:
-                self.state, self._ejections = "closed", 0
-
-    def failed(self, config: Config, now: float) -> None:
-        if self.state == "open":
-            return
-        self._failures += 1
-        if self.state == "half_open" or self._failures >= config.cb_failure_threshold:
-            self.open(config, now)
-
-    def open(self, config: Config, now: float) -> None:
-        self.state, self._failures, self._successes = "open", 0, 0
-        self._ejections = min(self._ejections + 1, _LONGEST_EJECTION)
-        self.reopens_at = now + config.cb_timeout_duration_secs * self._ejections
-
-    def let_through(self) -> None:
-        if self.state == "open":
-            self.state, self.reopens_at = "half_open", math.inf
+        self._unanswered = 0 if isinstance(failure, NotReady) else self._unanswered + 1
+        if isinstance(failure, Asleep):
+            self.health, self.hopeless = "asleep", True
+        elif self.health != "pending" and not excused:
+            if self.failures >= config.health_failure_threshold:
+                self.health = "unhealthy"
+            self.hopeless |= self._unanswered >= config.health_failure_threshold

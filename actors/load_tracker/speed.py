@@ -9,6 +9,10 @@ _TELLING_WORK = 0.05  # seconds; a much shorter prefill says little about speed
 _PRIOR_OVERHEAD = 0.02
 _PRIOR_OVERHEAD_WEIGHT = 0.1
 _SLOWNESS_RANGE = (0.01, 1000.0)
+_MOST_SURPRISE = 4.0
+_MOST_SURPRISE_AT_FIRST = 64.0  # the prior may be far off
+_FIRST_OBSERVATIONS = 3
+_MOST_LEVERAGE = 0.5  # of one observation, against that of all the earlier ones
 
 
 class SpeedLearner:
@@ -18,12 +22,13 @@ class SpeedLearner:
         self.speed = Speed()
         self._overhead = _PRIOR_OVERHEAD
         self._n = self._x = self._y = self._xx = self._xy = 0.0
+        self._observations = 0
         self._queueing = 0.3
         self._last_first_token: dict[int, tuple[float, float]] = {}  # by rank: time and work
         self._unseen_until: dict[int, float] = {}  # by rank: prefills that report no first token
 
     def booked(self, booking: Booked) -> None:
-        if not booking.streamed:
+        if not (booking.streamed or booking.guessed):
             start = max(booking.at, self._unseen_until.get(booking.rank, -math.inf))
             self._unseen_until[booking.rank] = start + booking.work * self.speed.slowness
 
@@ -31,6 +36,8 @@ class SpeedLearner:
         """`overtook`: an earlier request on its rank is still waiting for its own."""
         last_at, last_work = self._last_first_token.get(booking.rank, (-math.inf, 0.0))
         self._last_first_token[booking.rank] = at, booking.work
+        if booking.guessed:
+            return
         waited = last_at - booking.at
         if self._unseen_until.get(booking.rank, -math.inf) > booking.at + _TELLING_WORK:
             return
@@ -43,19 +50,31 @@ class SpeedLearner:
             self._queueing += 0.3 * (queued - self._queueing)
         if waited > 0 and self._queueing > 0.5:
             took = took - waited + self._overhead
-        if self._n > 3:
-            took = min(took, 4 * alone + 0.25)  # one stall or lost cache entry is no trend
-        self._fit(booking.work, took)
+        # One stall, or one cache entry that was lost or unknown, is no trend.
+        self._observations += 1
+        is_new = self._observations <= _FIRST_OBSERVATIONS
+        surprise = _MOST_SURPRISE_AT_FIRST if is_new else _MOST_SURPRISE
+        self._fit(booking.work, min(max(took, alone / surprise), alone * surprise + 0.25))
+
+    def _weight(self, work: float) -> float:
+        """Less than 1 for a prompt so unlike the others that it alone would set the slope."""
+        mean = self._x / (self._n + _PRIOR_OVERHEAD_WEIGHT)
+        spread = self._xx - mean * self._x + _TELLING_WORK**2
+        most = _MOST_LEVERAGE * spread + _TELLING_WORK**2
+        return most / max(most, (work - mean) ** 2)
 
     def _fit(self, work: float, took: float) -> None:
-        self._n = self._n * _MEMORY + 1
-        self._x = self._x * _MEMORY + work
-        self._y = self._y * _MEMORY + took
-        self._xx = self._xx * _MEMORY + work * work
-        self._xy = self._xy * _MEMORY + work * took
+        weight = self._weight(work)
+        self._n = self._n * _MEMORY + weight
+        self._x = self._x * _MEMORY + weight * work
+        self._y = self._y * _MEMORY + weight * took
+        self._xx = self._xx * _MEMORY + weight * work * work
+        self._xy = self._xy * _MEMORY + weight * work * took
         n = self._n + _PRIOR_OVERHEAD_WEIGHT
         y = self._y + _PRIOR_OVERHEAD_WEIGHT * _PRIOR_OVERHEAD
-        xx, xy = self._xx + _TELLING_WORK**2, self._xy + _TELLING_WORK**2
+        # The last estimate, unless whole times, overhead and all, show that the worker is faster.
+        prior = min(self.speed.slowness, self._y / self._x if self._x else math.inf)
+        xx, xy = self._xx + _TELLING_WORK**2, self._xy + prior * _TELLING_WORK**2
         slowness = (n * xy - self._x * y) / (n * xx - self._x**2)
         self._overhead = (y - slowness * self._x) / n
         if self._overhead < 0:

@@ -3,11 +3,11 @@
 import math
 from typing import assert_never
 
-import trio
-
+from actors.load_tracker.breaker import Breaker
 from actors.load_tracker.diagnosis import Diagnosis
-from actors.load_tracker.health import Breaker, Probes
+from actors.load_tracker.health import Probes
 from actors.load_tracker.speed import SpeedLearner
+from actors.probe import NotAsked, ProbeFailed
 from messages.config import Config
 from messages.fleet import Worker
 from messages.load import Booked, FeedStatus, Ledger, Load, RankLoad
@@ -15,6 +15,7 @@ from messages.routing import Blamed, Finished, FirstToken, Usage
 
 _NO_USAGE = Usage()
 _USUAL_BLOCK_SIZE = 64
+_STALLED_SECS = 15.0
 
 
 class WorkerState:
@@ -45,10 +46,9 @@ class WorkerState:
             case Finished():
                 self._finished(message, config)
             case FirstToken():
-                self._first_token(message)
+                self._first_token(message, config)
             case Blamed():
-                self.breaker.failed(config, trio.current_time())
-                self.suspect = self.changed = True
+                self._failed(config, message.at, True, 1.0 if message.proven else 0.5)
             case FeedStatus():
                 self.diagnosis.feed_reported(message)
                 self.changed = True
@@ -57,24 +57,31 @@ class WorkerState:
             case _:
                 assert_never(message)
 
-    def probed(self, error: str | None, took: float, config: Config, now: float) -> None:
+    def probed(self, failure: ProbeFailed | None, took: float, config: Config, now: float) -> None:
         was = self.probes.health
         self.suspect, self.changed = False, True
-        if error is None:
+        if failure is None:
             self.probes.succeeded(config)
             if was != self.probes.health:
                 self.breaker.let_through()
             if self.probes.health == "ready" and self.breaker.state == "closed":
                 self.last_error = None
-        elif not (took >= 0.9 * config.health_check_timeout_secs and self._working(config, now)):
-            self.probes.failed(config)
-            self.last_error = error
+        elif not isinstance(failure, NotAsked):
+            busy = took >= 0.9 * config.health_check_timeout_secs and self._working(config, now)
+            self.probes.failed(failure, config, excused=busy)
+            if not busy:
+                self.last_error = str(failure)[:300]
+
+    def stalled(self, now: float) -> bool:
+        """Requests have long been open, and none has begun or ended its answer."""
+        oldest = next(iter(self.bookings.values()), None)
+        return oldest is not None and now - max(oldest.at, self._answered_at) > _STALLED_SECS
 
     def resume(self, last: Load, config: Config, now: float) -> None:
         """Carry on from what was published before a crash."""
         self.last_error = self.last_error or last.last_error
         if last.breaker == "open":
-            self.breaker.open(config, now)
+            self.breaker.open(config, now, last.responsive)
 
     def expire(self, booked_before: float) -> None:
         """Drop bookings older than any request can be, whose release was lost in a crash."""
@@ -94,12 +101,14 @@ class WorkerState:
             worker_id=self.worker.id,
             health=self.probes.health,
             breaker=self.breaker.state,
+            responsive=self.breaker.responsive,
             last_error=self.last_error,
             speed=self._speed.speed,
             report=self.report,
             reported_at=self.reported_at,
             feed=feed,
             feed_trusted=feed is not None and feed.state == "live" and degraded is None,
+            doubted_shapes=diagnosis.doubted_shapes,
             degraded=degraded,
             predicted_cached_tokens=diagnosis.predicted_tokens,
             reported_cached_tokens=diagnosis.reported_tokens,
@@ -116,10 +125,12 @@ class WorkerState:
         streaming = any(b.streamed and b.attempt not in self._prefilling for b in own)
         return streaming and (oldest is None or now - oldest.at < patience)
 
-    def _first_token(self, message: FirstToken) -> None:
+    def _first_token(self, message: FirstToken, config: Config) -> None:
         if booking := self._prefilling.pop(message.attempt, None):
             if not booking.remote:  # another replica may reach a worker that this one cannot
                 self._answered_at = message.at
+                if self.breaker.state == "half_open":  # a trial may stream for minutes
+                    self.breaker.succeeded(config)
             oldest = next((b for b in self._prefilling.values() if b.rank == booking.rank), booking)
             self._speed.first_token(booking, message.at, overtook=oldest.at < booking.at)
             self.changed = True
@@ -138,10 +149,13 @@ class WorkerState:
             block_size = self.worker.facts.block_size or _USUAL_BLOCK_SIZE
             self.diagnosis.replied(booking, usage, block_size, message.at)
         elif message.outcome == "failed":
-            self.breaker.failed(config, message.at)
-            if self.breaker.state == "open":
-                self.last_error = self.last_error or "Requests to it keep failing."
-            self.suspect = self.changed = True
+            self._failed(config, message.at, responsive=False)
+
+    def _failed(self, config: Config, at: float, responsive: bool, weight: float = 1.0) -> None:
+        self.breaker.failed(config, at, responsive, weight)
+        if self.breaker.state == "open":
+            self.last_error = self.last_error or "Requests to it keep failing."
+        self.suspect = self.changed = True
 
     def _adopt(self, ledger: Ledger) -> None:
         self.bookings = {booking.attempt: booking for booking in ledger.bookings}

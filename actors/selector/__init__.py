@@ -4,7 +4,8 @@ import math
 
 import trio
 
-from actors.mailbox import Mailbox, Published
+from actors.mailbox import Mailbox, Published, answer
+from actors.selector.admission import FAILED
 from actors.selector.catalogue import check_policies, policy_settings_types, reads_cache
 from actors.selector.state import Selector, SelectorMessage
 from messages.address import Address
@@ -52,5 +53,5 @@ async def run_selector(
             selector.settle(now)
     finally:
         selector.abandon()
-        if isinstance(message, Route):
-            message.reply.close()
+        if isinstance(message, Route):  # offered again, it would crash the next selector too
+            answer(message.reply, FAILED)

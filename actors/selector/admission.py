@@ -2,6 +2,7 @@
 
 import math
 from collections import Counter
+from heapq import nsmallest
 
 import msgspec
 import numpy as np
@@ -9,14 +10,15 @@ from msgspec.structs import replace
 
 from actors.mailbox import answer
 from actors.selector import explain
-from actors.selector.catalogue import build_classifier
+from actors.selector.catalogue import build_classifier, policy_name
 from actors.selector.placement import OVERLOADED, Placement, Plan, best_overlap
 from actors.selector.queue import DEFAULT_CLASS, Queue, Waiting
 from messages.address import Address
 from messages.config import Config
 from messages.routing import Column, Constraints, Decision, Leg, Queued, Refusal, Request, Route
 
-_HELD_PER_PASS = 32  # of one pool; those further back could not go anyway
+_STUCK_PER_PASS = 32  # of one pool; those further back take turns
+_REFRESHES_PER_PASS = 32
 # These keep a long queue from taking the whole core.
 _PAUSE_PER_PLAN_SECS, _PAUSE_PER_ENTRY_SECS = 5e-4, 1e-5
 _STALE_OVERLAP_SECS = 1.0
@@ -24,6 +26,8 @@ _RECHECK_SECS = 0.25
 
 _AT_CAPACITY = Refusal("workers_overloaded", "The router is at max_concurrent_requests.")
 _SHUTTING_DOWN = Refusal("shutting_down", "The router is shutting down.")
+_UNKNOWN_RESPONSE = Refusal("model_not_found", "No worker is known to hold that response.")
+FAILED = Refusal("router_unavailable", "Routing this request failed; the router's log says why.")
 
 
 class Admission:
@@ -78,23 +82,31 @@ class Admission:
     def serve_queue(self, now: float) -> None:
         placement, config = self._placement, self._placement.config
         ahead: dict[str, Column] = {}  # by model: the prefill time of requests held so far
-        held: Counter[tuple[str, str]] = Counter()
+        stuck: Counter[tuple[str, str]] = Counter()  # by lane: planned, and still waiting
         blocked: set[object] = set()
-        due_at, plans = now + _RECHECK_SECS, 0
+        further_back = self._longest_unplanned(now)
+        stalest = max((entry.planned_at for entry in further_back), default=now)
+        due_at, refreshes = now + _RECHECK_SECS, 0
         for entry in self.queue.in_order(now - config.queue_timeout_secs / 2):
             route, expired = entry.route, now >= entry.deadline
-            request = route.request
+            if refreshes < _REFRESHES_PER_PASS:
+                refreshes += self._refresh_overlaps(entry, now)
             if not expired:
                 due_at = min(due_at, entry.deadline)
-                if self._lacks_slot(route.leg) or held[entry.lane] >= _HELD_PER_PASS:
+                if self._lacks_slot(route.leg):
                     continue
-                if _kind(entry, config) in blocked:
+                if stuck[entry.lane] >= _STUCK_PER_PASS and entry not in further_back:
+                    if further_back:
+                        self._add_claim(entry, ahead)
                     continue
-            plan = self._plan(entry, now, ahead.get(request.model))
-            plans += 1
+                entry.planned_at, entry.claim = now, None
+                if blocked and placement.kind(route, now) in blocked:
+                    continue
+            plan = self._plan(entry, now, ahead.get(route.request.model))
             if isinstance(plan, Refusal):
                 if plan.code == "workers_overloaded" and not expired:
-                    blocked.add(_kind(entry, config))
+                    blocked.add(placement.kind(route, now))
+                    stuck[entry.lane] += 1
                     continue
                 if plan.code == "workers_overloaded":
                     waited = f"No worker had room within {now - entry.arrived:.3g} s."
@@ -102,34 +114,55 @@ class Admission:
                 self.queue.remove(route.attempt)
                 self._refuse(entry, plan, now)
             elif not expired and (wait := placement.hold_secs(route, plan, now)):
-                work = plan.work(request.prompt.tokens)
-                column = ahead.setdefault(request.model, np.zeros(len(plan.model.slots)))
-                column[plan.position] += work * placement.slowness(plan.slot)
-                held[entry.lane] += 1
+                work = plan.work(route.request.prompt.tokens)
+                entry.claim = plan.slot, work * placement.slowness(plan.slot)
+                self._add_claim(entry, ahead)
+                stuck[entry.lane] += 1
                 due_at = min(due_at, now + max(wait, 0.005))
-                self._refresh_overlaps(entry, plan, now)
             else:
                 self.queue.remove(route.attempt)
                 self._commit(entry, plan, now)
-                plans -= 1
-        self._rested_at = (
-            now + plans * _PAUSE_PER_PLAN_SECS + len(self.queue) * _PAUSE_PER_ENTRY_SECS
-        )
+        pause = stuck.total() * _PAUSE_PER_PLAN_SECS + len(self.queue) * _PAUSE_PER_ENTRY_SECS
+        self._rested_at = now + pause
+        if any(entry.planned_at == now for entry in further_back) and stalest < now - _RECHECK_SECS:
+            due_at = now  # go on through the back of the queue
         self.due_at = max(due_at, self._rested_at) if self.queue else math.inf
 
     def close(self, now: float) -> None:
+        """Send on the requests that have somewhere to go, and refuse the rest."""
         self.closed = True
-        for entry in list(self.queue.by_attempt.values()):
+        for entry in self.queue.in_order(-math.inf):
             self.queue.remove(entry.route.attempt)
-            self._refuse(entry, _SHUTTING_DOWN, now)
+            if isinstance(plan := self._plan(entry, now), Plan):
+                self._commit(entry, plan, now)
+            else:
+                self._refuse(entry, _SHUTTING_DOWN, now)
+
+    def _longest_unplanned(self, now: float) -> set[Waiting]:
+        """Those behind many that are stuck take turns, while a free target might suit one."""
+        lanes = {
+            lane
+            for lane, waiting in self.queue.lanes.items()
+            if waiting > _STUCK_PER_PASS and self._placement.has_free_target(lane[0], now)
+        }
+        waiting = (e for e in reversed(self.queue.by_attempt.values()) if e.lane in lanes)
+        return set(nsmallest(_STUCK_PER_PASS, waiting, key=lambda e: e.planned_at) if lanes else ())
+
+    def _add_claim(self, entry: Waiting, ahead: dict[str, Column]) -> None:
+        name = entry.route.request.model
+        model = self._placement.table.models.get(name)
+        if model and entry.claim and (position := model.positions.get(entry.claim[0])) is not None:
+            if name not in ahead:
+                ahead[name] = np.zeros(len(model.slots))
+            ahead[name][position] += entry.claim[1]
 
     def _prepare(self, entry: Waiting, now: float) -> Refusal | None:
         """Follow a stored response to its worker, and let the classifier have its say."""
         config, request = self._placement.config, entry.route.request
-        if request.follows_response and (owned := self._follow(request)):
-            request = owned
-        elif request.follows_response and not request.model:
-            return Refusal("model_not_found", "No worker is known to hold that response.")
+        if request.follows_response:
+            if isinstance(followed := self._follow(request, request.follows_response), Refusal):
+                return followed
+            request = followed
         if self._classifier and not entry.route.leg.surveys:
             try:
                 classified = self._classifier(request)
@@ -148,18 +181,27 @@ class Admission:
             return Refusal("request_rejected", f"There is no queue class {request.queue_class!r}.")
         return None
 
-    def _follow(self, request: Request) -> Request | None:
-        owner = self._placement.responses.get(request.follows_response, -math.inf)
+    def _follow(self, request: Request, response_id: str) -> Request | Refusal:
+        responses = self._placement.responses
+        owner = responses.get(response_id, -math.inf)
+        if owner and request.tenant and owner.tenant not in (0, responses.key(request.tenant)):
+            return _UNKNOWN_RESPONSE
         worker = self._placement.table.fleet.workers.get(owner.worker_id) if owner else None
         if not (owner and worker and worker.facts.models):
-            return None
+            return request if request.model else _UNKNOWN_RESPONSE
         pin = Constraints(pinned_worker=owner.worker_id, pinned_rank=owner.rank)
         return replace(request, model=request.model or worker.facts.models[0], constraints=pin)
 
     def _plan(self, entry: Waiting, now: float, ahead: Column | None = None) -> Plan | Refusal:
         if self._lacks_slot(entry.route.leg):
             return _AT_CAPACITY
-        return self._placement.plan(entry, now, ahead)
+        try:
+            return self._placement.plan(entry, now, ahead)
+        except Exception as error:  # a plugin's `build`, say; planning has changed nothing
+            route = entry.route
+            name = policy_name(self._placement.config, route.request.model, route.leg.role)
+            self._placement.plugin_failures.record(name, error)
+            return FAILED
 
     def _lacks_slot(self, leg: Leg) -> bool:
         if (limit := self._placement.config.max_concurrent_requests) is None:
@@ -175,11 +217,13 @@ class Admission:
             return Refusal("queue_full", f"{refusal.message} The queue is full.")
         return refusal
 
-    def _refresh_overlaps(self, entry: Waiting, plan: Plan, now: float) -> None:
-        indexer = plan.model.pools.indexer
-        if indexer and now - entry.asked_at > _STALE_OVERLAP_SECS:
-            entry.asked_at = now
-            indexer.queries.offer(replace(entry.route, refreshes=True))
+    def _refresh_overlaps(self, entry: Waiting, now: float) -> bool:
+        if now - entry.asked_at <= _STALE_OVERLAP_SECS:
+            return False
+        entry.asked_at = now
+        pools = self._placement.table.fleet.models.get(entry.route.request.model)
+        question = replace(entry.route, refreshes=True, skipped_indexer=False)
+        return bool(pools and pools.indexer and pools.indexer.queries.offer(question))
 
     def _commit(self, entry: Waiting, plan: Plan, now: float) -> None:
         if (decision := self._placement.commit(entry, plan, now)) and self._history:
@@ -191,14 +235,6 @@ class Admission:
             answer(entry.route.reply, replace(refusal, decision=decision))
         elif answer(entry.route.reply, refusal) and self._history:
             self._history.offer(decision)
-
-
-def _kind(entry: Waiting, config: Config) -> object:
-    """Requests of one kind have the same candidates, so if one finds no room, none will."""
-    request, leg = entry.route.request, entry.route.leg
-    if request.constraints or (request.session and config.session_affinity == "hard"):
-        return entry
-    return request.model, request.adapter, leg
 
 
 def _is_known_class(name: str | None, config: Config) -> bool:

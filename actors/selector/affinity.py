@@ -1,57 +1,70 @@
 """Which target a session or a stored response belongs to."""
 
-from collections import OrderedDict
+import math
+from collections import OrderedDict, defaultdict
 
 from xxhash import xxh3_64_intdigest
 
 
 class Binding:
-    __slots__ = ("active", "key", "rank", "used_at", "worker_id")
+    __slots__ = ("active", "key", "rank", "tenant", "used_at", "worker_id")
 
-    def __init__(self, key: int) -> None:
+    def __init__(self, key: int, tenant: int) -> None:
         self.key = key
+        self.tenant = tenant  # 0 if it was made without a client key
         self.worker_id = self.rank = self.active = 0
-        self.used_at = 0.0
+        self.used_at = -math.inf
 
 
 class Bindings:
-    """Bounded by dropping the least recently used. Idle time starts with the last release.
+    """When full, a tenant with more than its share loses the one that it used least recently.
 
-    Only a hash of each name is kept, and it is the same on every replica.
+    Only a hash of each name is kept, and it is the same on every replica. Idle time starts with
+    the last release.
     """
 
     def __init__(self, key_seed: int = 0) -> None:
         self._key_seed = key_seed
-        self._bindings: OrderedDict[int, Binding] = OrderedDict()
+        self._bindings: dict[int, Binding] = {}
+        self._by_tenant = defaultdict[int, OrderedDict[int, Binding]](OrderedDict)
 
     def __len__(self) -> int:
         return len(self._bindings)
 
-    def get(self, name: str | None, idle_since: float) -> Binding | None:
-        binding = self._bindings.get(self._key(name)) if name else None
+    def key(self, name: str) -> int:
+        if not name:
+            return 0
+        return xxh3_64_intdigest(name.encode("utf-8", "surrogatepass"), self._key_seed)
+
+    def get(self, name: str, idle_since: float) -> Binding | None:
+        binding = self._bindings.get(self.key(name))
         if binding and not binding.active and binding.used_at < idle_since:
-            del self._bindings[binding.key]
+            self._drop(binding)
             return None
         return binding
 
-    def bind(self, name: str, worker_id: int, rank: int, now: float, limit: int) -> Binding:
-        return self._set(self._key(name), worker_id, rank, now, limit)
-
-    def merge(self, key: int, worker_id: int, rank: int, at: float, limit: int) -> None:
-        """Take another replica's binding, unless ours is newer."""
-        if (known := self._bindings.get(key)) is None or known.used_at <= at:
-            self._set(key, worker_id, rank, at, limit)
+    def bind(
+        self, key: int, tenant: int, worker_id: int, rank: int, at: float, limit: int
+    ) -> Binding:
+        """It stays as it is if it is another tenant's, or has been used since `at`."""
+        binding = self._bindings.setdefault(key, Binding(key, tenant))
+        if binding.tenant != tenant or binding.used_at > at:
+            return binding
+        own = self._by_tenant[tenant]
+        own[key] = binding
+        own.move_to_end(key)
+        binding.worker_id, binding.rank, binding.used_at = worker_id, rank, at
+        while len(self._bindings) > limit:
+            if len(own) * len(self._by_tenant) <= limit:
+                own = max(self._by_tenant.values(), key=len)
+            self._drop(next(iter(own.values())))
+        return binding
 
     def used_since(self, since: float) -> list[Binding]:
         return [each for each in self._bindings.values() if each.active or each.used_at >= since]
 
-    def _key(self, name: str) -> int:
-        return xxh3_64_intdigest(name.encode("utf-8", "surrogatepass"), self._key_seed)
-
-    def _set(self, key: int, worker_id: int, rank: int, now: float, limit: int) -> Binding:
-        binding = self._bindings.setdefault(key, Binding(key))
-        self._bindings.move_to_end(key)
-        binding.worker_id, binding.rank, binding.used_at = worker_id, rank, now
-        while len(self._bindings) > limit:
-            self._bindings.popitem(last=False)
-        return binding
+    def _drop(self, binding: Binding) -> None:
+        own = self._by_tenant[binding.tenant]
+        del self._bindings[binding.key], own[binding.key]
+        if not own:
+            del self._by_tenant[binding.tenant]

@@ -1,6 +1,7 @@
 """Which targets a request may use, and why the others are out."""
 
 from collections import defaultdict
+from collections.abc import Collection
 
 import numpy as np
 
@@ -30,9 +31,21 @@ class Eligible:
             self.refusal = Refusal("no_available_workers", message)
         elif request.constraints:
             self._constrain(request.constraints)
-        if leg.tried and not self.refusal:
+        if self.refusal or leg.surveys:
+            return
+        if (windows := model.context_tokens) is not None:
+            # What fits nowhere goes to the longest window, whose engine gives the error.
+            windows = windows[self.positions]
+            self.prefer(
+                windows >= min(sequence_tokens(request), windows.max()), "context_too_short"
+            )
+        if leg.tried:
             untried = ~np.isin(self._column(Col.WORKER_ID), list(leg.tried))
             self.repeats = not self.prefer(untried, "failed_this_request")
+
+    def avoid(self, worker_ids: Collection[int], reason: str) -> None:
+        if worker_ids:
+            self.prefer(~np.isin(self._column(Col.WORKER_ID), list(worker_ids)), reason)
 
     def prefer(self, keep: Mask, reason: str) -> bool:
         """Keep only these, unless that leaves none."""
@@ -92,6 +105,10 @@ class Eligible:
         return self._table.readonly[column][self._model.rows[self.positions]]
 
 
+def sequence_tokens(request: Request) -> int:
+    return request.prompt.tokens + (request.expected_output_tokens or 1)
+
+
 def _available(
     model: ModelRows, leg: Leg, adapter: str | None
 ) -> tuple[Rows, tuple[Exclusion, ...]]:
@@ -113,8 +130,9 @@ def _available(
             lacking = set()  # no engine lists it, so any may be able to load it
     by_reason: defaultdict[str | None, list[int]] = defaultdict(list)
     for position in pooled:
-        reason = "adapter_missing" if position in lacking else model.slots[position].unavailable
-        by_reason[reason].append(position)
+        slot = model.slots[position]
+        reason = None if slot.usable else slot.unavailable
+        by_reason["adapter_missing" if position in lacking else reason].append(position)
     positions = np.array(by_reason.pop(None, []), dtype=np.intp)
     excluded = tuple(Exclusion(str(why), np.array(out)) for why, out in by_reason.items())
     if len(model.available) >= _KINDS_OF_LEG_KEPT:

@@ -65,6 +65,7 @@ class Leases:
         usage = finished.usage if finished.outcome == "ok" else None
         output_tokens = usage.output_tokens if usage else None
         self._table.release(lease.slot, lease.booked, finished.at, output_tokens)
+        self._table.end_trial(lease.slot, finished)
         self._count(lease.booked, -1)
         if lease.session:
             lease.session.active -= 1

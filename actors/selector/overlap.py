@@ -101,6 +101,9 @@ def what_is_held(
     exact = announced = None
     if prompt.chains:
         exact = table.readonly[Col.TRUSTED][model.rows] > 0
+        if prompt.shape and table.doubted_shapes:
+            doubters = [w for w, shapes in table.doubted_shapes.items() if prompt.shape in shapes]
+            exact &= ~np.isin(table.readonly[Col.WORKER_ID][model.rows], doubters)
         announced = np.zeros(size) if overlaps.device is None else overlaps.device
         host = disk = device = announced if exact.all() else np.where(exact, announced, device)
         if overlaps.host is not None:

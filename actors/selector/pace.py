@@ -13,6 +13,8 @@ _TELLING_SECS = 0.25  # a much shorter answer is mostly overhead
 # corrects itself, and never fast, which would draw still more to it.
 _CONTEXT_SHARE = 0.5
 _MOST_SURPRISE = 4.0
+_MOST_SURPRISE_AT_FIRST = 64.0  # the prior may be far off
+_MOST_WEIGHT = 0.5  # of one answer, against that of all the earlier ones
 _WORK_PER_STEP = 0.35  # a chunk of some 8,192 tokens
 
 
@@ -51,23 +53,28 @@ class Pace:
         self._change_active(booking.prompt_tokens, booking.at)
         self._marks[booking.attempt] = self._token_secs, self._prefilled
 
-    def prefilled(self, booking: Booked) -> None:
-        self._prefilled += booking.work
+    def prefilled(self, booking: Booked, now: float) -> None:
+        # Work that ended far too soon was never there, as when its prompt was cached after all.
+        plausible = _MOST_SURPRISE * max(0.0, now - booking.at) / math.exp(self.log_slowness)
+        self._prefilled += 0.0 if booking.guessed else min(booking.work, plausible)
 
     def released(self, booking: Booked, now: float, output_tokens: int | None) -> bool:
         """`output_tokens` is given only for a complete answer. True if it taught anything."""
         self._change_active(-booking.prompt_tokens, now)
         token_secs, prefilled = self._marks.pop(booking.attempt)
         took = now - booking.at
-        if not output_tokens or took <= 0:
+        if not output_tokens or took <= 0 or booking.guessed:
             return False
         active = max(0.0, self._token_secs - token_secs) / took
         step = STEP_SECS + active * STEP_SECS_PER_TOKEN * _CONTEXT_SHARE
         expected = self._prefilled - prefilled + output_tokens * step
-        if self.evidence > 2:  # one stall is no trend
-            took = min(took, _MOST_SURPRISE * expected * self._took / self._expected)
-        self._took = self._took * _MEMORY + took
-        self._expected = self._expected * _MEMORY + expected
+        usual = expected * math.exp(self.log_slowness)
+        most = _MOST_SURPRISE if self.evidence > 2 else _MOST_SURPRISE_AT_FIRST
+        least = usual / (_MOST_SURPRISE if self._expected else _MOST_SURPRISE_AT_FIRST)
+        took = min(max(took, least), usual * most)  # one surprise is no trend
+        weight = min(1.0, (_MOST_WEIGHT * self._expected + _TELLING_SECS) / expected)
+        self._took = self._took * _MEMORY + weight * took
+        self._expected = self._expected * _MEMORY + weight * expected
         self.evidence = self.evidence * _MEMORY + min(1.0, expected / _TELLING_SECS)
         return True
 

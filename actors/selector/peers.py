@@ -99,7 +99,9 @@ class Peers:
 
     def bound(self, kind: BindingKind, binding: Binding, now: float) -> None:
         if worker := self._table.fleet.workers.get(binding.worker_id):
-            self._items.append(Bound(kind, binding.key, now, worker.url, binding.rank))
+            self._items.append(
+                Bound(kind, binding.key, now, worker.url, binding.rank, binding.tenant)
+            )
 
     def settle(self, config: Config, now: float) -> None:
         """Send a batch if one is due: at once, but on average only one in `batch_ms`."""
@@ -225,14 +227,16 @@ class Peers:
 
     def _bind(self, bound: Bound, at: float, limit: int) -> None:
         if worker := self._worker(bound.url):
-            self._bindings[bound.kind].merge(bound.key, worker.id, bound.rank, at, limit)
+            self._bindings[bound.kind].bind(
+                bound.key, bound.tenant, worker.id, bound.rank, at, limit
+            )
 
     def _bindings_since(self, since: float, now: float) -> Iterator[Bound]:
         for kind, bindings in self._bindings.items():
             for each in bindings.used_since(since):
                 if worker := self._table.fleet.workers.get(each.worker_id):
                     at = now if each.active else each.used_at
-                    yield Bound(kind, each.key, at, worker.url, each.rank)
+                    yield Bound(kind, each.key, at, worker.url, each.rank, each.tenant)
 
     def _worker(self, url: str) -> Worker | None:
         if (fleet := self._table.fleet) is not self._by_url[0]:

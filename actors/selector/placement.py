@@ -1,5 +1,6 @@
 """Places one request: eligibility, affinity, the policy, and the booking."""
 
+from collections import Counter
 from random import Random
 from typing import NamedTuple
 
@@ -11,7 +12,7 @@ from actors.selector.affinity import Binding, Bindings
 from actors.selector.catalogue import build_policy, policy_name
 from actors.selector.choice import Choice, Chooser, PluginFailures, fall_back
 from actors.selector.contention import head_start
-from actors.selector.eligibility import Eligible
+from actors.selector.eligibility import Eligible, sequence_tokens
 from actors.selector.leases import Lease, Leases
 from actors.selector.lineage import Lineages
 from actors.selector.overlap import Held, what_is_held
@@ -22,7 +23,16 @@ from actors.selector.table import Col, ModelRows, Slot, Table
 from actors.selector.view import Candidates
 from messages.config import Config, Role
 from messages.load import Booked
-from messages.routing import DEFAULT_BLOCK_SIZE, Booking, Column, Decision, Refusal, Route, Routed
+from messages.routing import (
+    DEFAULT_BLOCK_SIZE,
+    Booking,
+    Column,
+    Decision,
+    Prompt,
+    Refusal,
+    Route,
+    Routed,
+)
 
 _NEARLY_FREE_SECS = 0.05
 _MIN_REPEATS = 3  # the retry budget of a quiet model
@@ -58,6 +68,7 @@ class Placement:
         self.peers: Peers | None = None
         self.lineages = Lineages()
         self.plugin_failures = PluginFailures()
+        self.approximated = Counter[str]()
         self._random = random
         self._choosers: dict[tuple[str, Role], Chooser] = {}
 
@@ -68,19 +79,17 @@ class Placement:
 
     def plan(self, entry: Waiting, now: float, ahead: Column | None = None) -> Plan | Refusal:
         """`ahead` is the prefill time of the requests waiting in front, by position."""
-        route, config = entry.route, self.config
+        route = entry.route
         request, leg = route.request, route.leg
         model = self.table.models.get(request.model)
         if model is None:
             if leg.tried or leg.admitted or now > entry.arrived:
                 return Refusal("no_available_workers", f"{request.model!r} has no worker left.")
             return Refusal("model_not_found", f"No worker serves the model {request.model!r}.")
-        session = None
-        if request.session and config.session_affinity != "off":
-            session = self.sessions.get(_session_key(route), now - config.session_ttl_secs)
+        session = self._session(route, now)
         while True:
             eligible = Eligible(self.table, model, request, leg)
-            refusal = self._narrow(eligible, request.model, session)
+            refusal = self._narrow(eligible, request.model, session, now)
             plan = refusal or self._choose(entry, model, eligible, now, ahead)
             if isinstance(plan, Plan):
                 return plan
@@ -89,11 +98,35 @@ class Placement:
                 return plan
             session = None  # the policy's filters reject its worker, so it moves
 
-    def _narrow(self, eligible: Eligible, model: str, session: Binding | None) -> Refusal | None:
+    def kind(self, route: Route, now: float) -> object:
+        """Requests of one kind have the same candidates, so if one finds no room, none will."""
+        request, model = route.request, self.table.models.get(route.request.model)
+        hard = self.config.session_affinity == "hard" and self._session(route, now)
+        limits = request.constraints
+        windows = model.context_tokens if model else None
+        return (
+            (request.model, request.adapter, route.leg),
+            hard and (hard.worker_id, hard.rank),
+            limits and (limits.pinned_worker, limits.pinned_rank),
+            limits and (limits.allowed_workers, limits.required_labels),
+            None if windows is None else np.count_nonzero(windows >= sequence_tokens(request)),
+        )
+
+    def _session(self, route: Route, now: float) -> Binding | None:
+        if not route.request.session or self.config.session_affinity == "off":
+            return None
+        return self.sessions.get(_session_name(route), now - self.config.session_ttl_secs)
+
+    def _narrow(
+        self, eligible: Eligible, model: str, session: Binding | None, now: float
+    ) -> Refusal | None:
         if eligible.refusal:
             return eligible.refusal
         if eligible.repeats and not self._may_repeat(model):
             return Refusal("retry_budget_exhausted", "Too many requests are being retried.")
+        eligible.avoid(self.table.open_breakers, "breaker_open")
+        trials = self.config.cb_success_threshold
+        eligible.avoid(self.table.on_trial(trials, now), "breaker_half_open")
         if session and self.config.session_affinity == "hard":
             eligible.prefer_target(session.worker_id, session.rank, "session_elsewhere")
         if not eligible.shed_overloaded(self.config):
@@ -129,16 +162,23 @@ class Placement:
 
     def hold_secs(self, route: Route, plan: Plan, now: float) -> float:
         """How long until its worker is nearly free; 0 if the request should go now."""
-        slot = plan.slot
-        if not (slot.streamed_work and slot.load.speed.queues and plan.chooser.policy.binds_late):
+        if not (plan.slot.streamed_work and plan.chooser.policy.binds_late):
             return 0.0
         if not (route.request.generates and route.leg.prefills and route.leg.books):
             return 0.0
-        streamed = slot.streamed_work * self.slowness(slot)
         nearly_free = _NEARLY_FREE_SECS
         if self.peers and self.peers.contention.has_company:
             nearly_free = head_start(plan.work(route.request.prompt.tokens))
-        return max(0.0, min(self.table.backlog(slot, now), streamed) - nearly_free)
+        return max(0.0, self._busy_secs(plan.slot, now) - nearly_free)
+
+    def has_free_target(self, model: str, now: float) -> bool:
+        slots = self.table.models[model].slots if model in self.table.models else []
+        return any(s.usable and self._busy_secs(s, now) <= _NEARLY_FREE_SECS for s in slots)
+
+    def _busy_secs(self, slot: Slot, now: float) -> float:
+        """The prefill there that a new request would wait behind, and whose end will be seen."""
+        streamed = slot.streamed_work * self.slowness(slot) * slot.load.speed.queues
+        return min(self.table.backlog(slot, now), streamed)
 
     def slowness(self, slot: Slot) -> float:
         return self.table.cells[Col.SLOWNESS][slot.row]
@@ -184,7 +224,13 @@ class Placement:
             repeats=plan.eligible.repeats,
             feed_cached_tokens=announced if leg.prefills else None,
             in_flight_tokens=int(held.in_flight.get(slot, 0)),
+            shape=prompt.shape,
+            guessed=route.skipped_indexer or _is_misstated(prompt),
         )
+        if route.skipped_indexer:
+            self.approximated["indexer_late"] += 1
+        elif prompt.chains and prompt.shape in slot.load.doubted_shapes:
+            self.approximated["shape_mispredicted"] += 1
         lease = Lease(booked, slot, plan.chooser)
         worker.tracker.offer(booked)
         self.leases.open(lease, leg.prefills, now)
@@ -198,8 +244,9 @@ class Placement:
         # A retry borrows another worker, and a hard session stays where it is.
         borrowed = route.leg.tried and config.session_affinity == "hard"
         if route.request.session and config.session_affinity != "off" and not borrowed:
-            key = _session_key(route)
-            lease.session = self.sessions.bind(key, worker.id, rank, now, config.max_sessions)
+            key, tenant = map(self.sessions.key, (_session_name(route), route.request.tenant))
+            limit = config.max_sessions
+            lease.session = self.sessions.bind(key, tenant, worker.id, rank, now, limit)
             lease.session.active += 1
         if self.peers:
             self.peers.opened(lease, prompt)
@@ -245,8 +292,17 @@ def _reportable(cached: int, prompt_tokens: int, block_size: int | None) -> int:
     return cached - cached % (block_size or 1)
 
 
-def _session_key(route: Route) -> str:
-    return f"{route.request.model}\0{route.leg.role}\0{route.request.session}"
+def _is_misstated(prompt: Prompt) -> bool:
+    """Whether its size rests on an x-prompt-tokens that its text could hardly have."""
+    if prompt.counted or not prompt.stated_tokens:
+        return False
+    return not prompt.characters / 8 <= prompt.tokens <= prompt.characters
+
+
+def _session_name(route: Route) -> str:
+    request = route.request
+    name = f"{request.model}\0{route.leg.role}\0{request.session}"
+    return f"{request.tenant}\0{name}" if request.tenant else name
 
 
 def _policy_settings(c: Config) -> tuple[object, ...]:

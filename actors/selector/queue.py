@@ -8,6 +8,7 @@ from itertools import takewhile
 from sortedcontainers import SortedKeyList
 
 from actors.selector.policy import prefill_secs
+from actors.selector.table import Slot
 from messages.config import Config, QueueClass
 from messages.fleet import Target
 from messages.routing import Exclusion, Route
@@ -23,6 +24,8 @@ class Waiting:
     """A request between its arrival and its answer."""
 
     ruled_out: tuple[tuple[Target, ...], tuple[Exclusion, ...]] = ((), ())  # by its last refusal
+    planned_at = -math.inf
+    claim: tuple[Slot, float] | None = None  # where it last meant to go, and its prefill time there
 
     def __init__(self, route: Route, now: float, config: Config) -> None:
         self.route = route

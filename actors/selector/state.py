@@ -130,10 +130,9 @@ class Selector:
                 if (lease := self.leases.by_attempt.get(message.attempt)) and lease.chooser:
                     lease.chooser.progressed(message)
             case ResponseStored():
-                limit = self.placement.config.max_sessions
-                owner = self.placement.responses.bind(
-                    message.response_id, message.worker_id, message.rank, now, limit
-                )
+                responses, limit = self.placement.responses, self.placement.config.max_sessions
+                key, tenant = responses.key(message.response_id), responses.key(message.tenant)
+                owner = responses.bind(key, tenant, message.worker_id, message.rank, now, limit)
                 if self.peers:
                     self.peers.bound("response", owner, now)
             case Ledger():
@@ -235,13 +234,15 @@ class Selector:
             requests, tokens = queued.get(request.model, (0, 0))
             queued[request.model] = (requests + 1, tokens + request.prompt.tokens)
         return SelectorStatus(
-            available_workers=self.table.available_workers,
+            available_workers=self.table.available_workers
+            or sum(self.table.slots[worker][0].usable for worker in self.table.open_breakers),
             serving=not self.admission.closed
             and any(m.serving for m in self.table.models.values()),
             in_flight=len(self.leases.by_attempt) - (self.peers.in_flight if self.peers else 0),
             queued=len(self.admission.queue),
             queued_tokens=queued,
             plugin_failures=dict(self.placement.plugin_failures),
+            approximated=dict(self.placement.approximated),
             workers=self._worker_loads(now) if with_workers else {},
         )
 

@@ -9,12 +9,13 @@ import numpy as np
 from actors.selector.pace import Pace, stepped_secs
 from messages.fleet import ANONYMOUS, Fleet, ModelPools, Target, Worker
 from messages.load import Booked, Load
-from messages.routing import Column, Exclusion, Mask, Rows
+from messages.routing import Column, Exclusion, Finished, Mask, Rows
 
 _POOL_EVIDENCE = 3.0  # observations before a worker's own speed counts as much as its pool's
 _DOUBT_PER_TURN = 0.5
 _SPEED_REFRESH_SECS = 0.05
 _MASKS_KEPT = 256
+_VERDICT_SECS = 2.0  # a trial that ended in an error keeps its place while the blame is settled
 
 
 _next_column = count().__next__
@@ -74,6 +75,12 @@ class Slot:
             return self.load.health
         return "breaker_open" if self.load.breaker == "open" else None
 
+    @property
+    def usable(self) -> bool:
+        """Also as a last resort: error responses alone never leave a request without a worker."""
+        reason = self.unavailable
+        return reason is None or (reason == "breaker_open" and self.load.responsive)
+
 
 class ModelRows:
     """One model's part of the table. A position is an index into its `pools.targets`."""
@@ -95,11 +102,17 @@ class ModelRows:
             [t.worker.facts.framework in ("sglang", ANONYMOUS) for t in self.pools.targets]
         )
 
+    @cached_property
+    def context_tokens(self) -> Column | None:
+        """The longest sequence that each target takes; None if they are all alike."""
+        windows = [t.worker.facts.context_tokens or math.inf for t in self.pools.targets]
+        return np.array(windows) if len(set(windows)) > 1 else None
+
     @property
     def serving(self) -> bool:
         """Whether the available workers of some framework can answer between them."""
         for framework, pool in self.pools.pools.items():
-            up = {r for r in pool if any(self.slots[p].unavailable is None for p in pool[r])}
+            up = {r for r in pool if any(self.slots[p].usable for p in pool[r])}
             if "regular" in up or ("decode" in up and ("prefill" in up or framework != "sglang")):
                 return True
         return False
@@ -130,6 +143,9 @@ class Table:
         self.slots: dict[int, list[Slot]] = {}  # by worker, then rank
         self.models: dict[str, ModelRows] = {}
         self.available_workers = 0
+        self.open_breakers: set[int] = set()  # worker ids, here and below
+        self.doubted_shapes: dict[int, frozenset[int]] = {}
+        self._trials: dict[int, dict[int, float]] = {}  # of the half open: when each attempt ends
         self._speeds_changed_at = -math.inf
         self._set_data(_BLANK_ROW[:, None].copy())
 
@@ -154,7 +170,8 @@ class Table:
             for slot in slots:
                 old_rows.append(slot.row)
                 slot.row = len(old_rows) - 1
-        for slots in old_slots.values():
+        for worker_id, slots in old_slots.items():
+            self._note_condition(Load(worker_id=worker_id))
             for slot in slots:
                 slot.row = -1
         self._data[:, -1] = _BLANK_ROW
@@ -183,15 +200,42 @@ class Table:
         if not slots:
             return
         first = slots[0]
-        unavailable, served = first.unavailable, _serves(first)
+        condition, served = (first.unavailable, first.usable), _serves(first)
+        self._note_condition(load)
         if load.speed is not first.load.speed:
             self._speeds_changed_at = now
         for slot in slots:
             self._write_load(slot, load)
-        if first.unavailable != unavailable:
+        if (first.unavailable, first.usable) != condition:
             self.available_workers += _serves(first) - served
             for model in first.target.worker.facts.models:
                 self.models[model].available.clear()
+
+    def _note_condition(self, load: Load) -> None:
+        worker_id = load.worker_id
+        self.open_breakers.discard(worker_id)
+        if load.breaker == "open":
+            self.open_breakers.add(worker_id)
+        if load.breaker == "half_open":
+            self._trials.setdefault(worker_id, {})
+        else:
+            self._trials.pop(worker_id, None)
+        if load.doubted_shapes:
+            self.doubted_shapes[worker_id] = load.doubted_shapes
+        else:
+            self.doubted_shapes.pop(worker_id, None)
+
+    def on_trial(self, most: int, now: float) -> list[int]:
+        """The workers whose half-open breakers have their `most` trials."""
+        for trials in self._trials.values():
+            for attempt in [attempt for attempt, end in trials.items() if end <= now]:
+                del trials[attempt]
+        return [worker_id for worker_id, trials in self._trials.items() if len(trials) >= most]
+
+    def end_trial(self, slot: Slot, finished: Finished) -> None:
+        if finished.attempt in (trials := self._trials.get(slot.load.worker_id, {})):
+            erred = finished.outcome in ("failed", "declined")
+            trials[finished.attempt] = finished.at + _VERDICT_SECS * erred
 
     def _write_load(self, slot: Slot, load: Load) -> None:
         cells, row = self.cells, slot.row
@@ -238,6 +282,8 @@ class Table:
         cells[Col.ACTIVE_TOKENS][row] += booking.prompt_tokens
         self.credit_since_report(slot, booking)
         slot.pace.booked(booking)
+        if slot.load.worker_id in self._trials and not booking.remote:
+            self._trials[slot.load.worker_id][booking.attempt] = math.inf
         if prefilling:
             cells[Col.PREFILL_TOKENS][row] += booking.uncached_tokens
             slot.prefilling[booking.attempt] = booking
@@ -253,7 +299,7 @@ class Table:
             return
         was_head = next(iter(slot.prefilling)) == booking.attempt
         del slot.prefilling[booking.attempt]
-        slot.pace.prefilled(booking)
+        slot.pace.prefilled(booking, now)
         self.cells[Col.PREFILL_TOKENS][slot.row] -= booking.uncached_tokens
         slot.work -= booking.work
         slot.streamed_work -= booking.work * booking.streamed

@@ -106,6 +106,9 @@ async def get_metrics(admin: Admin) -> Response:
     if answers["selector"]:
         totals = current_app.extensions.setdefault("fleet_totals", FleetTotals())
         scrape.families += _selector_families(answers["selector"], fleet, totals)
+        causes = answers["selector"].approximated
+        meaning = "Requests that were routed without a feed's overlaps, although there is a feed."
+        scrape.families.append(_counter("approximated_requests", meaning, causes, "cause"))
     scrape.families += _index_families([a for a in answers.values() if isinstance(a, IndexStatus)])
     body = generate_latest(admin.metrics.registry) + generate_latest(scrape)
     return Response(body, content_type="text/plain; version=0.0.4; charset=utf-8")

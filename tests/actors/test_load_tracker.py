@@ -35,7 +35,7 @@ def tracked(**spec):
     return WorkerState(worker)
 
 
-def book(state, at=0.0, work=0.3, predicted=0, rank=0):
+def book(state, at=0.0, work=0.3, predicted=0, rank=0, **fields):
     booking = Booked(
         attempt=next(_attempts),
         model="m",
@@ -48,6 +48,7 @@ def book(state, at=0.0, work=0.3, predicted=0, rank=0):
         streamed=True,
         holds_slot=True,
         feed_cached_tokens=predicted,
+        **fields,
     )
     state.apply(booking, CONFIG)
     return booking.attempt
@@ -83,7 +84,7 @@ def test_a_slow_probe_is_forgiven_only_while_tokens_flow(streaming, took, health
     if streaming:
         state.apply(FirstToken(book(state), 1, 1.0), CONFIG)
     for _ in range(3):
-        state.probed("no good", took, CONFIG, 100)
+        state.probed(ProbeFailed("no good"), took, CONFIG, 100)
     assert state.load(100).health == health
 
 
@@ -169,8 +170,12 @@ def test_replies_that_keep_disagreeing_degrade_a_worker_until_they_agree(usage, 
 
 class Engine:
     up = False
+    restarts = 0
 
-    async def check_health(self):
+    def abandon(self):
+        pass
+
+    async def check_health(self, stalled=False):
         if not self.up:
             raise ProbeFailed("refused")
 
@@ -258,7 +263,7 @@ async def test_a_large_fleet_is_probed_and_polled_evenly(nursery, autojump_clock
     class Counted(Engine):
         up = True
 
-        async def check_health(self):
+        async def check_health(self, stalled=False):
             asked.append(trio.current_time())
 
         async def read_load(self):

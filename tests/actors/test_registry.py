@@ -155,7 +155,7 @@ async def test_a_worker_that_the_file_takes_over_is_no_longer_stored(nursery, tm
         await eventually(lambda: urls(core))
         core.config.publish(Config(workers=(OLD,)))
     await eventually(lambda: OLD.url not in store.path.read_text())
-    assert urls(core) == [OLD.url]
+    await eventually(lambda: urls(core) == [OLD.url])
 
 
 class Slow:
@@ -166,7 +166,9 @@ class Slow:
         await trio.sleep(self.secs)
         return VLLM
 
-    async def check_health(self):
+    restarts = 0
+
+    async def check_health(self, stalled=False):
         pass
 
     async def read_load(self):

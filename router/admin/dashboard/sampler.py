@@ -40,7 +40,14 @@ _WORKERS_A_SECOND = {True: 800, False: 150}  # surveyed, by whether anyone watch
 _INDEXES_ASKED = 256
 _DECISIONS_SHOWN = 14
 _CRASHES_SHOWN = 100
-_TROUBLE_FIRST = {"unhealthy": 0, "degraded": 1, "pending": 2, "draining": 3, "ready": 4}
+_TROUBLE_FIRST = {
+    "unhealthy": 0,
+    "degraded": 1,
+    "pending": 2,
+    "asleep": 2,
+    "draining": 3,
+    "ready": 4,
+}
 
 
 @dataclass(frozen=True, eq=False)
@@ -121,6 +128,7 @@ class Sampler:
             self._totals.add([worker.load for worker in selector.workers.values()])
             counts.update(self._totals.totals.items())
             counts.update((f"plugin:{name}", n) for name, n in selector.plugin_failures.items())
+            counts.update((f"approximated:{why}", n) for why, n in selector.approximated.items())
         if core.cluster:
             counts["cluster_skipped"] = core.cluster.value.skipped_messages
         self._trends.routing.add(now, counts)

@@ -20,6 +20,18 @@ _LONG_WAIT_SECS = 2.0
 _SOME_ERRORS, _MANY_ERRORS = 0.01, 0.25
 _LONG_LAG_SECS = 0.25
 _MOST_FINDINGS = 12
+_APPROXIMATED: dict[str, tuple[Level, str, str]] = {
+    "indexer_late": (
+        "warning",
+        "Requests were routed without the index, which answered late",
+        "Check the router's CPU, and the indexers under Supervision.",
+    ),
+    "shape_mispredicted": (
+        "info",
+        "Some kinds of request are routed approximately",
+        "The engine tokenizes them otherwise than predicted. Run warmroute check.",
+    ),
+}
 
 
 class Finding(Struct, frozen=True):
@@ -105,7 +117,7 @@ def _workers(survey: Survey) -> Iterator[Finding]:
             title = _workers_are(workers, f"degraded: {cause.replace('_', ' ')}")
             detail = _first_of(workers, degraded.detail)
             yield Finding("warning", cause, title, detail, degraded.remedy, cause)
-    for state in ("pending", "draining"):
+    for state in ("pending", "asleep", "draining"):
         if workers := by_status[state]:
             detail = _some([each.worker.url for each in workers])
             yield Finding("info", state, _workers_are(workers, state), detail, search=state)
@@ -233,6 +245,10 @@ def _parts(survey: Survey) -> Iterator[Finding]:
             detail = f"{count:,.0f} blocks were dropped in the last minute, so hits are missed."
             title = f"The index of {name} is over its budget"
             yield Finding("warning", "index_shedding", title, detail, "Raise index_memory_mb.")
+        elif count and kind == "approximated":
+            level, title, remedy = _APPROXIMATED[name]
+            detail = f"Requests in the last minute: {count:,.0f}."
+            yield Finding(level, name, title, detail, remedy)
         elif count and kind == "plugin":
             detail = f"Calls that failed in the last minute: {count:,.0f}."
             remedy = "Its traceback is in the log. A request that it fails is routed by load."

@@ -7,6 +7,7 @@ import pytest
 from msgspec.structs import replace
 
 from actors.load_tracker.state import WorkerState
+from actors.probe import ProbeFailed
 from actors.selector.policy import prefill_secs
 from actors.selector.state import Selector
 from messages.cluster import Batch, Heard, Membership
@@ -149,7 +150,7 @@ def test_remote_tokens_do_not_excuse_a_worker_that_this_replica_cannot_reach(pai
     for message in b.tracker_heard(call.worker):
         state.apply(message, b.config)
     assert state.bookings
-    state.probed("timed out", b.config.health_check_timeout_secs, b.config, b.now)
+    state.probed(ProbeFailed("timed out"), b.config.health_check_timeout_secs, b.config, b.now)
     assert state.probes.failures == 1
 
 
@@ -243,7 +244,7 @@ def test_sessions_and_stored_responses_are_shared_as_hashes(pair, how):
     owners = {}
     for number in range(500):
         call = a.ask(session=f"secret-{number}")
-        a.tell(ResponseStored(f"resp-{number}", call.worker, 0))
+        a.tell(ResponseStored(f"resp-{number}", "", call.worker, 0))
         a.tell(Finished(call.attempt, call.worker, "ok", a.now))
         owners[number] = call.worker
     a.wait(0.01)
@@ -265,7 +266,8 @@ def test_an_older_binding_does_not_replace_a_newer(pair):
     a.finish(old)
     b.wait(1)
     a.wait(1)
-    b.selector.placement.sessions.bind("m\0regular\0s", 3 - old.worker, 0, b.now, 10)
+    sessions = b.selector.placement.sessions
+    sessions.bind(sessions.key("m\0regular\0s"), 0, 3 - old.worker, 0, b.now, 10)
     exchange(a, b, secs=0.1)
     assert b.ask(session="s").worker == 3 - old.worker
 

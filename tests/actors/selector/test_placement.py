@@ -130,7 +130,7 @@ def test_a_rank_is_a_target_of_its_own():
 def test_refusals_say_whether_the_model_is_unknown_or_its_workers_are_out():
     rig = Rig(2)
     rig.load(1, health="unhealthy")
-    rig.load(2, breaker="open")
+    rig.load(2, breaker="open", responsive=False)
     assert rig.ask(model="other").refusal == "model_not_found"
     assert rig.ask(model="other", leg=Leg(tried=frozenset({7}))).refusal == "no_available_workers"
     assert "1 unhealthy, 1 breaker_open" in rig.ask().heard[-1].message
@@ -185,7 +185,7 @@ def test_a_session_expires_only_while_idle_and_the_table_is_bounded():
 
 def test_a_follow_up_reaches_the_worker_that_stored_the_response():
     rig = Rig(3)
-    rig.tell(ResponseStored("resp_1", 3, 0))
+    rig.tell(ResponseStored("resp_1", "", 3, 0))
     assert rig.ask(follows_response="resp_1").worker == 3
     assert rig.ask(follows_response="resp_1", model="").worker == 3
     assert rig.ask(follows_response="resp_2", model="").refusal == "model_not_found"

@@ -5,7 +5,7 @@ import {
 } from "./dom.js";
 
 const LEVELS = { critical: "bad", warning: "warn", info: "info" };
-const STATUSES = { ready: "good", degraded: "warn", unhealthy: "bad", draining: "info", pending: "grey" };
+const STATUSES = { ready: "good", degraded: "warn", unhealthy: "bad", asleep: "info", draining: "info", pending: "grey" };
 
 export function headline({ findings }) {
   const problems = findings.filter((finding) => finding.level !== "info");

@@ -1,0 +1,201 @@
+"""A worker is judged only by evidence that points at it."""
+
+from functools import partial
+
+import pytest
+import trio
+from msgspec.structs import replace
+
+from actors.mailbox import ask
+from actors.probe import Asleep, NotAsked, NotReady, ProbeFailed
+from messages.config import Config, WorkerSpec
+from messages.fleet import WorkerFacts
+from messages.load import InspectSelector, RankLoad, Rediscover
+from messages.routing import Constraints, FirstToken, Prompt, Request, Usage
+from router.core import Core
+from tests.actors.test_load_tracker import CONFIG, LIVE, book, cause, serve, tracked
+
+PINNED = Request(
+    id="r",
+    model="m",
+    prompt=Prompt(tokens=200, rough=[1, 2, 3]),
+    streamed=True,
+    constraints=Constraints(pinned_worker=1),
+)
+
+
+class Engine:
+    def __init__(self, framework="vllm"):
+        self.facts = WorkerFacts(models=("m",), framework=framework)
+        self.fault = None
+        self.frozen = False
+        self.restarts = self.abandoned = self.discoveries = self.deep_checks = 0
+
+    async def check_health(self, stalled=False):
+        self.deep_checks += stalled
+        if self.frozen:
+            await trio.sleep(CONFIG.health_check_timeout_secs)
+            raise ProbeFailed("timed out")
+        if self.fault:
+            raise self.fault
+
+    async def discover(self):
+        self.discoveries += 1
+        await self.check_health()
+        return self.facts
+
+    async def read_load(self):
+        await self.check_health()
+        return (RankLoad(),)
+
+    def abandon(self):
+        self.abandoned += 1
+
+
+async def start(nursery, *engines):
+    by_url = {f"http://w{n}": engine for n, engine in enumerate(engines)}
+    core = Core(Config(workers=tuple(WorkerSpec(url=u) for u in by_url)), lambda s: by_url[s.url])
+    nursery.start_soon(core.run)
+    await trio.sleep(1)
+    return core
+
+
+async def condition(core, after=0.01):
+    await trio.sleep(after)
+    return (await ask(core.selector, partial(InspectSelector, workers=True))).workers[1].load
+
+
+@pytest.mark.parametrize(
+    ("others", "proven", "errors", "breaker"),
+    [
+        (["vllm"], True, 5, "open"),
+        (["vllm"], False, 5, "closed"),
+        (["vllm"], False, 10, "open"),
+        ([], False, 50, "closed"),
+        (["sglang"], False, 50, "closed"),
+    ],
+)
+async def test_error_responses_count_only_where_another_can_stand_in(
+    nursery, autojump_clock, others, proven, errors, breaker
+):
+    core = await start(nursery, Engine(), *map(Engine, others))
+    for _ in range(errors):
+        core.attempt().blame(core.fleet.value.workers[1], proven=proven)
+    load = await condition(core)
+    assert (load.breaker, load.responsive) == (breaker, True)
+
+
+@pytest.mark.parametrize("phase", [0, 1.3, 2.6, 3.9, 4.9])
+async def test_a_frozen_engine_is_ejected_in_fifteen_to_twenty_seconds(
+    nursery, autojump_clock, phase
+):
+    core = await start(nursery, engine := Engine(), Engine())
+    with core.attempt() as waiting:
+        await waiting.select(PINNED)
+        await trio.sleep(phase)
+        with core.attempt() as served:
+            await served.select(PINNED)
+            served.finish("ok")
+        engine.frozen = True
+        assert (await condition(core, after=15)).health == "ready"
+        assert (await condition(core, after=5.6)).health == "unhealthy"
+    assert engine.abandoned == 1
+
+
+@pytest.mark.parametrize(
+    ("fault", "other", "health", "abandoned"),
+    [
+        (NotReady("503"), "vllm", "unhealthy", 0),
+        (NotAsked("too many open files"), "vllm", "ready", 0),
+        (Asleep("asleep"), "vllm", "asleep", 1),
+        (ProbeFailed("refused"), "vllm", "unhealthy", 1),
+        (ProbeFailed("refused"), "sglang", "unhealthy", 0),
+    ],
+)
+async def test_requests_are_abandoned_only_when_hopeless_and_another_can_serve(
+    nursery, autojump_clock, fault, other, health, abandoned
+):
+    core = await start(nursery, engine := Engine(), Engine(other))
+    engine.fault = fault
+    assert ((await condition(core, after=30)).health, engine.abandoned) == (health, abandoned)
+    engine.fault = None
+    assert (await condition(core, after=11)).health == "ready"
+
+
+async def test_a_costlier_check_is_made_only_while_requests_stall(nursery, autojump_clock):
+    core = await start(nursery, engine := Engine())
+    await trio.sleep(60)
+    with core.attempt() as attempt:
+        await attempt.select(PINNED)
+        await trio.sleep(10)
+        assert not engine.deep_checks
+        await trio.sleep(20)
+        assert engine.deep_checks
+
+
+async def test_a_restart_that_no_probe_failed_on_clears_the_guesses(nursery, autojump_clock):
+    core = await start(nursery, engine := Engine())
+
+    async def predicted(restarts):
+        engine.restarts = restarts
+        await trio.sleep(6)
+        with core.attempt() as attempt:
+            return (await attempt.select(PINNED)).cached_tokens
+
+    assert [await predicted(restarts) for restarts in (0, 0, 1, 1)] == [0, 192, 0, 192]
+
+
+async def test_many_calls_for_a_discovery_cost_one_a_second(nursery, autojump_clock):
+    core = await start(nursery, engine := Engine())
+    engine.facts, engine.discoveries = replace(engine.facts, adapters={"lora": "m"}), 0
+    tracker = core.fleet.value.workers[1].tracker
+    assert (await ask(tracker, Rediscover)).adapters == {"lora": "m"}
+    for _ in range(250):
+        tracker.offer(Rediscover())
+        await trio.sleep(0.01)
+    assert (engine.discoveries, list(core.fleet.value.adapters)) == (3, ["lora"])
+
+
+async def test_going_round_a_late_indexer_is_counted(nursery, autojump_clock):
+    core = await start(nursery, Engine())
+    core.fleet.value.models["m"].indexer.queries.offer = lambda question: True  # and never answer
+    with core.attempt() as attempt:
+        assert (await attempt.select(PINNED)).worker.id == 1
+    assert (await ask(core.selector, InspectSelector)).approximated == {"indexer_late": 1}
+
+
+def test_what_was_booked_without_the_index_is_not_held_against_the_feed():
+    state = tracked()
+    state.apply(LIVE, CONFIG)
+    serve(state, 20, usage=Usage(1000, 992), guessed=True)
+    assert cause(state, now=60) is None
+
+
+@pytest.mark.parametrize("usage", [Usage(1003, 992), Usage(1000, 0)])
+def test_a_shape_that_is_mispredicted_is_doubted_alone(usage):
+    state = tracked()
+    state.apply(LIVE, CONFIG)
+    serve(state, 20, usage=usage, predicted=992, shape=7)
+    serve(state, 3, usage=Usage(1000, 992), predicted=992, shape=8)
+    assert (cause(state), state.load(0).doubted_shapes) == (None, {7})
+    serve(state, 8, usage=Usage(1000, 992), predicted=992, shape=7)
+    assert not state.load(0).doubted_shapes
+
+
+def test_a_cache_without_prefixes_is_named_and_not_called_silent():
+    state = tracked()
+    state.apply(replace(LIVE, unusable_cache="mamba"), CONFIG)
+    serve(state, 5)
+    assert cause(state, now=10) == "cache_not_indexable"
+    assert "mamba" in state.load(10).degraded.detail
+
+
+@pytest.mark.parametrize("history", [(0.05,) * 30, (0.02, 0.2, 0.6) * 10, (0.1,) * 4])
+@pytest.mark.parametrize(("work", "took"), [(2.8, 0.05), (557, 0.02), (2.8, 600)])
+def test_one_observation_moves_a_speed_little(history, work, took):
+    state = tracked()
+    for number, usual in enumerate(history):
+        at = number * 10.0
+        state.apply(FirstToken(book(state, at, usual), 1, at + 0.02 + usual), CONFIG)
+    state.apply(FirstToken(book(state, 1000, work), 1, 1000 + took), CONFIG)
+    assert 0.55 < state.load(0).speed.slowness < 2.8
