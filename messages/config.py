@@ -220,7 +220,9 @@ class Config(Settings, frozen=True, kw_only=True):
     max_total_payload_size: Annotated[
         Count, about("Bytes in all the large request bodies held at once.")
     ] = 2**30
-    max_json_values: Annotated[Count, about("JSON values in a request's body.")] = 4_000_000
+    max_json_values: Annotated[Count, about("JSON values and keys in a request's body.")] = (
+        2_000_000
+    )
     max_connections: Annotated[Count, about("Open client connections.")] = 16384
     shutdown_grace_period_secs: Annotated[NonNegative, about("Time to drain on SIGTERM.")] = 180
 

@@ -25,7 +25,7 @@ from messages.history import (
 )
 from messages.routing import Leg, Refusal, Request
 from router.admin.api import Admin, Api, ApiError, request_bytes
-from router.gateway.endpoints import find_endpoint
+from router.apis import find_endpoint
 from router.gateway.headers import request_id
 from router.gateway.plan import Plan, make_plan
 from router.gateway.search import unpinned
@@ -73,11 +73,12 @@ async def explain_request(admin: Admin) -> Explanation:
     attempts: list[ExplainedDecision] = []
     for way in plan.staging.ways:  # as the gateway does, it takes the first that works
         leg = Leg(role=way.role, frameworks=way.frameworks, prefills=not way.paired, books=False)
-        explained, worker = await _dry_run(admin, plan.request, leg)
+        asked = way.confine(plan.request)
+        explained, worker = await _dry_run(admin, asked, leg)
         attempts.append(explained)
         if worker and way.paired:
             leg = Leg(role="prefill", frameworks=(worker.facts.framework,), books=False)
-            explained, worker = await _dry_run(admin, unpinned(plan.request), leg)
+            explained, worker = await _dry_run(admin, unpinned(asked), leg)
             attempts.append(explained)
         if worker:
             break
@@ -86,7 +87,7 @@ async def explain_request(admin: Admin) -> Explanation:
 
 async def _read_plan(admin: Admin) -> Plan:
     route = request.args.get("route", "/v1/chat/completions")
-    endpoint = find_endpoint("POST", route)
+    endpoint, _ = find_endpoint("POST", route)
     if endpoint.body == "none":
         raise ApiError(400, "invalid_request", "that route goes to the worker with the response")
     headers = {name.lower(): value for name, value in request.headers.items()}
@@ -95,8 +96,7 @@ async def _read_plan(admin: Admin) -> Plan:
         endpoint,
         request_id(headers),
         await request_bytes(),
-        admin.core.fleet.value,
-        admin.core.config.value,
+        admin.core,
         admin.prompts,
     )
 

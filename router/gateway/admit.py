@@ -1,38 +1,61 @@
-"""Phase one: parse the body and find its model, or refuse the request."""
+"""Phase one: parse the body, or refuse the request."""
 
 import re
-from collections.abc import Container
 from typing import Any
 
-from messages.fleet import Fleet, ModelPools
-from router.gateway.body import abridged, decoded
-from router.gateway.endpoints import Endpoint
-from router.http.wire import Headers, Rejection
+from router.apis import Endpoint
+from router.gateway.body import LARGE_BYTES, abridged, aside, sized_for
+from router.gateway.large_json import MAX_JSON_DEPTH, LargeJson, decoded, too_deep
+from router.http.wire import Rejection
 
-MAX_JSON_DEPTH = 128
+MAX_FIELDS = 1024  # at the top of a body, where they are listed and edited
 
+# Lists and objects are the slowest values to make.
+_ALWAYS_QUICK_BYTES, _QUICK_BRACKETS = 2**17, 40_000
+_KV_TRANSFER_FIELDS = ("kv_transfer_params", "ec_transfer_params", "kv_hints", "bootstrap_host")
 _FORM_MODEL = re.compile(
     rb'; name="?model"?\r\n(?:[^\r\n]{1,200}\r\n){0,4}\r\n([^\r\n]{1,512})\r\n'
 )
+_FORM_STEP_BYTES = 2**18
+_FORM_FIELD_BYTES = 2048
 
 
-def parse_body(endpoint: Endpoint, headers: Headers, body: bytes) -> dict[str, Any]:
+async def parse_body(endpoint: Endpoint, body: bytes, max_values: int) -> dict[str, Any]:
     """For routing only: long base64 strings are abridged."""
-    if headers.get("content-encoding", "identity").lower() != "identity":
-        raise Rejection(415, "unsupported_encoding", "Send the request's body uncompressed.")
     if endpoint.body == "form":
-        field = _FORM_MODEL.search(body)
-        return {"model": field[1].decode(errors="replace")} if field else {}
-    body = abridged(body)
+        return await sized_for(body, _form_model, body)
+    return await read_json_object(await sized_for(body, abridged, body), max_values)
+
+
+async def read_json_object(body: bytes, max_values: int) -> dict[str, Any]:
+    """Decode a body of any size without holding up streams, or raise `Rejection`."""
+    if len(body) > min(LARGE_BYTES, max_values) or (
+        len(body) > _ALWAYS_QUICK_BYTES and body.count(b"[") + body.count(b"{") > _QUICK_BRACKETS
+    ):
+        return await aside(_json_object, body, max_values, True)
+    return _json_object(body, max_values, False)
+
+
+def _form_model(body: bytes) -> dict[str, Any]:
+    for start in range(0, len(body), _FORM_STEP_BYTES):  # other threads run between the steps
+        if field := _FORM_MODEL.search(body, start, start + _FORM_STEP_BYTES + _FORM_FIELD_BYTES):
+            return {"model": field[1].decode(errors="replace")}
+    return {}
+
+
+def _json_object(body: bytes, max_values: int, large: bool) -> dict[str, Any]:
     try:
-        parsed = decoded(body)
+        parsed = LargeJson(body, max_values).value() if large else decoded(body)
     except RecursionError:
-        raise _too_deep() from None
+        raise too_deep() from None
     except ValueError as error:
         raise Rejection(400, "invalid_json", f"The body is not valid JSON: {error}.") from None
     if not isinstance(parsed, dict):
         raise Rejection(400, "invalid_json", "The body must be a JSON object.")
-    if _could_be_too_deep(body):
+    if len(parsed) > MAX_FIELDS:
+        message = f"The body has over {MAX_FIELDS} fields at its top level."
+        raise Rejection(413, "too_many_json_values", message)
+    if not large and _could_be_too_deep(body):
         _check_depth(parsed)
     return parsed
 
@@ -58,37 +81,18 @@ def _check_depth(parsed: dict[str, Any]) -> None:
         ]
         if not level:
             return
-    raise _too_deep()
+    raise too_deep()
 
 
-def _too_deep() -> Rejection:
-    return Rejection(400, "json_too_deep", f"The body nests over {MAX_JSON_DEPTH} levels deep.")
+def refuse_kv_transfer(parsed: dict[str, Any]) -> None:
+    """Refuse the fields that make an engine connect to an address of the client's choice."""
+    sampling = _table(parsed, "sampling_params")
+    for table in (parsed, _table(parsed, "vllm_xargs"), sampling, _table(sampling, "extra_args")):
+        for field in _KV_TRANSFER_FIELDS:
+            if table.get(field) is not None:
+                message = f"This router does not take {field!r} (allow_kv_transfer_fields)."
+                raise Rejection(400, "kv_transfer_not_allowed", message)
 
 
-def find_model(
-    parsed: dict[str, Any], fleet: Fleet, configured: Container[str] = ()
-) -> tuple[ModelPools, str | None]:
-    """The pools that serve a request, and the adapter that it names."""
-    name, lora_path = parsed.get("model"), parsed.get("lora_path")
-    adapter = lora_path if lora_path and isinstance(lora_path, str) else None
-    if name is None or name == "":
-        if adapter is not None and adapter in fleet.adapters:
-            name = adapter
-        elif len(fleet.models) > 1:
-            raise Rejection(400, "model_required", "Several models are served: name one.")
-        else:
-            name = next(iter(fleet.models), "")
-    elif not isinstance(name, str):
-        raise Rejection(400, "invalid_model", "The field 'model' must be a string.")
-    if name not in fleet.models and name in fleet.adapters:
-        name, adapter = fleet.adapters[name]
-    if pools := fleet.models.get(name):
-        return pools, adapter
-    if not fleet.models:
-        raise Rejection(503, "no_available_workers", "No worker has reported a model yet.")
-    if name in configured:
-        raise Rejection(503, "no_available_workers", f"No worker serves {name!r} at present.")
-    message = f"The model {name[:200]!r} is not served here; /v1/models lists those that are."
-    if any(w.discovered is None and not w.facts.models for w in fleet.workers.values()):
-        message += " Some workers have not reported their models yet."
-    raise Rejection(404, "model_not_found", message)
+def _table(parent: dict[str, Any], field: str) -> dict[str, Any]:
+    return value if isinstance(value := parent.get(field), dict) else {}

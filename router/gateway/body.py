@@ -10,7 +10,9 @@ import trio
 from msgspec import UNSET, Raw, Struct
 from xxhash import xxh3_128_hexdigest
 
+from router.gateway.large_json import LargeJson
 from router.http.wire import Body
+from router.threads import in_thread
 
 T = TypeVar("T")
 
@@ -22,7 +24,10 @@ MEDIA_TYPES = ("image_url", "video_url", "audio_url", "input_audio")
 _BLOB_BYTES = 65536
 _BLOB = re.compile(rb'"data(?::[\w.+/-]{1,99};base64,|": ?")(?=[\w+/\\]{%d})' % _BLOB_BYTES)
 _BACKSLASH = ord("\\")
+_SEARCH_BYTES = 2**20  # at a time, since no other thread runs meanwhile
+_THREADS = 2
 
+_limiter = trio.lowlevel.RunVar[trio.CapacityLimiter | None]("large bodies", default=None)
 _decode_members = msgspec.json.Decoder(dict[str, Raw]).decode
 
 
@@ -36,15 +41,14 @@ class _Message(Struct):
 
 async def sized_for(body: bytes, work: Callable[..., T], *args: object) -> T:
     """Run `work` here, or in a thread if the body is large, so that streams flow meanwhile."""
-    return await trio.to_thread.run_sync(work, *args) if len(body) > LARGE_BYTES else work(*args)
+    return await aside(work, *args) if len(body) > LARGE_BYTES else work(*args)
 
 
-def decoded(body: bytes) -> Any:
-    try:
-        return msgspec.json.decode(body)
-    except ValueError:
-        # Engines parse with `json`, which also takes NaN, lone surrogates and a byte order mark.
-        return json.loads(body.decode("utf-8-sig", "surrogatepass"))
+async def aside(work: Callable[..., T], *args: object) -> T:
+    """In one of a few threads, since each takes turns with the streams for the interpreter."""
+    if (limiter := _limiter.get()) is None:
+        _limiter.set(limiter := trio.CapacityLimiter(_THREADS))
+    return await in_thread(work, *args, limiter=limiter)
 
 
 def abridged(body: bytes) -> bytes:
@@ -53,7 +57,12 @@ def abridged(body: bytes) -> bytes:
         return body
     view, kept, searched = memoryview(body), 0, 0
     parts: list[bytes | memoryview] = []
-    while (blob := _BLOB.search(body, searched)) and (end := body.find(b'"', blob.end())) > 0:
+    while searched < len(body):
+        if not (blob := _BLOB.search(body, searched, searched + _SEARCH_BYTES + 2 * _BLOB_BYTES)):
+            searched += _SEARCH_BYTES
+            continue
+        if (end := body.find(b'"', blob.end())) < 0:
+            break
         searched = end
         if _BACKSLASH not in (body[blob.start() - 1], body[end - 1]):  # else it is quoted in text
             parts += view[kept : blob.end()], xxh3_128_hexdigest(view[blob.end() : end]).encode()
@@ -99,5 +108,5 @@ def media_only(body: bytes) -> bytes | None:
 def _members(body: bytes) -> dict[str, Raw]:
     try:
         return _decode_members(body)
-    except ValueError:
-        return {name: Raw(json.dumps(value).encode()) for name, value in decoded(body).items()}
+    except ValueError:  # it holds what only `json` takes, such as NaN
+        return {name: Raw(text) for name, text in LargeJson(body).members().items()}

@@ -7,8 +7,11 @@ from msgspec.structs import replace
 
 from actors.attempt import Attempt
 from messages.config import Config
-from messages.routing import Refusal
+from messages.fleet import Worker
+from messages.load import Rediscover
+from messages.routing import Booking, Refusal, Request
 from router.core import Core
+from router.gateway.blame import FAULTS, Suspects
 from router.gateway.body import media_only, sized_for
 from router.gateway.pair import Pair
 from router.gateway.plan import Plan
@@ -28,6 +31,7 @@ class Dispatcher:
         self._core = core
         self._client = client
         self._metrics = metrics
+        self._erring: set[int] = set()  # workers that have served nothing since their last error
 
     async def dispatch(self, plan: Plan, attempt: Attempt) -> Answer:
         """The caller finishes `attempt`, and releases the answer's connection."""
@@ -39,31 +43,63 @@ class Dispatcher:
             booking = await search.book()
             if isinstance(booking, Refusal):
                 raise rejection_for(booking)
-            retries = 0
+            retries, suspects, timed_out = 0, Suspects(), False
+            refusal: Refusal | None = None
             while True:
                 if prefill.booking:
                     result = await Pair(client, config, plan, prefill, attempt, retries).run()
                 else:
                     result = await send(client, config, plan, booking, retries)
-                if isinstance(result, Answer) and result.status not in RETRIED_STATUSES:
-                    return result
-                search.failed(result.booking, result.outcome)
+                worker, outcome = result.booking.worker, result.outcome
+                if isinstance(result, Silence):
+                    if outcome == "cancelled":
+                        raise Rejection(503, "router_unavailable", result.message)
+                    if result.timed_out and timed_out:
+                        outcome = "declined"  # its prompt may be too long for any worker
+                    timed_out |= result.timed_out
+                elif result.status in FAULTS:
+                    suspects.add(worker)
+                    self._erring.add(worker.id)
+                elif result.status == 404 and _names_adapter(plan.request, worker):
+                    worker.tracker.offer(Rediscover())
+                elif result.status not in RETRIED_STATUSES:
+                    if self._erring and outcome == "ok":
+                        self._erring -= result.worker_ids
+                    break
+                search.failed(result.booking, outcome)
                 retries += 1
-                if retries >= config.retry_max_retries:
-                    return _give_up(result)
+                if retries >= config.retry_max_retries or suspects.confirmed:
+                    break
                 try:
-                    booking = await search.book()
-                    # A deadline is not waited out twice.
-                    if booking is ONLY_TRIED and _reason(result) != "timeout":
-                        await trio.sleep(backoff_secs(config, retries))
-                        booking = await search.book(repeats=True)
+                    booking = await self._book_again(search, result, retries)
                 except BaseException:
                     discard(client, result)
                     raise
                 if isinstance(booking, Refusal):
-                    return _give_up(result, booking)
+                    refusal = booking
+                    break
                 discard(client, result)
                 self._metrics.retries.labels(_reason(result)).inc()
+        if retries:
+            suspects.settle(attempt, result if isinstance(result, Answer) else None)
+        if isinstance(result, Silence):
+            raise _rejection_after(result, refusal)
+        return result
+
+    async def _book_again(self, search: Search, last: Result, retries: int) -> Booking | Refusal:
+        if isinstance(last, Answer) and last.status in FAULTS and len(self._erring) > 1:
+            # Two broken workers would otherwise agree that every request is at fault.
+            self._erring.intersection_update(self._core.fleet.value.workers)
+            booking = await search.book_avoiding(self._erring)
+            if isinstance(booking, Booking) or booking.code != ONLY_TRIED.code:
+                return booking
+            self._erring.clear()
+        booking = await search.book()
+        # A deadline is not waited out twice, and an adapter that is gone does not come back.
+        if booking is ONLY_TRIED and _reason(last) not in ("timeout", "404"):
+            await trio.sleep(backoff_secs(self._core.config.value, retries))
+            booking = await search.book(repeats=True)
+        return booking
 
     async def _encode(self, plan: Plan, encoders: Way) -> None:
         """Fill the encoders' cache. If that fails, the worker that prefills does their work."""
@@ -88,14 +124,17 @@ class Dispatcher:
                 self._client.release(answer.upstream)
 
 
-def _give_up(last: Result, refusal: Refusal | None = None) -> Answer:
-    if isinstance(last, Answer):
-        return last
+def _names_adapter(request: Request, worker: Worker) -> bool:
+    """Whether a 404 can only mean that the worker has dropped an adapter that it listed."""
+    return request.adapter in worker.facts.adapters and not request.follows_response
+
+
+def _rejection_after(last: Silence, refusal: Refusal | None) -> Rejection:
     if last.timed_out:
-        raise Rejection(504, "worker_timeout", last.message)
+        return Rejection(504, "worker_timeout", last.message)
     if refusal and refusal.code != "retry_budget_exhausted":
-        raise Rejection(503, "no_available_workers", f"{last.message} No other can take over.")
-    raise Rejection(502, "worker_failed", last.message)
+        return Rejection(503, "no_available_workers", f"{last.message} No other can take over.")
+    return Rejection(502, "worker_failed", last.message)
 
 
 def _reason(result: Result) -> str:

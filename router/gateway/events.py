@@ -3,33 +3,37 @@
 import re
 from collections import deque
 
-import msgspec
-
 from messages.routing import Usage
-from router.gateway.endpoints import Dialect
-from router.gateway.usage import TAIL_BYTES, Counts, token_counts, usage_from
+from router.apis import Api
+from router.apis.usage import TAIL_BYTES
 from router.http.wire import Headers, Rejection
 
-_MAX_HELD_BYTES = 2**20
+MAX_HELD_BYTES = 2**20
+
 _READS_KEPT = 8  # of whole events: enough for the finish reason, the usage and the last event
+_BLANK_LINES = (b"\n\n", b"\n\r\n")
 
 # Each pattern holds a bare quote or line break, which generated text cannot.
-_GENERATED: dict[Dialect, re.Pattern[bytes]] = {
-    "openai": re.compile(rb"^data:", re.MULTILINE),
-    "responses": re.compile(rb'"type": ?"response\.[\w.]+\.delta"'),
-    "messages": re.compile(rb'"type": ?"content_block_delta"'),
-}
-_LAST: dict[Dialect, re.Pattern[bytes]] = {
-    "openai": re.compile(rb"\[DONE\]\r?\n"),
-    "responses": re.compile(rb'"type": ?"response\.(?:completed|incomplete|cancelled|failed)"'),
-    "messages": re.compile(rb'"type": ?"message_stop"'),
-}
-_FINISH_REASON = re.compile(rb'"finish_reason": ?["{]|"stop": ?true|"transcript\.text\.done"')
 _ERROR = re.compile(
     rb'\n(?:data: ?\{ ?"(?:error": ?["{]|(?:object|type)": ?"error")'
     rb"|event: ?(?:error|response\.failed)\r?\n|error:)"
 )
 _ERROR_CODE = re.compile(rb'"code": ?([45]\d\d)\b')
+_ERROR_NAMES = {
+    b"invalid_request_error": 400,
+    b"invalid_prompt": 400,
+    b"context_length_exceeded": 400,
+    b"authentication_error": 401,
+    b"permission_error": 403,
+    b"not_found_error": 404,
+    b"request_too_large": 413,
+    b"rate_limit_error": 429,
+    b"rate_limit_exceeded": 429,
+    b"overloaded_error": 503,
+    b"server_is_overloaded": 503,
+    b"timeout_error": 504,
+}
+_ERROR_NAME = re.compile(rb'"(?:type|code)": ?"(%b)"' % b"|".join(_ERROR_NAMES))
 
 
 def is_event_stream(headers: Headers) -> bool:
@@ -39,48 +43,70 @@ def is_event_stream(headers: Headers) -> bool:
     )
 
 
+def is_past_opening(api: Api, data: bytes) -> bool:
+    """Whether a stream has shown more than that it began. A comment asks to be passed on."""
+    events = data[: _end_of_events(data)]
+    return bool(
+        api.content.search(events)
+        or api.last_event.search(events)
+        or error_in(events)
+        or b"\n:" in b"\n" + events
+    )
+
+
 def has_whole_event(data: bytes) -> bool:
-    """Or so much of one that waiting for its end would be costly."""
-    return b"\n\n" in data or b"\n\r\n" in data or len(data) > TAIL_BYTES
+    return _end_of_events(data) > 0
 
 
-def error_status(events: bytes, *, first_only: bool = False) -> int | None:
-    """The status that an engine's error event stands for, if there is one."""
-    events = b"\n" + events
-    if not (error := _ERROR.match(events) if first_only else _ERROR.search(events)):
+def error_in(events: bytes, before: re.Pattern[bytes] | None = None) -> bytes | None:
+    """An engine's error event and what follows it, unless `before` matches ahead of it."""
+    if not (error := _ERROR.search(b"\n" + events)):
         return None
-    code = _ERROR_CODE.search(events, error.start())
-    return int(code[1]) if code else 500
+    return None if before and before.search(events, 0, error.start()) else events[error.start() :]
+
+
+def stated_status(error: bytes) -> int:
+    """The status that an error event gives, as a number or by name."""
+    if code := _ERROR_CODE.search(error):
+        return int(code[1])
+    name = _ERROR_NAME.search(error)
+    return _ERROR_NAMES[name[1]] if name else 500
 
 
 class EventStream:
-    def __init__(self, dialect: Dialect) -> None:
+    def __init__(self, api: Api) -> None:
         self.generating = False  # a generated chunk has passed
-        self.ended = False  # the dialect's last event has passed
-        self._dialect = dialect
-        self._find_last = _LAST[dialect].search
+        self.ended = False  # the API's last event has passed
+        self._api = api
+        self._find_last = api.last_event.search
         self._held = bytearray()
+        self._opening = b""
         self._recent = deque[bytes](maxlen=_READS_KEPT)
-        self._opening_counts: Counts = {}
+        # What was seen in reads too long to keep. A last event may repeat the whole prompt.
+        self._error: bytes | None = None
+        self._finished = False
 
     def feed(self, data: bytes) -> bytes:
         """Return the whole events so far. Half of one would garble an error event after it."""
         if self._held or not data.endswith(b"\n\n"):
             data = self._whole_events(data)
         if not self.generating:
-            generated = _GENERATED[self._dialect].search(data)
-            self.generating = generated is not None
-            if self._dialect == "messages":  # it counts the prompt in its first event
-                self._opening_counts |= token_counts(data[: generated and generated.start()])
+            content = self._api.content.search(data)
+            self.generating = content is not None
+            self._opening = (self._opening + data[: content and content.start()])[:TAIL_BYTES]
         if self._find_last(data):
             self.ended = True
-        if data:
-            self._recent.append(data if len(data) <= TAIL_BYTES else data[-TAIL_BYTES:])
+        if len(data) > TAIL_BYTES:
+            self._error = self._error or error_in(data)
+            self._finished = self._finished or self._shows_finish(data)
+            self._recent.append(data[-TAIL_BYTES:])
+        elif data:
+            self._recent.append(data)
         return data
 
     @property
     def _tail(self) -> bytes:
-        return b"".join(self._recent)[-TAIL_BYTES:]
+        return b"".join(self._recent)
 
     def finish(self) -> bytes:
         """The body is complete. Return a last event that lacks only its blank line."""
@@ -89,36 +115,39 @@ class EventStream:
         if rest and self._find_last(rest + b"\n"):
             self.feed(rest + b"\n\n")
             return rest
-        if not self.ended and self._dialect == "openai":
-            self.ended = _FINISH_REASON.search(self._tail) is not None
+        self.ended = self.ended or self._finished or self._shows_finish(self._tail)
         return rest if self.ended else b""
 
-    def error_status(self) -> int | None:
-        return error_status(self._tail)
+    def error(self) -> bytes | None:
+        """The engine's own error event, if it has sent one."""
+        return self._error or error_in(self._tail)
 
     def usage(self) -> Usage | None:
-        return usage_from(self._opening_counts | token_counts(self._tail))
+        return self._api.usage(self._opening, self._tail)
 
-    def error_event(self, rejection: Rejection) -> bytes:
-        between_events = not self._tail or self._tail.endswith((b"\n\n", b"\n\r\n"))
-        opening = b"" if between_events else b"\n\n"
-        error = rejection.error
-        if self._dialect == "openai":
-            return b"%bdata: %b\n\n" % (opening, rejection.body)
-        event = {"type": "error", "code": error["code"], "message": error["message"]}
-        data = msgspec.json.encode({**event, "error": error})
-        return b"%bevent: error\ndata: %b\n\n" % (opening, data)
+    def error_events(self, rejection: Rejection) -> bytes:
+        tail = self._tail
+        gap = b"" if not tail or tail.endswith(_BLANK_LINES) else b"\n\n"
+        return gap + self._api.error_events(rejection, self._opening, tail)
+
+    def _shows_finish(self, events: bytes) -> bool:
+        return bool(self._api.finish and self._api.finish.search(events))
 
     def _whole_events(self, data: bytes) -> bytes:
         held = self._held
         start = max(len(held) - 2, 0)
         held += data
-        end = 0
-        for blank_line in (b"\n\n", b"\n\r\n"):
-            if (found := held.rfind(blank_line, start)) >= 0:
-                end = max(end, found + len(blank_line))
-        if len(held) - end > _MAX_HELD_BYTES:
+        end = _end_of_events(held, start)
+        if len(held) - end > MAX_HELD_BYTES:
             end = len(held)
         whole = bytes(held[:end])
         del held[:end]
         return whole
+
+
+def _end_of_events(data: bytes | bytearray, start: int = 0) -> int:
+    end = 0
+    for blank_line in _BLANK_LINES:
+        if (found := data.rfind(blank_line, start)) >= 0:
+            end = max(end, found + len(blank_line))
+    return end

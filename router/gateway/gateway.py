@@ -2,7 +2,9 @@
 
 from collections.abc import Sequence
 from contextlib import suppress
+from functools import partial
 from typing import Any
+from urllib.parse import unquote
 
 import msgspec
 import structlog
@@ -10,24 +12,28 @@ import trio
 
 from actors.attempt import Attempt
 from actors.mailbox import NoAnswer, ask
-from messages.fleet import Fleet
 from messages.limits import Leave
 from messages.load import InspectSelector, SelectorStatus
 from messages.routing import StopAdmitting
+from router.apis import api_for, find_endpoint, wrong_method
 from router.core import Core
+from router.gateway.cors import allow_origin, answer_preflight, is_preflight
 from router.gateway.dispatch import Dispatcher
-from router.gateway.endpoints import find_endpoint, wrong_method
 from router.gateway.headers import request_id
 from router.gateway.keys import Keys
+from router.gateway.models import Rediscovery, model_cards, not_served
 from router.gateway.plan import PromptReader, make_plan
 from router.gateway.relay import Relay, Summary
+from router.gateway.request_log import RequestLog
 from router.http.client import HttpClient
+from router.http.compression import inflated
 from router.http.link import LinkError
 from router.http.server import Exchange, HttpServer
 from router.http.wire import JSON, Rejection
 from router.metrics import Metrics
 
-_OWN_PATHS = ("/health", "/readiness", "/v1/models")
+_PROBES = ("/health", "/readiness")
+_MODELS = "/v1/models"
 _CLIENT_LEFT = 499
 _FAREWELL_SECS = 1.0
 _HANDOVER_SECS = 0.25
@@ -37,7 +43,7 @@ _log = structlog.get_logger()
 
 
 class _Passage:
-    """One relayed request: how to stop it, and what has become known of it."""
+    """One request: how to stop it, and what has become known of it."""
 
     def __init__(self, exchange: Exchange, timeout: float) -> None:
         self.exchange = exchange
@@ -45,6 +51,7 @@ class _Passage:
         self.began = trio.current_time()
         self.deadline = self.began + timeout
         self.interrupted = False
+        self.counted = True  # in the metrics, which are of relayed requests
         self.route = "other"
         self.model = ""
         self.key_name: str | None = None
@@ -63,6 +70,17 @@ class _Passage:
         self.refusal = rejection.code
         self.cause = str(rejection) if rejection.status >= 500 else None
         rejection.headers["x-request-id"] = self.id
+        self.use_envelope()
+
+    def use_envelope(self) -> None:
+        self.exchange.error_body = api_for(self.exchange.path).error_body
+
+    def time_out(self) -> None:
+        if self.attempt and not self.relay and (booking := self.attempt.booking):
+            # The worker never answered, but the client may have asked for that long an answer.
+            self.attempt.finish("declined")
+            self.attempt.blame(booking.worker, proven=False)
+        self.interrupt()
 
 
 class Gateway:
@@ -77,6 +95,8 @@ class Gateway:
         self._metrics = metrics
         self._dispatcher = Dispatcher(core, client, metrics)
         self._keys = Keys(core)
+        self._rediscovery = Rediscovery(core.fleet)
+        self._log = RequestLog()
         self._server = HttpServer(self._handle, core.config, self._refused)
         self._open: set[_Passage] = set()
         self._drained = trio.Event()
@@ -87,14 +107,14 @@ class Gateway:
     async def serve(self, listeners: Sequence[trio.abc.Listener[Any]]) -> None:
         async with trio.open_nursery() as nursery:
             nursery.start_soon(self._server.serve, listeners)
+            nursery.start_soon(self._rediscovery.run)
+            nursery.start_soon(self._log.run)
             while True:  # a sweep, since a cancel scope would add a twentieth to a request's cost
                 await trio.sleep(_SWEEP_SECS)
                 now = trio.current_time()
                 for passage in self._open:
                     if passage.deadline <= now:
-                        if passage.attempt and not passage.relay:
-                            passage.attempt.finish("failed")  # its worker never answered
-                        passage.interrupt()
+                        passage.time_out()
 
     async def hand_over(self) -> None:
         """Make clients connect anew, to the socket's next owner, and refuse none meanwhile."""
@@ -139,8 +159,10 @@ class Gateway:
     async def _handle(self, exchange: Exchange) -> None:
         if not self._keeps_alive:
             exchange.keep_alive = False
-        if exchange.path in _OWN_PATHS:
-            await self._answer_locally(exchange)
+        if "origin" in exchange.headers:
+            allow_origin(exchange, self._core.config.value)
+        if exchange.path in _PROBES and not is_preflight(exchange):
+            await self._answer_probe(exchange)
             return
         passage = _Passage(exchange, self._core.config.value.request_timeout_secs)
         self._open.add(passage)
@@ -153,6 +175,7 @@ class Gateway:
             await exchange.reject(rejection)
         except Exception:
             status = 500
+            passage.use_envelope()
             raise
         finally:
             if passage.interrupted:
@@ -169,9 +192,22 @@ class Gateway:
 
     async def _pass_on(self, passage: _Passage) -> None:
         exchange, core, metrics = passage.exchange, self._core, self._metrics
+        if is_preflight(exchange):
+            passage.counted = False
+            await answer_preflight(exchange)
+            return
+        if lists_models := exchange.path == _MODELS or exchange.path.startswith(f"{_MODELS}/"):
+            passage.route, passage.counted = _MODELS, False
         if key := self._keys.identify(exchange.headers):
             passage.key_name = key.name
-        endpoint = find_endpoint(exchange.method, exchange.path)
+            exchange.tenant = key.name if self._keys.several else None
+        if lists_models:
+            await self._answer_models(exchange)
+            return
+        if exchange.headers.get("upgrade", "").lower() == "websocket":
+            message = "The router serves no websockets; use HTTP."
+            raise Rejection(426, "websocket_not_supported", message)
+        endpoint, stored_id = find_endpoint(exchange.method, exchange.path)
         passage.route = endpoint.name
         if self.draining:
             raise self._interruption()
@@ -182,11 +218,13 @@ class Gateway:
             exchange,
             endpoint,
             passage.id,
-            await exchange.read_body(),
-            core.fleet.value,
-            core.config.value,
+            await self._read_body(exchange),
+            core,
             self._prompts,
-            metrics,
+            stored_id=stored_id,
+            key=key,
+            rediscovery=self._rediscovery,
+            metrics=metrics,
         )
         passage.model = plan.request.model
         summary = Summary(passage.id, passage.began, endpoint, passage.model)
@@ -205,6 +243,13 @@ class Gateway:
             finally:
                 self._client.release(answer.upstream)
 
+    async def _read_body(self, exchange: Exchange) -> bytes:
+        body = await exchange.read_body()
+        if coding := exchange.headers.pop("content-encoding", None):
+            grows_to = partial(self._server.bodies.hold, exchange, config=self._core.config.value)
+            return await inflated(body, coding, grows_to)
+        return body
+
     def _close(self, passage: _Passage, status: int) -> None:
         self._open.remove(passage)
         if passage.ticket:
@@ -214,30 +259,36 @@ class Gateway:
         self._report(passage, status)
 
     def _refused(self, exchange: Exchange, rejection: Rejection) -> None:
+        allow_origin(exchange, self._core.config.value)
         passage = _Passage(exchange, 0)
         passage.refuse(rejection)
         self._report(passage, rejection.status)
 
     def _report(self, passage: _Passage, status: int) -> None:
         seconds = trio.current_time() - passage.began
-        self._metrics.request_ended(passage.route, passage.model, status, seconds)
+        if passage.counted:
+            self._metrics.request_ended(passage.route, passage.model, status, seconds)
         broke = passage.relay.failure if passage.relay else None
-        failed = status >= 500 or broke
+        failed, refused = status >= 500 or broke, 400 <= status < _CLIENT_LEFT
         # Even a line that is filtered out costs microseconds.
-        if failed or self._core.config.value.log_level == "debug":
-            (_log.warning if failed else _log.debug)(
-                "request failed" if failed else "request",
-                request=passage.id,
-                method=passage.exchange.method,
-                route=passage.route,
-                status=status,
-                code=passage.refusal,
-                error=passage.cause or broke,
-                model=passage.model or None,
-                worker=passage.worker,
-                client=passage.key_name,
-                seconds=round(seconds, 4),
-            )
+        if self._core.config.value.log_level != "debug" and not (
+            (failed or refused) and self._log.has_room(passage.key_name, status)
+        ):
+            return
+        write = _log.warning if failed else _log.info if refused else _log.debug
+        write(
+            "request failed" if failed else "request refused" if refused else "request",
+            request=passage.id,
+            method=passage.exchange.method,
+            route=passage.route,
+            status=status,
+            code=passage.refusal,
+            error=passage.cause or broke,
+            model=passage.model or None,
+            worker=passage.worker,
+            client=passage.key_name,
+            seconds=round(seconds, 4),
+        )
 
     def _interruption(self) -> Rejection:
         if self.draining:
@@ -246,28 +297,23 @@ class Gateway:
         message = f"The request took over {seconds:g} s (request_timeout_secs)."
         return Rejection(504, "request_timeout", message)
 
-    async def _answer_locally(self, exchange: Exchange) -> None:
-        if exchange.path == "/v1/models":
-            self._keys.identify(exchange.headers)
-        if exchange.method not in ("GET", "HEAD"):
-            raise wrong_method(exchange.path, ("GET", "HEAD"))
-        content: dict[str, Any] = {"status": "ok"}
-        if exchange.path == "/v1/models":
-            content = {"object": "list", "data": _model_cards(self._core.fleet.value)}
-        elif exchange.path == "/readiness" and (reason := await self.unready_reason()):
+    async def _answer_probe(self, exchange: Exchange) -> None:
+        _require_get(exchange)
+        if exchange.path == "/readiness" and (reason := await self.unready_reason()):
             raise Rejection(503, "not_ready", reason)
+        await exchange.respond(200, JSON, b'{"status":"ok"}')
+
+    async def _answer_models(self, exchange: Exchange) -> None:
+        _require_get(exchange)
+        if name := unquote(exchange.path.removeprefix(_MODELS).removeprefix("/")):
+            await self._rediscovery.look_for(name)
+        cards = model_cards(fleet := self._core.fleet.value)
+        if name and name not in cards:
+            raise not_served(fleet, name)
+        content = cards[name] if name else {"object": "list", "data": list(cards.values())}
         await exchange.respond(200, JSON, msgspec.json.encode(content))
 
 
-def _model_cards(fleet: Fleet) -> list[dict[str, Any]]:
-    """One card for each model and adapter: the first worker's, else a plain one."""
-    listed = {
-        str(card.get("id")): card
-        for worker in reversed(fleet.workers.values())
-        for card in worker.facts.model_cards
-    }
-    plain = {"object": "model", "created": 0, "owned_by": "warmroute"}
-    return [
-        {"id": name, **plain, **listed.get(name, {})}
-        for name in sorted({*fleet.models, *fleet.adapters})
-    ]
+def _require_get(exchange: Exchange) -> None:
+    if exchange.method not in ("GET", "HEAD"):
+        raise wrong_method(exchange.path, ("GET", "HEAD"))

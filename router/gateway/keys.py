@@ -40,6 +40,10 @@ class Keys:
         message = "Send a valid key as 'Authorization: Bearer KEY' or 'x-api-key: KEY'."
         raise Rejection(401, "invalid_api_key", message, {"www-authenticate": "Bearer"})
 
+    @property
+    def several(self) -> bool:
+        return len(self._by_digest) > 1
+
     def ticket(self, key: ClientKey) -> Leave | None:
         """For a key with limits: `enter` with this, and always `leave` with it."""
         if key.requests_per_second or key.max_concurrent_requests:

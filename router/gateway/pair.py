@@ -11,11 +11,11 @@ from msgspec.structs import replace
 
 from actors.attempt import Attempt
 from messages.config import Config
+from router.apis.usage import token_counts, usage_from
 from router.gateway.body import Changes
 from router.gateway.logprobs import prepending
 from router.gateway.plan import Plan
 from router.gateway.send import Answer, Result, discard, send, silence
-from router.gateway.usage import token_counts, usage_from
 from router.http.client import HttpClient, HttpError
 
 _DEFAULT_BOOTSTRAP_PORT = 8998
@@ -129,8 +129,8 @@ class Pair:
             try:
                 handoff = await self._mooncake_handoff(offer["transfer_id"])
             except HttpError as error:
-                self._prefill.finish("failed")
                 self._result = silence(self._plan, self._source, error)
+                self._prefill.finish(self._result.outcome)
                 return
         self._result = await self._send_prefill({**self._one_token(), _KV: offer})
         if self._result is None:
@@ -141,10 +141,7 @@ class Pair:
 
     def _one_token(self) -> Changes:
         unstreamed = {"stream": False, "stream_options": UNSET, "min_tokens": UNSET}
-        if self._plan.endpoint.dialect == "responses":
-            return {**unstreamed, "max_output_tokens": 1, "store": False}
-        also = 1 if "max_completion_tokens" in self._plan.fields else UNSET
-        return {**unstreamed, "max_tokens": 1, "max_completion_tokens": also}
+        return unstreamed | self._plan.endpoint.api.one_token(self._plan.fields)
 
     async def _mooncake_handoff(self, transfer_id: str) -> Changes:
         host = f"[{self._host}]" if ":" in self._host else self._host
@@ -156,7 +153,7 @@ class Pair:
             )
             engine = msgspec.json.decode(reply.body, type=dict[int, _MooncakeRank])[rank]
         except HttpError as error:
-            raise HttpError(f"its bootstrap server {address} gave no answer: {error}") from None
+            raise type(error)(f"its bootstrap server {address} gave no answer: {error}") from None
         except (ValueError, KeyError, RecursionError):
             raise HttpError(f"{address}/query names no engine for rank {rank}") from None
         return {

@@ -5,14 +5,18 @@ from typing import Any, Protocol
 
 from msgspec import Struct
 
-from messages.config import Config
-from messages.fleet import Fleet, ModelPools
-from messages.routing import Booking, Prompt, Request
-from router.gateway.admit import find_model, parse_body
+from messages.config import ClientKey
+from messages.fleet import ModelPools
+from messages.routing import Booking, Constraints, Prompt, Request
+from router.apis import Endpoint
+from router.core import Core
+from router.engines import engine_for
+from router.gateway.admit import parse_body, refuse_kv_transfer
 from router.gateway.body import Changes, edited, sized_for
-from router.gateway.endpoints import Endpoint, stored_response_id
 from router.gateway.headers import CREDENTIALS, forwardable, routing_hints
-from router.gateway.ways import TO_OWNER, Staging, stage
+from router.gateway.isolation import isolating, salt_for
+from router.gateway.models import Rediscovery, find_model
+from router.gateway.ways import MAX_BATCH, PLAIN, TO_OWNER, Staging, has_roles, stage_by_role
 from router.http.wire import Body, Headers, Rejection
 from router.metrics import Metrics
 
@@ -23,6 +27,7 @@ _OUTPUT_LIMITS = (
     "max_new_tokens",
     "n_predict",
 )
+_NO_PROMPT, _UNREAD_PROMPT = Prompt(tokens=0), Prompt(tokens=1)
 
 
 class Head(Protocol):
@@ -44,6 +49,7 @@ class PromptReader(Protocol):
         *,
         adapter: str | None = None,
         stated_tokens: int | None = None,
+        constraints: Constraints | None = None,
     ) -> Prompt: ...
 
 
@@ -58,6 +64,8 @@ class Plan(Struct, frozen=True, kw_only=True, weakref=True):
     fields: frozenset[str]  # the names at the top of the body
     rid: str | tuple[str, ...] | None  # the client's own ids for SGLang
     answers_soon: bool  # it is streamed, or asks for one token
+    holds_opening: bool  # the client need not see a stream's opening events before its content
+    salt: str | None  # set if its key's cache is isolated
     request: Request
     staging: Staging
 
@@ -88,6 +96,11 @@ class Plan(Struct, frozen=True, kw_only=True, weakref=True):
             if retries and self.rid:  # it refuses the id of an attempt that it is still aborting
                 suffix, rid = f"-retry{retries}", self.rid
                 changes["rid"] = rid + suffix if isinstance(rid, str) else [r + suffix for r in rid]
+        if self.salt:
+            engine = engine_for(worker.facts.framework)
+            isolating_fields = engine.isolating_fields(self.endpoint.name, self.salt)
+            assert isolating_fields is not None  # its ways name no other engine
+            changes |= isolating_fields
         if not (changes or for_leg) or self.endpoint.body != "json":
             return self.body
         return edited(self.body, self.fields, {**changes, **for_leg})
@@ -98,35 +111,52 @@ async def make_plan(
     endpoint: Endpoint,
     request_id: str,
     body: bytes,
-    fleet: Fleet,
-    config: Config,
+    core: Core,
     prompts: PromptReader,
+    *,
+    stored_id: str | None = None,
+    key: ClientKey | None = None,
+    rediscovery: Rediscovery | None = None,
     metrics: Metrics | None = None,
 ) -> Plan:
-    began = perf_counter()
+    began, config = perf_counter(), core.config.value
     hints = routing_hints(head.headers, config)
     stated_tokens = hints.pop("stated_tokens", None)
     if not (head.query.isascii() and head.query.isprintable()):
         raise Rejection(400, "malformed_request", "The query must be percent-encoded.")
     headers = forwardable(head.headers)
     parsed: dict[str, Any] = {}
-    if endpoint.body == "none":
-        model, adapter, prompt = "", None, Prompt(tokens=0)
-        follows, staging = stored_response_id(head.path), TO_OWNER
-    else:
-        parsed = await sized_for(body, parse_body, endpoint, head.headers, body)
-        pools, adapter = find_model(parsed, fleet, config.models)
-        model, staging = pools.name, stage(pools, endpoint, parsed)
-        follows = parsed.get("previous_response_id") if endpoint.dialect == "responses" else None
-        headers.setdefault("content-type", "application/json")
-        admitted = perf_counter()
+    model, adapter, prompt, staging, salt = "", None, _NO_PROMPT, TO_OWNER, None
+    if endpoint.body != "none":
+        parsed = await parse_body(endpoint, body, config.max_json_values)
         if metrics:
-            metrics.parse_seconds.observe(admitted - began)
+            metrics.parse_seconds.observe(perf_counter() - began)
+        if not config.allow_kv_transfer_fields:
+            refuse_kv_transfer(parsed)
+        name = parsed.get("model")
+        if rediscovery and name and isinstance(name, str) and name not in core.fleet.value.models:
+            await rediscovery.look_for(name)
+        pools, adapter = find_model(parsed, core.fleet.value, config.models)
+        model, staging, prompt = pools.name, PLAIN, _UNREAD_PROMPT
+        if has_roles(pools):
+            staging = await sized_for(body, stage_by_role, pools, endpoint, parsed)
+        headers.setdefault("content-type", "application/json")
+    fields = frozenset(parsed)
+    if endpoint.prefills:
+        if key and key.isolate_cache:
+            salt = parsed["cache_salt"] = salt_for(key, parsed.get("cache_salt"))
+            staging = isolating(staging, pools, endpoint, salt)
+        began = perf_counter()
         prompt = await prompts.read(
-            head.path, parsed, pools, adapter=adapter, stated_tokens=stated_tokens
+            head.path,
+            parsed,
+            pools,
+            adapter=adapter,
+            stated_tokens=stated_tokens,
+            constraints=hints.get("constraints"),
         )
         if metrics:
-            metrics.prompt_seconds.observe(perf_counter() - admitted)
+            metrics.prompt_seconds.observe(perf_counter() - began)
     streamed = endpoint.generates and parsed.get("stream") is True
     return Plan(
         endpoint=endpoint,
@@ -134,18 +164,22 @@ async def make_plan(
         target=f"{head.path}?{head.query}" if head.query else head.path,
         headers=headers,
         body=body,
-        fields=frozenset(parsed),
+        fields=fields,
         rid=_rid(parsed["rid"]) if "rid" in parsed else None,
         answers_soon=streamed,
+        # A background response can be cancelled only by the id in its first event.
+        holds_opening=streamed and parsed.get("background") is not True,
+        salt=salt,
         staging=staging,
         request=Request(
             id=request_id,
             model=model,
             prompt=prompt,
             adapter=adapter,
+            tenant=key.name if key else "",
             streamed=streamed,
             generates=endpoint.generates,
-            follows_response=follows if follows and isinstance(follows, str) else None,
+            follows_response=stored_id or endpoint.api.follows(parsed),
             expected_output_tokens=_output_limit(parsed),
             **hints,
         ),
@@ -153,8 +187,8 @@ async def make_plan(
 
 
 def _rid(given: object) -> str | tuple[str, ...] | None:
-    if isinstance(given, list) and all(isinstance(rid, str) and rid.isascii() for rid in given):
-        return tuple(given)
+    if isinstance(given, list) and len(given) <= MAX_BATCH:
+        return tuple(given) if all(isinstance(r, str) and r.isascii() for r in given) else None
     return given if isinstance(given, str) and given.isascii() else None
 
 

@@ -27,6 +27,5 @@ def rejection_for(refusal: Refusal) -> Rejection:
 
 
 def outcome_of(status: int) -> Outcome:
-    if status < 400:
-        return "ok"
-    return "failed" if status in (500, 502, 504) else "declined"
+    """An error response may be the request's fault, so `blame` judges it apart."""
+    return "ok" if status < 400 else "declined"

@@ -5,11 +5,12 @@ from msgspec import Struct
 
 from actors.attempt import Attempt
 from messages.config import Config
-from router.gateway.endpoints import Endpoint
+from router.apis import Endpoint
+from router.apis.usage import TAIL_BYTES, response_id
+from router.gateway.blame import FAULTS
+from router.gateway.cors import without_cors
 from router.gateway.events import EventStream
-from router.gateway.refusals import outcome_of
-from router.gateway.send import Answer
-from router.gateway.usage import TAIL_BYTES, response_id, token_counts, usage_from
+from router.gateway.send import Answer, event_status
 from router.http.client import HttpError, HttpTimeout
 from router.http.exchange import Exchange
 from router.http.wire import Rejection, end_to_end
@@ -43,16 +44,19 @@ class Relay:
         self._attempt = attempt
         self._config = config
         self._metrics = metrics
-        self._events = EventStream(summary.endpoint.dialect) if answer.streamed else None
-        self._awaits_id = summary.endpoint.name == "/v1/responses" and answer.status == 200
+        self._events = EventStream(summary.endpoint.api) if answer.streamed else None
+        self._awaits_id = summary.endpoint.stores and answer.status == 200
         self._passes_through = False  # nothing more is wanted of its events
         self._tail = b""
         self._chunks = self._reported_chunks = 0
         self._headers = end_to_end(answer.upstream.headers)
+        if "origin" in exchange.headers:
+            self._headers = without_cors(self._headers)
         self._headers["x-request-id"] = summary.id
         self._headers["x-warmroute-worker"] = answer.booking.worker.url
-        prefilled_by = answer.prefill or answer.booking
-        self._headers["x-warmroute-cached-tokens"] = str(prefilled_by.cached_tokens)
+        if answer.status < 400:  # or a refused request would be a free look into the cache
+            prefilled_by = answer.prefill or answer.booking
+            self._headers["x-warmroute-cached-tokens"] = str(prefilled_by.cached_tokens)
         if answer.prefill:
             self._headers["x-warmroute-prefill-worker"] = answer.prefill.worker.url
 
@@ -88,7 +92,7 @@ class Relay:
         self.failure = str(reason)
         self._metrics.broken_responses.labels(reason.code).inc()
         if self._events:
-            await self._exchange.end(self._events.error_event(reason))
+            await self._exchange.end(self._events.error_events(reason))
 
     def _inspect_body(self, data: bytes) -> bytes:
         if self._awaits_id:
@@ -97,7 +101,8 @@ class Relay:
         return data
 
     def _finish_body(self) -> None:
-        self._attempt.finish(outcome_of(self._answer.status), usage_from(token_counts(self._tail)))
+        usage = self._summary.endpoint.api.usage(b"", self._tail)
+        self._attempt.finish(self._answer.outcome, usage)
 
     async def _relay_events(self, events: EventStream) -> None:
         self._headers["x-accel-buffering"] = "no"
@@ -107,19 +112,27 @@ class Relay:
             await self._answer.upstream.copy_to(self._exchange, self._inspect_events)
             rest = events.finish()
         except HttpError:
-            if not events.ended and not events.error_status():
+            if not events.ended and not events.error():
                 raise
         finally:
             # Also when cancelled: clients hang up as soon as they have the last event.
-            if status := events.error_status():
-                self._attempt.finish(outcome_of(status))
-                self.failure = f"The worker sent an error event with status {status}."
-                self._metrics.broken_responses.labels("worker_error").inc()
+            if error := events.error():
+                self._finish_with_error(error)
             elif events.ended:
                 self._attempt.finish("ok", events.usage())
-        if not events.ended and not status:
+        if not events.ended and not error:
             raise HttpError("the stream ended before its last event")
         await self._exchange.end(rest)
+
+    def _finish_with_error(self, error: bytes) -> None:
+        booking = self._answer.booking
+        status = event_status(booking, error)
+        self._attempt.finish("declined")
+        # An error that opened the stream has been judged already.
+        if status in FAULTS and self._answer.status == 200 and self._summary.endpoint.prefills:
+            self._attempt.blame(booking.worker, proven=False)
+        self.failure = f"The worker sent an error event with status {status}."
+        self._metrics.broken_responses.labels("worker_error").inc()
 
     def _inspect_events(self, data: bytes) -> bytes:
         events = self._events

@@ -38,10 +38,18 @@ class Search:
         self._repeats = False
 
     def failed(self, failed: Booking, outcome: Outcome) -> None:
-        # A worker is blamed once, or one bad body could open every breaker.
+        # A request counts against a worker once, however often it fails there.
         self._main.finish("declined" if failed.worker.id in self._tried else outcome)
         self._tried |= {failed.worker.id}
         self._framework = failed.worker.facts.framework
+
+    async def book_avoiding(self, workers: set[int]) -> Booking | Refusal:
+        """As if these had failed the request too."""
+        tried, self._tried = self._tried, self._tried | workers
+        try:
+            return await self.book()
+        finally:
+            self._tried = tried
 
     async def book(self, repeats: bool = False) -> Booking | Refusal:
         """Without `repeats`, the answer is `ONLY_TRIED` rather than a worker that has failed."""
@@ -70,18 +78,18 @@ class Search:
         elif self._config.conditional_disaggregation and (warm := await self._book_warm(leg)):
             found, name = warm, "prefill_skipped"
         else:
-            found, name = await self._book_pair(leg), "pair"
-        if isinstance(found, Booking) and self._staging is not PLAIN:
+            found, name = await self._book_pair(way.confine(self._request), leg), "pair"
+        if isinstance(found, Booking) and self._staging.by_role:
             self._metrics.staged_attempts.labels(name).inc()
         return found
 
-    async def _book_pair(self, leg: Leg) -> Booking | Refusal:
+    async def _book_pair(self, asked: Request, leg: Leg) -> Booking | Refusal:
         # The prefill worker's reply is reported as its first token, streamed or not.
-        request = replace(unpinned(self._request), streamed=True)
+        request = replace(unpinned(asked), streamed=True)
         frameworks = leg.frameworks or ()
         while True:
             receiving = Leg(role="decode", frameworks=frameworks, prefills=False)
-            decode = await self._select(self._main, self._request, receiving)
+            decode = await self._select(self._main, asked, receiving)
             if isinstance(decode, Refusal):
                 return decode
             framework = decode.worker.facts.framework

@@ -3,11 +3,14 @@
 from typing import Any
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from messages.config import Role
 from messages.fleet import ANONYMOUS, ModelPools
+from messages.routing import Constraints, Request
+from router.apis import Endpoint
+from router.engines import engine_for
 from router.gateway.body import MEDIA_TYPES
-from router.gateway.endpoints import Endpoint
 from router.http.wire import Rejection
 
 MAX_BATCH = 65536
@@ -19,12 +22,22 @@ class Way(Struct, frozen=True):
     role: Role  # of the worker that answers
     frameworks: tuple[str, ...] | None = None
     paired: bool = False  # a prefill worker computes the prompt for it
+    workers: frozenset[int] | None = None  # set if some of the frameworks' workers cannot do this
+
+    def confine(self, request: Request) -> Request:
+        if self.workers is None:
+            return request
+        constraints = request.constraints or Constraints()
+        asked = constraints.allowed_workers
+        allowed = self.workers if asked is None else self.workers & asked
+        return replace(request, constraints=replace(constraints, allowed_workers=allowed))
 
 
 class Staging(Struct, frozen=True):
     """What is kept of a body for the sake of its legs."""
 
     ways: tuple[Way, ...]
+    by_role: bool = True  # False where all workers are regular ones
     batch: int = 0  # the number of prompts, if they are given as a list
     input_logprobs: bool = False
     encoders: Way | None = None  # set if it has media for them
@@ -32,18 +45,15 @@ class Staging(Struct, frozen=True):
 
 _REGULAR = Way("regular")
 
-PLAIN = Staging((_REGULAR,))
+PLAIN = Staging((_REGULAR,), by_role=False)
 TO_OWNER = Staging((_REGULAR, Way("decode")))  # of a stored response
 
 
-def stage(pools: ModelPools, endpoint: Endpoint, parsed: dict[str, Any]) -> Staging:
-    for roles in pools.pools.values():
-        if len(roles) > 1 or "regular" not in roles:
-            return _stage_by_role(pools, endpoint, parsed)
-    return PLAIN
+def has_roles(pools: ModelPools) -> bool:
+    return any(len(roles) > 1 or "regular" not in roles for roles in pools.pools.values())
 
 
-def _stage_by_role(pools: ModelPools, endpoint: Endpoint, parsed: dict[str, Any]) -> Staging:
+def stage_by_role(pools: ModelPools, endpoint: Endpoint, parsed: dict[str, Any]) -> Staging:
     def having(*wanted: Role) -> tuple[str, ...]:
         return tuple(name for name, roles in pools.pools.items() if any(map(roles.get, wanted)))
 
@@ -54,7 +64,7 @@ def _stage_by_role(pools: ModelPools, endpoint: Endpoint, parsed: dict[str, Any]
     regular, batch = Way("regular", having("regular")), _batch_size(parsed)
     if not endpoint.generates:
         ways = [regular, Way("prefill", having("prefill")), Way("decode", having("decode"))]
-    elif endpoint.dialect == "responses" and parsed.get("previous_response_id"):
+    elif endpoint.api.follows(parsed):
         return TO_OWNER  # no prefill worker has the conversation
     elif not endpoint.hands_over or parsed.get("background") is True:
         ways = [regular, but_sglang("decode")]
@@ -64,7 +74,11 @@ def _stage_by_role(pools: ModelPools, endpoint: Endpoint, parsed: dict[str, Any]
         # vLLM hands its KV to one sequence only. SGLang refuses copies, and says so itself.
         able = ("sglang",) if copies or batch > 1 else ("sglang", *_SEQUENTIAL)
         pair = Way("decode", tuple(f for f in having("prefill", "decode") if f in able), True)
+        pair, obstacle = _without_unable(pair, pools, endpoint)
         ways = [*((regular, pair) if copies else (pair, regular)), but_sglang("decode")]
+        if obstacle and not any(way.frameworks for way in ways):
+            message = f"No prefill and decode pair can serve {endpoint.name}: {obstacle}"
+            raise Rejection(400, "handoff_not_supported", message)
     encoders = but_sglang("encode")
     encodes = encoders.frameworks and endpoint.name == "/v1/chat/completions" and _has_media(parsed)
     return Staging(
@@ -73,6 +87,26 @@ def _stage_by_role(pools: ModelPools, endpoint: Endpoint, parsed: dict[str, Any]
         input_logprobs=endpoint.name == "/generate" and bool(parsed.get("return_logprob")),
         encoders=encoders if encodes else None,
     )
+
+
+def _without_unable(pair: Way, pools: ModelPools, endpoint: Endpoint) -> tuple[Way, str | None]:
+    """Leave out the workers that cannot hand over on this route, and say why one cannot."""
+    unable: dict[int, str] = {}
+    frameworks = []
+    for framework in pair.frameworks or ():
+        engine, staffed = engine_for(framework), True
+        for role in ("prefill", "decode"):
+            workers = [pools.targets[at].worker for at in pools.pools[framework].get(role, ())]
+            for worker in workers:
+                if reason := engine.cannot_hand_over(endpoint.name, worker.facts):
+                    unable[worker.id] = reason
+            staffed &= not workers or any(worker.id not in unable for worker in workers)
+        if staffed:
+            frameworks.append(framework)
+    if not unable:
+        return pair, None
+    able = frozenset(target.worker.id for target in pools.targets).difference(unable)
+    return replace(pair, frameworks=tuple(frameworks), workers=able), next(iter(unable.values()))
 
 
 def _batch_size(parsed: dict[str, Any]) -> int:

@@ -1,6 +1,6 @@
 """One request and its response, as a handler sees them."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from http import HTTPStatus
 from io import BytesIO
 
@@ -13,29 +13,16 @@ from router.http.wire import Headers, Rejection, format_head
 _STATUS_LINES = {status.value: f"HTTP/1.1 {status.value} {status.phrase}" for status in HTTPStatus}
 
 
-class HeldBodies:
-    """The sizes of the large request bodies that one server holds."""
-
-    def __init__(self) -> None:
-        self.total = 0
-        self._sizes: dict[Exchange, int] = {}
-
-    def of_others(self, exchange: "Exchange | None") -> int:
-        return self.total - (self._sizes.get(exchange, 0) if exchange else 0)
-
-    def hold(self, exchange: "Exchange", size: int) -> None:
-        self.total = self.of_others(exchange) + size
-        self._sizes[exchange] = size
-
-    def release(self, exchange: "Exchange") -> None:
-        self.total -= self._sizes.pop(exchange, 0)
-
-
 class Exchange:
     """Answer with `respond`, or with `start`, any number of `send`, and `end`.
 
     A response that the handler leaves unfinished is cut, so the client sees that it is incomplete.
     """
+
+    # A handler may set these.
+    tenant: str | None = None  # whose share of the room for bodies this one takes
+    added_headers: Headers | None = None  # for whatever response is sent
+    error_body: Callable[[Rejection], bytes] | None = None
 
     def __init__(
         self,
@@ -97,7 +84,10 @@ class Exchange:
             await self.flush()
 
     async def reject(self, rejection: Rejection) -> None:
-        await self.respond(rejection.status, rejection.headers, rejection.body)
+        # Its frames hold the request, often in a cycle, which the collector may have frozen.
+        rejection.__traceback__ = rejection.__context__ = None
+        body = self.error_body(rejection) if self.error_body else rejection.body
+        await self.respond(rejection.status, rejection.headers, body)
 
     def start(self, status: int, headers: Mapping[str, str]) -> None:
         """Begin a response of unknown length. The head leaves with the first write, even of b""."""
@@ -129,6 +119,8 @@ class Exchange:
 
     def _begin(self, status: int, headers: Mapping[str, str], framing: str) -> bytes:
         self.keep_alive &= self.uploaded
+        if added := self.added_headers:  # as lines of their own, since a worker may send `vary` too
+            framing += "".join(f"{name}: {value}\r\n" for name, value in added.items())
         if not self.keep_alive:
             framing += "connection: close\r\n"
         elif not self._chunked:

@@ -11,7 +11,8 @@ import trio
 
 from actors.mailbox import Published
 from messages.config import Config
-from router.http.exchange import Exchange, HeldBodies
+from router.http.bodies import HeldBodies
+from router.http.exchange import Exchange
 from router.http.link import Link, LinkError
 from router.http.wire import Headers, Rejection, add_header, format_head
 
@@ -21,7 +22,6 @@ Handler = Callable[[Exchange], Awaitable[None]]
 Observer = Callable[[Exchange, Rejection], None]
 
 _READ_AHEAD_BYTES = 65536
-_SMALL_BODY_BYTES = 65536  # always welcome: max_connections bounds these
 _LINGER_SECS = 2.0  # after the last byte of a refused upload
 _LONGEST_LINGER_SECS = 30.0
 
@@ -94,6 +94,7 @@ class _Connection(Link):
         self._target = b""
         self._headers: Headers = {}
         self._head_size = 0
+        self._offered: str | None = None  # the Upgrade header of a request that is parsed again
         self._unreported = 0  # bytes that the parser has taken since it last reported anything
 
     @property
@@ -164,6 +165,7 @@ class _Connection(Link):
         if self._uploading is None:
             self._uploading = Exchange(self, self.present, self._config.value)
             self._exchanges.append(self._uploading)
+        rejection.__traceback__ = None  # or it would hold this connection in a cycle
         self._uploading.fault = rejection
         self._uploading.upload.close()
         self._bodies.release(self._uploading)
@@ -206,7 +208,8 @@ class _Connection(Link):
                 # Some clients offer h2c with every request. The parser stops short of the body
                 # then, so it is given the same request without the offer.
                 method, version = self._parser.get_method(), self._parser.get_http_version()
-                if self._headers.pop("upgrade", None) is None:
+                self._offered = self._headers.pop("upgrade", None)
+                if self._offered is None:
                     raise _malformed("tunnels are not supported") from None
                 line = f"{method.decode()} {self._target.decode('latin-1')} HTTP/{version}"
                 data = format_head(line, self._headers) + data[upgrade.args[0] :]
@@ -216,16 +219,6 @@ class _Connection(Link):
         if size > (limit := self._config.value.max_head_size):
             message = f"The request's head is over {limit} bytes (max_head_size)."
             raise Rejection(431, "head_too_large", message)
-
-    def _check_body_size(self, size: int) -> None:
-        if size > (limit := self._config.value.max_payload_size):
-            message = f"The request's body is over {limit} bytes (max_payload_size)."
-            raise Rejection(413, "payload_too_large", message)
-        if size > _SMALL_BODY_BYTES:
-            others = self._bodies.of_others(self._uploading)
-            if others and others + size > (limit := self._config.value.max_total_payload_size):
-                message = f"Bodies fill the router's {limit} bytes (max_total_payload_size)."
-                raise Rejection(503, "too_many_large_requests", message, {"retry-after": "1"})
 
     # The parser's callbacks.
 
@@ -257,7 +250,8 @@ class _Connection(Link):
         coding = headers.get("transfer-encoding")
         if coding is not None and (coding.lower() != "chunked" or version == "1.0"):
             raise _malformed("the only Transfer-Encoding is chunked, in HTTP/1.1")
-        self._check_body_size(int(headers.get("content-length", "").lstrip("0") or 0))
+        if self._offered:
+            headers["upgrade"], self._offered = self._offered, None
         path, _, query = self._target.decode("latin-1").partition("?")
         if not path.startswith("/"):
             path = "/" + path.partition("://")[2].partition("/")[2]
@@ -276,14 +270,15 @@ class _Connection(Link):
         )
         self._exchanges.append(self._uploading)
         self.wake()
+        declared = int(headers.get("content-length", "").lstrip("0") or 0)
+        self._bodies.check(self._uploading, declared, self._config.value)
 
     def on_body(self, data: bytes) -> None:
         self._unreported = 0
         if self._uploading and not (upload := self._uploading.upload).closed:
-            self._check_body_size(size := upload.tell() + len(data))
+            # Counted as they come: a promise of bytes takes no room.
+            self._bodies.hold(self._uploading, upload.tell() + len(data), self._config.value)
             upload.write(data)
-            if size > _SMALL_BODY_BYTES:  # counted as they come: a promise of bytes takes no room
-                self._bodies.hold(self._uploading, size)
 
     def on_message_complete(self) -> None:
         self._unreported = 0

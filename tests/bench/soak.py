@@ -4,6 +4,7 @@ The router, each engine and each bridge is a process of its own. docs/reliabilit
 """
 
 import argparse
+import gzip
 import json
 import math
 import os
@@ -32,6 +33,19 @@ ENGINE = {"block_size": 16, "kv_capacity_tokens": 65536, "speed": 4, "tokens_per
 USERS = 32
 SAMPLES = 20
 HANG_UP_SHARE = 0.1
+REFUSED_SHARE = 0.05  # of conversations, which start with a request that must be refused
+_LARGE = b'{"x":[' + b'"' + b"a" * 1_100_000 + b'",' + b"[]," * 5000  # it is parsed in a thread
+# Each with its headers, and the status that it must get.
+REFUSED = (
+    (_LARGE, {}, 400),
+    (_LARGE + b'0],"model":"unknown"}', {}, 404),
+    (_LARGE + b"0," * 20_000 + b"0]}", {}, 413),
+    (b'{"x":' + b"[" * 500, {}, 400),
+    (b'{"messages":[' + b"{}," * 3000, {}, 400),
+    (b"{}", {"x-prompt-tokens": "many"}, 400),
+    (gzip.compress(_LARGE)[:-20], {"content-encoding": "gzip"}, 400),
+    (gzip.compress(bytes(3 * 2**20)), {"content-encoding": "gzip"}, 413),
+)
 # Of the run. A restart frees what an actor has leaked, so the actors are spared for its long end;
 # and for its start, to fill their bounded tables before memory is judged.
 ACTOR_KILLS = (0.1, 0.7)
@@ -121,6 +135,7 @@ class Soak:
         # The table of sessions must fill early, for its growth not to pass for a leak.
         lines = [f"port = {port}", f"admin_port = {admin_port}", "max_sessions = 256"]
         lines.append("health_check_interval_secs = 1")
+        lines += ["max_json_values = 20_000", f"max_payload_size = {2**21}"]
         for number, feed in enumerate(FEEDS):
             ports = {name: self._port() for name in ("port", "events_port", "replay_port")}
             url = f"http://127.0.0.1:{ports['port']}"
@@ -148,6 +163,8 @@ class Soak:
             system = f"System prompt {self._random.randrange(8)}. " * 20
             messages = [{"role": "system", "content": system}]
             headers = {"x-session-id": name} if self._random.random() < 0.5 else {}
+            if self._random.random() < REFUSED_SHARE:
+                self.outcomes[await self._bad_request()] += 1
             for _ in range(self._random.randint(1, 5)):
                 self._sent += 1
                 if self._sent % max(self.requests // SAMPLES, 1) == 0:
@@ -180,6 +197,15 @@ class Soak:
         except HttpError as error:
             return self._failed(error)
         return "hung up"
+
+    async def _bad_request(self):
+        body, headers, status = self._random.choice(REFUSED)
+        try:
+            async with self.client.open("POST", "/v1/chat/completions", body, headers) as reply:
+                await reply.read()
+        except HttpError as error:
+            return self._failed(error)
+        return "refused, as they must be" if reply.status == status else self._failed(reply)
 
     def _failed(self, evidence):
         self.problems.append(f"a request failed: {evidence!r}")

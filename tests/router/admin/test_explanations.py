@@ -35,7 +35,7 @@ async def test_a_request_is_explained_by_its_id(nursery):
 async def test_retries_and_refusals_are_kept(nursery):
     cluster = await start_cluster(nursery, "none", "none", policy="round_robin")
     for worker in cluster.workers:
-        worker.engine.faults.append(Fault(status=500))
+        worker.engine.faults.append(Fault(status=503))
     await cluster.client.chat("hello", {"x-request-id": "retried"})
     first, second, *_ = (await cluster.admin.get("/explanations/retried")).json["attempts"]
     [excluded] = second["excluded"]

@@ -5,6 +5,7 @@ from contextlib import asynccontextmanager
 
 import trio
 
+from actors.attempt import Attempt
 from actors.mailbox import Published, ask
 from actors.probe import ProbeFailed
 from messages.config import Config, WorkerSpec
@@ -106,6 +107,7 @@ class Prompts:
     ready = True
 
     async def read(self, path, body, pools, *, stated_tokens=None, **others):
+        self.last_salt, self.last_options = body.get("cache_salt"), others
         return Prompt(tokens=stated_tokens or 10, stated_tokens=stated_tokens)
 
 
@@ -118,6 +120,14 @@ class Rig:
             worker.client = self.client
         self.prompts, self.metrics = Prompts(), Metrics()
         self.gateway = Gateway(self.core, self.client, self.prompts, self.metrics)
+        self.blamed = blamed = []  # worker ids, each with whether its fault was proven
+
+        class Noting(Attempt):
+            def blame(self, worker, *, proven):
+                blamed.append((worker.id, proven))
+                super().blame(worker, proven=proven)
+
+        self.core.attempt = lambda: Noting(self.core.fleet, self.core.selector)
         self._told = []
         for name in ("offer", "deliver"):
             setattr(self.core.selector, name, self._noting(getattr(self.core.selector, name)))

@@ -5,8 +5,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from messages.routing import Usage
+from router.apis import api_for
+from router.apis.native import Native
+from router.apis.usage import token_counts, usage_from
 from router.gateway.events import EventStream
-from router.gateway.usage import token_counts, usage_from
 from router.http.wire import Rejection
 
 # Generated text that imitates everything the relay searches for.
@@ -31,17 +33,17 @@ CHAT_USAGE = {
 
 # The preamble, a generated chunk, and the end.
 STREAMS = {
-    "openai": (
+    "/v1/completions": (
         b": keep-alive\n\n",
         data(choices=[{"text": TEXT, "finish_reason": None}], usage=None),
         data(choices=[], usage=CHAT_USAGE) + b"data: [DONE]\n\n",
     ),
-    "responses": (
+    "/v1/responses": (
         data(type="response.created", response={"error": None, "usage": None}),
         data(type="response.output_text.delta", delta=TEXT),
         data(type="response.completed", response={"text": TEXT * 99, "usage": RESPONSES_USAGE}),
     ),
-    "messages": (
+    "/v1/messages": (
         data(type="message_start", message={"usage": MESSAGES_USAGE}),
         data(type="content_block_delta", delta={"text": TEXT}),
         data(type="message_delta", usage={"output_tokens": 4}) + data(type="message_stop"),
@@ -51,16 +53,16 @@ STREAMS = {
 
 @settings(derandomize=True, deadline=None)
 @given(st.sampled_from(list(STREAMS)), st.sampled_from([b"\n", b"\r\n"]), st.data())
-def test_any_split_of_a_stream_is_read_alike(dialect, newline, draws):
-    stream = EventStream(dialect)
-    for phase, part in enumerate(STREAMS[dialect]):
+def test_any_split_of_a_stream_is_read_alike(path, newline, draws):
+    stream = EventStream(api_for(path))
+    for phase, part in enumerate(STREAMS[path]):
         part = part.replace(b"\n", newline)
         cuts = sorted(draws.draw(st.sets(st.integers(1, len(part) - 1), max_size=8)))
         pieces = [stream.feed(part[a:b]) for a, b in zip([0, *cuts], [*cuts, None], strict=True)]
         assert b"".join(pieces) == part
         assert all(piece.endswith(newline * 2) for piece in pieces if piece)
         assert (stream.generating, stream.ended) == (phase >= 1, phase == 2)
-        assert stream.error_status() is None
+        assert stream.error() is None
     assert stream.usage() == Usage(131, 128, 4)
 
 
@@ -70,19 +72,20 @@ def test_any_split_of_a_stream_is_read_alike(dialect, newline, draws):
         (b"data: [DONE]", True),
         (data(choices=[{"finish_reason": "stop"}]), True),
         (data(content="", stop=True), True),
+        (data(content="", stop=True, prompt="a" * 50_000), True),
         (data(choices=[{"finish_reason": None}]), False),
     ],
 )
 def test_a_complete_body_needs_some_sign_of_an_end(last, ended):
-    stream = EventStream("openai")
+    stream = EventStream(Native())
     assert stream.feed(last) + stream.finish() == last
     assert stream.ended == ended
 
 
 def test_an_endless_event_is_not_held_and_does_not_swallow_the_error():
-    stream = EventStream("openai")
+    stream = EventStream(Native())
     assert len(stream.feed(bytes(2**21))) == 2**21
-    assert stream.error_event(Rejection(502, "a", "b")).startswith(b"\n\ndata: ")
+    assert stream.error_events(Rejection(502, "a", "b")).startswith(b"\n\ndata: ")
 
 
 @pytest.mark.parametrize(

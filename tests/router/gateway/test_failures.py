@@ -45,7 +45,7 @@ async def cuts_a_body(exchange):
 @pytest.mark.parametrize(
     ("fault", "outcome"),
     [
-        (replies(500), "failed"),
+        (replies(500), "declined"),
         (replies(429), "declined"),
         (replies(503), "declined"),
         (cuts, "failed"),
@@ -86,15 +86,6 @@ async def test_a_lone_worker_is_tried_again_and_its_last_error_relayed():
         response = await rig.post()
         await rig.until_idle()
     assert (response.status, response.body) == (503, b"busy 2")
-
-
-async def test_one_bad_body_counts_once_against_a_worker():
-    worker = Worker(replies(500))
-    async with running(worker) as rig:
-        assert (await rig.post()).status == 500
-        assert (len(worker.requests), outcomes(rig).count("failed")) == (5, 1)
-        worker.script = replies()
-        assert (await rig.post()).status == 200
 
 
 async def test_a_retry_stays_within_the_framework():
@@ -159,13 +150,6 @@ async def test_a_stream_that_stops_early_ends_in_an_error_event(end):
     assert sum(len(worker.requests) for worker in workers) == 1
 
 
-async def test_an_engines_own_error_event_is_a_failure_and_gets_no_second():
-    sent = TOKEN + b'data: {"error":{"message":"oom","code":500}}\n\n' + DONE
-    async with running(Worker(streams(sent))) as rig:
-        assert (await rig.post(stream=True)).body == sent
-        assert outcomes(rig) == ["failed"]
-
-
 async def test_a_large_body_that_breaks_is_cut():
     async def script(exchange):
         exchange.start(200, {})
@@ -197,7 +181,7 @@ async def test_each_deadline_catches_its_own_silence():
     async with running(Worker(hangs), request_timeout_secs=0.1) as rig:
         assert error_code(await rig.post()) == (504, "request_timeout")
         await rig.until_idle()
-        assert outcomes(rig) == ["failed"]
+        assert (outcomes(rig), rig.blamed) == (["declined"], [(1, False)])
 
 
 @pytest.mark.parametrize("started", [False, True])

@@ -130,6 +130,6 @@ async def test_each_request_has_one_line_and_failures_are_warnings(level):
                 await rig.post(headers={**BEARER, "x-request-id": f"r{number}"}, prompt="private")
             await until(lambda: any(line.get("request") == "r3" for line in lines))
     logged = [(x["request"], x["log_level"], x["status"]) for x in lines if "request" in x]
-    quiet = [("r0", "debug", 200), ("r1", "debug", 400)] if level == "debug" else []
-    assert logged == [*quiet, ("r2", "warning", 501), ("r3", "warning", 200)]
+    quiet = [("r0", "debug", 200)] if level == "debug" else []
+    assert logged == [*quiet, ("r1", "info", 400), ("r2", "warning", 501), ("r3", "warning", 200)]
     assert "team" in str(lines) and "s3cret" not in str(lines) and "private" not in str(lines)

@@ -9,7 +9,7 @@ import trio
 
 from messages.fleet import WorkerFacts
 from messages.routing import Finished, FirstToken, Route
-from router.gateway import admit
+from router.gateway import plan
 from router.gateway.plan import Plan
 from router.gateway.ways import MAX_BATCH
 from tests.router.gateway.rig import (
@@ -44,9 +44,9 @@ def bodies(worker):
     return [json.loads(seen.body) for seen in worker.requests]
 
 
-@pytest.mark.parametrize(("status", "outcome"), [(400, "declined"), (500, "failed")])
+@pytest.mark.parametrize("status", [400, 500])
 @pytest.mark.parametrize("culprit", [PREFILL, DECODE])
-async def test_one_legs_failure_cancels_the_other_and_blames_only_itself(culprit, status, outcome):
+async def test_one_legs_failure_cancels_the_other_and_blames_only_itself(culprit, status):
     workers = pair("sglang", hangs, hangs)
     failing, waiting = workers if culprit == PREFILL else reversed(workers)
 
@@ -61,7 +61,8 @@ async def test_one_legs_failure_cancels_the_other_and_blames_only_itself(culprit
         assert response.headers["x-warmroute-worker"] == failing.url
         await until(lambda: not waiting.running)
         await rig.until_idle()
-        assert outcomes(rig) == {culprit: outcome, PREFILL + DECODE - culprit: "cancelled"}
+        assert outcomes(rig) == {culprit: "declined", PREFILL + DECODE - culprit: "cancelled"}
+        assert rig.blamed == ([(culprit, False)] if status == 500 else [])
 
 
 async def test_two_silent_legs_time_out_on_the_prefill_worker():
@@ -155,10 +156,10 @@ async def test_the_parsed_body_and_the_plan_are_freed_as_early_as_can_be(monkeyp
     class Parsed(dict):
         pass
 
-    parsed, alive, decode = [], [], admit.decoded
+    parsed, alive, decode = [], [], plan.parse_body
 
-    def watched(body):
-        parsed.append(weakref.ref(result := Parsed(decode(body))))
+    async def watched(*args):
+        parsed.append(weakref.ref(result := Parsed(await decode(*args))))
         return result
 
     def census():
@@ -169,7 +170,7 @@ async def test_the_parsed_body_and_the_plan_are_freed_as_early_as_can_be(monkeyp
         await (replies(503) if len(alive) == 1 else streams(TOKEN, trio.Event()))(exchange)
 
     workers = pair(framework, decode=script) if framework else (Worker(script), Worker(script))
-    monkeypatch.setattr(admit, "decoded", watched)
+    monkeypatch.setattr(plan, "parse_body", watched)
     gc.collect()
     gc.disable()  # a cycle must not be what frees them
     try:

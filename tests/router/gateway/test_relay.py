@@ -38,8 +38,7 @@ def transport(request, monkeypatch, tmp_path):
     return context, {"ca_cert_path": str(tmp_path / "ca.pem")}
 
 
-async def open_stream(rig, path=CHAT):
-    body = b'{"stream":true}'
+async def open_stream(rig, path=CHAT, body=b'{"stream":true}'):
     return await rig.client.open("POST", rig.url + path, {}, body, trio.current_time() + 30)
 
 
@@ -96,12 +95,12 @@ async def test_a_worker_with_an_unknown_certificate_is_not_trusted():
     assert b"certificate verify failed" in response.body
 
 
-async def test_a_preamble_is_no_token_but_names_the_stored_response():
+async def test_a_background_streams_preamble_is_sent_at_once_and_is_no_token():
     created = b'data: {"type":"response.created","response":{"id":"resp_1"}}\n\n'
     delta = b'data: {"type":"response.output_text.delta","delta":"a"}\n\n'
     gate = trio.Event()
     async with running(Worker(streams(created, gate, delta))) as rig:
-        response = await open_stream(rig, "/v1/responses")
+        response = await open_stream(rig, "/v1/responses", b'{"stream":true,"background":true}')
         assert [stored.response_id for stored in rig.told(ResponseStored)] == ["resp_1"]
         assert not rig.told(FirstToken)
         gate.set()

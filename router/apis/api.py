@@ -1,0 +1,64 @@
+"""What the gateway must know of an API. The defaults are OpenAI's, which most routes follow."""
+
+import re
+from collections.abc import Iterable
+from typing import Any, Literal
+
+from msgspec import UNSET, Struct, json
+
+from messages.routing import Usage
+from router.apis.usage import token_counts, usage_from
+from router.http.wire import Rejection
+
+
+class Endpoint(Struct, frozen=True):
+    """A route that is relayed."""
+
+    name: str  # the path, and the label in metrics; "{id}" stands for a stored response
+    api: "Api"
+    methods: tuple[str, ...] = ("POST",)
+    body: Literal["json", "form", "none"] = "json"
+    prefills: bool = True  # the model reads its prompt, which may then be cached
+    generates: bool = False
+    takes_sampling_defaults: bool = False  # sampling fields are at the top of its body
+    hands_over: bool = False  # a prefill worker can compute its prompt for a decode worker
+    stores: bool = False  # its response has an id by which later requests name it
+
+
+class Api:
+    """Streams are followed by searching their bytes.
+
+    Each pattern holds a bare quote or line break, which generated text cannot.
+    """
+
+    prefix: str | None = None  # errors on paths under it come in this API's envelope
+    content = re.compile(rb"^data:", re.MULTILINE)  # events before the first of these only open
+    last_event = re.compile(rb"\[DONE\]\r?\n")
+    finish: re.Pattern[bytes] | None = None  # shows a stream whole that lacks its last event
+
+    def endpoints(self) -> Iterable[Endpoint]:
+        raise NotImplementedError
+
+    def follows(self, body: dict[str, Any]) -> str | None:
+        """The id of the stored response that a request continues."""
+        return None
+
+    def one_token(self, fields: frozenset[str]) -> dict[str, Any]:
+        """The changes that stop a body with these fields after one token."""
+        also = 1 if "max_completion_tokens" in fields else UNSET
+        return {"max_tokens": 1, "max_completion_tokens": also}
+
+    def usage(self, opening: bytes, tail: bytes) -> Usage | None:
+        """From the start of a stream's opening events, and the end of the response."""
+        return usage_from(token_counts(tail))
+
+    def error_body(self, rejection: Rejection) -> bytes:
+        return rejection.body
+
+    def error_events(self, rejection: Rejection, opening: bytes, tail: bytes) -> bytes:
+        """End a stream that began with `opening`, and has got as far as `tail`."""
+        return b"data: %b\n\n" % rejection.body
+
+
+def named_event(name: str, **fields: object) -> bytes:
+    return b"event: %b\ndata: %b\n\n" % (name.encode(), json.encode({"type": name, **fields}))

@@ -1,0 +1,61 @@
+import json
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from router.gateway import large_json
+from router.gateway.large_json import LargeJson
+from router.http.wire import Rejection
+
+TEXT = st.text('a\\"[]{},:é😀\n', max_size=5)
+VALUES = st.recursive(
+    st.none() | st.integers() | st.just(float("inf")) | TEXT,
+    lambda inner: st.lists(inner, max_size=4) | st.dictionaries(TEXT, inner, max_size=4),
+)
+QUICK = settings(derandomize=True, deadline=None, max_examples=400)
+
+
+def in_pieces(text, size):
+    with pytest.MonkeyPatch.context() as patch:
+        for name in ("_PIECE_BYTES", "_SCAN_BYTES", "_STRING_PIECE_BYTES"):
+            patch.setattr(large_json, name, size)
+        return LargeJson(text).value()
+
+
+def outcome(read, *args):
+    try:
+        return read(*args)
+    except ValueError:
+        return ValueError
+
+
+@QUICK
+@given(VALUES, st.sampled_from([None, 1]), st.booleans(), st.integers(1, 20))
+def test_pieces_of_any_size_give_the_same_value(value, indent, escaped, size):
+    text = json.dumps(value, indent=indent, ensure_ascii=escaped).encode()
+    assert in_pieces(text, size) == value
+    fields = LargeJson(b'{"a": %b, "b":[1]}' % text).members()
+    assert {name: bytes(each) for name, each in fields.items()} == {"a": b" " + text, "b": b"[1]"}
+
+
+@QUICK
+@given(
+    VALUES,
+    st.integers(0),
+    st.integers(0, 2),
+    st.text('[]{},:" 1\\', max_size=2),
+    st.integers(1, 20),
+)
+def test_a_damaged_text_is_judged_as_json_judges_it(value, at, removed, inserted, size):
+    text = json.dumps([value, {"a": 1, "b": value}]).replace('"b"', '"a"')
+    at %= len(text)
+    damaged = (text[:at] + inserted + text[at + removed :]).encode()
+    assert outcome(in_pieces, damaged, size) == outcome(json.loads, damaged)
+
+
+def test_only_what_is_outside_strings_is_counted():
+    text = json.dumps({"a": [1, 2, '[,,,\\",,,{:']}).encode()
+    assert LargeJson(text, 5).value() == json.loads(text)
+    with pytest.raises(Rejection, match="max_json_values"):
+        LargeJson(text, 4)
