@@ -12,6 +12,7 @@ _SLOWNESS_RANGE = (0.01, 1000.0)
 _MOST_SURPRISE = 4.0
 _MOST_SURPRISE_AT_FIRST = 64.0  # the prior may be far off
 _FIRST_OBSERVATIONS = 3
+_FIRST_REACH = 0.15  # seconds; the first observation weighs as a prefill of this length at most
 _MOST_LEVERAGE = 0.5  # of one observation, against that of all the earlier ones
 
 
@@ -60,7 +61,7 @@ class SpeedLearner:
         """Less than 1 for a prompt so unlike the others that it alone would set the slope."""
         mean = self._x / (self._n + _PRIOR_OVERHEAD_WEIGHT)
         spread = self._xx - mean * self._x + _TELLING_WORK**2
-        most = _MOST_LEVERAGE * spread + _TELLING_WORK**2
+        most = _MOST_LEVERAGE * spread + (_TELLING_WORK if self._n else _FIRST_REACH) ** 2
         return most / max(most, (work - mean) ** 2)
 
     def _fit(self, work: float, took: float) -> None:
@@ -72,8 +73,8 @@ class SpeedLearner:
         self._xy = self._xy * _MEMORY + weight * work * took
         n = self._n + _PRIOR_OVERHEAD_WEIGHT
         y = self._y + _PRIOR_OVERHEAD_WEIGHT * _PRIOR_OVERHEAD
-        # The last estimate, unless whole times, overhead and all, show that the worker is faster.
-        prior = min(self.speed.slowness, self._y / self._x if self._x else math.inf)
+        # The reference's speed, unless whole times, overhead and all, show that this one is faster.
+        prior = self._y / self._x if self._y < self._x else 1.0
         xx, xy = self._xx + _TELLING_WORK**2, self._xy + prior * _TELLING_WORK**2
         slowness = (n * xy - self._x * y) / (n * xx - self._x**2)
         self._overhead = (y - slowness * self._x) / n
