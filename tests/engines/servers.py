@@ -1,0 +1,139 @@
+"""Engines, bridges and routers as processes that a test can kill and start again."""
+
+import json
+import os
+import signal
+import subprocess
+import time
+from contextlib import suppress
+from pathlib import Path
+from urllib.request import ProxyHandler, build_opener
+
+from tests.support.command import free_ports, warmroute
+
+INSTALLED = Path(os.environ.get("WARMROUTE_TEST_ENGINES", ""))
+MODEL = "small"
+MODEL_FOLDER = INSTALLED / "model"
+TEMPLATE = Path(__file__).with_name("template.jinja")
+
+
+def get(url):
+    with build_opener(ProxyHandler({})).open(url, timeout=10) as response:
+        return response.read()
+
+
+def wait_until(check, timeout=60):
+    """A refused connection or an HTTP error counts as "not yet"."""
+    deadline = time.monotonic() + timeout
+    while True:
+        with suppress(OSError):
+            if check():
+                return
+        assert time.monotonic() < deadline, f"{check} stayed false for {timeout} s"
+        time.sleep(0.1)
+
+
+class Server:
+    """Runs for the length of a `with` block. Its output goes to a file in `folder`."""
+
+    def __init__(self, folder, name, port, command, environment=None):
+        self.url = f"http://127.0.0.1:{port}"
+        self._log = folder / f"{name}-{port}.log"
+        self._command = list(map(str, command))
+        self._environment = os.environ | (environment or {})
+        self._process = None
+
+    def __enter__(self):
+        self.start()
+        return self
+
+    def __exit__(self, *error):
+        self.kill()
+
+    def start(self):
+        with self._log.open("ab") as log:
+            self._process = subprocess.Popen(
+                self._command,
+                env=self._environment,
+                stdin=subprocess.DEVNULL,
+                stdout=log,
+                stderr=log,
+                process_group=0,  # vLLM has children
+            )
+
+    def kill(self):
+        if process := self._process:
+            self._process = None
+            with suppress(ProcessLookupError):
+                os.killpg(process.pid, signal.SIGKILL)
+            process.wait()
+
+    def wait_ready(self, path="/health"):
+        def answers():
+            assert self._process.poll() is None, self._log.read_text(errors="replace")[-4000:]
+            return get(self.url + path) is not None
+
+        wait_until(answers, timeout=600)
+
+
+class Router(Server):
+    def __init__(self, folder, config):
+        port, admin_port = free_ports(2)
+        (path := folder / f"router-{port}.toml").write_text(config)
+        flags = ("--port", port, "--admin-port", admin_port, "--config", path)
+        # Quick to notice a change, and patient with an engine that shares its cores.
+        pace = ("--health-check-interval-secs", 1, "--tokenize-timeout-secs", 30)
+        super().__init__(folder, "router", port, warmroute("serve", *flags, *pace))
+        self._admin_url = f"http://127.0.0.1:{admin_port}"
+
+    def workers(self):
+        return json.loads(get(f"{self._admin_url}/workers"))["workers"]
+
+    def wait_for(self, **fields):
+        """Until every worker shows these values."""
+        wait_until(lambda: all(fields.items() <= each.items() for each in self.workers()))
+
+
+def llamacpp(folder):
+    [port] = free_ports(1)
+    command = [
+        *(INSTALLED / "llamacpp/bin/llama-server", "--model", MODEL_FOLDER / "model.gguf"),
+        *("--alias", MODEL, "--host", "127.0.0.1", "--port", port),
+        *("--jinja", "--chat-template-file", TEMPLATE, "--metrics", "--offline", "--no-ui"),
+        *("--ctx-size", 4096, "--parallel", 2, "--threads", 1),
+    ]
+    return Server(folder, "llamacpp", port, command)
+
+
+def vllm_and_bridge(folder):
+    port, replay_port, bridge_port = free_ports(3)
+    source, replay = f"ipc://{folder}/events", f"tcp://127.0.0.1:{replay_port}"
+    events = {
+        "enable_kv_cache_events": True,
+        "publisher": "zmq",
+        "endpoint": source,
+        "replay_endpoint": replay,
+    }
+    command = [
+        # `vllm serve` does not start in the CPU build.
+        *(INSTALLED / "vllm/bin/python", "-m", "vllm.entrypoints.openai.api_server"),
+        *("--model", MODEL_FOLDER, "--served-model-name", MODEL, "--chat-template", TEMPLATE),
+        *("--host", "127.0.0.1", "--port", port, "--dtype", "float32", "--enforce-eager"),
+        *("--max-model-len", 4096, "--max-num-seqs", 4, "--block-size", 32),
+        *("--kv-cache-memory-bytes", 10**9, "--kv-events-config", json.dumps(events)),
+        *("--enable-prefix-caching", "--enable-prompt-tokens-details"),
+        *("--enable-auto-tool-choice", "--tool-call-parser", "hermes"),
+    ]
+    environment = {
+        "VLLM_NO_USAGE_STATS": "1",
+        "HF_HUB_OFFLINE": "1",
+        "VLLM_HOST_IP": "127.0.0.1",
+        "GLOO_SOCKET_IFNAME": "lo",
+        "VLLM_CPU_OMP_THREADS_BIND": "nobind",
+        "OMP_NUM_THREADS": "1",
+    }
+    bridge = warmroute("bridge", "--source", source, "--replay", replay, "--port", bridge_port)
+    return (
+        Server(folder, "vllm", port, command, environment),
+        Server(folder, "bridge", bridge_port, bridge),
+    )

@@ -1,0 +1,106 @@
+"""The router's predictions against vLLM's own `cached_tokens`: `make test-vllm`."""
+
+import json
+import time
+from contextlib import contextmanager
+
+import openai
+import pytest
+
+from tests.engines import conversations
+from tests.engines.clients import Clients
+from tests.engines.servers import MODEL, MODEL_FOLDER, TEMPLATE, Router, vllm_and_bridge, wait_until
+
+pytestmark = [pytest.mark.opt_in("WARMROUTE_TEST_ENGINES"), pytest.mark.timeout(1200)]
+
+BLOCK_TOKENS = 32
+FEED_DELAY_SECS = 0.5  # nothing outside the router shows that a reply's last events are in
+LOCAL_TOKENIZER = f"""
+[models.{MODEL}]
+tokenizer = {json.dumps(str(MODEL_FOLDER))}
+chat_template = {json.dumps(str(TEMPLATE))}
+"""
+
+
+@pytest.fixture(scope="module")
+def servers(tmp_path_factory):
+    engine, bridge = vllm_and_bridge(tmp_path_factory.mktemp("vllm"))
+    with engine, bridge:
+        engine.wait_ready()
+        with Clients(engine.url) as direct:  # the first events show the block size
+            direct.chat(next(conversations.chat()))
+        yield engine, bridge
+
+
+@contextmanager
+def routing(folder, servers, models=""):
+    engine, bridge = servers
+    feed = bridge.url.replace("http", "ws")
+    config = f'[[workers]]\nurl = "{engine.url}"\nkv_events = "{feed}"\n{models}'
+    with Router(folder, config) as router, Clients(router.url) as clients:
+        router.wait_ready("/readiness")
+        wait_until(lambda: is_live(router))
+        yield router, clients
+
+
+def is_live(router):
+    [worker] = router.workers()
+    return worker["available"] and (worker["feed"] or {}).get("state") == "live"
+
+
+def cached_as_predicted(clients, api, body, stream=False):
+    time.sleep(FEED_DELAY_SECS)
+    answer = getattr(clients, api)(body, stream)
+    print(f"{api}: predicted {clients.predicted_tokens}, {answer}")
+    assert clients.predicted_tokens == answer.cached_tokens, json.dumps(body)
+    return answer
+
+
+@pytest.mark.parametrize("models", ["", LOCAL_TOKENIZER], ids=["engine", "local"])
+@pytest.mark.parametrize(
+    ("api", "conversation"),
+    [
+        ("chat", conversations.chat),
+        ("messages", conversations.claude_code),
+        ("responses", conversations.codex),
+    ],
+    ids=["chat", "claude_code", "codex"],
+)
+def test_predictions_equal_cached_tokens(tmp_path, servers, models, api, conversation):
+    with routing(tmp_path, servers, models) as (router, clients):
+        earlier_tokens = 0
+        for number, body in enumerate(conversation()):
+            answer = cached_as_predicted(clients, api, body, stream=number % 2 == 1)
+            assert answer.cached_tokens > earlier_tokens - 2 * BLOCK_TOKENS
+            earlier_tokens = answer.prompt_tokens
+        assert router.workers()[0]["status"] == "ready"
+
+    # A new router has routed nothing, so only the feed's blocks can match the whole prompt.
+    with routing(tmp_path, servers, models) as (_, clients):
+        answer = cached_as_predicted(clients, api, body)
+        assert answer.cached_tokens >= answer.prompt_tokens - BLOCK_TOKENS
+
+
+def test_predictions_survive_the_death_of_the_bridge_and_of_the_engine(tmp_path, servers):
+    engine, bridge = servers
+    first, second, third, _ = conversations.claude_code()
+    with routing(tmp_path, servers) as (router, clients):
+        cached_as_predicted(clients, "messages", first)
+
+        bridge.kill()
+        wait_until(lambda: not is_live(router))
+        unheard = clients.messages(second)
+        bridge.start()
+        wait_until(lambda: is_live(router))
+        answer = cached_as_predicted(clients, "messages", third)
+        assert answer.cached_tokens > unheard.prompt_tokens - 2 * BLOCK_TOKENS
+
+        engine.kill()
+        router.wait_for(available=False)
+        with pytest.raises(openai.InternalServerError):
+            clients.chat(next(conversations.chat()))
+        engine.start()
+        engine.wait_ready()
+        wait_until(lambda: is_live(router))
+        assert cached_as_predicted(clients, "messages", second).cached_tokens == 0
+        assert cached_as_predicted(clients, "messages", third).cached_tokens > 0
