@@ -11,11 +11,14 @@ from quart import Blueprint, Response, current_app, request
 from router.config import text
 from router.config.convert import convert
 from router.core import Core
+from router.gateway.body import sized_for
+from router.gateway.large_json import LargeJson
 from router.http.wire import Rejection
 from router.metrics import Metrics
 from router.prompts import Prompts
 from router.state_file import StateFile
 
+T = TypeVar("T")
 Handler = TypeVar("Handler", bound=Callable[..., Awaitable[Any]])
 
 
@@ -101,12 +104,32 @@ async def request_bytes() -> bytes:
     return await request.get_data(cache=False, as_text=False, parse_form_data=False)
 
 
-async def _read_body(body_type: Any) -> Any:
-    """A struct gets the checks of the configuration file; any other type, the object as it is."""
-    data = await request_bytes()
+def decode_json(data: bytes, kind: type[T], max_values: int) -> T:
+    """Raises `msgspec.ValidationError` for JSON of another shape, and else `Rejection`."""
     try:
-        body = msgspec.json.decode(text.decode(data), type=dict[str, Any])
+        if len(data) > max_values:  # a value takes a byte at least
+            LargeJson(data, max_values)
+        return msgspec.json.decode(data, type=kind)
+    except msgspec.ValidationError:
+        raise
     except (ValueError, RecursionError) as error:
-        raise ApiError(400, "invalid_json", f"the body must be a JSON object: {error}") from None
+        raise _not_an_object(error) from None
+
+
+async def _read_body(body_type: Any) -> Any:
+    data, config = await request_bytes(), current_admin().core.config.value
+    return await sized_for(data, _settings, data, body_type, config.max_json_values)
+
+
+def _settings(data: bytes, body_type: Any, max_values: int) -> Any:
+    """A struct gets the checks of the configuration file; any other type, the object as it is."""
+    try:
+        body = decode_json(text.decode(data).encode(), dict[str, Any], max_values)
+    except ValueError as error:
+        raise _not_an_object(error) from None
     is_struct = isinstance(body_type, type) and issubclass(body_type, Struct)
     return convert(body, body_type) if is_struct else body
+
+
+def _not_an_object(error: Exception) -> ApiError:
+    return ApiError(400, "invalid_json", f"the body must be a JSON object: {error}")

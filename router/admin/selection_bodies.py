@@ -1,11 +1,9 @@
 """Turns the selection API's bodies into the selector's terms, and asks it."""
 
 import math
-from functools import partial
 from typing import TypeVar, get_args
 
 import msgspec
-import trio
 from quart import request as http_request
 
 from actors.attempt import Attempt
@@ -13,7 +11,8 @@ from messages.config import Role
 from messages.fleet import ModelPools
 from messages.routing import DEFAULT_BLOCK_SIZE, Booking, Constraints, Leg, Prompt, Refusal, Request
 from messages.selection import DEFAULT, Overrides, PromptBody
-from router.admin.api import Admin, ApiError, request_bytes
+from router.admin.api import Admin, ApiError, current_admin, decode_json, request_bytes
+from router.gateway.body import sized_for
 from router.gateway.refusals import REFUSAL_STATUS
 
 B = TypeVar("B")
@@ -22,20 +21,15 @@ GROUP_LABEL = "routing_group"
 
 _STATUS = REFUSAL_STATUS | {"queue_timeout": 429}  # as Dynamo answers
 _ROLES: dict[str, Role] = {role: role for role in get_args(Role)} | {DEFAULT: "regular"}
-_INLINE_BYTES = 2**18
 
 
 async def read_body(kind: type[B]) -> B:
     """In one pass, unlike the settings' reader: a prompt has many thousands of numbers."""
-    data = await request_bytes()
-    decode = partial(msgspec.json.decode, data or b"{}", type=kind)
+    data, config = await request_bytes() or b"{}", current_admin().core.config.value
     try:
-        body: B = decode() if len(data) <= _INLINE_BYTES else await trio.to_thread.run_sync(decode)
+        return await sized_for(data, decode_json, data, kind, config.max_json_values)
     except msgspec.ValidationError as error:
         raise invalid(str(error)[:300]) from None
-    except (ValueError, RecursionError) as error:
-        raise ApiError(400, "invalid_json", f"the body must be a JSON object: {error}") from None
-    return body
 
 
 def invalid(message: str) -> ApiError:

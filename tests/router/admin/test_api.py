@@ -164,3 +164,16 @@ async def test_concurrent_edits_that_conflict_are_not_both_taken(nursery, tmp_pa
     cluster = await start_cluster(nursery, "none")
     edits = {"kv_events": f"ipc://{tmp_path}/none"}, {"kv_events_token": "t"}
     assert (await patch_together(cluster, *edits))[0] == [200, 400]
+
+
+async def test_bodies_obey_the_limit_on_json_values(nursery):
+    cluster = await start_cluster(nursery, "none", max_json_values=100)
+    for method, path, body in (
+        ("POST", "/select", {"token_ids": [1] * 101}),
+        ("POST", "/overlap_scores", {"token_ids": [1] * 1_000_000}),
+        ("POST", "/workers", {"url": "http://127.0.0.1:1", "models": ["m"] * 101}),
+        ("PATCH", "/workers/1", {"sampling_defaults": {"x": [[]] * 400_000}}),
+    ):
+        reply = await cluster.admin.request(method, path, body)
+        assert (reply.status, reply.json["error"]["code"]) == (413, "too_many_json_values"), path
+    assert (await cluster.admin.post("/select", {"token_ids": [1000] * 90})).status == 200
