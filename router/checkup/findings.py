@@ -1,4 +1,4 @@
-"""The results of a check, and the engine flags that mend what is missing."""
+"""The results of a check."""
 
 from dataclasses import dataclass, field
 from functools import partialmethod
@@ -7,16 +7,6 @@ from typing import Literal
 from msgspec import Struct
 
 Level = Literal["ok", "warning", "error"]
-
-_SOCKETS = '"publisher":"zmq","endpoint":"tcp://*:5557","replay_endpoint":"tcp://*:5657"'
-
-# By framework.
-EVENTS_FLAG = {
-    "vllm": f"--kv-events-config '{{\"enable_kv_cache_events\":true,{_SOCKETS}}}'",
-    "sglang": f"--kv-events-config '{{{_SOCKETS}}}'",
-}
-USAGE_FLAG = {"vllm": "--enable-prompt-tokens-details", "sglang": "--enable-cache-report"}
-LOAD_FLAG = {"llamacpp": "--metrics", "sglang": "--enable-metrics"}
 
 
 class Finding(Struct, frozen=True):

@@ -12,13 +12,14 @@ from actors.selector import reads_cache
 from actors.subscriber.zeromq import event_sources
 from messages.config import Config, WorkerSpec
 from messages.fleet import WorkerFacts
+from router.checkup.apis import check_apis
 from router.checkup.feed import Listener
-from router.checkup.findings import EVENTS_FLAG, LOAD_FLAG, USAGE_FLAG, Findings
+from router.checkup.findings import Findings
 from router.checkup.tokens import Tokenizers, check_tokens
-from router.checkup.trial import Trial, run_trial
-from router.engines import HttpProbe, engine_tokens
-from router.engines.api import EngineApi, as_table
-from router.engines.prometheus import samples
+from router.checkup.trial import ANSWER_SECS, Trial, run_trial
+from router.engines import HttpProbe, engine_for, engine_tokens
+from router.engines.api import EngineApi
+from router.engines.plain import Engine
 from router.http.client import HttpClient
 from router.terminal import counted
 
@@ -70,13 +71,16 @@ class WorkerCheck:
         caches = await self._check_caching()
         if spec.kv_events == "off" or not (spec.kv_events or facts.event_sources):
             self._report_no_feed()
-            if caches and facts.framework in USAGE_FLAG:
+            if caches and self._engine.usage_flag:
                 await self._try_ranks(1)
             return
         await self._check_feed(caches)
         for model in models[:_MAX_MODELS]:
             local = self._tokenizers.get(model)
-            await check_tokens(self._api, facts.framework, model, local, found)
+            agrees = await check_tokens(self._api, facts.framework, model, local, found)
+            if agrees and self._may_infer:
+                patient = EngineApi(self._client, spec, ANSWER_SECS)
+                await check_apis(patient, facts.framework, model, local, found)
 
     async def _check_load(self, probe: HttpProbe) -> None:
         try:
@@ -87,33 +91,34 @@ class WorkerCheck:
         if ranks:
             running, waiting = sum(r.running for r in ranks), sum(r.waiting for r in ranks)
             self.found.ok("load", f"{running} running, {waiting} waiting.")
-        elif flag := LOAD_FLAG.get(self.facts.framework):
+        elif flag := self._engine.load_flag:
             self.found.warning("load", "The engine reports no load.", None, flag)
         else:
             self.found.ok("load", "Not reported: only the router's own requests count.")
 
     async def _check_caching(self) -> bool:
         """False if the engine says that its prefix cache is off."""
-        off = "The prefix cache is off."
         with suppress(ProbeFailed):
-            if self.facts.framework == "vllm":
-                settings = samples(await self._api.metrics(), "vllm:cache_config_info")
-                if settings and settings[0].label("enable_prefix_caching") == "False":
-                    self.found.error("cache", off, None, "--enable-prefix-caching")
-                    return False
-            elif self.facts.framework == "sglang" and self._role != "decode":
-                info = await self._api.first_json("/server_info", "/get_server_info")
-                if as_table(info).get("disable_radix_cache") is True:
-                    self.found.error("cache", off, "Drop the engine's --disable-radix-cache.")
-                    return False
+            if advice := await self._engine.cache_is_off(self._api, self._role):
+                self.found.error("cache", "The prefix cache is off.", *advice)
+                return False
         return True
+
+    @property
+    def _engine(self) -> Engine:
+        return engine_for(self.facts.framework)
+
+    @property
+    def _may_infer(self) -> bool:
+        """A leg of a disaggregated request cannot be sent alone."""
+        return not self._passive and self._role == "regular"
 
     @property
     def _role(self) -> str:
         return (self.facts.role or "regular") if self._spec.role == "regular" else self._spec.role
 
     def _report_no_feed(self) -> None:
-        flag = EVENTS_FLAG.get(self.facts.framework)
+        flag = self._engine.events_flag
         if flag and self._spec.kv_events != "off":
             self.found.warning(
                 "feed",
@@ -125,8 +130,7 @@ class WorkerCheck:
             self.found.ok("feed", "None: the approximate index stands in.")
 
     async def _try_ranks(self, ranks: int) -> list[Trial]:
-        # A leg of a disaggregated request cannot be sent alone.
-        if self._passive or self._role != "regular":
+        if not self._may_infer:
             return []
         try:
             trials = [
@@ -136,7 +140,7 @@ class WorkerCheck:
         except ProbeFailed as failure:
             self.found.warning("cache", f"Not tried: {failure}")
             return []
-        cached, flag = trials[0].cached_tokens, USAGE_FLAG.get(self.facts.framework)
+        cached, flag = trials[0].cached_tokens, self._engine.usage_flag
         if cached is None:
             detail = "Replies carry no cached_tokens, so predictions cannot be checked."
             self.found.warning("cache", detail, None, flag)
@@ -174,12 +178,12 @@ class WorkerCheck:
         if self._spec.kv_events:
             self.found.warning("feed", detail, "Set kv_replay, or run a bridge.")
         else:
-            self.found.warning("feed", detail, None, EVENTS_FLAG.get(self.facts.framework))
+            self.found.warning("feed", detail, None, self._engine.events_flag)
 
     async def _judge_feed(self, listener: Listener, where: str, trials: list[Trial]) -> None:
         found, before = self.found, len(self.found.all)
         # An engine that names a publisher has the flag already.
-        flag = None if self.facts.event_sources else EVENTS_FLAG.get(self.facts.framework)
+        flag = None if self.facts.event_sources else self._engine.events_flag
         ports = "Check that kv_events, or the bridge's --source and --ranks, match this engine."
         live = listener.status.state == "live"
         missed = await self._unannounced(listener, trials) if live else None

@@ -1,4 +1,4 @@
-"""What differs between engines: discovery, health, load reports and tokenizing."""
+"""What differs between engines: probes, errors, how a request becomes a prompt, and advice."""
 
 from router.engines.probe import HttpProbe, engine_for, engine_tokens
 

@@ -1,5 +1,6 @@
 """Questions to one worker over HTTP, and checks for what comes back, which is never trusted."""
 
+from collections.abc import Mapping
 from typing import Any
 
 import msgspec
@@ -33,13 +34,17 @@ _FAILURES = {400: Declined, 413: Declined, 422: Declined, 503: NotReady}
 class EngineApi:
     """Sends the worker's own key, and does not ask twice for a route that is not offered."""
 
-    def __init__(self, client: HttpClient, spec: WorkerSpec, timeout: float) -> None:
+    def __init__(
+        self, client: HttpClient, spec: WorkerSpec, timeout: float, headers: Mapping[str, str] = {}
+    ) -> None:
         self.spec = spec
         self.timeout = timeout
         self.not_offered: dict[str, str] = {}  # our own few paths, each with the reason
         self.history = History()
         self._client = client
-        self._headers = {"authorization": f"Bearer {spec.api_key}"} if spec.api_key else {}
+        self._headers = dict(headers)
+        if spec.api_key:
+            self._headers["authorization"] = f"Bearer {spec.api_key}"
 
     async def get(self, path: str, max_bytes: int = _MAX_BULK_BYTES) -> bytes:
         return await self._ask("GET", path, b"", self._headers, max_bytes)

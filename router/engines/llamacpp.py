@@ -1,5 +1,6 @@
 """llama.cpp's server has slots in place of blocks, and publishes no KV events."""
 
+import re
 from typing import Any
 
 from actors.probe import ProbeFailed
@@ -9,6 +10,7 @@ from router.engines.api import EngineApi, as_count, as_name, as_table
 from router.engines.plain import Engine, tokens_in
 from router.engines.prometheus import samples
 
+_REQUEST_HASH = re.compile(r"cch=\w{5};")
 _DEFAULT_SLOTS = 4  # without -np; these share one cache, and each reports all of it
 
 
@@ -20,6 +22,10 @@ class LlamaCpp(Engine):
         (b"Jinja Exception", 400),  # the template refuses the conversation
         (b"is too large to process", 400),  # for an embedding
     )
+    load_flag = "--metrics"
+
+    def kept_of_billing(self, text: str) -> str:
+        return _REQUEST_HASH.sub("cch=fffff;", text, count=1)
 
     def takes_salt(self, path: str) -> bool:
         # `cache_prompt: false` reads nothing, but leaves the prompt in a slot for the next client.

@@ -1,13 +1,21 @@
 """Any OpenAI-compatible server. The other engines add what they can tell beyond this."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 from actors.probe import NotReady, ProbeFailed
 from messages.fleet import WorkerFacts
 from messages.load import RankLoad
 from router.engines.api import EngineApi, NotOffered, as_table
+from router.engines.chat import ChatFormat
+from router.engines.vllm_chat import VllmChat
 
 NO_PREFILL = ("/tokenize", "/detokenize", "/apply-template", "/count_tokens", "/input_tokens")
+EVENT_SOCKETS = '"publisher":"zmq","endpoint":"tcp://*:5557","replay_endpoint":"tcp://*:5657"'
+
+
+class Advice(NamedTuple):
+    remedy: str | None = None
+    flag: str | None = None  # to add to the engine's command line
 
 
 class Engine:
@@ -16,6 +24,11 @@ class Engine:
     details_required = False  # whether routing there without `describe` would be wrong
     # What its 500s say when they mean something else, each with the status that it stands for.
     misreported_errors: tuple[tuple[bytes, int], ...] = ()
+    chat_format: ChatFormat = VllmChat()  # most servers follow vLLM
+    # The flags that `check` advises, for KV events, for `cached_tokens` and for load reports.
+    events_flag: str | None = None
+    usage_flag: str | None = None
+    load_flag: str | None = None
 
     async def describe(self, api: EngineApi) -> WorkerFacts:
         """The facts that /v1/models does not give."""
@@ -49,6 +62,18 @@ class Engine:
     async def tokenize(self, api: EngineApi, request: dict[str, Any]) -> list[Any]:
         """Tokens for a request in the form of vLLM's /tokenize: `prompt`, or `messages`."""
         return tokens_in(await api.post_json("/tokenize", request))
+
+    async def cache_is_off(self, api: EngineApi, role: str) -> Advice | None:
+        """How to turn the prefix cache on, if the engine says that it is off."""
+        return None
+
+    def kept_of_billing(self, text: str) -> str:
+        """What reaches the prompt of a text that starts with `BILLING_LINE`."""
+        return text
+
+    def rank_fields(self, rank: int) -> dict[str, Any]:
+        """Body fields that choose a rank, beside the x-data-parallel-rank header."""
+        return {}
 
     def error_status(self, status: int, error: bytes) -> int:
         """The status that an error's body or event stands for: 400 if the request is at fault."""

@@ -21,8 +21,9 @@ from router.engines.api import (
     as_tables,
 )
 from router.engines.endpoints import reachable
-from router.engines.plain import Engine
+from router.engines.plain import EVENT_SOCKETS, Advice, Engine
 from router.engines.prometheus import by_rank
+from router.engines.sglang_chat import SglangChat
 
 _GENERATING_CHECK_SECS = 25.0  # /health gives its scheduler 20 s
 _ROLES: dict[str | None, Role] = {"prefill": "prefill", "decode": "decode"}
@@ -41,6 +42,17 @@ class Sglang(Engine):
         (b"is longer than the model's context length", 400),
         (b"queue is full", 503),
     )
+    chat_format = SglangChat()
+    events_flag = f"--kv-events-config '{{{EVENT_SOCKETS}}}'"
+    usage_flag = "--enable-cache-report"
+    load_flag = "--enable-metrics"
+
+    async def cache_is_off(self, api: EngineApi, role: str) -> Advice | None:
+        off = role != "decode" and (await _server_info(api)).get("disable_radix_cache") is True
+        return Advice("Drop the engine's --disable-radix-cache.") if off else None
+
+    def rank_fields(self, rank: int) -> dict[str, Any]:
+        return {"routed_dp_rank": rank}
 
     def takes_salt(self, path: str) -> bool:
         return path.endswith(_SALTED)
@@ -54,7 +66,7 @@ class Sglang(Engine):
         return None
 
     async def describe(self, api: EngineApi) -> WorkerFacts:
-        info = as_table(await api.first_json("/server_info", "/get_server_info"))
+        info = await _server_info(api)
         events = as_table(info.get("kv_events"))
         replicas = (as_count(info.get("dp_size")) or 1) * (as_count(info.get("attn_dp_size")) or 1)
         ranks = as_count(events.get("dp_size") or replicas, MAX_RANKS) or 1
@@ -90,6 +102,10 @@ class Sglang(Engine):
         rows = as_tables(reply.get("loads") if isinstance(reply, dict) else reply, MAX_RANKS)
         loads = {load.rank: load for load in map(_from_row, rows)}
         return tuple(loads[rank] for rank in sorted(loads))
+
+
+async def _server_info(api: EngineApi) -> dict[str, Any]:
+    return as_table(await api.first_json("/server_info", "/get_server_info"))
 
 
 def _sources(events: dict[str, Any], ranks: int, worker_url: str) -> Iterator[EventSource]:

@@ -5,12 +5,22 @@ from messages.fleet import EventSource, WorkerFacts
 from messages.load import RankLoad
 from router.engines.api import MAX_BLOCK_SIZE, MAX_RANKS, EngineApi, as_count, as_name, as_table
 from router.engines.endpoints import reachable
-from router.engines.plain import Engine
+from router.engines.plain import EVENT_SOCKETS, Advice, Engine
 from router.engines.prometheus import Sample, by_rank, samples
 
 
 class Vllm(Engine):
     failing_paths = ("/health",)  # its core has died
+    events_flag = f"--kv-events-config '{{\"enable_kv_cache_events\":true,{EVENT_SOCKETS}}}'"
+    usage_flag = "--enable-prompt-tokens-details"
+
+    def kept_of_billing(self, text: str) -> str:
+        return text.partition("\n")[2]
+
+    async def cache_is_off(self, api: EngineApi, role: str) -> Advice | None:
+        settings = samples(await api.metrics(), "vllm:cache_config_info")
+        off = settings and settings[0].label("enable_prefix_caching") == "False"
+        return Advice(flag="--enable-prefix-caching") if off else None
 
     async def describe(self, api: EngineApi) -> WorkerFacts:
         metrics = await api.metrics()

@@ -11,7 +11,8 @@ from tokenizers import Tokenizer
 from xxhash import xxh3_128_intdigest
 
 from actors.blockkeys import pack_tokens
-from router.prompts.dialects import Json
+from messages.fleet import ANONYMOUS
+from router.engines.chat import Json
 from router.prompts.pieces import Piece, choose_marker, cut
 from router.prompts.template import ChatTemplate
 
@@ -25,7 +26,9 @@ _SAMPLE_CHAT = {"messages": [{"role": r, "content": "a"} for r in ("user", "assi
 class LocalTokenizer:
     def __init__(self, name: str, chat_template: str | None = None) -> None:
         """`name` is a folder or a hub name; `chat_template` is a file that replaces its own."""
-        folder = _folder(name)
+        self._folder = folder = _folder(name)
+        self._template_files = [Path(chat_template).expanduser()] if chat_template else []
+        self._read_as = self._stamps()
         if not (folder / "tokenizer.json").is_file():
             raise FileNotFoundError(f"{name} has no tokenizer.json")
         self._tokenizer = Tokenizer.from_file(str(folder / "tokenizer.json")).compile()
@@ -33,7 +36,7 @@ class LocalTokenizer:
             folder / "tokenizer_config.json"
         )
         sources = (
-            {"default": _text(Path(chat_template).expanduser())}
+            {"default": _text(self._template_files[0])}
             if chat_template
             else _template_sources(folder, settings)
         )
@@ -50,15 +53,30 @@ class LocalTokenizer:
     def has_template(self) -> bool:
         return "default" in self._templates
 
+    @property
+    def has_own_template(self) -> bool:
+        """One that came with the tokenizer, and that the operator did not choose."""
+        return self.has_template and not self._template_files
+
+    def is_outdated(self) -> bool:
+        """Whether its files have changed since they were read."""
+        try:
+            return self._stamps() != self._read_as
+        except OSError:
+            return True
+
     def encode(self, text: str, add_special_tokens: bool) -> bytes:
         encoding = self._tokenizer.encode(
             text, add_special_tokens=add_special_tokens, padding=None, truncation=None
         )
         return pack_tokens(encoding.ids)
 
+    def template_for(self, request: Json) -> ChatTemplate:
+        use = "tool_use" if request.get("tools") and "tool_use" in self._templates else "default"
+        return self._templates[use]
+
     def render(self, chat: Json, framework: str) -> str:
-        use = "tool_use" if chat.get("tools") and "tool_use" in self._templates else "default"
-        return self._templates[use].render(chat, framework)
+        return "".join(self.template_for(chat).render(chat, framework))
 
     def encode_pieces(self, text: str, known: Mapping[int, bytes], root: int) -> list[Piece]:
         """`root` keeps salts apart, so that timing tells a client nothing of another's prompts."""
@@ -68,9 +86,14 @@ class LocalTokenizer:
             pieces.append((key, known.get(key) or self.encode(piece, add_special_tokens=False)))
         return pieces
 
+    def _stamps(self) -> dict[Path, tuple[int, int]]:
+        files = [file for pattern in _FILES for file in self._folder.glob(pattern)]
+        stats = {file: file.stat() for file in files + self._template_files}
+        return {file: (stat.st_ctime_ns, stat.st_size) for file, stat in stats.items()}
+
     def _sample(self) -> str:
         try:
-            return self.render(_SAMPLE_CHAT, "vllm") if self.has_template else ""
+            return self.render(_SAMPLE_CHAT, ANONYMOUS) if self.has_template else ""
         except (TemplateError, TypeError):
             return ""  # its chats are then tokenized whole
 

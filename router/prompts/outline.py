@@ -4,19 +4,18 @@ This runs for every request. The bytes of a conversation only grow at the end as
 """
 
 import json
+from collections.abc import Callable
 from typing import Any, Literal
 
 import msgspec
 from xxhash import xxh3_64_intdigest, xxh3_128_hexdigest
 
 from actors.blockkeys import TOKEN_BYTES, pack_tokens
+from router.engines.chat import BILLING_LINE
 
 # Which API a conversation is written in; "ids" and "text" are bare prompts. The tokens that an
 # engine makes of an "opaque" prompt cannot be known here.
 Form = Literal["ids", "text", "chat", "responses", "messages", "opaque"]
-
-# Some clients open the system prompt with a part that changes with every request. Engines drop it.
-BILLING_LINE = "x-anthropic-billing-header"
 
 _HEAD_TOKENS = 256
 _HEAD_CHARACTERS = 1024
@@ -30,18 +29,26 @@ _PROMPT_FIELDS = ("prompt", "input", "text", "input_ids", "token_ids", "content"
 _PAIR_FIELDS = ("query", "queries", "text_1", "data_1", "documents", "items", "text_2", "data_2")
 _MEDIA_FIELDS = ("image_data", "video_data", "audio_data", "prompt_embeds", "input_embeds")
 # Each makes the engine's tokens depend on something that the router does not have or run.
-_OPAQUE_FIELDS = ("chat_template", "truncate_prompt_tokens", "previous_response_id", "suffix")
+_OPAQUE_FIELDS = (
+    "chat_template",
+    "truncate_prompt_tokens",
+    "suffix",
+    "previous_response_id",
+    "previous_input_messages",
+)
 _UNUSUAL_FIELDS = frozenset(_MEDIA_FIELDS + _OPAQUE_FIELDS)
 _TEXT_FIELDS = (
     *("role", "name", "reasoning", "reasoning_content", "thinking"),
-    *("text", "refusal", "content", "output"),
+    *("text", "refusal", "content", "output", "tool_name"),
 )
-_CALL_FIELDS = ("tool_calls", "arguments", "input")
+_CALL_FIELDS = ("tool_calls", "arguments", "input", "tool")
 # A part of any other type counts as media, which errs towards giving no credit.
 _TEXT_TYPES = (
     *("text", "input_text", "output_text", "refusal", "message"),
     *("thinking", "reasoning", "reasoning_text", "summary_text"),
     *("tool_use", "tool_result", "function_call", "function_call_output"),
+    *("custom_tool_call", "custom_tool_call_output", "redacted_thinking"),
+    *("tool_reference", "tool_addition", "tool_removal"),
 )
 
 
@@ -58,9 +65,11 @@ class Outline(msgspec.Struct):
     text: str = ""  # the prompt, if the form is "text"
 
 
-def outline(path: str, body: dict[str, Any], budget: float) -> Outline:
+def outline(
+    path: str, body: dict[str, Any], budget: float, kept_of_billing: Callable[[str], str]
+) -> Outline:
     """`budget` is in bytes of text; past it this raises `TooLarge` before doing the work."""
-    flat = _Flattener(budget)
+    flat = _Flattener(budget, kept_of_billing)
     opaque = False
     if not _UNUSUAL_FIELDS.isdisjoint(body):
         opaque = any(body.get(field) for field in _OPAQUE_FIELDS)
@@ -113,7 +122,8 @@ def _bare_prompt(prompt: Any, flat: "_Flattener", opaque: bool) -> Outline:
 
 
 class _Flattener:
-    def __init__(self, budget: float) -> None:
+    def __init__(self, budget: float, kept_of_billing: Callable[[str], str]) -> None:
+        self._kept_of_billing = kept_of_billing
         self.pieces: list[str] = []
         self.media = 0
         self._budget = budget
@@ -163,6 +173,7 @@ class _Flattener:
             self.add_media({key: item[key] for key in item if key != "cache_control"})
             return
         if isinstance(text := item.get("text"), str) and text.startswith(BILLING_LINE):
+            self.pieces += filter(None, [self._kept_of_billing(text)])
             return
         for field in _TEXT_FIELDS:
             if value := item.get(field):

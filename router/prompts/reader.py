@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Callable
 from functools import partial
 from itertools import count
-from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import structlog
 import trio
@@ -14,14 +14,19 @@ from xxhash import xxh3_64_intdigest
 from actors.blockkeys import ROUGH_BLOCK_BYTES, TOKEN_BYTES, chain, root_key
 from actors.mailbox import Published
 from messages.config import Config
-from messages.fleet import ANONYMOUS, ModelPools, Worker
+from messages.fleet import ModelPools
 from messages.routing import Constraints, Prompt
+from router.engines import engine_for
+from router.engines.chat import Json, Traits, UnknownShape
+from router.engines.plain import NO_PREFILL
 from router.http.client import HttpClient
-from router.prompts.dialects import Json, as_chat, template_variables
+from router.prompts.askable import Askable, askable, excludes_any
+from router.prompts.calibration import Calibrator
 from router.prompts.mooncake import Mooncake, Runs
 from router.prompts.outline import Outline, TooLarge, outline
 from router.prompts.pieces import Piece, PieceCache, chain_in_pieces
 from router.prompts.remote import RemoteTokenizer
+from router.prompts.shape import shape_of
 from router.prompts.shelf import Shelf
 
 if TYPE_CHECKING:
@@ -44,18 +49,13 @@ _MAX_WAITING = 256  # for a tokenizer thread; more could not be served in time
 _MAX_MODELS = 1024
 _WARN_EVERY_SECS = 60.0
 _ROOT_FIELDS = frozenset({"cache_salt", "extra_key", "lora_path"})
-_NO_PREFILL = ("/tokenize", "/detokenize", "/count_tokens")
+_CAUSES = ("opaque", "unknown_shape", "extra_key", "too_large", "tokenize_failed")
 
 log = structlog.get_logger()
 
 
-class _Fed(NamedTuple):
-    """The workers of a model that have a feed: those whose tokens must be matched."""
-
-    pools: ModelPools
-    workers: tuple[Worker, ...]
-    framework: str
-    turn: "count[int]"
+class _Inexact(Exception):
+    """The engine's tokens cannot be had. The argument is one of `_CAUSES`."""
 
 
 class Prompts:
@@ -66,22 +66,31 @@ class Prompts:
         self._remote = RemoteTokenizer(client)
         self.shared_cache = Mooncake(client)
         self._pieces = PieceCache(_PIECE_CACHE_BYTES)
-        self._fed: dict[str, _Fed] = {}
+        self._askables: dict[str, Askable] = {}
+        self._calibrator = Calibrator(client)
+        # Requests that were placed by rough blocks although a feed could have used their tokens.
+        self.approximated = Counter(dict.fromkeys(_CAUSES, 0))
         # Apart, so that a hung tokenizer cannot hold up the fallback.
         self._tokenizing = trio.CapacityLimiter(_THREADS)
         self._hashing = trio.CapacityLimiter(2)
         self._next_warning = -math.inf
 
     async def run(self) -> None:
-        await self._shelf.run()
+        async with trio.open_nursery() as nursery:
+            nursery.start_soon(self._calibrator.run)
+            await self._shelf.run()
 
     @property
     def ready(self) -> bool:
-        return "loading" not in self.status().values()
+        return "loading" not in self._shelf.status().values()
 
     def status(self) -> dict[str, str]:
         """By model with a configured tokenizer: "loading", "loaded" or "failed: <reason>"."""
-        return self._shelf.status()
+        return self._shelf.status() | {
+            known.model: f"failed: {known.disagreement}"
+            for known in self._calibrator.disputed()
+            if known.local is self._shelf.get(known.model)
+        }
 
     async def read(
         self,
@@ -94,14 +103,17 @@ class Prompts:
         constraints: Constraints | None = None,
     ) -> Prompt:
         """Never raises: judging a body is for the engine, so an odd one is routed by load."""
-        if path.endswith(_NO_PREFILL):
+        if path.endswith(NO_PREFILL):
             return Prompt(tokens=1)
         root = None if pools.indexer is None else self._root(body, adapter)
+        asked = self._askable(pools)
         try:
             try:
-                found, rough = _survey(path, body, root, _INLINE_BYTES)
+                found, rough = _survey(path, body, asked.framework, root, _INLINE_BYTES)
             except TooLarge:
-                found, rough = await self._in_thread(_survey, path, body, root, math.inf)
+                found, rough = await self._in_thread(
+                    _survey, path, body, asked.framework, root, math.inf
+                )
         except (TypeError, ValueError, OverflowError, RecursionError):
             return Prompt(tokens=min(stated_tokens or 1, _MOST_STATED), stated_tokens=stated_tokens)
 
@@ -111,11 +123,22 @@ class Prompts:
         # The store's hashes for a salt or an adapter start otherwise, in a way that is not known.
         settings = self._config.value.models.get(pools.name) if root == self._seed else None
         store = settings and settings.shared_cache
-        wants_tokens = root is not None and (pools.block_sizes or store) and found.form != "opaque"
-        if wants_tokens and (exact := await self._exact(found, body, pools, root or 0)):
-            first, chains = len(exact[0]) // TOKEN_BYTES, exact[1]
-            if store:
-                shared_runs = await self.shared_cache.look_up(store, exact[0])
+        shape = 0
+        if root is not None and (pools.block_sizes or store) and found.data:
+            if constraints and excludes_any(constraints):
+                asked = askable(pools, asked.turn, constraints)
+            try:
+                if _option(body, "extra_key"):  # it separates caches, but no feed names it
+                    raise _Inexact("extra_key")
+                packed, chains = await self._exact(found, body, asked, root)
+            except _Inexact as inexact:
+                self.approximated[inexact.args[0]] += 1
+            else:
+                first = len(packed) // TOKEN_BYTES
+                if found.form != "ids":
+                    shape = await self._soon(found, shape_of, found.form, body)
+                if store:
+                    shared_runs = await self.shared_cache.look_up(store, packed)
         counted = first is not None and (found.form == "ids" or found.size == len(found.data))
         if first is None:
             tokens = math.ceil(found.size / TOKEN_BYTES) or 1
@@ -137,6 +160,7 @@ class Prompts:
             tokens_per_rough_block=per_block,
             head=head,
             shared_runs=shared_runs,
+            shape=shape,
         )
 
     def _root(self, body: Json, adapter: str | None) -> int:
@@ -147,57 +171,85 @@ class Prompts:
             salt = f"{salt or ''}\0{extra_key}"
         return root_key(adapter or _option(body, "lora_path"), salt, self._seed)
 
-    async def _exact(
-        self, found: Outline, body: Json, pools: ModelPools, root: int
-    ) -> Exact | None:
-        """None if they cannot be had in time."""
-        if not 0 < len(found.data) <= _MAX_TOKENIZED_BYTES:
-            return None
+    async def _exact(self, found: Outline, body: Json, asked: Askable, root: int) -> Exact:
+        if found.form == "opaque":
+            raise _Inexact("opaque")
+        if len(found.data) > _MAX_TOKENIZED_BYTES:
+            raise _Inexact("too_large")
         if found.form == "ids":
-            return await self._chains(found.data, pools, root)
+            return await self._chains(found.data, asked.pools, root)
         deadline = trio.current_time() + self._config.value.tokenize_timeout_secs
-        local = self._shelf.get(pools.name)
-        fed = self._fed_workers(pools)
+        model = asked.pools.name
+        local = self._shelf.get(model)
+        known = self._calibrator.get(model, asked.framework, local)
+        if local or found.form in ("messages", "responses"):
+            # A client that pins an odd worker must not make it speak for the rest.
+            usual = self._askable(asked.pools)
+            samplers = usual if usual.framework == asked.framework else asked
+            self._calibrator.refresh(known, samplers.workers)
         try:
-            if local is None or not (found.form == "text" or local.has_template):
-                if len(found.data) > _MAX_REMOTE_BYTES:
-                    return None
-                request = await self._soon(found, _remote_request, found, body, fed)
-                tokens = await self._remote.tokenize(fed.workers, fed.turn, request, deadline)
-                return await self._chains(tokens, pools, root) if tokens else None
-            if self._tokenizing.statistics().tasks_waiting >= _MAX_WAITING:
-                raise trio.TooSlowError
-            with trio.fail_at(deadline):
-                exact, pieces = await trio.to_thread.run_sync(
-                    self._tokenize,
-                    *(local, found, body, fed, root),
-                    abandon_on_cancel=True,
-                    limiter=self._tokenizing,
-                )
+            if local and not known.disagreement and (found.form == "text" or local.has_template):
+                return await self._locally(local, found, body, asked, root, deadline)
+            if len(found.data) > _MAX_REMOTE_BYTES:
+                raise _Inexact("too_large")
+            request = await self._soon(found, _remote_request, found, body, asked, known.traits)
+            if tokens := await self._remote.tokenize(asked.workers, asked.turn, request, deadline):
+                return await self._chains(tokens, asked.pools, root)
+        except _Inexact:
+            raise
+        except UnknownShape:
+            raise _Inexact("unknown_shape") from None
         except Exception as error:  # a template can raise anything
             if trio.current_time() >= self._next_warning:
                 self._next_warning = trio.current_time() + _WARN_EVERY_SECS
                 # Only the type: the message may quote the prompt.
-                log.warning("routed by text", model=pools.name, cause=type(error).__name__)
-            return None
+                log.warning("routed by text", model=model, cause=type(error).__name__)
+        raise _Inexact("tokenize_failed")
+
+    async def _locally(
+        self,
+        local: "LocalTokenizer",
+        found: Outline,
+        body: Json,
+        asked: Askable,
+        root: int,
+        deadline: float,
+    ) -> Exact:
+        if self._tokenizing.statistics().tasks_waiting >= _MAX_WAITING:
+            raise trio.TooSlowError
+        with trio.fail_at(deadline):
+            exact, pieces = await trio.to_thread.run_sync(
+                self._tokenize,
+                *(local, found, body, asked, root),
+                abandon_on_cancel=True,
+                limiter=self._tokenizing,
+            )
         self._pieces.keep(pieces)
         return exact
 
     def _tokenize(
-        self, local: "LocalTokenizer", found: Outline, body: Json, fed: _Fed, root: int
-    ) -> tuple[Exact | None, list[Piece]]:
+        self, local: "LocalTokenizer", found: Outline, body: Json, asked: Askable, root: int
+    ) -> tuple[Exact, list[Piece]]:
         pieces: list[Piece] = []
         if found.form == "text":
             tokens = local.encode(found.text, body.get("add_special_tokens") is not False)
         else:
-            text = local.render(as_chat(found.form, body), fed.framework)
-            if body.get("add_special_tokens"):
+            template = local.template_for(body)
+            chat = engine_for(asked.framework).chat_format.restate(
+                found.form, body, template.traits
+            )
+            text, appended = template.render(chat, asked.framework)
+            if chat.get("add_special_tokens"):
                 tokens = local.encode(text, add_special_tokens=True)
             else:
                 pieces = local.encode_pieces(text, self._pieces.known, root)
                 tokens = b"".join(packed for _, packed in pieces)
+            if appended:
+                tokens += local.encode(appended, add_special_tokens=False)
+        if not tokens:
+            raise _Inexact("tokenize_failed")
         keys_of = partial(chain_in_pieces, known=self._pieces.known, pieces=pieces)
-        return _chained(tokens, fed.pools, root, keys_of) if tokens else None, pieces
+        return _chained(tokens, asked.pools, root, keys_of), pieces
 
     async def _chains(self, tokens: bytes, pools: ModelPools, root: int) -> Exact:
         if len(tokens) <= _INLINE_BLOCKS * TOKEN_BYTES * min(pools.block_sizes, default=math.inf):
@@ -214,22 +266,20 @@ class Prompts:
             work, *args, abandon_on_cancel=True, limiter=self._hashing
         )
 
-    def _fed_workers(self, pools: ModelPools) -> _Fed:
-        fed = self._fed.get(pools.name)
-        if fed is None or fed.pools is not pools:
-            everyone = {target.worker.id: target.worker for target in pools.targets}.values()
-            workers = tuple(w for w in everyone if w.subscriber is not None) or tuple(everyone)
-            frameworks = Counter(worker.facts.framework for worker in workers)
-            commonest = max(frameworks, key=frameworks.__getitem__, default=ANONYMOUS)
-            if len(self._fed) >= _MAX_MODELS:
-                self._fed.clear()
-            turn = fed.turn if fed else count()
-            fed = self._fed[pools.name] = _Fed(pools, workers, commonest, turn)
-        return fed
+    def _askable(self, pools: ModelPools) -> Askable:
+        known = self._askables.get(pools.name)
+        if known is None or known.pools is not pools:
+            if len(self._askables) >= _MAX_MODELS:
+                self._askables.clear()
+            turn = known.turn if known else count()
+            known = self._askables[pools.name] = askable(pools, turn, None)
+        return known
 
 
-def _survey(path: str, body: Json, root: int | None, budget: float) -> tuple[Outline, list[int]]:
-    found = outline(path, body, budget)
+def _survey(
+    path: str, body: Json, framework: str, root: int | None, budget: float
+) -> tuple[Outline, list[int]]:
+    found = outline(path, body, budget, engine_for(framework).kept_of_billing)
     if root is None:
         return found, []
     return found, chain(found.data[:_MAX_HASHED_BYTES], ROUGH_BLOCK_BYTES, root)
@@ -248,15 +298,13 @@ def _chained(
     return tokens, chains
 
 
-def _remote_request(found: Outline, body: Json, fed: _Fed) -> Json:
+def _remote_request(found: Outline, body: Json, asked: Askable, traits: Traits) -> Json:
     if found.form == "text":
         special = body.get("add_special_tokens") is not False
-        return {"model": fed.pools.name, "prompt": found.text, "add_special_tokens": special}
-    chat = as_chat(found.form, body)
-    # vLLM's /tokenize has no `reasoning_effort` of its own.
-    if variables := template_variables(chat, fed.framework):
-        chat["chat_template_kwargs"] = variables
-    return {"model": fed.pools.name, **chat}
+        return {"model": asked.pools.name, "prompt": found.text, "add_special_tokens": special}
+    chat_format = engine_for(asked.framework).chat_format
+    chat = chat_format.restate(found.form, body, traits)
+    return {"model": asked.pools.name, **chat_format.tokenize_request(chat)}
 
 
 def _option(body: Json, field: str) -> str | None:

@@ -44,30 +44,36 @@ class Shelf:
 
         self._config.watch(wake)
         try:
+            reloaded = False
             while True:
                 wanted = set(self._sources().values())
                 self._loaded = {s: self._loaded[s] for s in wanted & self._loaded.keys()}
                 self._failed = {s: self._failed[s] for s in wanted & self._failed.keys()}
                 async with trio.open_nursery() as nursery:
-                    for source in wanted - self._loaded.keys():
+                    for source in wanted if reloaded else wanted - self._loaded.keys():
                         nursery.start_soon(self._load, source)
-                with trio.move_on_after(_RETRY_SECS):
+                with trio.move_on_after(_RETRY_SECS) as waiting:
                     await reloads.receive()
+                reloaded = not waiting.cancelled_caught
         finally:
             self._config.unwatch(wake)
 
     async def _load(self, source: _Source) -> None:
+        """One that is loaded already serves until its successor is."""
+        old = self._loaded.get(source)
         try:
             with trio.fail_after(_LOAD_TIMEOUT_SECS):
                 self._loaded[source] = await trio.to_thread.run_sync(
-                    _open, source, abandon_on_cancel=True, limiter=self._limiter
+                    _open, source, old, abandon_on_cancel=True, limiter=self._limiter
                 )
         except Exception as error:  # the libraries raise all kinds, bare Exception among them
+            self._loaded.pop(source, None)
             reason = "timed out" if isinstance(error, trio.TooSlowError) else str(error)
             self._failed[source] = " ".join(reason.split())[:300] or type(error).__name__
             log.error("tokenizer failed", tokenizer=source.tokenizer, error=self._failed[source])
         else:
-            log.info("tokenizer loaded", tokenizer=source.tokenizer)
+            if self._loaded[source] is not old:
+                log.info("tokenizer loaded", tokenizer=source.tokenizer)
 
     def _state(self, source: _Source) -> str:
         if source in self._loaded:
@@ -85,7 +91,7 @@ class Shelf:
         return {model: source for model in models if (source := self._source(model))}
 
 
-def _open(source: _Source) -> "LocalTokenizer":
+def _open(source: _Source, old: "LocalTokenizer | None") -> "LocalTokenizer":
     from router.prompts.local import LocalTokenizer  # slow to import, and often not needed
 
-    return LocalTokenizer(*source)
+    return old if old and not old.is_outdated() else LocalTokenizer(*source)

@@ -1,6 +1,8 @@
-"""Renders a chat as vLLM or SGLang would: their changes to the request, then the template."""
+"""Renders a chat template as the engines' libraries do."""
 
 import json
+from collections.abc import Callable, Iterator
+from contextlib import suppress
 from datetime import datetime
 from typing import Any, NoReturn
 
@@ -9,9 +11,11 @@ from jinja2.ext import Extension, loopcontrols
 from jinja2.parser import Parser
 from jinja2.runtime import LoopContext
 from jinja2.sandbox import ImmutableSandboxedEnvironment
+from msgspec.structs import replace
 
-from router.prompts.dialects import Json, template_variables
-from router.prompts.outline import BILLING_LINE
+from router.engines import engine_for
+from router.engines.chat import Json
+from router.prompts.traits import EFFORT_TRIALS, SYSTEM_TRIALS, traits_from
 
 _DICT_ATTRIBUTES = frozenset(dir(dict))
 _LOOP_POSITIONS = frozenset({"first", "last", "index", "index0", "length"})
@@ -19,77 +23,45 @@ _LOOP_POSITIONS = frozenset({"first", "last", "index", "index0", "length"})
 
 class ChatTemplate:
     def __init__(self, source: str, special_tokens: dict[str, str]) -> None:
-        environment = _Sandbox(
-            trim_blocks=True, lstrip_blocks=True, extensions=[loopcontrols, _GenerationTag]
-        )
+        environment = _environment(_GenerationTag)
         environment.filters["tojson"] = _tojson
         environment.globals |= {"raise_exception": _raise, "strftime_now": _strftime_now}
         self._template = environment.from_string(source)
         self._special_tokens = special_tokens
-        self._takes_parts = _loops_over_content(environment.parse(source))
-        self._knows_developer = "'developer'" in source or '"developer"' in source
-
-    def render(self, chat: Json, framework: str) -> str:
-        sglang = framework == "sglang"
-        messages = [self._message(message, sglang) for message in chat["messages"]]
-        if not self._knows_developer and any(m["role"] == "developer" for m in messages):
-            messages = _without_developer(messages, gather=not sglang)
-        continues = bool(chat.get("continue_final_message"))
-        last = messages[-1]
-        final_answer = last["role"] == "assistant" and isinstance(last["content"], str)
-        prefill = ""
-        if sglang and final_answer and continues:
-            prefill, continues = messages.pop()["content"], False
-        elif sglang and final_answer and not last.get("reasoning_content"):
-            messages[-1] = {"role": "user", "content": last["content"]}
-        text = self._template.render(
-            self._special_tokens
-            | template_variables(chat, framework)
-            | {
-                "messages": messages,
-                "tools": (_sglang_tools(chat) if sglang else _vllm_tools(chat)) or None,
-                "documents": chat.get("documents"),
-                "add_generation_prompt": not continues and chat.get("add_generation_prompt", True),
-            }
+        self.traits = replace(
+            traits_from(self._trials(source)),
+            source=source,
+            content_loops=frozenset(_content_loops(environment.parse(source))),
         )
-        return _up_to(text, _text(last["content"])) if continues else text + prefill
 
-    def _message(self, given: Json, sglang: bool) -> Json:
-        content = given.get("content")
-        if len(given) == 2 and type(content) is str and not self._takes_parts:
-            return given
-        message = {key: value for key, value in given.items() if value is not None}
-        if isinstance(content, list):
-            texts = [p if isinstance(p, str) else p.get("text", p.get("refusal")) for p in content]
-            if given["role"] == "system":
-                texts = [text for text in texts if not text.startswith(BILLING_LINE)]
-        else:
-            texts = [] if content is None else [content]
-        if sglang and not (self._takes_parts and isinstance(content, list)):
-            message["content"] = " ".join(texts)
-        elif sglang or (self._takes_parts and given["role"] != "tool"):
-            message["content"] = [{"type": "text", "text": text} for text in texts]
-        else:
-            message["content"] = "\n".join(texts)
-        if reasoning := message.get("reasoning") or message.get("reasoning_content"):
-            message["reasoning"] = message["reasoning_content"] = reasoning
-        if calls := message.pop("tool_calls", None):
-            message["tool_calls"] = [_with_parsed_arguments(call) for call in calls]
-        return message
+    def render(self, chat: Json, framework: str) -> tuple[str, str]:
+        """The prompt, and any text after it that the engine tokenizes apart."""
+        given = engine_for(framework).chat_format.template_input(chat, self.traits)
+        text = self._template.render(self._special_tokens | given.variables)
+        return text if given.continued is None else _up_to(text, given.continued), given.appended
+
+    def _trials(self, source: str) -> dict[str, str | None]:
+        def bare(chat: Json) -> str:  # engines try system messages with nothing else defined
+            return _environment().from_string(source).render(chat, add_generation_prompt=False)
+
+        def thinking(chat: Json) -> str:
+            switch = {"enable_thinking": chat["reasoning_effort"] != "none"}
+            variables = self._special_tokens | chat | switch
+            return self._template.render(variables, add_generation_prompt=True)
+
+        return _tried(bare, SYSTEM_TRIALS) | _tried(thinking, EFFORT_TRIALS)
 
 
-def _without_developer(messages: list[Json], gather: bool) -> list[Json]:
-    """Developer messages become system ones, which vLLM then gathers at the front."""
-    messages = [m | {"role": "system"} if m["role"] == "developer" else m for m in messages]
-    if not gather or all(message["role"] != "system" for message in messages[1:]):
-        return messages
-    texts = (_text(message["content"]) for message in messages if message["role"] == "system")
-    system = {"role": "system", "content": "\n\n".join(filter(None, texts))}
-    return [system, *(message for message in messages if message["role"] != "system")]
+def _environment(*extensions: type[Extension]) -> "_Sandbox":
+    return _Sandbox(trim_blocks=True, lstrip_blocks=True, extensions=[loopcontrols, *extensions])
 
 
-def _text(content: str | list[Json]) -> str:
-    return content if isinstance(content, str) else "\n".join(part["text"] for part in content)
+def _tried(render: Callable[[Json], str], trials: dict[str, Json]) -> dict[str, str | None]:
+    results: dict[str, str | None] = dict.fromkeys(trials)
+    for name, chat in trials.items():
+        with suppress(Exception):  # a template can raise anything
+            results[name] = render(chat)
+    return results
 
 
 def _up_to(rendered: str, final: str) -> str:
@@ -99,50 +71,33 @@ def _up_to(rendered: str, final: str) -> str:
     return rendered[:start] + (final.lstrip() if keeps_spaces else final.strip())
 
 
-def _with_parsed_arguments(call: Json) -> Json:
-    arguments = call["function"].get("arguments")
-    if isinstance(arguments, str):
-        try:
-            arguments = json.loads(arguments)
-        except ValueError:
-            arguments = {}
-    parsed = arguments if isinstance(arguments, dict) else {}
-    return call | {"function": call["function"] | {"arguments": parsed}}
+def _content_loops(tree: nodes.Template) -> Iterator[str]:
+    """Whose content the template loops over; "" where that is in a variable or a macro."""
+    for loop in tree.find_all(nodes.For):
+        if (owner := _owner_of_content(loop.iter)) is not None:
+            yield owner
+    for macro in tree.find_all(nodes.Macro):
+        looped = {getattr(loop.iter, "name", None) for loop in macro.find_all(nodes.For)}
+        for call in tree.find_all(nodes.Call):
+            if getattr(call.node, "name", None) == macro.name:
+                given = dict(zip((each.name for each in macro.args), call.args, strict=False))
+                given |= {keyword.key: keyword.value for keyword in call.kwargs}
+                if any(name in looped and _owner_of_content(arg) for name, arg in given.items()):
+                    yield ""
 
 
-def _vllm_tools(chat: Json) -> list[Json]:
-    tools = []
-    for given in (tool["function"] for tool in chat.get("tools") or ()):
-        function = {key: given.get(key) for key in ("name", "description", "parameters")}
-        if given.get("strict") is not None:
-            function["strict"] = given["strict"]
-        tools.append({"type": "function", "function": function})
-    return tools
-
-
-def _sglang_tools(chat: Json) -> list[Json]:
-    tools, choice = chat.get("tools") or [], chat.get("tool_choice")
-    if isinstance(choice, dict):
-        return [tool for tool in tools if tool["function"]["name"] == choice["function"]["name"]]
-    return [] if choice == "none" else tools
-
-
-def _loops_over_content(tree: nodes.Template) -> bool:
-    """Such a template is given lists of parts; any other, strings."""
-    return any(_is_content(loop.iter) for loop in tree.find_all(nodes.For))
-
-
-def _is_content(node: nodes.Node | None) -> bool:
+def _owner_of_content(node: nodes.Node | None) -> str | None:
     match node:
         case nodes.Filter(node=inner) | nodes.Getitem(node=inner, arg=nodes.Slice()):
-            return _is_content(inner)
+            return _owner_of_content(inner)
         case (
-            nodes.Getattr(node=nodes.Name(), attr="content")
-            | nodes.Getitem(node=nodes.Name(), arg=nodes.Const(value="content"))
-            | nodes.Name(name="content")
+            nodes.Getattr(node=nodes.Name(name=owner), attr="content")
+            | nodes.Getitem(node=nodes.Name(name=owner), arg=nodes.Const(value="content"))
         ):
-            return True
-    return False
+            return owner
+        case nodes.Name(name="content"):
+            return ""
+    return None
 
 
 class _Sandbox(ImmutableSandboxedEnvironment):

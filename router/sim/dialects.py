@@ -6,6 +6,8 @@ from typing import Any
 import msgspec
 
 from actors.blockkeys import pack_tokens
+from router.engines import engine_for
+from router.engines.chat import Traits, UnknownShape
 from router.sim.scheduler import Job
 from router.sim.tokenizer import OUTPUT_TEXT, encode, encode_chat
 
@@ -39,8 +41,11 @@ class Dialect:
     id_prefix = "cmpl-"
     streams = True
 
-    def __init__(self, body: Json, model: str, adapter: str | None, request_id: str) -> None:
+    def __init__(
+        self, body: Json, model: str, adapter: str | None, request_id: str, framework: str = "vllm"
+    ) -> None:
         self.body = body
+        self.framework = framework
         self.model = adapter or model
         self.id = self.id_prefix + request_id
         self.created = int(time.time())
@@ -59,6 +64,14 @@ class Dialect:
 
     def prompts(self) -> list[bytes]:
         raise NotImplementedError
+
+    def restated(self, api: str, as_given: list[Json]) -> list[bytes]:
+        """The prompt of the chat that the engine makes of this request."""
+        try:
+            chat = engine_for(self.framework).chat_format.restate(api, self.body, Traits())
+        except UnknownShape:  # as a release that knows more than the router does
+            chat = {"messages": as_given, "tools": self.body.get("tools")}
+        return [encode_chat(chat["messages"], chat.get("tools"))]
 
     def max_tokens(self) -> Any:
         return self.body.get("max_completion_tokens", self.body.get("max_tokens"))
@@ -162,7 +175,7 @@ class Responses(Dialect):
     def prompts(self) -> list[bytes]:
         instructions = self.body.get("instructions")
         system = [{"role": "system", "content": instructions}] if instructions else []
-        return [encode_chat(system + self.items(self.body), self.body.get("tools"))]
+        return self.restated("responses", system + self.items(self.body))
 
     def max_tokens(self) -> Any:
         return self.body.get("max_output_tokens")
@@ -213,7 +226,7 @@ class Messages(Dialect):
     def prompts(self) -> list[bytes]:
         given = self.body.get("system")
         system = [{"role": "system", "content": given}] if given else []
-        return [encode_chat(system + self.body["messages"], self.body.get("tools"))]
+        return self.restated("messages", system + self.body["messages"])
 
     def whole(self) -> Json:
         prompt, cached, output = self.counts()

@@ -191,7 +191,9 @@ class SimEngine:
         try:
             if dialect is Responses and (previous := body.get("previous_response_id")):
                 body = body | {"input": self._recall(previous)[1] + Responses.items(body)}
-            return dialect(body, self.settings.model, self._adapter(body), request_id)
+            return dialect(
+                body, self.settings.model, self._adapter(body), request_id, self.settings.framework
+            )
         except _ODD_BODY as error:
             raise _invalid(error) from None
 

@@ -7,11 +7,12 @@ import pytest
 import trio
 from msgspec.structs import replace
 
+import router.sim.dialects
 import router.sim.engine
 from messages.config import ClusterSettings, ModelSettings, WorkerSpec
 from router.bridge import BridgeSettings, run_bridge
 from router.checkup import check_fleet
-from router.checkup.findings import EVENTS_FLAG, USAGE_FLAG
+from router.engines import engine_for
 from router.sim.dialects import Completion
 from tests.support.cluster import CONFIG, start_worker
 from tests.support.command import warmroute
@@ -42,12 +43,13 @@ async def test_a_sound_worker_passes_on_every_rank(nursery, feed, framework):
     worker = await start_worker(nursery, feed, framework=framework, ranks=2, api_key="key")
     findings = await check(worker.spec)
     assert [(each.topic, each.level) for each in findings] == [
-        (topic, "ok") for topic in ("engine", "load", "cache", "feed", "tokens")
+        (topic, "ok") for topic in ("engine", "load", "cache", "feed", "tokens", "apis", "apis")
     ]
     assert "announced a new prompt" in findings[3].detail
-    assert [request.rank for request in worker.engine.received] == [0, 0, 1, 1]
+    assert [request.rank for request in worker.engine.received][:4] == [0, 0, 1, 1]
+    assert all("counted alike" in each.detail for each in findings[-2:])
     assert {each.level for each in await check(worker.spec, passive=True)} == {"ok"}
-    assert len(worker.engine.received) == 4
+    assert len(worker.engine.received) == 6
 
 
 @pytest.mark.parametrize("framework", ["vllm", "sglang"])
@@ -56,7 +58,7 @@ async def test_missing_flags_are_spelled_as_in_the_manual(nursery, monkeypatch, 
     monkeypatch.setattr(Completion, "whole", lambda request: whole(request) | {"usage": {}})
     findings = await check((await start_worker(nursery, "none", framework=framework)).spec)
     flags = [each.engine_flag for each in findings if each.engine_flag]
-    assert flags == [EVENTS_FLAG[framework], USAGE_FLAG[framework]]
+    assert flags == [engine_for(framework).events_flag, engine_for(framework).usage_flag]
     manual = (Path(__file__).parents[2] / "docs" / "engines.md").read_text()
     assert all(flag in manual for flag in flags)
 
@@ -105,7 +107,7 @@ async def test_tokenizer_and_template_are_compared(nursery, real_tokenizer, wron
     right = ModelSettings(tokenizer=real_tokenizer)
     findings = await check(spec, models={"sim": right})
     assert {each.level for each in findings} == {"ok"}
-    assert "agrees with the engine on plain text, a chat" in findings[-1].detail
+    assert "agrees with the engine on plain text, a chat" in findings[-3].detail
     wrong = {"sim": replace(right, chat_template=wrong_template)}
     assert "chat_template disagrees" in (await only_problem(spec, models=wrong)).detail
     assert "unused" in (await only_problem(spec, models={"Sim": right})).detail
@@ -123,7 +125,7 @@ async def test_the_command_and_its_exit_statuses(nursery):
     worker = await start_worker(nursery, "none")
     status, output = await run("--worker-urls", worker.url)
     assert status == 0 and output.endswith("0 errors, 1 warning.\n")
-    assert f"Start the engine with: {EVENTS_FLAG['vllm']}\n" in output
+    assert f"Start the engine with: {engine_for('vllm').events_flag}\n" in output
     status, output = await run("--worker-urls", worker.url, "--strict", "--json")
     assert (status, json.loads(output)["ok"]) == (1, False)
     await worker.server.stop()
@@ -158,3 +160,13 @@ async def test_the_store_answers_refuses_or_is_gone():
         assert await verdict("hunter2") == ("ok", False)
         assert await verdict("hunter3") == ("error", True)
     assert await verdict("hunter2") == ("error", False)
+
+
+async def test_an_api_that_the_engine_restates_otherwise(nursery, monkeypatch):
+    def without_tools(request):
+        return [router.sim.dialects.encode_chat(request.body["messages"])]
+
+    monkeypatch.setattr(router.sim.dialects.Messages, "prompts", without_tools)
+    problem = await only_problem((await start_worker(nursery, "zmq")).spec)
+    assert (problem.level, problem.topic) == ("warning", "apis")
+    assert "/v1/messages with tools has" in problem.detail

@@ -15,7 +15,9 @@ from messages.config import Config
 from router.prompts import pieces
 from router.prompts.local import LocalTokenizer
 from router.prompts.pieces import PieceCache, chain_in_pieces, choose_marker
-from tests.router.engines.canned import MODEL, Canned, captured
+from router.prompts.samples import SAMPLES
+from router.prompts.template import ChatTemplate
+from tests.router.engines.canned import MODEL, Canned, captured, reply
 from tests.router.prompts.builders import (
     CHAT,
     COMPLETIONS,
@@ -112,7 +114,7 @@ def test_text_is_cut_only_where_that_is_safe(tokens, marker):
 async def test_a_hung_tokenizer_falls_back_and_holds_up_nothing_else(nursery, folder, monkeypatch):
     prompts = await loaded(nursery, configured(folder, timeout=0.1))
     release, entered, results = threading.Event(), [], []
-    monkeypatch.setattr(LocalTokenizer, "render", lambda *_: (entered.append(1), release.wait(60)))
+    monkeypatch.setattr(ChatTemplate, "render", lambda *_: (entered.append(1), release.wait(60)))
 
     async def ask():
         results.append(await prompts.read(CHAT, chat(TEXT), POOL))
@@ -162,10 +164,60 @@ async def test_without_a_template_only_chats_go_to_a_worker(nursery, folder, tmp
     pool = pools(worker(1, server.url), block_sizes=(16,))
     assert (await prompts.read(COMPLETIONS, {"prompt": TEXT}, pool)).counted
     assert (await prompts.read(CHAT, chat(TEXT), pool)).tokens == 131
-    assert server.paths == ["/tokenize"]
+    assert all(body.get("prompt") != TEXT for body in server.bodies)
 
 
 def test_a_template_file_overrides_the_tokenizers_settings(folder, tmp_path):
     shutil.copytree(folder, tmp_path, dirs_exist_ok=True)
     (tmp_path / "chat_template.jinja").write_text("{{ bos_token }}{{ messages[0].content }}")
     assert LocalTokenizer(str(tmp_path)).render(chat("Hi"), "vllm") == "<|im_start|>Hi"
+
+
+async def test_a_reload_reads_edited_files_again(nursery, folder, tmp_path):
+    template = tmp_path / "chat.jinja"
+    template.write_text("one")
+    config = Published(configured(folder, template))
+    prompts = reader(config)
+    nursery.start_soon(prompts.run)
+    await until(lambda: prompts.ready)
+
+    async def tokens():
+        return (await prompts.read(CHAT, chat("Hi"), POOL)).tokens
+
+    assert await tokens() == 1
+    template.write_text("one two three")
+    config.publish(configured(folder, template))
+    with trio.fail_after(60):
+        while await tokens() != 3:
+            assert prompts.ready
+    template.write_text("{% broken")
+    config.publish(configured(folder, template))
+    await until(lambda: prompts.status()[MODEL].startswith("failed"))
+
+
+def test_an_edited_tokenizer_is_outdated(folder, tmp_path):
+    shutil.copytree(folder, tmp_path, dirs_exist_ok=True)
+    local = LocalTokenizer(str(tmp_path))
+    assert not local.is_outdated()
+    (tmp_path / "tokenizer_config.json").write_text("{}")
+    assert local.is_outdated()
+
+
+@pytest.mark.parametrize("another_agrees", [False, True])
+async def test_a_tokenizer_that_every_worker_contradicts_is_set_aside(
+    nursery, folder, local, tmp_path, another_agrees
+):
+    ids = list(memoryview(local.encode(SAMPLES["plain text"]["prompt"], True)).cast("I"))
+    with_bos = reply({"tokens": [1, *ids]})
+    answers = (with_bos, reply({"tokens": ids}) if another_agrees else with_bos)
+    servers = [await Canned({"/tokenize": answer}).start(nursery) for answer in answers]
+    pool = pools(*(worker(n, each.url) for n, each in enumerate(servers)), block_sizes=(16,))
+    shutil.copy(f"{folder}/tokenizer.json", tmp_path)
+    prompts = await loaded(nursery, configured(tmp_path))
+    assert (await prompts.read(COMPLETIONS, {"prompt": "Hi"}, pool)).tokens == 1
+    await until(
+        lambda: len(servers[1].paths) > 1 if another_agrees else prompts.status()[MODEL] != "loaded"
+    )
+    assert ("disagrees with the engine on plain text" in prompts.status()[MODEL]) != another_agrees
+    tokens = (await prompts.read(COMPLETIONS, {"prompt": "Hi"}, pool)).tokens
+    assert tokens == (1 if another_agrees else len(ids) + 1)

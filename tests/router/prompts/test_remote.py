@@ -3,7 +3,10 @@
 import json
 
 import pytest
+import trio
+from msgspec.structs import replace
 
+from messages.routing import Constraints
 from tests.router.engines.canned import HANG, MODEL, Canned, captured, reply
 from tests.router.prompts.builders import CHAT, COMPLETIONS, chat, keys, pools, reader, worker
 
@@ -83,3 +86,46 @@ async def test_llamacpp_applies_its_template_first(nursery):
     assert server.bodies[1]["add_special"] is True
     server.routes["/tokenize"] = captured("llamacpp", "tokenize-vllm-style-body")
     assert not (await reader().read(CHAT, BODY, pool)).counted
+
+
+@pytest.mark.parametrize(
+    ("constraints", "asked"),
+    [
+        (None, [1, 2]),
+        (Constraints(preferred_labels={"zone=eu": 1}), [1, 2]),
+        (Constraints(required_labels=("zone=eu",)), [1]),
+        (Constraints(required_labels=("zone", "absent")), []),
+        (Constraints(allowed_workers=frozenset({0, 2})), [2]),
+        (Constraints(pinned_worker=2), [2]),
+        (Constraints(pinned_worker=0), []),
+    ],
+)
+async def test_only_workers_that_could_serve_a_prompt_see_it(nursery, constraints, asked):
+    servers, _ = await fleet(nursery, *[TOKENIZED] * 3)
+    zones = ("eu", "eu", "us")
+    workers = [worker(n, each.url, labels={"zone": zones[n]}) for n, each in enumerate(servers)]
+    pool = pools(replace(workers[0], draining=True), *workers[1:], block_sizes=(32,))
+    prompts = reader()
+    for _ in range(6):
+        await prompts.read(CHAT, BODY, pool, constraints=constraints)
+    assert [n for n, server in enumerate(servers) if server.paths] == asked
+
+
+async def test_earlier_reasoning_reaches_vllms_tokenize(nursery):
+    [server], pool = await fleet(nursery, TOKENIZED)
+    turn = {"role": "assistant", "content": "a", "reasoning_content": "r"}
+    await reader().read(CHAT, {"messages": [turn]}, pool)
+    assert server.bodies[0]["messages"][0]["reasoning"] == "r"
+
+
+async def test_a_templates_traits_are_learned_through_tokenize(nursery):
+    [server], pool = await fleet(nursery, captured("vllm", "error-missing-messages"))
+    prompts = reader()
+    nursery.start_soon(prompts.run)
+    body = chat("q", system="A", thinking={"type": "disabled"})
+    body["messages"].append({"role": "system", "content": "B"})
+    learned = [{"role": "system", "content": "AB"}, {"role": "user", "content": "q"}]
+    with trio.fail_after(60):
+        while not (merged := [each for each in server.bodies if each["messages"] == learned]):
+            await prompts.read("/v1/messages", body, pool)
+    assert merged[0]["chat_template_kwargs"]["reasoning_effort"] == "low"

@@ -19,6 +19,7 @@ from tests.router.prompts.builders import (
     reader,
     shared,
     until,
+    worker,
 )
 
 TEXT = "A bicycle has two wheels and a chain. " * 40
@@ -65,7 +66,7 @@ async def test_one_conversation_has_the_same_blocks_in_every_api():
     plain["messages"].insert(0, {"role": "system", "content": "Be brief."})
     system = [billing, {"type": "text", "text": "Be brief."}]
     responses = await read({"instructions": "Be brief.", "input": TEXT}, "/v1/responses")
-    messages = await read(chat([part], system=system), "/v1/messages")
+    messages = await read(chat([part], system=system), "/v1/messages", pools(worker()))
     assert responses.rough == messages.rough == (await read(plain)).rough != []
 
 

@@ -5,17 +5,23 @@ import json
 import pytest
 from jinja2 import TemplateError
 
-from router.prompts.dialects import as_chat
+from router.engines import engine_for
 from router.prompts.template import ChatTemplate
+from tests.router.prompts.agents import messages_agent, responses_agent
 from tests.router.prompts.builders import chat
 
 TURNS = "{% for m in messages %}[{{ m.role }}:{{ m.content }}]{% endfor %}"
 PARTS = [{"type": "text", "text": "a"}, {"type": "text", "text": "b"}]
-TOOLS = [{"type": "function", "function": {"parameters": {}, "name": name}} for name in "fg"]
+TOOLS = [
+    {"type": "function", "function": {"parameters": {"type": "object"}, "name": name}}
+    for name in "fg"
+]
 
 
-def render(source, body, framework="vllm"):
-    return ChatTemplate(source, {"bos_token": "<s>"}).render(body, framework)
+def render(source, body, framework="vllm", api="chat"):
+    template = ChatTemplate(source, {"bos_token": "<s>"})
+    chat = engine_for(framework).chat_format.restate(api, body, template.traits)
+    return "".join(template.render(chat, framework))
 
 
 @pytest.mark.parametrize(
@@ -27,7 +33,7 @@ def render(source, body, framework="vllm"):
         (
             {"messages": [{"role": "user", "content": "a"}, {"role": "developer", "content": "b"}]},
             "[system:b][user:a]",
-            "[user:a][system:b]",
+            "[user:a][developer:b]",
         ),
     ],
 )
@@ -43,7 +49,13 @@ def test_tools():
     named = {"type": "function", "function": {"name": "g"}}
     assert list(tools("vllm", "none")[1]["function"]) == ["name", "description", "parameters"]
     assert len(tools("vllm", named)) == 2
-    assert (tools("sglang", "none"), tools("sglang", named)) == (None, TOOLS[1:])
+    assert tools("sglang", "none") is None
+    [only] = tools("sglang", named)
+    assert list(only["function"].items()) == [
+        ("parameters", {"type": "object"}),
+        ("name", "g"),
+        ("description", None),
+    ]
 
 
 def test_a_template_that_loops_over_content_gets_parts():
@@ -79,7 +91,7 @@ def test_a_tool_exchange_renders_alike_in_every_api():
     }
     responses = {
         "instructions": "s",
-        "tools": [{"type": "function", "name": "f", "parameters": {}}],
+        "tools": [{"type": "function", "name": "f", "parameters": {"type": "object"}}],
         "input": [
             {"role": "user", "content": [{"type": "input_text", "text": "q"}]},
             {"role": "assistant", "content": [{"type": "output_text", "text": "a"}]},
@@ -93,5 +105,133 @@ def test_a_tool_exchange_renders_alike_in_every_api():
     messages["tools"] = [{"name": "f", "input_schema": {}}]
     expected = render(source, plain)
     assert '{"name": "f", "arguments": {"n": 1}}' in expected
-    assert render(source, as_chat("responses", responses)) == expected
-    assert render(source, as_chat("messages", messages)) == expected
+    assert render(source, responses, api="responses") == expected
+    assert render(source, messages, api="messages") == expected
+
+
+FIRST_ONLY = (
+    "{% if messages[1:] | selectattr('role', 'eq', 'system') | list %}{{ no() }}{% endif %}"
+)
+BILLING = {"type": "text", "text": "x-anthropic-billing-header: 1"}
+THOUGHTS = [{"type": "thinking", "thinking": each} for each in "tu"]
+REMINDED = {
+    "system": "s",
+    "messages": [*chat("q")["messages"], {"role": "system", "content": PARTS}],
+}
+INSTRUCTED = {
+    "instructions": "s",
+    "input": [*chat("q")["messages"], {"role": "developer", "content": "d"}],
+}
+THINKING = "{{ reasoning_effort }} {{ enable_thinking }} {{ thinking }}"
+REASONING = "{{ messages[1].reasoning_content }}"
+FUNCTION = "{{ tools[0].function | tojson }}"
+
+
+@pytest.mark.parametrize(
+    ("source", "api", "body", "vllm", "sglang"),
+    [
+        (
+            TURNS,
+            "messages",
+            chat("q", system=PARTS),
+            "[system:ab][user:q]",
+            "[system:a\nb][user:q]",
+        ),
+        (
+            "{{ messages[0].content }}",
+            "messages",
+            chat("q", system=[BILLING]),
+            "q",
+            BILLING["text"],
+        ),
+        (
+            TURNS,
+            "messages",
+            REMINDED,
+            "[system:s][user:q][system:ab]",
+            "[system:s][user:q][system:a b]",
+        ),
+        (
+            FIRST_ONLY + TURNS,
+            "messages",
+            REMINDED,
+            "[system:sab][user:q]",
+            "[system:s][user:q\n\n<system>a\nb</system>]",
+        ),
+        (
+            FIRST_ONLY + TURNS,
+            "responses",
+            INSTRUCTED,
+            "[system:s\n\nd][user:q]",
+            "[system:s\n\nDeveloper instructions:\nd][user:q]",
+        ),
+        (REASONING, "messages", chat("q", THOUGHTS, "r"), "tu", "t\nu"),
+        (
+            REASONING,
+            "responses",
+            {
+                "input": [
+                    *chat("q")["messages"],
+                    {"type": "reasoning", "summary": PARTS, "content": [{"text": "c"}]},
+                ]
+            },
+            "c",
+            "a\nb",
+        ),
+        (
+            TURNS,
+            "responses",
+            {"input": [{"type": "function_call_output", "call_id": "1", "output": PARTS}]},
+            "[tool:a\nb]",
+            "[tool:ab]",
+        ),
+        (
+            FUNCTION,
+            "messages",
+            chat("q", tools=[{"name": "f", "input_schema": {}}]),
+            '{"name": "f", "description": null, "parameters": {"type": "object"}}',
+            '{"name": "f", "parameters": {}, "strict": false, "description": null}',
+        ),
+        (THINKING, "chat", chat("q", reasoning_effort="none"), "none False ", "none False False"),
+        (
+            THINKING,
+            "messages",
+            chat("q", output_config={"effort": "xhigh"}),
+            "xhigh True ",
+            "max  ",
+        ),
+        (
+            THINKING,
+            "messages",
+            chat("q", thinking={"type": "disabled"}),
+            "none False ",
+            " False False",
+        ),
+        (
+            "{{ add_generation_prompt }}",
+            "chat",
+            chat("q", add_generation_prompt=False),
+            "False",
+            "True",
+        ),
+        ("{# image #}{{ messages[0].content | length }}", "chat", chat(PARTS), "3", "2"),
+        (
+            "{% macro f(x) %}{% for p in x %}.{% endfor %}{% endmacro %}"
+            "{% for m in messages %}{{ f(m.content) }}{% endfor %}",
+            "chat",
+            chat(PARTS),
+            "..",
+            "...",
+        ),
+    ],
+)
+def test_each_engine_restates_in_its_own_way(source, api, body, vllm, sglang):
+    assert [render(source, body, each, api) for each in ("vllm", "sglang")] == [vllm, sglang]
+
+
+@pytest.mark.parametrize("api", ["messages", "responses"])
+def test_sglang_takes_an_agents_history_and_leaves_it_as_it_was(api):
+    body = messages_agent()[1] if api == "messages" else responses_agent(tools=None)[3]
+    untouched = json.dumps(body)
+    assert "[assistant:Looking.][tool:none]" in render(FIRST_ONLY + TURNS, body, "sglang", api)
+    assert json.dumps(body) == untouched

@@ -1,0 +1,87 @@
+"""Which features of an API a request uses. Predictions are trusted or doubted shape by shape.
+
+No client's text enters a shape, and the turns of one conversation mostly have the same one.
+"""
+
+from collections.abc import Iterator
+from typing import Any
+
+from xxhash import xxh32_intdigest
+
+from router.engines.chat import Json
+from router.prompts.outline import Form
+
+_MAX_TOOLS = 1024
+_MAX_DEPTH = 3
+_PLAIN_ROLES = ("user", "assistant")
+# A field, key, type or role, and its feature. One that an option foretells shares the option's.
+_FEATURES = {
+    **dict.fromkeys(("tools", "tool", "tool_calls", "tool_use", "tool_result"), "tools"),
+    **dict.fromkeys(("function_call", "function_call_output"), "tools"),
+    **dict.fromkeys(("custom", "custom_tool_call", "custom_tool_call_output"), "custom"),
+    **dict.fromkeys(("defer_loading", "tool_reference"), "deferred"),
+    **dict.fromkeys(("tool_addition", "tool_removal"), "tool changes"),
+    **dict.fromkeys(("reasoning", "reasoning_content", "reasoning_effort"), "reasoning"),
+    **dict.fromkeys(("thinking", "redacted_thinking", "output_config"), "reasoning"),
+    **{
+        word: word
+        for word in (
+            *("chat_template_kwargs", "documents", "continue_final_message", "response_format"),
+            *("namespace", "strict", "format", "developer", "refusal"),
+        )
+    },
+}
+
+
+def shape_of(form: Form, body: Json) -> int:
+    """0 for a plain completion, and for a chat of plain turns."""
+    if form == "text":
+        features = {"bare"} if body.get("add_special_tokens") is False else set()
+    else:
+        features = set(_features(form, body))
+    if not features and form in ("text", "chat"):
+        return 0
+    return xxh32_intdigest(",".join([form, *sorted(features)]).encode()) or 1
+
+
+def _features(form: Form, body: Json) -> Iterator[str]:
+    yield from _set_in(body)
+    if body.get("add_generation_prompt") is False or body.get("add_special_tokens"):
+        yield "prompt options"
+    if body.get("tools") and body.get("tool_choice") not in (None, "auto"):
+        yield "tool choice"
+    for tool in _tables(body.get("tools"))[:_MAX_TOOLS]:
+        yield from _set_in(tool)
+        yield from _set_in(tool.get("function"))
+        if (kind := tool.get("type")) not in (None, "function"):
+            yield _FEATURES.get(str(kind), "other tools")
+    turns = _tables(body.get("input" if form == "responses" else "messages"))
+    for position, turn in enumerate(turns):
+        role = turn.get("role")
+        if role in _PLAIN_ROLES and len(turn) == 2 and type(turn.get("content")) is str:
+            continue
+        if role == "system" and position:
+            yield "later system"
+        if form == "chat" and (isinstance(turn.get("content"), list) or "name" in turn):
+            yield "rich turns"
+        yield from _of_item(turn, 0)
+    if turns and turns[-1].get("role") == "assistant":
+        yield "final answer"
+
+
+def _of_item(item: Json, depth: int) -> Iterator[str]:
+    yield from _set_in(item)
+    for word in (item.get("type"), item.get("role")):
+        if isinstance(word, str) and word in _FEATURES:
+            yield _FEATURES[word]
+    for part in _tables(item.get("content")) if depth < _MAX_DEPTH else ():
+        yield from _of_item(part, depth + 1)
+
+
+def _set_in(table: Any) -> list[str]:
+    keys = table.keys() & _FEATURES.keys() if isinstance(table, dict) else ()
+    return [_FEATURES[key] for key in keys if table[key]]
+
+
+def _tables(value: Any) -> list[Json]:
+    return [each for each in value if isinstance(each, dict)] if isinstance(value, list) else []
