@@ -43,7 +43,7 @@ class Dispatcher:
             booking = await search.book()
             if isinstance(booking, Refusal):
                 raise rejection_for(booking)
-            retries, suspects, timed_out = 0, Suspects(), False
+            retries, suspects, lost_before = 0, Suspects(), False
             refusal: Refusal | None = None
             while True:
                 if prefill.booking:
@@ -54,9 +54,9 @@ class Dispatcher:
                 if isinstance(result, Silence):
                     if outcome == "cancelled":
                         raise Rejection(503, "router_unavailable", result.message)
-                    if result.timed_out and timed_out:
-                        outcome = "declined"  # its prompt may be too long for any worker
-                    timed_out |= result.timed_out
+                    if result.taken and lost_before:
+                        outcome = "declined"  # it may stall or break on any worker
+                    lost_before |= result.taken
                 elif result.status in FAULTS:
                     suspects.add(worker)
                     self._erring.add(worker.id)

@@ -55,6 +55,7 @@ class Silence(Struct, frozen=True):
     timed_out: bool
     message: str
     outcome: Outcome  # "cancelled" if the router itself could not make the attempt
+    taken: bool  # the worker may have begun on the request, which may then be the cause
 
 
 Result = Answer | Silence
@@ -83,6 +84,7 @@ async def send(
     # A plain reply has no deadline but the whole request's, which the gateway keeps.
     patience = config.first_byte_timeout_secs if answers_soon or plan.answers_soon else math.inf
     body = await sized_for(plan.body, plan.body_for, booking, retries, changes)
+    upstream = None
     try:
         upstream = await client.open(
             plan.method,
@@ -98,17 +100,18 @@ async def send(
             upstream.close()
             raise
     except HttpError as error:
-        return silence(plan, booking, error)
+        return silence(plan, booking, error, heard=upstream is not None)
 
 
-def silence(plan: Plan, booking: Booking, error: HttpError) -> Silence:
+def silence(plan: Plan, booking: Booking, error: HttpError, heard: bool = False) -> Silence:
     url = booking.worker.url
     _log.warning("attempt failed", request=plan.request.id, worker=url, error=str(error))
     outcome = _OUTCOMES.get(type(error), "failed")
     message = f"The worker {url} failed: {error}."
     if isinstance(error, OutOfResources):
         message = f"The router lacks the resources to reach a worker: {error}."
-    return Silence(booking, isinstance(error, HttpTimeout), message, outcome)
+    timed_out = isinstance(error, HttpTimeout)
+    return Silence(booking, timed_out, message, outcome, taken=heard or timed_out)
 
 
 def discard(client: HttpClient, result: Result | None) -> None:

@@ -126,9 +126,13 @@ async def test_overload_behind_opening_events_is_retried(path, last):
         assert ((await rig.post(path, stream=True)).body, rig.blamed) == (event(last), [])
 
 
-async def test_a_prompt_that_outlasts_every_worker_counts_against_one():
-    async with running(*(Worker(hangs) for _ in range(3)), first_byte_timeout_secs=0.05) as rig:
-        assert (await rig.post(stream=True)).status == 504
+@pytest.mark.parametrize(
+    ("script", "status"), [(hangs, 504), (streams(event("message_start"), end=False), 502)]
+)
+async def test_a_request_that_stalls_or_breaks_everywhere_counts_against_one(script, status):
+    workers = [Worker(script) for _ in range(3)]
+    async with running(*workers, first_byte_timeout_secs=0.3, retry_max_retries=3) as rig:
+        assert (await rig.post("/v1/messages", stream=True)).status == status
         assert outcomes(rig)[:3] == ["failed", "declined", "declined"]
 
 
