@@ -3,6 +3,7 @@
 import argparse
 import os
 import sys
+from collections.abc import Awaitable, Callable
 from functools import partial
 from pathlib import Path
 from typing import Annotated, Literal
@@ -16,7 +17,17 @@ from rich.table import Column, Table
 from rich.text import Text
 
 from actors.selector import check_policies
-from messages.config import Config, Count, CountOrZero, Name, Secret, Settings, about
+from messages.config import (
+    Config,
+    Count,
+    CountOrZero,
+    Name,
+    NonNegative,
+    Positive,
+    Secret,
+    Settings,
+    about,
+)
 from router.commands import raise_descriptor_limit
 from router.config.convert import ConfigError, convert, expand, nearest
 from router.config.flags import add_flags, given_flags
@@ -24,22 +35,51 @@ from router.config.loader import load_config
 from router.config.schema import settings_of
 from router.http.client import HttpError
 from router.logs import configure_logs
-from router.sim.replay.live import LiveReplay
-from router.sim.replay.report import render_report
-from router.sim.replay.results import HEADINGS, Record, Result, failures, summarise
-from router.sim.replay.trace import Row, TraceError, describe_pace, read_trace, seems_in_seconds
-from router.sim.replay.virtual import replay_virtual
-from router.sim.replay.workloads import WORKLOADS, Workload, generate
+from router.sim.replay.agents import ClosedLoop
+from router.sim.replay.live import LiveReplay, PromptForm
+from router.sim.replay.report import render_agent_report, render_report
+from router.sim.replay.results import (
+    AGENT_HEADINGS,
+    AGENT_LEGEND,
+    HEADINGS,
+    AgentSummary,
+    Record,
+    Result,
+    failures,
+    summarise,
+    summarise_agents,
+)
+from router.sim.replay.trace import (
+    Row,
+    TraceError,
+    describe_pace,
+    read_sessions,
+    read_trace,
+    seems_in_seconds,
+)
+from router.sim.replay.virtual import replay_agents, replay_virtual
+from router.sim.replay.workloads import WORKLOADS, Workload, generate, generate_sessions
 from router.sim.settings import EngineSettings
 
 _GENERATED_REQUESTS = 2000
 _ENGINE = EngineSettings()
 _Factor = Annotated[float, Meta(ge=0.001, le=1000)]
-_VIRTUAL_ONLY = ("policies", "config", "block_size", "kv_capacity_tokens")
+_VIRTUAL_ONLY = (
+    "policies",
+    "config",
+    "block_size",
+    "kv_capacity_tokens",
+    "attention_cost",
+    "decode_cost",
+)
+_OPEN_LOOP_ONLY = ("workload", "requests", "skip", "timestamp_unit")
+_AGENTS_ONLY = ("run_secs", "warmup_secs", "session_header")
 
 
 class ReplaySettings(Settings, frozen=True, kw_only=True):
-    trace: Annotated[Name | None, about("A Mooncake-format file, in place of a workload.")] = None
+    trace: Annotated[
+        Name | None, about("A file of requests or sessions, in place of a workload.")
+    ] = None
     workload: Annotated[Name, about(f"One of {', '.join(WORKLOADS)}.")] = "conversations"
     requests: Annotated[
         Annotated[int, Meta(gt=0, le=1_000_000)] | None,
@@ -49,13 +89,22 @@ class ReplaySettings(Settings, frozen=True, kw_only=True):
     timestamp_unit: Annotated[
         Literal["ms", "s"] | None, about("Of the trace's timestamps; else milliseconds.")
     ] = None
-    speedup: Annotated[_Factor, about("How many times faster the requests arrive.")] = 1
+    speedup: Annotated[
+        _Factor, about("How many times faster requests arrive, or agents' time passes.")
+    ] = 1
     prompts: Annotated[
         Literal["tokens", "text"], about("Token ids, with KV events; or text, without.")
     ] = "tokens"
     stream: Annotated[bool | None, about("Stream the answers; else as the workload does.")] = None
     seed: Annotated[CountOrZero, about("For the workload and for random choices.")] = 0
     report: Annotated[Name, about("Where to write the HTML report.")] = "replay.html"
+
+    agents: Annotated[
+        tuple[Annotated[int, Meta(gt=0, le=10_000)], ...],
+        about("Replay sessions in a closed loop, once with each of these numbers of agents."),
+    ] = ()
+    run_secs: Annotated[Positive, about("How long the agents run.")] = 1500
+    warmup_secs: Annotated[NonNegative, about("Turns that end before this are not counted.")] = 400
 
     policies: Annotated[
         tuple[Name, ...],
@@ -68,13 +117,18 @@ class ReplaySettings(Settings, frozen=True, kw_only=True):
     ] = ()
     block_size: Annotated[Count, about("Tokens in a KV block.")] = _ENGINE.block_size
     kv_capacity_tokens: Annotated[Count, about("Each one's KV cache.")] = _ENGINE.kv_capacity_tokens
+    attention_cost: Annotated[_Factor, about("Scales the cost of attention in their prefill.")] = 1
+    decode_cost: Annotated[_Factor, about("Scales the cost of their decoding steps.")] = 1
 
     url: Annotated[Name | None, about("Drive this router in real time instead.")] = None
     model: Annotated[Name | None, about("The model to ask for; else the first it lists.")] = None
     api_key: Annotated[Secret | None, about("Its bearer token.")] = None
+    session_header: Annotated[Name | None, about("Agents send their session's id in this.")] = None
 
 
 _COMPARED = ("fastest", "cache_aware", "kv_cost", "least_load", "round_robin")
+_Replay = Callable[[Record], None]
+_Runs = dict[str, list[Result]]
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -88,37 +142,94 @@ def run(arguments: argparse.Namespace) -> int:
     configure_logs("error")
     workload = WORKLOADS[settings.workload]
     engines = _engines(settings, workload)
-    rows = _rows(settings, workload, sum(engine.speed for engine in engines))
     streamed = workload.streamed if settings.stream is None else settings.stream
+    try:
+        page, runs = (_closed_loop if settings.agents else _open_loop)(settings, engines, streamed)
+    except TraceError as error:
+        raise ConfigError("", str(error)) from None
+    for line in _failures(runs):
+        print(line, file=sys.stderr)
+    Path(settings.report).write_text(page, "utf-8", "replace")
+    print(f"Report: {settings.report}")
+    return 0 if any(not result.error for results in runs.values() for result in results) else 1
 
+
+def _open_loop(
+    settings: ReplaySettings, engines: list[EngineSettings], streamed: bool
+) -> tuple[str, _Runs]:
+    rows = _rows(settings, WORKLOADS[settings.workload], sum(engine.speed for engine in engines))
+    replays: dict[str, _Replay]
     if settings.url:
-        replays = {settings.url.rpartition("@")[2]: partial(_live, settings, rows, streamed)}
-        where = "in real time"
+        live = LiveReplay(settings.url, settings.prompts, streamed, settings.api_key)
+        drive = partial(live.run, rows, speedup=settings.speedup, model=settings.model)
+        replays = {_shown(settings.url): partial(_in_real_time, drive)}
     else:
         replay = partial(
             replay_virtual, speedup=settings.speedup, streamed=streamed, seed=settings.seed
         )
         replays = {c.policy: partial(replay, rows, c, engines) for c in _configs(settings)}
-        where = f"on {len(engines)} simulated engines, in virtual time"
+    runs = _run_all(replays, len(rows), len)
 
-    runs: dict[str, list[Result]] = {name: [] for name in replays}
+    summary = f"{len(rows)} requests of {_setting(settings, f'the {settings.workload} workload')}"
+    cells = [[name, *summarise(results).cells()] for name, results in runs.items()]
+    _print_table(f"{summary}\nTimes are in seconds.", HEADINGS, cells)
+    return render_report(runs, summary), runs
+
+
+def _closed_loop(
+    settings: ReplaySettings, engines: list[EngineSettings], streamed: bool
+) -> tuple[str, _Runs]:
+    trace, seed = settings.trace, settings.seed
+    sessions = read_sessions(Path(trace)) if trace else generate_sessions(seed)
+    loop = ClosedLoop(sessions, 0, settings.run_secs, settings.warmup_secs, settings.speedup, seed)
+    configs = [] if settings.url else _configs(settings)
+    replays: dict[tuple[str, int], _Replay] = {}
+    for agents in sorted(set(settings.agents)):
+        loop = loop._replace(agents=agents)
+        if settings.url:
+            form: PromptForm = "chat" if settings.prompts == "text" else "tokens"
+            live = LiveReplay(
+                settings.url, form, streamed, settings.api_key, settings.session_header
+            )
+            drive = partial(live.run_agents, loop, model=settings.model)
+            replays[_shown(settings.url), agents] = partial(_in_real_time, drive)
+        for config in configs:
+            replay = partial(replay_agents, loop, config, engines, streamed=streamed)
+            replays[config.policy, agents] = replay
+    start, end = loop.counted
+    runs = _run_all(
+        {f"{name}, {agents} agents": replay for (name, agents), replay in replays.items()},
+        end,
+        lambda results: results[-1].at + results[-1].total_secs,
+    )
+
+    figures: dict[str, dict[int, AgentSummary]] = {}
+    for (name, agents), results in zip(replays, runs.values(), strict=True):
+        figures.setdefault(name, {})[agents] = summarise_agents(results, agents, loop.counted)
+    summary = f"{len(sessions)} sessions of {_setting(settings, 'generated coding agents')}"
+    summary += f" Turns count if they end between {start:g} and {end:g} s."
+    cells = [[name, str(n), *s.cells()] for name in figures for n, s in figures[name].items()]
+    _print_table(f"{summary}\n{AGENT_LEGEND}", ("Agents", *AGENT_HEADINGS), cells)
+    return render_agent_report(figures, summary, _failures(runs)), runs
+
+
+def _run_all(
+    replays: dict[str, _Replay], total: float, done: Callable[[list[Result]], float]
+) -> _Runs:
+    """One after another, each with a bar that shows `done` out of `total`."""
+    runs: _Runs = {name: [] for name in replays}
     columns = (*Progress.get_default_columns(), MofNCompleteColumn())
     with Progress(*columns, console=Console(stderr=True), refresh_per_second=4) as progress:
-        bars = {name: progress.add_task(name.replace("[", r"\["), total=len(rows)) for name in runs}
+        bars = {name: progress.add_task(name.replace("[", r"\["), total=total) for name in runs}
         for name, start in replays.items():
 
             def record(result: Result, name: str = name) -> None:
                 runs[name].append(result)
-                progress.advance(bars[name])
+                progress.update(bars[name], completed=done(runs[name]))
 
             start(record)
-
-    source = Path(settings.trace).name if settings.trace else f"the {settings.workload} workload"
-    summary = f"{len(rows)} requests of {source} at {settings.speedup:g}x speed, {where}."
-    _print_table(runs, summary)
-    Path(settings.report).write_text(render_report(runs, summary), "utf-8", "replace")
-    print(f"Report: {settings.report}")
-    return 0 if any(not result.error for results in runs.values() for result in results) else 1
+            progress.update(bars[name], completed=total)
+    return runs
 
 
 def _check(settings: ReplaySettings, given: set[str]) -> None:
@@ -126,13 +237,21 @@ def _check(settings: ReplaySettings, given: set[str]) -> None:
         raise ConfigError("workload", "unknown name" + nearest(settings.workload, WORKLOADS))
     unused = dict.fromkeys(_VIRTUAL_ONLY, "has no effect with --url")
     if not settings.url:
-        unused = dict.fromkeys(("model", "api_key"), "needs --url")
+        unused = dict.fromkeys(("model", "api_key", "session_header"), "needs --url")
     if settings.trace:
         unused["workload"] = "cannot go with --trace"
     else:
         unused |= dict.fromkeys(("skip", "timestamp_unit"), "needs --trace")
+    if settings.agents:
+        unused |= dict.fromkeys(_OPEN_LOOP_ONLY, "cannot go with --agents")
+    else:
+        unused |= dict.fromkeys(_AGENTS_ONLY, "needs --agents")
     for name in sorted(given & unused.keys()):
         raise ConfigError(name, unused[name])
+    if settings.warmup_secs >= settings.run_secs:
+        raise ConfigError(
+            "run_secs", f"must be over --warmup-secs, which is {settings.warmup_secs:g}"
+        )
     report = Path(settings.report)
     if report.is_dir() or not os.access(report if report.exists() else report.parent, os.W_OK):
         raise ConfigError("report", f"cannot write {report}")
@@ -147,6 +266,8 @@ def _engines(settings: ReplaySettings, workload: Workload) -> list[EngineSetting
             speed=speeds[number % len(speeds)],
             block_size=settings.block_size,
             kv_capacity_tokens=settings.kv_capacity_tokens,
+            attention_cost=settings.attention_cost,
+            decode_cost=settings.decode_cost,
             events=settings.prompts == "tokens",
             tokens_per_chunk=16,  # only a policy that tracks output hears of them
         )
@@ -158,10 +279,7 @@ def _rows(settings: ReplaySettings, workload: Workload, fleet_speed: float) -> l
     if not settings.trace:
         requests = settings.requests or _GENERATED_REQUESTS
         return generate(workload, requests, fleet_speed, settings.seed)
-    try:
-        rows = read_trace(Path(settings.trace), settings.skip, settings.requests)
-    except TraceError as error:
-        raise ConfigError("", str(error)) from None
+    rows = read_trace(Path(settings.trace), settings.skip, settings.requests)
     if settings.timestamp_unit == "s":
         rows = [replace(row, timestamp=row.timestamp * 1000) for row in rows]
     print(describe_pace(rows), flush=True)
@@ -186,21 +304,34 @@ def _configs(settings: ReplaySettings) -> list[Config]:
     return configs
 
 
-def _live(settings: ReplaySettings, rows: list[Row], streamed: bool, record: Record) -> None:
+def _in_real_time(drive: Callable[[Record], Awaitable[None]], record: Record) -> None:
     raise_descriptor_limit()
-    replay = LiveReplay(settings.url or "", settings.prompts, streamed, settings.api_key)
     try:
-        trio.run(replay.run, rows, record, settings.speedup, settings.model)
+        trio.run(drive, record)
     except* HttpError as errors:
         raise OSError(f"url: {errors.exceptions[0]}") from None
 
 
-def _print_table(runs: dict[str, list[Result]], summary: str) -> None:
-    figures = (Column(heading.replace(" ", "\n"), justify="right") for heading in HEADINGS)
-    table = Table(Column("Run", overflow="fold"), *figures, box=None, pad_edge=False)
-    for name, results in runs.items():
-        table.add_row(Text(name), *summarise(results).cells())
-    Console().print(Text(f"\n{summary}\nTimes are in seconds.\n"), table, "", soft_wrap=False)
-    for name, results in runs.items():
-        for line in failures(results):
-            print(f"{name}: {line}", file=sys.stderr)
+def _shown(url: str) -> str:
+    return url.rpartition("@")[2]  # without a password
+
+
+def _setting(settings: ReplaySettings, generated: str) -> str:
+    source = Path(settings.trace).name if settings.trace else generated
+    virtual = f"on {settings.workers} simulated engines, in virtual time"
+    return (
+        f"{source} at {settings.speedup:g}x speed, {'in real time' if settings.url else virtual}."
+    )
+
+
+def _failures(runs: _Runs) -> list[str]:
+    return [f"{name}: {line}" for name, results in runs.items() for line in failures(results)]
+
+
+def _print_table(summary: str, headings: tuple[str, ...], rows: list[list[str]]) -> None:
+    figures = (Column(h.replace(" ", "\n"), justify="right", no_wrap=True) for h in headings)
+    gap = (0, 1) if headings == HEADINGS else (0, 1, 0, 0)  # to fit 80 columns
+    table = Table(Column("Run", overflow="fold"), *figures, box=None, padding=gap, pad_edge=False)
+    for row in rows:
+        table.add_row(*map(Text, row))
+    Console().print(Text(f"\n{summary}\n"), table, "", soft_wrap=False)

@@ -151,7 +151,8 @@ class Scheduler:
 
     def _end_of(self, steps: int, prefill_secs: float = 0.0) -> float:
         context = steps * self._context + len(self._decoding) * steps * (steps - 1) // 2
-        secs = steps * STEP_SECS + context * DECODE_CONTEXT_TOKEN_SECS + prefill_secs
+        decode_secs = steps * STEP_SECS + context * DECODE_CONTEXT_TOKEN_SECS
+        secs = decode_secs * self.settings.decode_cost + prefill_secs
         return self._run_started_at + secs / self.settings.speed
 
     def _start_run(self, now: float) -> None:
@@ -170,10 +171,11 @@ class Scheduler:
 
     def _schedule_prefill(self) -> float:
         budget, secs = PREFILL_TOKENS_PER_STEP, 0.0
+        pair_secs = ATTENTION_PAIR_SECS * self.settings.attention_cost
         job = self._prefilling[0] if self._prefilling else self._admit()
         while job is not None:
             count = min(budget, job.prompt_tokens - job.prefilled)
-            secs += count * (PREFILL_TOKEN_SECS + ATTENTION_PAIR_SECS * (job.prefilled + count / 2))
+            secs += count * (PREFILL_TOKEN_SECS + pair_secs * (job.prefilled + count / 2))
             job.prefilled += count
             # As in vLLM, blocks count as cached once scheduled: a sibling in this step hits them.
             self._fill(job, job.tokens, job.prefilled // self.settings.block_size)

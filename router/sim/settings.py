@@ -2,7 +2,7 @@
 
 from typing import Annotated, Literal
 
-from messages.config import Count, Name, Port, Positive, Ranks, Role, Settings, about
+from messages.config import Count, Name, NonNegative, Port, Positive, Ranks, Role, Settings, about
 
 
 class EngineSettings(Settings, frozen=True, kw_only=True):
@@ -15,6 +15,8 @@ class EngineSettings(Settings, frozen=True, kw_only=True):
     block_size: Annotated[Count, about("Tokens in a KV block.")] = 64
     kv_capacity_tokens: Annotated[Count, about("KV cache size of one rank.")] = 1_228_800
     speed: Annotated[Positive, about("How many times faster than the reference engine.")] = 1
+    attention_cost: Annotated[NonNegative, about("Scales the cost of attention in prefill.")] = 1
+    decode_cost: Annotated[Positive, about("Scales the cost of a decoding step.")] = 1
     tokens_per_chunk: Annotated[Count, about("The most tokens in one chunk of a stream.")] = 1
     api_key: Annotated[Name | None, about("A key that requests must present.")] = None
     events: Annotated[bool, about("Publish KV events on ZeroMQ.")] = True

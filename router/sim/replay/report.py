@@ -1,4 +1,4 @@
-"""One self-contained HTML page: the table, and latency plots as inline SVG."""
+"""One self-contained HTML page: the table, and plots as inline SVG."""
 
 import math
 from html import escape
@@ -7,7 +7,15 @@ from typing import NamedTuple
 import numpy as np
 
 from messages.routing import Column
-from router.sim.replay.results import HEADINGS, Result, failures, summarise
+from router.sim.replay.results import (
+    AGENT_HEADINGS,
+    AGENT_LEGEND,
+    HEADINGS,
+    AgentSummary,
+    Result,
+    failures,
+    summarise,
+)
 
 _COLOURS = ("#d9480f", "#1c7ed6", "#2f9e44", "#9c36b5", "#c99700", "#0ca6a6", "#868e96")
 _WIDTH, _HEIGHT, _LEFT, _BOTTOM, _PAD = 520, 300, 58, 44, 14
@@ -29,6 +37,7 @@ th svg { width: 28px; height: 10px; margin-right: .5rem }
 .plots { display: grid; gap: 0 2rem;
   grid-template-columns: repeat(auto-fit, minmax(min(26rem, 100%), 1fr)) }
 text { fill: currentColor; font-size: 12px } line { stroke: #8884 }
+circle { fill: Canvas; stroke-width: 2; stroke-dasharray: none }
 polyline { fill: none; stroke-width: 2; stroke-linejoin: round }
 """
 
@@ -41,7 +50,7 @@ class _Axis(NamedTuple):
         return np.interp(values, (min(self.ticks), max(self.ticks)), (start, end))
 
 
-_Lines = dict[str, tuple[Column, Column]]  # by run: positions along x, and seconds
+_Lines = dict[str, tuple[Column, Column]]  # by run: positions along x and y
 
 
 def render_report(runs: dict[str, list[Result]], about: str) -> str:
@@ -58,17 +67,44 @@ def render_report(runs: dict[str, list[Result]], about: str) -> str:
     for column, title in ((1, "Time to first token"), (2, "End-to-end time")) if good else ():
         tails = {n: (_NINES, np.quantile(r[:, column], 1 - 0.1**_NINES)) for n, r in good.items()}
         means = {n: _slice_means(r[:, 0], r[:, column], span) for n, r in good.items()}
-        plots.append(_plot(title, percentile, tails, pens))
-        plots.append(_plot(f"{title}, mean over time", arrival, means, pens))
-    errors = "".join(
-        f"<p>{escape(name)}: {escape(line)}</p>" for name in runs for line in failures(runs[name])
+        plots.append(_log_plot(title, percentile, tails, pens))
+        plots.append(_log_plot(f"{title}, mean over time", arrival, means, pens))
+    errors = [f"{name}: {line}" for name in runs for line in failures(runs[name])]
+    about += " Times are in seconds: TTFT to the first token, E2E to the last."
+    return _page(
+        f"{about} The best of each column is bold.", _latency_table(runs, pens), errors, plots
     )
+
+
+def render_agent_report(
+    runs: dict[str, dict[int, AgentSummary]], about: str, errors: list[str]
+) -> str:
+    """`runs` has each policy's figures, by the number of agents."""
+    pens = {name: _pen(number) for number, name in enumerate(runs)}
+    rows = [
+        _row(name, pens[name], [f"<td>{cell}</td>" for cell in (agents, *summary.cells())])
+        for name in runs
+        for agents, summary in runs[name].items()
+    ]
+    lines = {
+        name: (np.array([*run]), np.array([summary.turns_per_sec for summary in run.values()]))
+        for name, run in runs.items()
+    }
+    x = _Axis("Agents", _round_ticks(max(agents.max() for agents, _ in lines.values())))
+    y = _Axis("Turns a second", _round_ticks(max(rate.max() for _, rate in lines.values()) or 1))
+    plot = _plot("Throughput", x, y, lines, pens, dots=True)
+    return _page(
+        f"{about} {AGENT_LEGEND}", _table(("Agents", *AGENT_HEADINGS), rows), errors, [plot]
+    )
+
+
+def _page(about: str, table: str, errors: list[str], plots: list[str]) -> str:
+    notes = "".join(f"<p>{escape(error)}</p>" for error in errors)
     return (
         '<!doctype html><html lang="en"><meta charset="utf-8"><title>warmroute replay</title>'
         '<meta name="viewport" content="width=device-width, initial-scale=1">'
-        f"<style>{_STYLE}</style><h1>warmroute replay</h1><p>{escape(about)} Times are in seconds:"
-        " TTFT to the first token, E2E to the last. The best of each column is bold.</p>"
-        f'{_table(runs, pens)}{errors}<div class="plots">{"".join(plots)}</div></html>\n'
+        f"<style>{_STYLE}</style><h1>warmroute replay</h1><p>{escape(about)}</p>"
+        f'{table}{notes}<div class="plots">{"".join(plots)}</div></html>\n'
     )
 
 
@@ -77,19 +113,28 @@ def _pen(number: int) -> str:
     return f'stroke="{_COLOURS[number % len(_COLOURS)]}" stroke-dasharray="{dashes}"'
 
 
-def _table(runs: dict[str, list[Result]], pens: dict[str, str]) -> str:
+def _latency_table(runs: dict[str, list[Result]], pens: dict[str, str]) -> str:
     summaries = {name: summarise(results) for name, results in runs.items()}
     figures = np.array(list(summaries.values()))
     best = [*np.fmin.reduce(figures[:, :-2]), np.fmax.reduce(figures[:, -2]), math.nan]
-    rows = ["<tr><th>Run</th>" + "".join(f"<th>{heading}</th>" for heading in HEADINGS)]
+    rows = []
     for name, summary in summaries.items():
-        key = f'<svg aria-hidden="true"><polyline points="0,5 28,5" {pens[name]}/></svg>'
-        cells = (
+        cells = [
             f'<td class="best">{cell}</td>' if value == top else f"<td>{cell}</td>"
             for cell, value, top in zip(summary.cells(), summary, best, strict=True)
-        )
-        rows.append(f'<tr><th scope="row">{key}{escape(name)}</th>{"".join(cells)}')
-    return f'<div class="table"><table>{"</tr>".join(rows)}</tr></table></div>'
+        ]
+        rows.append(_row(name, pens[name], cells))
+    return _table(HEADINGS, rows)
+
+
+def _row(name: str, pen: str, cells: list[str]) -> str:
+    key = f'<svg aria-hidden="true"><polyline points="0,5 28,5" {pen}/></svg>'
+    return f'<tr><th scope="row">{key}{escape(name)}</th>{"".join(cells)}</tr>'
+
+
+def _table(headings: tuple[str, ...], rows: list[str]) -> str:
+    head = "".join(f"<th>{heading}</th>" for heading in ("Run", *headings))
+    return f'<div class="table"><table><tr>{head}</tr>{"".join(rows)}</table></div>'
 
 
 def _slice_means(at: Column, secs: Column, span: float) -> tuple[Column, Column]:
@@ -113,10 +158,16 @@ def _log_ticks(low: float, high: float) -> dict[float, str]:
     return {mark: label for mark, label in marks.items() if first <= mark <= last}
 
 
-def _plot(title: str, x: _Axis, lines: _Lines, pens: dict[str, str]) -> str:
-    logs = {name: np.log10(np.maximum(secs, _SHORTEST_SECS)) for name, (_, secs) in lines.items()}
-    everything = np.concatenate(list(logs.values()))
+def _log_plot(title: str, x: _Axis, lines: _Lines, pens: dict[str, str]) -> str:
+    logs = {n: (at, np.log10(np.maximum(secs, _SHORTEST_SECS))) for n, (at, secs) in lines.items()}
+    everything = np.concatenate([secs for _, secs in logs.values()])
     y = _Axis("Seconds, log scale", _log_ticks(everything.min(), everything.max()))
+    return _plot(title, x, y, logs, pens)
+
+
+def _plot(
+    title: str, x: _Axis, y: _Axis, lines: _Lines, pens: dict[str, str], dots: bool = False
+) -> str:
     right, floor = _WIDTH - 2 * _PAD, _HEIGHT - _BOTTOM
     parts = []
     for at, label in zip(
@@ -128,11 +179,14 @@ def _plot(title: str, x: _Axis, lines: _Lines, pens: dict[str, str]) -> str:
         parts.append(f'<line x1="{_LEFT}" x2="{right}" y1="{at:.0f}" y2="{at:.0f}"/>')
         parts.append(f'<text x="{_LEFT - 6}" y="{at + 4:.0f}" text-anchor="end">{label}</text>')
     for name in reversed(lines):  # the first run on top
-        across, up = x.place(lines[name][0], _LEFT, right), y.place(logs[name], floor, _PAD)
+        across, up = x.place(lines[name][0], _LEFT, right), y.place(lines[name][1], floor, _PAD)
         points = " ".join(f"{a:.1f},{b:.1f}" for a, b in zip(across, up, strict=True))
         parts.append(
             f'<polyline points="{points}" {pens[name]}><title>{escape(name)}</title></polyline>'
         )
+        if dots:
+            for a, b in zip(across, up, strict=True):
+                parts.append(f'<circle cx="{a:.1f}" cy="{b:.1f}" r="3" {pens[name]}/>')
     return (
         f'<section><h2>{title}</h2><svg viewBox="0 0 {_WIDTH} {_HEIGHT}" role="img" '
         f'aria-label="{title}">{"".join(parts)}'

@@ -18,6 +18,9 @@ class Result(Struct, frozen=True):
     cached_tokens: int | None = None
     worker: str = ""
     error: str | None = None
+    queued_secs: float | None = None  # in the router; known in virtual time only
+    agent: int = 0
+    unfinished: bool = False  # the run ended first, so times not yet reached run to its end
 
 
 Record = Callable[[Result], object]
@@ -36,8 +39,7 @@ class Summary(NamedTuple):
 
     def cells(self) -> list[str]:
         *times, hits, failed = self
-        shown = ["-" if np.isnan(secs) else f"{secs:.{3 if secs < 1 else 2}f}" for secs in times]
-        return [*shown, "-" if np.isnan(hits) else f"{hits:.1%}", str(failed)]
+        return [*map(_seconds, times), _share(hits), str(failed)]
 
 
 HEADINGS = ("Mean TTFT", "p50 TTFT", "p99 TTFT", "Mean E2E", "p99 E2E", "Cache hits", "Failed")
@@ -57,6 +59,73 @@ def summarise(results: list[Result]) -> Summary:
         cache_hits=sum(r.cached_tokens or 0 for r in good) / counted if counted else np.nan,
         failed=len(results) - len(good),
     )
+
+
+class AgentSummary(NamedTuple):
+    """Of the turns that ended after the warm-up. The longest times include unfinished turns."""
+
+    turns_per_sec: float
+    cache_hits: float
+    mean_ttft: float
+    median_ttft: float
+    longest_ttft: float
+    longest_wait: float  # in the router
+    p5_turns: int  # finished by the agent at the 5th percentile
+    still_waiting: int  # for a first token, when the run ended
+    failed: int  # in the warm-up too
+
+    def cells(self) -> list[str]:
+        counts = map(str, self[6:])
+        return [f"{self[0]:.2f}", _share(self.cache_hits), *map(_seconds, self[2:6]), *counts]
+
+
+AGENT_HEADINGS = (
+    "Turns /s",
+    "Cache hits",
+    "Mean TTFT",
+    "p50 TTFT",
+    "Max TTFT",
+    "Max wait",
+    "p5 turns",
+    "Left waiting",
+    "Failed",
+)
+AGENT_LEGEND = (
+    "Times are in seconds. Max wait is the longest that a turn spent in the router. One agent in "
+    "twenty finished no more than p5 turns. Turns left waiting for a first token at the end count "
+    "in both maxima."
+)
+
+
+def summarise_agents(
+    results: list[Result], agents: int, counted: tuple[float, float]
+) -> AgentSummary:
+    start, end = counted
+    late = [r for r in results if r.at + r.total_secs >= start]
+    done = [r for r in late if not r.error and not r.unfinished]
+    turns = np.bincount(np.array([r.agent for r in done], int), minlength=agents)
+    usual = summarise(done)
+    return AgentSummary(
+        turns_per_sec=len(done) / (end - start),
+        cache_hits=usual.cache_hits,
+        mean_ttft=usual.mean_ttft,
+        median_ttft=usual.median_ttft,
+        longest_ttft=max((r.first_token_secs for r in late if not r.error), default=np.nan),
+        longest_wait=max(
+            (r.queued_secs for r in late if r.queued_secs is not None), default=np.nan
+        ),
+        p5_turns=int(np.percentile(turns, 5, method="lower")),
+        still_waiting=sum(r.unfinished and r.first_token_secs == r.total_secs for r in late),
+        failed=sum(r.error is not None for r in results),
+    )
+
+
+def _seconds(secs: float) -> str:
+    return "-" if np.isnan(secs) else f"{secs:.{3 if secs < 1 else 2}f}"
+
+
+def _share(share: float) -> str:
+    return "-" if np.isnan(share) else f"{share:.1%}"
 
 
 def failures(results: list[Result]) -> list[str]:

@@ -1,4 +1,4 @@
-"""Requests to replay: read from a Mooncake-format trace, and turned into prompts."""
+"""Requests to replay: read from a trace of arrivals or of sessions, and turned into prompts."""
 
 import gzip
 import json
@@ -9,7 +9,7 @@ from hashlib import shake_128
 from io import TextIOWrapper
 from itertools import islice
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, TypeVar
 
 import msgspec
 import numpy as np
@@ -19,7 +19,9 @@ from numpy.typing import NDArray
 TOKENS_PER_ID = 512
 
 _LONGEST_LINE = 2**20
+_CHARACTERS_PER_MESSAGE = 8192
 _OPENERS: dict[str, Callable[..., Any]] = {".gz": gzip.open, ".xz": lzma.open}
+_Milliseconds = Annotated[float, Meta(ge=0, le=1e15)]
 _Length = Annotated[int, Meta(ge=0, le=2**24)]
 _FIRST_TOKEN, _TOKENS = 1000, 30_000  # ordinary tokens in any common vocabulary
 # With its space, each word is one token for most tokenizers, the simulated one included.
@@ -37,7 +39,7 @@ class TraceError(ValueError):
 class Row(Struct, frozen=True):
     """One request. Rows whose `hash_ids` start alike share that prefix."""
 
-    timestamp: Annotated[float, Meta(ge=0, le=1e15)]  # milliseconds
+    timestamp: _Milliseconds
     input_length: _Length
     output_length: _Length
     hash_ids: list[int]
@@ -54,19 +56,58 @@ class Row(Struct, frozen=True):
     def text(self) -> str:
         return _WORDS[self.token_ids() % len(_WORDS)].tobytes().decode()
 
+    def chat(self) -> list[dict[str, str]]:
+        """The text, cut into messages at fixed places, so a longer chat extends a shorter one."""
+        text, messages = self.text(), []
+        for start in range(0, len(text), _CHARACTERS_PER_MESSAGE):
+            content = text[start : start + _CHARACTERS_PER_MESSAGE]
+            messages += [
+                {"role": "user", "content": content},
+                {"role": "assistant", "content": "ok"},
+            ]
+        return messages[:-1]
+
+
+class Turn(Struct, frozen=True):
+    """One request of a session."""
+
+    session_id: str | int
+    input_length: _Length
+    output_length: _Length
+    hash_ids: list[int]
+    delay: _Milliseconds = 0  # from the end of the previous answer
+
+    def row(self) -> Row:
+        return Row(0, self.input_length, self.output_length, self.hash_ids)
+
+
+Session = list[Turn]
+_Line = TypeVar("_Line", Row, Turn)
+
 
 def read_trace(path: Path, skip: int = 0, limit: int | None = None) -> list[Row]:
     """Up to `limit` rows after the first `skip`, in order of arrival."""
-    rows: list[Row] = []
+    return sorted(_read(path, Row, skip, limit), key=lambda row: row.timestamp)
+
+
+def read_sessions(path: Path) -> list[Session]:
+    sessions: dict[str | int, Session] = {}
+    for turn in _read(path, Turn):
+        sessions.setdefault(turn.session_id, []).append(turn)
+    return list(sessions.values())
+
+
+def _read(path: Path, kind: type[_Line], skip: int = 0, limit: int | None = None) -> list[_Line]:
+    rows: list[_Line] = []
     filled = ((number, line) for number, line in enumerate(_lines(path), 1) if line.strip())
     for number, line in islice(filled, skip, limit and skip + limit):
         try:
-            rows.append(_parse(line))
+            rows.append(_parse(line, kind))
         except (ValueError, RecursionError) as error:
             raise TraceError(f"{path}, line {number}: {error}") from None
     if not rows:
         raise TraceError(f"{path} has no rows" + (f" after the first {skip}" if skip else ""))
-    return sorted(rows, key=lambda row: row.timestamp)
+    return rows
 
 
 def _lines(path: Path) -> Iterator[str]:
@@ -78,10 +119,15 @@ def _lines(path: Path) -> Iterator[str]:
             raise TraceError(f"{path} cannot be read: {error}") from None
 
 
-def _parse(line: str) -> Row:
+def _parse(line: str, kind: type[_Line]) -> _Line:
     if not line.lstrip().startswith("{"):
         raise ValueError("each line must hold one JSON object, with no array or comment around it")
-    row = msgspec.json.decode(line, type=Row, strict=False)
+    fields = msgspec.json.decode(line, type=dict[str, msgspec.Raw])
+    if kind is Row and "session_id" in fields and "timestamp" not in fields:
+        raise ValueError("a trace of sessions has no timestamps; replay it with --agents N")
+    if kind is Turn and "timestamp" in fields and "session_id" not in fields:
+        raise ValueError("--agents needs a session_id in each row; replay this trace without it")
+    row = msgspec.json.decode(line, type=kind, strict=False)
     if not row.input_length:
         raise ValueError("input_length must be at least 1")
     if len(row.hash_ids) != (needed := -(-row.input_length // TOKENS_PER_ID)):

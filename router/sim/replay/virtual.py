@@ -2,13 +2,15 @@
 
 import math
 from collections import deque
+from collections.abc import Awaitable, Callable
 from functools import partial
+from itertools import count
 from typing import Any
 
 import trio
 import trio.testing
 from msgspec.structs import replace
-from xxhash import xxh3_64_intdigest
+from xxhash import xxh3_64_digest, xxh3_64_intdigest
 
 from actors.blockkeys import ROUGH_BLOCK_BYTES, TOKEN_BYTES, chain, root_key
 from actors.mailbox import Mailbox, Published
@@ -22,8 +24,9 @@ from messages.routing import Prompt, Refusal, Request, Usage
 from messages.supervision import ChildSpec
 from router.core import Core
 from router.sim.rank import SimRank
+from router.sim.replay.agents import ClosedLoop, Send
 from router.sim.replay.results import Record, Result
-from router.sim.replay.trace import Row, arrivals
+from router.sim.replay.trace import TOKENS_PER_ID, Row, arrivals
 from router.sim.scheduler import AllCleared, BlocksStored, Job, KvEvent
 from router.sim.settings import EngineSettings
 
@@ -33,7 +36,7 @@ _FEED_LAG_SECS = 0.002
 # Trio runs the tasks of one instant in random order. Each request keeps its own slightly
 # different time, so that no two share an instant and a run can be repeated exactly.
 _SKEW_SECS = 1e-9
-_HEAD_BYTES = 256 * TOKEN_BYTES
+_HEAD_TOKENS = 256
 
 
 class _Engine:
@@ -131,74 +134,129 @@ def replay_virtual(
 ) -> None:
     """Calls `record` once for each row. Engines without `events` are routed to as by text."""
 
+    async def arrive(send: Send) -> None:
+        async def one(row: Row, at: float) -> None:
+            record(await send(row, at, math.inf, ""))
+
+        start = trio.current_time()
+        async with trio.open_nursery() as requests:
+            for number, (row, at) in enumerate(zip(rows, arrivals(rows, speedup), strict=True)):
+                await trio.sleep_until(start + at + (number + 1) * _SKEW_SECS)
+                requests.start_soon(one, row, at)
+
+    _simulate(arrive, config, engines, streamed, seed)
+
+
+def replay_agents(
+    loop: ClosedLoop,
+    config: Config,
+    engines: list[EngineSettings],
+    record: Record,
+    *,
+    streamed: bool = True,
+) -> None:
+    """Calls `record` once for each turn that was sent."""
+    _simulate(partial(loop.run, record=record), config, engines, streamed, loop.seed)
+
+
+def _simulate(
+    drive: Callable[[Send], Awaitable[None]],
+    config: Config,
+    engines: list[EngineSettings],
+    streamed: bool,
+    seed: int,
+) -> None:
     async def run() -> None:
-        core, model = _SimulatedCore(config, engines, seed), engines[0].model
-
-        async def send(number: int, row: Row, at: float) -> None:
-            record(await _send(core, model, number, row, at, streamed))
-
+        core = _SimulatedCore(config, engines, seed)
         async with trio.open_nursery() as services:
             services.start_soon(core.run)
             for engine in core.engines.values():
                 services.start_soon(engine.rank.run)
-            start = _START_SECS + len(engines) / 100
-            async with trio.open_nursery() as requests:
-                for number, (row, at) in enumerate(zip(rows, arrivals(rows, speedup), strict=True)):
-                    await trio.sleep_until(start + at + (number + 1) * _SKEW_SECS)
-                    requests.start_soon(send, number, row, at)
+            await trio.sleep_until(_START_SECS + len(engines) / 100)
+            await drive(_Gateway(core, engines[0].model, streamed).send)
             services.cancel_scope.cancel()
 
     trio.run(run, clock=trio.testing.MockClock(autojump_threshold=0))
 
 
-async def _send(
-    core: _SimulatedCore, model: str, number: int, row: Row, at: float, streamed: bool
-) -> Result:
-    began, hop = trio.current_time(), _HOP_SECS + number * _SKEW_SECS
-    job = Job(row.token_ids().tobytes(), row.max_tokens)
-    prompt = _prompt(job.tokens, core.fleet.value.models[model])
-    with core.attempt() as attempt:
-        booking = await attempt.select(
-            Request(id=str(number), model=model, prompt=prompt, streamed=streamed)
+class _Gateway:
+    """Takes a request to the selector and then to an engine, as the real one does over HTTP."""
+
+    def __init__(self, core: _SimulatedCore, model: str, streamed: bool) -> None:
+        self._core = core
+        self._model = model
+        self._streamed = streamed
+        self._numbers = count()
+
+    async def send(self, row: Row, at: float, until: float, session: str) -> Result:
+        core, streamed, number = self._core, self._streamed, next(self._numbers)
+        began, hop = trio.current_time(), _HOP_SECS + number * _SKEW_SECS
+        job = Job(_stand_in_tokens(row), row.max_tokens)
+        prompt = _prompt(row, job.tokens, core.fleet.value.models[self._model])
+        first_token_at, queued, worker = math.inf, math.inf, ""
+
+        def failed(error: str) -> Result:
+            secs = trio.current_time() - began
+            return Result(at, row.input_length, secs, secs, error=error, queued_secs=secs)
+
+        with trio.move_on_at(until) as run, core.attempt() as attempt:
+            booking = await attempt.select(
+                Request(id=str(number), model=self._model, prompt=prompt, streamed=streamed)
+            )
+            if isinstance(booking, Refusal):
+                return failed(booking.code)
+            queued, worker = booking.queued_secs, booking.worker.url.removeprefix("http://")
+            rank, every = core.engines[booking.worker.url].rank, booking.progress_every
+            job.streamed = streamed and every > 0
+            await trio.sleep(hop)
+            try:
+                rank.scheduler.check(job)
+            except ValueError:
+                attempt.finish("declined")
+                return failed("longer than the engine's KV cache")
+            with rank.generating(job):
+                if streamed:
+                    await rank.progress(job, 0)
+                    await trio.sleep(hop)
+                    attempt.first_token()
+                    first_token_at = trio.current_time()
+                if job.streamed:
+                    for seen in range(every, job.max_tokens, every):
+                        attempt.progress(await rank.progress(job, seen - 1))
+                await rank.progress(job, job.max_tokens - 1)
+            await trio.sleep(hop)
+            attempt.finish("ok", Usage(job.prompt_tokens, job.cached_tokens, job.generated))
+        total = trio.current_time() - began
+        return Result(
+            at=at,
+            prompt_tokens=row.input_length,
+            first_token_secs=min(first_token_at - began, total),
+            total_secs=total,
+            cached_tokens=job.cached_tokens,
+            worker=worker,
+            queued_secs=min(queued, total),
+            unfinished=run.cancelled_caught,
         )
-        if isinstance(booking, Refusal):
-            return Result(at, row.input_length, error=booking.code)
-        rank = core.engines[booking.worker.url].rank
-        job.streamed = streamed and booking.progress_every > 0
-        await trio.sleep(hop)
-        try:
-            rank.scheduler.check(job)
-        except ValueError:
-            attempt.finish("declined")
-            return Result(at, row.input_length, error="longer than the engine's KV cache")
-        first_token_at = math.inf
-        with rank.generating(job):
-            if streamed:
-                await rank.progress(job, 0)
-                await trio.sleep(hop)
-                attempt.first_token()
-                first_token_at = trio.current_time()
-            if job.streamed:
-                for seen in range(booking.progress_every, job.max_tokens, booking.progress_every):
-                    attempt.progress(await rank.progress(job, seen - 1))
-            await rank.progress(job, job.max_tokens - 1)
-        await trio.sleep(hop)
-        attempt.finish("ok", Usage(job.prompt_tokens, job.cached_tokens, job.generated))
-    total = trio.current_time() - began
-    first, worker = min(first_token_at - began, total), booking.worker.url.removeprefix("http://")
-    return Result(at, row.input_length, first, total, job.cached_tokens, worker)
 
 
-def _prompt(tokens: bytes, pools: ModelPools) -> Prompt:
+def _stand_in_tokens(row: Row) -> bytes:
+    """Alike wherever the row's real tokens are alike, which is all that a cache can tell."""
+    marks = (xxh3_64_digest(b"%d" % id_) for id_ in row.hash_ids)
+    tokens = b"".join(mark * (TOKENS_PER_ID * TOKEN_BYTES // len(mark)) for mark in marks)
+    return tokens[: row.input_length * TOKEN_BYTES]
+
+
+def _prompt(row: Row, tokens: bytes, pools: ModelPools) -> Prompt:
     """What the gateway would make of it, without the threads that virtual time cannot wait for."""
     sizes = {size * TOKEN_BYTES for size in pools.block_sizes}
     wanted = sizes | {ROUGH_BLOCK_BYTES} if pools.indexer else sizes
     keys = {size: chain(tokens, size, root_key()) for size in wanted}
+    head = Row(0, min(row.input_length, _HEAD_TOKENS), 0, row.hash_ids[:1])
     return Prompt(
-        tokens=len(tokens) // TOKEN_BYTES,
+        tokens=row.input_length,
         counted=bool(sizes),
         characters=0 if sizes else len(tokens),
         chains={size // TOKEN_BYTES: keys[size] for size in sizes},
         rough=keys.get(ROUGH_BLOCK_BYTES, []),
-        head=xxh3_64_intdigest(tokens[:_HEAD_BYTES]),
+        head=xxh3_64_intdigest(head.token_ids().tobytes()),
     )

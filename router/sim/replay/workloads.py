@@ -2,13 +2,14 @@
 
 import math
 from collections.abc import Callable, Iterator
-from itertools import count
+from itertools import count, islice
 from random import Random
 from typing import NamedTuple
 
-from router.sim.replay.trace import TOKENS_PER_ID, Row
+from router.sim.replay.trace import TOKENS_PER_ID, Row, Session, Turn
 
 _LONGEST_PROMPT = 120_000
+_CODING_SESSIONS = 200
 
 
 class _Turn(NamedTuple):
@@ -91,6 +92,26 @@ def generate(workload: Workload, requests: int, fleet_speed: float, seed: int) -
             if rows[-1].timestamp < started * 1000:
                 break
     return sorted(rows, key=lambda row: row.timestamp)[:requests]
+
+
+def generate_sessions(seed: int = 0, scale: float = 1.0) -> list[Session]:
+    """Coding agents' sessions. About 14 of their contexts fill a reference engine's cache.
+
+    `scale` multiplies every length and pause: scale the engines' caches by as much.
+    """
+    random, ids = Random(seed), count(1_000_000)
+    sessions = []
+    for name in range(_CODING_SESSIONS):
+        blocks = list(range(round(20 * scale)))  # the tools' definitions, common to all
+        context, turns = 20_000 + _around(random, 30_000, 0.5), Session()
+        for _ in range(random.randint(20, 70)):
+            prompt, output = math.ceil(context * scale), _around(random, 300, 0.8)
+            blocks += islice(ids, -(-prompt // TOKENS_PER_ID) - len(blocks))
+            delay = _around(random, 10_000, 1.0) * scale if turns else 0
+            turns.append(Turn(name, prompt, math.ceil(output * scale), blocks.copy(), delay))
+            context += output + _around(random, 700, 1.0)  # a tool's result
+        sessions.append(turns)
+    return sessions
 
 
 def _rows(session: _Session, at: float, ids: Iterator[int]) -> Iterator[Row]:
