@@ -1,47 +1,56 @@
-"""A prefix cache of KV blocks: least recently used goes first, and blocks in use never go."""
+"""A prefix cache of KV blocks: least recently used goes first, and blocks in use never go.
 
-from collections import Counter, OrderedDict
-from collections.abc import Iterator
-from itertools import chain, takewhile
+Keys come in chains, and a block has no more users and lasts no longer than its parent. So a
+chain's shared, used and cached blocks each form a prefix of it, which bisection finds.
+"""
+
+from bisect import bisect_left
+from collections import Counter
+from collections.abc import Container, Iterator
+from itertools import chain, islice
 
 
 class PrefixCache:
     def __init__(self, capacity: int) -> None:
         self.capacity = capacity
-        self._users = Counter[int]()  # of the blocks in use
-        self._idle = OrderedDict[int, None]()  # oldest first
+        self._used = set[int]()
+        self._further_users = Counter[int]()  # of the blocks that have more than one
+        self._idle: dict[int, None] = {}  # oldest first
         self._reserved = 0  # promised to running requests, and not yet filled
 
-    def __contains__(self, key: int) -> bool:
-        return key in self._users or key in self._idle
+    def __contains__(self, key: object) -> bool:
+        return key in self._used or key in self._idle
 
     def __iter__(self) -> Iterator[int]:
-        return chain(self._users, self._idle)
+        return chain(self._used, self._idle)
 
     def __len__(self) -> int:
-        return len(self._users) + len(self._idle)
+        return len(self._used) + len(self._idle)
 
     @property
     def in_use(self) -> int:
-        return len(self._users) + self._reserved
+        return len(self._used) + self._reserved
 
     def match(self, keys: list[int]) -> list[int]:
         """The leading blocks that are cached."""
-        return list(takewhile(self.__contains__, keys))
+        return keys[: _leading(keys, self)]
 
     def admit(self, matched: list[int], blocks: int) -> list[int] | None:
         """Make room for `blocks`, `matched` among them. Returns those evicted; None: no room."""
-        shared = sum(map(self._users.__contains__, matched))
+        shared = _leading(matched, self._used)
         if self.in_use + blocks - shared > self.capacity:
             return None
         self._use(matched)
         self._reserved += blocks - len(matched)
         excess = self.in_use + len(self._idle) - self.capacity
-        return [self._idle.popitem(last=False)[0] for _ in range(excess)]
+        evicted = list(islice(self._idle, max(excess, 0)))
+        for key in evicted:
+            del self._idle[key]
+        return evicted
 
     def fill(self, keys: list[int]) -> int:
         """Turn reserved blocks into cached ones. Returns how many were there already."""
-        known = len(self.match(keys))
+        known = _leading(keys, self)
         self._use(keys)
         self._reserved -= len(keys)
         return known
@@ -49,12 +58,13 @@ class PrefixCache:
     def release(self, keys: list[int], blocks: int) -> None:
         """Give back `blocks`, of which `keys` stay cached, the tail first in line for eviction."""
         self._reserved -= blocks - len(keys)
-        users = self._users
-        for key in reversed(keys):
-            if (others := users.pop(key) - 1) > 0:
-                users[key] = others
-            else:
-                self._idle[key] = None
+        further = self._further_users
+        shared = _leading(keys, further)
+        for key in keys[:shared]:
+            if others := further.pop(key) - 1:
+                further[key] = others
+        self._used.difference_update(freed := keys[shared:])
+        self._idle.update(dict.fromkeys(reversed(freed)))
 
     def clear(self) -> bool:
         """As in vLLM, this is refused while a request runs."""
@@ -64,6 +74,12 @@ class PrefixCache:
         return True
 
     def _use(self, keys: list[int]) -> None:
-        self._users.update(keys)
-        for key in filter(self._idle.__contains__, keys):
+        shared = _leading(keys, self._used)
+        self._further_users.update(keys[:shared])
+        for key in keys[shared : _leading(keys, self)]:
             del self._idle[key]
+        self._used.update(keys[shared:])
+
+
+def _leading(keys: list[int], among: Container[int]) -> int:
+    return bisect_left(keys, True, key=lambda key: key not in among)

@@ -35,7 +35,7 @@ class Job(Struct, eq=False):
 
     cached_tokens: int = 0
     generated: int = 0  # as last reported
-    keys: list[int] = []
+    keys: list[int] = []  # a sender that has hashed the prompt may give these too
     filled: int = 0  # leading keys that it holds in the cache
     prefilled: int = 0
     first_step: int = 0  # the step that gave its first token
@@ -115,7 +115,7 @@ class Scheduler:
     def submit(self, job: Job, now: float) -> None:
         self.check(job)
         block_bytes = self.settings.block_size * TOKEN_BYTES
-        job.keys = chain(job.tokens, block_bytes, root_key(job.adapter, job.salt))
+        job.keys = job.keys or chain(job.tokens, block_bytes, root_key(job.adapter, job.salt))
         self.advance(now)
         self.waiting.append(job)
         self._reconsider(now)

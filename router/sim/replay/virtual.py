@@ -173,7 +173,7 @@ def _simulate(
             for engine in core.engines.values():
                 services.start_soon(engine.rank.run)
             await trio.sleep_until(_START_SECS + len(engines) / 100)
-            await drive(_Gateway(core, engines[0].model, streamed).send)
+            await drive(_Gateway(core, engines, streamed).send)
             services.cancel_scope.cancel()
 
     trio.run(run, clock=trio.testing.MockClock(autojump_threshold=0))
@@ -182,9 +182,12 @@ def _simulate(
 class _Gateway:
     """Takes a request to the selector and then to an engine, as the real one does over HTTP."""
 
-    def __init__(self, core: _SimulatedCore, model: str, streamed: bool) -> None:
+    def __init__(self, core: _SimulatedCore, engines: list[EngineSettings], streamed: bool) -> None:
         self._core = core
-        self._model = model
+        self._model = engines[0].model
+        # Blocks as coarse as the trace's own ask for a quick run, so the router's are as coarse.
+        coarse = all(engine.block_size >= TOKENS_PER_ID for engine in engines)
+        self._rough_tokens = TOKENS_PER_ID if coarse else ROUGH_BLOCK_BYTES // TOKEN_BYTES
         self._streamed = streamed
         self._numbers = count()
 
@@ -192,7 +195,9 @@ class _Gateway:
         core, streamed, number = self._core, self._streamed, next(self._numbers)
         began, hop = trio.current_time(), _HOP_SECS + number * _SKEW_SECS
         job = Job(_stand_in_tokens(row), row.max_tokens)
-        prompt = _prompt(row, job.tokens, core.fleet.value.models[self._model])
+        prompt, keys = _prompt(
+            row, job.tokens, core.fleet.value.models[self._model], self._rough_tokens
+        )
         first_token_at, queued, worker = math.inf, math.inf, ""
 
         def failed(error: str) -> Result:
@@ -207,6 +212,7 @@ class _Gateway:
                 return failed(booking.code)
             queued, worker = booking.queued_secs, booking.worker.url.removeprefix("http://")
             rank, every = core.engines[booking.worker.url].rank, booking.progress_every
+            job.keys = keys.get(rank.scheduler.settings.block_size, []).copy()
             job.streamed = streamed and every > 0
             await trio.sleep(hop)
             try:
@@ -246,17 +252,24 @@ def _stand_in_tokens(row: Row) -> bytes:
     return tokens[: row.input_length * TOKEN_BYTES]
 
 
-def _prompt(row: Row, tokens: bytes, pools: ModelPools) -> Prompt:
-    """What the gateway would make of it, without the threads that virtual time cannot wait for."""
-    sizes = {size * TOKEN_BYTES for size in pools.block_sizes}
-    wanted = sizes | {ROUGH_BLOCK_BYTES} if pools.indexer else sizes
-    keys = {size: chain(tokens, size, root_key()) for size in wanted}
+def _prompt(
+    row: Row, tokens: bytes, pools: ModelPools, rough_tokens: int
+) -> tuple[Prompt, dict[int, list[int]]]:
+    """What the gateway would make of it, without the threads that virtual time cannot wait for.
+
+    Also gives all the keys, by block size.
+    """
+    sizes = set(pools.block_sizes)
+    wanted = sizes | {rough_tokens} if pools.indexer else sizes
+    keys = {size: chain(tokens, size * TOKEN_BYTES, root_key()) for size in wanted}
     head = Row(0, min(row.input_length, _HEAD_TOKENS), 0, row.hash_ids[:1])
-    return Prompt(
+    prompt = Prompt(
         tokens=row.input_length,
         counted=bool(sizes),
         characters=0 if sizes else len(tokens),
-        chains={size // TOKEN_BYTES: keys[size] for size in sizes},
-        rough=keys.get(ROUGH_BLOCK_BYTES, []),
+        chains={size: keys[size] for size in sizes},
+        rough=keys.get(rough_tokens, []),
+        tokens_per_rough_block=rough_tokens,
         head=xxh3_64_intdigest(head.token_ids().tobytes()),
     )
+    return prompt, keys
