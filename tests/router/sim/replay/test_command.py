@@ -13,6 +13,7 @@ from tests.bench.peers import free_port
 from tests.support.cluster import start_cluster, start_worker
 
 ROW = '{"timestamp": %d, "input_length": 1024, "output_length": 3, "hash_ids": [1, 2]}\n'
+TURN = '{"session_id": 1, "delay": 9000, "input_length": 9, "output_length": 3, "hash_ids": [1]}\n'
 
 
 async def replay(folder, *flags):
@@ -45,6 +46,11 @@ async def test_policies_are_compared_in_a_table_and_a_report(tmp_path):
         ("--trace trace", "trace, line 2: "),
         ("--policies fastets", "did you mean 'fastest'"),
         ("--workload agent", "nearest known one is agents"),
+        ("--trace sessions", "replay it with --agents N"),
+        ("--trace trace --agents 2", "--agents needs a session_id"),
+        ("--agents 2 --run-secs 300", "must be over --warmup-secs"),
+        ("--agents 2 --requests 5", "cannot go with --agents"),
+        ("--run-secs 500", "needs --agents"),
         ("--model m", "needs --url"),
         ("--trace trace --report trace", "would overwrite the trace"),
         ("--report missing/page.html", "cannot write"),
@@ -52,6 +58,7 @@ async def test_policies_are_compared_in_a_table_and_a_report(tmp_path):
 )
 async def test_a_mistake_is_one_line(tmp_path, flags, message):
     (tmp_path / "trace").write_text(ROW % 0 + "oops\n")
+    (tmp_path / "sessions").write_text(TURN)
     status, output = await replay(tmp_path, *flags.split())
     assert (status, output.count("\n")) == (2, 1)
     assert message in output
@@ -64,6 +71,27 @@ async def test_a_router_is_driven_in_real_time(nursery, tmp_path):
     assert status == 0, output
     assert "failed:" not in output
     assert sum(len(worker.engine.received) for worker in cluster.workers) == 12
+
+
+async def test_throughput_is_plotted_against_the_number_of_agents(tmp_path):
+    (tmp_path / "sessions").write_text(TURN)
+    flags = "--trace sessions --agents 9 18 --run-secs 210 --warmup-secs 120 --workers 2"
+    status, output = await replay(tmp_path, *flags.split(), "--policies", "fastest", "round_robin")
+    assert status == 0, output
+    rows = [words for words in map(str.split, output.splitlines()) if words[:1] == ["round_robin"]]
+    rates = {words[1]: float(words[2]) for words in rows}
+    assert rates == pytest.approx({"9": 1, "18": 2}, rel=0.05)
+    assert (tmp_path / "replay.html").read_text().count("<circle") == 4
+
+
+async def test_agents_chat_with_a_router_in_real_time(nursery, tmp_path):
+    cluster = await start_cluster(nursery, "none")
+    (tmp_path / "sessions").write_text(TURN)
+    flags = "--trace sessions --agents 2 --prompts text --speedup 1000"
+    status, output = await replay(tmp_path, *flags.split(), "--url", cluster.daemon.url)
+    assert status == 0, output
+    assert "failed:" not in output
+    assert {sent.path for sent in cluster.workers[0].engine.received} == {"/v1/chat/completions"}
 
 
 async def test_a_router_that_is_not_there_is_named(tmp_path):

@@ -51,6 +51,17 @@ def test_events_tell_the_router_what_was_evicted():
     assert last.worker != first.worker
 
 
+def test_attention_and_decoding_can_cost_more():
+    def times(**costs):
+        (result,) = replay([Row(0, 51_200, 500, [*range(100)])], [EngineSettings(**costs)])
+        return result.first_token_secs, result.total_secs - result.first_token_secs
+
+    prefill, decode = times()
+    attention_secs = 1.05e-9 * 51_200**2 / 2
+    assert times(attention_cost=10) == pytest.approx((prefill + 9 * attention_secs, decode))
+    assert times(decode_cost=3) == pytest.approx((prefill, 3 * decode), rel=0.05)
+
+
 def test_a_request_that_cannot_run_fails_alone():
     rows = [Row(0, 1024, 5000, [1, 2]), Row(1, 100, 0, [3])]
     results = replay(rows, [EngineSettings(kv_capacity_tokens=2048)], streamed=False)
