@@ -2,7 +2,7 @@
 
 from itertools import count
 from types import TracebackType
-from typing import Any, Self
+from typing import Self
 
 import trio
 from msgspec.structs import replace
@@ -10,8 +10,11 @@ from msgspec.structs import replace
 from actors.mailbox import Answers, Published
 from messages.address import Address
 from messages.fleet import Fleet, Worker
+from messages.inboxes import SelectorInbox
 from messages.routing import (
+    Announced,
     Blamed,
+    Booked,
     Booking,
     Finished,
     FirstToken,
@@ -34,18 +37,48 @@ _REGULAR = Leg()
 _attempt_ids = count(1)
 
 
+class Caller:
+    """The open attempts of one actor, so that it can announce them to a new selector."""
+
+    def __init__(self, fleet: Published[Fleet], selector: Address[SelectorInbox]) -> None:
+        self.fleet = fleet
+        self.selector = selector
+        self.open: set[Attempt] = set()
+
+    def adopt(self, booking: Booking) -> "Attempt":
+        """Take on a booking that another caller has handed over."""
+        self.open.add(attempt := Attempt(self))
+        attempt.id, attempt.booking = booking.attempt, booking
+        return attempt
+
+    def announce(self) -> None:
+        announced = Announced([], [])
+        for attempt in self.open:
+            if booked := attempt.booked:
+                waits = booked.streamed and not attempt.prefilled
+                (announced.prefilling if waits else announced.decoding).append(booked)
+        self.selector.deliver(announced)
+
+
 class Attempt:
     """One booking of one worker. Leaving the `with` block releases it, even when cancelled."""
 
-    __slots__ = ("_answers", "_fleet", "_selector", "_tenant", "booking", "id")
+    __slots__ = ("_answers", "_caller", "_selector", "_tenant", "booking", "id", "prefilled")
 
-    def __init__(self, fleet: Published[Fleet], selector: Address[Any]) -> None:
-        self._fleet = fleet
-        self._selector = selector
+    def __init__(self, caller: Caller) -> None:
+        self._caller = caller
+        self._selector = caller.selector
         self._answers: Answers[Booking | Refusal | Queued] | None = None
         self._tenant = ""
         self.id = 0  # 0 while there is nothing to release
         self.booking: Booking | None = None
+        self.prefilled = False
+
+    @property
+    def booked(self) -> Booked | None:
+        """Also of a booking that has arrived and is still unread."""
+        answers = self._answers.unread if self._answers else [self.booking]
+        return next((each.booked for each in answers if isinstance(each, Booking)), None)
 
     def __enter__(self) -> Self:
         return self
@@ -66,8 +99,9 @@ class Attempt:
             self.id = next(_attempt_ids)
             answers: Answers[Booking | Refusal | Queued] = Answers()
             self._answers = answers
+            self._caller.open.add(self)
             route = Route(self.id, request, leg, answers)
-            pools = self._fleet.value.models.get(request.model)
+            pools = self._caller.fleet.value.models.get(request.model)
             indexer = pools and pools.indexer
             if use_indexer and indexer and indexer.queries.offer(route):
                 patience = _INDEXER_DEADLINE_SECS
@@ -86,14 +120,15 @@ class Attempt:
                 if isinstance(answer, Booking) and leg.books:
                     self.booking = answer
                 else:
-                    self.id = 0
+                    self.hand_over()
                 return answer
             self.finish("cancelled")
         return Refusal("router_unavailable", "The router's selector is not answering.")
 
     def first_token(self) -> None:
         if self.booking:
-            self._selector.deliver(FirstToken(self.id, self.booking.worker.id, trio.current_time()))
+            self.prefilled = True
+            self._selector.deliver(FirstToken(self.id, trio.current_time()))
 
     def progress(self, output_tokens: int, decay: float | None = None) -> None:
         if self.booking:
@@ -114,9 +149,10 @@ class Attempt:
             return
         if self._answers is not None:
             self._answers.close()  # the selector cannot book from now on, but it may have
-            for unread in self._answers.unread:
-                if isinstance(unread, Booking):
-                    self.booking = unread
-        worker_id = self.booking.worker.id if self.booking else None
-        self._selector.deliver(Finished(self.id, worker_id, outcome, trio.current_time(), usage))
-        self.id, self.booking, self._answers = 0, None, None
+        self._selector.deliver(Finished(self.id, outcome, trio.current_time(), usage))
+        self.hand_over()
+
+    def hand_over(self) -> None:
+        """Forget the booking without releasing it."""
+        self._caller.open.discard(self)
+        self.id, self.booking, self._answers, self.prefilled = 0, None, None, False

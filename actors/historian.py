@@ -1,20 +1,23 @@
 """The historian: keeps the latest routing decisions, so that any of them can be explained."""
 
 from collections import deque
+from contextlib import suppress
 from itertools import islice
 from typing import assert_never
 
 import trio
 from msgspec.structs import replace
 
-from actors.mailbox import Mailbox, answer
-from messages.history import HistoryQuestion, HistoryTotals, InspectHistory, Recall, Record
+from actors.mailbox import Mailbox, NoAnswer, answer, ask
+from messages.address import Address
+from messages.history import CollectDecisions, HistoryTotals, InspectHistory, Recall, Record
+from messages.inboxes import HistorianInbox, SelectorInbox
 from messages.routing import Decision
 
 RECORDS_KEPT = 4096
 _EXAMPLES = 4
 _FEW = 64
-_FILING_SECS = 0.25
+_FILING_SECS = 1.0
 
 
 def condense(decision: Decision) -> Record:
@@ -62,17 +65,19 @@ class History:
         return [k if isinstance(k, Record) else condense(k) for k in islice(found, limit)]
 
 
-async def run_historian(decisions: Mailbox[Decision], questions: Mailbox[HistoryQuestion]) -> None:
-    """Nothing waits on `decisions`, so that a request never pays for waking this task."""
+async def run_historian(inbox: Mailbox[HistorianInbox], selector: Address[SelectorInbox]) -> None:
+    """It collects decisions in bulk, so that no request pays for a message to it."""
     history = History()
     while True:
         question = None
         with trio.move_on_after(_FILING_SECS):
-            question = await questions.receive()
-        for _ in range(0, decisions.depth, 256):
-            for decision in decisions.pending(256):
+            question = await inbox.receive()
+        with suppress(NoAnswer):
+            decisions: list[Decision] = await ask(selector, CollectDecisions, _FILING_SECS)
+            for number, decision in enumerate(decisions, 1):
                 history.file(decision)
-            await trio.lowlevel.checkpoint()
+                if number % 256 == 0:
+                    await trio.lowlevel.checkpoint()
         match question:
             case Recall():
                 answer(question.reply, history.recall(question.limit, question.request_id))

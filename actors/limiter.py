@@ -10,7 +10,8 @@ import trio
 
 from actors.mailbox import Mailbox, Published, answer
 from messages.config import ClientKey, Config
-from messages.limits import Enter, Leave, Limited, LimiterMessage
+from messages.inboxes import LimiterInbox
+from messages.limits import Enter, Leave, Limited
 
 
 class _Account:
@@ -52,7 +53,7 @@ class Limits:
             account.open.discard(ticket)
 
 
-async def run_limiter(inbox: Mailbox[LimiterMessage], config: Published[Config]) -> None:
+async def run_limiter(inbox: Mailbox[LimiterInbox], config: Published[Config]) -> None:
     limits, configured = Limits(), None
     while True:
         for message in await inbox.batch():

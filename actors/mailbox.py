@@ -1,6 +1,7 @@
 """The three ways that actors talk: mailboxes, replies and published snapshots."""
 
 from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from itertools import chain
 from typing import Generic, TypeVar
 
@@ -8,6 +9,7 @@ import trio
 
 from actors.waiter import Waiter
 from messages.address import Address, Reply
+from messages.fleet import Changed
 
 T = TypeVar("T")
 M = TypeVar("M")
@@ -80,19 +82,28 @@ class Published(Generic[T]):
 
     def __init__(self, value: T) -> None:
         self.value = value
-        self._watchers: list[Callable[[], object]] = []
+        self._watchers: list[Address[Changed]] = []
 
-    def watch(self, wake: Callable[[], object]) -> None:
-        """Call `wake`, which must only post to a mailbox, after each publication."""
-        self._watchers.append(wake)
+    def watch(self, watcher: Address[Changed]) -> None:
+        """Send it `Changed` after each publication."""
+        self._watchers.append(watcher)
 
-    def unwatch(self, wake: Callable[[], object]) -> None:
-        self._watchers.remove(wake)
+    def unwatch(self, watcher: Address[Changed]) -> None:
+        self._watchers.remove(watcher)
 
     def publish(self, value: T) -> None:
         self.value = value
-        for wake in self._watchers:
-            wake()
+        for watcher in self._watchers:
+            watcher.deliver(Changed())
+
+    @contextmanager
+    def changes(self) -> Iterator[Mailbox[Changed]]:
+        """A mailbox in which one `Changed` stands for any number."""
+        self.watch(flag := Mailbox[Changed](1))
+        try:
+            yield flag
+        finally:
+            self.unwatch(flag)
 
 
 class Answers(Waiter, Generic[T]):

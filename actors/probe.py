@@ -35,6 +35,3 @@ class EngineProbe(Protocol):
 
     async def read_load(self) -> tuple[RankLoad, ...]:
         """Empty, and without I/O after the first try, if the engine reports no load."""
-
-    def abandon(self) -> None:
-        """Fail the requests that still await the engine's response, so that they are retried."""

@@ -7,20 +7,20 @@ from typing import assert_never
 
 import trio
 
+from actors.attempt import Attempt, Caller
 from actors.mailbox import Mailbox, Published, answer
 from messages.config import Config
-from messages.routing import DEFAULT_BLOCK_SIZE, Booking
+from messages.inboxes import ReservationsInbox
+from messages.routing import DEFAULT_BLOCK_SIZE, Announce, Booking
 from messages.selection import (
     Abandoned,
     Claim,
     Done,
-    Held,
     InspectOutput,
     Problem,
     Recall,
     Remember,
     Report,
-    ReservationsMessage,
     Reserved,
     Selection,
 )
@@ -33,7 +33,7 @@ SELECTION_TTL_SECS = 120.0
 
 @dataclass(slots=True)
 class _Reservation:
-    attempt: Held
+    attempt: Attempt
     booking: Booking
     touched_at: float
     output_blocks: int = 0
@@ -43,13 +43,14 @@ class _Reservation:
 class Reservations:
     """No I/O. Both tables are in the order in which their entries expire."""
 
-    def __init__(self) -> None:
-        self._claims: dict[str, Held] = {}
+    def __init__(self, caller: Caller) -> None:
+        self._caller = caller
+        self._claims: dict[str, int] = {}  # tickets
         self._reserved: OrderedDict[str, _Reservation] = OrderedDict()
         self._selections: OrderedDict[str, tuple[float, Selection]] = OrderedDict()
         self._selection_keys = 0
 
-    def handle(self, message: ReservationsMessage, now: float) -> None:
+    def handle(self, message: ReservationsInbox, now: float) -> None:
         match message:
             case Remember():
                 self._remember(message, now)
@@ -61,7 +62,7 @@ class Reservations:
             case Reserved():
                 self._adopt(message, now)
             case Abandoned():
-                if self._claims.get(message.id) is message.attempt:
+                if self._claims.get(message.id) == message.ticket:
                     del self._claims[message.id]
             case Report():
                 answer(message.reply, self._report(message, now))
@@ -71,6 +72,8 @@ class Reservations:
                     target = each.booking.worker.id, each.booking.rank
                     blocks[target] += each.output_blocks * each.decay
                 answer(message.reply, dict(blocks))
+            case Announce():
+                self._caller.announce()
             case _:
                 assert_never(message)
 
@@ -95,19 +98,18 @@ class Reservations:
             return "reservation_exists"
         if len(self._claims) + len(self._reserved) >= MAX_RESERVATIONS:
             return "too_many_reservations"
-        self._claims[claim.id] = claim.attempt
+        self._claims[claim.id] = claim.ticket
         return Done()
 
     def _adopt(self, message: Reserved, now: float) -> None:
-        attempt = message.attempt
+        attempt, ticket = self._caller.adopt(message.booking), message.ticket
         # A claim is lost in a restart, and by then its id may be another caller's.
-        rival = message.id in self._reserved or self._claims.get(message.id, attempt) is not attempt
-        if rival or attempt.booking is None:
+        if message.id in self._reserved or self._claims.get(message.id, ticket) != ticket:
             attempt.finish("cancelled")
             return
         self._claims.pop(message.id, None)
         self._forget(message.id)
-        self._reserved[message.id] = _Reservation(attempt, attempt.booking, now)
+        self._reserved[message.id] = _Reservation(attempt, message.booking, now)
 
     def _report(self, report: Report, now: float) -> Done | Problem:
         if (reservation := self._reserved.get(report.id)) is None:
@@ -147,8 +149,10 @@ def _keys_in(selection: Selection) -> int:
     return len(prompt.rough) + sum(map(len, prompt.chains.values()))
 
 
-async def run_reservations(inbox: Mailbox[ReservationsMessage], config: Published[Config]) -> None:
-    reservations = Reservations()
+async def run_reservations(
+    inbox: Mailbox[ReservationsInbox], config: Published[Config], caller: Caller
+) -> None:
+    reservations = Reservations(caller)
     try:
         while True:
             due = reservations.expire(trio.current_time(), config.value.reservation_ttl_secs)

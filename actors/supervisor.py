@@ -3,22 +3,23 @@
 import time
 import traceback
 from collections import Counter, defaultdict, deque
-from typing import assert_never
+from collections.abc import Awaitable, Callable, Iterable
+from typing import Any, assert_never
 
 import structlog
 import trio
+from msgspec import Struct
 
 from actors.failure import ActorFailure, first_cause
 from actors.mailbox import Mailbox, answer
+from messages.inboxes import SupervisorInbox
 from messages.supervision import (
     ActorStatus,
-    ChildSpec,
     CrashRecord,
     InspectSupervisor,
     RestartChild,
-    StartChild,
+    Start,
     StopChild,
-    SupervisorMessage,
     SupervisorStatus,
 )
 
@@ -35,6 +36,20 @@ class CrashLoop(Exception):
     """An essential actor keeps crashing. The daemon exits, for systemd to start afresh."""
 
 
+class ChildSpec(Struct, frozen=True, kw_only=True):
+    name: str
+    kind: str
+    run: Callable[[], Awaitable[None]] | None = None  # None for a branch, which only has children
+    mailboxes: tuple[Mailbox[Any], ...] = ()
+    parent: str = "supervisor"
+    worker: str | None = None  # the URL of the worker that it serves
+    escalates: bool = True  # whether a crash loop ends the daemon
+    intensity: int = 10  # crashes allowed in `period`
+    period: float = 30.0
+    backoff: float = 0.05
+    max_backoff: float = 1.0
+
+
 class Child:
     """One actor's record. No I/O."""
 
@@ -45,6 +60,7 @@ class Child:
         self.last_error: str | None = None
         self.last_traceback: str | None = None
         self.requested_restart: str | None = None
+        self.children: set[str] = set()
         self.life = trio.CancelScope()
         self.current_run = trio.CancelScope()
         self._recent_crashes: deque[float] = deque(maxlen=spec.intensity + 1)
@@ -83,45 +99,60 @@ class Child:
 
 
 class Supervisor:
-    def __init__(self, inbox: Mailbox[SupervisorMessage]) -> None:
+    """`specs_for` says what to run for each of the registry's orders, parents first."""
+
+    def __init__(
+        self, inbox: Mailbox[SupervisorInbox], specs_for: Callable[[Start], Iterable[ChildSpec]]
+    ) -> None:
         self._inbox = inbox
+        self._specs_for = specs_for
         self._children: dict[str, Child] = {}
         self._crashes: deque[CrashRecord] = deque(maxlen=_CRASHES_KEPT)
         self._failures: defaultdict[str, Counter[str]] = defaultdict(Counter)
 
-    async def run(self) -> None:
-        spec = ChildSpec(
-            name="supervisor", kind="supervisor", run=self.run, mailboxes=(self._inbox,), parent=""
-        )
+    async def run(self, permanent: Iterable[ChildSpec]) -> None:
+        spec = ChildSpec(name="supervisor", kind="supervisor", mailboxes=(self._inbox,), parent="")
         own_record = Child(spec, trio.current_time())
         async with trio.open_nursery() as nursery:
+            self._start(permanent, nursery)
             while True:
-                match message := await self._inbox.receive():
-                    case StartChild():
-                        self._stop(message.spec.name)
-                        child = Child(message.spec, trio.current_time())
-                        self._children[child.spec.name] = child
-                        nursery.start_soon(self._supervise, child, name=child.spec.name)
-                    case StopChild():
-                        self._stop(message.name)
-                    case RestartChild():
-                        answer(message.reply, self._restart(message.name, message.reason))
-                    case InspectSupervisor():
-                        listed = [own_record, *self._children.values()] if message.actors else []
-                        answer(message.reply, await self._status(listed))
-                    case _:
-                        assert_never(message)
+                message = await self._inbox.receive()
+                if isinstance(message, Start):
+                    self._start(self._specs_for(message), nursery)
+                elif isinstance(message, StopChild):
+                    self._stop(message.name)
+                elif isinstance(message, RestartChild):
+                    answer(message.reply, self._restart(message.name, message.reason))
+                elif isinstance(message, InspectSupervisor):
+                    listed = [own_record, *self._children.values()] if message.actors else []
+                    answer(message.reply, await self._status(listed))
+                else:
+                    assert_never(message)
+
+    def _start(self, specs: Iterable[ChildSpec], nursery: trio.Nursery) -> None:
+        for spec in specs:
+            self._stop(spec.name)
+            child = self._children[spec.name] = Child(spec, trio.current_time())
+            if parent := self._children.get(spec.parent):
+                parent.children.add(spec.name)
+            if spec.run:
+                nursery.start_soon(self._supervise, child, spec.run, name=spec.name)
 
     def _stop(self, name: str) -> None:
         if child := self._children.pop(name, None):
             child.life.cancel()
+            for below in child.children:
+                self._stop(below)
 
     def _restart(self, name: str, reason: str) -> bool:
-        child = self._children.get(name)
-        if child and child.started_at is not None:
+        if (child := self._children.get(name)) is None:
+            return False
+        if child.started_at is not None:
             child.requested_restart = reason
             child.current_run.cancel()
-        return child is not None
+        for below in child.children:
+            self._restart(below, reason)
+        return True
 
     async def _status(self, children: list[Child]) -> SupervisorStatus:
         actors: list[ActorStatus] = []
@@ -132,14 +163,14 @@ class Supervisor:
         failures = {kind: dict(reasons) for kind, reasons in self._failures.items()}
         return SupervisorStatus(actors, list(self._crashes), failures)
 
-    async def _supervise(self, child: Child) -> None:
+    async def _supervise(self, child: Child, run: Callable[[], Awaitable[None]]) -> None:
         with child.life:
             while True:
                 child.started_at = trio.current_time()
                 child.requested_restart = None
                 try:
                     with trio.CancelScope() as child.current_run:
-                        await child.spec.run()
+                        await run()
                         raise ActorFailure("exited", "the actor returned")
                 except* Exception as error:  # a group may also hold the order to stop
                     child.note_crash(trio.current_time())

@@ -1,10 +1,11 @@
 """What a message may carry to say where other messages go."""
 
-from typing import Protocol, TypeVar
+from typing import Protocol, TypeVar, runtime_checkable
 
 T_contra = TypeVar("T_contra", contravariant=True)
 
 
+@runtime_checkable
 class Address(Protocol[T_contra]):
     """The sending side of an actor's mailbox."""
 
@@ -18,6 +19,7 @@ class Address(Protocol[T_contra]):
         """Wait for room. Actors on the request path never call this."""
 
 
+@runtime_checkable
 class Reply(Protocol[T_contra]):
     """The sending side of a channel that has room for the answer."""
 

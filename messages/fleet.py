@@ -1,11 +1,15 @@
 """Workers and pools, as the registry publishes them, and the messages that change them."""
 
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Any, Literal
 
 from msgspec import Struct
 
+import messages
 from messages.address import Address, Reply
 from messages.config import Role, WorkerSpec
+
+if TYPE_CHECKING:  # it imports this module
+    import messages.inboxes
 
 SUBSCRIBER_STOPPED = "the subscriber was stopped"  # why a feed is down, when that is on purpose
 ANONYMOUS = "anonymous"
@@ -50,8 +54,8 @@ class Worker(Struct, frozen=True, kw_only=True):
     discovered: WorkerFacts | None = None
     feed_block_size: int | None = None
     draining: bool = False
-    tracker: Address[Any]
-    subscriber: Address[Any] | None = None  # None without a feed
+    tracker: "Address[messages.inboxes.TrackerInbox]"
+    subscriber: "Address[messages.inboxes.SubscriberInbox] | None" = None  # None without a feed
 
     @property
     def url(self) -> str:
@@ -70,8 +74,8 @@ class Target(Struct, frozen=True):
 
 
 class IndexerAddress(Struct, frozen=True):
-    queries: Address[Any]  # Route, Routed, DumpIndex, InspectIndex
-    events: Address[Any]  # CacheEvents
+    queries: "Address[messages.inboxes.IndexerInbox]"
+    events: "Address[messages.inboxes.IndexerEventsInbox]"
 
 
 class ModelPools(Struct, frozen=True, kw_only=True):
@@ -146,8 +150,3 @@ class FeedBlockSize(Struct, frozen=True):
 
 class Changed(Struct, frozen=True):
     """Wakes an actor to read a newly published fleet or configuration."""
-
-
-RegistryMessage = (
-    AddWorker | UpdateWorker | RemoveWorker | MergeWorkers | Discovered | FeedBlockSize | Changed
-)

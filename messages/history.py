@@ -39,7 +39,10 @@ class InspectHistory(Struct, frozen=True):
     reply: Reply[HistoryTotals]
 
 
-HistoryQuestion = Recall | InspectHistory
+class CollectDecisions(Struct, frozen=True):
+    """Historian to selector: hand over those made since the last time."""
+
+    reply: Reply[list[Decision]]
 
 
 class NamedTarget(Struct, frozen=True):

@@ -24,6 +24,3 @@ class Leave(Struct, frozen=True):
 
     ticket: int
     key_name: str
-
-
-LimiterMessage = Enter | Leave

@@ -6,7 +6,7 @@ from msgspec import Struct
 
 from messages.address import Reply
 from messages.fleet import WorkerFacts
-from messages.routing import Blamed, Finished, FirstToken
+from messages.routing import Booked, Outcome, Usage
 
 Health = Literal["pending", "ready", "unhealthy", "asleep"]
 BreakerState = Literal["closed", "open", "half_open"]
@@ -38,23 +38,34 @@ class FeedStatus(Struct, frozen=True, kw_only=True):
     unusable_cache: str | None = None  # the kind, if no stored block is of one that holds prefixes
 
 
-class Booked(Struct, frozen=True, kw_only=True):
-    attempt: int
-    model: str
-    rank: int
+class Prefill(Struct, frozen=True):
+    """A streamed booking has brought its first token."""
+
+    booked: Booked
     at: float
-    prompt_tokens: int
-    counted: bool  # `prompt_tokens` came from a tokenizer
-    uncached_tokens: int  # to prefill there
-    work: float  # seconds of prefill on the reference engine
-    streamed: bool
-    holds_slot: bool  # counts towards max_concurrent_requests
-    repeats: bool = False  # counts towards the retry budget
-    feed_cached_tokens: int | None = None  # the feed's prediction, trusted or not
-    in_flight_tokens: int = 0  # the prefix that requests just sent may have added to that
-    remote: bool = False  # another replica's
-    shape: int = 0  # as in `Prompt`
-    guessed: bool = False  # `work` may be far off, so it teaches nothing about the worker
+    overtook: bool = False  # an earlier one on its rank is still waiting for its own
+    behind_unstreamed: bool = False  # it may have waited for a prefill whose end nobody saw
+
+
+class Ended(Struct, frozen=True):
+    booked: Booked
+    outcome: Outcome
+    at: float
+    usage: Usage | None = None
+    reference_secs: float | None = None  # the reference engine's time for it, under that load
+
+
+class Activity(Struct, frozen=True):
+    """Selector to tracker, when a booking ends or the tracker asks: all since the last one."""
+
+    busy_since: float | None  # when its oldest open booking was made
+    prefills: list[Prefill] = []
+    ended: Ended | None = None
+
+
+class InspectActivity(Struct, frozen=True):
+    worker_id: int
+    reply: Reply[Activity]
 
 
 class Degraded(Struct, frozen=True):
@@ -67,6 +78,8 @@ class Speed(Struct, frozen=True):
     slowness: float = 1.0  # prefill time there over that on the reference engine
     evidence: float = 0.0  # roughly, how many observations stand behind it
     queues: bool = False  # a prefill has been seen to delay the next
+    answer_slowness: float = 1.0  # the same two, going by the times of whole answers
+    answer_evidence: float = 0.0
 
 
 class Load(Struct, frozen=True, kw_only=True):
@@ -89,19 +102,8 @@ class Load(Struct, frozen=True, kw_only=True):
     prediction_accuracy: float | None = None
 
 
-class Ledger(Struct, frozen=True):
-    """All of a worker's bookings, from whichever of tracker and selector still knows them."""
-
-    worker_id: int
-    bookings: tuple[Booked, ...]
-    prefilling: frozenset[int]  # attempts whose first token is still to come
-    load: Load | None = None  # the last one published
-
-
-class SendLedger(Struct, frozen=True):
-    """Asks the other side for its `Ledger`."""
-
-    worker_id: int
+class Republish(Struct, frozen=True):
+    """A new selector asks a tracker for its `Load`."""
 
 
 class WorkerLoad(Struct, frozen=True):
@@ -137,8 +139,3 @@ class Rediscover(Struct, frozen=True):
     """Asks a tracker to read its worker's models again. It does so once a second at most."""
 
     reply: Reply[WorkerFacts | None] | None = None  # None is the answer if the worker gives none
-
-
-TrackerMessage = (
-    Booked | FirstToken | Finished | Blamed | Rediscover | FeedStatus | Ledger | SendLedger
-)

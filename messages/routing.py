@@ -99,6 +99,28 @@ class Decision(Struct, frozen=True, kw_only=True):
     cached_tokens: int = 0  # what the chosen one held
 
 
+class Booked(Struct, frozen=True, kw_only=True):
+    """The work that a booking puts on its target."""
+
+    attempt: int
+    model: str
+    worker_id: int
+    rank: int
+    at: float
+    prompt_tokens: int
+    counted: bool  # `prompt_tokens` came from a tokenizer
+    uncached_tokens: int  # to prefill there
+    work: float  # seconds of prefill on the reference engine
+    streamed: bool
+    holds_slot: bool  # counts towards max_concurrent_requests
+    repeats: bool = False  # counts towards the retry budget
+    feed_cached_tokens: int | None = None  # the feed's prediction, trusted or not
+    in_flight_tokens: int = 0  # the prefix that requests just sent may have added to that
+    remote: bool = False  # another replica's
+    shape: int = 0  # as in `Prompt`
+    guessed: bool = False  # `work` may be far off, so it teaches nothing about the worker
+
+
 class Booking(Struct, frozen=True, kw_only=True):
     attempt: int
     worker: Worker
@@ -108,6 +130,7 @@ class Booking(Struct, frozen=True, kw_only=True):
     queued_secs: float = 0.0
     progress_every: int = 0  # report `Progress` after this many tokens; 0: never
     decision: Decision | None = None  # only when nothing was booked
+    booked: Booked | None = None  # only when something was; for `Announced`
 
 
 RefusalCode = Literal[
@@ -173,7 +196,6 @@ class Routed(Struct, frozen=True):
 
 class FirstToken(Struct, frozen=True):
     attempt: int
-    worker_id: int
     at: float
 
 
@@ -202,7 +224,6 @@ class Usage(Struct, frozen=True):
 
 class Finished(Struct, frozen=True):
     attempt: int
-    worker_id: int | None  # None if it was never booked
     outcome: Outcome
     at: float
     usage: Usage | None = None
@@ -215,5 +236,28 @@ class Blamed(Struct, frozen=True):
     at: float
 
 
+class Announce(Struct, frozen=True):
+    """A new selector asks a caller for the bookings that it holds."""
+
+
+class Announced(Struct, frozen=True):
+    prefilling: list[Booked]  # those whose first token is still to come
+    decoding: list[Booked]
+
+
+class Abandon(Struct, frozen=True):
+    """Tracker to gateway: send elsewhere the requests that still await this worker's response."""
+
+    worker_url: str
+    reason: str
+
+
+class InspectSilence(Struct, frozen=True):
+    """Tracker to gateway: how many seconds ago did an open response from there bring a byte?"""
+
+    worker_url: str
+    reply: Reply[float | None]
+
+
 class StopAdmitting(Struct, frozen=True):
-    """The daemon is draining: refuse what waits in the queue."""
+    """The daemon is draining: let nothing wait in the queue."""

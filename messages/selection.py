@@ -1,13 +1,13 @@
 """The selection API's bodies, in Dynamo's shapes, and the messages of its reservations actor."""
 
-from typing import Annotated, Any, Literal, Protocol
+from typing import Annotated, Any, Literal
 
 from msgspec import Meta, Struct
 
 from messages.address import Reply
 from messages.cache import HeldBlocks
 from messages.config import CountOrZero, Fraction, Name, NonNegative
-from messages.routing import Booking, Leg, Outcome, Request
+from messages.routing import Booking, Leg, Request
 
 DEFAULT = "default"
 
@@ -173,18 +173,6 @@ class Lineage(Struct, frozen=True):
 # The reservations actor.
 
 
-class Held(Protocol):
-    """An `Attempt`. It belongs to the caller until `Reserved`, and to the actor from then on."""
-
-    booking: Booking | None
-
-    def first_token(self) -> None: ...
-
-    def progress(self, output_tokens: int, decay: float | None = None) -> None: ...
-
-    def finish(self, outcome: Outcome) -> None: ...
-
-
 Problem = Literal[
     "reservation_exists",
     "reservation_not_found",
@@ -216,18 +204,21 @@ class Claim(Struct, frozen=True):
     """Takes the id while its attempt waits for a worker. `Reserved` or `Abandoned` must follow."""
 
     id: str
-    attempt: Held
+    ticket: int
     reply: Reply[Done | Problem]
 
 
 class Reserved(Struct, frozen=True):
+    """The booking is the reservations actor's to release from now on."""
+
     id: str
-    attempt: Held
+    ticket: int
+    booking: Booking
 
 
 class Abandoned(Struct, frozen=True):
     id: str
-    attempt: Held
+    ticket: int
 
 
 class Report(Struct, frozen=True):
@@ -240,6 +231,3 @@ class Report(Struct, frozen=True):
 
 class InspectOutput(Struct, frozen=True):
     reply: Reply[dict[tuple[int, int], float]]  # output blocks, by worker and rank
-
-
-ReservationsMessage = Remember | Recall | Claim | Reserved | Abandoned | Report | InspectOutput

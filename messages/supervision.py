@@ -1,36 +1,11 @@
 """The supervision tree: what to run, and how it is doing."""
 
-from collections.abc import Awaitable, Callable
-from typing import Literal, Protocol
+from typing import Literal
 
 from msgspec import Struct
 
 from messages.address import Reply
-
-
-class Gauged(Protocol):
-    """What the supervisor reads off a mailbox."""
-
-    capacity: int
-    accepted: int
-    dropped: int
-
-    @property
-    def depth(self) -> int: ...
-
-
-class ChildSpec(Struct, frozen=True, kw_only=True):
-    name: str
-    kind: str
-    run: Callable[[], Awaitable[None]]
-    mailboxes: tuple[Gauged, ...] = ()
-    parent: str = "supervisor"
-    worker: str | None = None  # the URL of the worker that it serves
-    escalates: bool = True  # whether a crash loop ends the daemon
-    intensity: int = 10  # crashes allowed in `period`
-    period: float = 30.0
-    backoff: float = 0.05
-    max_backoff: float = 1.0
+from messages.fleet import IndexerAddress, Worker
 
 
 class ActorStatus(Struct, frozen=True, kw_only=True):
@@ -63,13 +38,29 @@ class SupervisorStatus(Struct, frozen=True):
     failures: dict[str, dict[str, int]]  # by kind and reason; outlives the actors
 
 
-class StartChild(Struct, frozen=True):
-    """Replaces any child of the same name."""
+class StartTracker(Struct, frozen=True):
+    """Also starts the worker's branch of the tree."""
 
-    spec: ChildSpec
+    worker: Worker
+
+
+class StartSubscriber(Struct, frozen=True):
+    """Replaces the worker's earlier one, if it had one."""
+
+    worker: Worker
+
+
+class StartIndexer(Struct, frozen=True):
+    model: str
+    address: IndexerAddress
+
+
+Start = StartTracker | StartSubscriber | StartIndexer
 
 
 class StopChild(Struct, frozen=True):
+    """Stops all that hangs under it too."""
+
     name: str
 
 
@@ -84,4 +75,7 @@ class InspectSupervisor(Struct, frozen=True):
     actors: bool = True
 
 
-SupervisorMessage = StartChild | StopChild | RestartChild | InspectSupervisor
+class Watching(Struct, frozen=True):
+    """A dashboard page to the sampler, again and again while it is open."""
+
+    refresh: bool = False  # survey at once

@@ -18,10 +18,10 @@ from messages.load import InspectSelector, SelectorStatus
 from messages.supervision import InspectSupervisor
 from router.admin.api import Admin
 from router.admin.app import create_app
+from router.admin.dashboard.sampler import Sampler
 from router.admin.server import serve_admin
 from router.config import access
 from router.config.loader import checked_config, require_admin_token
-from router.core import Core
 from router.engines import HttpProbe
 from router.gateway import Gateway
 from router.http.client import HttpClient
@@ -29,6 +29,7 @@ from router.listeners import Port, load_certificate
 from router.metrics import Metrics
 from router.prompts import Prompts
 from router.state_file import StateFile
+from router.tree import Core
 
 log = structlog.get_logger()
 
@@ -161,16 +162,21 @@ async def serve(
         client = HttpClient(core.config)
         prompts = Prompts(core.config, client, core.key.seed)
         metrics = Metrics()
+        cluster = None
         if config.cluster:
             from router.cluster import join_cluster  # its libraries take time and memory
 
-            join_cluster(core, config.cluster, f"{socket.gethostname()}:{admin_port.number}")
+            cluster = join_cluster(
+                core, config.cluster, f"{socket.gethostname()}:{admin_port.number}"
+            )
         gateway = Gateway(core, client, prompts, metrics)
-        app = create_app(Admin(core, prompts, metrics, state))
+        admin = Admin(core, prompts, metrics, state)
+        sampler = Sampler(admin)
+        app = create_app(admin, sampler)
         daemon = Daemon(core, gateway, gateway_port, admin_port, tls, "gateway" in sockets)
 
         async with trio.open_nursery() as nursery:
-            nursery.start_soon(core.run)
+            nursery.start_soon(core.run, client, sampler.run, cluster)
             nursery.start_soon(client.run)
             nursery.start_soon(prompts.run)
             await daemon.actors_answer(_START_SECS)  # the stored workers are in the fleet by then

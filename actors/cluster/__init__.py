@@ -4,7 +4,7 @@ import time
 from collections.abc import AsyncIterator, Callable, Mapping, Sequence
 from contextlib import AbstractAsyncContextManager, suppress
 from functools import partial
-from typing import Any, Protocol
+from typing import Protocol
 
 import structlog
 import trio
@@ -16,7 +16,8 @@ from actors.failure import ActorFailure, first_cause
 from actors.mailbox import Mailbox, NoAnswer, Published, ask
 from messages.address import Address
 from messages.cluster import HEARTBEAT_SECS, MISMATCH_REMEDIES, SILENCE_SECS, Batch, ClusterStatus
-from messages.fleet import Fleet, MergeWorkers, RegistryMessage
+from messages.fleet import Changed, Fleet, MergeWorkers
+from messages.inboxes import RegistryInbox, SelectorInbox
 
 __all__ = ["Cluster", "Replicas", "Store"]
 
@@ -51,8 +52,8 @@ class Cluster:
         inbox: Mailbox[Batch],
         status: Published[ClusterStatus],
         fleet: Published[Fleet],
-        selector: Address[Any],
-        registry: Address[RegistryMessage],
+        selector: Address[SelectorInbox],
+        registry: Address[RegistryInbox],
     ) -> None:
         self._connect = connect
         self._replicas = replicas
@@ -62,9 +63,8 @@ class Cluster:
         self._fleet = fleet
         self._selector = selector
         self._registry = registry
-        self._stale_workers = Mailbox[None](1)  # a flag: one change stands for any number
+        self._stale_workers = Mailbox[Changed](1)  # one change stands for any number
         self._compared: object = None
-        fleet.watch(self._notice_edits)
 
     async def run(self) -> None:
         """Runs until the connection fails. The supervisor's backoff paces the next one."""
@@ -79,6 +79,7 @@ class Cluster:
                 log.info("store connected", store=self._status.value.store)
                 for work in (self._send, self._receive, self._follow_workers):
                     nursery.start_soon(work, store)
+                nursery.start_soon(self._notice_edits)
                 while True:
                     await trio.sleep(HEARTBEAT_SECS / 2)
                     self._report()
@@ -96,16 +97,19 @@ class Cluster:
     async def _receive(self, store: Store) -> None:
         async for message in store.messages():
             if message is None:
-                self._stale_workers.offer(None)
+                self._stale_workers.offer(Changed())
             elif heard := self._replicas.read(message, trio.current_time()):
                 self._selector.offer(heard)  # if it is refused, the selector sees a gap
             elif self._replicas.round_trip > SILENCE_SECS:
                 # Starting afresh drops the backlog, which nothing else would bound.
                 raise ActorFailure("slow", f"messages take {self._replicas.round_trip:.0f} s")
 
-    def _notice_edits(self) -> None:
-        if self._fleet.value.edits is not self._compared:
-            self._stale_workers.offer(None)
+    async def _notice_edits(self) -> None:
+        with self._fleet.changes() as changes:
+            while True:
+                if self._fleet.value.edits is not self._compared:
+                    self._stale_workers.offer(Changed())
+                await changes.receive()
 
     async def _follow_workers(self, store: Store) -> None:
         while True:

@@ -1,7 +1,7 @@
 """The loops around an `Index`: queries, events, upkeep and dumps take turns by the slice."""
 
 from math import inf
-from typing import Any, assert_never
+from typing import assert_never
 
 import structlog
 import trio
@@ -13,10 +13,9 @@ from actors.mailbox import Mailbox, Published, answer
 from messages.address import Address
 from messages.cache import CacheEvents, Cleared, DumpIndex, HeldBlocks, InspectIndex, Resynchronise
 from messages.config import Config
-from messages.fleet import Fleet
+from messages.fleet import Changed, Fleet
+from messages.inboxes import IndexerInbox, SelectorInbox
 from messages.routing import Route, Routed
-
-Query = Route | Routed | InspectIndex | DumpIndex
 
 _MESSAGE_WORK = 16  # what any message costs, in keys
 _SETTLE_SECS = 1.0  # an idle indexer follows a changing fleet no more often than this
@@ -27,11 +26,11 @@ log = structlog.get_logger()
 
 async def run_indexer(
     model: str,
-    queries: Mailbox[Query],
+    queries: Mailbox[IndexerInbox],
     events: Mailbox[CacheEvents],
     fleet: Published[Fleet],
     config: Published[Config],
-    selector: Address[Any],
+    selector: Address[SelectorInbox],
 ) -> None:
     pools = fleet.value.models.get(model)
     if pools and events.accepted > events.depth:  # a predecessor took events, and they are lost
@@ -39,17 +38,14 @@ async def run_indexer(
             if target.rank == 0 and target.worker.subscriber:
                 target.worker.subscriber.offer(Resynchronise())
     indexer = _Indexer(model, fleet, config, selector)
-    fleet.watch(indexer.notice_change)
-    config.watch(indexer.notice_change)
-    try:
+    with fleet.changes() as new_fleets, config.changes() as new_configs:
         async with trio.open_nursery() as nursery:
             nursery.start_soon(indexer.answer_queries, queries)
             nursery.start_soon(indexer.apply_events, events)
             nursery.start_soon(indexer.keep_tidy)
             nursery.start_soon(indexer.answer_dumps)
-    finally:
-        fleet.unwatch(indexer.notice_change)
-        config.unwatch(indexer.notice_change)
+            nursery.start_soon(indexer.follow, new_fleets)
+            nursery.start_soon(indexer.follow, new_configs)
 
 
 class _Indexer:
@@ -58,7 +54,7 @@ class _Indexer:
         model: str,
         fleet: Published[Fleet],
         config: Published[Config],
-        selector: Address[Any],
+        selector: Address[SelectorInbox],
     ) -> None:
         self._model = model
         self._fleet = fleet
@@ -70,10 +66,12 @@ class _Indexer:
         self._dumps = Mailbox[DumpIndex](4)  # when full, the question goes unanswered
         self._nap = trio.CancelScope()
 
-    def notice_change(self) -> None:
-        self._wake_by(trio.current_time() + _SETTLE_SECS)
+    async def follow(self, changes: Mailbox[Changed]) -> None:
+        while True:
+            await changes.receive()
+            self._wake_by(trio.current_time() + _SETTLE_SECS)
 
-    async def answer_queries(self, queries: Mailbox[Query]) -> None:
+    async def answer_queries(self, queries: Mailbox[IndexerInbox]) -> None:
         while True:
             first = await queries.receive()
             self._catch_up()
@@ -120,7 +118,7 @@ class _Indexer:
                 await trio.lowlevel.checkpoint()
             answer(question.reply, held)
 
-    def _answer(self, query: Query) -> int:
+    def _answer(self, query: IndexerInbox) -> int:
         """Returns the work that it took, in keys."""
         match query:
             case Route():

@@ -14,14 +14,14 @@ class Breaker:
         self.reopens_at = math.inf
         self.responsive = True  # the failure that opened it was an error response, not silence
         self._failures = 0.0
-        self._successes = 0
+        self._passed: set[int] = set()  # trials
         self._ejections = 0
 
-    def succeeded(self, config: Config) -> None:
+    def succeeded(self, config: Config, attempt: int) -> None:
         self._failures = 0
         if self.state == "half_open":
-            self._successes += 1
-            if self._successes >= config.cb_success_threshold:
+            self._passed.add(attempt)
+            if len(self._passed) >= config.cb_success_threshold:
                 self.state, self._ejections = "closed", 0
 
     def failed(self, config: Config, now: float, responsive: bool, weight: float = 1.0) -> None:
@@ -33,7 +33,7 @@ class Breaker:
             self.open(config, now, responsive)
 
     def open(self, config: Config, now: float, responsive: bool) -> None:
-        self.state, self._failures, self._successes = "open", 0, 0
+        self.state, self._failures, self._passed = "open", 0, set()
         self.responsive = responsive
         self._ejections = min(self._ejections + 1, _LONGEST_EJECTION)
         self.reopens_at = now + config.cb_timeout_duration_secs * self._ejections

@@ -4,8 +4,8 @@ import math
 from collections import Counter, deque
 
 from messages.fleet import Worker
-from messages.load import Booked, Degraded, FeedStatus
-from messages.routing import Usage
+from messages.load import Degraded, FeedStatus
+from messages.routing import Booked, Usage
 
 _SILENT_REQUESTS = 3
 _SILENT_SECS = 3.0

@@ -1,57 +1,55 @@
-"""Learns how fast a worker prefills, and whether its prefills wait for one another."""
+"""Learns how fast a worker is. Slowness is its time for some work over the reference engine's."""
 
 import math
 
-from messages.load import Booked, Speed
+from messages.load import Prefill
 
 _MEMORY = 0.97  # an observation's weight after each later one
+_ANSWER_MEMORY = 0.95
 _TELLING_WORK = 0.05  # seconds; a much shorter prefill says little about speed
+_TELLING_ANSWER_SECS = 0.25  # a much shorter answer is mostly overhead
 _PRIOR_OVERHEAD = 0.02
 _PRIOR_OVERHEAD_WEIGHT = 0.1
 _SLOWNESS_RANGE = (0.01, 1000.0)
+# One stall, or one cache entry that was lost or unknown, is no trend.
 _MOST_SURPRISE = 4.0
 _MOST_SURPRISE_AT_FIRST = 64.0  # the prior may be far off
+_MOST_LEVERAGE = 0.5  # of one observation, against that of all the earlier ones
 _FIRST_OBSERVATIONS = 3
 _FIRST_REACH = 0.15  # seconds; the first observation weighs as a prefill of this length at most
-_MOST_LEVERAGE = 0.5  # of one observation, against that of all the earlier ones
 
 
-class SpeedLearner:
+class PrefillSpeed:
     """Fits `time to first token = overhead + slowness * work`, starting from a prior."""
 
     def __init__(self) -> None:
-        self.speed = Speed()
+        self.slowness = 1.0
+        self.evidence = 0.0
         self._overhead = _PRIOR_OVERHEAD
         self._n = self._x = self._y = self._xx = self._xy = 0.0
         self._observations = 0
         self._queueing = 0.3
         self._last_first_token: dict[int, tuple[float, float]] = {}  # by rank: time and work
-        self._unseen_until: dict[int, float] = {}  # by rank: prefills that report no first token
 
-    def booked(self, booking: Booked) -> None:
-        if not (booking.streamed or booking.guessed):
-            start = max(booking.at, self._unseen_until.get(booking.rank, -math.inf))
-            self._unseen_until[booking.rank] = start + booking.work * self.speed.slowness
+    @property
+    def queues(self) -> bool:
+        return self._queueing > 0.5
 
-    def first_token(self, booking: Booked, at: float, overtook: bool) -> None:
-        """`overtook`: an earlier request on its rank is still waiting for its own."""
+    def learn(self, prefill: Prefill) -> None:
+        booking, at = prefill.booked, prefill.at
         last_at, last_work = self._last_first_token.get(booking.rank, (-math.inf, 0.0))
         self._last_first_token[booking.rank] = at, booking.work
-        if booking.guessed:
+        if booking.guessed or prefill.behind_unstreamed:
             return
-        waited = last_at - booking.at
-        if self._unseen_until.get(booking.rank, -math.inf) > booking.at + _TELLING_WORK:
-            return
-        took = at - booking.at
-        alone = self._overhead + self.speed.slowness * booking.work
+        waited, took = last_at - booking.at, at - booking.at
+        alone = self._overhead + self.slowness * booking.work
         # Prefills that share a step end together, so `waited` may include this one's own work.
-        ahead = min(waited, self.speed.slowness * last_work)
+        ahead = min(waited, self.slowness * last_work)
         if ahead > max(_TELLING_WORK, alone / 4):  # any less is lost in the error of `alone`
-            queued = not overtook and took > alone + ahead / 2
+            queued = not prefill.overtook and took > alone + ahead / 2
             self._queueing += 0.3 * (queued - self._queueing)
-        if waited > 0 and self._queueing > 0.5:
+        if waited > 0 and self.queues:
             took = took - waited + self._overhead
-        # One stall, or one cache entry that was lost or unknown, is no trend.
         self._observations += 1
         is_new = self._observations <= _FIRST_OBSERVATIONS
         surprise = _MOST_SURPRISE_AT_FIRST if is_new else _MOST_SURPRISE
@@ -80,8 +78,28 @@ class SpeedLearner:
         self._overhead = (y - slowness * self._x) / n
         if self._overhead < 0:
             self._overhead, slowness = 0.0, xy / xx
-        self.speed = Speed(
-            slowness=min(max(slowness, _SLOWNESS_RANGE[0]), _SLOWNESS_RANGE[1]),
-            evidence=self.speed.evidence * _MEMORY + min(1.0, (work / _TELLING_WORK) ** 2),
-            queues=self._queueing > 0.5,
-        )
+        self.slowness = min(max(slowness, _SLOWNESS_RANGE[0]), _SLOWNESS_RANGE[1])
+        self.evidence = self.evidence * _MEMORY + min(1.0, (work / _TELLING_WORK) ** 2)
+
+
+class AnswerSpeed:
+    """Speed as whole answers show it: all there is to go by when nothing is streamed."""
+
+    def __init__(self) -> None:
+        self.slowness = 1.0
+        self.evidence = 0.0
+        self._took = self._reference = 0.0
+
+    def learn(self, took: float, reference_secs: float | None) -> None:
+        if not reference_secs:
+            return
+        usual = reference_secs * self.slowness
+        most = usual * (_MOST_SURPRISE if self.evidence > 2 else _MOST_SURPRISE_AT_FIRST)
+        least = usual / (_MOST_SURPRISE if self._reference else _MOST_SURPRISE_AT_FIRST)
+        heaviest = _MOST_LEVERAGE * self._reference + _TELLING_ANSWER_SECS
+        weight = min(1.0, heaviest / reference_secs)
+        self._took = self._took * _ANSWER_MEMORY + weight * min(max(took, least), most)
+        self._reference = self._reference * _ANSWER_MEMORY + weight * reference_secs
+        self.slowness = self._took / self._reference
+        telling = min(1.0, reference_secs / _TELLING_ANSWER_SECS)
+        self.evidence = self.evidence * _ANSWER_MEMORY + telling

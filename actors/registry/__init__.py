@@ -2,13 +2,14 @@
 
 import math
 import time
-from typing import Any, Protocol, assert_never
+from collections.abc import Callable
+from typing import Protocol, assert_never
 
 import structlog
 import trio
 
 from actors.mailbox import Mailbox, Published, answer
-from actors.registry.roster import Children, Roster
+from actors.registry.roster import Roster
 from messages.address import Address, Reply
 from messages.config import Config
 from messages.fleet import (
@@ -18,14 +19,13 @@ from messages.fleet import (
     FeedBlockSize,
     Fleet,
     MergeWorkers,
-    RegistryMessage,
     Rejected,
     RemoveWorker,
     StoredWorker,
     UpdateWorker,
     Worker,
 )
-from messages.supervision import SupervisorMessage
+from messages.inboxes import RegistryInbox, SupervisorInbox
 
 __all__ = ["WorkerStore", "run_registry"]
 
@@ -36,7 +36,7 @@ _PAUSE_SECS_PER_WORKER = 50e-6
 
 _Edit = AddWorker | UpdateWorker | RemoveWorker
 _News = MergeWorkers | Discovered | FeedBlockSize | Changed
-_Answers = list[tuple[Reply[Any], Worker | Rejected | None]]
+_Answers = list[tuple[Reply[Worker | Rejected], Worker | Rejected]]
 
 
 class WorkerStore(Protocol):
@@ -49,21 +49,22 @@ class WorkerStore(Protocol):
 
 
 async def run_registry(
-    inbox: Mailbox[RegistryMessage],
+    inbox: Mailbox[RegistryInbox],
     fleet: Published[Fleet],
     config: Published[Config],
-    supervisor: Address[SupervisorMessage],
-    children: Children,
+    supervisor: Address[SupervisorInbox],
+    reads_cache: Callable[[str], bool],
     store: WorkerStore | None,
 ) -> None:
     # After a crash the last snapshot still holds every id, address and discovered fact.
-    roster, started_at = Roster(fleet.value, children), time.time()
+    roster, started_at = Roster(fleet.value, reads_cache), time.time()
     roster.configure(config.value.workers)
     loaded = await store.load() if store else []
     for stored in loaded:
         roster.merge(stored, started_at)
     await _save_changes(store, loaded, roster)
     answers: _Answers = []
+    merged: list[Reply[None]] = []
     # After a reload, the workers that it drops serve until the listed ones answer, or until then.
     handover_ends = -math.inf
     while True:
@@ -77,9 +78,11 @@ async def run_registry(
                 supervisor.deliver(order)
         for reply, result in answers:
             answer(reply, result)
+        for waiting in merged:
+            answer(waiting, None)
         await trio.sleep(_PAUSE_SECS_PER_WORKER * len(fleet.value.workers))
 
-        answers = []
+        answers, merged = [], []
         news: list[_News] = []
         with trio.move_on_at(handover_ends) as wait:
             batch = await inbox.batch()
@@ -95,13 +98,13 @@ async def run_registry(
                 _learn(roster, message, config.value, started_at)
                 news.append(message)
                 if isinstance(message, MergeWorkers):
-                    answers.append((message.reply, None))
+                    merged.append(message.reply)
                 elif isinstance(message, Changed):
                     handover_ends = trio.current_time() + config.value.health_check_timeout_secs
         if refusal := await _save_changes(store, before, roster):
             # An edit that a restart would forget is refused whole. The cluster keeps its own.
-            answers = [(reply, result and refusal) for reply, result in answers]
-            roster = Roster(fleet.value, children)
+            answers = [(reply, refusal) for reply, _ in answers]
+            roster = Roster(fleet.value, reads_cache)
             for item in news:
                 _learn(roster, item, config.value, started_at)
 

@@ -1,14 +1,14 @@
 """The registry's state: who the workers are, how they pool, and which actors that takes."""
 
 from collections import defaultdict
-from collections.abc import Iterable
-from typing import Any, Protocol
+from collections.abc import Callable, Iterable
+from typing import Any
 
 from msgspec.structs import replace
 
 from actors.edits import supersedes, worth_keeping
+from actors.mailbox import Mailbox
 from actors.registry.rules import conflict
-from messages.address import Address
 from messages.cache import Resynchronise
 from messages.config import Role, WorkerSpec
 from messages.fleet import (
@@ -22,28 +22,14 @@ from messages.fleet import (
     Worker,
     WorkerFacts,
 )
-from messages.supervision import ChildSpec, StartChild, StopChild
-
-
-class Children(Protocol):
-    """Makes the actors that the registry starts, each with its address."""
-
-    def reads_cache(self, model: str) -> bool: ...
-
-    def indexer(self, model: str) -> tuple[ChildSpec, IndexerAddress]: ...
-
-    def load_tracker(
-        self, worker_id: int, worker: WorkerSpec
-    ) -> tuple[ChildSpec, Address[Any]]: ...
-
-    def subscriber(self, worker: Worker) -> tuple[ChildSpec, Address[Any]]: ...
+from messages.supervision import Start, StartIndexer, StartSubscriber, StartTracker, StopChild
 
 
 class Roster:
     """Edits on top of a snapshot. Nothing outside sees them until `commit`."""
 
-    def __init__(self, fleet: Fleet, children: Children) -> None:
-        self._children = children
+    def __init__(self, fleet: Fleet, reads_cache: Callable[[str], bool]) -> None:
+        self._reads_cache = reads_cache  # whether a model's policies do
         self._workers = dict(fleet.workers)
         self._ids_by_url = {worker.url: worker.id for worker in fleet.workers.values()}
         self._models = dict(fleet.models)
@@ -51,7 +37,7 @@ class Roster:
         self._edits = self._published_edits = fleet.edits
         self._stale_models: set[str] = set()
         self._fresh_feeds: set[int] = set()  # workers whose subscriber has yet to start
-        self._orders: list[StartChild | StopChild] = []
+        self._orders: list[Start | StopChild] = []
         self.changed = False
 
     def add(self, spec: WorkerSpec, origin: Origin, draining: bool = False) -> Worker | Rejected:
@@ -59,8 +45,6 @@ class Roster:
             message = f"{spec.url} is already worker {self._ids_by_url[spec.url]}."
             return Rejected("worker_exists", message)
         worker_id, self._next_id = self._next_id, self._next_id + 1
-        child, tracker = self._children.load_tracker(worker_id, spec)
-        self._orders.append(StartChild(child))
         self._ids_by_url[spec.url] = worker_id
         worker = Worker(
             id=worker_id,
@@ -69,8 +53,9 @@ class Roster:
             origin=origin,
             facts=WorkerFacts(),
             draining=draining,
-            tracker=tracker,
+            tracker=Mailbox(4096, 64),  # when full, an observation is lost
         )
+        self._orders.append(StartTracker(worker))
         self._workers[worker_id] = worker
         return self._revise(worker)
 
@@ -102,9 +87,7 @@ class Roster:
         if worker is None:
             return _not_found(worker_id)
         del self._ids_by_url[worker.url]
-        self._orders += [
-            StopChild(f"{kind}:{worker_id}") for kind in ("subscriber", "load_tracker")
-        ]
+        self._orders.append(StopChild(f"worker:{worker_id}"))
         self._stale_models.update(worker.facts.models)
         self.changed = True
         return worker
@@ -191,7 +174,7 @@ class Roster:
         self.changed = True
         return self._edits
 
-    def commit(self) -> tuple[Fleet, list[StartChild | StopChild]]:
+    def commit(self) -> tuple[Fleet, list[Start | StopChild]]:
         """The new snapshot, and the orders to give the supervisor once it is published."""
         members: defaultdict[str, list[Worker]] = defaultdict(list)
         adapters: dict[str, tuple[str, str]] = {}
@@ -227,17 +210,16 @@ class Roster:
     def _revise(self, old: Worker, **changes: Any) -> Worker:
         new = replace(old, **changes)
         new = replace(new, facts=_effective_facts(new))
-        cached_models = [model for model in new.facts.models if self._children.reads_cache(model)]
+        cached_models = [model for model in new.facts.models if self._reads_cache(model)]
         wants_feed = bool(cached_models) and _has_feed(new)
         had_feed = old.subscriber is not None
         if wants_feed != had_feed or _cache_identity(new) != _cache_identity(old):
             new = replace(new, incarnation=old.incarnation + 1, feed_block_size=None)
             new = replace(new, facts=_effective_facts(new), subscriber=None)
             if wants_feed:
-                child, subscriber = self._children.subscriber(new)
-                new = replace(new, subscriber=subscriber)
+                new = replace(new, subscriber=Mailbox(1))  # one request stands for any number
                 self._fresh_feeds.add(new.id)
-                self._orders.append(StartChild(child))
+                self._orders.append(StartSubscriber(new))
             elif had_feed:
                 self._orders.append(StopChild(f"subscriber:{new.id}"))
         self._workers[new.id] = new
@@ -248,13 +230,14 @@ class Roster:
     def _repool(self, model: str, workers: list[Worker]) -> None:
         old = self._models.pop(model, None)
         indexer = old.indexer if old else None
-        if not (workers and self._children.reads_cache(model)):
+        if not (workers and self._reads_cache(model)):
             if indexer:
                 self._orders.append(StopChild(f"indexer:{model}"))
             indexer = None
         elif indexer is None:
-            child, indexer = self._children.indexer(model)
-            self._orders.append(StartChild(child))
+            # When these are full, requests go straight to the selector, and subscribers wait.
+            indexer = IndexerAddress(queries=Mailbox(16384), events=Mailbox(64))
+            self._orders.append(StartIndexer(model, indexer))
             for worker in workers:
                 if worker.subscriber and worker.id not in self._fresh_feeds:
                     worker.subscriber.offer(Resynchronise())

@@ -1,41 +1,42 @@
-"""The selector: chooses a worker for each request, from its own table, and books it."""
+"""The selector: owns the open bookings, and chooses a worker for each request."""
 
 import math
+from collections.abc import Sequence
 
 import trio
 
 from actors.mailbox import Mailbox, Published, answer
 from actors.selector.admission import FAILED
-from actors.selector.catalogue import check_policies, policy_settings_types, reads_cache
-from actors.selector.state import Selector, SelectorMessage
+from actors.selector.catalogue import (
+    CacheReaders,
+    check_policies,
+    policy_settings_types,
+    reads_cache,
+)
+from actors.selector.state import Selector
 from messages.address import Address
 from messages.cluster import Membership
 from messages.config import Config
 from messages.fleet import Fleet
-from messages.routing import Decision, Route
+from messages.inboxes import SelectorInbox
+from messages.routing import Announce, Route
 
-__all__ = [
-    "SelectorMessage",
-    "check_policies",
-    "policy_settings_types",
-    "reads_cache",
-    "run_selector",
-]
+__all__ = ["CacheReaders", "check_policies", "policy_settings_types", "reads_cache", "run_selector"]
 
 
 async def run_selector(
-    inbox: Mailbox[SelectorMessage],
+    inbox: Mailbox[SelectorInbox],
     fleet: Published[Fleet],
     config: Published[Config],
-    history: Address[Decision] | None = None,
+    callers: Sequence[Address[Announce]],
     seed: int | None = None,
     key_seed: int = 0,
     membership: Membership | None = None,
 ) -> None:
-    selector = Selector(config.value, history, seed, key_seed, membership)
+    selector = Selector(config.value, seed, key_seed, membership)
     selector.follow(fleet.value, config.value, trio.current_time())
     if inbox.accepted > inbox.depth:  # an earlier selector took messages
-        selector.recover(trio.current_time())
+        selector.recover(callers, trio.current_time())
     message = None
     try:
         while True:

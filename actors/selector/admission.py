@@ -1,21 +1,21 @@
 """Decides when each request is placed: at once, after a wait in the queue, or never."""
 
 import math
-from collections import Counter
+from collections import Counter, deque
 from heapq import nsmallest
 
-import msgspec
 import numpy as np
 from msgspec.structs import replace
 
 from actors.mailbox import answer
 from actors.selector import explain
-from actors.selector.catalogue import build_classifier, policy_name
+from actors.selector.catalogue import policy_name
+from actors.selector.holds import REASONS, Hold
+from actors.selector.intake import Intake
 from actors.selector.placement import OVERLOADED, Placement, Plan, best_overlap
-from actors.selector.queue import DEFAULT_CLASS, Queue, Waiting
-from messages.address import Address
+from actors.selector.queue import Queue, Waiting
 from messages.config import Config
-from messages.routing import Column, Constraints, Decision, Leg, Queued, Refusal, Request, Route
+from messages.routing import Column, Decision, Leg, Queued, Refusal, Route
 
 _STUCK_PER_PASS = 32  # of one pool; those further back take turns
 _REFRESHES_PER_PASS = 32
@@ -23,26 +23,26 @@ _REFRESHES_PER_PASS = 32
 _PAUSE_PER_PLAN_SECS, _PAUSE_PER_ENTRY_SECS = 5e-4, 1e-5
 _STALE_OVERLAP_SECS = 1.0
 _RECHECK_SECS = 0.25
+_DECISIONS_KEPT = 8192
 
 _AT_CAPACITY = Refusal("workers_overloaded", "The router is at max_concurrent_requests.")
 _SHUTTING_DOWN = Refusal("shutting_down", "The router is shutting down.")
-_UNKNOWN_RESPONSE = Refusal("model_not_found", "No worker is known to hold that response.")
 FAILED = Refusal("router_unavailable", "Routing this request failed; the router's log says why.")
 
 
 class Admission:
-    def __init__(self, placement: Placement, history: Address[Decision] | None) -> None:
+    def __init__(self, placement: Placement) -> None:
         self.queue = Queue()
         self.due_at = math.inf  # when `serve_queue` next has something to do
         self._placement = placement
-        self._history = history
-        self._classifier = build_classifier(placement.config)
+        self.decisions = deque[Decision](maxlen=_DECISIONS_KEPT)  # until the historian asks
+        self.intake = Intake(placement)
         self._rested_at = -math.inf
         self.closed = False
 
     def configure(self, config: Config) -> None:
         self._placement.configure(config)
-        self._classifier = build_classifier(config)
+        self.intake = Intake(self._placement)
 
     def arrive(self, route: Route, now: float) -> None:
         if route.refreshes:
@@ -51,7 +51,7 @@ class Admission:
             return
         config = self._placement.config
         entry = Waiting(route, now, config)
-        if refusal := self._prepare(entry, now):
+        if refusal := self.intake.prepare(entry, now):
             self._refuse(entry, refusal, now)
             return
         route = entry.route
@@ -61,15 +61,11 @@ class Admission:
         behind_others = entry.lane in self.queue.lanes or (
             bool(self.queue) and config.max_concurrent_requests is not None
         )
-        if not (may_wait and behind_others and route.request.generates):
-            plan = self._plan(entry, now)
-            if isinstance(plan, Plan):
-                if not (may_wait and self._placement.hold_secs(route, plan, now)):
-                    self._commit(entry, plan, now)
-                    return
-            elif plan.code != "workers_overloaded" or not may_wait:
-                self._refuse(entry, self._instead_of_waiting(entry, plan), now)
-                return
+        if not may_wait:
+            self._answer(entry, self._instead_of_waiting(entry, self._plan(entry, now)), now)
+            return
+        if not (behind_others and route.request.generates) and not self._try(entry, now, {}):
+            return
         if answer(route.reply, Queued(entry.deadline - now)):
             self.queue.push(entry, best_overlap(route), config)
             self.stir(now)
@@ -102,26 +98,11 @@ class Admission:
                 entry.planned_at, entry.claim = now, None
                 if blocked and placement.kind(route, now) in blocked:
                     continue
-            plan = self._plan(entry, now, ahead.get(route.request.model))
-            if isinstance(plan, Refusal):
-                if plan.code == "workers_overloaded" and not expired:
-                    blocked.add(placement.kind(route, now))
-                    stuck[entry.lane] += 1
-                    continue
-                if plan.code == "workers_overloaded":
-                    waited = f"No worker had room within {now - entry.arrived:.3g} s."
-                    plan = Refusal("queue_timeout", waited)
-                self.queue.remove(route.attempt)
-                self._refuse(entry, plan, now)
-            elif not expired and (wait := placement.hold_secs(route, plan, now)):
-                work = plan.work(route.request.prompt.tokens)
-                entry.claim = plan.slot, work * placement.slowness(plan.slot)
-                self._add_claim(entry, ahead)
+            if hold := self._try(entry, now, ahead):
                 stuck[entry.lane] += 1
-                due_at = min(due_at, now + max(wait, 0.005))
-            else:
-                self.queue.remove(route.attempt)
-                self._commit(entry, plan, now)
+                due_at = min(due_at, hold.until)
+                if hold.reason == "overload":
+                    blocked.add(placement.kind(route, now))
         pause = stuck.total() * _PAUSE_PER_PLAN_SECS + len(self.queue) * _PAUSE_PER_ENTRY_SECS
         self._rested_at = now + pause
         if any(entry.planned_at == now for entry in further_back) and stalest < now - _RECHECK_SECS:
@@ -132,11 +113,31 @@ class Admission:
         """Send on the requests that have somewhere to go, and refuse the rest."""
         self.closed = True
         for entry in self.queue.in_order(-math.inf):
-            self.queue.remove(entry.route.attempt)
-            if isinstance(plan := self._plan(entry, now), Plan):
-                self._commit(entry, plan, now)
-            else:
-                self._refuse(entry, _SHUTTING_DOWN, now)
+            self._answer(entry, self._instead_of_waiting(entry, self._plan(entry, now)), now)
+
+    def _try(self, entry: Waiting, now: float, ahead: dict[str, Column]) -> Hold | None:
+        """Answer the request, unless there is a reason to hold it."""
+        placement, request = self._placement, entry.route.request
+        plan = self._plan(entry, now, ahead.get(request.model))
+        for reason in REASONS:
+            verdict = reason(placement, entry, plan, now)
+            if isinstance(verdict, Hold):
+                if verdict.reason == "late_binding" and isinstance(plan, Plan):
+                    work = plan.work(request.prompt.tokens)
+                    entry.claim = plan.slot, work * placement.slowness(plan.slot)
+                    self._add_claim(entry, ahead)
+                return verdict
+            plan = verdict or plan
+        self._answer(entry, plan, now)
+        return None
+
+    def _answer(self, entry: Waiting, plan: Plan | Refusal, now: float) -> None:
+        if isinstance(plan, Refusal):
+            self._refuse(entry, plan, now)
+            return
+        self.queue.remove(entry.route.attempt)
+        if decision := self._placement.commit(entry, plan, now):
+            self.decisions.append(decision)
 
     def _longest_unplanned(self, now: float) -> set[Waiting]:
         """Those behind many that are stuck take turns, while a free target might suit one."""
@@ -156,42 +157,6 @@ class Admission:
                 ahead[name] = np.zeros(len(model.slots))
             ahead[name][position] += entry.claim[1]
 
-    def _prepare(self, entry: Waiting, now: float) -> Refusal | None:
-        """Follow a stored response to its worker, and let the classifier have its say."""
-        config, request = self._placement.config, entry.route.request
-        if request.follows_response:
-            if isinstance(followed := self._follow(request, request.follows_response), Refusal):
-                return followed
-            request = followed
-        if self._classifier and not entry.route.leg.surveys:
-            try:
-                classified = self._classifier(request)
-                if isinstance(classified, Refusal):
-                    return Refusal("request_rejected", str(classified.message))
-                stated, request = request.max_wait_secs, _checked(classified, request, config)
-                if request.max_wait_secs is not None and request.max_wait_secs != stated:
-                    entry.urgent = True
-                    entry.deadline = min(entry.deadline, now + request.max_wait_secs)
-            except Exception as error:
-                self._placement.plugin_failures.record(config.classifier or "", error)
-                entry.unclassified = True
-        if request is not entry.route.request:
-            entry.route = replace(entry.route, request=request)
-        if not _is_known_class(request.queue_class, config):
-            return Refusal("request_rejected", f"There is no queue class {request.queue_class!r}.")
-        return None
-
-    def _follow(self, request: Request, response_id: str) -> Request | Refusal:
-        responses = self._placement.responses
-        owner = responses.get(response_id, -math.inf)
-        if owner and request.tenant and owner.tenant not in (0, responses.key(request.tenant)):
-            return _UNKNOWN_RESPONSE
-        worker = self._placement.table.fleet.workers.get(owner.worker_id) if owner else None
-        if not (owner and worker and worker.facts.models):
-            return request if request.model else _UNKNOWN_RESPONSE
-        pin = Constraints(pinned_worker=owner.worker_id, pinned_rank=owner.rank)
-        return replace(request, model=request.model or worker.facts.models[0], constraints=pin)
-
     def _plan(self, entry: Waiting, now: float, ahead: Column | None = None) -> Plan | Refusal:
         if self._lacks_slot(entry.route.leg):
             return _AT_CAPACITY
@@ -208,8 +173,8 @@ class Admission:
             return False
         return leg.books and not leg.admitted and self._placement.leases.slots_taken >= limit
 
-    def _instead_of_waiting(self, entry: Waiting, refusal: Refusal) -> Refusal:
-        if refusal not in (OVERLOADED, _AT_CAPACITY) or not entry.route.leg.books:
+    def _instead_of_waiting(self, entry: Waiting, refusal: Plan | Refusal) -> Plan | Refusal:
+        if not (refusal is OVERLOADED or refusal is _AT_CAPACITY) or not entry.route.leg.books:
             return refusal
         if self.closed:
             return _SHUTTING_DOWN
@@ -225,35 +190,10 @@ class Admission:
         question = replace(entry.route, refreshes=True, skipped_indexer=False)
         return bool(pools and pools.indexer and pools.indexer.queries.offer(question))
 
-    def _commit(self, entry: Waiting, plan: Plan, now: float) -> None:
-        if (decision := self._placement.commit(entry, plan, now)) and self._history:
-            self._history.offer(decision)
-
     def _refuse(self, entry: Waiting, refusal: Refusal, now: float) -> None:
+        self.queue.remove(entry.route.attempt)
         decision = explain.refused(entry, refusal.code, now)
         if not entry.route.leg.books:
             answer(entry.route.reply, replace(refusal, decision=decision))
-        elif answer(entry.route.reply, refusal) and self._history:
-            self._history.offer(decision)
-
-
-def _is_known_class(name: str | None, config: Config) -> bool:
-    return name is None or name == DEFAULT_CLASS or name in config.queue_classes
-
-
-def _checked(classified: Request, original: Request, config: Config) -> Request:
-    """Take from a classifier's result only what it may set, and only if that makes sense."""
-    numbers = [classified.priority_jump, classified.strict_priority, classified.max_wait_secs or 0]
-    if not all(map(math.isfinite, numbers)) or not _is_known_class(classified.queue_class, config):
-        raise ValueError("the classifier gave a bad priority, deadline or class")
-    constraints = classified.constraints
-    if constraints is not None:
-        constraints = msgspec.convert(msgspec.to_builtins(constraints), Constraints)
-    return replace(
-        original,
-        priority_jump=classified.priority_jump,
-        strict_priority=classified.strict_priority,
-        max_wait_secs=classified.max_wait_secs,
-        queue_class=classified.queue_class,
-        constraints=constraints,
-    )
+        elif answer(entry.route.reply, refusal):
+            self.decisions.append(decision)

@@ -7,6 +7,7 @@ from typing import Any, get_args
 
 import msgspec
 
+from actors.mailbox import Published
 from actors.selector.policies import BUILT_IN
 from actors.selector.policy import AnyPolicyType, Classifier, Input, Part, Policy, PolicyType
 from messages.config import Config, ModelSettings, Role, Settings
@@ -15,6 +16,7 @@ POLICY_GROUP = "warmroute.policies"
 CLASSIFIER_GROUP = "warmroute.classifiers"
 
 _NO_OVERRIDES = ModelSettings()
+_MODELS_KEPT = 4096
 
 
 def policy_name(config: Config, model: str, role: Role) -> str:
@@ -64,6 +66,25 @@ def inputs_of(policy: Policy) -> Input:
 def reads_cache(config: Config, model: str) -> bool:
     policies = (build_policy(config, model, role) for role in get_args(Role))
     return any(Input.CACHE in inputs_of(policy) for policy in policies)
+
+
+class CacheReaders:
+    """`reads_cache` under the current configuration, remembered for each model."""
+
+    def __init__(self, config: Published[Config]) -> None:
+        self._config = config
+        self._known: tuple[Config, dict[str, bool]] = (config.value, {})
+
+    def __call__(self, model: str) -> bool:
+        config, known = self._known
+        if config is not self._config.value or len(known) > _MODELS_KEPT:
+            config, known = self._known = (self._config.value, {})
+        if model not in known:
+            try:
+                known[model] = reads_cache(config, model)
+            except ValueError:  # its plugin fails to build, which the selector reports
+                return True
+        return known[model]
 
 
 def policy_settings_types() -> dict[str, type[Settings]]:

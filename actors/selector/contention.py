@@ -10,8 +10,7 @@ from collections import deque
 import numpy as np
 
 from actors.selector.table import ModelRows
-from messages.load import Booked
-from messages.routing import Column
+from messages.routing import Booked, Column
 
 _MEMORY = 0.98  # a booking's weight after each later one
 _OWN_KEPT = 64

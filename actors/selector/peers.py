@@ -32,8 +32,7 @@ from messages.cluster import (
 )
 from messages.config import Config
 from messages.fleet import Fleet, Worker
-from messages.load import Booked
-from messages.routing import Finished, FirstToken, Prompt, Routed, Usage
+from messages.routing import Booked, Finished, FirstToken, Prompt, Routed, Usage
 
 _TIMELY_SECS = 0.25  # a booking that is heard of later says nothing about its worker's speed
 _MAX_BOOKINGS = 2**17  # of one replica
@@ -48,10 +47,10 @@ class _Peer:
     replica: int
     seq: int = -1
     heard_at: float = -math.inf
-    timely: dict[int, bool] = field(default_factory=dict)  # its open bookings, by its attempt id
+    open: set[int] = field(default_factory=set)  # its bookings, by its own attempt ids
 
     def local(self, attempt: int) -> int:
-        return ~(self.replica << 64 | attempt)
+        return ~(hash((self.replica, attempt)) % 2**63)
 
 
 class Peers:
@@ -83,7 +82,7 @@ class Peers:
 
     @property
     def in_flight(self) -> int:
-        return sum(len(peer.timely) for peer in self._peers.values())
+        return sum(len(peer.open) for peer in self._peers.values())
 
     def opened(self, lease: Lease, prompt: Prompt) -> None:
         self.contention.booked(lease.booked.at)
@@ -147,7 +146,7 @@ class Peers:
                     case Opened():
                         self._open(peer, item, at if now - at < _TIMELY_SECS else None, now)
                     case Prefilled():
-                        self._prefill(peer, item.attempt, at, timely=True)
+                        self._leases.prefilled(peer.local(item.attempt), at)
                     case Closed():
                         self._close(peer, item, at)
                     case Bound():
@@ -162,24 +161,25 @@ class Peers:
         return self._peers.setdefault(replica, _Peer(replica))
 
     def _reconcile(self, peer: _Peer, bookings: list[Opened], now: float) -> None:
-        for attempt in peer.timely.keys() - {each.attempt for each in bookings}:
+        for attempt in peer.open - {each.attempt for each in bookings}:
             self._close(peer, Closed(attempt, now, "cancelled"), now)
         for each in bookings:
-            if each.attempt not in peer.timely:
+            if each.attempt not in peer.open:
                 self._open(peer, each, None, now)
             elif not each.prefilling:
-                self._prefill(peer, each.attempt, now, timely=False)
+                self._leases.prefilled(peer.local(each.attempt), now, timed=False)
 
     def _open(self, peer: _Peer, opened: Opened, at: float | None, now: float) -> None:
         worker, model = self._worker(opened.url), self._table.models.get(opened.model)
         slot = worker and self._table.slot(worker.id, opened.rank)
         if not (worker and slot and model and slot in model.positions):
             return  # not discovered here yet; a later summary names it again
-        if opened.attempt in peer.timely or len(peer.timely) >= _MAX_BOOKINGS:
+        if opened.attempt in peer.open or len(peer.open) >= _MAX_BOOKINGS:
             return
         booked = Booked(
             attempt=peer.local(opened.attempt),
             model=opened.model,
+            worker_id=worker.id,
             rank=opened.rank,
             at=now if at is None else at,
             prompt_tokens=opened.prompt_tokens,
@@ -191,11 +191,12 @@ class Peers:
             repeats=opened.repeats,
             remote=True,
         )
-        peer.timely[opened.attempt] = at is not None
-        if at is not None:  # the worker has one prefill queue, whoever fills it
-            worker.tracker.offer(booked)
+        peer.open.add(opened.attempt)
+        lease = Lease(booked, slot)
+        lease.timed = at is not None
+        if lease.timed:
             self.contention.heard(booked)
-        self._leases.open(Lease(booked, slot), opened.prefilling, now)
+        self._leases.open(lease, opened.prefilling, now)
         rough, per_block = opened.rough, opened.tokens_per_rough_block
         if rough and per_block and (indexer := model.pools.indexer):
             indexer.queries.offer(
@@ -205,25 +206,10 @@ class Peers:
                 cached_blocks = (opened.prompt_tokens - opened.uncached_tokens) / per_block
                 self._leases.in_flight.add(booked.attempt, slot, rough, cached_blocks)
 
-    def _prefill(self, peer: _Peer, attempt: int, at: float, timely: bool) -> None:
-        lease = self._leases.by_attempt.get(local := peer.local(attempt))
-        if lease is None or not (timely or local in lease.slot.prefilling):
-            return
-        self._leases.prefilled(local, at)
-        worker = lease.slot.target.worker
-        if timely:
-            worker.tracker.offer(FirstToken(local, worker.id, at))
-        elif lease.booked.streamed:  # its first token was missed, so its time is unknown
-            worker.tracker.offer(Finished(local, worker.id, "cancelled", at))
-
     def _close(self, peer: _Peer, closed: Closed, at: float) -> None:
-        local = peer.local(closed.attempt)
-        timely = peer.timely.pop(closed.attempt, False)
-        usage = Usage(output_tokens=closed.output_tokens) if timely else None
-        if lease := self._leases.close(Finished(local, None, closed.outcome, at, usage)):
-            # Breakers and diagnosis go by what this replica has seen for itself.
-            worker = lease.slot.target.worker
-            worker.tracker.offer(Finished(local, worker.id, "cancelled", at))
+        peer.open.discard(closed.attempt)
+        usage = Usage(output_tokens=closed.output_tokens)
+        self._leases.close(Finished(peer.local(closed.attempt), closed.outcome, at, usage))
 
     def _bind(self, bound: Bound, at: float, limit: int) -> None:
         if worker := self._worker(bound.url):

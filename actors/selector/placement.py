@@ -22,9 +22,9 @@ from actors.selector.queue import Waiting
 from actors.selector.table import Col, ModelRows, Slot, Table
 from actors.selector.view import Candidates
 from messages.config import Config, Role
-from messages.load import Booked
 from messages.routing import (
     DEFAULT_BLOCK_SIZE,
+    Booked,
     Booking,
     Column,
     Decision,
@@ -160,7 +160,7 @@ class Placement:
         slot = model.slots[position]
         return Plan(model, eligible, held, chooser, choice, choice.chosen, position, slot)
 
-    def hold_secs(self, route: Route, plan: Plan, now: float) -> float:
+    def secs_until_nearly_free(self, route: Route, plan: Plan, now: float) -> float:
         """How long until its worker is nearly free; 0 if the request should go now."""
         if not (plan.slot.streamed_work and plan.chooser.policy.binds_late):
             return 0.0
@@ -198,22 +198,11 @@ class Placement:
             predicted = _reportable(credited, prompt.tokens, block_size)
         decision = explain.decided(entry, plan.choice, plan.chosen, plan.eligible.excluded, now)
         tracks_output = plan.chooser.policy.tracks_output
-        booking = Booking(
-            attempt=route.attempt,
-            worker=worker,
-            rank=slot.target.rank,
-            cached_tokens=predicted,
-            credited_tokens=credited,
-            queued_secs=now - entry.arrived,
-            progress_every=(block_size or DEFAULT_BLOCK_SIZE) if tracks_output else 0,
-            decision=None if leg.books else decision,
-        )
-        if not (answer(route.reply, booking) and leg.books):
-            return None
         booked = Booked(
             attempt=route.attempt,
             model=request.model,
-            rank=booking.rank,
+            worker_id=worker.id,
+            rank=slot.target.rank,
             at=now,
             prompt_tokens=prompt.tokens,
             counted=prompt.counted,
@@ -227,12 +216,24 @@ class Placement:
             shape=prompt.shape,
             guessed=route.skipped_indexer or _is_misstated(prompt),
         )
+        booking = Booking(
+            attempt=route.attempt,
+            worker=worker,
+            rank=slot.target.rank,
+            cached_tokens=predicted,
+            credited_tokens=credited,
+            queued_secs=now - entry.arrived,
+            progress_every=(block_size or DEFAULT_BLOCK_SIZE) if tracks_output else 0,
+            decision=None if leg.books else decision,
+            booked=booked if leg.books else None,
+        )
+        if not (answer(route.reply, booking) and leg.books):
+            return None
         if route.skipped_indexer:
             self.approximated["indexer_late"] += 1
         elif prompt.chains and prompt.shape in slot.load.doubted_shapes:
             self.approximated["shape_mispredicted"] += 1
         lease = Lease(booked, slot, plan.chooser)
-        worker.tracker.offer(booked)
         self.leases.open(lease, leg.prefills, now)
         plan.chooser.booked(request, booking)
         self._remember(route, plan, lease, now)

@@ -1,6 +1,7 @@
 """The selector's state, and what each message does to it. No I/O."""
 
 import math
+from collections.abc import Sequence
 from random import Random
 from typing import assert_never
 
@@ -15,17 +16,20 @@ from messages.address import Address
 from messages.cluster import BindingKind, Heard, Membership
 from messages.config import Config
 from messages.fleet import Changed, Fleet
+from messages.history import CollectDecisions
+from messages.inboxes import SelectorInbox
 from messages.load import (
+    InspectActivity,
     InspectLineage,
     InspectSelector,
-    Ledger,
     Load,
+    Republish,
     SelectorStatus,
-    SendLedger,
     WorkerLoad,
 )
 from messages.routing import (
-    Decision,
+    Announce,
+    Announced,
     Finished,
     FirstToken,
     Progress,
@@ -34,37 +38,20 @@ from messages.routing import (
     StopAdmitting,
 )
 
-SelectorMessage = (
-    Route
-    | FirstToken
-    | Progress
-    | Finished
-    | ResponseStored
-    | Heard
-    | Load
-    | Ledger
-    | SendLedger
-    | InspectSelector
-    | InspectLineage
-    | StopAdmitting
-    | Changed
-)
-
 _SWEEP_SECS = 30.0
-_RECOVERY_SECS = 0.25  # how long requests wait for trackers to publish again after a crash
+_RECOVERY_SECS = 0.25  # at most
 
 
 class Selector:
     def __init__(
         self,
         config: Config,
-        history: Address[Decision] | None = None,
         seed: int | None = None,
         key_seed: int = 0,
         membership: Membership | None = None,
     ) -> None:
         self.placement = Placement(config, Random(seed), key_seed)
-        self.admission = Admission(self.placement, history)
+        self.admission = Admission(self.placement)
         self.table = self.placement.table
         self.leases = self.placement.leases
         self.peers: Peers | None = None
@@ -75,8 +62,9 @@ class Selector:
             }
             self.peers = self.placement.peers = Peers(membership, self.table, self.leases, bindings)
         self._swept_at = -math.inf
-        # While recovering: the workers not yet heard from, and their attempts that have moved on.
-        self._awaited: dict[int, dict[int, FirstToken | Finished]] = {}
+        # While it recovers from a crash, requests wait for these to be heard from.
+        self._awaited_workers: set[int] = set()
+        self._awaited_callers = 0
         self._deferred: list[Route] = []
         self._deferred_until = math.inf
 
@@ -85,13 +73,14 @@ class Selector:
         due_at = min(self.admission.due_at, self._deferred_until)
         return min(due_at, self.peers.due_at) if self.peers else due_at
 
-    def recover(self, now: float) -> None:
-        """Ask the trackers of workers that were here before this selector what they know."""
+    def recover(self, callers: Sequence[Address[Announce]], now: float) -> None:
+        """After a crash, ask the trackers for their loads, and the callers for their bookings."""
+        for caller in callers:
+            caller.deliver(Announce())
         for worker in self.table.fleet.workers.values():
-            self._awaited[worker.id] = {}
-            worker.tracker.deliver(SendLedger(worker.id))
-        if self._awaited:
-            self._deferred_until = now + _RECOVERY_SECS
+            worker.tracker.deliver(Republish())
+        self._awaited_workers, self._awaited_callers = set(self.table.fleet.workers), len(callers)
+        self._deferred_until = now + _RECOVERY_SECS
 
     def follow(self, fleet: Fleet, config: Config, now: float) -> None:
         if config is not self.placement.config:
@@ -99,11 +88,10 @@ class Selector:
             self.admission.stir(now)
         if fleet is not self.table.fleet:
             self.table.sync(fleet)
-            self._awaited = {w: seen for w, seen in self._awaited.items() if w in fleet.workers}
             self.admission.stir(now)
         self.leases.advance(now)
 
-    def handle(self, message: SelectorMessage, now: float) -> None:
+    def handle(self, message: SelectorInbox, now: float) -> None:
         match message:
             case Route():
                 if self._deferred_until < math.inf:
@@ -111,11 +99,9 @@ class Selector:
                 else:
                     self.admission.arrive(message, now)
             case Finished():
-                self._tell_tracker(message)
                 self._close(message)
                 self.admission.stir(now)
             case FirstToken():
-                self._tell_tracker(message)
                 self.leases.prefilled(message.attempt, message.at)
                 if self.peers:
                     self.peers.prefilled(message)
@@ -135,10 +121,13 @@ class Selector:
                 owner = responses.bind(key, tenant, message.worker_id, message.rank, now, limit)
                 if self.peers:
                     self.peers.bound("response", owner, now)
-            case Ledger():
+            case Announced():
                 self._adopt(message, now)
-            case SendLedger():
-                self._send_ledger(message.worker_id)
+            case InspectActivity():
+                answer(message.reply, self.leases.activity(message.worker_id))
+            case CollectDecisions():
+                if answer(message.reply, list(self.admission.decisions)):
+                    self.admission.decisions.clear()
             case InspectSelector():
                 answer(message.reply, self._status(message.workers, now))
             case InspectLineage():
@@ -152,7 +141,8 @@ class Selector:
 
     def settle(self, now: float) -> None:
         """Do what has come due. Runs after each batch of messages, and at `due_at`."""
-        if self._deferred_until < math.inf and (now >= self._deferred_until or not self._awaited):
+        recovered = not self._awaited_workers and self._awaited_callers <= 0
+        if self._deferred_until < math.inf and (recovered or now >= self._deferred_until):
             self._deferred_until = math.inf
             deferred, self._deferred = self._deferred, []
             for route in deferred:
@@ -165,8 +155,7 @@ class Selector:
             oldest = now - 2 * self.placement.config.request_timeout_secs
             for lease in [x for x in self.leases.by_attempt.values() if x.booked.at < oldest]:
                 if not lease.booked.remote:
-                    worker_id = lease.slot.target.worker.id
-                    self.handle(Finished(lease.booked.attempt, worker_id, "cancelled", now), now)
+                    self.handle(Finished(lease.booked.attempt, "cancelled", now), now)
         if self.peers:
             self.peers.settle(self.placement.config, now)
 
@@ -189,13 +178,8 @@ class Selector:
             # The approximate index has its prefix, and nobody waits with an older answer.
             self.leases.in_flight.drop(finished.attempt)
 
-    def _tell_tracker(self, message: FirstToken | Finished) -> None:
-        if worker := self.table.fleet.workers.get(message.worker_id or 0):
-            worker.tracker.offer(message)
-            if self._awaited and worker.id in self._awaited:
-                self._awaited[worker.id][message.attempt] = message
-
     def _set_load(self, load: Load, now: float) -> None:
+        self._awaited_workers.discard(load.worker_id)
         slots = self.table.slots.get(load.worker_id)
         new_report = slots and load.reported_at != slots[0].load.reported_at
         self.table.set_load(load, now)
@@ -205,27 +189,13 @@ class Selector:
                     self.table.credit_since_report(lease.slot, lease.booked)
         self.admission.stir(now)
 
-    def _send_ledger(self, worker_id: int) -> None:
-        # If it was awaited, both sides have crashed: its bookings are forgotten, never negative.
-        self._awaited.pop(worker_id, None)
-        if worker := self.table.fleet.workers.get(worker_id):
-            worker.tracker.deliver(self.leases.ledger(worker_id))
-
-    def _adopt(self, ledger: Ledger, now: float) -> None:
-        moved_on = self._awaited.pop(ledger.worker_id, None)
-        if moved_on is None:
-            return
-        if ledger.load:
-            self._set_load(ledger.load, now)
-        for booked in ledger.bookings:
-            since = moved_on.get(booked.attempt)
-            slot = self.table.slot(ledger.worker_id, booked.rank)
-            known = booked.attempt in self.leases.by_attempt
-            if booked.remote and not known:  # if it is still open, a summary will say so
-                self._tell_tracker(Finished(booked.attempt, ledger.worker_id, "cancelled", now))
-            elif slot and not known and not isinstance(since, Finished):
-                prefilling = since is None and booked.attempt in ledger.prefilling
-                self.leases.open(Lease(booked, slot), prefilling, now)
+    def _adopt(self, announced: Announced, now: float) -> None:
+        self._awaited_callers -= 1
+        prefilling = {booked.attempt for booked in announced.prefilling}
+        for booked in sorted(announced.prefilling + announced.decoding, key=lambda each: each.at):
+            slot = self.table.slot(booked.worker_id, booked.rank)
+            if slot and booked.attempt not in self.leases.by_attempt:
+                self.leases.open(Lease(booked, slot), booked.attempt in prefilling, now)
 
     def _status(self, with_workers: bool, now: float) -> SelectorStatus:
         queued: dict[str, tuple[int, int]] = {}

@@ -6,10 +6,10 @@ from itertools import count
 
 import numpy as np
 
-from actors.selector.pace import Pace, stepped_secs
+from actors.selector.pace import ReferenceClock, stepped_secs
 from messages.fleet import ANONYMOUS, Fleet, ModelPools, Target, Worker
-from messages.load import Booked, Load
-from messages.routing import Column, Exclusion, Finished, Mask, Rows
+from messages.load import Load, Prefill
+from messages.routing import Booked, Column, Exclusion, Finished, Mask, Rows
 
 _POOL_EVIDENCE = 3.0  # observations before a worker's own speed counts as much as its pool's
 _DOUBT_PER_TURN = 0.5
@@ -36,8 +36,8 @@ class Col:  # not an enum, whose members are slow to look up
     HEAD_DONE_AT = _next_column()  # when the one now running should end; NaN if there is none
     OWN_SLOWNESS = _next_column()
     EVIDENCE = _next_column()
-    LOG_PACE = _next_column()  # slowness as whole answers show it
-    PACE_EVIDENCE = _next_column()
+    ANSWER_SLOWNESS = _next_column()  # slowness as whole answers show it
+    ANSWER_EVIDENCE = _next_column()
     SLOWNESS = _next_column()
     KV_USAGE = _next_column()  # the engine's report: NaN without one
     WAITING = _next_column()
@@ -50,19 +50,20 @@ class Col:  # not an enum, whose members are slow to look up
 _REPORTED = (Col.KV_USAGE, Col.WAITING, Col.WAITING_TOKENS, Col.TOKENS_PER_SECOND)
 _BLANK_ROW = np.zeros(_next_column())
 _BLANK_ROW[[*_REPORTED, Col.HEAD_DONE_AT]] = math.nan
-_BLANK_ROW[[Col.OWN_SLOWNESS, Col.SLOWNESS]] = 1.0
+_BLANK_ROW[[Col.OWN_SLOWNESS, Col.ANSWER_SLOWNESS, Col.SLOWNESS]] = 1.0
 
 
 class Slot:
     """One target's place in the table. After its removal, open bookings write to a spare row."""
 
-    __slots__ = ("load", "pace", "prefilling", "row", "streamed_work", "target", "work")
-
     def __init__(self, target: Target) -> None:
         self.target = target
         self.row = -1
         self.load = Load(worker_id=target.worker.id)
-        self.pace = Pace()
+        self.reference = ReferenceClock()
+        self.booked_at: dict[int, float] = {}  # by open attempt, oldest first
+        self.unreported: list[Prefill] = []  # first tokens that its tracker has yet to hear of
+        self.unseen_until = -math.inf  # when the prefills that report no first token should end
         self.prefilling: dict[int, Booked] = {}  # oldest first
         self.work = 0.0
         self.streamed_work = 0.0
@@ -202,7 +203,7 @@ class Table:
         first = slots[0]
         condition, served = (first.unavailable, first.usable), _serves(first)
         self._note_condition(load)
-        if load.speed is not first.load.speed:
+        if load.speed != first.load.speed:
             self._speeds_changed_at = now
         for slot in slots:
             self._write_load(slot, load)
@@ -242,6 +243,8 @@ class Table:
         cells[Col.TRUSTED][row] = load.feed_trusted and slot.target.worker.subscriber is not None
         cells[Col.OWN_SLOWNESS][row] = load.speed.slowness
         cells[Col.EVIDENCE][row] = load.speed.evidence
+        cells[Col.ANSWER_SLOWNESS][row] = load.speed.answer_slowness
+        cells[Col.ANSWER_EVIDENCE][row] = load.speed.answer_evidence
         if load.reported_at != slot.load.reported_at or load is slot.load:
             told = next((rank for rank in load.report if rank.rank == slot.target.rank), None)
             self._data[_REPORTED, row] = (
@@ -264,11 +267,13 @@ class Table:
             return
         model.speeds_at = now
         columns, rows = self.columns, model.rows
-        guess = _pooled(columns[Col.LOG_PACE][rows], columns[Col.PACE_EVIDENCE][rows])
+        guess = _pooled(
+            np.log(columns[Col.ANSWER_SLOWNESS][rows]), columns[Col.ANSWER_EVIDENCE][rows]
+        )
         error = np.log(columns[Col.OWN_SLOWNESS][rows]) - guess
         learned = guess + _pooled(error, columns[Col.EVIDENCE][rows])
         # A worker that is passed over is never measured again, so it gets the benefit of the doubt.
-        evidence = np.maximum(columns[Col.EVIDENCE][rows], columns[Col.PACE_EVIDENCE][rows])
+        evidence = np.maximum(columns[Col.EVIDENCE][rows], columns[Col.ANSWER_EVIDENCE][rows])
         doubt = _DOUBT_PER_TURN * model.turns_missed(columns[Col.ROUTED][rows]) / (1 + evidence)
         columns[Col.SLOWNESS][rows] = np.exp(np.maximum(learned - doubt, learned.min()))
         if evidence.any():  # the prior may be far off, so the first measurement counts at once
@@ -281,7 +286,8 @@ class Table:
         cells[Col.LAST_CHOSEN][row] = sequence
         cells[Col.ACTIVE_TOKENS][row] += booking.prompt_tokens
         self.credit_since_report(slot, booking)
-        slot.pace.booked(booking)
+        slot.reference.booked(booking)
+        slot.booked_at[booking.attempt] = booking.at
         if slot.load.worker_id in self._trials and not booking.remote:
             self._trials[slot.load.worker_id][booking.attempt] = math.inf
         if prefilling:
@@ -299,7 +305,7 @@ class Table:
             return
         was_head = next(iter(slot.prefilling)) == booking.attempt
         del slot.prefilling[booking.attempt]
-        slot.pace.prefilled(booking, now)
+        slot.reference.prefilled(booking, now, slot.load.speed.answer_slowness)
         self.cells[Col.PREFILL_TOKENS][slot.row] -= booking.uncached_tokens
         slot.work -= booking.work
         slot.streamed_work -= booking.work * booking.streamed
@@ -308,14 +314,9 @@ class Table:
         else:
             self.cells[Col.WORK_BEHIND][slot.row] -= booking.work
 
-    def release(
-        self, slot: Slot, booking: Booked, now: float, output_tokens: int | None = None
-    ) -> None:
+    def release(self, slot: Slot, booking: Booked, now: float) -> None:
         self.prefilled(slot, booking, now)
-        if slot.pace.released(booking, now, output_tokens):
-            self.cells[Col.LOG_PACE][slot.row] = slot.pace.log_slowness
-            self.cells[Col.PACE_EVIDENCE][slot.row] = slot.pace.evidence
-            self._speeds_changed_at = now
+        del slot.booked_at[booking.attempt]
         self.cells[Col.RUNNING][slot.row] -= 1
         self.cells[Col.ACTIVE_TOKENS][slot.row] -= booking.prompt_tokens
 

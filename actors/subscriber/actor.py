@@ -14,7 +14,8 @@ from messages.address import Address
 from messages.cache import CacheEvent, CacheEvents, Cleared, Resynchronise, Stored
 from messages.config import Config
 from messages.feed import SourceStatus, Update
-from messages.fleet import SUBSCRIBER_STOPPED, FeedBlockSize, Fleet, RegistryMessage, Worker
+from messages.fleet import SUBSCRIBER_STOPPED, FeedBlockSize, Fleet, Worker
+from messages.inboxes import RegistryInbox
 from messages.load import FeedStatus
 
 _BUSY_REPORT_SECS = 1.0
@@ -28,7 +29,7 @@ async def run_subscriber(
     inbox: Mailbox[Resynchronise],
     fleet: Published[Fleet],
     config: Published[Config],
-    registry: Address[RegistryMessage],
+    registry: Address[RegistryInbox],
     seed: int = 0,
 ) -> None:
     """Runs until cancelled, or until the feed fails with `ActorFailure`."""
@@ -94,7 +95,7 @@ class _Subscriber:
         inbox: Mailbox[Resynchronise],
         fleet: Published[Fleet],
         config: Published[Config],
-        registry: Address[RegistryMessage],
+        registry: Address[RegistryInbox],
         seed: int,
     ) -> None:
         self.reporter = Reporter(worker.tracker)

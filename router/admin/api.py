@@ -10,13 +10,13 @@ from quart import Blueprint, Response, current_app, request
 
 from router.config import text
 from router.config.convert import convert
-from router.core import Core
 from router.gateway.body import sized_for
 from router.gateway.large_json import LargeJson
 from router.http.wire import Rejection
 from router.metrics import Metrics
 from router.prompts import Prompts
 from router.state_file import StateFile
+from router.tree import Core
 
 T = TypeVar("T")
 Handler = TypeVar("Handler", bound=Callable[..., Awaitable[Any]])

@@ -19,6 +19,7 @@ from router.admin import (
     workers,
 )
 from router.admin.api import Admin, ApiError
+from router.admin.dashboard.sampler import Sampler
 from router.admin.guard import guard, token_matches
 from router.config.convert import ConfigError
 from router.http.wire import Rejection
@@ -37,23 +38,23 @@ BLUEPRINTS = (
 )
 
 
-def create_app(admin: Admin) -> QuartTrio:
-    app = QuartTrio(__name__, static_folder=None)
+class _App(QuartTrio):
+    async def asgi_app(self, scope: Any, receive: Any, send: Any) -> None:
+        config = self.extensions["warmroute"].core.config.value  # a reload may have changed it
+        self.config["MAX_CONTENT_LENGTH"] = config.max_payload_size
+        self.config["BODY_TIMEOUT"] = config.client_body_timeout_secs
+        await super().asgi_app(scope, receive, send)
+
+
+def create_app(admin: Admin, sampler: Sampler) -> QuartTrio:
+    app = _App(__name__, static_folder=None)
     app.extensions["warmroute"] = admin
     app.config["RESPONSE_TIMEOUT"] = None  # it would cut a long response without a word
     for blueprint in BLUEPRINTS:
         app.register_blueprint(blueprint)
-    dashboard.install(app, admin)
+    dashboard.install(app, sampler)
     if admin.core.cluster:
         admin.metrics.registry.register(cluster.ClusterMetrics(admin.core.cluster))
-
-    def follow_limits() -> None:
-        config = admin.core.config.value
-        app.config["MAX_CONTENT_LENGTH"] = config.max_payload_size
-        app.config["BODY_TIMEOUT"] = config.client_body_timeout_secs
-
-    follow_limits()
-    admin.core.config.watch(follow_limits)
 
     @app.before_request
     async def guard_request() -> None:

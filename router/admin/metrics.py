@@ -9,7 +9,7 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial
 from itertools import islice
-from typing import Any, get_args
+from typing import Any, TypeVar, get_args
 
 import trio
 from prometheus_client import Metric, generate_latest
@@ -25,6 +25,8 @@ from messages.supervision import InspectSupervisor, SupervisorStatus
 from router import logs
 from router.admin.api import Admin, Api
 from router.admin.workers import status_of
+
+M = TypeVar("M")
 
 api = Api("metrics")
 
@@ -87,7 +89,7 @@ async def get_metrics(admin: Admin) -> Response:
     core, fleet = admin.core, admin.core.fleet.value
     answers: dict[str, Any] = {}
 
-    async def inspect(name: str, address: Address[Any], question: Callable[..., Any]) -> None:
+    async def inspect(name: str, address: Address[M], question: Callable[..., M]) -> None:
         answers[name] = None
         with suppress(NoAnswer):
             answers[name] = await ask(address, question, _ANSWER_SECS)
@@ -106,7 +108,7 @@ async def get_metrics(admin: Admin) -> Response:
     if answers["selector"]:
         totals = current_app.extensions.setdefault("fleet_totals", FleetTotals())
         scrape.families += _selector_families(answers["selector"], fleet, totals)
-        causes = answers["selector"].approximated
+        causes = {**admin.prompts.approximated, **answers["selector"].approximated}
         meaning = "Requests that were routed without a feed's overlaps, although there is a feed."
         scrape.families.append(_counter("approximated_requests", meaning, causes, "cause"))
     scrape.families += _index_families([a for a in answers.values() if isinstance(a, IndexStatus)])

@@ -5,10 +5,9 @@ from functools import partial
 from typing import Literal, TypeVar, cast
 
 from msgspec.structs import replace
-from quart.blueprints import BlueprintSetupState
 
-from actors.mailbox import Mailbox, ask
-from actors.reservations import MAX_RESERVATIONS, run_reservations
+from actors.mailbox import ask
+from actors.reservations import MAX_RESERVATIONS
 from messages.routing import DEFAULT_BLOCK_SIZE, Booking, Constraints, Decision, Leg, Request
 from messages.selection import (
     Abandoned,
@@ -21,17 +20,15 @@ from messages.selection import (
     Remember,
     Report,
     ReservationBody,
-    ReservationsMessage,
     Reserved,
     SelectBody,
     Selected,
     Selection,
     Taints,
 )
-from messages.supervision import ChildSpec
 from router.admin.api import Admin, ApiError
 from router.admin.selection_bodies import choose, invalid, number_in_query, read_body, request_of
-from router.admin.selection_views import api, reservations, rows_of, survey
+from router.admin.selection_views import api, rows_of, survey
 
 __all__ = ["api"]
 
@@ -46,16 +43,6 @@ _PROBLEMS: dict[Problem, tuple[int, str]] = {
 }
 
 
-@api.record_once
-def _start_reservations(state: BlueprintSetupState) -> None:
-    core = state.app.extensions["warmroute"].core
-    # When full it refuses questions; what must follow a claim uses the reserve.
-    inbox = Mailbox[ReservationsMessage](8192, 2 * MAX_RESERVATIONS)
-    state.app.extensions["reservations"] = inbox
-    run = partial(run_reservations, inbox, core.config)
-    core.supervise(ChildSpec(name="reservations", kind="reservations", run=run, mailboxes=(inbox,)))
-
-
 @api.operation("POST", "/select", documented_body=SelectBody)
 async def select(admin: Admin) -> Selected:
     """Choose a worker, without booking or waiting. With a `selection_id`, remember the choice."""
@@ -66,7 +53,7 @@ async def select(admin: Admin) -> Selected:
     if body.selection_id:
         pinned = _pinned(request, booking.worker.id, booking.rank)
         selection = Selection(pinned, leg, body.routing_group)
-        reservations().offer(Remember(body.selection_id, selection))
+        admin.core.reservations.offer(Remember(body.selection_id, selection))
     selected = _selected(Selection(request, leg, body.routing_group), booking)
     return replace(selected, overlap=_overlap(booking.decision, booking))
 
@@ -98,7 +85,9 @@ async def create_reservation(admin: Admin) -> Selected:
     elif body.token_ids or body.isl_tokens or body.dp_rank is not None:
         raise invalid("a reservation with a prompt or a dp_rank needs a worker_id")
     else:
-        selection = _granted(await ask(reservations(), partial(Recall, body.selection_id or name)))
+        selection = _granted(
+            await ask(admin.core.reservations, partial(Recall, body.selection_id or name))
+        )
     request, leg = replace(selection.request, id=name), selection.leg
     if body.expected_output_tokens:
         request = replace(request, expected_output_tokens=body.expected_output_tokens)
@@ -113,19 +102,21 @@ async def create_reservation(admin: Admin) -> Selected:
 @api.operation("POST", "/reservations/<id>/prefill_complete")
 async def prefill_complete(admin: Admin, id: str) -> Done:
     """Report the first token. The query may give the reservation's `attempt`."""
-    return await _report(id, "prefill_complete")
+    return await _report(admin, id, "prefill_complete")
 
 
 @api.operation("POST", "/reservations/<id>/output_block", documented_body=OutputBlockBody)
 async def output_block(admin: Admin, id: str) -> Done:
     """Report one more block of output. The query may give the reservation's `attempt`."""
-    return await _report(id, "output_block", (await read_body(OutputBlockBody)).decay_fraction)
+    return await _report(
+        admin, id, "output_block", (await read_body(OutputBlockBody)).decay_fraction
+    )
 
 
 @api.operation("DELETE", "/reservations/<id>")
 async def free_reservation(admin: Admin, id: str) -> Done:
     """Release the booking. The query may give the reservation's `attempt`."""
-    return await _report(id, "free")
+    return await _report(admin, id, "free")
 
 
 async def _asked(admin: Admin, body: SelectBody, name: str) -> tuple[Request, Leg]:
@@ -156,25 +147,28 @@ def _pinned(request: Request, worker_id: int, rank: int | None) -> Request:
 
 
 async def _reserve(admin: Admin, selection: Selection) -> Booking:
-    inbox, attempt, name = reservations(), admin.core.attempt(), selection.request.id
+    inbox, attempt, name = admin.core.reservations, admin.core.attempt(), selection.request.id
+    ticket = secrets.randbits(63)
     try:
-        _granted(await ask(inbox, partial(Claim, name, attempt)))
+        _granted(await ask(inbox, partial(Claim, name, ticket)))
         booking = await choose(attempt, selection.request, selection.leg)
     except BaseException:  # a caller that hangs up cancels this task
         attempt.finish("cancelled")
-        inbox.deliver(Abandoned(name, attempt))
+        inbox.deliver(Abandoned(name, ticket))
         raise
-    inbox.deliver(Reserved(name, attempt))
+    attempt.hand_over()
+    inbox.deliver(Reserved(name, ticket, booking))
     return booking
 
 
 async def _report(
+    admin: Admin,
     name: str,
     event: Literal["prefill_complete", "output_block", "free"],
     decay: float | None = None,
 ) -> Done:
     attempt = number_in_query("attempt", 2**63)
-    _granted(await ask(reservations(), partial(Report, name, event, attempt, decay)))
+    _granted(await ask(admin.core.reservations, partial(Report, name, event, attempt, decay)))
     return Done()
 
 

@@ -6,11 +6,11 @@ from typing import NamedTuple
 
 import numpy as np
 from msgspec.structs import replace
-from quart import after_this_request, current_app
+from quart import after_this_request
 from quart import request as http_request
 from quart.typing import ResponseTypes
 
-from actors.mailbox import Mailbox, ask
+from actors.mailbox import ask
 from messages.cache import DumpIndex, HeldBlocks
 from messages.fleet import Target
 from messages.load import InspectLineage, InspectSelector, SelectorStatus
@@ -25,7 +25,6 @@ from messages.selection import (
     PotentialLoad,
     PromptBody,
     Readiness,
-    ReservationsMessage,
     SharedOverlap,
     WorkerOverlap,
 )
@@ -62,11 +61,6 @@ class Row(NamedTuple):
     owed: int
     active: int
     running: int
-
-
-def reservations() -> Mailbox[ReservationsMessage]:
-    inbox: Mailbox[ReservationsMessage] = current_app.extensions["reservations"]
-    return inbox
 
 
 def rows_of(decision: Decision | None, worker_id: int | None = None) -> list[Row]:
@@ -205,7 +199,7 @@ async def _unavailable(response: ResponseTypes) -> ResponseTypes:
 
 async def _loads_with(admin: Admin, request: Request, leg: Leg) -> list[PotentialLoad]:
     size, tokens = block_size_of(model_named(admin, request.model)[0]), request.prompt.tokens
-    output: dict[tuple[int, int], float] = await ask(reservations(), InspectOutput)
+    output: dict[tuple[int, int], float] = await ask(admin.core.reservations, InspectOutput)
     decision = await survey(admin, request, leg)
     counted = decision.terms.get(DECODE_BLOCKS) if decision else None
     loads = []

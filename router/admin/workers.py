@@ -12,7 +12,8 @@ from actors.mailbox import ask
 from messages.address import Reply
 from messages.admin import WorkerList, WorkerStatus, WorkerView
 from messages.config import WorkerSpec
-from messages.fleet import AddWorker, RegistryMessage, Rejected, RemoveWorker, UpdateWorker, Worker
+from messages.fleet import AddWorker, Rejected, RemoveWorker, UpdateWorker, Worker
+from messages.inboxes import RegistryInbox
 from messages.load import InspectSelector, Load, SelectorStatus, WorkerLoad
 from router.admin.api import Admin, Api, ApiError
 from router.config.convert import convert, convert_values
@@ -160,7 +161,7 @@ async def _loads(admin: Admin) -> dict[int, WorkerLoad]:
 
 
 async def _order(
-    admin: Admin, order: Callable[[Reply[Worker | Rejected]], RegistryMessage]
+    admin: Admin, order: Callable[[Reply[Worker | Rejected]], RegistryInbox]
 ) -> Worker:
     result = await ask(admin.core.registry, order)
     if isinstance(result, Rejected):

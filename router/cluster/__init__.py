@@ -4,24 +4,22 @@ import secrets
 from contextlib import AbstractAsyncContextManager
 
 from actors.cluster import Cluster, Replicas, Store
-from actors.mailbox import Mailbox, Published
+from actors.mailbox import Published
 from actors.subscriber.feed import key_fingerprint
-from messages.cluster import Batch, ClusterStatus, Membership
+from messages.cluster import ClusterStatus, Membership
 from messages.config import ClusterSettings
-from messages.supervision import ChildSpec
 from router.cluster.records import WorkerRecords
 from router.cluster.store import RedisStore
 from router.config.store import store_address
-from router.core import Core
+from router.tree import Core, Run
 
 
-def join_cluster(core: Core, settings: ClusterSettings, default_name: str) -> None:
-    """Call this before `core.run`."""
+def join_cluster(core: Core, settings: ClusterSettings, default_name: str) -> Run:
+    """Gives the cluster actor, for `core.run`."""
     address, fingerprint = store_address(settings), key_fingerprint(core.key.seed)
     store = RedisStore(address, settings.namespace, fingerprint)
     replica, name = secrets.randbits(53), settings.name or default_name
-    inbox = Mailbox[Batch](256)  # when full, a batch is lost, and summaries make up for it
-    core.membership = Membership(replica, inbox)
+    core.membership = Membership(replica, core.outbox)
     core.cluster = Published(ClusterStatus(name=name, store=str(address), state="connecting"))
 
     def connect() -> AbstractAsyncContextManager[Store]:
@@ -32,19 +30,10 @@ def join_cluster(core: Core, settings: ClusterSettings, default_name: str) -> No
         connect,
         Replicas(replica, name, fingerprint),
         WorkerRecords(core.key.sealing),
-        inbox,
+        core.outbox,
         core.cluster,
         core.fleet,
         core.selector,
         core.registry,
     )
-    core.supervise(
-        ChildSpec(
-            name="cluster",
-            kind="cluster",
-            run=actor.run,
-            mailboxes=(inbox,),
-            escalates=False,
-            max_backoff=2.0,
-        )
-    )
+    return actor.run

@@ -95,9 +95,6 @@ class HttpProbe:
         with self._counting_restarts():
             return await self._begin().read_load(self._api)
 
-    def abandon(self) -> None:
-        self._client.abandon(self._spec.url, "it stopped answering health checks")
-
     def _begin(self) -> Engine:
         self._api.timeout = self._config.value.health_check_timeout_secs
         return engine_for(self._framework)

@@ -10,7 +10,6 @@ from messages.config import Config
 from messages.fleet import Worker
 from messages.load import Rediscover
 from messages.routing import Booking, Refusal, Request
-from router.core import Core
 from router.gateway.blame import FAULTS, Suspects
 from router.gateway.body import media_only, sized_for
 from router.gateway.pair import Pair
@@ -22,6 +21,7 @@ from router.gateway.ways import Staging, Way
 from router.http.client import HttpClient
 from router.http.wire import Rejection
 from router.metrics import Metrics
+from router.tree import Core
 
 _NO_ENCODER = ("no_available_workers", "workers_filtered_out", "worker_failed", "worker_timeout")
 

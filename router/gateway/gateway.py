@@ -16,7 +16,6 @@ from messages.limits import Leave
 from messages.load import InspectSelector, SelectorStatus
 from messages.routing import StopAdmitting
 from router.apis import api_for, find_endpoint, wrong_method
-from router.core import Core
 from router.gateway.cors import allow_origin, answer_preflight, is_preflight
 from router.gateway.dispatch import Dispatcher
 from router.gateway.headers import request_id
@@ -31,6 +30,7 @@ from router.http.link import LinkError
 from router.http.server import Exchange, HttpServer
 from router.http.wire import JSON, Rejection
 from router.metrics import Metrics
+from router.tree import Core
 
 _PROBES = ("/health", "/readiness")
 _MODELS = "/v1/models"

@@ -6,13 +6,11 @@ import secrets
 from functools import partial
 from itertools import count
 
-from actors.limiter import run_limiter
-from actors.mailbox import Mailbox, NoAnswer, ask
+from actors.mailbox import NoAnswer, ask
 from messages.config import ClientKey, Config
-from messages.limits import Enter, Leave, Limited, LimiterMessage
-from messages.supervision import ChildSpec
-from router.core import Core
+from messages.limits import Enter, Leave, Limited
 from router.http.wire import Headers, Rejection
+from router.tree import Core
 
 _LIMITER_DEADLINE_SECS = 2.0
 
@@ -23,7 +21,6 @@ class Keys:
         self._salt = secrets.token_bytes(32)
         self._config: Config | None = None
         self._by_digest: dict[bytes, ClientKey] = {}
-        self._limiter: Mailbox[LimiterMessage] | None = None
         self._tickets = count(1)
 
     def identify(self, headers: Headers) -> ClientKey | None:
@@ -53,7 +50,9 @@ class Keys:
     async def enter(self, ticket: Leave) -> None:
         question = partial(Enter, ticket.ticket, ticket.key_name)
         try:
-            limited: Limited | None = await ask(self._inbox(), question, _LIMITER_DEADLINE_SECS)
+            limited: Limited | None = await ask(
+                self._core.limiter, question, _LIMITER_DEADLINE_SECS
+            )
         except NoAnswer:
             message = "The router's limiter is not answering."
             raise Rejection(503, "router_unavailable", message) from None
@@ -62,17 +61,7 @@ class Keys:
             raise Rejection(429, limited.code, limited.message, {"retry-after": pause})
 
     def leave(self, ticket: Leave) -> None:
-        self._inbox().deliver(ticket)
-
-    def _inbox(self) -> Mailbox[LimiterMessage]:
-        """The limiter starts with the first request that needs it."""
-        if self._limiter is None:
-            # When full, it refuses questions; releases use the reserve.
-            inbox = self._limiter = Mailbox[LimiterMessage](65536, 1_000_000)
-            run = partial(run_limiter, inbox, self._core.config)
-            spec = ChildSpec(name="limiter", kind="limiter", run=run, mailboxes=(inbox,))
-            self._core.supervise(spec)
-        return self._limiter
+        self._core.limiter.deliver(ticket)
 
     def _configure(self, config: Config) -> None:
         shared = (ClientKey(name="api_key", key=config.api_key),) if config.api_key else ()

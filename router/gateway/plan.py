@@ -9,7 +9,6 @@ from messages.config import ClientKey
 from messages.fleet import ModelPools
 from messages.routing import Booking, Constraints, Prompt, Request
 from router.apis import Endpoint
-from router.core import Core
 from router.engines import engine_for
 from router.gateway.admit import parse_body, refuse_kv_transfer
 from router.gateway.body import Changes, edited, sized_for
@@ -19,6 +18,7 @@ from router.gateway.models import Rediscovery, find_model
 from router.gateway.ways import MAX_BATCH, PLAIN, TO_OWNER, Staging, has_roles, stage_by_role
 from router.http.wire import Body, Headers, Rejection
 from router.metrics import Metrics
+from router.tree import Core
 
 _OUTPUT_LIMITS = (
     "max_completion_tokens",

@@ -136,6 +136,11 @@ class HttpClient:
             if upstream.worker == worker:
                 upstream.abandon(reason)
 
+    def silent_secs(self, worker: str) -> float | None:
+        """How long ago any open response from this worker brought a byte; None without one."""
+        heard = [each.heard_at for each in self._connections if each.worker == worker]
+        return min((trio.current_time() - at for at in heard if at is not None), default=None)
+
     def _reuse(self, origin: str) -> Upstream | None:
         while idle := self._idle.get(origin):
             upstream = next(reversed(idle))

@@ -87,6 +87,13 @@ class Upstream(Link):
         self._idle_timeout = seconds
         self.deadline = trio.current_time() + seconds
 
+    @property
+    def heard_at(self) -> float | None:
+        """When its body last grew; None unless that is under way."""
+        if self.complete or self.closed or self._idle_timeout is None:
+            return None
+        return self.deadline - self._idle_timeout
+
     def peek(self) -> bytes:
         return b"".join(self._parts)
 

@@ -21,6 +21,7 @@ from router.engines.chat import Json, Traits
 from router.http.client import HttpClient
 from router.prompts.samples import SAMPLES, difference
 from router.prompts.traits import EFFORT_TRIALS, SYSTEM_TRIALS, traits_from
+from router.threads import in_thread
 
 if TYPE_CHECKING:
     from router.prompts.local import LocalTokenizer
@@ -107,7 +108,7 @@ async def _disagreement(api: EngineApi, known: Calibration) -> str | None:
         if local and (local.has_own_template or "prompt" in sample):
             theirs = await _ask(api, framework, known.model, sample)
             if theirs and (
-                found := await trio.to_thread.run_sync(
+                found := await in_thread(
                     difference, local, framework, sample, theirs, abandon_on_cancel=True
                 )
             ):

@@ -14,6 +14,7 @@ import trio
 from actors.blockkeys import TOKEN_BYTES
 from messages.config import SharedCache
 from router.http.client import HttpClient, HttpError
+from router.threads import in_thread
 
 Runs = tuple[tuple[int, int], ...]  # the first token of each, and the one after its last
 
@@ -58,7 +59,7 @@ async def _hash_in_time(store: SharedCache, tokens: bytes) -> list[bytes] | None
     if len(tokens) <= _INLINE_PAGES * store.page_size * TOKEN_BYTES:
         return page_hashes(*hashing)
     with trio.move_on_after(store.timeout_secs):
-        return await trio.to_thread.run_sync(page_hashes, *hashing, abandon_on_cancel=True)
+        return await in_thread(page_hashes, *hashing, abandon_on_cancel=True)
     return None
 
 

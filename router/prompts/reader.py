@@ -28,6 +28,7 @@ from router.prompts.pieces import Piece, PieceCache, chain_in_pieces
 from router.prompts.remote import RemoteTokenizer
 from router.prompts.shape import shape_of
 from router.prompts.shelf import Shelf
+from router.threads import in_thread
 
 if TYPE_CHECKING:
     from router.prompts.local import LocalTokenizer
@@ -218,7 +219,7 @@ class Prompts:
         if self._tokenizing.statistics().tasks_waiting >= _MAX_WAITING:
             raise trio.TooSlowError
         with trio.fail_at(deadline):
-            exact, pieces = await trio.to_thread.run_sync(
+            exact, pieces = await in_thread(
                 self._tokenize,
                 *(local, found, body, asked, root),
                 abandon_on_cancel=True,
@@ -262,9 +263,7 @@ class Prompts:
         return await self._in_thread(work, *args)
 
     async def _in_thread(self, work: Callable[..., T], *args: object) -> T:
-        return await trio.to_thread.run_sync(
-            work, *args, abandon_on_cancel=True, limiter=self._hashing
-        )
+        return await in_thread(work, *args, abandon_on_cancel=True, limiter=self._hashing)
 
     def _askable(self, pools: ModelPools) -> Askable:
         known = self._askables.get(pools.name)

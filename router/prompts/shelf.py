@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, NamedTuple
 import structlog
 import trio
 
-from actors.mailbox import Mailbox, Published
+from actors.mailbox import Published
 from messages.config import Config
 
 if TYPE_CHECKING:
@@ -37,13 +37,7 @@ class Shelf:
         return {model: self._state(source) for model, source in self._sources().items()}
 
     async def run(self) -> None:
-        reloads = Mailbox[None](1)  # a flag: one reload stands for any number
-
-        def wake() -> None:
-            reloads.offer(None)
-
-        self._config.watch(wake)
-        try:
+        with self._config.changes() as reloads:
             reloaded = False
             while True:
                 wanted = set(self._sources().values())
@@ -55,8 +49,6 @@ class Shelf:
                 with trio.move_on_after(_RETRY_SECS) as waiting:
                     await reloads.receive()
                 reloaded = not waiting.cancelled_caught
-        finally:
-            self._config.unwatch(wake)
 
     async def _load(self, source: _Source) -> None:
         """One that is loaded already serves until its successor is."""

@@ -13,13 +13,13 @@ import trio
 from actors.mailbox import NoAnswer, Published, ask
 from messages.config import Config
 from messages.supervision import RestartChild
-from router.core import Core
 from router.daemon import Daemon, serve
 from router.http.client import HttpClient, HttpError
 from router.http.wire import JSON
 from router.sim.fleet import open_fleet
 from router.sim.settings import EngineSettings
 from router.sim.tokenizer import OUTPUT_TEXT
+from router.tree import Core
 
 MODEL = "demo"
 FIRST_DRILL_SECS = 20.0

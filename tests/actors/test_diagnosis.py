@@ -2,31 +2,31 @@
 
 from msgspec.structs import replace
 
-from messages.routing import Finished, Usage
-from tests.actors.test_load_tracker import CONFIG, LIVE, book, cause, tracked
+from messages.routing import Usage
+from tests.actors.test_load_tracker import LIVE, book, cause, finish, tracked
 
 MISS, HIT = Usage(1000, 0), Usage(1000, 992)
 
 
 def reply(state, attempt, at, usage):
-    state.apply(Finished(attempt=attempt, worker_id=1, at=at, outcome="ok", usage=usage), CONFIG)
+    finish(state, attempt, at, usage=usage)
 
 
 def serve(state, times, usage, **booking):
     for at in times:
-        reply(state, book(state, at, **booking), at + 0.5, usage)
+        reply(state, book(at, **booking), at + 0.5, usage)
 
 
 def live(**spec):
     state = tracked(**spec)
-    state.apply(LIVE, CONFIG)
+    state.diagnosis.feed_reported(LIVE)
     return state
 
 
 def test_replies_that_end_long_after_their_events_are_no_silence():
     state = live()
-    attempts = [book(state) for _ in range(5)]
-    state.apply(replace(LIVE, stored_blocks=300), CONFIG)
+    attempts = [book() for _ in range(5)]
+    state.diagnosis.feed_reported(replace(LIVE, stored_blocks=300))
     for attempt in attempts:
         reply(state, attempt, 5, MISS)
     assert cause(state, now=60) is None
@@ -50,7 +50,7 @@ def test_predictions_that_failed_for_silence_are_forgiven_with_it():
     serve(state, range(3), MISS)
     serve(state, range(10, 20), HIT)
     assert cause(state, now=20) == "feed_silent"
-    state.apply(replace(LIVE, stored_blocks=60), CONFIG)
+    state.diagnosis.feed_reported(replace(LIVE, stored_blocks=60))
     assert cause(state, now=21) is None
 
 

@@ -4,7 +4,7 @@ import numpy as np
 import trio
 
 from actors.historian import History, run_historian
-from actors.mailbox import Mailbox, ask
+from actors.mailbox import Mailbox, answer, ask
 from messages.history import InspectHistory, Recall
 from messages.routing import Decision, Exclusion
 
@@ -61,11 +61,19 @@ def test_tokens_are_summed_only_for_attempts_that_prefill():
 
 
 async def test_decisions_are_filed_unasked_and_before_any_answer(nursery, autojump_clock):
-    decisions, questions, sample = Mailbox(1000), Mailbox(4), decision()
-    nursery.start_soon(run_historian, decisions, questions)
+    selector, questions, sample, made = Mailbox(4), Mailbox(4), decision(), []
+
+    async def hand_over():
+        while True:
+            answer((await selector.receive()).reply, made.copy())
+            made.clear()
+
+    nursery.start_soon(hand_over)
+    nursery.start_soon(run_historian, questions, selector)
     for _ in range(2):
-        assert all(decisions.offer(sample) for _ in range(1000))
-        await trio.sleep(1)
-    decisions.offer(decision("last"))
+        made += [sample] * 1000
+        await trio.sleep(2)
+        assert not made
+    made.append(decision("last"))
     assert len(await ask(questions, partial(Recall, limit=5, request_id="last"))) == 1
     assert (await ask(questions, InspectHistory)).decisions == 2001

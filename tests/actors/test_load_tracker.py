@@ -7,15 +7,15 @@ import trio
 from msgspec.structs import replace
 from structlog.testing import capture_logs
 
-from actors.load_tracker import _log_condition
+from actors.load_tracker.actor import _log_condition
 from actors.load_tracker.state import WorkerState
 from actors.mailbox import Mailbox, ask
 from actors.probe import ProbeFailed
 from messages.config import Config, WorkerSpec
 from messages.fleet import Worker, WorkerFacts
-from messages.load import Booked, FeedStatus, InspectSelector
-from messages.routing import Finished, FirstToken, Prompt, Request, Usage
-from router.core import Core
+from messages.load import Activity, Ended, FeedStatus, InspectSelector, Prefill
+from messages.routing import Booked, Prompt, Request, Usage
+from router.tree import Core
 
 CONFIG = Config()
 LIVE = FeedStatus(state="live", block_size=16, heard_ranks=(0,))
@@ -35,10 +35,11 @@ def tracked(**spec):
     return WorkerState(worker)
 
 
-def book(state, at=0.0, work=0.3, predicted=0, rank=0, **fields):
-    booking = Booked(
+def book(at=0.0, work=0.3, predicted=0, rank=0, **fields):
+    return Booked(
         attempt=next(_attempts),
         model="m",
+        worker_id=1,
         rank=rank,
         at=at,
         prompt_tokens=1000,
@@ -50,13 +51,19 @@ def book(state, at=0.0, work=0.3, predicted=0, rank=0, **fields):
         feed_cached_tokens=predicted,
         **fields,
     )
-    state.apply(booking, CONFIG)
-    return booking.attempt
+
+
+def first_token(state, booked, at):
+    state.observed(Activity(booked.at, [Prefill(booked, at)]), CONFIG)
+
+
+def finish(state, booked, at, outcome="ok", usage=None):
+    state.observed(Activity(None, [], Ended(booked, outcome, at, usage)), CONFIG)
 
 
 def serve(state, times, outcome="ok", usage=None, **booking):
     for _ in range(times):
-        state.apply(Finished(book(state, **booking), 1, outcome, 0.0, usage), CONFIG)
+        finish(state, book(**booking), 0.0, outcome, usage)
 
 
 def test_only_failures_open_the_breaker_and_repeats_lengthen_it():
@@ -71,36 +78,22 @@ def test_only_failures_open_the_breaker_and_repeats_lengthen_it():
     assert (state.breaker.state, state.breaker.reopens_at) == ("open", 10)
     state.breaker.let_through()
     serve(state, 2)
-    assert (state.breaker.state, state.bookings) == ("closed", {})
-
-
-@pytest.mark.parametrize(
-    ("streaming", "took", "health"),
-    [(True, 5, "ready"), (False, 5, "unhealthy"), (True, 0, "unhealthy")],
-)
-def test_a_slow_probe_is_forgiven_only_while_tokens_flow(streaming, took, health):
-    state = tracked()
-    state.probed(None, 0, CONFIG, 0)
-    if streaming:
-        state.apply(FirstToken(book(state), 1, 1.0), CONFIG)
-    for _ in range(3):
-        state.probed(ProbeFailed("no good"), took, CONFIG, 100)
-    assert state.load(100).health == health
+    assert state.breaker.state == "closed"
 
 
 def test_speed_is_learned_apart_from_the_network():
     state = tracked()
     for number in range(60):
         work, at = (0.05, 0.2, 0.6)[number % 3], number * 10.0
-        state.apply(FirstToken(book(state, at, work), 1, at + 0.15 + 3 * work), CONFIG)
+        first_token(state, book(at, work), at + 0.15 + 3 * work)
     assert state.load(0).speed.slowness == pytest.approx(3, rel=0.1)
 
 
 @pytest.mark.parametrize(("gap", "queues"), [(0.3, True), (0.001, False)])
 def test_a_worker_queues_only_if_prefills_delay_each_other(gap, queues):
     state = tracked()
-    for number, attempt in enumerate([book(state) for _ in range(8)]):
-        state.apply(FirstToken(attempt, 1, 0.32 + number * gap), CONFIG)
+    for number, attempt in enumerate([book() for _ in range(8)]):
+        first_token(state, attempt, 0.32 + number * gap)
     assert state.load(0).speed.queues == queues
 
 
@@ -108,10 +101,10 @@ def test_prefills_that_share_a_step_show_that_a_worker_queues():
     state = tracked()
     for at in range(30):
         work = (0.05, 0.2, 0.6)[at % 3]
-        state.apply(FirstToken(book(state, at, work), 1, at + 0.02 + work), CONFIG)
+        first_token(state, book(at, work), at + 0.02 + work)
     for at in range(30, 33):
-        for attempt in [book(state, at, work) for work in (0.1, 0.15)]:
-            state.apply(FirstToken(attempt, 1, at + 0.27), CONFIG)
+        for attempt in [book(at, work) for work in (0.1, 0.15)]:
+            first_token(state, attempt, at + 0.27)
     assert state.load(0).speed.queues
 
 
@@ -123,10 +116,10 @@ def cause(state, now=0.0):
 
 def test_a_silent_feed_is_named_and_forgiven_when_it_speaks():
     state = tracked()
-    state.apply(LIVE, CONFIG)
+    state.diagnosis.feed_reported(LIVE)
     serve(state, 3)
     assert (cause(state, now=1), cause(state, now=10)) == (None, "feed_silent")
-    state.apply(replace(LIVE, stored_blocks=60), CONFIG)
+    state.diagnosis.feed_reported(replace(LIVE, stored_blocks=60))
     assert cause(state, now=11) is None
 
 
@@ -134,7 +127,7 @@ def test_a_silent_rank_is_named():
     state = tracked()
     serve(state, 1)
     for number in range(10):
-        state.apply(replace(LIVE, stored_blocks=number), CONFIG)
+        state.diagnosis.feed_reported(replace(LIVE, stored_blocks=number))
         serve(state, 1, rank=1)
     assert "Rank 1" in state.load(0).degraded.detail
 
@@ -149,7 +142,7 @@ def test_a_silent_rank_is_named():
 )
 def test_a_feed_that_cannot_be_believed_is_named(spec, feed, expected):
     state = tracked(**spec)
-    state.apply(feed, CONFIG)
+    state.diagnosis.feed_reported(feed)
     assert cause(state) == expected
 
 
@@ -159,7 +152,7 @@ def test_a_feed_that_cannot_be_believed_is_named(spec, feed, expected):
 )
 def test_replies_that_keep_disagreeing_degrade_a_worker_until_they_agree(usage, expected):
     state = tracked()
-    state.apply(LIVE, CONFIG)
+    state.diagnosis.feed_reported(LIVE)
     serve(state, 2, usage=usage, predicted=992)
     assert cause(state) is None
     serve(state, 6, usage=usage, predicted=992)
@@ -171,9 +164,6 @@ def test_replies_that_keep_disagreeing_degrade_a_worker_until_they_agree(usage, 
 class Engine:
     up = False
     restarts = 0
-
-    def abandon(self):
-        pass
 
     async def check_health(self, stalled=False):
         if not self.up:
@@ -248,8 +238,8 @@ async def test_an_open_breaker_and_its_error_outlive_the_tracker(nursery, autoju
 
 def test_the_log_names_the_cause_of_degradation():
     state = tracked(block_size=32)
-    state.probed(None, 0, CONFIG, 0)
-    state.apply(LIVE, CONFIG)
+    state.probe_passed(CONFIG)
+    state.diagnosis.feed_reported(LIVE)
     with capture_logs() as lines:
         _log_condition("http://a", state.load(0))
     assert [(line["event"], line["cause"]) for line in lines] == [

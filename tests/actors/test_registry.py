@@ -10,16 +10,16 @@ from actors.registry.roster import Roster
 from messages.config import Config, WorkerSpec
 from messages.fleet import AddWorker, EventSource, Fleet, StoredWorker, UpdateWorker, WorkerFacts
 from messages.routing import Booking, Prompt, Request
-from messages.supervision import StartChild
-from router.core import Core
+from messages.supervision import StartIndexer, StartSubscriber, StopChild
 from router.state_file import StateFile
+from router.tree import Core
 from tests.support.waiting import eventually
 
 VLLM = WorkerFacts(framework="vllm", models=("m",), block_size=16)
 
 
 def roster_for(**config):
-    return Roster(Fleet(), Core(Config(**config), probe_for=None))
+    return Roster(Fleet(), Core(Config(**config), probe_for=None).reads_cache)
 
 
 def join(roster, name, facts=VLLM, **spec):
@@ -29,7 +29,15 @@ def join(roster, name, facts=VLLM, **spec):
 
 
 def names(orders):
-    return [f"+{o.spec.name}" if isinstance(o, StartChild) else f"-{o.name}" for o in orders]
+    def name(order):
+        if isinstance(order, StopChild):
+            return f"-{order.name}"
+        if isinstance(order, StartIndexer):
+            return f"+indexer:{order.model}"
+        kind = "subscriber" if isinstance(order, StartSubscriber) else "load_tracker"
+        return f"+{kind}:{order.worker.id}"
+
+    return list(map(name, orders))
 
 
 def test_workers_pool_by_model_framework_and_role_and_emptied_pools_go():

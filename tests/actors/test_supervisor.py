@@ -7,8 +7,8 @@ from structlog.testing import capture_logs
 
 from actors.failure import ActorFailure
 from actors.mailbox import Mailbox, NoAnswer, ask
-from actors.supervisor import CrashLoop, Supervisor
-from messages.supervision import ChildSpec, InspectSupervisor, RestartChild, StartChild, StopChild
+from actors.supervisor import ChildSpec, CrashLoop, Supervisor
+from messages.supervision import InspectSupervisor, RestartChild, StopChild
 
 
 def crashing(starts, error, **spec):
@@ -16,14 +16,14 @@ def crashing(starts, error, **spec):
         starts.append(trio.current_time())
         raise error
 
-    return StartChild(ChildSpec(name="child", kind="subscriber", run=run, **spec))
+    return ChildSpec(name="child", kind="subscriber", run=run, **spec)
 
 
 async def test_a_crash_is_logged_counted_and_restarted_with_backoff(nursery, autojump_clock):
     inbox, starts = Mailbox(8), []
-    inbox.deliver(crashing(starts, KeyError("x"), escalates=False, worker="http://a", backoff=0.25))
+    child = crashing(starts, KeyError("x"), escalates=False, worker="http://a", backoff=0.25)
     with capture_logs() as logs:
-        nursery.start_soon(Supervisor(inbox).run)
+        nursery.start_soon(Supervisor(inbox, None).run, [child])
         await trio.sleep(3)
     status = await ask(inbox, InspectSupervisor)
     assert [later - earlier for earlier, later in pairwise(starts)] == [0.25, 0.5, 1, 1]
@@ -35,16 +35,16 @@ async def test_a_crash_is_logged_counted_and_restarted_with_backoff(nursery, aut
 
 async def test_an_essential_actors_crash_loop_ends_the_tree(autojump_clock):
     inbox, starts = Mailbox(8), []
-    inbox.deliver(crashing(starts, ActorFailure("refused", "no"), intensity=3))
+    child = crashing(starts, ActorFailure("refused", "no"), intensity=3)
     with pytest.RaisesGroup(CrashLoop):
-        await Supervisor(inbox).run()
+        await Supervisor(inbox, None).run([child])
     assert len(starts) == 4
 
 
 async def test_requested_restarts_are_counted_and_never_escalate(nursery, autojump_clock):
     inbox = Mailbox(8)
-    inbox.deliver(StartChild(ChildSpec(name="a", kind="k", run=trio.sleep_forever, intensity=1)))
-    nursery.start_soon(Supervisor(inbox).run)
+    child = ChildSpec(name="a", kind="k", run=trio.sleep_forever, intensity=1)
+    nursery.start_soon(Supervisor(inbox, None).run, [child])
     for _ in range(5):
         await trio.sleep(1)
         assert await ask(inbox, partial(RestartChild, "a", "drill"))
@@ -76,8 +76,20 @@ async def test_a_failure_while_an_actor_is_being_stopped_harms_no_other(nursery,
                 await trio.sleep(1)
             raise ActorFailure("lost", "the feed closed the connection")
 
-    inbox.deliver(StartChild(ChildSpec(name="a", kind="k", run=run, escalates=False)))
-    nursery.start_soon(Supervisor(inbox).run)
+    child = ChildSpec(name="a", kind="k", run=run, escalates=False)
+    nursery.start_soon(Supervisor(inbox, None).run, [child])
     await trio.sleep(10)
     status = await ask(inbox, InspectSupervisor)
     assert (status.failures, len(status.actors)) == ({"k": {"lost": 1}}, 1)
+
+
+async def test_a_branch_is_restarted_and_stopped_with_all_below_it(nursery, autojump_clock):
+    inbox = Mailbox(8)
+    leaves = [ChildSpec(name=n, kind="k", run=trio.sleep_forever, parent="branch") for n in "ab"]
+    nursery.start_soon(Supervisor(inbox, None).run, [ChildSpec(name="branch", kind="b"), *leaves])
+    await trio.sleep(1)
+    assert await ask(inbox, partial(RestartChild, "branch", "operator"))
+    await trio.sleep(1)
+    assert (await ask(inbox, InspectSupervisor)).failures == {"k": {"operator": 2}}
+    inbox.deliver(StopChild("branch"))
+    assert [actor.name for actor in (await ask(inbox, InspectSupervisor)).actors] == ["supervisor"]

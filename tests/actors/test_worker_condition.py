@@ -11,9 +11,9 @@ from actors.probe import Asleep, NotAsked, NotReady, ProbeFailed
 from messages.config import Config, WorkerSpec
 from messages.fleet import WorkerFacts
 from messages.load import InspectSelector, RankLoad, Rediscover
-from messages.routing import Constraints, FirstToken, Prompt, Request, Usage
-from router.core import Core
-from tests.actors.test_load_tracker import CONFIG, LIVE, book, cause, serve, tracked
+from messages.routing import Constraints, Prompt, Request, Usage
+from router.tree import Core
+from tests.actors.test_load_tracker import CONFIG, LIVE, book, cause, first_token, serve, tracked
 
 PINNED = Request(
     id="r",
@@ -48,14 +48,21 @@ class Engine:
         await self.check_health()
         return (RankLoad(),)
 
-    def abandon(self):
+    # It also stands for the gateway's connections to it.
+
+    silence = None
+
+    def silent_secs(self, worker):
+        return self.silence
+
+    def abandon(self, worker, reason):
         self.abandoned += 1
 
 
 async def start(nursery, *engines):
     by_url = {f"http://w{n}": engine for n, engine in enumerate(engines)}
     core = Core(Config(workers=tuple(WorkerSpec(url=u) for u in by_url)), lambda s: by_url[s.url])
-    nursery.start_soon(core.run)
+    nursery.start_soon(core.run, engines[0])
     await trio.sleep(1)
     return core
 
@@ -100,6 +107,18 @@ async def test_a_frozen_engine_is_ejected_in_fifteen_to_twenty_seconds(
         assert (await condition(core, after=15)).health == "ready"
         assert (await condition(core, after=5.6)).health == "unhealthy"
     assert engine.abandoned == 1
+
+
+@pytest.mark.parametrize(("silence", "health"), [(0.1, "ready"), (60, "unhealthy")])
+async def test_slow_probes_are_forgiven_only_while_tokens_flow(
+    nursery, autojump_clock, silence, health
+):
+    core = await start(nursery, engine := Engine())
+    with core.attempt() as stream:
+        await stream.select(PINNED)
+        stream.first_token()
+        engine.frozen, engine.silence = True, silence
+        assert (await condition(core, after=21)).health == health
 
 
 @pytest.mark.parametrize(
@@ -166,7 +185,7 @@ async def test_going_round_a_late_indexer_is_counted(nursery, autojump_clock):
 
 def test_what_was_booked_without_the_index_is_not_held_against_the_feed():
     state = tracked()
-    state.apply(LIVE, CONFIG)
+    state.diagnosis.feed_reported(LIVE)
     serve(state, 20, usage=Usage(1000, 992), guessed=True)
     assert cause(state, now=60) is None
 
@@ -174,7 +193,7 @@ def test_what_was_booked_without_the_index_is_not_held_against_the_feed():
 @pytest.mark.parametrize("usage", [Usage(1003, 992), Usage(1000, 0)])
 def test_a_shape_that_is_mispredicted_is_doubted_alone(usage):
     state = tracked()
-    state.apply(LIVE, CONFIG)
+    state.diagnosis.feed_reported(LIVE)
     serve(state, 20, usage=usage, predicted=992, shape=7)
     serve(state, 3, usage=Usage(1000, 992), predicted=992, shape=8)
     assert (cause(state), state.load(0).doubted_shapes) == (None, {7})
@@ -184,7 +203,7 @@ def test_a_shape_that_is_mispredicted_is_doubted_alone(usage):
 
 def test_a_cache_without_prefixes_is_named_and_not_called_silent():
     state = tracked()
-    state.apply(replace(LIVE, unusable_cache="mamba"), CONFIG)
+    state.diagnosis.feed_reported(replace(LIVE, unusable_cache="mamba"))
     serve(state, 5)
     assert cause(state, now=10) == "cache_not_indexable"
     assert "mamba" in state.load(10).degraded.detail
@@ -196,6 +215,6 @@ def test_one_observation_moves_a_speed_little(history, work, took):
     state = tracked()
     for number, usual in enumerate(history):
         at = number * 10.0
-        state.apply(FirstToken(book(state, at, usual), 1, at + 0.02 + usual), CONFIG)
-    state.apply(FirstToken(book(state, 1000, work), 1, 1000 + took), CONFIG)
+        first_token(state, book(at, usual), at + 0.02 + usual)
+    first_token(state, book(1000, work), 1000 + took)
     assert 0.55 < state.load(0).speed.slowness < 2.8

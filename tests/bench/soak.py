@@ -236,7 +236,7 @@ class Soak:
         while (self._sent < last or "actor" in self._unharmed) and not over.is_set():
             names = defaultdict(list)
             for actor in (await self.admin.get("/supervisor")).json["actors"]:
-                if actor["kind"] != "supervisor":
+                if actor["kind"] not in ("supervisor", "worker"):
                     names[actor["kind"]].append(actor["name"])
             for kind, choices in names.items():
                 with trio.move_on_after(self._random.uniform(0.2, 1)):

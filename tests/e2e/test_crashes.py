@@ -14,7 +14,7 @@ from tests.support.cluster import start_cluster
 from tests.support.waiting import eventually
 
 USERS = 6
-KINDS = ["registry", "selector", "indexer", "load_tracker", "subscriber"]
+KINDS = ["registry", "selector", "indexer", "load_tracker", "subscriber", "gateway", "historian"]
 
 
 def find(cluster, kind):
@@ -22,6 +22,8 @@ def find(cluster, kind):
     core, worker = cluster.core, cluster.registered(cluster.workers[0])
     return {
         "registry": ("registry", core.registry),
+        "gateway": ("gateway", core.gateway),
+        "historian": ("historian", core.historian),
         "selector": ("selector", core.selector),
         "indexer": ("indexer:sim", core.fleet.value.models["sim"].indexer.queries),
         "load_tracker": (f"load_tracker:{worker.id}", worker.tracker),

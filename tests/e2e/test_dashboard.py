@@ -5,7 +5,8 @@ from functools import partial
 from msgspec.structs import replace
 
 from actors.mailbox import ask
-from messages.supervision import ChildSpec, RestartChild
+from messages.routing import Announce
+from messages.supervision import RestartChild
 from tests.support.browser import needs_chromium, open_browser
 from tests.support.client import document
 from tests.support.cluster import start_cluster
@@ -16,13 +17,13 @@ pytestmark = needs_chromium
 MARKUP = "<img src=x onerror=alert(1)>"
 
 
-async def test_a_crash_appears_live_and_markup_stays_text(nursery, tmp_path):
+async def test_a_crash_appears_live_and_markup_stays_text(nursery, tmp_path, monkeypatch):
     cluster = await start_cluster(nursery, "bridge", engine={"model": f"m{MARKUP}"})
     cluster.client.model = f"m{MARKUP}"
     worker = cluster.registered(cluster.workers[0])
     await cluster.admin.request("PATCH", f"/workers/{worker.id}", {"labels": {"note": MARKUP}})
 
-    async def fail():
+    def fail(*_):
         raise ValueError(MARKUP)
 
     async with open_browser(tmp_path) as browser:
@@ -36,10 +37,12 @@ async def test_a_crash_appears_live_and_markup_stays_text(nursery, tmp_path):
         await browser.sees("#crashes", "drill")
         assert "All is well" in await browser.text("#verdict")
 
-        cluster.core.supervise(ChildSpec(name="faulty", kind="faulty", run=fail, escalates=False))
-        await browser.sees("#verdict", f"Crash loop in faulty ValueError: {MARKUP}")
+        monkeypatch.setattr(cluster.core._caller, "announce", fail)
+        for _ in range(3):
+            cluster.core.gateway.deliver(Announce())
+        await browser.sees("#verdict", f"Crash loop in gateway ValueError: {MARKUP}")
         await browser.sees("#crashes", MARKUP)
-        await browser.click("[data-action=showError][data-value=faulty]")
+        await browser.click("[data-action=showError][data-value=gateway]")
         await browser.sees("#dialog", "raise ValueError(MARKUP)")
         await browser.press("Escape")
 

@@ -6,7 +6,7 @@ import trio
 import trustme
 from msgspec.structs import replace
 
-from messages.supervision import ChildSpec
+from messages.supervision import StopChild
 from router import systemd
 from router.config.convert import ConfigError
 from router.daemon import serve
@@ -73,6 +73,6 @@ async def test_the_watchdog_starves_while_an_actor_hangs(nursery, monkeypatch, a
 
     nursery.start_soon(partial(systemd.feed_watchdog, is_alive))
     await eventually(lambda: "WATCHDOG=1" in fed)
-    daemon.core.supervise(ChildSpec(name=actor, kind=actor, run=trio.sleep_forever))
+    daemon.core.supervisor.deliver(StopChild(actor))
     await eventually(lambda: verdicts[-3:] == [False] * 3)
     assert len(fed) == sum(verdicts)

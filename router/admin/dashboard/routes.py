@@ -6,7 +6,6 @@ board, so one that reads slowly skips boards and holds up nothing but its own ta
 
 import time
 from contextlib import suppress
-from functools import partial
 from pathlib import Path
 
 import msgspec
@@ -15,8 +14,8 @@ from msgspec import Struct
 from quart import Blueprint, Quart, Response, abort, current_app, websocket
 
 from actors.mailbox import Mailbox
-from messages.supervision import ChildSpec
-from router.admin.api import Admin
+from messages.fleet import Changed
+from messages.supervision import Watching
 from router.admin.dashboard.sampler import Sampler
 from router.admin.dashboard.tables import Json, View, worker_table
 from router.admin.guard import public, token_matches
@@ -58,19 +57,8 @@ class _Closing(Exception):
         self.code = code
 
 
-def install(app: Quart, admin: Admin) -> None:
-    sampler = Sampler(admin)
+def install(app: Quart, sampler: Sampler) -> None:
     app.extensions["dashboard"] = sampler, trio.CapacityLimiter(MAX_PAGES)
-    admin.core.supervise(
-        ChildSpec(
-            name="sampler",
-            kind="sampler",
-            run=sampler.run,
-            mailboxes=(sampler.inbox,),
-            escalates=False,
-            max_backoff=5.0,
-        )
-    )
 
 
 @blueprint.get("/")
@@ -114,28 +102,23 @@ class _Page:
     def __init__(self, sampler: Sampler, wish: Wish) -> None:
         self._sampler = sampler
         self._wish = wish
-        self._stale = Mailbox[None](1)  # a flag: one change stands for any number
 
     async def serve(self) -> None:
-        wake = partial(self._stale.offer, None)
-        self._sampler.board.watch(wake)
-        try:
+        with self._sampler.board.changes() as stale:
             async with trio.open_nursery() as nursery:
-                nursery.start_soon(self._send_boards)
+                nursery.start_soon(self._send_boards, stale)
                 while True:
                     self._wish = await _receive_wish()
-                    self._sampler.inbox.offer(self._wish.refresh)
-                    wake()
-        finally:
-            self._sampler.board.unwatch(wake)
+                    self._sampler.inbox.offer(Watching(self._wish.refresh))
+                    stale.offer(Changed())
 
-    async def _send_boards(self) -> None:
+    async def _send_boards(self, stale: Mailbox[Changed]) -> None:
         tables: Json = {}
         tabled: object = None
         while True:
             if not token_matches(self._wish.token):  # a reload may have changed it
                 raise _Closing(BAD_TOKEN)
-            self._sampler.inbox.offer(False)
+            self._sampler.inbox.offer(Watching())
             if board := self._sampler.board.value:
                 overview, view = board.overview, self._wish.view
                 if tabled != (overview, view):
@@ -148,4 +131,4 @@ class _Page:
                 with trio.fail_after(_SEND_SECS):
                     await websocket.send(message.decode())
             await trio.sleep(0.1)  # typing in a filter must not keep the router busy
-            await self._stale.receive()
+            await stale.receive()

@@ -10,13 +10,13 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 from itertools import islice
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import msgspec
 import trio
 from msgspec.structs import asdict
 
-from actors.mailbox import Mailbox, NoAnswer, Published, ask
+from actors.mailbox import NoAnswer, Published, ask
 from messages.address import Address, Reply
 from messages.cache import IndexStatus, InspectIndex
 from messages.history import HistoryTotals, InspectHistory, Recall, Record
@@ -32,6 +32,7 @@ from router.admin.metrics import FleetTotals
 from router.admin.workers import status_of
 
 T = TypeVar("T")
+M = TypeVar("M")
 
 _TICK_SECS = 1.0
 _ANSWER_SECS = 2.0
@@ -67,8 +68,7 @@ class Board:
 class Sampler:
     def __init__(self, admin: Admin) -> None:
         self.board = Published[Board | None](None)  # None while nobody watches
-        # Pages keep saying that they watch; True also asks for a survey at once.
-        self.inbox = Mailbox[bool](256)
+        self.inbox = admin.core.sampler
         self._admin = admin
         self._trends = Trends()
         self._totals = FleetTotals()
@@ -81,10 +81,10 @@ class Sampler:
             hurried = False
             with trio.move_on_at(plotted_at + _TICK_SECS):
                 while not hurried:
-                    hurried = await self.inbox.receive() or overview is None
+                    hurried = (await self.inbox.receive()).refresh or overview is None
                     watched_at = trio.current_time()
-            for also_hurried in self.inbox.pending():
-                hurried, watched_at = hurried or also_hurried, trio.current_time()
+            for page in self.inbox.pending():
+                hurried, watched_at = hurried or page.refresh, trio.current_time()
             now = trio.current_time()
             watched = now < watched_at + _WATCHED_SECS
             pause = len(self._admin.core.fleet.value.workers) / _WORKERS_A_SECOND[watched]
@@ -112,7 +112,7 @@ class Sampler:
         core = self._admin.core
         counts: dict[str | float, float] = {}
 
-        async def count_shed(address: Address[Any]) -> None:
+        async def count_shed(address: Address[InspectIndex]) -> None:
             index: IndexStatus | None = await _inquire(address, InspectIndex)
             if index and index.shed_blocks:
                 counts[f"shed:{index.model}"] = index.shed_blocks
@@ -186,7 +186,7 @@ class Sampler:
         return Board(overview, *(msgspec.Raw(msgspec.json.encode(x)) for x in (points, decisions)))
 
 
-async def _inquire(address: Address[Any], question: Callable[[Reply[T]], Any]) -> T | None:
+async def _inquire(address: Address[M], question: Callable[[Reply[T]], M]) -> T | None:
     try:
         return await ask(address, question, _ANSWER_SECS)
     except NoAnswer:

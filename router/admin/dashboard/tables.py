@@ -1,5 +1,6 @@
 """Sums, filters and pages a survey, so that a browser gets a screenful of any fleet. No I/O."""
 
+import math
 from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
 from typing import Annotated, Any, TypeVar
@@ -77,42 +78,60 @@ def fleet_summary(survey: Survey) -> Json:
 
 
 class ActorTree:
-    """The supervisor's own children one by one, and their children in a group for each kind."""
+    """The supervisor's children: the permanent ones singly, and a group for each other kind.
+
+    A worker's row sums those of its actors, which are listed `below` it.
+    """
 
     def __init__(self, actors: Sequence[ActorStatus], rates: Mapping[str, float]) -> None:
         self._rates = rates
-        self._singles = [actor for actor in actors if actor.parent in (None, "supervisor")]
+        self._singles = [actor for actor in actors if actor.name == actor.kind]
+        self._singles.sort(key=lambda actor: (actor.parent is not None, actor.name))
+        self._below: defaultdict[str, list[ActorStatus]] = defaultdict(list)
         self._groups: defaultdict[str, list[ActorStatus]] = defaultdict(list)
         for actor in actors:
             if actor.parent not in (None, "supervisor"):
+                self._below[actor.parent or ""].append(actor)
+            elif actor.name != actor.kind:
                 self._groups[actor.kind].append(actor)
-        parents = {group[0].parent for group in self._groups.values()}
-        self._singles.sort(key=lambda a: (a.parent is not None, a.name in parents, a.name))
-        for group in self._groups.values():
-            group.sort(key=lambda actor: actor.uptime_secs if actor.restarts else float("inf"))
-        self._sums = {kind: self._summed(group) for kind, group in self._groups.items()}
+        self._sums = {}
+        for kind, group in self._groups.items():
+            group.sort(key=self._restarted_secs_ago)
+            running = [each for actor in group for each in self._running(actor)]
+            self._sums[kind] = {"kind": kind, "count": len(group), **self._summed(running)}
 
     def table(self, view: View) -> Json:
         groups, search = [], view.actor_search.strip().lower()
         for kind, group in sorted(self._groups.items()):
             if search:
-                group = [a for a in group if search in f"{a.name} {a.worker or ''}".lower()]
+                group = [actor for actor in group if search in self._words(actor)]
             rows, paging = _page(group, view.actor_page if kind == view.actor_kind else 0)
             if kind != view.actor_kind:
-                rows = [actor for actor in rows[:_RESTARTED_SHOWN] if search or actor.restarts]
+                rows = rows[:_RESTARTED_SHOWN]
+                rows = [a for a in rows if search or self._restarted_secs_ago(a) < math.inf]
             groups.append({**self._sums[kind], **paging, "rows": list(map(self._row, rows))})
         return {"singles": list(map(self._row, self._singles)), "groups": groups}
 
-    def _row(self, actor: ActorStatus) -> Json:
-        return {**asdict(actor), "rate": self._rates.get(actor.name)}
+    def _running(self, actor: ActorStatus) -> list[ActorStatus]:
+        return self._below.get(actor.name) or [actor]
 
-    def _summed(self, group: list[ActorStatus]) -> Json:
+    def _restarted_secs_ago(self, actor: ActorStatus) -> float:
+        return min((a.uptime_secs for a in self._running(actor) if a.restarts), default=math.inf)
+
+    def _words(self, actor: ActorStatus) -> str:
+        names = " ".join(each.name for each in self._running(actor))
+        return f"{actor.name} {actor.worker or ''} {names}".lower()
+
+    def _row(self, actor: ActorStatus) -> Json:
+        below = self._below.get(actor.name, [])
+        sums = self._summed(below) if below else {"rate": self._rates.get(actor.name)}
+        return {**asdict(actor), **sums, "below": list(map(self._row, below))}
+
+    def _summed(self, actors: list[ActorStatus]) -> Json:
+        rates = (self._rates.get(actor.name, 0) for actor in actors)
         return {
-            "kind": group[0].kind,
-            "parent": group[0].parent,
-            "count": len(group),
-            "restarting": sum(actor.state == "restarting" for actor in group),
-            "restarts": sum(actor.restarts for actor in group),
-            "mailbox": sum(actor.mailbox for actor in group),
-            "rate": sum(self._rates.get(actor.name, 0) for actor in group) if self._rates else None,
+            "restarting": sum(actor.state == "restarting" for actor in actors),
+            "restarts": sum(actor.restarts for actor in actors),
+            "mailbox": sum(actor.mailbox for actor in actors),
+            "rate": sum(rates) if self._rates else None,
         }

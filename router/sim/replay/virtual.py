@@ -5,7 +5,6 @@ from collections import deque
 from collections.abc import Awaitable, Callable
 from functools import partial
 from itertools import count
-from typing import Any
 
 import trio
 import trio.testing
@@ -15,20 +14,19 @@ from xxhash import xxh3_64_digest, xxh3_64_intdigest
 from actors.blockkeys import ROUGH_BLOCK_BYTES, TOKEN_BYTES, chain, root_key
 from actors.mailbox import Mailbox, Published
 from actors.subscriber.actor import Reporter
-from messages.address import Address
 from messages.cache import MAX_KEYS_PER_EVENT, CacheEvent, CacheEvents, Removed, Stored
 from messages.config import Config, WorkerSpec
 from messages.fleet import Fleet, ModelPools, Worker, WorkerFacts
+from messages.inboxes import SubscriberInbox
 from messages.load import FeedStatus, RankLoad
 from messages.routing import Prompt, Refusal, Request, Usage
-from messages.supervision import ChildSpec
-from router.core import Core
 from router.sim.rank import SimRank
 from router.sim.replay.agents import ClosedLoop, Send
 from router.sim.replay.results import Record, Result
 from router.sim.replay.trace import TOKENS_PER_ID, Row, arrivals
 from router.sim.scheduler import AllCleared, BlocksStored, Job, KvEvent
 from router.sim.settings import EngineSettings
+from router.tree import Core, Run
 
 _START_SECS = 5.0  # for the workers to be discovered
 _HOP_SECS = 0.0005  # between the router and an engine
@@ -58,9 +56,6 @@ class _Engine:
         )
 
     async def check_health(self, stalled: bool = False) -> None:
-        pass
-
-    def abandon(self) -> None:
         pass
 
     async def read_load(self) -> tuple[RankLoad, ...]:
@@ -114,12 +109,8 @@ class _SimulatedCore(Core):
         config = replace(config, workers=workers, worker_urls=())
         super().__init__(config, lambda spec: self.engines[spec.url], seed=seed)
 
-    def subscriber(self, worker: Worker) -> tuple[ChildSpec, Address[Any]]:
-        run = partial(self.engines[worker.url].feed, worker, self.fleet)
-        spec = ChildSpec(
-            name=f"subscriber:{worker.id}", kind="subscriber", run=run, parent="registry"
-        )
-        return spec, Mailbox[Any](1)
+    def subscriber(self, worker: Worker, inbox: Mailbox[SubscriberInbox]) -> Run:
+        return partial(self.engines[worker.url].feed, worker, self.fleet)
 
 
 def replay_virtual(

@@ -7,7 +7,7 @@ from actors.registry.roster import Roster
 from messages.config import Config, WorkerSpec
 from messages.fleet import Fleet
 from router.cluster.records import WorkerRecords
-from router.core import Core
+from router.tree import Core
 
 KEY = b"k" * 32
 A, B = WorkerSpec(url="http://a"), WorkerSpec(url="http://b", api_key="hunter2")

@@ -6,7 +6,7 @@ import numpy as np
 from msgspec.structs import replace
 
 from actors.blockkeys import chain, pack_tokens
-from actors.mailbox import Mailbox
+from actors.load_tracker.state import WorkerState
 from actors.registry.roster import Roster
 from actors.selector.state import Selector
 from actors.selector.table import Col
@@ -25,7 +25,7 @@ from messages.routing import (
     Request,
     Route,
 )
-from router.core import Core
+from router.tree import Core
 
 QUEUES = Speed(slowness=1.0, evidence=10.0, queues=True)
 _unique = count(10**6)
@@ -67,9 +67,9 @@ class Rig:
     def __init__(self, workers=2, speed=None, **config):
         self.config = Config(**config)
         self.now = 100.0
-        self.history = Mailbox(10000)
-        self.roster = Roster(Fleet(), Core(self.config, probe_for=None))
-        self.selector = Selector(self.config, self.history, seed=1)
+        self.trackers = {}
+        self.roster = Roster(Fleet(), Core(self.config, probe_for=None).reads_cache)
+        self.selector = Selector(self.config, seed=1)
         self._speed = speed or Speed()
         self._attempts = count(1)
         self.publish()
@@ -115,11 +115,19 @@ class Rig:
         return call
 
     def first_token(self, call):
-        self.tell(FirstToken(call.attempt, call.worker, self.now))
+        self.tell(FirstToken(call.attempt, self.now))
 
     def finish(self, call, outcome="ok"):
-        self.tell(Finished(call.attempt, call.worker, outcome, self.now))
+        self.tell(Finished(call.attempt, outcome, self.now))
         self.wait(0.02)
+
+    def learn(self):
+        """Let each worker's tracker hear of its activity, and publish the speed that it finds."""
+        for worker in self.fleet.workers.values():
+            state = self.trackers.setdefault(worker.id, WorkerState(worker))
+            for activity in worker.tracker.pending(10**6):
+                state.observed(activity, self.config)
+            self.load(worker.id, speed=state.load(self.now).speed)
 
     def column(self, name):
         return self.selector.table.readonly[getattr(Col, name.upper())].tolist()

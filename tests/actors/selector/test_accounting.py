@@ -1,10 +1,10 @@
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from actors.load_tracker.state import WorkerState
+from actors.mailbox import Mailbox
 from actors.selector.state import Selector
-from messages.load import RankLoad, SendLedger
-from messages.routing import Finished
+from messages.load import RankLoad, Republish
+from messages.routing import Announce, Announced, Finished
 from tests.actors.selector.rig import QUEUES, Rig
 
 
@@ -48,21 +48,19 @@ def test_counts_never_go_negative_and_return_to_zero(steps):
     assert_idle(rig)
 
 
-def test_a_new_selector_takes_over_bookings_from_the_tracker():
-    rig = Rig(1)
+def test_a_new_selector_takes_over_bookings_from_their_callers():
+    rig, caller = Rig(1), Mailbox(1)
     worker = rig.fleet.workers[1]
     staying, leaving = rig.ask(), rig.ask()
-    tracker = WorkerState(worker)
-    for message in worker.tracker.pending():
-        tracker.apply(message, rig.config)
-    ledger = tracker.ledger(rig.selector.table.slots[1][0].load)
 
     rig.selector = Selector(rig.config)
     rig.tell()
-    rig.selector.recover(rig.now)
-    assert list(worker.tracker.pending()) == [SendLedger(1)]
+    rig.selector.recover([caller], rig.now)
+    assert [*worker.tracker.pending(), *caller.pending()] == [Republish(), Announce()]
     early = rig.ask()
-    rig.tell(Finished(leaving.attempt, 1, "ok", rig.now), ledger)
+    rig.load(1)
+    assert not early.heard
+    rig.tell(Finished(leaving.attempt, "ok", rig.now), Announced([staying.heard[-1].booked], []))
 
     assert (early.worker, rig.column("running")) == (1, [2])
     rig.finish(staying)

@@ -5,7 +5,6 @@ from random import Random
 
 import pytest
 
-from actors.load_tracker.speed import SpeedLearner
 from messages.routing import Constraints, Finished, Usage
 from tests.actors.selector.rig import Rig, prompt
 
@@ -13,16 +12,14 @@ from tests.actors.selector.rig import Rig, prompt
 def cold_streams(speeds, sizes, count):
     """Sends one at a time, over a network that jitters, and counts them by worker."""
     rig, random, chosen = Rig(len(speeds)), Random(0), []
-    learners = [SpeedLearner() for _ in speeds]
     for _ in range(count):
         call = rig.ask(random.choice(sizes))
         booked, index = rig.selector.leases.by_attempt[call.attempt].booked, call.worker - 1
         rig.wait(random.uniform(0.003, 0.015) + booked.work / speeds[index])
         rig.first_token(call)
-        learners[index].first_token(booked, rig.now, overtook=False)
-        rig.load(call.worker, speed=learners[index].speed)
         rig.wait(0.1)
         rig.finish(call)
+        rig.learn()
         chosen.append(index)
     return [chosen.count(index) for index in range(len(speeds))]
 
@@ -42,7 +39,8 @@ def test_a_slow_worker_gets_few_misses_but_is_measured_again():
 def answer_whole(rig, worker, secs, outcome="ok"):
     call = rig.ask(64, streamed=False, constraints=Constraints(pinned_worker=worker))
     rig.wait(secs)
-    rig.tell(Finished(call.attempt, worker, outcome, rig.now, Usage(64, 0, 100)))
+    rig.tell(Finished(call.attempt, outcome, rig.now, Usage(64, 0, 100)))
+    rig.learn()
 
 
 def relative_slowness(rig):

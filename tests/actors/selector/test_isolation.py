@@ -171,10 +171,11 @@ def test_an_answer_to_an_unknowingly_cached_prompt_leaves_the_speed_near_what_it
     def serve(given, seconds):
         call = rig.ask(given, streamed=False)
         rig.wait(seconds)
-        rig.tell(Finished(call.attempt, 1, "ok", rig.now, Usage(output_tokens=10)))
-        return rig.column("log_pace")[0]
+        rig.tell(Finished(call.attempt, "ok", rig.now, Usage(output_tokens=10)))
+        rig.learn()
+        return rig.column("answer_slowness")[0]
 
     usual = [serve(prompt(4000), 0.22) for _ in range(10)][-1]
-    assert serve(prompt(49_000), 0.1) == pytest.approx(usual, abs=0.4)
-    before = rig.column("log_pace")[0]
+    assert serve(prompt(49_000), 0.1) == pytest.approx(usual, rel=0.35)
+    before = rig.column("answer_slowness")[0]
     assert serve(Prompt(tokens=10**6, stated_tokens=10**6, characters=20), 0.1) == before

@@ -1,5 +1,6 @@
 """Two selectors that hear each other, or fail to, with no I/O."""
 
+import math
 import random
 
 import msgspec
@@ -7,12 +8,10 @@ import pytest
 from msgspec.structs import replace
 
 from actors.load_tracker.state import WorkerState
-from actors.probe import ProbeFailed
 from actors.selector.policy import prefill_secs
 from actors.selector.state import Selector
 from messages.cluster import Batch, Heard, Membership
 from messages.config import ClusterSettings
-from messages.load import Booked, Ledger, SendLedger
 from messages.routing import Finished, FirstToken, ResponseStored, Routed
 from tests.actors.selector.rig import QUEUES, Rig, prompt
 
@@ -135,9 +134,9 @@ def test_a_tracker_learns_speed_from_remote_requests_but_never_their_failures(pa
         exchange(a, b)
     for number, state in states.items():
         for message in b.tracker_heard(number):
-            state.apply(message, b.config)
+            state.observed(message, b.config)
         load = state.load(b.now)
-        assert (load.breaker, state.suspect, state.bookings) == ("closed", False, {})
+        assert (load.breaker, state.suspect, state.busy_since) == ("closed", False, None)
         assert load.speed.slowness == pytest.approx(3, rel=0.1)
 
 
@@ -147,11 +146,9 @@ def test_remote_tokens_do_not_excuse_a_worker_that_this_replica_cannot_reach(pai
     a.first_token(call)
     exchange(a, b)
     state = WorkerState(b.fleet.workers[call.worker])
-    for message in b.tracker_heard(call.worker):
-        state.apply(message, b.config)
-    assert state.bookings
-    state.probed(ProbeFailed("timed out"), b.config.health_check_timeout_secs, b.config, b.now)
-    assert state.probes.failures == 1
+    activity = b.selector.leases.activity(call.worker)
+    state.observed(activity, b.config)
+    assert activity.prefills and state.answered_at == -math.inf
 
 
 def test_what_is_heard_late_counts_as_load_and_teaches_no_speed(pair):
@@ -165,8 +162,9 @@ def test_what_is_heard_late_counts_as_load_and_teaches_no_speed(pair):
     assert b.column("running") == [1, 1] and b.column("prefill_tokens") == a.column(
         "prefill_tokens"
     )
-    assert [type(each) for each in b.tracker_heard(timely.worker)] == [Booked, Finished]
-    assert b.tracker_heard(late.worker) == []
+    a.first_token(late)
+    exchange(a, b)
+    assert [b.selector.leases.activity(call.worker).prefills for call in (timely, late)] == [[], []]
 
 
 def test_a_silent_replicas_bookings_expire_and_return_with_it(pair):
@@ -181,16 +179,12 @@ def test_a_silent_replicas_bookings_expire_and_return_with_it(pair):
     assert sum(b.column("running")) == 1
 
 
-def test_a_new_selector_clears_remote_bookings_from_the_trackers(pair):
+def test_a_new_selector_takes_remote_bookings_from_the_next_summary(pair):
     a, b = pair
-    call = a.ask()
+    a.ask()
     exchange(a, b)
-    (booked,) = b.tracker_heard(call.worker)
     b.restart()
-    b.selector.recover(b.now)
-    b.tell(Ledger(call.worker, (booked,), frozenset()))
-    heard = b.tracker_heard(call.worker)
-    assert [type(each) for each in heard] == [SendLedger, Finished]
+    b.selector.recover([], b.now)
     assert sum(b.column("running")) == 0
     exchange(a, b, secs=1.1)
     assert sum(b.column("running")) == 1
@@ -204,16 +198,16 @@ def test_no_count_drifts_whatever_is_lost(seed):
         replica = chance.choice(replicas)
         calls.append((replica, replica.ask(streamed=chance.random() < 0.7)))
         owner, call = chance.choice(calls)
-        owner.tell(FirstToken(call.attempt, call.worker, owner.now))
+        owner.tell(FirstToken(call.attempt, owner.now))
         if chance.random() < 0.8:
             owner, call = calls.pop(chance.randrange(len(calls)))
-            owner.tell(Finished(call.attempt, call.worker, "ok", owner.now))
+            owner.tell(Finished(call.attempt, "ok", owner.now))
         exchange(*replicas, lost=lambda: chance.random() < 0.3)
     exchange(*replicas, secs=1.1)
     expected = [sum(call.worker == number for _, call in calls) for number in (1, 2, 3)]
     assert [each.column("running") for each in replicas] == [expected] * 3
     for owner, call in calls:
-        owner.tell(Finished(call.attempt, call.worker, "cancelled", owner.now))
+        owner.tell(Finished(call.attempt, "cancelled", owner.now))
     exchange(*replicas, lost=all_lost)
     exchange(*replicas, secs=3.2)
     for each in replicas:
@@ -245,7 +239,7 @@ def test_sessions_and_stored_responses_are_shared_as_hashes(pair, how):
     for number in range(500):
         call = a.ask(session=f"secret-{number}")
         a.tell(ResponseStored(f"resp-{number}", "", call.worker, 0))
-        a.tell(Finished(call.attempt, call.worker, "ok", a.now))
+        a.tell(Finished(call.attempt, "ok", a.now))
         owners[number] = call.worker
     a.wait(0.01)
     b.wait(0.01)
@@ -293,6 +287,6 @@ def test_replicas_that_choose_at_the_same_moment_learn_to_choose_apart():
         spread.append(len({call.worker for call in calls}))
         exchange(*replicas)
         for each, call in zip(replicas, calls, strict=True):
-            each.tell(Finished(call.attempt, call.worker, "cancelled", each.now))
+            each.tell(Finished(call.attempt, "cancelled", each.now))
         exchange(*replicas)
     assert spread[0] == 1 and set(spread[10:]) == {3}

@@ -223,7 +223,7 @@ def test_a_refusal_says_who_was_ruled_out():
     rig = Rig(2)
     rig.load(1, health="unhealthy")
     rig.ask(constraints=Constraints(required_labels=("big",)))
-    [decision] = rig.history.pending()
+    [decision] = rig.selector.admission.decisions
     reasons = {each.reason: each.positions.tolist() for each in decision.excluded}
     assert (len(decision.targets), reasons) == (2, {"unhealthy": [0], "label_missing": [1]})
 
@@ -248,5 +248,5 @@ def test_readiness_needs_the_roles_that_answer_a_chat(framework, roles, serving)
 def test_an_explanation_keeps_the_cheapest_of_a_large_fleet():
     rig = Rig(40)
     rig.ask(6400, cached=[64 * (n * 7 % 40) for n in range(40)])
-    [decision] = rig.history.pending()
+    [decision] = rig.selector.admission.decisions
     assert sorted(decision.facts["cached_tokens"] // 64) == list(range(32, 40))

@@ -131,7 +131,7 @@ def test_a_blocked_pin_blocks_nobody_else():
 def test_a_caller_that_leaves_is_dropped_and_shutdown_refuses_the_rest():
     rig = Rig(1, max_concurrent_requests=1)
     _, gone, staying = rig.ask(), rig.ask(), rig.ask()
-    rig.tell(Finished(gone.attempt, None, "cancelled", rig.now))
+    rig.tell(Finished(gone.attempt, "cancelled", rig.now))
     assert len(rig.selector.admission.queue) == 1
     rig.tell(StopAdmitting())
     assert staying.refusal == "shutting_down"
@@ -185,6 +185,6 @@ def test_a_request_held_only_for_speed_is_sent_at_its_deadline():
 
 def test_a_survey_is_not_classified():
     rig = Rig(1)
-    rig.selector.admission._classifier = lambda request: Refusal("request_rejected", "No.")
+    rig.selector.admission.intake._classifier = lambda request: Refusal("request_rejected", "No.")
     assert rig.ask().refusal == "request_rejected"
     assert rig.ask(leg=Leg(books=False, surveys=True)).worker == 1

@@ -24,10 +24,10 @@ os.execvp(sys.argv[2], sys.argv[2:])
 """
 
 CRASH_THE_SELECTOR = """
-import functools, sys, router.cli, router.core
+import functools, sys, router.cli, router.tree
 async def crash(*arguments): raise RuntimeError("broken")
-router.core.run_selector = crash
-router.core.ChildSpec = functools.partial(router.core.ChildSpec, intensity=1)
+router.tree.run_selector = crash
+router.tree.ChildSpec = functools.partial(router.tree.ChildSpec, intensity=1)
 sys.exit(router.cli.main())
 """
 

@@ -12,13 +12,12 @@ from messages.config import Config, WorkerSpec
 from messages.fleet import WorkerFacts
 from messages.load import InspectSelector
 from messages.routing import Prompt
-from router.core import Core
-from router.engines import HttpProbe
 from router.gateway import Gateway
 from router.http.client import HttpClient
 from router.http.server import HttpServer
 from router.http.wire import JSON
 from router.metrics import Metrics
+from router.tree import Core
 from tests.router.http.sockets import connect, listen
 
 CHAT = "/v1/chat/completions"
@@ -99,9 +98,6 @@ class Worker:
     async def read_load(self):
         return ()
 
-    def abandon(self):
-        HttpProbe(self.client, Published(Config()), self.spec).abandon()
-
 
 class Prompts:
     ready = True
@@ -116,8 +112,6 @@ class Rig:
         by_url = {worker.url: worker for worker in workers}
         self.core = Core(config, lambda spec: by_url[spec.url])
         self.client = HttpClient(self.core.config)
-        for worker in workers:
-            worker.client = self.client
         self.prompts, self.metrics = Prompts(), Metrics()
         self.gateway = Gateway(self.core, self.client, self.prompts, self.metrics)
         self.blamed = blamed = []  # worker ids, each with whether its fault was proven
@@ -127,14 +121,17 @@ class Rig:
                 blamed.append((worker.id, proven))
                 super().blame(worker, proven=proven)
 
-        self.core.attempt = lambda: Noting(self.core.fleet, self.core.selector)
-        self._told = []
+        self.core.attempt = lambda: Noting(self.core._caller)
+        self._told, self.worker_of = [], {}
         for name in ("offer", "deliver"):
             setattr(self.core.selector, name, self._noting(getattr(self.core.selector, name)))
 
     def _noting(self, send):
         def note(message):
             self._told.append(message)
+            for attempt in self.core._caller.open:
+                if attempt.booked:
+                    self.worker_of[attempt.id] = attempt.booked.worker_id
             return send(message)
 
         return note
@@ -182,7 +179,7 @@ async def running(*workers, tls=None, **settings):
         listeners, rig.port = await listen()
         rig.url = f"{'https' if tls else 'http'}://127.0.0.1:{rig.port}"
         rig.nursery = nursery
-        nursery.start_soon(rig.core.run)
+        nursery.start_soon(rig.core.run, rig.client)
         nursery.start_soon(rig.client.run)
         nursery.start_soon(rig.gateway.serve, _secured(listeners, tls))
         up = sum(worker.up for worker in workers)

@@ -37,7 +37,9 @@ def pair(framework, prefill=None, decode=None, **spec):
 
 
 def outcomes(rig):
-    return {finished.worker_id: finished.outcome for finished in rig.told(Finished)}
+    return {
+        rig.worker_of.get(finished.attempt): finished.outcome for finished in rig.told(Finished)
+    }
 
 
 def bodies(worker):
@@ -112,7 +114,7 @@ async def test_vllms_handoff_is_copied_whole_into_the_clients_body(handoff):
     own = {**kept, "stream": False, "stream_options": {}, "min_tokens": 2, "max_tokens": 9}
     async with running(prefill, decode) as rig:
         await rig.post(**own, kv_transfer_params={"remote_host": "mine"})
-        assert [token.worker_id for token in rig.told(FirstToken)] == [PREFILL]
+        assert [rig.worker_of.get(token.attempt) for token in rig.told(FirstToken)] == [PREFILL]
         decoding, prefilling = rig.told(Route)
     assert decoding.request.prompt is prefilling.request.prompt
     assert (decoding.leg.prefills, prefilling.leg.admitted) == (False, True)
@@ -200,7 +202,7 @@ async def test_a_hung_encoder_is_blamed_and_the_request_goes_on():
         assert (response.status, response.headers["x-warmroute-worker"]) == (200, regular.url)
         await until(lambda: not encoder.running)
         await rig.until_idle()
-        ended = [(each.worker_id, each.outcome) for each in rig.told(Finished)]
+        ended = [(rig.worker_of.get(each.attempt), each.outcome) for each in rig.told(Finished)]
         assert [each for each in ended if each[1] != "cancelled"] == [(1, "failed"), (2, "ok")]
     assert bodies(regular) == [{"model": "m", "messages": messages}]
 

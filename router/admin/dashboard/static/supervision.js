@@ -6,15 +6,14 @@ import { age, button, clock, count, h, pager, pill, plural, rate, table, words }
 const CRASHES_LISTED = 4;
 const HEADINGS = ["Actor", "State", ">Up", ">Restarts", ">Mailbox", ">Msg/s", ">Action"];
 
-export const shownActors = ({ actors }) => [...actors.singles, ...actors.groups.flatMap((g) => g.rows)];
+const withBelow = (actor) => [actor, ...actor.below];
+
+export const shownActors = ({ actors }) => [...actors.singles, ...actors.groups.flatMap((g) => g.rows)].flatMap(withBelow);
 
 export function tree({ actors: { singles, groups }, view }) {
-  const branch = (actor) => [
-    actorRow(actor, actor.parent ? 1 : 0),
-    groups.filter((group) => group.parent === actor.name).map((group) => groupRows(group, view)),
-  ];
+  const rows = [singles.map((actor) => actorRow(actor, actor.parent ? 1 : 0)), groups.map((group) => groupRows(group, view))];
   const open = groups.find((group) => group.kind === view.actor_kind);
-  return [table(HEADINGS, singles.map(branch)), open && pager("actorPage", open)];
+  return [table(HEADINGS, rows), open && pager("actorPage", open)];
 }
 
 function groupRows(group, view) {
@@ -22,7 +21,7 @@ function groupRows(group, view) {
   const size = group.total === group.count ? "" : `${count(group.total)} of `;
   return [
     h("tr", { "data-key": `group ${group.kind}` },
-      h("td.depth2",
+      h("td.depth1",
         button("fold", "openGroup", open ? "" : group.kind, group.kind, { "aria-expanded": `${open}` }),
         h("small.muted", ` ${size || "× "}${count(group.count)}`)),
       h("td", group.restarting ? state("warn", `${count(group.restarting)} restarting`) : state("good", "running")),
@@ -31,7 +30,7 @@ function groupRows(group, view) {
       h("td.number", count(group.mailbox)),
       h("td.number", rate(group.rate)),
       h("td")),
-    group.rows.map((actor) => actorRow(actor, 3)),
+    group.rows.map((actor) => [actorRow(actor, 2), actor.below.map((child) => actorRow(child, 3))]),
   ];
 }
 
@@ -43,7 +42,7 @@ function actorRow(actor, depth) {
     h(`td.depth${depth}`,
       h("div.clip.actor", { title: actor.worker ?? name }, name),
       last_error && button("link.clip.actor.error", "showError", name, last_error)),
-    h("td", state(actor.state === "running" ? "good" : "warn", actor.state)),
+    h("td", actor.state === "running" && !actor.restarting ? state("good", "running") : state("warn", "restarting")),
     h("td.number", age(actor.uptime_secs)),
     h("td.number", count(actor.restarts)),
     h("td.number", { title: `Holds ${count(actor.mailbox_capacity)}; ${count(actor.dropped)} refused` },

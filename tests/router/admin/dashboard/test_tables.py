@@ -29,16 +29,18 @@ def test_a_large_fleet_makes_a_small_message_without_keys():
 
 
 def test_a_closed_group_is_summed_and_shows_those_that_restarted():
-    trackers = [actor(f"load_tracker:{n}", restarts=2 * (n == 77)) for n in range(100)]
-    actors = [actor("supervisor", None), actor("registry", "supervisor"), *trackers]
+    actors = [actor("supervisor", None), actor("registry", "supervisor")]
+    for n in range(100):
+        actors.append(actor(f"worker:{n}", "supervisor"))
+        actors.append(actor(f"load_tracker:{n}", f"worker:{n}", restarts=2 * (n == 77)))
     tree = ActorTree(actors, {"load_tracker:1": 2.0, "load_tracker:2": 3.0})
 
     def shown(**view):
         [group] = tree.table(View(**view))["groups"]
         assert (group["count"], group["restarts"], group["rate"]) == (100, 2, 5)
-        return [int(row["name"].partition(":")[2]) for row in group["rows"]]
+        return [int(row["below"][0]["name"].partition(":")[2]) for row in group["rows"]]
 
     assert shown() == [77]
-    assert shown(actor_kind="load_tracker") == [77, *range(9)]
-    assert shown(actor_kind="load_tracker", actor_page=1) == list(range(9, 19))
+    assert shown(actor_kind="worker") == [77, *range(9)]
+    assert shown(actor_kind="worker", actor_page=1) == list(range(9, 19))
     assert shown(actor_search="tracker:42") == [42]

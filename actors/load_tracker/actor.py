@@ -1,0 +1,237 @@
+"""The tracker's loops: one reads its inbox, and one probes and polls the engine."""
+
+import math
+from collections.abc import Callable
+from contextlib import suppress
+from functools import partial
+from typing import assert_never
+
+import structlog
+import trio
+
+from actors.load_tracker.schedule import PROBES_PER_DISCOVERY, Schedule
+from actors.load_tracker.state import WorkerState, is_news
+from actors.mailbox import Mailbox, NoAnswer, Published, answer, ask
+from actors.probe import Asleep, EngineProbe, ProbeFailed
+from messages.address import Address, Reply
+from messages.cache import CacheEvents, Cleared
+from messages.config import Config, WorkerSpec
+from messages.fleet import SUBSCRIBER_STOPPED, Discovered, Fleet, Worker, WorkerFacts
+from messages.inboxes import GatewayInbox, RegistryInbox, SelectorInbox, TrackerInbox
+from messages.load import Activity, FeedStatus, InspectActivity, Load, Rediscover, Republish
+from messages.routing import Abandon, Blamed, InspectSilence
+
+log = structlog.get_logger()
+
+_ANSWER_SECS = 0.25  # for another actor
+_REDISCOVER_SECS = 1.0
+_MOST_ASKING = 64
+
+
+class LoadTracker:
+    def __init__(
+        self,
+        worker: Worker,
+        inbox: Mailbox[TrackerInbox],
+        probe_for: Callable[[WorkerSpec], EngineProbe],
+        fleet: Published[Fleet],
+        config: Published[Config],
+        selector: Address[SelectorInbox],
+        registry: Address[RegistryInbox],
+        gateway: Address[GatewayInbox],
+    ) -> None:
+        self._state = WorkerState(worker)
+        self._inbox = inbox
+        self._probe_for = probe_for
+        self._fleet = fleet
+        self._config = config
+        self._selector = selector
+        self._registry = registry
+        self._gateway = gateway
+        self._published: Load | None = None
+
+    async def run(self) -> None:
+        self._state = WorkerState(self._worker())
+        if self._published:  # after a crash, carry on from there
+            self._state.resume(self._published, self._config.value, trio.current_time())
+        self._schedule = Schedule(self._state)
+        self._alarm = trio.CancelScope()
+        self._rediscovered_at = -math.inf
+        self._asking: list[Reply[WorkerFacts | None] | None] = []  # for a new discovery
+        async with trio.open_nursery() as nursery:
+            nursery.start_soon(self._monitor, nursery)
+            while True:
+                for message in await self._inbox.batch():
+                    self._handle(message)
+                self._publish(only_news=True)
+
+    def _handle(self, message: TrackerInbox) -> None:
+        match message:
+            case Activity():
+                self._state.observed(message, self._config.value)
+            case FeedStatus():
+                self._state.diagnosis.feed_reported(message)
+            case Blamed():
+                if self._has_stand_in():  # error responses never eject a model's only worker
+                    self._state.blamed(message, self._config.value)
+            case Rediscover():
+                if len(self._asking) < _MOST_ASKING:
+                    self._asking.append(message.reply)
+                elif message.reply:
+                    answer(message.reply, None)
+            case Republish():
+                self._selector.deliver(self._published or Load(worker_id=self._state.worker.id))
+            case _:
+                assert_never(message)
+
+    async def _monitor(self, nursery: trio.Nursery) -> None:
+        state, schedule = self._state, self._schedule
+        await trio.sleep(schedule.first_pause(self._fleet_size()))
+        spec, probe, probes = None, None, 0
+        while True:
+            if probe is None or spec != self._worker().spec:
+                spec, probes = self._worker().spec, 0
+                probe = self._probe_for(spec)
+                self._restarts = probe.restarts
+            await self._catch_up()
+            now, config = trio.current_time(), self._config.value
+            if now >= state.breaker.reopens_at:
+                state.breaker.let_through()
+            if now >= self._rediscovery_due():
+                asking, self._asking, self._rediscovered_at = self._asking, [], now
+                facts = await self._probe(probe, discover=True)
+                for reply in filter(None, asking):
+                    answer(reply, facts)
+            elif now >= schedule.probe_due(config, self._fleet_size()):
+                routine = state.probes.health == "ready" and self._worker().discovered is not None
+                await self._probe(probe, not routine or probes % PROBES_PER_DISCOVERY == 0)
+                if not probes and state.probes.health == "ready":
+                    schedule.spread(self._fleet_size())
+                probes += 1
+            if now >= schedule.poll_due(config, self._fleet_size()):
+                schedule.polled_at = math.inf
+                nursery.start_soon(self._poll, probe)  # a hung poll must not delay the probes
+            self._alarm = trio.CancelScope()
+            self._publish()
+            with self._alarm:
+                await trio.sleep_forever()
+
+    async def _catch_up(self) -> None:
+        """Learn of the first tokens since a request last ended there, and whether any is open."""
+        if self._state.probes.health != "pending":
+            with suppress(NoAnswer):
+                question = partial(InspectActivity, self._state.worker.id)
+                self._handle(await ask(self._selector, question, _ANSWER_SECS))
+
+    async def _probe(self, probe: EngineProbe, discover: bool) -> WorkerFacts | None:
+        state, started, facts = self._state, trio.current_time(), None
+        try:
+            if not discover:
+                await probe.check_health(state.stalled(started))
+            elif (facts := await probe.discover()) != self._worker().discovered:
+                self._registry.deliver(Discovered(state.worker.id, facts))
+        except ProbeFailed as failure:
+            await self._failed(failure, trio.current_time() - started)
+        else:
+            state.probe_passed(self._config.value)
+        self._schedule.probed_at = trio.current_time()
+        self._notice_restart(probe)
+        return facts
+
+    async def _failed(self, failure: ProbeFailed, took: float) -> None:
+        state, config, url = self._state, self._config.value, self._state.worker.url
+        silent_secs: float | None = math.inf
+        if took >= 0.9 * config.health_check_timeout_secs:
+            # A busy engine may be slow to answer a probe while its tokens still flow.
+            await self._catch_up()
+            with suppress(NoAnswer):
+                silent_secs = await ask(self._gateway, partial(InspectSilence, url), _ANSWER_SECS)
+            since_answer = trio.current_time() - state.answered_at
+            silent_secs = since_answer if silent_secs is None else min(silent_secs, since_answer)
+        was_hopeless = state.probes.hopeless
+        state.probe_failed(failure, config, silent_secs or 0.0)
+        if state.probes.hopeless and not was_hopeless:
+            self._forget_cache()
+            if self._has_stand_in():
+                self._gateway.deliver(Abandon(url, "it stopped answering health checks"))
+
+    async def _poll(self, probe: EngineProbe) -> None:
+        state, started = self._state, trio.current_time()
+        try:
+            state.report = await probe.read_load()
+        except ProbeFailed as failure:
+            state.report = ()
+            state.suspect |= isinstance(failure, Asleep)
+        state.reported_at = started if state.report else None
+        self._schedule.polled_at = trio.current_time()
+        self._notice_restart(probe)
+        self._publish()
+
+    def _notice_restart(self, probe: EngineProbe) -> None:
+        if probe.restarts != self._restarts:
+            self._restarts = probe.restarts
+            self._forget_cache()
+
+    def _has_stand_in(self) -> bool:
+        """Without one, a request is better off waiting for an engine that may only be slow.
+
+        A retry keeps to its framework, so a worker of another cannot stand in.
+        """
+        worker, models = self._worker(), self._fleet.value.models
+        return all(
+            any(
+                other.id != worker.id
+                and (other.role, other.facts.framework) == (worker.role, worker.facts.framework)
+                and not other.draining
+                for other in (target.worker for target in models[model].targets)
+            )
+            for model in worker.facts.models
+            if model in models
+        )
+
+    def _forget_cache(self) -> None:
+        """An engine that was down comes back empty, and without a feed nothing else says so."""
+        worker = self._worker()
+        for model in () if worker.subscriber else worker.facts.models:
+            if (pools := self._fleet.value.models.get(model)) and pools.indexer:
+                pools.indexer.events.offer(CacheEvents(worker.id, worker.incarnation, [Cleared()]))
+
+    def _publish(self, only_news: bool = False) -> None:
+        """Counts, and small changes of speed, wait for the next probe or poll."""
+        state, now = self._state, trio.current_time()
+        state.worker = self._worker()
+        load, last = state.load(now), self._published
+        if load != last and (not only_news or (last and is_news(last, load))):
+            self._published = load
+            self._selector.deliver(load)
+            if last is None or _condition(last) != _condition(load):
+                _log_condition(state.worker.url, load)
+        due = self._schedule.next_due(self._config.value, self._fleet_size(), now)
+        self._alarm.deadline = min(self._alarm.deadline, due, self._rediscovery_due())
+
+    def _rediscovery_due(self) -> float:
+        return self._rediscovered_at + _REDISCOVER_SECS if self._asking else math.inf
+
+    def _worker(self) -> Worker:
+        return self._fleet.value.workers.get(self._state.worker.id, self._state.worker)
+
+    def _fleet_size(self) -> int:
+        return len(self._fleet.value.workers) or 1
+
+
+def _condition(load: Load) -> tuple[str, str, str | None]:
+    """What is worth a line in the log. A drill, or an operator's restart of a feed, has its own."""
+    degraded = load.degraded
+    cause = degraded.cause if degraded and SUBSCRIBER_STOPPED not in degraded.detail else None
+    return load.health, load.breaker, cause
+
+
+def _log_condition(url: str, load: Load) -> None:
+    if load.health != "ready" or load.breaker == "open":
+        fields = {"health": load.health, "breaker": load.breaker, "error": load.last_error}
+        log.warning("worker unavailable", worker=url, **fields)
+    elif degraded := load.degraded:
+        fields = {"cause": degraded.cause, "detail": degraded.detail, "remedy": degraded.remedy}
+        log.warning("worker degraded", worker=url, **fields)
+    else:
+        log.info("worker ready", worker=url)

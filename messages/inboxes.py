@@ -1,0 +1,56 @@
+"""What each actor accepts. mypy checks every send against these."""
+
+from messages import cache, cluster, fleet, history, limits, load, routing, selection, supervision
+
+SupervisorInbox = (
+    supervision.StartTracker
+    | supervision.StartSubscriber
+    | supervision.StartIndexer
+    | supervision.StopChild
+    | supervision.RestartChild
+    | supervision.InspectSupervisor
+)
+RegistryInbox = (
+    fleet.AddWorker
+    | fleet.UpdateWorker
+    | fleet.RemoveWorker
+    | fleet.MergeWorkers
+    | fleet.Discovered
+    | fleet.FeedBlockSize
+    | fleet.Changed
+)
+SelectorInbox = (
+    routing.Route
+    | routing.FirstToken
+    | routing.Progress
+    | routing.Finished
+    | routing.ResponseStored
+    | routing.Announced
+    | routing.StopAdmitting
+    | load.Load
+    | load.InspectActivity
+    | load.InspectSelector
+    | load.InspectLineage
+    | history.CollectDecisions
+    | cluster.Heard
+    | fleet.Changed
+)
+IndexerInbox = routing.Route | routing.Routed | cache.InspectIndex | cache.DumpIndex
+IndexerEventsInbox = cache.CacheEvents  # apart, so that a flood of events delays no query
+TrackerInbox = load.Activity | load.FeedStatus | load.Rediscover | load.Republish | routing.Blamed
+SubscriberInbox = cache.Resynchronise
+GatewayInbox = routing.Announce | routing.Abandon | routing.InspectSilence
+ReservationsInbox = (
+    selection.Remember
+    | selection.Recall
+    | selection.Claim
+    | selection.Reserved
+    | selection.Abandoned
+    | selection.Report
+    | selection.InspectOutput
+    | routing.Announce
+)
+LimiterInbox = limits.Enter | limits.Leave
+HistorianInbox = history.Recall | history.InspectHistory
+ClusterInbox = cluster.Batch
+SamplerInbox = supervision.Watching

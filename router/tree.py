@@ -1,0 +1,159 @@
+"""The supervision tree: every actor, with its parent, its inbox and its restart rule.
+
+    supervisor
+    ├── registry, selector, limiter, reservations   (essential)
+    ├── gateway, historian, sampler, cluster
+    ├── indexer:MODEL                               (essential)
+    └── worker:ID
+        ├── load_tracker:ID
+        └── subscriber:ID
+
+An essential actor that keeps crashing ends the daemon. The others are restarted for ever.
+The daemon, the replay and the benchmarks all run this tree.
+"""
+
+from collections.abc import Awaitable, Callable, Iterator
+from functools import partial
+from typing import Any, TypeVar, cast
+
+from actors.attempt import Attempt, Caller
+from actors.gateway import Connections, run_gateway_inbox
+from actors.historian import run_historian
+from actors.indexer import run_indexer
+from actors.limiter import run_limiter
+from actors.load_tracker import LoadTracker
+from actors.mailbox import Mailbox, Published
+from actors.probe import EngineProbe
+from actors.registry import WorkerStore, run_registry
+from actors.reservations import run_reservations
+from actors.selector import CacheReaders, run_selector
+from actors.subscriber import run_subscriber
+from actors.supervisor import ChildSpec, Supervisor
+from messages import inboxes
+from messages.address import Address
+from messages.cluster import ClusterStatus, Membership
+from messages.config import Config, WorkerSpec
+from messages.fleet import Fleet, Worker
+from messages.supervision import Start, StartIndexer, StartTracker
+from router.shared_key import load_shared_key
+
+T = TypeVar("T")
+Run = Callable[[], Awaitable[None]]
+
+# A full mailbox refuses questions. What must not be lost, such as a release, uses its reserve.
+_RESERVE = 1_000_000  # above anything that can be outstanding
+_FOR_EVER: dict[str, Any] = {"escalates": False, "max_backoff": 5.0, "period": 120.0}
+
+
+class Core:
+    """The actors' inboxes, and the snapshots that they publish."""
+
+    def __init__(
+        self,
+        config: Config,
+        probe_for: Callable[[WorkerSpec], EngineProbe],
+        store: WorkerStore | None = None,
+        seed: int | None = None,
+    ) -> None:
+        self.config = Published(config)  # publish a new one to reload
+        self.fleet = Published(Fleet())
+        self.supervisor = Mailbox[inboxes.SupervisorInbox](1024, _RESERVE)
+        self.registry = Mailbox[inboxes.RegistryInbox](8192, _RESERVE)
+        self.selector = Mailbox[inboxes.SelectorInbox](65536, _RESERVE)
+        self.limiter = Mailbox[inboxes.LimiterInbox](65536, _RESERVE)
+        self.reservations = Mailbox[inboxes.ReservationsInbox](8192, _RESERVE)
+        self.gateway = Mailbox[inboxes.GatewayInbox](8192, _RESERVE)
+        self.historian = Mailbox[inboxes.HistorianInbox](1024)
+        self.sampler = Mailbox[inboxes.SamplerInbox](256)
+        self.outbox = Mailbox[inboxes.ClusterInbox](256)  # summaries make up for a lost batch
+        self.config.watch(self.registry)
+        self.config.watch(self.selector)
+        self.fleet.watch(self.selector)
+
+        self.key = load_shared_key(config.shared_key_path)
+        self.membership: Membership | None = None  # `join_cluster` sets these two
+        self.cluster: Published[ClusterStatus] | None = None
+        self.reads_cache = CacheReaders(self.config)
+        self._caller = Caller(self.fleet, self.selector)
+        self._probe_for = probe_for
+        self._store = store
+        self._seed = seed  # makes the policies' random choices repeatable
+
+    def attempt(self) -> Attempt:
+        return Attempt(self._caller)
+
+    async def run(
+        self,
+        connections: Connections | None = None,
+        sampler: Run | None = None,
+        cluster: Run | None = None,
+    ) -> None:
+        """Run until cancelled, or until an essential actor's crash loop raises `CrashLoop`."""
+        fleet, config, callers = self.fleet, self.config, (self.gateway, self.reservations)
+        registry = partial(
+            run_registry,
+            self.registry,
+            fleet,
+            config,
+            self.supervisor,
+            self.reads_cache,
+            self._store,
+        )
+        seeds = (self._seed, self.key.seed)
+        selector = partial(
+            run_selector, self.selector, fleet, config, callers, *seeds, self.membership
+        )
+        limiter = partial(run_limiter, self.limiter, config)
+        reservations = partial(
+            run_reservations, self.reservations, config, Caller(fleet, self.selector)
+        )
+        gateway = partial(run_gateway_inbox, self.gateway, self._caller, connections)
+        historian = partial(run_historian, self.historian, self.selector)
+        permanent = [
+            _spec("registry", registry, self.registry),
+            _spec("selector", selector, self.selector),
+            _spec("limiter", limiter, self.limiter),
+            _spec("reservations", reservations, self.reservations),
+            _spec("gateway", gateway, self.gateway, **_FOR_EVER),
+            _spec("historian", historian, self.historian, **_FOR_EVER),
+        ]
+        if sampler:
+            permanent.append(_spec("sampler", sampler, self.sampler, **_FOR_EVER))
+        if cluster:
+            rule = _FOR_EVER | {"max_backoff": 2.0}
+            permanent.append(_spec("cluster", cluster, self.outbox, **rule))
+        await Supervisor(self.supervisor, self._started_by).run(permanent)
+
+    def _started_by(self, order: Start) -> Iterator[ChildSpec]:
+        """The actors that come and go with models and workers, on the registry's orders."""
+        fleet, config = self.fleet, self.config
+        if isinstance(order, StartIndexer):
+            queries, events = _inbox(order.address.queries), _inbox(order.address.events)
+            run = partial(run_indexer, order.model, queries, events, fleet, config, self.selector)
+            yield _spec(f"indexer:{order.model}", run, queries, events)
+            return
+        worker = order.worker
+        below = _FOR_EVER | {"parent": f"worker:{worker.id}", "worker": worker.url}
+        if isinstance(order, StartTracker):
+            inbox, peers = _inbox(worker.tracker), (self.selector, self.registry, self.gateway)
+            tracker = LoadTracker(worker, inbox, self._probe_for, fleet, config, *peers)
+            yield _spec(f"worker:{worker.id}", None, worker=worker.url)
+            yield _spec(f"load_tracker:{worker.id}", tracker.run, inbox, **below)
+        elif worker.subscriber:
+            flag = _inbox(worker.subscriber)
+            yield _spec(f"subscriber:{worker.id}", self.subscriber(worker, flag), flag, **below)
+
+    def subscriber(self, worker: Worker, inbox: Mailbox[inboxes.SubscriberInbox]) -> Run:
+        """The replay has simulated feeds in its place."""
+        return partial(
+            run_subscriber, worker, inbox, self.fleet, self.config, self.registry, self.key.seed
+        )
+
+
+def _spec(name: str, run: Run | None, *mailboxes: Mailbox[Any], **rule: Any) -> ChildSpec:
+    return ChildSpec(name=name, kind=name.partition(":")[0], run=run, mailboxes=mailboxes, **rule)
+
+
+def _inbox(address: Address[T]) -> Mailbox[T]:
+    """The registry makes the mailboxes of the actors that it asks for."""
+    return cast(Mailbox[T], address)

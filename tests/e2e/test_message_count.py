@@ -1,0 +1,35 @@
+"""What one request costs in messages between actors, answers included."""
+
+import trio.testing
+
+from actors.mailbox import Answers, Mailbox
+from messages.history import CollectDecisions
+from messages.routing import Prompt
+from tests.router.gateway.rig import DONE, TOKEN, Worker, running, streams
+
+
+async def test_a_streamed_chat_takes_seven_messages(monkeypatch):
+    sent = []
+
+    def noting(send):
+        return lambda self, message: sent.append(message) or send(self, message)
+
+    async def read(path, body, pools, **others):
+        return Prompt(tokens=200, rough=[1, 2, 3])
+
+    usage = b'data: {"usage":{"prompt_tokens":200,"cached_tokens":192}}\n\n'
+    worker = Worker(streams(TOKEN, usage, DONE))
+    async with running(worker, policy="fastest", health_check_interval_secs=600) as rig:
+        rig.prompts.read = read
+        for _ in range(30):  # while a worker's speed is new, its tracker publishes it more often
+            await rig.post(stream=True)
+        await trio.testing.wait_all_tasks_blocked(0.05)
+        monkeypatch.setattr(Mailbox, "_put", noting(Mailbox._put))
+        monkeypatch.setattr(Answers, "send_nowait", noting(Answers.send_nowait))
+        assert (await rig.post(stream=True)).status == 200
+        await trio.testing.wait_all_tasks_blocked(0.05)
+    # The historian collects decisions once a second, however many requests there were.
+    names = [type(each).__name__ for each in sent if not isinstance(each, CollectDecisions | list)]
+    assert sorted(names) == sorted(
+        ["Route", "Route", "Booking", "Routed", "FirstToken", "Finished", "Activity"]
+    )
