@@ -7,7 +7,8 @@ from typing import Self
 import trio
 from msgspec.structs import replace
 
-from actors.mailbox import Answers, Published
+from actors.runtime.replies import Answers
+from actors.runtime.snapshots import Published
 from messages.address import Address
 from messages.fleet import Fleet, Worker
 from messages.inboxes import SelectorInbox

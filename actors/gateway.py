@@ -3,7 +3,8 @@
 from typing import Protocol, assert_never
 
 from actors.attempt import Caller
-from actors.mailbox import Mailbox, answer
+from actors.runtime.mailbox import Mailbox
+from actors.runtime.replies import answer
 from messages.inboxes import GatewayInbox
 from messages.routing import Abandon, Announce, InspectSilence
 

@@ -8,7 +8,8 @@ from typing import assert_never
 import trio
 from msgspec.structs import replace
 
-from actors.mailbox import Mailbox, NoAnswer, answer, ask
+from actors.runtime.mailbox import Mailbox
+from actors.runtime.replies import NoAnswer, answer, ask
 from messages.address import Address
 from messages.history import CollectDecisions, HistoryTotals, InspectHistory, Recall, Record
 from messages.inboxes import HistorianInbox, SelectorInbox

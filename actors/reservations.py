@@ -8,7 +8,9 @@ from typing import assert_never
 import trio
 
 from actors.attempt import Attempt, Caller
-from actors.mailbox import Mailbox, Published, answer
+from actors.runtime.mailbox import Mailbox
+from actors.runtime.replies import answer
+from actors.runtime.snapshots import Published
 from messages.config import Config
 from messages.inboxes import ReservationsInbox
 from messages.routing import DEFAULT_BLOCK_SIZE, Announce, Booking

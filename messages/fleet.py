@@ -106,26 +106,26 @@ class Fleet(Struct, frozen=True, kw_only=True):
     edits: dict[str, StoredWorker] = {}  # by URL; the same object until it changes
 
 
-class Rejected(Struct, frozen=True):
+class EditRefusal(Struct, frozen=True):
     code: Literal["worker_not_found", "worker_exists", "invalid_worker", "state_not_saved"]
     message: str
 
 
 class AddWorker(Struct, frozen=True):
     spec: WorkerSpec
-    reply: Reply[Worker | Rejected]
+    reply: Reply[Worker | EditRefusal]
 
 
 class UpdateWorker(Struct, frozen=True):
     worker_id: int
-    reply: Reply[Worker | Rejected]
+    reply: Reply[Worker | EditRefusal]
     settings: dict[str, Any] = {}  # checked fields of its `WorkerSpec`; the others stay
     draining: bool | None = None
 
 
 class RemoveWorker(Struct, frozen=True):
     worker_id: int
-    reply: Reply[Worker | Rejected]
+    reply: Reply[Worker | EditRefusal]
 
 
 class MergeWorkers(Struct, frozen=True):

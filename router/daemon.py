@@ -11,7 +11,7 @@ import structlog
 import trio
 from msgspec.structs import replace
 
-from actors.mailbox import NoAnswer, ask
+from actors.runtime.replies import NoAnswer, ask
 from messages.config import Config
 from messages.fleet import UpdateWorker
 from messages.load import InspectSelector, SelectorStatus
@@ -25,10 +25,10 @@ from router.config.loader import checked_config, require_admin_token
 from router.engines import HttpProbe
 from router.gateway import Gateway
 from router.http.client import HttpClient
-from router.listeners import Port, load_certificate
-from router.metrics import Metrics
+from router.process.listeners import Port, load_certificate
+from router.process.metrics import Metrics
 from router.prompts import Prompts
-from router.state_file import StateFile
+from router.storage.state_file import StateFile
 from router.tree import Core
 
 log = structlog.get_logger()
@@ -164,7 +164,7 @@ async def serve(
         metrics = Metrics()
         cluster = None
         if config.cluster:
-            from router.cluster import join_cluster  # its libraries take time and memory
+            from router.storage.cluster import join_cluster  # its libraries take time and memory
 
             cluster = join_cluster(
                 core, config.cluster, f"{socket.gethostname()}:{admin_port.number}"

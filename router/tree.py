@@ -22,20 +22,21 @@ from actors.historian import run_historian
 from actors.indexer import run_indexer
 from actors.limiter import run_limiter
 from actors.load_tracker import LoadTracker
-from actors.mailbox import Mailbox, Published
 from actors.probe import EngineProbe
 from actors.registry import WorkerStore, run_registry
 from actors.reservations import run_reservations
+from actors.runtime.mailbox import Mailbox
+from actors.runtime.snapshots import Published
+from actors.runtime.supervisor import ChildSpec, Supervisor
 from actors.selector import CacheReaders, run_selector
 from actors.subscriber import run_subscriber
-from actors.supervisor import ChildSpec, Supervisor
 from messages import inboxes
 from messages.address import Address
 from messages.cluster import ClusterStatus, Membership
 from messages.config import Config, WorkerSpec
 from messages.fleet import Fleet, Worker
 from messages.supervision import Start, StartIndexer, StartTracker
-from router.shared_key import load_shared_key
+from router.storage.shared_key import load_shared_key
 
 T = TypeVar("T")
 Run = Callable[[], Awaitable[None]]

@@ -12,8 +12,10 @@ from msgspec.structs import replace
 
 from actors.cluster.replicas import Replicas
 from actors.cluster.workers import Differences, Records, SharedWorkers
-from actors.failure import ActorFailure, first_cause
-from actors.mailbox import Mailbox, NoAnswer, Published, ask
+from actors.runtime.failure import ActorFailure, first_cause
+from actors.runtime.mailbox import Mailbox
+from actors.runtime.replies import NoAnswer, ask
+from actors.runtime.snapshots import Published
 from messages.address import Address
 from messages.cluster import HEARTBEAT_SECS, MISMATCH_REMEDIES, SILENCE_SECS, Batch, ClusterStatus
 from messages.fleet import Changed, Fleet, MergeWorkers

@@ -9,7 +9,9 @@ from msgspec.structs import replace
 
 from actors.indexer.index import Index
 from actors.indexer.table import SLICE_KEYS
-from actors.mailbox import Mailbox, Published, answer
+from actors.runtime.mailbox import Mailbox
+from actors.runtime.replies import answer
+from actors.runtime.snapshots import Published
 from messages.address import Address
 from messages.cache import CacheEvents, Cleared, DumpIndex, HeldBlocks, InspectIndex, Resynchronise
 from messages.config import Config

@@ -11,8 +11,10 @@ import trio
 
 from actors.load_tracker.schedule import PROBES_PER_DISCOVERY, Schedule
 from actors.load_tracker.state import WorkerState, is_news
-from actors.mailbox import Mailbox, NoAnswer, Published, answer, ask
 from actors.probe import Asleep, EngineProbe, ProbeFailed
+from actors.runtime.mailbox import Mailbox
+from actors.runtime.replies import NoAnswer, answer, ask
+from actors.runtime.snapshots import Published
 from messages.address import Address, Reply
 from messages.cache import CacheEvents, Cleared
 from messages.config import Config, WorkerSpec

@@ -8,18 +8,20 @@ from typing import Protocol, assert_never
 import structlog
 import trio
 
-from actors.mailbox import Mailbox, Published, answer
 from actors.registry.roster import Roster
+from actors.runtime.mailbox import Mailbox
+from actors.runtime.replies import answer
+from actors.runtime.snapshots import Published
 from messages.address import Address, Reply
 from messages.config import Config
 from messages.fleet import (
     AddWorker,
     Changed,
     Discovered,
+    EditRefusal,
     FeedBlockSize,
     Fleet,
     MergeWorkers,
-    Rejected,
     RemoveWorker,
     StoredWorker,
     UpdateWorker,
@@ -36,7 +38,7 @@ _PAUSE_SECS_PER_WORKER = 50e-6
 
 _Edit = AddWorker | UpdateWorker | RemoveWorker
 _News = MergeWorkers | Discovered | FeedBlockSize | Changed
-_Answers = list[tuple[Reply[Worker | Rejected], Worker | Rejected]]
+_Answers = list[tuple[Reply[Worker | EditRefusal], Worker | EditRefusal]]
 
 
 class WorkerStore(Protocol):
@@ -111,17 +113,17 @@ async def run_registry(
 
 async def _save_changes(
     store: WorkerStore | None, before: list[StoredWorker], roster: Roster
-) -> Rejected | None:
+) -> EditRefusal | None:
     try:
         if store and (after := roster.stored(time.time())) != before:
             await store.save(after)
     except OSError as error:
         log.error("state file not written", error=str(error))
-        return Rejected("state_not_saved", f"The state file was not written: {error}")
+        return EditRefusal("state_not_saved", f"The state file was not written: {error}")
     return None
 
 
-def _edit(roster: Roster, message: _Edit) -> Worker | Rejected:
+def _edit(roster: Roster, message: _Edit) -> Worker | EditRefusal:
     match message:
         case AddWorker():
             return roster.add(message.spec, "api")

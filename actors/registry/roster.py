@@ -7,16 +7,16 @@ from typing import Any
 from msgspec.structs import replace
 
 from actors.edits import supersedes, worth_keeping
-from actors.mailbox import Mailbox
 from actors.registry.rules import conflict
+from actors.runtime.mailbox import Mailbox
 from messages.cache import Resynchronise
 from messages.config import Role, WorkerSpec
 from messages.fleet import (
+    EditRefusal,
     Fleet,
     IndexerAddress,
     ModelPools,
     Origin,
-    Rejected,
     StoredWorker,
     Target,
     Worker,
@@ -40,10 +40,10 @@ class Roster:
         self._orders: list[Start | StopChild] = []
         self.changed = False
 
-    def add(self, spec: WorkerSpec, origin: Origin, draining: bool = False) -> Worker | Rejected:
+    def add(self, spec: WorkerSpec, origin: Origin, draining: bool = False) -> Worker | EditRefusal:
         if spec.url in self._ids_by_url:
             message = f"{spec.url} is already worker {self._ids_by_url[spec.url]}."
-            return Rejected("worker_exists", message)
+            return EditRefusal("worker_exists", message)
         worker_id, self._next_id = self._next_id, self._next_id + 1
         self._ids_by_url[spec.url] = worker_id
         worker = Worker(
@@ -61,28 +61,28 @@ class Roster:
 
     def update(
         self, worker_id: int, spec: WorkerSpec | None, draining: bool | None
-    ) -> Worker | Rejected:
+    ) -> Worker | EditRefusal:
         worker = self._workers.get(worker_id)
         if worker is None:
             return _not_found(worker_id)
         if spec and spec.url != worker.url:
-            return Rejected("invalid_worker", "A worker's url cannot change: add a new worker.")
+            return EditRefusal("invalid_worker", "A worker's url cannot change: add a new worker.")
         draining = worker.draining if draining is None else draining
         return self._revise(worker, spec=spec or worker.spec, draining=draining)
 
     def patch(
         self, worker_id: int, settings: dict[str, Any], draining: bool | None
-    ) -> Worker | Rejected:
+    ) -> Worker | EditRefusal:
         """Change these settings only, on top of any edit that their author has not seen."""
         worker = self._workers.get(worker_id)
         if worker is None:
             return _not_found(worker_id)
         spec = replace(worker.spec, **settings)
         if problem := conflict(spec):
-            return Rejected("invalid_worker", ": ".join(problem))
+            return EditRefusal("invalid_worker", ": ".join(problem))
         return self.update(worker_id, spec, draining)
 
-    def remove(self, worker_id: int) -> Worker | Rejected:
+    def remove(self, worker_id: int) -> Worker | EditRefusal:
         worker = self._workers.pop(worker_id, None)
         if worker is None:
             return _not_found(worker_id)
@@ -291,5 +291,5 @@ def _cache_identity(worker: Worker) -> tuple[object, ...]:
     return (source if spec.kv_events else facts.event_sources, facts.models, facts.ranks)
 
 
-def _not_found(worker_id: int) -> Rejected:
-    return Rejected("worker_not_found", f"There is no worker {worker_id}.")
+def _not_found(worker_id: int) -> EditRefusal:
+    return EditRefusal("worker_not_found", f"There is no worker {worker_id}.")

@@ -5,8 +5,10 @@ from collections.abc import Sequence
 
 import trio
 
-from actors.mailbox import Mailbox, Published, answer
-from actors.selector.admission import FAILED
+from actors.runtime.mailbox import Mailbox
+from actors.runtime.replies import answer
+from actors.runtime.snapshots import Published
+from actors.selector.admission.admission import FAILED
 from actors.selector.catalogue import (
     CacheReaders,
     check_policies,

@@ -7,7 +7,7 @@ from typing import Any, get_args
 
 import msgspec
 
-from actors.mailbox import Published
+from actors.runtime.snapshots import Published
 from actors.selector.policies import BUILT_IN
 from actors.selector.policy import AnyPolicyType, Classifier, Input, Part, Policy, PolicyType
 from messages.config import Config, ModelSettings, Role, Settings

@@ -7,7 +7,7 @@ import numpy as np
 from msgspec import Struct
 from numpy.typing import DTypeLike, NDArray
 
-from actors.selector.view import Candidates, Input
+from actors.selector.placement.candidates import Candidates, Input
 from messages.config import Config, Settings, about
 from messages.fleet import Target
 from messages.routing import Booking, Column, Mask, Progress, Refusal, Request

@@ -5,13 +5,13 @@ from collections.abc import Sequence
 from random import Random
 from typing import assert_never
 
-from actors.mailbox import answer
-from actors.selector.admission import Admission
-from actors.selector.affinity import Bindings
-from actors.selector.leases import Lease
-from actors.selector.peers import Peers
-from actors.selector.placement import Placement
-from actors.selector.table import Col, Slot
+from actors.runtime.replies import answer
+from actors.selector.admission.admission import Admission
+from actors.selector.loads.bookings import OpenBooking
+from actors.selector.loads.table import Col, TargetState
+from actors.selector.placement.affinity import Bindings
+from actors.selector.placement.placement import Placement
+from actors.selector.replicas.sharing import Replicas
 from messages.address import Address
 from messages.cluster import BindingKind, Heard, Membership
 from messages.config import Config
@@ -53,14 +53,16 @@ class Selector:
         self.placement = Placement(config, Random(seed), key_seed)
         self.admission = Admission(self.placement)
         self.table = self.placement.table
-        self.leases = self.placement.leases
-        self.peers: Peers | None = None
+        self.bookings = self.placement.bookings
+        self.replicas: Replicas | None = None
         if membership:
             bindings: dict[BindingKind, Bindings] = {
                 "response": self.placement.responses,
                 "session": self.placement.sessions,
             }
-            self.peers = self.placement.peers = Peers(membership, self.table, self.leases, bindings)
+            self.replicas = self.placement.replicas = Replicas(
+                membership, self.table, self.bookings, bindings
+            )
         self._swept_at = -math.inf
         # While it recovers from a crash, requests wait for these to be heard from.
         self._awaited_workers: set[int] = set()
@@ -71,7 +73,7 @@ class Selector:
     @property
     def due_at(self) -> float:
         due_at = min(self.admission.due_at, self._deferred_until)
-        return min(due_at, self.peers.due_at) if self.peers else due_at
+        return min(due_at, self.replicas.due_at) if self.replicas else due_at
 
     def recover(self, callers: Sequence[Address[Announce]], now: float) -> None:
         """After a crash, ask the trackers for their loads, and the callers for their bookings."""
@@ -85,11 +87,11 @@ class Selector:
     def follow(self, fleet: Fleet, config: Config, now: float) -> None:
         if config is not self.placement.config:
             self.admission.configure(config)
-            self.admission.stir(now)
+            self.admission.recheck_soon(now)
         if fleet is not self.table.fleet:
             self.table.sync(fleet)
-            self.admission.stir(now)
-        self.leases.advance(now)
+            self.admission.recheck_soon(now)
+        self.bookings.advance(now)
 
     def handle(self, message: SelectorInbox, now: float) -> None:
         match message:
@@ -100,31 +102,31 @@ class Selector:
                     self.admission.arrive(message, now)
             case Finished():
                 self._close(message)
-                self.admission.stir(now)
+                self.admission.recheck_soon(now)
             case FirstToken():
-                self.leases.prefilled(message.attempt, message.at)
-                if self.peers:
-                    self.peers.prefilled(message)
-                self.admission.stir(now)
+                self.bookings.prefilled(message.attempt, message.at)
+                if self.replicas:
+                    self.replicas.prefilled(message)
+                self.admission.recheck_soon(now)
             case Heard():
-                if self.peers:
-                    self.peers.hear(message, self.placement.config, now)
-                self.admission.stir(now)
+                if self.replicas:
+                    self.replicas.hear(message, self.placement.config, now)
+                self.admission.recheck_soon(now)
             case Load():
                 self._set_load(message, now)
             case Progress():
-                if (lease := self.leases.by_attempt.get(message.attempt)) and lease.chooser:
-                    lease.chooser.progressed(message)
+                if (booking := self.bookings.by_attempt.get(message.attempt)) and booking.chooser:
+                    booking.chooser.progressed(message)
             case ResponseStored():
                 responses, limit = self.placement.responses, self.placement.config.max_sessions
                 key, tenant = responses.key(message.response_id), responses.key(message.tenant)
                 owner = responses.bind(key, tenant, message.worker_id, message.rank, now, limit)
-                if self.peers:
-                    self.peers.bound("response", owner, now)
+                if self.replicas:
+                    self.replicas.bound("response", owner, now)
             case Announced():
                 self._adopt(message, now)
             case InspectActivity():
-                answer(message.reply, self.leases.activity(message.worker_id))
+                answer(message.reply, self.bookings.activity(message.worker_id))
             case CollectDecisions():
                 if answer(message.reply, list(self.admission.decisions)):
                     self.admission.decisions.clear()
@@ -153,11 +155,11 @@ class Selector:
             self._swept_at = now
             # No request lives this long, so its release was lost in a crash.
             oldest = now - 2 * self.placement.config.request_timeout_secs
-            for lease in [x for x in self.leases.by_attempt.values() if x.booked.at < oldest]:
-                if not lease.booked.remote:
-                    self.handle(Finished(lease.booked.attempt, "cancelled", now), now)
-        if self.peers:
-            self.peers.settle(self.placement.config, now)
+            for booking in [x for x in self.bookings.by_attempt.values() if x.booked.at < oldest]:
+                if not booking.booked.remote:
+                    self.handle(Finished(booking.booked.attempt, "cancelled", now), now)
+        if self.replicas:
+            self.replicas.settle(self.placement.config, now)
 
     def abandon(self) -> None:
         """Hang up on the waiting callers, so that they ask the next selector at once."""
@@ -169,33 +171,33 @@ class Selector:
 
     def _close(self, finished: Finished) -> None:
         queue = self.admission.queue
-        if not (lease := self.leases.close(finished)):
+        if not (booking := self.bookings.close(finished)):
             queue.remove(finished.attempt)
             return
-        if self.peers:
-            self.peers.closed(finished)
-        if not (queue.by_attempt or lease.slot.target.worker.subscriber):
+        if self.replicas:
+            self.replicas.closed(finished)
+        if not (queue.by_attempt or booking.target.worker.subscriber):
             # The approximate index has its prefix, and nobody waits with an older answer.
-            self.leases.in_flight.drop(finished.attempt)
+            self.bookings.in_flight.drop(finished.attempt)
 
     def _set_load(self, load: Load, now: float) -> None:
         self._awaited_workers.discard(load.worker_id)
-        slots = self.table.slots.get(load.worker_id)
-        new_report = slots and load.reported_at != slots[0].load.reported_at
+        targets = self.table.targets.get(load.worker_id)
+        new_report = targets and load.reported_at != targets[0].load.reported_at
         self.table.set_load(load, now)
-        if slots and new_report and load.reported_at is not None:
-            for lease in self.leases.since(load.reported_at):
-                if lease.slot in slots:
-                    self.table.credit_since_report(lease.slot, lease.booked)
-        self.admission.stir(now)
+        if targets and new_report and load.reported_at is not None:
+            for booking in self.bookings.since(load.reported_at):
+                if booking.target in targets:
+                    self.table.credit_since_report(booking.target, booking.booked)
+        self.admission.recheck_soon(now)
 
     def _adopt(self, announced: Announced, now: float) -> None:
         self._awaited_callers -= 1
         prefilling = {booked.attempt for booked in announced.prefilling}
         for booked in sorted(announced.prefilling + announced.decoding, key=lambda each: each.at):
-            slot = self.table.slot(booked.worker_id, booked.rank)
-            if slot and booked.attempt not in self.leases.by_attempt:
-                self.leases.open(Lease(booked, slot), booked.attempt in prefilling, now)
+            target = self.table.target(booked.worker_id, booked.rank)
+            if target and booked.attempt not in self.bookings.by_attempt:
+                self.bookings.open(OpenBooking(booked, target), booked.attempt in prefilling, now)
 
     def _status(self, with_workers: bool, now: float) -> SelectorStatus:
         queued: dict[str, tuple[int, int]] = {}
@@ -205,10 +207,11 @@ class Selector:
             queued[request.model] = (requests + 1, tokens + request.prompt.tokens)
         return SelectorStatus(
             available_workers=self.table.available_workers
-            or sum(self.table.slots[worker][0].usable for worker in self.table.open_breakers),
+            or sum(self.table.targets[worker][0].usable for worker in self.table.open_breakers),
             serving=not self.admission.closed
             and any(m.serving for m in self.table.models.values()),
-            in_flight=len(self.leases.by_attempt) - (self.peers.in_flight if self.peers else 0),
+            in_flight=len(self.bookings.by_attempt)
+            - (self.replicas.in_flight if self.replicas else 0),
             queued=len(self.admission.queue),
             queued_tokens=queued,
             plugin_failures=dict(self.placement.plugin_failures),
@@ -220,14 +223,14 @@ class Selector:
         running = self.table.columns[Col.RUNNING].tolist()
         active = self.table.columns[Col.ACTIVE_TOKENS].tolist()
 
-        def summed(slots: list[Slot]) -> WorkerLoad:
-            rows = slice(slots[0].row, slots[-1].row + 1)
+        def summed(targets: list[TargetState]) -> WorkerLoad:
+            rows = slice(targets[0].row, targets[-1].row + 1)
             return WorkerLoad(
-                load=slots[0].load,
-                available=slots[0].unavailable is None,
+                load=targets[0].load,
+                available=targets[0].unavailable is None,
                 in_flight=int(sum(running[rows])),
                 active_tokens=int(sum(active[rows])),
-                backlog_secs=max([self.table.backlog(slot, now) for slot in slots]),
+                backlog_secs=max([self.table.backlog(target, now) for target in targets]),
             )
 
-        return {worker_id: summed(slots) for worker_id, slots in self.table.slots.items()}
+        return {worker_id: summed(targets) for worker_id, targets in self.table.targets.items()}

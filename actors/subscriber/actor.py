@@ -5,8 +5,9 @@ from typing import assert_never
 import trio
 from msgspec.structs import replace
 
-from actors.failure import ActorFailure, first_cause
-from actors.mailbox import Mailbox, Published
+from actors.runtime.failure import ActorFailure, first_cause
+from actors.runtime.mailbox import Mailbox
+from actors.runtime.snapshots import Published
 from actors.subscriber.feed import EngineFeed, Follower
 from actors.subscriber.websocket import read_bridge
 from actors.subscriber.zeromq import event_sources

@@ -16,7 +16,7 @@ from trio_websocket import (
     wrap_client_stream,
 )
 
-from actors.failure import ActorFailure
+from actors.runtime.failure import ActorFailure
 from actors.subscriber.feed import key_fingerprint
 from messages.cache import MAX_KEYS_PER_EVENT, Cleared
 from messages.config import Config

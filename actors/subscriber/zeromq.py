@@ -12,7 +12,7 @@ from uuid import uuid4
 import trio
 import zmq
 
-from actors.failure import ActorFailure
+from actors.runtime.failure import ActorFailure
 from actors.subscriber.normaliser import Normaliser
 from actors.subscriber.sequence import Sequencer
 from messages.cache import CacheEvent

@@ -13,9 +13,9 @@ from router.config.convert import convert
 from router.gateway.body import sized_for
 from router.gateway.large_json import LargeJson
 from router.http.wire import Rejection
-from router.metrics import Metrics
+from router.process.metrics import Metrics
 from router.prompts import Prompts
-from router.state_file import StateFile
+from router.storage.state_file import StateFile
 from router.tree import Core
 
 T = TypeVar("T")

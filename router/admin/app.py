@@ -7,7 +7,7 @@ from quart import Response, request, websocket
 from quart_trio import QuartTrio
 from werkzeug.exceptions import HTTPException, MethodNotAllowed
 
-from actors.mailbox import NoAnswer
+from actors.runtime.replies import NoAnswer
 from router.admin import (
     cluster,
     dashboard,

@@ -7,7 +7,7 @@ from prometheus_client import Metric
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
 from prometheus_client.registry import Collector
 
-from actors.mailbox import Published
+from actors.runtime.snapshots import Published
 from messages.cluster import ClusterStatus, ReplicaState
 from router.admin.api import Admin, Api, ApiError
 

@@ -10,7 +10,7 @@ from msgspec.structs import asdict, replace
 from quart import request
 
 from actors.historian import chosen_row, condense
-from actors.mailbox import ask
+from actors.runtime.replies import ask
 from messages.fleet import Target, Worker
 from messages.history import (
     Candidate,

@@ -9,7 +9,7 @@ from quart import current_app
 from quart.wrappers.base import BaseRequestWebsocket
 
 from router.admin.api import ApiError, current_admin
-from router.listeners import is_loopback
+from router.process.listeners import is_loopback
 
 View = TypeVar("View", bound=Callable[..., object])
 

@@ -15,16 +15,16 @@ import trio
 from prometheus_client import Metric, generate_latest
 from quart import Response, current_app
 
-from actors.mailbox import NoAnswer, ask
+from actors.runtime.replies import NoAnswer, ask
 from messages.address import Address
 from messages.admin import WorkerStatus
 from messages.cache import IndexStatus, InspectIndex
 from messages.fleet import Fleet
 from messages.load import BreakerState, InspectSelector, Load, SelectorStatus
 from messages.supervision import InspectSupervisor, SupervisorStatus
-from router import logs
 from router.admin.api import Admin, Api
 from router.admin.workers import status_of
+from router.process import logs
 
 M = TypeVar("M")
 

@@ -6,8 +6,8 @@ from typing import Literal, TypeVar, cast
 
 from msgspec.structs import replace
 
-from actors.mailbox import ask
 from actors.reservations import MAX_RESERVATIONS
+from actors.runtime.replies import ask
 from messages.routing import DEFAULT_BLOCK_SIZE, Booking, Constraints, Decision, Leg, Request
 from messages.selection import (
     Abandoned,

@@ -10,7 +10,7 @@ from quart import after_this_request
 from quart import request as http_request
 from quart.typing import ResponseTypes
 
-from actors.mailbox import ask
+from actors.runtime.replies import ask
 from messages.cache import DumpIndex, HeldBlocks
 from messages.fleet import Target
 from messages.load import InspectLineage, InspectSelector, SelectorStatus

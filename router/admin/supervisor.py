@@ -2,7 +2,7 @@
 
 from functools import partial
 
-from actors.mailbox import ask
+from actors.runtime.replies import ask
 from messages.admin import RestartActor
 from messages.supervision import InspectSupervisor, RestartChild, SupervisorStatus
 from router.admin.api import Admin, Api, ApiError

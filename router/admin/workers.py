@@ -8,11 +8,11 @@ import structlog
 import trio
 from msgspec import UNSET, UnsetType, defstruct
 
-from actors.mailbox import ask
+from actors.runtime.replies import ask
 from messages.address import Reply
 from messages.admin import WorkerList, WorkerStatus, WorkerView
 from messages.config import WorkerSpec
-from messages.fleet import AddWorker, Rejected, RemoveWorker, UpdateWorker, Worker
+from messages.fleet import AddWorker, EditRefusal, RemoveWorker, UpdateWorker, Worker
 from messages.inboxes import RegistryInbox
 from messages.load import InspectSelector, Load, SelectorStatus, WorkerLoad
 from router.admin.api import Admin, Api, ApiError
@@ -161,9 +161,9 @@ async def _loads(admin: Admin) -> dict[int, WorkerLoad]:
 
 
 async def _order(
-    admin: Admin, order: Callable[[Reply[Worker | Rejected]], RegistryInbox]
+    admin: Admin, order: Callable[[Reply[Worker | EditRefusal]], RegistryInbox]
 ) -> Worker:
     result = await ask(admin.core.registry, order)
-    if isinstance(result, Rejected):
+    if isinstance(result, EditRefusal):
         raise ApiError(_STATUS_CODES.get(result.code, 500), result.code, result.message)
     return result

@@ -17,7 +17,7 @@ from actors.subscriber.feed import EngineFeed, Follower, key_fingerprint
 from actors.subscriber.zeromq import event_sources
 from messages.feed import FEED_VERSION, Hello
 from router.bridge.settings import BridgeSettings, required_token, tls_context
-from router.shared_key import load_shared_key
+from router.storage.shared_key import load_shared_key
 
 log = structlog.get_logger()
 

@@ -8,7 +8,7 @@ from msgspec import Meta
 
 from actors.subscriber.normaliser import MAX_BLOCKS
 from messages.config import Count, Name, Port, Ranks, Secret, Settings, about
-from router.listeners import is_loopback
+from router.process.listeners import is_loopback
 
 TOKEN_VARIABLE = "WARMROUTE_BRIDGE_TOKEN"
 

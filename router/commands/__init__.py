@@ -7,8 +7,8 @@ from contextlib import suppress
 
 import trio
 
-from router import systemd
-from router.collector import keep_collections_short
+from router.process import systemd
+from router.process.garbage_collection import keep_collections_short
 
 STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT)
 _MOST_DESCRIPTORS = 2**20

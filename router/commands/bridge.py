@@ -8,13 +8,13 @@ import structlog
 import trio
 
 from messages.config import Config
-from router import systemd
 from router.bridge import BridgeSettings, run_bridge
 from router.commands import announce_ready, raise_descriptor_limit, until_stopped
 from router.config.convert import ConfigError, convert, expand
 from router.config.flags import add_flags, given_flags
 from router.config.schema import settings_of
-from router.logs import configure_logs
+from router.process import systemd
+from router.process.logs import configure_logs
 
 log = structlog.get_logger()
 

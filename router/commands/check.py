@@ -9,15 +9,15 @@ from functools import partial
 import msgspec
 import trio
 
-from router.checkup import Finding, check_fleet
-from router.checkup.findings import Findings
 from router.commands import raise_descriptor_limit
+from router.commands.checks import Finding, check_fleet
+from router.commands.checks.findings import Findings
+from router.commands.terminal import counted, print_lines
 from router.config import access
 from router.config.loader import add_config_arguments, load_config
-from router.listeners import load_certificate
-from router.logs import configure_logs
-from router.shared_key import load_shared_key
-from router.terminal import counted, print_lines
+from router.process.listeners import load_certificate
+from router.process.logs import configure_logs
+from router.storage.shared_key import load_shared_key
 
 _JSON_VERSION = 1
 _SWITCHES = {

@@ -7,7 +7,7 @@ import trio
 
 from router.commands import raise_descriptor_limit, until_stopped
 from router.config.loader import add_config_arguments, load_config
-from router.logs import configure_logs
+from router.process.logs import configure_logs
 from router.sim.demo import run_demo
 
 add_arguments = add_config_arguments

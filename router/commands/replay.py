@@ -34,7 +34,7 @@ from router.config.flags import add_flags, given_flags
 from router.config.loader import load_config
 from router.config.schema import settings_of
 from router.http.client import HttpError
-from router.logs import configure_logs
+from router.process.logs import configure_logs
 from router.sim.replay.agents import ClosedLoop
 from router.sim.replay.live import LiveReplay, PromptForm
 from router.sim.replay.report import render_agent_report, render_report

@@ -10,15 +10,15 @@ from functools import partial
 import structlog
 import trio
 
-from actors.supervisor import CrashLoop
+from actors.runtime.supervisor import CrashLoop
 from messages.config import Config
-from router import systemd
-from router.collector import return_free_memory, sweep_young_objects
 from router.commands import STOP_SIGNALS, announce_ready, raise_descriptor_limit
 from router.config.convert import ConfigError
 from router.config.loader import add_config_arguments, load_config
 from router.daemon import Daemon, serve
-from router.logs import configure_logs
+from router.process import systemd
+from router.process.garbage_collection import return_free_memory, sweep_young_objects
+from router.process.logs import configure_logs
 
 log = structlog.get_logger()
 

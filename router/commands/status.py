@@ -12,16 +12,16 @@ import msgspec
 import trio
 from msgspec.structs import replace
 
-from actors.mailbox import Published
+from actors.runtime.snapshots import Published
 from messages.admin import ErrorResponse, WorkerList, WorkerView
 from messages.config import Config
 from messages.supervision import ActorStatus, SupervisorStatus
+from router.commands.terminal import counted, print_lines, printable, table
 from router.config.convert import ConfigError, convert, expand
 from router.config.loader import read_toml
 from router.config.workers import worker_url
 from router.http.client import HttpClient, HttpError
-from router.listeners import listener_url, load_certificate
-from router.terminal import counted, print_lines, printable, table
+from router.process.listeners import listener_url, load_certificate
 
 T = TypeVar("T")
 

@@ -5,9 +5,9 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from messages.config import Config
+from router.commands.terminal import counted
 from router.config.workers import secrets_of
-from router.listeners import is_loopback
-from router.terminal import counted
+from router.process.listeners import is_loopback
 
 # How shells and Windows write a variable. The configuration expands only ${NAME}.
 _UNEXPANDED = re.compile(r"\$(env:)?[A-Za-z_]\w*|\$\(.+\)|%\w+%")

@@ -21,7 +21,7 @@ from router.config.flags import add_flags, given_flags
 from router.config.schema import Setting, settings_of
 from router.config.store import store_address
 from router.config.workers import checked_new_worker, worker_url
-from router.listeners import is_loopback
+from router.process.listeners import is_loopback
 
 _OTHER_FLAGS = {"config", "prefill", "decode", "help"}
 _BARE_MODEL_HEADER = re.compile(

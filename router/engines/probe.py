@@ -9,8 +9,8 @@ import trio
 from msgspec.structs import replace
 
 from actors.blockkeys import pack_tokens
-from actors.mailbox import Published
 from actors.probe import Asleep, NotAsked, ProbeFailed
+from actors.runtime.snapshots import Published
 from messages.config import Config, WorkerSpec
 from messages.fleet import ANONYMOUS, WorkerFacts
 from messages.load import RankLoad

@@ -12,7 +12,7 @@ from xxhash import xxh3_128_hexdigest
 
 from router.gateway.large_json import LargeJson
 from router.http.wire import Body
-from router.threads import in_thread
+from router.process.threads import in_thread
 
 T = TypeVar("T")
 

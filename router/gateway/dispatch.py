@@ -12,15 +12,15 @@ from messages.load import Rediscover
 from messages.routing import Booking, Refusal, Request
 from router.gateway.blame import FAULTS, Suspects
 from router.gateway.body import media_only, sized_for
+from router.gateway.legs import Staging, Way
 from router.gateway.pair import Pair
 from router.gateway.plan import Plan
 from router.gateway.refusals import RETRIED_STATUSES, rejection_for
 from router.gateway.search import ONLY_TRIED, Search, unpinned
 from router.gateway.send import Answer, Result, Silence, discard, send
-from router.gateway.ways import Staging, Way
 from router.http.client import HttpClient
 from router.http.wire import Rejection
-from router.metrics import Metrics
+from router.process.metrics import Metrics
 from router.tree import Core
 
 _NO_ENCODER = ("no_available_workers", "workers_filtered_out", "worker_failed", "worker_timeout")

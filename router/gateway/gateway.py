@@ -11,7 +11,7 @@ import structlog
 import trio
 
 from actors.attempt import Attempt
-from actors.mailbox import NoAnswer, ask
+from actors.runtime.replies import NoAnswer, ask
 from messages.limits import Leave
 from messages.load import InspectSelector, SelectorStatus
 from messages.routing import StopAdmitting
@@ -29,7 +29,7 @@ from router.http.compression import inflated
 from router.http.link import LinkError
 from router.http.server import Exchange, HttpServer
 from router.http.wire import JSON, Rejection
-from router.metrics import Metrics
+from router.process.metrics import Metrics
 from router.tree import Core
 
 _PROBES = ("/health", "/readiness")

@@ -8,7 +8,7 @@ from messages.config import ClientKey
 from messages.fleet import ModelPools
 from router.apis import Endpoint
 from router.engines import engine_for
-from router.gateway.ways import Staging, Way
+from router.gateway.legs import Staging, Way
 from router.http.wire import Rejection
 
 _LONGEST_SALT = 1024

@@ -6,7 +6,7 @@ import secrets
 from functools import partial
 from itertools import count
 
-from actors.mailbox import NoAnswer, ask
+from actors.runtime.replies import NoAnswer, ask
 from messages.config import ClientKey, Config
 from messages.limits import Enter, Leave, Limited
 from router.http.wire import Headers, Rejection

@@ -6,7 +6,8 @@ from typing import Any
 
 import trio
 
-from actors.mailbox import NoAnswer, Published, ask
+from actors.runtime.replies import NoAnswer, ask
+from actors.runtime.snapshots import Published
 from messages.fleet import Fleet, ModelPools, Worker, WorkerFacts
 from messages.load import Rediscover
 from router.http.wire import Rejection

@@ -14,10 +14,10 @@ from router.gateway.admit import parse_body, refuse_kv_transfer
 from router.gateway.body import Changes, edited, sized_for
 from router.gateway.headers import CREDENTIALS, forwardable, routing_hints
 from router.gateway.isolation import isolating, salt_for
+from router.gateway.legs import MAX_BATCH, PLAIN, TO_OWNER, Staging, has_roles, stage_by_role
 from router.gateway.models import Rediscovery, find_model
-from router.gateway.ways import MAX_BATCH, PLAIN, TO_OWNER, Staging, has_roles, stage_by_role
 from router.http.wire import Body, Headers, Rejection
-from router.metrics import Metrics
+from router.process.metrics import Metrics
 from router.tree import Core
 
 _OUTPUT_LIMITS = (

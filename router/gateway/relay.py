@@ -14,7 +14,7 @@ from router.gateway.send import Answer, event_status
 from router.http.client import HttpError, HttpTimeout
 from router.http.exchange import Exchange
 from router.http.wire import Rejection, end_to_end
-from router.metrics import Metrics
+from router.process.metrics import Metrics
 
 
 class Summary(Struct, frozen=True):

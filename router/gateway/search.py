@@ -7,9 +7,9 @@ from msgspec.structs import replace
 from actors.attempt import Attempt
 from messages.config import Config
 from messages.routing import Booking, Constraints, Leg, Outcome, Refusal, Request
+from router.gateway.legs import PLAIN, Way
 from router.gateway.plan import Plan
-from router.gateway.ways import PLAIN, Way
-from router.metrics import Metrics
+from router.process.metrics import Metrics
 
 ONLY_TRIED = Refusal("retry_budget_exhausted", "Only workers that failed this request are left.")
 

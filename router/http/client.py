@@ -11,7 +11,7 @@ from weakref import WeakSet
 
 import trio
 
-from actors.mailbox import Published
+from actors.runtime.snapshots import Published
 from messages.config import Config
 from router.http.upstream import HttpError, HttpRefused, HttpTimeout, OutOfResources, Upstream
 from router.http.wire import Body, Headers, format_head

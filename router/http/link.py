@@ -14,7 +14,7 @@ import structlog
 import trio
 from trio.lowlevel import RunVar
 
-from actors.waiter import Waiter
+from actors.runtime.deadlines import Waiter
 
 USE_EPOLL = hasattr(select, "epoll")
 

@@ -9,7 +9,7 @@ import httptools
 import structlog
 import trio
 
-from actors.mailbox import Published
+from actors.runtime.snapshots import Published
 from messages.config import Config
 from router.http.bodies import HeldBodies
 from router.http.exchange import Exchange

@@ -12,16 +12,16 @@ from typing import TYPE_CHECKING
 import structlog
 import trio
 
-from actors.mailbox import Mailbox
 from actors.probe import ProbeFailed
+from actors.runtime.mailbox import Mailbox
 from messages.fleet import Worker
 from router.engines import engine_for, engine_tokens
 from router.engines.api import Declined, EngineApi
 from router.engines.chat import Json, Traits
 from router.http.client import HttpClient
+from router.process.threads import in_thread
 from router.prompts.samples import SAMPLES, difference
 from router.prompts.traits import EFFORT_TRIALS, SYSTEM_TRIALS, traits_from
-from router.threads import in_thread
 
 if TYPE_CHECKING:
     from router.prompts.local import LocalTokenizer

@@ -13,8 +13,8 @@ from xxhash import xxh3_128_intdigest
 from actors.blockkeys import pack_tokens
 from messages.fleet import ANONYMOUS
 from router.engines.chat import Json
-from router.prompts.pieces import Piece, choose_marker, cut
 from router.prompts.template import ChatTemplate
+from router.prompts.turn_cache import Piece, choose_marker, cut
 
 _FILES = [
     *("tokenizer.json", "tokenizer_config.json", "special_tokens_map.json"),

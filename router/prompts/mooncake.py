@@ -14,7 +14,7 @@ import trio
 from actors.blockkeys import TOKEN_BYTES
 from messages.config import SharedCache
 from router.http.client import HttpClient, HttpError
-from router.threads import in_thread
+from router.process.threads import in_thread
 
 Runs = tuple[tuple[int, int], ...]  # the first token of each, and the one after its last
 

@@ -12,7 +12,7 @@ import trio
 from xxhash import xxh3_64_intdigest
 
 from actors.blockkeys import ROUGH_BLOCK_BYTES, TOKEN_BYTES, chain, root_key
-from actors.mailbox import Published
+from actors.runtime.snapshots import Published
 from messages.config import Config
 from messages.fleet import ModelPools
 from messages.routing import Constraints, Prompt
@@ -20,15 +20,15 @@ from router.engines import engine_for
 from router.engines.chat import Json, Traits, UnknownShape
 from router.engines.plain import NO_PREFILL
 from router.http.client import HttpClient
+from router.process.threads import in_thread
 from router.prompts.askable import Askable, askable, excludes_any
 from router.prompts.calibration import Calibrator
+from router.prompts.flatten import Outline, TooLarge, outline
 from router.prompts.mooncake import Mooncake, Runs
-from router.prompts.outline import Outline, TooLarge, outline
-from router.prompts.pieces import Piece, PieceCache, chain_in_pieces
 from router.prompts.remote import RemoteTokenizer
 from router.prompts.shape import shape_of
-from router.prompts.shelf import Shelf
-from router.threads import in_thread
+from router.prompts.tokenizers import Tokenizers
+from router.prompts.turn_cache import Piece, TurnCache, chain_in_pieces
 
 if TYPE_CHECKING:
     from router.prompts.local import LocalTokenizer
@@ -63,10 +63,10 @@ class Prompts:
     def __init__(self, config: Published[Config], client: HttpClient, seed: int = 0) -> None:
         self._config = config
         self._seed = seed
-        self._shelf = Shelf(config)
+        self._tokenizers = Tokenizers(config)
         self._remote = RemoteTokenizer(client)
         self.shared_cache = Mooncake(client)
-        self._pieces = PieceCache(_PIECE_CACHE_BYTES)
+        self._pieces = TurnCache(_PIECE_CACHE_BYTES)
         self._askables: dict[str, Askable] = {}
         self._calibrator = Calibrator(client)
         # Requests that were placed by rough blocks although a feed could have used their tokens.
@@ -79,18 +79,18 @@ class Prompts:
     async def run(self) -> None:
         async with trio.open_nursery() as nursery:
             nursery.start_soon(self._calibrator.run)
-            await self._shelf.run()
+            await self._tokenizers.run()
 
     @property
     def ready(self) -> bool:
-        return "loading" not in self._shelf.status().values()
+        return "loading" not in self._tokenizers.status().values()
 
     def status(self) -> dict[str, str]:
         """By model with a configured tokenizer: "loading", "loaded" or "failed: <reason>"."""
-        return self._shelf.status() | {
+        return self._tokenizers.status() | {
             known.model: f"failed: {known.disagreement}"
             for known in self._calibrator.disputed()
-            if known.local is self._shelf.get(known.model)
+            if known.local is self._tokenizers.get(known.model)
         }
 
     async def read(
@@ -181,7 +181,7 @@ class Prompts:
             return await self._chains(found.data, asked.pools, root)
         deadline = trio.current_time() + self._config.value.tokenize_timeout_secs
         model = asked.pools.name
-        local = self._shelf.get(model)
+        local = self._tokenizers.get(model)
         known = self._calibrator.get(model, asked.framework, local)
         if local or found.form in ("messages", "responses"):
             # A client that pins an odd worker must not make it speak for the rest.

@@ -9,7 +9,7 @@ from typing import Any
 from xxhash import xxh32_intdigest
 
 from router.engines.chat import Json
-from router.prompts.outline import Form
+from router.prompts.flatten import Form
 
 _MAX_TOOLS = 1024
 _MAX_DEPTH = 3

@@ -10,7 +10,8 @@ import msgspec
 import structlog
 import trio
 
-from actors.mailbox import NoAnswer, Published, ask
+from actors.runtime.replies import NoAnswer, ask
+from actors.runtime.snapshots import Published
 from messages.config import Config
 from messages.supervision import RestartChild
 from router.daemon import Daemon, serve

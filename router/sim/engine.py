@@ -10,7 +10,7 @@ import msgspec
 import trio
 from msgspec import Struct
 
-from actors.mailbox import Published
+from actors.runtime.snapshots import Published
 from messages.config import Config
 from router.http.server import Exchange, HttpServer
 from router.http.wire import JSON

@@ -13,7 +13,7 @@ import msgspec
 import trio
 from xxhash import xxh3_64_hexdigest
 
-from actors.mailbox import Published
+from actors.runtime.snapshots import Published
 from messages.config import Config
 from router.http.client import HttpClient, HttpError
 from router.http.server import Exchange, HttpServer

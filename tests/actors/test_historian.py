@@ -4,7 +4,8 @@ import numpy as np
 import trio
 
 from actors.historian import History, run_historian
-from actors.mailbox import Mailbox, answer, ask
+from actors.runtime.mailbox import Mailbox
+from actors.runtime.replies import answer, ask
 from messages.history import InspectHistory, Recall
 from messages.routing import Decision, Exclusion
 

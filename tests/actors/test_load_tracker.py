@@ -9,8 +9,9 @@ from structlog.testing import capture_logs
 
 from actors.load_tracker.actor import _log_condition
 from actors.load_tracker.state import WorkerState
-from actors.mailbox import Mailbox, ask
 from actors.probe import ProbeFailed
+from actors.runtime.mailbox import Mailbox
+from actors.runtime.replies import ask
 from messages.config import Config, WorkerSpec
 from messages.fleet import Worker, WorkerFacts
 from messages.load import Activity, Ended, FeedStatus, InspectSelector, Prefill

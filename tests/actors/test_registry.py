@@ -4,14 +4,14 @@ import pytest
 import trio
 from msgspec.structs import replace
 
-from actors.mailbox import ask
 from actors.probe import ProbeFailed
 from actors.registry.roster import Roster
+from actors.runtime.replies import ask
 from messages.config import Config, WorkerSpec
 from messages.fleet import AddWorker, EventSource, Fleet, StoredWorker, UpdateWorker, WorkerFacts
 from messages.routing import Booking, Prompt, Request
 from messages.supervision import StartIndexer, StartSubscriber, StopChild
-from router.state_file import StateFile
+from router.storage.state_file import StateFile
 from router.tree import Core
 from tests.support.waiting import eventually
 

@@ -5,9 +5,10 @@ import pytest
 import trio
 from structlog.testing import capture_logs
 
-from actors.failure import ActorFailure
-from actors.mailbox import Mailbox, NoAnswer, ask
-from actors.supervisor import ChildSpec, CrashLoop, Supervisor
+from actors.runtime.failure import ActorFailure
+from actors.runtime.mailbox import Mailbox
+from actors.runtime.replies import NoAnswer, ask
+from actors.runtime.supervisor import ChildSpec, CrashLoop, Supervisor
 from messages.supervision import InspectSupervisor, RestartChild, StopChild
 
 

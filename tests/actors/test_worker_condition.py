@@ -6,8 +6,8 @@ import pytest
 import trio
 from msgspec.structs import replace
 
-from actors.mailbox import ask
 from actors.probe import Asleep, NotAsked, NotReady, ProbeFailed
+from actors.runtime.replies import ask
 from messages.config import Config, WorkerSpec
 from messages.fleet import WorkerFacts
 from messages.load import InspectSelector, RankLoad, Rediscover

@@ -21,7 +21,7 @@ from pathlib import Path
 import trio
 from prometheus_client.parser import text_string_to_metric_families
 
-from actors.failure import first_cause
+from actors.runtime.failure import first_cause
 from router.http.client import HttpError
 from router.sim.tokenizer import OUTPUT_TEXT
 from tests.support.client import Client

@@ -11,7 +11,7 @@ import router.sim.dialects
 import router.sim.engine
 from messages.config import ClusterSettings, ModelSettings, WorkerSpec
 from router.bridge import BridgeSettings, run_bridge
-from router.checkup import check_fleet
+from router.commands.checks import check_fleet
 from router.engines import engine_for
 from router.sim.dialects import Completion
 from tests.support.cluster import CONFIG, start_worker

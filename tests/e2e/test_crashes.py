@@ -5,7 +5,7 @@ from functools import partial
 import pytest
 import trio
 
-from actors.mailbox import ask
+from actors.runtime.replies import ask
 from messages.supervision import RestartChild
 from router.sim.tokenizer import OUTPUT_TEXT
 from tests.e2e.test_cache_routing import assert_follow_ups_hit, warm

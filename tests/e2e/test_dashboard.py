@@ -4,7 +4,7 @@ from functools import partial
 
 from msgspec.structs import replace
 
-from actors.mailbox import ask
+from actors.runtime.replies import ask
 from messages.routing import Announce
 from messages.supervision import RestartChild
 from tests.support.browser import needs_chromium, open_browser

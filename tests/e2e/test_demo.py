@@ -1,6 +1,6 @@
 import shlex
 
-from actors.mailbox import ask
+from actors.runtime.replies import ask
 from messages.config import Config
 from messages.supervision import InspectSupervisor
 from router.sim import demo

@@ -2,7 +2,8 @@
 
 import trio.testing
 
-from actors.mailbox import Answers, Mailbox
+from actors.runtime.mailbox import Mailbox
+from actors.runtime.replies import Answers
 from messages.history import CollectDecisions
 from messages.routing import Prompt
 from tests.router.gateway.rig import DONE, TOKEN, Worker, running, streams

@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 import yaml
 
-from actors.mailbox import Published
+from actors.runtime.snapshots import Published
 from messages.cluster import ClusterStatus
 from router.admin.cluster import ClusterMetrics
 from router.sim.engine import Fault

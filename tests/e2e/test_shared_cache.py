@@ -8,7 +8,7 @@ import pytest
 import trio
 
 from actors.blockkeys import pack_tokens
-from actors.mailbox import Published
+from actors.runtime.snapshots import Published
 from messages.config import Config, ModelSettings, SharedCache
 from router.http.client import HttpClient
 from router.http.server import HttpServer

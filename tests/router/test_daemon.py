@@ -7,9 +7,9 @@ import trustme
 from msgspec.structs import replace
 
 from messages.supervision import StopChild
-from router import systemd
 from router.config.convert import ConfigError
 from router.daemon import serve
+from router.process import systemd
 from tests.support.cluster import CONFIG, start_cluster
 from tests.support.waiting import eventually
 

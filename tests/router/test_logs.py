@@ -1,7 +1,7 @@
 import json
 import os
 
-from router.logs import LineWriter, render
+from router.process.logs import LineWriter, render
 
 FORGERY = 'x" ok=1\n<3>error forged\r\x1b[2J\u2028\ud800'
 

@@ -6,7 +6,7 @@ import pytest
 from messages.config import Config, WorkerSpec
 from messages.fleet import StoredWorker
 from router.config import text
-from router.state_file import StateFile
+from router.storage.state_file import StateFile
 
 WORKERS = [
     StoredWorker(WorkerSpec(url="http://a", api_key="${KEY}", models=("m",), labels={"é": "b"})),

@@ -5,7 +5,7 @@ from contextlib import asynccontextmanager
 
 import trio
 
-from actors.mailbox import Published
+from actors.runtime.snapshots import Published
 from messages.config import Config
 from router.http.client import HttpClient
 

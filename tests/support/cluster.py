@@ -10,7 +10,7 @@ from functools import partial
 
 from msgspec.structs import replace
 
-from actors.mailbox import NoAnswer, ask
+from actors.runtime.replies import NoAnswer, ask
 from messages.cache import DumpIndex
 from messages.config import Config
 from messages.load import InspectSelector

@@ -13,7 +13,7 @@ import trio
 from msgspec import Struct
 from quart import Blueprint, Quart, Response, abort, current_app, websocket
 
-from actors.mailbox import Mailbox
+from actors.runtime.mailbox import Mailbox
 from messages.fleet import Changed
 from messages.supervision import Watching
 from router.admin.dashboard.sampler import Sampler

@@ -16,7 +16,8 @@ import msgspec
 import trio
 from msgspec.structs import asdict
 
-from actors.mailbox import NoAnswer, Published, ask
+from actors.runtime.replies import NoAnswer, ask
+from actors.runtime.snapshots import Published
 from messages.address import Address, Reply
 from messages.cache import IndexStatus, InspectIndex
 from messages.history import HistoryTotals, InspectHistory, Recall, Record

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 
 from msgspec import Struct
 
-from router.metrics import Metrics
+from router.process.metrics import Metrics
 
 SPAN_SECS = 300
 _RATE_SECS = 10

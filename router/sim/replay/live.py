@@ -9,7 +9,7 @@ from typing import Any, Literal
 import msgspec
 import trio
 
-from actors.mailbox import Published
+from actors.runtime.snapshots import Published
 from messages.config import Config
 from router.apis.usage import TAIL_BYTES, token_counts, usage_from
 from router.http.client import HttpClient, HttpError, Upstream

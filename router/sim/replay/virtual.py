@@ -12,7 +12,8 @@ from msgspec.structs import replace
 from xxhash import xxh3_64_digest, xxh3_64_intdigest
 
 from actors.blockkeys import ROUGH_BLOCK_BYTES, TOKEN_BYTES, chain, root_key
-from actors.mailbox import Mailbox, Published
+from actors.runtime.mailbox import Mailbox
+from actors.runtime.snapshots import Published
 from actors.subscriber.actor import Reporter
 from messages.cache import MAX_KEYS_PER_EVENT, CacheEvent, CacheEvents, Removed, Stored
 from messages.config import Config, WorkerSpec

@@ -6,7 +6,7 @@ from actors.cluster.workers import Differences, SharedWorkers
 from actors.registry.roster import Roster
 from messages.config import Config, WorkerSpec
 from messages.fleet import Fleet
-from router.cluster.records import WorkerRecords
+from router.storage.cluster.records import WorkerRecords
 from router.tree import Core
 
 KEY = b"k" * 32

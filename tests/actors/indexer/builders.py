@@ -2,7 +2,7 @@
 
 from actors.blockkeys import chain, pack_tokens
 from actors.indexer.index import Index
-from actors.mailbox import Mailbox
+from actors.runtime.mailbox import Mailbox
 from messages.config import WorkerSpec
 from messages.fleet import Fleet, IndexerAddress, ModelPools, Target, Worker, WorkerFacts
 from messages.routing import Prompt, Routed

@@ -6,7 +6,9 @@ from structlog.testing import capture_logs
 from trio.testing import wait_all_tasks_blocked
 
 from actors.indexer import run_indexer
-from actors.mailbox import Mailbox, Published, ask
+from actors.runtime.mailbox import Mailbox
+from actors.runtime.replies import ask
+from actors.runtime.snapshots import Published
 from messages.cache import CacheEvents, DumpIndex, InspectIndex, Resynchronise, Stored
 from messages.config import Config
 from messages.fleet import Fleet

@@ -6,7 +6,7 @@ from random import Random
 
 import pytest
 
-from actors.mailbox import Mailbox
+from actors.runtime.mailbox import Mailbox
 from messages.cache import TIERS, Cleared, Removed, Stored
 from messages.routing import Prompt, Routed
 from tests.actors.indexer.builders import columns, index_of, keys_of, settle, targets_of, worker

@@ -1,7 +1,7 @@
 import gc
 
 from actors.indexer.table import BlockTable
-from actors.mailbox import Mailbox
+from actors.runtime.mailbox import Mailbox
 from messages.cache import Cleared, Removed, Stored
 from tests.actors.indexer.builders import (
     columns,

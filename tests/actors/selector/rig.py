@@ -8,8 +8,8 @@ from msgspec.structs import replace
 from actors.blockkeys import chain, pack_tokens
 from actors.load_tracker.state import WorkerState
 from actors.registry.roster import Roster
+from actors.selector.loads.table import Col
 from actors.selector.state import Selector
-from actors.selector.table import Col
 from messages.config import Config, WorkerSpec
 from messages.fleet import Fleet, WorkerFacts
 from messages.load import Load, Speed

@@ -1,7 +1,7 @@
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from actors.mailbox import Mailbox
+from actors.runtime.mailbox import Mailbox
 from actors.selector.state import Selector
 from messages.load import RankLoad, Republish
 from messages.routing import Announce, Announced, Finished
@@ -11,9 +11,9 @@ from tests.actors.selector.rig import QUEUES, Rig
 def assert_idle(rig):
     for column in ("running", "active_tokens", "prefill_tokens", "work_behind"):
         assert not any(rig.column(column)), column
-    leases = rig.selector.leases
-    assert (leases.by_attempt, leases.slots_taken, leases.running) == ({}, 0, {})
-    assert len(leases.in_flight) == len(rig.selector.admission.queue) == 0
+    bookings = rig.selector.bookings
+    assert (bookings.by_attempt, bookings.slots_taken, bookings.running) == ({}, 0, {})
+    assert len(bookings.in_flight) == len(rig.selector.admission.queue) == 0
 
 
 STEP = st.tuples(

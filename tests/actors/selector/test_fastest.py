@@ -14,7 +14,7 @@ def cold_streams(speeds, sizes, count):
     rig, random, chosen = Rig(len(speeds)), Random(0), []
     for _ in range(count):
         call = rig.ask(random.choice(sizes))
-        booked, index = rig.selector.leases.by_attempt[call.attempt].booked, call.worker - 1
+        booked, index = rig.selector.bookings.by_attempt[call.attempt].booked, call.worker - 1
         rig.wait(random.uniform(0.003, 0.015) + booked.work / speeds[index])
         rig.first_token(call)
         rig.wait(0.1)

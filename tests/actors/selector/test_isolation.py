@@ -4,8 +4,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from actors.selector import placement
-from actors.selector.placement import Plan
+from actors.selector.placement import placement
+from actors.selector.placement.placement import Proposal
 from messages.fleet import WorkerFacts
 from messages.routing import (
     Constraints,
@@ -113,8 +113,8 @@ def test_a_request_that_could_go_does_go(bursts, affinity, limit, order):
     rig.wait(0.5)
     selector = rig.selector
     for entry in selector.admission.queue.by_attempt.values():
-        plan = selector.placement.plan(entry, rig.now)
-        idle = isinstance(plan, Plan) and not plan.slot.prefilling
+        proposal = selector.placement.propose(entry, rig.now)
+        idle = isinstance(proposal, Proposal) and not proposal.target.prefilling
         assert not idle, f"request {entry.route.attempt} waits beside an idle worker"
 
 

@@ -91,8 +91,8 @@ def test_priority_still_counts_when_many_are_starving():
 def test_a_long_queue_of_sessions_is_not_planned_one_by_one(limit):
     rig = Rig(1, **{limit: 1})
     running, *_ = (rig.ask(session=str(n)) for n in range(200))
-    plan, planned = rig.selector.placement.plan, []
-    rig.selector.placement.plan = lambda *asked: planned.append(asked) or plan(*asked)
+    proposal, planned = rig.selector.placement.propose, []
+    rig.selector.placement.propose = lambda *asked: planned.append(asked) or proposal(*asked)
     rig.finish(running)
     assert len(rig.selector.admission.queue) == 198 and len(planned) <= 3
 

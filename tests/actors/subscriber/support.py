@@ -12,8 +12,9 @@ import trio
 import zmq
 
 from actors.blockkeys import chain, pack_tokens, root_key
-from actors.failure import ActorFailure
-from actors.mailbox import Mailbox, Published
+from actors.runtime.failure import ActorFailure
+from actors.runtime.mailbox import Mailbox
+from actors.runtime.snapshots import Published
 from actors.subscriber import run_subscriber
 from messages.cache import MAX_KEYS_PER_EVENT, Cleared, Stored
 from messages.config import Config, WorkerSpec

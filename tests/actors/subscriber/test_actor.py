@@ -10,7 +10,7 @@ from msgspec.msgpack import encode
 from msgspec.structs import replace
 from trio_websocket import ConnectionClosed, serve_websocket
 
-from actors.mailbox import Mailbox
+from actors.runtime.mailbox import Mailbox
 from actors.subscriber import zeromq
 from actors.subscriber.actor import Reporter
 from actors.subscriber.feed import key_fingerprint

@@ -5,7 +5,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from msgspec.msgpack import encode
 
-from actors.failure import ActorFailure
+from actors.runtime.failure import ActorFailure
 from actors.subscriber.feed import Follower, key_fingerprint
 from actors.subscriber.normaliser import Normaliser
 from actors.subscriber.sequence import Sequencer

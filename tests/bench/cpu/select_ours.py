@@ -13,14 +13,14 @@ from pathlib import Path
 import msgspec
 import trio
 
-from actors.mailbox import ask
+from actors.runtime.replies import ask
 from messages.cache import InspectIndex
 from messages.config import Config
 from messages.routing import Booking, Request
-from router.collector import keep_collections_short
 from router.daemon import serve
 from router.http.client import HttpClient
-from router.logs import configure_logs
+from router.process.garbage_collection import keep_collections_short
+from router.process.logs import configure_logs
 from router.prompts import Prompts
 from tests.bench.cpu.workers import BLOCK_SIZE, MODEL
 

@@ -6,7 +6,7 @@ import pytest
 import trio
 
 from actors.blockkeys import chain, pack_tokens
-from actors.mailbox import ask
+from actors.runtime.replies import ask
 from messages.supervision import RestartChild
 from tests.support.client import document
 from tests.support.cluster import start_cluster

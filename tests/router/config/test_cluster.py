@@ -4,7 +4,7 @@ import pytest
 
 from router.config.convert import ConfigError
 from router.config.store import store_address
-from router.shared_key import load_shared_key
+from router.storage.shared_key import load_shared_key
 from tests.router.config.test_loader import load
 
 

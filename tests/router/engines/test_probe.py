@@ -5,8 +5,8 @@ import msgspec
 import pytest
 import trio
 
-from actors.mailbox import Published
 from actors.probe import Asleep, NotAsked, NotReady, ProbeFailed
+from actors.runtime.snapshots import Published
 from messages.config import Config, WorkerSpec
 from messages.fleet import EventSource, WorkerFacts
 from messages.load import RankLoad

@@ -6,8 +6,9 @@ from contextlib import asynccontextmanager
 import trio
 
 from actors.attempt import Attempt
-from actors.mailbox import Published, ask
 from actors.probe import ProbeFailed
+from actors.runtime.replies import ask
+from actors.runtime.snapshots import Published
 from messages.config import Config, WorkerSpec
 from messages.fleet import WorkerFacts
 from messages.load import InspectSelector
@@ -16,7 +17,7 @@ from router.gateway import Gateway
 from router.http.client import HttpClient
 from router.http.server import HttpServer
 from router.http.wire import JSON
-from router.metrics import Metrics
+from router.process.metrics import Metrics
 from router.tree import Core
 from tests.router.http.sockets import connect, listen
 

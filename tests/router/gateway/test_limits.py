@@ -5,7 +5,7 @@ import trio
 from msgspec.structs import replace
 from structlog.testing import capture_logs
 
-from actors.mailbox import ask
+from actors.runtime.replies import ask
 from messages.config import ClientKey
 from messages.routing import Progress
 from messages.supervision import InspectSupervisor, RestartChild
@@ -50,7 +50,7 @@ async def test_only_a_known_key_gets_in_and_a_reload_changes_them():
         for path in ("/health", "/readiness"):
             assert (await rig.fetch("GET", path)).status == 200
         actors = (await ask(rig.core.supervisor, InspectSupervisor)).actors
-        assert "limiter" not in {actor.kind for actor in actors}
+        assert [actor.messages for actor in actors if actor.kind == "limiter"] == [0]
         rig.core.config.publish(replace(rig.core.config.value, client_keys=()))
         assert error_code(await rig.post(headers=BEARER)) == (401, "invalid_api_key")
 

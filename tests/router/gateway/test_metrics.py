@@ -1,6 +1,6 @@
 from prometheus_client import CollectorRegistry, Histogram
 
-from router import metrics
+from router.process import metrics
 
 
 def test_a_histogram_reads_as_the_librarys_would():

@@ -10,8 +10,8 @@ import trio
 from messages.fleet import WorkerFacts
 from messages.routing import Finished, FirstToken, Route
 from router.gateway import plan
+from router.gateway.legs import MAX_BATCH
 from router.gateway.plan import Plan
-from router.gateway.ways import MAX_BATCH
 from tests.router.gateway.rig import (
     CHAT,
     DONE,

@@ -3,7 +3,7 @@ import math
 import pytest
 import trio
 
-from actors.mailbox import Published
+from actors.runtime.snapshots import Published
 from messages.config import Config
 from router.http import client as client_module
 from router.http.client import HttpClient, HttpError, HttpTimeout

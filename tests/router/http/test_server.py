@@ -1,7 +1,7 @@
 import pytest
 import trio
 
-from actors.mailbox import Published
+from actors.runtime.snapshots import Published
 from messages.config import Config
 from router.http.server import HttpServer
 from tests.router.http.sockets import connect, listen, read_to_end, read_until, until

@@ -3,7 +3,8 @@
 import trio
 
 from actors.blockkeys import chain, pack_tokens
-from actors.mailbox import Mailbox, Published
+from actors.runtime.mailbox import Mailbox
+from actors.runtime.snapshots import Published
 from messages.config import Config, ModelSettings, WorkerSpec
 from messages.fleet import IndexerAddress, ModelPools, Target, Worker, WorkerFacts
 from router.http.client import HttpClient

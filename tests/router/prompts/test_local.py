@@ -10,13 +10,13 @@ from hypothesis import strategies as st
 from tokenizers import AddedToken
 
 from actors.blockkeys import chain, pack_tokens
-from actors.mailbox import Published
+from actors.runtime.snapshots import Published
 from messages.config import Config
-from router.prompts import pieces
+from router.prompts import turn_cache
 from router.prompts.local import LocalTokenizer
-from router.prompts.pieces import PieceCache, chain_in_pieces, choose_marker
 from router.prompts.samples import SAMPLES
 from router.prompts.template import ChatTemplate
+from router.prompts.turn_cache import TurnCache, chain_in_pieces, choose_marker
 from tests.router.engines.canned import MODEL, Canned, captured, reply
 from tests.router.prompts.builders import (
     CHAT,
@@ -53,7 +53,7 @@ FRAGMENTS = [
     st.sampled_from([3000, 2**20]),
 )
 def test_tokens_in_pieces_equal_tokens_of_the_whole(local, turns, cache_bytes):
-    cache = PieceCache(cache_bytes)
+    cache = TurnCache(cache_bytes)
     for length in range(1, len(turns) + 1):
         text = local.render(chat(*turns[:length]), "vllm")
         parts = local.encode_pieces(text, cache.known, 0)
@@ -63,8 +63,8 @@ def test_tokens_in_pieces_equal_tokens_of_the_whole(local, turns, cache_bytes):
 
 
 def test_known_runs_give_the_same_keys_and_are_not_hashed_again(monkeypatch):
-    cache, hashed = PieceCache(2**24), []
-    monkeypatch.setattr(pieces, "chain", lambda *args: hashed.append(args[0]) or chain(*args))
+    cache, hashed = TurnCache(2**24), []
+    monkeypatch.setattr(turn_cache, "chain", lambda *args: hashed.append(args[0]) or chain(*args))
     for size, root in ((1, 0), (16, 0), (16, 7)):
         for length in (0, 127, 128, 2048, 20_000, 20_100):
             tokens, used = pack_tokens(n % 128 for n in range(length)), []

@@ -1,6 +1,6 @@
 """Made-up surveys."""
 
-from actors.mailbox import Mailbox
+from actors.runtime.mailbox import Mailbox
 from messages.config import Config, WorkerSpec
 from messages.fleet import Fleet, IndexerAddress, ModelPools, Worker, WorkerFacts
 from messages.load import Load, SelectorStatus, WorkerLoad

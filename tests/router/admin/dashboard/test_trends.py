@@ -1,7 +1,7 @@
 import pytest
 
 from router.admin.dashboard.trends import SPAN_SECS, Trends, Window, gateway_counts
-from router.metrics import Metrics
+from router.process.metrics import Metrics
 
 
 def test_growth_survives_a_restart_and_a_missed_reading():

@@ -1,0 +1,208 @@
+"""Decides when each request is placed: at once, after a wait in the queue, or never."""
+
+import math
+from collections import Counter, deque
+from heapq import nsmallest
+
+import numpy as np
+from msgspec.structs import replace
+
+from actors.runtime.replies import answer
+from actors.selector.admission.holds import REASONS, Hold
+from actors.selector.admission.intake import Intake
+from actors.selector.admission.queue import Queue, Waiting
+from actors.selector.catalogue import policy_name
+from actors.selector.placement import explain
+from actors.selector.placement.placement import OVERLOADED, Placement, Proposal, best_overlap
+from messages.config import Config
+from messages.routing import Column, Decision, Leg, Queued, Refusal, Route
+
+_STUCK_PER_PASS = 32  # of one pool; those further back take turns
+_REFRESHES_PER_PASS = 32
+# These keep a long queue from taking the whole core.
+_PAUSE_PER_PROPOSAL_SECS, _PAUSE_PER_ENTRY_SECS = 5e-4, 1e-5
+_STALE_OVERLAP_SECS = 1.0
+_RECHECK_SECS = 0.25
+_DECISIONS_KEPT = 8192
+
+_AT_CAPACITY = Refusal("workers_overloaded", "The router is at max_concurrent_requests.")
+_SHUTTING_DOWN = Refusal("shutting_down", "The router is shutting down.")
+FAILED = Refusal("router_unavailable", "Routing this request failed; the router's log says why.")
+
+
+class Admission:
+    def __init__(self, placement: Placement) -> None:
+        self.queue = Queue()
+        self.due_at = math.inf  # when `serve_queue` next has something to do
+        self._placement = placement
+        self.decisions = deque[Decision](maxlen=_DECISIONS_KEPT)  # until the historian asks
+        self.intake = Intake(placement)
+        self._rested_at = -math.inf
+        self.closed = False
+
+    def configure(self, config: Config) -> None:
+        self._placement.configure(config)
+        self.intake = Intake(self._placement)
+
+    def arrive(self, route: Route, now: float) -> None:
+        if route.refreshes:
+            if waiting := self.queue.by_attempt.get(route.attempt):
+                waiting.route = route
+            return
+        config = self._placement.config
+        entry = Waiting(route, now, config)
+        if refusal := self.intake.prepare(entry, now):
+            self._refuse(entry, refusal, now)
+            return
+        route = entry.route
+        if now >= self.due_at and not self.queue.has_room(entry, config):
+            self.serve_queue(now)  # room may have come since the last pass
+        may_wait = route.leg.books and not self.closed and self.queue.has_room(entry, config)
+        behind_others = entry.lane in self.queue.lanes or (
+            bool(self.queue) and config.max_concurrent_requests is not None
+        )
+        if not may_wait:
+            self._answer(entry, self._instead_of_waiting(entry, self._propose(entry, now)), now)
+            return
+        if not (behind_others and route.request.generates) and not self._try(entry, now, {}):
+            return
+        if answer(route.reply, Queued(entry.deadline - now)):
+            self.queue.push(entry, best_overlap(route), config)
+            self.recheck_soon(now)
+
+    def recheck_soon(self, now: float) -> None:
+        """Something happened that may let a waiting request go."""
+        if self.queue.by_attempt:
+            self.due_at = min(self.due_at, max(now, self._rested_at))
+
+    def serve_queue(self, now: float) -> None:
+        placement, config = self._placement, self._placement.config
+        ahead: dict[str, Column] = {}  # by model: the prefill time of requests held so far
+        stuck: Counter[tuple[str, str]] = Counter()  # by lane: considered, and still waiting
+        blocked: set[object] = set()
+        further_back = self._longest_overlooked(now)
+        stalest = max((entry.considered_at for entry in further_back), default=now)
+        due_at, refreshes = now + _RECHECK_SECS, 0
+        for entry in self.queue.in_order(now - config.queue_timeout_secs / 2):
+            route, expired = entry.route, now >= entry.deadline
+            if refreshes < _REFRESHES_PER_PASS:
+                refreshes += self._refresh_overlaps(entry, now)
+            if not expired:
+                due_at = min(due_at, entry.deadline)
+                if self._lacks_slot(route.leg):
+                    continue
+                if stuck[entry.lane] >= _STUCK_PER_PASS and entry not in further_back:
+                    if further_back:
+                        self._add_claim(entry, ahead)
+                    continue
+                entry.considered_at, entry.claim = now, None
+                if blocked and placement.kind(route, now) in blocked:
+                    continue
+            if hold := self._try(entry, now, ahead):
+                stuck[entry.lane] += 1
+                due_at = min(due_at, hold.until)
+                if hold.reason == "overload":
+                    blocked.add(placement.kind(route, now))
+        pause = stuck.total() * _PAUSE_PER_PROPOSAL_SECS + len(self.queue) * _PAUSE_PER_ENTRY_SECS
+        self._rested_at = now + pause
+        if (
+            any(entry.considered_at == now for entry in further_back)
+            and stalest < now - _RECHECK_SECS
+        ):
+            due_at = now  # go on through the back of the queue
+        self.due_at = max(due_at, self._rested_at) if self.queue else math.inf
+
+    def close(self, now: float) -> None:
+        """Send on the requests that have somewhere to go, and refuse the rest."""
+        self.closed = True
+        for entry in self.queue.in_order(-math.inf):
+            self._answer(entry, self._instead_of_waiting(entry, self._propose(entry, now)), now)
+
+    def _try(self, entry: Waiting, now: float, ahead: dict[str, Column]) -> Hold | None:
+        """Answer the request, unless there is a reason to hold it."""
+        placement, request = self._placement, entry.route.request
+        proposal = self._propose(entry, now, ahead.get(request.model))
+        for reason in REASONS:
+            verdict = reason(placement, entry, proposal, now)
+            if isinstance(verdict, Hold):
+                if verdict.reason == "late_binding" and isinstance(proposal, Proposal):
+                    work = proposal.work(request.prompt.tokens)
+                    entry.claim = proposal.target, work * placement.slowness(proposal.target)
+                    self._add_claim(entry, ahead)
+                return verdict
+            proposal = verdict or proposal
+        self._answer(entry, proposal, now)
+        return None
+
+    def _answer(self, entry: Waiting, proposal: Proposal | Refusal, now: float) -> None:
+        if isinstance(proposal, Refusal):
+            self._refuse(entry, proposal, now)
+            return
+        self.queue.remove(entry.route.attempt)
+        if decision := self._placement.commit(entry, proposal, now):
+            self.decisions.append(decision)
+
+    def _longest_overlooked(self, now: float) -> set[Waiting]:
+        """Those behind many that are stuck take turns, while a free target might suit one."""
+        lanes = {
+            lane
+            for lane, waiting in self.queue.lanes.items()
+            if waiting > _STUCK_PER_PASS and self._placement.has_free_target(lane[0], now)
+        }
+        waiting = (e for e in reversed(self.queue.by_attempt.values()) if e.lane in lanes)
+        return set(
+            nsmallest(_STUCK_PER_PASS, waiting, key=lambda e: e.considered_at) if lanes else ()
+        )
+
+    def _add_claim(self, entry: Waiting, ahead: dict[str, Column]) -> None:
+        name = entry.route.request.model
+        model = self._placement.table.models.get(name)
+        if model and entry.claim and (position := model.positions.get(entry.claim[0])) is not None:
+            if name not in ahead:
+                ahead[name] = np.zeros(len(model.targets))
+            ahead[name][position] += entry.claim[1]
+
+    def _propose(
+        self, entry: Waiting, now: float, ahead: Column | None = None
+    ) -> Proposal | Refusal:
+        if self._lacks_slot(entry.route.leg):
+            return _AT_CAPACITY
+        try:
+            return self._placement.propose(entry, now, ahead)
+        except Exception as error:  # a plugin's `build`, say; proposing has changed nothing
+            route = entry.route
+            name = policy_name(self._placement.config, route.request.model, route.leg.role)
+            self._placement.plugin_failures.record(name, error)
+            return FAILED
+
+    def _lacks_slot(self, leg: Leg) -> bool:
+        if (limit := self._placement.config.max_concurrent_requests) is None:
+            return False
+        return leg.books and not leg.admitted and self._placement.bookings.slots_taken >= limit
+
+    def _instead_of_waiting(
+        self, entry: Waiting, refusal: Proposal | Refusal
+    ) -> Proposal | Refusal:
+        if not (refusal is OVERLOADED or refusal is _AT_CAPACITY) or not entry.route.leg.books:
+            return refusal
+        if self.closed:
+            return _SHUTTING_DOWN
+        if self._placement.config.queue_size:
+            return Refusal("queue_full", f"{refusal.message} The queue is full.")
+        return refusal
+
+    def _refresh_overlaps(self, entry: Waiting, now: float) -> bool:
+        if now - entry.asked_at <= _STALE_OVERLAP_SECS:
+            return False
+        entry.asked_at = now
+        pools = self._placement.table.fleet.models.get(entry.route.request.model)
+        question = replace(entry.route, refreshes=True, skipped_indexer=False)
+        return bool(pools and pools.indexer and pools.indexer.queries.offer(question))
+
+    def _refuse(self, entry: Waiting, refusal: Refusal, now: float) -> None:
+        self.queue.remove(entry.route.attempt)
+        decision = explain.refused(entry, refusal.code, now)
+        if not entry.route.leg.books:
+            answer(entry.route.reply, replace(refusal, decision=decision))
+        elif answer(entry.route.reply, refusal):
+            self.decisions.append(decision)

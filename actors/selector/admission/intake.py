@@ -1,0 +1,78 @@
+"""What is settled once for a request, before it is placed: its stored response and its class."""
+
+import math
+
+import msgspec
+from msgspec.structs import replace
+
+from actors.selector.admission.queue import DEFAULT_CLASS, Waiting
+from actors.selector.catalogue import build_classifier
+from actors.selector.placement.placement import Placement
+from messages.config import Config
+from messages.routing import Constraints, Refusal, Request
+
+_UNKNOWN_RESPONSE = Refusal("model_not_found", "No worker is known to hold that response.")
+
+
+class Intake:
+    def __init__(self, placement: Placement) -> None:
+        self._placement = placement
+        self._classifier = build_classifier(placement.config)
+
+    def prepare(self, entry: Waiting, now: float) -> Refusal | None:
+        """Follow a stored response to its worker, and let the classifier have its say."""
+        config, request = self._placement.config, entry.route.request
+        if request.follows_response:
+            if isinstance(followed := self._follow(request, request.follows_response), Refusal):
+                return followed
+            request = followed
+        if self._classifier and not entry.route.leg.surveys:
+            try:
+                classified = self._classifier(request)
+                if isinstance(classified, Refusal):
+                    return Refusal("request_rejected", str(classified.message))
+                stated, request = request.max_wait_secs, _checked(classified, request, config)
+                if request.max_wait_secs is not None and request.max_wait_secs != stated:
+                    entry.urgent = True
+                    entry.deadline = min(entry.deadline, now + request.max_wait_secs)
+            except Exception as error:
+                self._placement.plugin_failures.record(config.classifier or "", error)
+                entry.unclassified = True
+        if request is not entry.route.request:
+            entry.route = replace(entry.route, request=request)
+        if not _is_known_class(request.queue_class, config):
+            return Refusal("request_rejected", f"There is no queue class {request.queue_class!r}.")
+        return None
+
+    def _follow(self, request: Request, response_id: str) -> Request | Refusal:
+        responses = self._placement.responses
+        owner = responses.get(response_id, -math.inf)
+        if owner and request.tenant and owner.tenant not in (0, responses.key(request.tenant)):
+            return _UNKNOWN_RESPONSE
+        worker = self._placement.table.fleet.workers.get(owner.worker_id) if owner else None
+        if not (owner and worker and worker.facts.models):
+            return request if request.model else _UNKNOWN_RESPONSE
+        pin = Constraints(pinned_worker=owner.worker_id, pinned_rank=owner.rank)
+        return replace(request, model=request.model or worker.facts.models[0], constraints=pin)
+
+
+def _is_known_class(name: str | None, config: Config) -> bool:
+    return name is None or name == DEFAULT_CLASS or name in config.queue_classes
+
+
+def _checked(classified: Request, original: Request, config: Config) -> Request:
+    """Take from a classifier's result only what it may set, and only if that makes sense."""
+    numbers = [classified.priority_jump, classified.strict_priority, classified.max_wait_secs or 0]
+    if not all(map(math.isfinite, numbers)) or not _is_known_class(classified.queue_class, config):
+        raise ValueError("the classifier gave a bad priority, deadline or class")
+    constraints = classified.constraints
+    if constraints is not None:
+        constraints = msgspec.convert(msgspec.to_builtins(constraints), Constraints)
+    return replace(
+        original,
+        priority_jump=classified.priority_jump,
+        strict_priority=classified.strict_priority,
+        max_wait_secs=classified.max_wait_secs,
+        queue_class=classified.queue_class,
+        constraints=constraints,
+    )

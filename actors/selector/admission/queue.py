@@ -1,0 +1,128 @@
+"""The one queue, for late binding and overload alike. It orders requests and decides nothing."""
+
+import math
+from collections import Counter
+from collections.abc import Iterator
+from itertools import takewhile
+
+from sortedcontainers import SortedKeyList
+
+from actors.selector.loads.table import TargetState
+from actors.selector.policy import prefill_secs
+from messages.config import Config, QueueClass
+from messages.fleet import Target
+from messages.routing import Exclusion, Route
+
+DEFAULT_CLASS = "default"
+
+_AGEING = 0.1  # seconds of size forgiven for each second of waiting
+_STARVING_TURN = 4  # one request in so many may be the oldest, whatever its priority
+_PLAIN = QueueClass()
+
+
+class Waiting:
+    """A request between its arrival and its answer."""
+
+    ruled_out: tuple[tuple[Target, ...], tuple[Exclusion, ...]] = ((), ())  # by its last refusal
+    considered_at = -math.inf
+    claim: tuple[TargetState, float] | None = (
+        None  # where it last meant to go, and its prefill time there
+    )
+
+    def __init__(self, route: Route, now: float, config: Config) -> None:
+        self.route = route
+        self.arrived = self.asked_at = now  # `asked_at`: when its overlaps were last refreshed
+        patience = route.request.max_wait_secs
+        timeout = config.queue_timeout_secs
+        self.deadline = now + (timeout if patience is None else min(patience, timeout))
+        self.urgent = patience is not None and config.allow_priority_headers  # by its deadline
+        self.unclassified = False  # the classifier failed on it
+        self.work = 1  # uncached tokens on its best worker
+        self.order: tuple[float, ...] = ()
+
+    @property
+    def class_name(self) -> str:
+        return self.route.request.queue_class or DEFAULT_CLASS
+
+    @property
+    def lane(self) -> tuple[str, str]:
+        return self.route.request.model, self.route.leg.role
+
+
+class _Class:
+    def __init__(self, quantum: int) -> None:
+        self.quantum = quantum
+        self.deficit = 0
+        self.waiting: SortedKeyList[Waiting, tuple[float, ...]] = SortedKeyList(
+            key=lambda entry: entry.order
+        )
+
+
+class Queue:
+    def __init__(self) -> None:
+        self.by_attempt: dict[int, Waiting] = {}  # oldest first
+        self.lanes: Counter[tuple[str, str]] = Counter()
+        self._classes: dict[str, _Class] = {}  # only those with requests; the first has the turn
+        self._served = 0  # since the last starving one
+
+    def __len__(self) -> int:
+        return len(self.by_attempt)
+
+    def has_room(self, entry: Waiting, config: Config) -> bool:
+        own = self._classes.get(entry.class_name)
+        limit = config.queue_classes.get(entry.class_name, _PLAIN).queue_size or math.inf
+        return len(self) < config.queue_size and (own is None or len(own.waiting) < limit)
+
+    def push(self, entry: Waiting, cached_tokens: float, config: Config) -> None:
+        request = entry.route.request
+        settings = config.queue_classes.get(entry.class_name, _PLAIN)
+        turn = entry.arrived - max(request.priority_jump, 0.0)
+        if (settings.queue_policy or config.queue_policy) == "shortest_first":
+            turn += prefill_secs(request.prompt.tokens, cached_tokens) / _AGEING
+        deadline = entry.deadline if entry.urgent else math.inf
+        entry.order = (-request.strict_priority, deadline, turn, entry.route.attempt)
+        entry.work = max(1, int(request.prompt.tokens - cached_tokens))
+        self._classes.setdefault(entry.class_name, _Class(settings.quantum)).waiting.add(entry)
+        self.by_attempt[entry.route.attempt] = entry
+        self.lanes[entry.lane] += 1
+
+    def remove(self, attempt: int) -> Waiting | None:
+        if entry := self.by_attempt.pop(attempt, None):
+            waiting = self._classes[entry.class_name].waiting
+            waiting.remove(entry)
+            if not waiting:
+                del self._classes[entry.class_name]
+            self.lanes[entry.lane] -= 1
+            if not self.lanes[entry.lane]:
+                del self.lanes[entry.lane]
+        return entry
+
+    def in_order(self, starving_before: float) -> Iterator[Waiting]:
+        """Offer each request once. The caller `remove`s those that it serves, as they come.
+
+        Classes share by deficit round robin: one pays, and the others earn, only for what is
+        served. Those that arrived before `starving_before` get a turn of their own now and then.
+        """
+        old = takewhile(lambda entry: entry.arrived < starving_before, self.by_attempt.values())
+        starving = list(old)[::-1]
+        heads = {name: list(reversed(own.waiting)) for name, own in self._classes.items()}
+        offered: set[Waiting] = set()
+        while contenders := {n: own for n, own in self._classes.items() if heads[n]}:
+            if rescuing := bool(starving) and self._served >= _STARVING_TURN - 1:
+                entry, earned = starving.pop(), 0
+            else:
+                rounds = {
+                    name: max(0, math.ceil((heads[name][-1].work - own.deficit) / own.quantum))
+                    for name, own in contenders.items()
+                }
+                name = min(rounds, key=rounds.__getitem__)
+                entry, earned = heads[name].pop(), rounds[name]
+            if entry in offered:
+                continue
+            offered.add(entry)
+            yield entry
+            if entry.route.attempt not in self.by_attempt:
+                self._served = 0 if rescuing else self._served + 1
+                for own in contenders.values():
+                    own.deficit += earned * own.quantum
+                contenders[entry.class_name].deficit -= entry.work

@@ -1,0 +1,1 @@
+"""What each target is doing: the table of loads, and the open bookings."""

@@ -1,0 +1,126 @@
+"""The open bookings, and every count that follows from them."""
+
+import heapq
+from collections import Counter
+from collections.abc import Iterator
+from itertools import islice
+
+from actors.selector.loads.table import Table, TargetState
+from actors.selector.placement.affinity import Binding
+from actors.selector.placement.choice import Chooser
+from actors.selector.placement.overlap import PrefixesInFlight
+from messages.load import Activity, Ended, Prefill
+from messages.routing import Booked, Finished
+
+_NOTICEABLE_SECS = 0.05
+
+
+class OpenBooking:
+    __slots__ = ("booked", "chooser", "session", "target", "timed")
+
+    def __init__(self, booked: Booked, target: TargetState, chooser: Chooser | None = None) -> None:
+        self.booked = booked
+        self.target = target
+        self.chooser = chooser
+        self.session: Binding | None = None
+        self.timed = True  # False for another replica's that was heard of late
+
+
+class Bookings:
+    def __init__(self, table: Table) -> None:
+        self.by_attempt: dict[int, OpenBooking] = {}
+        self.in_flight = PrefixesInFlight()
+        self.slots_taken = 0  # towards max_concurrent_requests
+        self.running: Counter[str] = Counter()  # by model
+        self.repeating: Counter[str] = Counter()
+        self._table = table
+        self._sequence = 0
+        self._unseen: list[tuple[float, int]] = []  # heap: when unstreamed prefills should end
+
+    def open(self, booking: OpenBooking, prefilling: bool, now: float) -> None:
+        booked = booking.booked
+        self._sequence += 1
+        self.by_attempt[booked.attempt] = booking
+        self._table.book(booking.target, booked, prefilling, self._sequence)
+        self._count(booked, 1)
+        if prefilling and not booked.streamed:
+            done_at = now + self._table.backlog(booking.target, now)
+            booking.target.unseen_until = done_at if booked.work else booking.target.unseen_until
+            heapq.heappush(self._unseen, (done_at, booked.attempt))
+            if len(self._unseen) > 2 * len(self.by_attempt) + 1024:
+                self._unseen = sorted(due for due in self._unseen if due[1] in self.by_attempt)
+
+    def prefilled(self, attempt: int, now: float, timed: bool = True) -> None:
+        booking = self.by_attempt.get(attempt)
+        if not booking or attempt not in booking.target.prefilling:
+            return
+        target, booked = booking.target, booking.booked
+        if timed and booking.timed and booked.streamed:
+            oldest = next(each for each in target.prefilling.values() if each.streamed)
+            hidden = target.unseen_until > booked.at + _NOTICEABLE_SECS
+            target.unreported.append(Prefill(booked, now, oldest.at < booked.at, hidden))
+        self._table.prefilled(target, booked, now)
+        self.in_flight.prefilled(attempt, now)
+
+    def close(self, finished: Finished) -> OpenBooking | None:
+        attempt = finished.attempt
+        booking = self.by_attempt.pop(attempt, None)
+        if booking is None:
+            return None
+        unprefilled = attempt in booking.target.prefilling
+        if finished.outcome == "ok":
+            if unprefilled:
+                self.in_flight.prefilled(attempt, finished.at)
+        elif unprefilled or finished.outcome != "cancelled":
+            self.in_flight.drop(attempt)
+        self._table.release(booking.target, booking.booked, finished.at)
+        self._tell_tracker(booking, finished)
+        self._table.end_trial(booking.target, finished)
+        self._count(booking.booked, -1)
+        if booking.session:
+            booking.session.active -= 1
+            booking.session.used_at = finished.at
+        if booking.chooser:
+            booking.chooser.released(attempt)
+        return booking
+
+    def advance(self, now: float) -> None:
+        """Presume the first tokens that nobody will report."""
+        while self._unseen and self._unseen[0][0] <= now:
+            done_at, attempt = heapq.heappop(self._unseen)
+            self.prefilled(attempt, done_at)
+        self.in_flight.expire(now)
+
+    def since(self, at: float) -> Iterator[OpenBooking]:
+        """Newest first."""
+        for booking in reversed(self.by_attempt.values()):
+            if booking.booked.at >= at:
+                yield booking
+            elif not booking.booked.remote:  # another replica's is heard of late, so out of order
+                return
+
+    def activity(self, worker_id: int, ended: Ended | None = None) -> Activity:
+        """What the worker's tracker has yet to hear of. Each first token is told once."""
+        prefills: list[Prefill] = []
+        oldest: list[float] = []
+        for target in self._table.targets.get(worker_id, ()):
+            prefills += target.unreported
+            target.unreported.clear()
+            oldest += islice(target.booked_at.values(), 1)
+        return Activity(min(oldest, default=None), prefills, ended)
+
+    def _tell_tracker(self, booking: OpenBooking, finished: Finished) -> None:
+        booked, usage, worker = booking.booked, finished.usage, booking.target.worker
+        is_whole = usage and booking.timed and finished.outcome == "ok"
+        output_tokens = usage.output_tokens if usage and is_whole else None
+        reference_secs = booking.target.reference.released(booked, finished.at, output_tokens)
+        ended = Ended(booked, finished.outcome, finished.at, usage, reference_secs)
+        worker.tracker.offer(self.activity(worker.id, ended))
+
+    def _count(self, booked: Booked, change: int) -> None:
+        self.slots_taken += change * booked.holds_slot
+        self.running[booked.model] += change
+        if booked.repeats:
+            self.repeating[booked.model] += change
+        if not self.running[booked.model]:
+            del self.running[booked.model], self.repeating[booked.model]

@@ -1,0 +1,162 @@
+"""What a policy sees: the eligible targets of one request, as columns."""
+
+from enum import Flag, auto
+from random import Random
+from typing import Self
+
+import numpy as np
+
+from actors.selector.loads.table import Col, ModelRows, Table
+from actors.selector.placement.overlap import Held
+from messages.fleet import Target
+from messages.routing import Column, Leg, Mask, Rows
+
+
+class Input(Flag):
+    """What a part of a policy reads. A model whose policies read no cache opens no feed."""
+
+    NONE = 0
+    CACHE = auto()
+    LOAD = auto()
+
+
+class UndeclaredInput(Exception):
+    pass
+
+
+class _TableColumn:
+    def __init__(self, column: int, needs: Input = Input.LOAD) -> None:
+        self._column = column
+        self._is_load = needs is Input.LOAD
+
+    def __get__(self, view: "Candidates", owner: type) -> Column:
+        if self._is_load and not view._reads_load:
+            raise UndeclaredInput("a part that reads loads must declare Input.LOAD")
+        values = view._table.readonly[self._column]
+        return values if view._rows is None else values[view._rows]
+
+
+class Candidates:
+    """Each column has one value for each candidate. Read them; never write to them."""
+
+    worker_ids = _TableColumn(Col.WORKER_ID, Input.NONE)
+    block_size = _TableColumn(Col.BLOCK_SIZE, Input.NONE)  # 0 if unknown
+    kv_capacity = _TableColumn(Col.CAPACITY, Input.NONE)  # tokens; infinite if unknown
+    last_chosen = _TableColumn(Col.LAST_CHOSEN, Input.NONE)  # larger is more recent
+    routed = _TableColumn(Col.ROUTED, Input.NONE)  # requests so far
+
+    running = _TableColumn(Col.RUNNING)  # requests booked here, or by other replicas
+    active_tokens = _TableColumn(Col.ACTIVE_TOKENS)  # in their prompts
+    prefill_tokens = _TableColumn(Col.PREFILL_TOKENS)  # uncached, and not yet prefilled
+    slowness = _TableColumn(Col.SLOWNESS)  # prefill time over the reference engine's
+
+    # The engine's own report; NaN without one.
+    kv_usage = _TableColumn(Col.KV_USAGE)
+    waiting = _TableColumn(Col.WAITING)
+    waiting_tokens = _TableColumn(Col.WAITING_TOKENS)
+    tokens_per_second = _TableColumn(Col.TOKENS_PER_SECOND)
+    requests_since_report = _TableColumn(Col.SENT_REQUESTS)
+    tokens_since_report = _TableColumn(Col.SENT_TOKENS)
+
+    def __init__(
+        self,
+        table: Table,
+        model: ModelRows,
+        positions: Rows,
+        held: Held,
+        leg: Leg,
+        now: float,
+        random: Random,
+        waiting_secs: Column | None = None,
+    ) -> None:
+        self.leg = leg
+        self.now = now
+        self.random = random
+        self._table = table
+        self._model = model
+        self._positions = positions
+        self._held = held
+        self._waiting_secs = waiting_secs
+        self._everyone = len(positions) == len(model.targets)
+        self._rows = None if self._everyone and model.is_whole_table else model.rows[positions]
+        self._reads_load = self._reads_cache = True
+
+    def __len__(self) -> int:
+        return len(self._positions)
+
+    def target(self, index: int) -> Target:
+        return self._model.pools.targets[int(self._positions[index])]
+
+    def labelled(self, label: str) -> Mask:
+        """Which candidates carry "name" or "name=value"."""
+        return self._model.labelled(label)[self._positions]
+
+    @property
+    def backlog_secs(self) -> Column:
+        """Prefill time still owed, counting the requests ahead in the router's queue."""
+        backlog = self._column(Col.WORK_BEHIND) * self.slowness
+        backlog += np.fmax(self._column(Col.HEAD_DONE_AT) - self.now, 0.0)
+        if self._waiting_secs is not None:
+            backlog += self._select(self._waiting_secs)
+        return backlog
+
+    @property
+    def overdue_secs(self) -> Column:
+        """How late the oldest first token is."""
+        overdue: Column = np.fmax(self.now - self._column(Col.HEAD_DONE_AT), 0.0)
+        return overdue
+
+    @property
+    def cached(self) -> Column:
+        """Leading prompt tokens on the device, those in flight to it included."""
+        return self._overlap(self._held.device)
+
+    @property
+    def cached_with_host(self) -> Column:
+        return self._overlap(self._held.host)
+
+    @property
+    def cached_with_disk(self) -> Column:
+        return self._overlap(self._held.disk)
+
+    @property
+    def shared_beyond_device(self) -> Column:
+        """Further prompt tokens that a shared store could supply."""
+        shared = self._held.shared
+        return self._overlap(np.zeros(len(self._model.targets)) if shared is None else shared)
+
+    @property
+    def tiered(self) -> bool:
+        """Whether any slower tier, or a shared store, holds a part of the prompt."""
+        return self._held.disk is not self._held.device or self._held.shared is not None
+
+    @property
+    def exact(self) -> Mask:
+        """Whose overlap comes from KV events, not from the approximate index."""
+        if self._held.exact is None:
+            return np.zeros(len(self), dtype=np.bool_)
+        return self._held.exact[self._positions]
+
+    def _overlap(self, column: Column) -> Column:
+        if not self._reads_cache:
+            raise UndeclaredInput("a part that reads overlaps must declare Input.CACHE")
+        return self._select(column)
+
+    def _select(self, by_position: Column) -> Column:
+        return by_position if self._everyone else by_position[self._positions]
+
+    def _column(self, column: int) -> Column:
+        values = self._table.readonly[column]
+        return values if self._rows is None else values[self._rows]
+
+    def _narrowed(self, keep: Mask | Rows) -> Self:
+        return type(self)(
+            self._table,
+            self._model,
+            self._positions[keep],
+            self._held,
+            self.leg,
+            self.now,
+            self.random,
+            self._waiting_secs,
+        )

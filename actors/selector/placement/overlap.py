@@ -1,0 +1,154 @@
+"""How much of a prompt each target holds: the index's answer, plus the prefixes in flight."""
+
+from bisect import bisect_left
+from collections import deque
+from typing import NamedTuple
+
+import numpy as np
+
+from actors.selector.loads.table import Col, ModelRows, Table, TargetState
+from messages.routing import Column, Mask, Overlaps, Prompt
+
+# Only these depths of a chain are looked up; a hit is then measured exactly.
+_CHECKPOINTS = sorted({round(1.4**power) for power in range(40)})
+_HOLDERS_PER_KEY = 32
+_LINGER_SECS = 2.0  # after the first token, for the engine's events to arrive
+_MOST_LINGERING = 8192
+
+
+class Held(NamedTuple):
+    """Tokens by position in a model's targets. The tiers are cumulative."""
+
+    device: Column
+    host: Column
+    disk: Column
+    exact: Mask | None  # whose figures come from a trusted feed
+    announced: Column | None  # what feeds say on any tier, trusted or not; None without tokens
+    in_flight: dict[TargetState, float]
+    shared: Column | None = None  # beyond the device, in a store that they share
+
+
+class PrefixesInFlight:
+    """The uncached blocks of requests just sent, which no index may know of yet."""
+
+    def __init__(self) -> None:
+        self._holders: dict[
+            int, dict[int, tuple[TargetState, list[int]]]
+        ] = {}  # by key, then attempt
+        self._keys: dict[int, list[int]] = {}  # by attempt
+        self._lingering: deque[tuple[float, int]] = deque()
+
+    def __len__(self) -> int:
+        return len(self._keys)
+
+    def add(
+        self, attempt: int, target: TargetState, rough: list[int], cached_blocks: float
+    ) -> None:
+        first = bisect_left(_CHECKPOINTS, cached_blocks + 0.5)
+        depths = _CHECKPOINTS[first : bisect_left(_CHECKPOINTS, len(rough) + 1)]
+        if not depths:
+            return
+        entry = (target, rough)
+        keys = self._keys[attempt] = [rough[depth - 1] for depth in depths]
+        for key in keys:
+            if (holders := self._holders.get(key)) is None:
+                self._holders[key] = {attempt: entry}
+            elif len(holders) < _HOLDERS_PER_KEY:
+                holders[attempt] = entry
+
+    def prefilled(self, attempt: int, now: float) -> None:
+        if attempt in self._keys:
+            self._lingering.append((now + _LINGER_SECS, attempt))
+
+    def drop(self, attempt: int) -> None:
+        for key in self._keys.pop(attempt, ()):
+            if (holders := self._holders.get(key)) is not None:
+                holders.pop(attempt, None)
+                if not holders:
+                    del self._holders[key]
+
+    def expire(self, now: float) -> None:
+        lingering = self._lingering
+        while lingering and (lingering[0][0] <= now or len(lingering) > _MOST_LINGERING):
+            self.drop(lingering.popleft()[1])
+
+    def match(self, rough: list[int]) -> dict[TargetState, int]:
+        """Leading blocks of `rough` in flight to each target."""
+        shared: dict[TargetState, int] = {}
+        measured: set[int] = set()
+        for depth in reversed(_CHECKPOINTS[: bisect_left(_CHECKPOINTS, len(rough) + 1)]):
+            if holders := self._holders.get(rough[depth - 1]):
+                for attempt, (target, theirs) in holders.items():
+                    if attempt not in measured:
+                        measured.add(attempt)
+                        shared[target] = max(shared.get(target, 0), _common(rough, theirs, depth))
+        return shared
+
+
+def _common(ours: list[int], theirs: list[int], at_least: int) -> int:
+    # Keys are chained, so two chains never agree again after they first differ.
+    depths = range(min(len(ours), len(theirs)))
+    return bisect_left(depths, True, lo=at_least, key=lambda i: ours[i] != theirs[i])
+
+
+def what_is_held(
+    table: Table,
+    model: ModelRows,
+    prompt: Prompt,
+    overlaps: Overlaps | None,
+    in_flight: PrefixesInFlight,
+) -> Held:
+    size = len(model.targets)
+    overlaps = _aligned(overlaps, model) if overlaps else Overlaps(model.pools.targets)
+    device = np.zeros(size) if overlaps.approximate is None else overlaps.approximate
+    host = disk = device
+    exact = announced = None
+    if prompt.chains:
+        exact = table.readonly[Col.TRUSTED][model.rows] > 0
+        if prompt.shape and table.doubted_shapes:
+            doubters = [w for w, shapes in table.doubted_shapes.items() if prompt.shape in shapes]
+            exact &= ~np.isin(table.readonly[Col.WORKER_ID][model.rows], doubters)
+        announced = np.zeros(size) if overlaps.device is None else overlaps.device
+        host = disk = device = announced if exact.all() else np.where(exact, announced, device)
+        if overlaps.host is not None:
+            announced = overlaps.host
+            host = disk = np.where(exact, announced, device)
+        if overlaps.disk is not None:
+            announced = overlaps.disk
+            disk = np.where(exact, announced, device)
+    coming: dict[TargetState, float] = {}
+    if blocks_in_flight := in_flight.match(prompt.rough):
+        # A waiting request is scored many times from the same overlaps.
+        untiered = disk is device
+        device = device.copy()
+        for target, blocks in blocks_in_flight.items():
+            if (position := model.positions.get(target)) is not None:
+                coming[target] = min(blocks * prompt.tokens_per_rough_block, prompt.tokens)
+                device[position] = max(device[position], coming[target])
+        host = device if untiered else np.maximum(host, device)
+        disk = device if untiered else np.maximum(disk, device)
+    shared = _shared(model, prompt, device) if prompt.shared_runs else None
+    return Held(device, host, disk, exact, announced, coming, shared)
+
+
+def _shared(model: ModelRows, prompt: Prompt, device: Column) -> Column:
+    """An engine fetches pages in order from the end of what it has, up to the first hole."""
+    reach = device
+    for start, end in prompt.shared_runs:
+        reach = np.where((start <= device) & (device < end), min(end, prompt.tokens), reach)
+    return np.where(model.reads_shared_store, reach - device, 0.0)
+
+
+def _aligned(overlaps: Overlaps, model: ModelRows) -> Overlaps:
+    """Follow a change of the fleet between the index's answer and now."""
+    targets = model.pools.targets
+    if overlaps.targets is targets:
+        return overlaps
+    old = {(t.worker.id, t.worker.incarnation, t.rank): i for i, t in enumerate(overlaps.targets)}
+    source = [old.get((t.worker.id, t.worker.incarnation, t.rank), -1) for t in targets]
+
+    def moved(column: Column | None) -> Column | None:
+        return None if column is None else np.append(column, 0.0)[source]
+
+    columns = (overlaps.approximate, overlaps.device, overlaps.host, overlaps.disk)
+    return Overlaps(targets, *map(moved, columns))

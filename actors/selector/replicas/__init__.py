@@ -1,0 +1,1 @@
+"""The selector's part in a cluster of routers."""

@@ -1,0 +1,243 @@
+"""Checks one worker: its engine, load reports, prefix cache, feed and tokens."""
+
+from contextlib import suppress
+
+import trio
+from msgspec.structs import replace
+
+from actors.blockkeys import TOKEN_BYTES, chain, root_key
+from actors.probe import ProbeFailed
+from actors.runtime.snapshots import Published
+from actors.selector import reads_cache
+from actors.subscriber.zeromq import event_sources
+from messages.config import Config, WorkerSpec
+from messages.fleet import WorkerFacts
+from router.commands.checks.apis import check_apis
+from router.commands.checks.feed import Listener
+from router.commands.checks.findings import Findings
+from router.commands.checks.tokens import Tokenizers, check_tokens
+from router.commands.checks.trial import ANSWER_SECS, Trial, run_trial
+from router.commands.terminal import counted
+from router.engines import HttpProbe, engine_for, engine_tokens
+from router.engines.api import EngineApi
+from router.engines.plain import Engine
+from router.http.client import HttpClient
+
+_SYNC_SECS = 30.0
+_MAX_TRIED_RANKS = 16
+_MAX_MODELS = 8
+_BRIDGE_REMEDIES = {
+    "unauthorised": "Set kv_events_token to the bridge's --token.",
+    "incompatible": "Point kv_events at a bridge of this version, with the same shared key.",
+    "tls": "Set ca_cert_path to the authority of the bridge's certificate.",
+}
+
+
+class WorkerCheck:
+    def __init__(
+        self,
+        client: HttpClient,
+        config: Config,
+        spec: WorkerSpec,
+        tokenizers: Tokenizers,
+        seed: int,
+        passive: bool,
+    ) -> None:
+        self.found = Findings(spec.url)
+        self.facts = WorkerFacts()
+        self._client = client
+        self._config = config
+        self._spec = spec
+        self._tokenizers = tokenizers
+        self._seed = seed
+        self._passive = passive
+        self._api = EngineApi(client, spec, config.health_check_timeout_secs)
+
+    async def run(self) -> None:
+        found, spec = self.found, self._spec
+        probe = HttpProbe(self._client, Published(self._config), spec)
+        try:
+            told = await probe.discover()
+        except ProbeFailed as failure:
+            found.error("engine", str(failure), "Start the engine, or correct the worker.")
+            return
+        self.facts = facts = replace(told, ranks=spec.ranks or told.ranks)
+        found.ok("engine", _describe(facts))
+        await self._check_load(probe)
+        models = [model for model in facts.models if reads_cache(self._config, model)]
+        if not models:
+            found.ok("feed", "Not needed: the policy does not read the cache.")
+            return
+        caches = await self._check_caching()
+        if spec.kv_events == "off" or not (spec.kv_events or facts.event_sources):
+            self._report_no_feed()
+            if caches and self._engine.usage_flag:
+                await self._try_ranks(1)
+            return
+        await self._check_feed(caches)
+        for model in models[:_MAX_MODELS]:
+            local = self._tokenizers.get(model)
+            agrees = await check_tokens(self._api, facts.framework, model, local, found)
+            if agrees and self._may_infer:
+                patient = EngineApi(self._client, spec, ANSWER_SECS)
+                await check_apis(patient, facts.framework, model, local, found)
+
+    async def _check_load(self, probe: HttpProbe) -> None:
+        try:
+            ranks = await probe.read_load()
+        except ProbeFailed as failure:
+            self.found.warning("load", str(failure))
+            return
+        if ranks:
+            running, waiting = sum(r.running for r in ranks), sum(r.waiting for r in ranks)
+            self.found.ok("load", f"{running} running, {waiting} waiting.")
+        elif flag := self._engine.load_flag:
+            self.found.warning("load", "The engine reports no load.", None, flag)
+        else:
+            self.found.ok("load", "Not reported: only the router's own requests count.")
+
+    async def _check_caching(self) -> bool:
+        """False if the engine says that its prefix cache is off."""
+        with suppress(ProbeFailed):
+            if advice := await self._engine.cache_is_off(self._api, self._role):
+                self.found.error("cache", "The prefix cache is off.", *advice)
+                return False
+        return True
+
+    @property
+    def _engine(self) -> Engine:
+        return engine_for(self.facts.framework)
+
+    @property
+    def _may_infer(self) -> bool:
+        """A leg of a disaggregated request cannot be sent alone."""
+        return not self._passive and self._role == "regular"
+
+    @property
+    def _role(self) -> str:
+        return (self.facts.role or "regular") if self._spec.role == "regular" else self._spec.role
+
+    def _report_no_feed(self) -> None:
+        flag = self._engine.events_flag
+        if flag and self._spec.kv_events != "off":
+            self.found.warning(
+                "feed",
+                "The engine names no publisher that can be reached, so its cache is only guessed.",
+                "If it publishes already, set the worker's kv_events.",
+                flag,
+            )
+        else:
+            self.found.ok("feed", "None: the approximate index stands in.")
+
+    async def _try_ranks(self, ranks: int) -> list[Trial]:
+        if not self._may_infer:
+            return []
+        try:
+            trials = [
+                await run_trial(self._client, self._spec, self.facts, rank)
+                for rank in range(min(ranks, _MAX_TRIED_RANKS))
+            ]
+        except ProbeFailed as failure:
+            self.found.warning("cache", f"Not tried: {failure}")
+            return []
+        cached, flag = trials[0].cached_tokens, self._engine.usage_flag
+        if cached is None:
+            detail = "Replies carry no cached_tokens, so predictions cannot be checked."
+            self.found.warning("cache", detail, None, flag)
+        elif cached:
+            self.found.ok("cache", f"A repeated prompt found {cached} tokens cached.")
+        else:
+            detail = "A repeated prompt found nothing cached."
+            self.found.warning("cache", detail, "Turn on the engine's prefix cache.")
+        return trials
+
+    async def _check_feed(self, caches: bool) -> None:
+        spec, facts, listener = self._spec, self.facts, Listener(self._seed)
+        async with trio.open_nursery() as nursery:
+            if (where := spec.kv_events or "").startswith(("ws://", "wss://")):
+                nursery.start_soon(listener.follow_bridge, spec, self._config)
+            else:
+                sources = list(facts.event_sources)
+                try:
+                    if where:
+                        sources = event_sources(where, spec.kv_replay, facts.ranks)
+                except ValueError as error:
+                    self.found.error("feed", str(error), "Correct kv_events and kv_replay.")
+                    return
+                where = sources[0].endpoint
+                nursery.start_soon(listener.follow_engine, sources, facts.block_size, self._config)
+                if not sources[0].replay_endpoint:
+                    self._report_no_replay()
+            await listener.until(lambda: listener.status.state in ("live", "down"), _SYNC_SECS)
+            trials = await self._try_ranks(facts.ranks) if caches else []
+            await self._judge_feed(listener, where, trials)
+            nursery.cancel_scope.cancel()
+
+    def _report_no_replay(self) -> None:
+        detail = "There is no replay socket, so a restarted router does not learn the cache."
+        if self._spec.kv_events:
+            self.found.warning("feed", detail, "Set kv_replay, or run a bridge.")
+        else:
+            self.found.warning("feed", detail, None, self._engine.events_flag)
+
+    async def _judge_feed(self, listener: Listener, where: str, trials: list[Trial]) -> None:
+        found, before = self.found, len(self.found.all)
+        # An engine that names a publisher has the flag already.
+        flag = None if self.facts.event_sources else self._engine.events_flag
+        ports = "Check that kv_events, or the bridge's --source and --ranks, match this engine."
+        live = listener.status.state == "live"
+        missed = await self._unannounced(listener, trials) if live else None
+        status = listener.status
+        if failure := listener.failure:
+            remedy = _BRIDGE_REMEDIES.get(failure.reason, "Start the bridge, or correct kv_events.")
+            found.error("feed", f"{where}: {failure}", remedy)
+        elif status.state == "syncing":
+            found.warning("feed", f"{where} is still catching up after {_SYNC_SECS:g} s.")
+        elif status.state != "live" or status.detail:
+            found.error("feed", f"{where}: {status.detail or status.state}", ports, flag)
+        elif missed is not None:
+            heard = "other blocks, but not" if listener.stored[missed] else "nothing for"
+            detail = f"{where} announced {heard} a new prompt on rank {missed}."
+            found.error("feed", detail, ports, flag)
+        real = status.block_size or self.facts.block_size
+        if real and self._spec.block_size not in (None, real):
+            detail = f"block_size is {self._spec.block_size}, but the engine's is {real}."
+            found.error("feed", detail, f"Remove the worker's block_size, or set it to {real}.")
+        if status.malformed_events:
+            found.warning("feed", f"{counted(status.malformed_events, 'event')} did not parse.")
+        if status.incomplete_ranks:
+            found.warning(
+                "feed",
+                f"Events of rank {status.incomplete_ranks[0]} were missed and cannot be replayed.",
+                "Run a bridge with --replay from the engine's start, or reset the prefix cache.",
+            )
+        if len(found.all) == before:
+            proof = ", and announced a new prompt's blocks" if trials else ""
+            found.ok("feed", f"{where} is live{proof}.")
+
+    async def _unannounced(self, listener: Listener, trials: list[Trial]) -> int | None:
+        """The first rank whose trial the feed does not show."""
+        root = root_key(None, None, self._seed)
+        for trial in trials:
+            tokens, request = b"", {"model": self.facts.models[0], "prompt": trial.prompt}
+            with suppress(ProbeFailed):  # then any block will do
+                tokens = await engine_tokens(self._api, self.facts.framework, request)
+
+            def announced(rank: int = trial.rank, tokens: bytes = tokens) -> bool:
+                size, stored = listener.status.block_size, listener.stored[rank]
+                keys = chain(tokens, size * TOKEN_BYTES, root) if size else []
+                return not stored.isdisjoint(keys) if keys else bool(stored)
+
+            if not await listener.until(announced, self._config.health_check_timeout_secs):
+                return trial.rank
+        return None
+
+
+def _describe(facts: WorkerFacts) -> str:
+    parts = [f"{facts.framework} serves {', '.join(facts.models[:_MAX_MODELS])}"]
+    parts += [counted(len(facts.adapters), "adapter")] if facts.adapters else []
+    parts += [f"role {facts.role}"] if facts.role else []
+    parts.append(counted(facts.ranks, "rank"))
+    parts += [f"block size {facts.block_size}"] if facts.block_size else []
+    parts += [f"{facts.kv_capacity_tokens} KV tokens"] if facts.kv_capacity_tokens else []
+    return "; ".join(parts) + "."

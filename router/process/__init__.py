@@ -1,0 +1,1 @@
+"""What any daemon needs: listeners, logs, metrics, systemd, threads and garbage collection."""

@@ -1,0 +1,89 @@
+"""Keeps the configured tokenizers loaded, through reloads and failed downloads."""
+
+from typing import TYPE_CHECKING, NamedTuple
+
+import structlog
+import trio
+
+from actors.runtime.snapshots import Published
+from messages.config import Config
+
+if TYPE_CHECKING:
+    from router.prompts.local import LocalTokenizer
+
+_LOAD_TIMEOUT_SECS = 120.0
+_RETRY_SECS = 300.0
+
+log = structlog.get_logger()
+
+
+class _Source(NamedTuple):
+    tokenizer: str
+    chat_template: str | None
+
+
+class Tokenizers:
+    def __init__(self, config: Published[Config]) -> None:
+        self._config = config
+        self._loaded: dict[_Source, LocalTokenizer] = {}
+        self._failed: dict[_Source, str] = {}
+        self._limiter = trio.CapacityLimiter(4)
+
+    def get(self, model: str) -> "LocalTokenizer | None":
+        source = self._source(model)
+        return self._loaded.get(source) if source else None
+
+    def status(self) -> dict[str, str]:
+        return {model: self._state(source) for model, source in self._sources().items()}
+
+    async def run(self) -> None:
+        with self._config.changes() as reloads:
+            reloaded = False
+            while True:
+                wanted = set(self._sources().values())
+                self._loaded = {s: self._loaded[s] for s in wanted & self._loaded.keys()}
+                self._failed = {s: self._failed[s] for s in wanted & self._failed.keys()}
+                async with trio.open_nursery() as nursery:
+                    for source in wanted if reloaded else wanted - self._loaded.keys():
+                        nursery.start_soon(self._load, source)
+                with trio.move_on_after(_RETRY_SECS) as waiting:
+                    await reloads.receive()
+                reloaded = not waiting.cancelled_caught
+
+    async def _load(self, source: _Source) -> None:
+        """One that is loaded already serves until its successor is."""
+        old = self._loaded.get(source)
+        try:
+            with trio.fail_after(_LOAD_TIMEOUT_SECS):
+                self._loaded[source] = await trio.to_thread.run_sync(
+                    _open, source, old, abandon_on_cancel=True, limiter=self._limiter
+                )
+        except Exception as error:  # the libraries raise all kinds, bare Exception among them
+            self._loaded.pop(source, None)
+            reason = "timed out" if isinstance(error, trio.TooSlowError) else str(error)
+            self._failed[source] = " ".join(reason.split())[:300] or type(error).__name__
+            log.error("tokenizer failed", tokenizer=source.tokenizer, error=self._failed[source])
+        else:
+            if self._loaded[source] is not old:
+                log.info("tokenizer loaded", tokenizer=source.tokenizer)
+
+    def _state(self, source: _Source) -> str:
+        if source in self._loaded:
+            return "loaded"
+        return f"failed: {self._failed[source]}" if source in self._failed else "loading"
+
+    def _source(self, model: str) -> _Source | None:
+        settings = self._config.value.models.get(model)
+        if settings is None or settings.tokenizer is None:
+            return None
+        return _Source(settings.tokenizer, settings.chat_template)
+
+    def _sources(self) -> dict[str, _Source]:
+        models = self._config.value.models
+        return {model: source for model in models if (source := self._source(model))}
+
+
+def _open(source: _Source, old: "LocalTokenizer | None") -> "LocalTokenizer":
+    from router.prompts.local import LocalTokenizer  # slow to import, and often not needed
+
+    return old if old and not old.is_outdated() else LocalTokenizer(*source)

@@ -1,0 +1,1 @@
+"""What outlives the process: the state file, the shared key and the cluster's store."""
