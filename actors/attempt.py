@@ -64,7 +64,16 @@ class Caller:
 class Attempt:
     """One booking of one worker. Leaving the `with` block releases it, even when cancelled."""
 
-    __slots__ = ("_answers", "_caller", "_selector", "_tenant", "booking", "id", "prefilled")
+    __slots__ = (
+        "_answers",
+        "_caller",
+        "_selector",
+        "_tenant",
+        "booking",
+        "id",
+        "prefilled",
+        "queued",
+    )
 
     def __init__(self, caller: Caller) -> None:
         self._caller = caller
@@ -74,6 +83,7 @@ class Attempt:
         self.id = 0  # 0 while there is nothing to release
         self.booking: Booking | None = None
         self.prefilled = False
+        self.queued: Queued | None = None  # while it waits in the selector's queue
 
     @property
     def booked(self) -> Booked | None:
@@ -115,9 +125,10 @@ class Attempt:
                 answer = answers.unread.pop(0)
                 if isinstance(answer, Queued):
                     # Only a crash of the selector loses it now, so the indexer is not to blame.
+                    self.queued = answer
                     use_indexer, patience = True, answer.max_wait_secs + _SELECTOR_DEADLINE_SECS
                     continue
-                self._answers = None
+                self._answers = self.queued = None
                 if isinstance(answer, Booking) and leg.books:
                     self.booking = answer
                 else:
@@ -156,4 +167,5 @@ class Attempt:
     def hand_over(self) -> None:
         """Forget the booking without releasing it."""
         self._caller.open.discard(self)
+        self.queued = None
         self.id, self.booking, self._answers, self.prefilled = 0, None, None, False

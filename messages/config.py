@@ -177,6 +177,16 @@ class Config(Settings, frozen=True, kw_only=True):
     ] = None
     queue_size: Annotated[CountOrZero, about("Requests that may wait in the router.")] = 1024
     queue_timeout_secs: Annotated[Positive, about("The longest wait in the queue.")] = 60
+    cache_wait_secs: Annotated[
+        NonNegative | None,
+        about(
+            "The longest that a cold prompt is held to spare others' caches; 0 turns that off. "
+            "Unless given: 120, and 30 if it is not streamed."
+        ),
+    ] = None
+    keep_alive_in_queue: Annotated[
+        bool, about("Send keep-alives to a stream during any long wait, not only for the cache.")
+    ] = False
     queue_policy: Annotated[QueueOrder, about("The queue's order.")] = "shortest_first"
     queue_classes: Annotated[dict[Name, QueueClass], about("Classes that share the queue.")] = {}
 

@@ -41,6 +41,17 @@ class Constraints(Struct, frozen=True, kw_only=True):
     preferred_labels: dict[str, float] = {}  # the same, each with a weight
 
 
+class Agent(Struct, frozen=True, kw_only=True):
+    """What a coding agent's headers say of its request. It informs, and ties it to no worker."""
+
+    client: str  # claude_code, codex, opencode or dynamo
+    session: str  # a keyed hash of the id of one conversation; a subagent has its own
+    parent: str | None = None  # likewise, of the conversation that started it
+    subagent: bool = False
+    starts_afresh: bool = False  # the conversation's earlier context is finished
+    is_last: bool = False  # this context will not be sent again, as when it is being compacted
+
+
 class Request(Struct, frozen=True, kw_only=True):
     """What is known of a request, whichever leg or attempt is being routed."""
 
@@ -52,6 +63,8 @@ class Request(Struct, frozen=True, kw_only=True):
     streamed: bool = False  # the caller will report the first token
     generates: bool = True  # False for embeddings and the like, which are never held back
     session: str | None = None
+    agent: Agent | None = None
+    body_bytes: int = 0  # what the gateway keeps of it while it waits
     routing_key: str | None = None  # for hashing policies; the session stands in for it
     follows_response: str | None = None  # must reach the worker that stored this response
     constraints: Constraints | None = None
@@ -155,9 +168,13 @@ class Refusal(Struct, frozen=True):
 
 
 class Queued(Struct, frozen=True):
-    """Sent once, ahead of the answer, so that the caller knows that it was heard."""
+    """Sent ahead of the answer, so that the caller knows that it was heard.
+
+    It is sent again if the request is then held for the cache's sake.
+    """
 
     max_wait_secs: float
+    for_cache: bool = False
 
 
 class Leg(Struct, frozen=True, kw_only=True):
