@@ -43,6 +43,9 @@ class WorkerFacts(Struct, frozen=True, kw_only=True):
     event_sources: tuple[EventSource, ...] = ()
     role: Role | None = None
     bootstrap_port: int | None = None
+    prefixes_adapters: bool = False  # requests name an adapter as `base:adapter`
+    reads_shared_store: bool = True  # it can load KV from its model's `shared_cache`
+    decodes_alone: bool = True  # as a decode worker, it can answer without a prefill worker
 
 
 class Worker(Struct, frozen=True, kw_only=True):

@@ -187,8 +187,7 @@ class Roster:
                 members[model].append(worker)
             for adapter, base in worker.facts.adapters.items():
                 if base in worker.facts.models:
-                    # vLLM names an adapter alone; SGLang puts its base in front.
-                    prefix = f"{base}:" if worker.facts.framework == "sglang" else ""
+                    prefix = f"{base}:" if worker.facts.prefixes_adapters else ""
                     adapters[prefix + adapter] = (base, adapter)
         for model in sorted(self._stale_models):
             self._repool(model, members[model])

@@ -25,6 +25,8 @@ class Engine:
     # What its 500s say when they mean something else, each with the status that it stands for.
     misreported_errors: tuple[tuple[bytes, int], ...] = ()
     chat_format: ChatFormat = VllmChat()  # most servers follow vLLM
+    prefixes_adapters = reads_shared_store = False  # these three are as in `WorkerFacts`
+    decodes_alone = True
     # The flags that `check` advises, for KV events, for `cached_tokens` and for load reports.
     events_flag: str | None = None
     usage_flag: str | None = None

@@ -69,7 +69,7 @@ class HttpProbe:
                 self._described_after = self._api.history.restarts
                 self._forget()
             details = await self._describe()
-        cards = self._cards
+        cards, engine = self._cards, engine_for(self._framework)
         adapters = {card["id"]: card["parent"] for card in cards if "parent" in card}
         models = tuple(card["id"] for card in cards if "parent" not in card)
         return replace(
@@ -85,6 +85,9 @@ class HttpProbe:
             },
             context_tokens=context_tokens(cards) or details.context_tokens,
             model_cards=tuple(cards),
+            prefixes_adapters=engine.prefixes_adapters,
+            reads_shared_store=engine.reads_shared_store or self._framework == ANONYMOUS,
+            decodes_alone=engine.decodes_alone,
         )
 
     async def check_health(self, stalled: bool = False) -> None:

@@ -42,6 +42,8 @@ class Sglang(Engine):
         (b"is longer than the model's context length", 400),
         (b"queue is full", 503),
     )
+    prefixes_adapters = reads_shared_store = True
+    decodes_alone = False
     chat_format = SglangChat()
     events_flag = f"--kv-events-config '{{{EVENT_SOCKETS}}}'"
     usage_flag = "--enable-cache-report"

@@ -89,7 +89,7 @@ def test_a_feed_opens_only_where_there_is_one_and_a_policy_reads_it():
 def test_adapters_resolve_to_their_model():
     roster = roster_for()
     join(roster, "a", replace(VLLM, adapters={"sql": "m"}))
-    join(roster, "b", replace(VLLM, adapters={"law": "m"}), framework="sglang")
+    join(roster, "b", replace(VLLM, adapters={"law": "m"}, prefixes_adapters=True))
     assert roster.commit()[0].adapters == {"sql": ("m", "sql"), "m:law": ("m", "law")}
 
 

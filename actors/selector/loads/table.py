@@ -7,7 +7,7 @@ from itertools import count
 import numpy as np
 
 from actors.selector.loads.reference_time import ReferenceClock, stepped_secs
-from messages.fleet import ANONYMOUS, Fleet, ModelPools, Worker
+from messages.fleet import Fleet, ModelPools, Worker
 from messages.load import Load, Prefill
 from messages.routing import Booked, Column, Exclusion, Finished, Mask, Rows
 
@@ -100,9 +100,7 @@ class ModelRows:
 
     @cached_property
     def reads_shared_store(self) -> Mask:
-        return np.array(
-            [t.worker.facts.framework in ("sglang", ANONYMOUS) for t in self.pools.targets]
-        )
+        return np.array([t.worker.facts.reads_shared_store for t in self.pools.targets])
 
     @cached_property
     def context_tokens(self) -> Column | None:
@@ -113,9 +111,11 @@ class ModelRows:
     @property
     def serving(self) -> bool:
         """Whether the available workers of some framework can answer between them."""
-        for framework, pool in self.pools.pools.items():
+        for pool in self.pools.pools.values():
             up = {r for r in pool if any(self.targets[p].usable for p in pool[r])}
-            if "regular" in up or ("decode" in up and ("prefill" in up or framework != "sglang")):
+            decoders = (self.pools.targets[p].worker for p in pool.get("decode", ()))
+            alone = any(worker.facts.decodes_alone for worker in decoders)
+            if "regular" in up or ("decode" in up and ("prefill" in up or alone)):
                 return True
         return False
 

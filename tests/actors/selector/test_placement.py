@@ -240,7 +240,7 @@ def test_a_refusal_says_who_was_ruled_out():
 def test_readiness_needs_the_roles_that_answer_a_chat(framework, roles, serving):
     rig, asker = Rig(0), Call(0)
     for role in roles:
-        rig.add(framework=framework, role=role)
+        rig.add(WorkerFacts(decodes_alone=framework != "sglang"), role=role)
     rig.tell(InspectSelector(asker))
     assert asker.heard[0].serving is serving
 

@@ -265,7 +265,14 @@ async def test_junk_in_any_field_is_ignored(start, junk):
     routes |= {"/health": reply(), "/metrics": reply(metrics)}
     for framework in ("vllm", "sglang", "llamacpp"):
         _, probe = await start(routes, framework=framework, models=("m",))
-        assert await probe.discover() == WorkerFacts(framework=framework, models=("m",))
+        sglang = framework == "sglang"
+        assert await probe.discover() == WorkerFacts(
+            framework=framework,
+            models=("m",),
+            prefixes_adapters=sglang,
+            reads_shared_store=sglang,
+            decodes_alone=not sglang,
+        )
         for load in await probe.read_load():
             assert load.rank == 0 and load.kv_usage <= 1
             assert all(0 <= figure <= 1e12 for figure in msgspec.structs.astuple(load))
