@@ -1,0 +1,195 @@
+"""What a running warmroute shows its users, as one line for each promise."""
+
+import json
+import re
+import sys
+from contextlib import AsyncExitStack, asynccontextmanager
+
+import trio
+from prometheus_client.parser import text_string_to_metric_families
+
+from tests.support.client import Client, document
+from tests.support.command import free_ports, running, warmroute
+from tests.support.waiting import eventually
+
+CHAT = "/v1/chat/completions"
+KEY = {"authorization": "Bearer client-key"}
+POSTED = """
+    /v1/chat/completions /v1/completions /v1/responses /v1/messages /generate /inference/v1/generate
+    /invocations /completion /infill /v1/embeddings /v2/embed /embedding /encode /pooling /rerank
+    /v1/rerank /v2/rerank /reranking /score /v1/score /classify /v1/classify /tokenize /detokenize
+    /apply-template /v1/messages/count_tokens /v1/audio/transcriptions /v1/audio/translations
+"""
+STORED = ("GET /v1/responses/r", "DELETE /v1/responses/r", "POST /v1/responses/r/cancel")
+HEADERS = (
+    *({"x-prompt-tokens": "many"}, {"x-warmroute-max-wait-secs": "soon"}),
+    *({"x-warmroute-require-labels": "absent"}, {"x-warmroute-prefer-labels": "a;weight=heavy"}),
+    *({"x-warmroute-pin-worker": "first"}, {"x-warmroute-pin-rank": "first"}),
+    *({"x-warmroute-allow-workers": "all"}, {"x-warmroute-priority": "high"}),
+    *({"x-warmroute-strict-priority": "high"}, {"x-warmroute-class": "absent"}),
+    {"x-warmroute-pin-worker": "1", "x-warmroute-allow-workers": "2"},
+    *({"authorization": "Bearer wrong"}, {"authorization": "", "x-api-key": "client-key"}),
+    *({"authorization": "Bearer slow-key"},) * 2,
+    *({"x-session-id": "s"}, {"x-routing-key": "k"}, {"content-encoding": "unheard-of"}),
+)
+PROMPT = {"token_ids": list(range(200))}
+ADMIN = (
+    *("GET /workers", "GET /workers/1", "GET /workers/99", "GET /supervisor", "GET /cluster"),
+    *("GET /explanations", "GET /explanations/asked", "GET /explanations/absent", "GET /absent"),
+    *("GET /loads", "GET /ready", "GET /dump", "GET /sessions/s/lineage", "PUT /workers"),
+    *("GET /", "GET /sessions/absent/lineage", "DELETE /reservations/absent"),
+    ("POST /explain", {"messages": [{"role": "user", "content": "Hello"}]}),
+    *(("POST /select", PROMPT), ("POST /select", {}), ("POST /overlap_scores", PROMPT)),
+    ("POST /potential_loads", PROMPT),
+    *(("POST /select_and_reserve", PROMPT | {"selection_id": "r"}),) * 2,
+    *("POST /reservations/r/prefill_complete", "POST /reservations/r/output_block"),
+    *("DELETE /reservations/r?attempt=999999", "DELETE /reservations/r"),
+    ("POST /reservations", {"selection_id": "absent"}),
+    *(("POST /workers", {"url": "ftp://a"}), ("POST /workers", b"{")),
+    *(("PATCH /workers/2", {"draining": True}), "DELETE /workers/2"),
+    *(("POST /supervisor/restart", {"name": n}) for n in ("absent", "historian", "limiter")),
+)
+
+
+@asynccontextmanager
+async def simulated(engines, feed="bridge"):
+    """`python -m router.sim`, and the workers that it prints."""
+    command = [sys.executable, "-m", "router.sim", "--engines", str(engines), "--feed", feed]
+    async with running([*command, "--settings", '{"speed": 50, "block_size": 16}']) as program:
+        listing = await eventually(lambda: re.search(r'^\{"workers".*\n', program.output, re.M))
+        yield json.loads(listing[0])["workers"]
+
+
+@asynccontextmanager
+async def serving(nursery, path, settings, *flags, command=warmroute, **options):
+    """`warmroute serve` with these settings, and clients for its two ports."""
+    port, admin_port = free_ports(2)
+    path.write_text(f"port = {port}\nadmin_port = {admin_port}\n{settings}")
+    async with running(command("serve", "--config", path, *flags), **options) as program:
+        client, admin = (Client(nursery, f"http://127.0.0.1:{p}") for p in (port, admin_port))
+        await program.ready(client)
+        yield client, admin
+
+
+def listed(workers):
+    return f"min_initial_workers = {len(workers)}\n" + "".join(
+        f'[[workers]]\nurl = "{w["url"]}"\nkv_events = "{w["kv_events"] or "off"}"\n'
+        for w in workers
+    )
+
+
+async def observe(nursery, folder, store):
+    async with AsyncExitStack() as stack:
+        workers = await stack.enter_async_context(simulated(2))
+        settings = (
+            'api_key = "client-key"\nallow_pin_headers = true\nallow_priority_headers = true\n'
+            f'session_lineage = true\ntokenize_timeout_secs = 10\ncluster.url = "{store.url}"\n'
+            'client_keys = [{name = "slow", key = "slow-key", requests_per_second = 0.001}]\n'
+        )
+        path = folder / "warmroute.toml"
+        router = serving(nursery, path, settings + listed(workers))
+        client, admin = await stack.enter_async_context(router)
+
+        async def feeds_are_live():
+            shown = (await admin.get("/workers")).json["workers"]
+            return all(each["feed_trusted"] and each["reported_load"] for each in shown)
+
+        await eventually(feeds_are_live)
+        seen = set(_fields("python -m router.sim", workers))
+        seen.update([line async for line in _gateway(client)])
+        for command in ("status", "check"):
+            words = warmroute(command, "--json", "--config", path)
+            done = await trio.run_process(words, capture_stdout=True, check=False)
+            report = json.loads(done.stdout)
+            seen.update(_fields(f"warmroute {command} exits {done.returncode}:", report))
+            seen.update(f"check reports on {each['topic']}" for each in report.get("findings", ()))
+        return seen | {line async for line in _admin(admin)}
+
+
+async def _gateway(client):
+    for route in (*(f"POST {path}" for path in POSTED.split()), *STORED):
+        reply = await client.request(*route.split(), {"model": "absent"}, KEY)
+        if b"route_not_found" not in reply.body and reply.status != 405:
+            yield f"gateway serves {route}"
+    for path in ("/health", "/readiness", "/v1/models", "/absent", CHAT):
+        for line in _reply(f"gateway GET {path}", await client.get(path, KEY)):
+            yield line
+    chat = client.chat_body(document("a", 300), stream=False)
+    cases = {f"{each} #{number}": (chat, each) for number, each in enumerate(HEADERS)}
+    cases |= {
+        "a chat": (chat, {"x-request-id": "asked"}),
+        "a stream": (client.chat_body("Hello"), {}),
+        "no JSON": (b"{", {}),
+        "deep JSON": (b'{"a":' + b"[" * 500 + b"]" * 500 + b"}", {}),
+        "an unknown model": (chat | {"model": "absent"}, {}),
+        "a number for a model": (chat | {"model": 1}, {}),
+    }
+    for name, (body, headers) in cases.items():
+        reply = await client.post(CHAT, body, KEY | headers)
+        for line in _reply(f"gateway, {name}", reply, fields=reply.status != 200):
+            yield line
+
+
+async def _admin(admin):
+    for actor in (await admin.get("/supervisor")).json["actors"]:
+        yield f"actor {actor['name']} of kind {actor['kind']}"
+    for call in ADMIN:
+        route, body = (call, b"") if isinstance(call, str) else call
+        for line in _reply(f"admin {route}", await admin.request(*route.split(), body)):
+            yield line
+    for header in ({"origin": "http://elsewhere"}, {"sec-fetch-site": "cross-site"}):
+        for line in _reply(f"admin, {header}", await admin.get("/workers", header)):
+            yield line
+    for family in text_string_to_metric_families((await admin.get("/metrics")).body.decode()):
+        yield f"metric {family.name} is a {family.type}"
+        for sample in family.samples:
+            yield f"metric {sample.name}{sorted(sample.labels)}"
+    for line in _operations((await admin.get("/openapi.json")).json):
+        yield line
+
+
+def _reply(name, reply, fields=True):
+    name = f"{name} {reply.status}"
+    yield name
+    yield from (f"{name} header {h}" for h in reply.headers if re.match("x-|retry-|allow", h))
+    if fields and "json" in reply.headers.get("content-type", ""):
+        if reply.status >= 400 and "error" in reply.json:
+            yield f"{name} error {reply.json['error']['type']} {reply.json['error']['code']}"
+        elif not name.startswith("admin"):  # whose fields are all in its OpenAPI document
+            yield from _fields(name, reply.json)
+
+
+def _fields(name, value):
+    if isinstance(value, dict):
+        for key, item in value.items():
+            yield f"{name} .{key}"
+            if key not in ("failures", "crashes"):  # what these hold is down to chance
+                yield from _fields(f"{name} .{key}", item)
+    elif isinstance(value, list):
+        for item in value:
+            yield from _fields(name, item)
+
+
+def _operations(openapi):
+    def schema(name, node):
+        if "$ref" in node:
+            yield from schema(name, openapi["components"]["schemas"][node["$ref"].split("/")[-1]])
+        if "type" in node:
+            yield f"{name}: {node['type']}"
+        yield from (f"{name} may be {value}" for value in node.get("enum", ()))
+        for key, inner in node.get("properties", {}).items():
+            yield from schema(f"{name}.{key}", inner)
+        for inner in (*node.get("anyOf", ()), node.get("items"), node.get("additionalProperties")):
+            if isinstance(inner, dict):
+                yield from schema(name, inner)
+
+    for path, methods in openapi["paths"].items():
+        for method, operation in methods.items():
+            name = f"openapi {method} {path}"
+            yield f"{name} is {operation['operationId']}"
+            yield from (f"{name} {each['in']} {each['name']}" for each in operation["parameters"])
+            bodies = {**operation["responses"], "body": operation.get("requestBody", {})}
+            del bodies["default"]
+            for part, body in bodies.items():
+                for content in body.get("content", {}).values():
+                    yield from schema(f"{name} {part} ", content["schema"])
