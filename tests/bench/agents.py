@@ -62,6 +62,7 @@ _PROGRAMS = (  # without "auto", it ignores session headers
     "--program-scheduling-config-json",
     '{"program_scheduling_enable_key": "auto"}',
 )
+_DEFAULT_WAIT_SECS = 120
 _SETTLE_SECS = 8  # for the other routers to finish starting
 
 
@@ -96,10 +97,8 @@ def main():
 
 def _overrides(arguments, wait):
     overrides = arguments.config | WAITS[wait]
-    if not hasattr(Config, "cache_wait_secs"):
-        overrides.pop("cache_wait_secs", None)
-    elif arguments.speedup != 1:
-        secs = overrides.get("cache_wait_secs", Config().cache_wait_secs or 120)
+    if arguments.speedup != 1:
+        secs = overrides.get("cache_wait_secs", _DEFAULT_WAIT_SECS)
         overrides["cache_wait_secs"] = secs / arguments.speedup
     return overrides
 
