@@ -107,7 +107,7 @@ async def read_bridge(
             while True:
                 await handle(checker.read(await _receive(connection, checker.patience)))
     except* ConnectionRejected as group:
-        raise _rejection(group.exceptions[0]) from None
+        raise _handshake_failure(group.exceptions[0]) from None
     finally:
         if stream:
             await trio.aclose_forcefully(stream)
@@ -173,7 +173,7 @@ async def _receive(connection: WebSocketConnection, patience: float) -> bytes | 
     raise ActorFailure("silent", f"nothing from the feed for {patience:g} s")
 
 
-def _rejection(error: BaseException) -> ActorFailure:
+def _handshake_failure(error: BaseException) -> ActorFailure:
     status = error.status_code if isinstance(error, ConnectionRejected) else 0
     if status in (401, 403):
         return ActorFailure(

@@ -12,7 +12,7 @@ from router.config import text
 from router.config.convert import convert
 from router.gateway.body import sized_for
 from router.gateway.large_json import LargeJson
-from router.http.wire import Rejection
+from router.http.wire import RefusalError
 from router.process.metrics import Metrics
 from router.prompts import Prompts
 from router.storage.state_file import StateFile
@@ -37,7 +37,7 @@ def current_admin() -> Admin:
     return admin
 
 
-class ApiError(Rejection):
+class ApiError(RefusalError):
     """The admin port has its own values for `type`."""
 
     @property
@@ -105,7 +105,7 @@ async def request_bytes() -> bytes:
 
 
 def decode_json(data: bytes, kind: type[T], max_values: int) -> T:
-    """Raises `msgspec.ValidationError` for JSON of another shape, and else `Rejection`."""
+    """Raises `msgspec.ValidationError` for JSON of another shape, and else `RefusalError`."""
     try:
         if len(data) > max_values:  # a value takes a byte at least
             LargeJson(data, max_values)

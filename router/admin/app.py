@@ -22,7 +22,7 @@ from router.admin.api import Admin, ApiError
 from router.admin.dashboard.sampler import Sampler
 from router.admin.guard import guard, token_matches
 from router.config.convert import ConfigError
-from router.http.wire import Rejection
+from router.http.wire import RefusalError
 
 log = structlog.get_logger()
 
@@ -81,7 +81,7 @@ async def _add_protective_headers(response: Response) -> Response:
 
 async def _error_response(error: Exception) -> Response:
     match error:
-        case Rejection():  # a dry run raises the gateway's own
+        case RefusalError():  # a dry run raises the gateway's own
             return ApiError(error.status, error.code, str(error)).response()
         case ConfigError():
             return ApiError(400, "invalid_request", str(error)).response()

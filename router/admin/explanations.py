@@ -26,9 +26,9 @@ from messages.history import (
 from messages.routing import Leg, Refusal, Request
 from router.admin.api import Admin, Api, ApiError, request_bytes
 from router.apis import find_endpoint
+from router.gateway.booker import unpinned
 from router.gateway.headers import request_id
 from router.gateway.plan import Plan, make_plan
-from router.gateway.search import unpinned
 from router.http.wire import Headers
 
 api = Api("explanations")
@@ -71,12 +71,14 @@ async def explain_request(admin: Admin) -> Explanation:
     """
     plan = await _read_plan(admin)
     attempts: list[ExplainedDecision] = []
-    for way in plan.staging.ways:  # as the gateway does, it takes the first that works
-        leg = Leg(role=way.role, frameworks=way.frameworks, prefills=not way.paired, books=False)
-        asked = way.confine(plan.request)
+    for choice in plan.legs.choices:  # as the gateway does, it takes the first that works
+        leg = Leg(
+            role=choice.role, frameworks=choice.frameworks, prefills=not choice.paired, books=False
+        )
+        asked = choice.confine(plan.request)
         explained, worker = await _dry_run(admin, asked, leg)
         attempts.append(explained)
-        if worker and way.paired:
+        if worker and choice.paired:
             leg = Leg(role="prefill", frameworks=(worker.facts.framework,), books=False)
             explained, worker = await _dry_run(admin, unpinned(asked), leg)
             attempts.append(explained)

@@ -7,7 +7,7 @@ from router.apis.chat import Chat
 from router.apis.messages import Messages
 from router.apis.native import Native
 from router.apis.responses import Responses
-from router.http.wire import Rejection
+from router.http.wire import RefusalError
 
 __all__ = ["Api", "Endpoint", "api_for", "find_endpoint", "wrong_method"]
 
@@ -34,7 +34,7 @@ def _with_id(path: str) -> tuple[Endpoint, str]:
     for pattern, endpoint in _BY_PATTERN.items():
         if found := pattern.fullmatch(path):
             return endpoint, found[1]
-    raise Rejection(404, "route_not_found", f"The router does not serve {path[:200]!r}.")
+    raise RefusalError(404, "route_not_found", f"The router does not serve {path[:200]!r}.")
 
 
 def api_for(path: str) -> Api:
@@ -42,6 +42,6 @@ def api_for(path: str) -> Api:
     return next((api for api in _APIS if api.prefix and path.startswith(api.prefix)), _APIS[0])
 
 
-def wrong_method(path: str, allowed: tuple[str, ...]) -> Rejection:
+def wrong_method(path: str, allowed: tuple[str, ...]) -> RefusalError:
     message = f"{path[:200]} takes {' or '.join(allowed)}."
-    return Rejection(405, "method_not_allowed", message, {"allow": ", ".join(allowed)})
+    return RefusalError(405, "method_not_allowed", message, {"allow": ", ".join(allowed)})

@@ -8,7 +8,7 @@ from msgspec import UNSET, Struct, json
 
 from messages.routing import Usage
 from router.apis.usage import token_counts, usage_from
-from router.http.wire import Rejection
+from router.http.wire import RefusalError
 
 
 class Endpoint(Struct, frozen=True):
@@ -52,12 +52,12 @@ class Api:
         """From the start of a stream's opening events, and the end of the response."""
         return usage_from(token_counts(tail))
 
-    def error_body(self, rejection: Rejection) -> bytes:
-        return rejection.body
+    def error_body(self, refusal: RefusalError) -> bytes:
+        return refusal.body
 
-    def error_events(self, rejection: Rejection, opening: bytes, tail: bytes) -> bytes:
+    def error_events(self, refusal: RefusalError, opening: bytes, tail: bytes) -> bytes:
         """End a stream that began with `opening`, and has got as far as `tail`."""
-        return b"data: %b\n\n" % rejection.body
+        return b"data: %b\n\n" % refusal.body
 
 
 def named_event(name: str, **fields: object) -> bytes:

@@ -8,7 +8,7 @@ import msgspec
 from messages.routing import Usage
 from router.apis.api import Api, Endpoint, named_event
 from router.apis.usage import token_counts, usage_from
-from router.http.wire import Rejection
+from router.http.wire import RefusalError
 
 _ERROR_TYPES = {
     401: "authentication_error",
@@ -35,14 +35,14 @@ class Messages(Api):
     def usage(self, opening: bytes, tail: bytes) -> Usage | None:
         return usage_from(token_counts(opening) | token_counts(tail))  # the prompt's comes first
 
-    def error_body(self, rejection: Rejection) -> bytes:
-        return msgspec.json.encode({"type": "error", "error": _error(rejection)})
+    def error_body(self, refusal: RefusalError) -> bytes:
+        return msgspec.json.encode({"type": "error", "error": _error(refusal)})
 
-    def error_events(self, rejection: Rejection, opening: bytes, tail: bytes) -> bytes:
-        error = _error(rejection)
+    def error_events(self, refusal: RefusalError, opening: bytes, tail: bytes) -> bytes:
+        error = _error(refusal)
         return named_event("error", code=error["code"], message=error["message"], error=error)
 
 
-def _error(rejection: Rejection) -> dict[str, str]:
-    other = "api_error" if rejection.status >= 500 else "invalid_request_error"
-    return rejection.error | {"type": _ERROR_TYPES.get(rejection.status, other)}
+def _error(refusal: RefusalError) -> dict[str, str]:
+    other = "api_error" if refusal.status >= 500 else "invalid_request_error"
+    return refusal.error | {"type": _ERROR_TYPES.get(refusal.status, other)}

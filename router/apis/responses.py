@@ -7,7 +7,7 @@ from typing import Any
 
 from router.apis.api import Api, Endpoint, named_event
 from router.apis.usage import response_id
-from router.http.wire import Rejection
+from router.http.wire import RefusalError
 
 _SEQUENCE_NUMBER = re.compile(rb'"sequence_number": ?(\d{1,10})\b')
 
@@ -39,9 +39,9 @@ class Responses(Api):
     def one_token(self, fields: frozenset[str]) -> dict[str, Any]:
         return {"max_output_tokens": 1, "store": False}
 
-    def error_events(self, rejection: Rejection, opening: bytes, tail: bytes) -> bytes:
+    def error_events(self, refusal: RefusalError, opening: bytes, tail: bytes) -> bytes:
         """OpenAI's SDKs raise on the first event. Codex reads only the second."""
-        error = rejection.error
+        error = refusal.error
         cause = {"code": error["code"], "message": error["message"]}
         sent = max(map(int, _SEQUENCE_NUMBER.findall(tail)), default=-1)
         response: dict[str, Any] = {

@@ -6,8 +6,8 @@ from typing import Any
 from actors.probe import ProbeFailed
 from messages.fleet import WorkerFacts
 from messages.load import RankLoad
-from router.engines.api import EngineApi, as_count, as_name, as_table
-from router.engines.plain import Engine, tokens_in
+from router.engines.client import EngineClient, as_count, as_name, as_table
+from router.engines.engine import Engine, tokens_in
 from router.engines.prometheus import samples
 
 _REQUEST_HASH = re.compile(r"cch=\w{5};")
@@ -31,32 +31,36 @@ class LlamaCpp(Engine):
         # `cache_prompt: false` reads nothing, but leaves the prompt in a slot for the next client.
         return False
 
-    async def describe(self, api: EngineApi) -> WorkerFacts:
-        props = as_table(await api.first_json("/props"))
+    async def describe(self, client: EngineClient) -> WorkerFacts:
+        props = as_table(await client.first_json("/props"))
         per_slot = as_count(as_table(props.get("default_generation_settings")).get("n_ctx")) or 0
         slots = as_count(props.get("total_slots")) or 1
         capacity = per_slot if slots == _DEFAULT_SLOTS else per_slot * slots
         return WorkerFacts(kv_capacity_tokens=as_count(capacity), context_tokens=per_slot or None)
 
-    async def identify(self, api: EngineApi) -> None:
-        props = as_table(await api.first_json("/props"))
-        api.history.saw_mark("media_marker", as_name(props.get("media_marker")))  # drawn at start
+    async def identify(self, client: EngineClient) -> None:
+        props = as_table(await client.first_json("/props"))
+        client.history.saw_mark(
+            "media_marker", as_name(props.get("media_marker"))
+        )  # drawn at start
 
-    async def read_load(self, api: EngineApi) -> tuple[RankLoad, ...]:
-        metrics = await api.metrics()
+    async def read_load(self, client: EngineClient) -> tuple[RankLoad, ...]:
+        metrics = await client.metrics()
         computed = samples(metrics, "llamacpp:prompt_tokens_total")
-        api.history.saw_work_done([sample.value for sample in computed])
+        client.history.saw_work_done([sample.value for sample in computed])
         running = samples(metrics, "llamacpp:requests_processing")
         waiting = samples(metrics, "llamacpp:requests_deferred")
         if not running or not waiting:
-            api.not_offered.setdefault("/metrics", "/metrics holds no load")
+            client.not_offered.setdefault("/metrics", "/metrics holds no load")
             return ()
         return (RankLoad(running=int(running[0].value), waiting=int(waiting[0].value)),)
 
-    async def tokenize(self, api: EngineApi, request: dict[str, Any]) -> list[Any]:
+    async def tokenize(self, client: EngineClient, request: dict[str, Any]) -> list[Any]:
         if "messages" in request:
-            request = as_table(await api.post_json("/apply-template", request))
+            request = as_table(await client.post_json("/apply-template", request))
         text = request.get("prompt")
         if not isinstance(text, str):
             raise ProbeFailed("/apply-template answered without a prompt")
-        return tokens_in(await api.post_json("/tokenize", {"content": text, "add_special": True}))
+        return tokens_in(
+            await client.post_json("/tokenize", {"content": text, "add_special": True})
+        )

@@ -14,10 +14,10 @@ from actors.runtime.snapshots import Published
 from messages.config import Config, WorkerSpec
 from messages.fleet import ANONYMOUS, WorkerFacts
 from messages.load import RankLoad
-from router.engines.api import EngineApi
-from router.engines.cards import context_tokens, read_cards
+from router.engines.client import EngineClient
+from router.engines.engine import Engine
 from router.engines.llamacpp import LlamaCpp
-from router.engines.plain import Engine
+from router.engines.model_cards import context_tokens, read_cards
 from router.engines.sglang import Sglang
 from router.engines.vllm import Vllm
 from router.http.client import HttpClient
@@ -32,9 +32,9 @@ def engine_for(framework: str | None) -> Engine:
     return _ENGINES.get(framework or ANONYMOUS, _PLAIN)
 
 
-async def engine_tokens(api: EngineApi, framework: str, request: dict[str, Any]) -> bytes:
+async def engine_tokens(client: EngineClient, framework: str, request: dict[str, Any]) -> bytes:
     """Packed, from the worker's /tokenize."""
-    tokens = await engine_for(framework).tokenize(api, request)
+    tokens = await engine_for(framework).tokenize(client, request)
     try:
         return pack_tokens(tokens)
     except (TypeError, OverflowError):
@@ -49,7 +49,7 @@ class HttpProbe:
         self._client = client
         self._config = config
         self._spec = spec
-        self._api = EngineApi(client, spec, config.value.health_check_timeout_secs)
+        self._asking = EngineClient(client, spec, config.value.health_check_timeout_secs)
         self._framework = spec.framework or ANONYMOUS
         self._cards: list[dict[str, Any]] = []
         self._details: WorkerFacts | None = None
@@ -59,14 +59,14 @@ class HttpProbe:
     async def discover(self) -> WorkerFacts:
         self._begin()
         if trio.current_time() >= self._details_expire:
-            self._api.not_offered.clear()
+            self._asking.not_offered.clear()
         with self._counting_restarts(), self._forgetting_on_failure():
             await self._list_models()
             await self.check_health()
             with suppress(ProbeFailed):
-                await self._begin().identify(self._api)
-            if self._described_after != self._api.history.restarts:
-                self._described_after = self._api.history.restarts
+                await self._begin().identify(self._asking)
+            if self._described_after != self._asking.history.restarts:
+                self._described_after = self._asking.history.restarts
                 self._forget()
             details = await self._describe()
         cards, engine = self._cards, engine_for(self._framework)
@@ -92,14 +92,14 @@ class HttpProbe:
 
     async def check_health(self, stalled: bool = False) -> None:
         with self._counting_restarts(), self._forgetting_on_failure():
-            await self._begin().check_health(self._api, stalled)
+            await self._begin().check_health(self._asking, stalled)
 
     async def read_load(self) -> tuple[RankLoad, ...]:
         with self._counting_restarts():
-            return await self._begin().read_load(self._api)
+            return await self._begin().read_load(self._asking)
 
     def _begin(self) -> Engine:
-        self._api.timeout = self._config.value.health_check_timeout_secs
+        self._asking.timeout = self._config.value.health_check_timeout_secs
         return engine_for(self._framework)
 
     @contextmanager
@@ -107,7 +107,7 @@ class HttpProbe:
         try:
             yield
         finally:
-            self.restarts = self._api.history.restarts
+            self.restarts = self._asking.history.restarts
 
     @contextmanager
     def _forgetting_on_failure(self) -> Iterator[None]:
@@ -120,12 +120,12 @@ class HttpProbe:
 
     def _forget(self) -> None:
         """Whatever answers next may be another engine, or the same with other flags."""
-        self._api.not_offered.clear()
+        self._asking.not_offered.clear()
         self._details_expire = -math.inf
 
     async def _list_models(self) -> None:
         try:
-            cards = read_cards(await self._api.get_json("/v1/models"))
+            cards = read_cards(await self._asking.get_json("/v1/models"))
         except ProbeFailed as failure:
             if self._spec.models and not isinstance(failure, NotAsked):
                 return
@@ -143,7 +143,7 @@ class HttpProbe:
         if self._details is None or trio.current_time() >= self._details_expire:
             engine = self._begin()
             try:
-                self._details = await engine.describe(self._api)
+                self._details = await engine.describe(self._asking)
                 self._details_expire = trio.current_time() + _DETAILS_TTL_SECS
             except ProbeFailed as failure:
                 # Broken metrics do not stop a worker from serving. The next call asks again.

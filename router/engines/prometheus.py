@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from router.engines.api import MAX_RANKS, as_amount
+from router.engines.client import MAX_RANKS, as_amount
 
 _MAX_LINES = 8 * MAX_RANKS
 _MAX_LINE_BYTES = 16384

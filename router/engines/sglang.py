@@ -8,11 +8,11 @@ from typing import Any
 from messages.config import Role
 from messages.fleet import EventSource, WorkerFacts
 from messages.load import RankLoad
-from router.engines.api import (
+from router.engines.client import (
     MAX_BLOCK_SIZE,
     MAX_PORT,
     MAX_RANKS,
-    EngineApi,
+    EngineClient,
     NotOffered,
     as_amount,
     as_count,
@@ -20,8 +20,8 @@ from router.engines.api import (
     as_table,
     as_tables,
 )
-from router.engines.endpoints import reachable
-from router.engines.plain import EVENT_SOCKETS, Advice, Engine
+from router.engines.engine import EVENT_SOCKETS, Advice, Engine
+from router.engines.event_sockets import reachable
 from router.engines.prometheus import by_rank
 from router.engines.sglang_chat import SglangChat
 
@@ -49,8 +49,8 @@ class Sglang(Engine):
     usage_flag = "--enable-cache-report"
     load_flag = "--enable-metrics"
 
-    async def cache_is_off(self, api: EngineApi, role: str) -> Advice | None:
-        off = role != "decode" and (await _server_info(api)).get("disable_radix_cache") is True
+    async def cache_is_off(self, client: EngineClient, role: str) -> Advice | None:
+        off = role != "decode" and (await _server_info(client)).get("disable_radix_cache") is True
         return Advice("Drop the engine's --disable-radix-cache.") if off else None
 
     def rank_fields(self, rank: int) -> dict[str, Any]:
@@ -67,8 +67,8 @@ class Sglang(Engine):
             return f"SGLang {found[0]} cannot split {path} between workers; that needs {since}."
         return None
 
-    async def describe(self, api: EngineApi) -> WorkerFacts:
-        info = await _server_info(api)
+    async def describe(self, client: EngineClient) -> WorkerFacts:
+        info = await _server_info(client)
         events = as_table(info.get("kv_events"))
         replicas = (as_count(info.get("dp_size")) or 1) * (as_count(info.get("attn_dp_size")) or 1)
         ranks = as_count(events.get("dp_size") or replicas, MAX_RANKS) or 1
@@ -79,35 +79,35 @@ class Sglang(Engine):
             kv_capacity_tokens=as_count(info.get("max_total_num_tokens")),
             version=as_name(info.get("version")),
             ranks=ranks,
-            event_sources=tuple(_sources(events, ranks, api.spec.url)),
+            event_sources=tuple(_sources(events, ranks, client.spec.url)),
             role="encode" if info.get("encoder_only") is True else role,
             bootstrap_port=bootstrap_port if role == "prefill" else None,
         )
 
-    async def check_health(self, api: EngineApi, stalled: bool) -> None:
+    async def check_health(self, client: EngineClient, stalled: bool) -> None:
         # /ready is only a flag. After /health fails, it says 503 until /health passes.
-        if not api.history.stuck:
-            await super().check_health(api, stalled)
-        if stalled or api.history.stuck:
-            api.history.stuck = True
-            api.timeout = max(api.timeout, _GENERATING_CHECK_SECS)
+        if not client.history.stuck:
+            await super().check_health(client, stalled)
+        if stalled or client.history.stuck:
+            client.history.stuck = True
+            client.timeout = max(client.timeout, _GENERATING_CHECK_SECS)
             with suppress(NotOffered):
-                await self._ask_health(api, "/health")
-            api.history.stuck = False
+                await self._ask_health(client, "/health")
+            client.history.stuck = False
 
-    async def read_load(self, api: EngineApi) -> tuple[RankLoad, ...]:
-        reply = await api.first_json("/v1/loads?include=core", "/get_load")
+    async def read_load(self, client: EngineClient) -> tuple[RankLoad, ...]:
+        reply = await client.first_json("/v1/loads?include=core", "/get_load")
         if reply is None:
-            if not (reported := _from_metrics(await api.metrics())):
-                api.not_offered.setdefault("/metrics", "/metrics holds no load")
+            if not (reported := _from_metrics(await client.metrics())):
+                client.not_offered.setdefault("/metrics", "/metrics holds no load")
             return reported
         rows = as_tables(reply.get("loads") if isinstance(reply, dict) else reply, MAX_RANKS)
         loads = {load.rank: load for load in map(_from_row, rows)}
         return tuple(loads[rank] for rank in sorted(loads))
 
 
-async def _server_info(api: EngineApi) -> dict[str, Any]:
-    return as_table(await api.first_json("/server_info", "/get_server_info"))
+async def _server_info(client: EngineClient) -> dict[str, Any]:
+    return as_table(await client.first_json("/server_info", "/get_server_info"))
 
 
 def _sources(events: dict[str, Any], ranks: int, worker_url: str) -> Iterator[EventSource]:

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from itertools import groupby
 from typing import Any
 
-from router.engines.chat import (
+from router.engines.chat_format import (
     CUSTOM_PARAMETERS,
     HOSTED_TOOLS,
     ChatFormat,

@@ -3,9 +3,16 @@
 from actors.probe import Asleep, ProbeFailed
 from messages.fleet import EventSource, WorkerFacts
 from messages.load import RankLoad
-from router.engines.api import MAX_BLOCK_SIZE, MAX_RANKS, EngineApi, as_count, as_name, as_table
-from router.engines.endpoints import reachable
-from router.engines.plain import EVENT_SOCKETS, Advice, Engine
+from router.engines.client import (
+    MAX_BLOCK_SIZE,
+    MAX_RANKS,
+    EngineClient,
+    as_count,
+    as_name,
+    as_table,
+)
+from router.engines.engine import EVENT_SOCKETS, Advice, Engine
+from router.engines.event_sockets import reachable
 from router.engines.prometheus import Sample, by_rank, samples
 
 
@@ -17,14 +24,14 @@ class Vllm(Engine):
     def kept_of_billing(self, text: str) -> str:
         return text.partition("\n")[2]
 
-    async def cache_is_off(self, api: EngineApi, role: str) -> Advice | None:
-        settings = samples(await api.metrics(), "vllm:cache_config_info")
+    async def cache_is_off(self, client: EngineClient, role: str) -> Advice | None:
+        settings = samples(await client.metrics(), "vllm:cache_config_info")
         off = settings and settings[0].label("enable_prefix_caching") == "False"
         return Advice(flag="--enable-prefix-caching") if off else None
 
-    async def describe(self, api: EngineApi) -> WorkerFacts:
-        metrics = await api.metrics()
-        publishers = _publishers(await api.first_json("/kv_event_sources"))
+    async def describe(self, client: EngineClient) -> WorkerFacts:
+        metrics = await client.metrics()
+        publishers = _publishers(await client.first_json("/kv_event_sources"))
         # Ranks count from 0 here, also where a server holds a later part of a larger group.
         engines = sorted(_gauge(metrics, "num_requests_running") or publishers or [0])
         cache = next(iter(samples(metrics, "vllm:cache_config_info")), Sample(b"", 0))
@@ -33,7 +40,7 @@ class Vllm(Engine):
         if not capacity and block_size and (blocks := as_count(cache.label("num_gpu_blocks"))):
             capacity = as_count(blocks * block_size // len(engines))
         sources = (
-            _source(rank, publishers.get(engine, {}), api.spec.url)
+            _source(rank, publishers.get(engine, {}), client.spec.url)
             for rank, engine in enumerate(engines)
         )
         return WorkerFacts(
@@ -43,20 +50,20 @@ class Vllm(Engine):
             event_sources=tuple(filter(None, sources)),
         )
 
-    async def check_health(self, api: EngineApi, stalled: bool) -> None:
-        await super().check_health(api, stalled)
+    async def check_health(self, client: EngineClient, stalled: bool) -> None:
+        await super().check_health(client, stalled)
         # /health passes while it sleeps, and /is_sleeping waits for the end of a long prefill.
         try:
-            if not api.history.known_awake:
-                await self.read_load(api)
+            if not client.history.known_awake:
+                await self.read_load(client)
         except Asleep:
             raise
         except ProbeFailed:
             pass  # broken metrics do not stop it from serving
-        api.history.known_awake = False
+        client.history.known_awake = False
 
-    async def read_load(self, api: EngineApi) -> tuple[RankLoad, ...]:
-        metrics, history = await api.metrics(), api.history
+    async def read_load(self, client: EngineClient) -> tuple[RankLoad, ...]:
+        metrics, history = await client.metrics(), client.history
         history.saw_mark("start", samples(metrics, "process_start_time_seconds"))
         history.saw_work_done(list(_gauge(metrics, "prompt_tokens_total").values()))
         states = samples(metrics, "vllm:engine_sleep_state")
@@ -65,7 +72,7 @@ class Vllm(Engine):
             raise Asleep("the engine is asleep")
         running = _gauge(metrics, "num_requests_running")
         if not running:
-            api.not_offered.setdefault("/metrics", "/metrics holds no load")
+            client.not_offered.setdefault("/metrics", "/metrics holds no load")
         waiting = _gauge(metrics, "num_requests_waiting")
         usage = _gauge(metrics, "kv_cache_usage_perc") or _gauge(metrics, "gpu_cache_usage_perc")
         return tuple(

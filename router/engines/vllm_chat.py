@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from typing import Any
 
-from router.engines.chat import (
+from router.engines.chat_format import (
     BILLING_LINE,
     CUSTOM_PARAMETERS,
     HOSTED_TOOLS,

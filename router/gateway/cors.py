@@ -4,7 +4,7 @@ import re
 
 from messages.config import Config
 from router.http.exchange import Exchange
-from router.http.wire import Headers, Rejection
+from router.http.wire import Headers, RefusalError
 
 _LOOPBACK = re.compile(r"https?://(localhost|127(\.\d{1,3}){3}|\[::1\])(:\d{1,5})?", re.ASCII)
 
@@ -29,7 +29,7 @@ async def answer_preflight(exchange: Exchange) -> None:
     if not exchange.added_headers:
         origin = exchange.headers["origin"][:200]
         message = f"Pages on {origin!r} may not call this router (cors_origins)."
-        raise Rejection(403, "origin_not_allowed", message)
+        raise RefusalError(403, "origin_not_allowed", message)
     allowed = {
         "access-control-allow-methods": "GET, POST, DELETE",
         "access-control-allow-headers": exchange.headers.get("access-control-request-headers", ""),

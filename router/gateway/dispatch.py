@@ -12,14 +12,14 @@ from messages.load import Rediscover
 from messages.routing import Booking, Refusal, Request
 from router.gateway.blame import FAULTS, Suspects
 from router.gateway.body import media_only, sized_for
-from router.gateway.legs import Staging, Way
+from router.gateway.booker import ONLY_TRIED, Booker, unpinned
+from router.gateway.legs import Choice, Legs
 from router.gateway.pair import Pair
 from router.gateway.plan import Plan
-from router.gateway.refusals import RETRIED_STATUSES, rejection_for
-from router.gateway.search import ONLY_TRIED, Search, unpinned
+from router.gateway.refusals import RETRIED_STATUSES, error_for
 from router.gateway.send import Answer, Result, Silence, discard, send
 from router.http.client import HttpClient
-from router.http.wire import Rejection
+from router.http.wire import RefusalError
 from router.process.metrics import Metrics
 from router.tree import Core
 
@@ -35,14 +35,14 @@ class Dispatcher:
 
     async def dispatch(self, plan: Plan, attempt: Attempt) -> Answer:
         """The caller finishes `attempt`, and releases the answer's connection."""
-        if encoders := plan.staging.encoders:
+        if encoders := plan.legs.encoders:
             await self._encode(plan, encoders)
         client, config = self._client, self._core.config.value
         with self._core.attempt() as prefill:
-            search = Search(plan, attempt, prefill, config, self._metrics)
-            booking = await search.book()
+            booker = Booker(plan, attempt, prefill, config, self._metrics)
+            booking = await booker.book()
             if isinstance(booking, Refusal):
-                raise rejection_for(booking)
+                raise error_for(booking)
             retries, suspects, lost_before = 0, Suspects(), False
             refusal: Refusal | None = None
             while True:
@@ -53,7 +53,7 @@ class Dispatcher:
                 worker, outcome = result.booking.worker, result.outcome
                 if isinstance(result, Silence):
                     if outcome == "cancelled":
-                        raise Rejection(503, "router_unavailable", result.message)
+                        raise RefusalError(503, "router_unavailable", result.message)
                     if result.taken and lost_before:
                         outcome = "declined"  # it may stall or break on any worker
                     lost_before |= result.taken
@@ -66,12 +66,12 @@ class Dispatcher:
                     if self._erring and outcome == "ok":
                         self._erring -= result.worker_ids
                     break
-                search.failed(result.booking, outcome)
+                booker.failed(result.booking, outcome)
                 retries += 1
                 if retries >= config.retry_max_retries or suspects.confirmed:
                     break
                 try:
-                    booking = await self._book_again(search, result, retries)
+                    booking = await self._book_again(booker, result, retries)
                 except BaseException:
                     discard(client, result)
                     raise
@@ -83,25 +83,25 @@ class Dispatcher:
         if retries:
             suspects.settle(attempt, result if isinstance(result, Answer) else None)
         if isinstance(result, Silence):
-            raise _rejection_after(result, refusal)
+            raise _error_after(result, refusal)
         return result
 
-    async def _book_again(self, search: Search, last: Result, retries: int) -> Booking | Refusal:
+    async def _book_again(self, booker: Booker, last: Result, retries: int) -> Booking | Refusal:
         if isinstance(last, Answer) and last.status in FAULTS and len(self._erring) > 1:
             # Two broken workers would otherwise agree that every request is at fault.
             self._erring.intersection_update(self._core.fleet.value.workers)
-            booking = await search.book_avoiding(self._erring)
+            booking = await booker.book_avoiding(self._erring)
             if isinstance(booking, Booking) or booking.code != ONLY_TRIED.code:
                 return booking
             self._erring.clear()
-        booking = await search.book()
+        booking = await booker.book()
         # A deadline is not waited out twice, and an adapter that is gone does not come back.
         if booking is ONLY_TRIED and _reason(last) not in ("timeout", "404"):
             await trio.sleep(backoff_secs(self._core.config.value, retries))
-            booking = await search.book(repeats=True)
+            booking = await booker.book(repeats=True)
         return booking
 
-    async def _encode(self, plan: Plan, encoders: Way) -> None:
+    async def _encode(self, plan: Plan, encoders: Choice) -> None:
         """Fill the encoders' cache. If that fails, the worker that prefills does their work."""
         if not (body := await sized_for(plan.body, media_only, plan.body)):
             return
@@ -111,13 +111,13 @@ class Dispatcher:
             body=body,
             answers_soon=True,
             request=replace(unpinned(plan.request), streamed=False, generates=False),
-            staging=Staging((encoders,)),
+            legs=Legs((encoders,)),
         )
         with self._core.attempt() as attempt:
             try:
                 answer = await self.dispatch(media, attempt)
-            except Rejection as rejection:
-                if rejection.code not in _NO_ENCODER:
+            except RefusalError as error:
+                if error.code not in _NO_ENCODER:
                     raise
             else:
                 attempt.finish(answer.outcome)
@@ -129,12 +129,12 @@ def _names_adapter(request: Request, worker: Worker) -> bool:
     return request.adapter in worker.facts.adapters and not request.follows_response
 
 
-def _rejection_after(last: Silence, refusal: Refusal | None) -> Rejection:
+def _error_after(last: Silence, refusal: Refusal | None) -> RefusalError:
     if last.timed_out:
-        return Rejection(504, "worker_timeout", last.message)
+        return RefusalError(504, "worker_timeout", last.message)
     if refusal and refusal.code != "retry_budget_exhausted":
-        return Rejection(503, "no_available_workers", f"{last.message} No other can take over.")
-    return Rejection(502, "worker_failed", last.message)
+        return RefusalError(503, "no_available_workers", f"{last.message} No other can take over.")
+    return RefusalError(502, "worker_failed", last.message)
 
 
 def _reason(result: Result) -> str:

@@ -6,7 +6,7 @@ from collections import deque
 from messages.routing import Usage
 from router.apis import Api
 from router.apis.usage import TAIL_BYTES
-from router.http.wire import Headers, Rejection
+from router.http.wire import Headers, RefusalError
 
 MAX_HELD_BYTES = 2**20
 
@@ -125,10 +125,10 @@ class EventStream:
     def usage(self) -> Usage | None:
         return self._api.usage(self._opening, self._tail)
 
-    def error_events(self, rejection: Rejection) -> bytes:
+    def error_events(self, refusal: RefusalError) -> bytes:
         tail = self._tail
         gap = b"" if not tail or tail.endswith(_BLANK_LINES) else b"\n\n"
-        return gap + self._api.error_events(rejection, self._opening, tail)
+        return gap + self._api.error_events(refusal, self._opening, tail)
 
     def _shows_finish(self, events: bytes) -> bool:
         return bool(self._api.finish and self._api.finish.search(events))

@@ -28,7 +28,7 @@ from router.http.client import HttpClient
 from router.http.compression import inflated
 from router.http.link import LinkError
 from router.http.server import Exchange, HttpServer
-from router.http.wire import JSON, Rejection
+from router.http.wire import JSON, RefusalError
 from router.process.metrics import Metrics
 from router.tree import Core
 
@@ -66,10 +66,10 @@ class _Passage:
         self.interrupted = True
         self.exchange.interrupt()
 
-    def refuse(self, rejection: Rejection) -> None:
-        self.refusal = rejection.code
-        self.cause = str(rejection) if rejection.status >= 500 else None
-        rejection.headers["x-request-id"] = self.id
+    def refuse(self, refusal: RefusalError) -> None:
+        self.refusal = refusal.code
+        self.cause = str(refusal) if refusal.status >= 500 else None
+        refusal.headers["x-request-id"] = self.id
         self.use_envelope()
 
     def use_envelope(self) -> None:
@@ -169,10 +169,10 @@ class Gateway:
         status = _CLIENT_LEFT
         try:
             await self._pass_on(passage)
-        except Rejection as rejection:
-            status = rejection.status
-            passage.refuse(rejection)
-            await exchange.reject(rejection)
+        except RefusalError as refusal:
+            status = refusal.status
+            passage.refuse(refusal)
+            await exchange.refuse(refusal)
         except Exception:
             status = 500
             passage.use_envelope()
@@ -187,8 +187,8 @@ class Gateway:
             if passage.relay:
                 await passage.relay.break_off(self._interruption())
             elif not passage.exchange.status:
-                passage.refuse(rejection := self._interruption())
-                await passage.exchange.reject(rejection)
+                passage.refuse(refusal := self._interruption())
+                await passage.exchange.refuse(refusal)
 
     async def _pass_on(self, passage: _Passage) -> None:
         exchange, core, metrics = passage.exchange, self._core, self._metrics
@@ -206,7 +206,7 @@ class Gateway:
             return
         if exchange.headers.get("upgrade", "").lower() == "websocket":
             message = "The router serves no websockets; use HTTP."
-            raise Rejection(426, "websocket_not_supported", message)
+            raise RefusalError(426, "websocket_not_supported", message)
         endpoint, stored_id = find_endpoint(exchange.method, exchange.path)
         passage.route = endpoint.name
         if self.draining:
@@ -258,11 +258,11 @@ class Gateway:
             self._drained.set()
         self._report(passage, status)
 
-    def _refused(self, exchange: Exchange, rejection: Rejection) -> None:
+    def _refused(self, exchange: Exchange, refusal: RefusalError) -> None:
         allow_origin(exchange, self._core.config.value)
         passage = _Passage(exchange, 0)
-        passage.refuse(rejection)
-        self._report(passage, rejection.status)
+        passage.refuse(refusal)
+        self._report(passage, refusal.status)
 
     def _report(self, passage: _Passage, status: int) -> None:
         seconds = trio.current_time() - passage.began
@@ -290,17 +290,17 @@ class Gateway:
             seconds=round(seconds, 4),
         )
 
-    def _interruption(self) -> Rejection:
+    def _interruption(self) -> RefusalError:
         if self.draining:
-            return Rejection(503, "shutting_down", "The router is shutting down.")
+            return RefusalError(503, "shutting_down", "The router is shutting down.")
         seconds = self._core.config.value.request_timeout_secs
         message = f"The request took over {seconds:g} s (request_timeout_secs)."
-        return Rejection(504, "request_timeout", message)
+        return RefusalError(504, "request_timeout", message)
 
     async def _answer_probe(self, exchange: Exchange) -> None:
         _require_get(exchange)
         if exchange.path == "/readiness" and (reason := await self.unready_reason()):
-            raise Rejection(503, "not_ready", reason)
+            raise RefusalError(503, "not_ready", reason)
         await exchange.respond(200, JSON, b'{"status":"ok"}')
 
     async def _answer_models(self, exchange: Exchange) -> None:

@@ -7,7 +7,7 @@ from typing import Any
 
 from messages.config import Config
 from messages.routing import Constraints
-from router.http.wire import Headers, Rejection, end_to_end
+from router.http.wire import Headers, RefusalError, end_to_end
 
 CREDENTIALS = ("authorization", "x-api-key")
 
@@ -116,7 +116,7 @@ def routing_hints(headers: Headers, config: Config) -> dict[str, Any]:
                 hints[field] = read(headers[header])
             except ValueError as error:
                 message = f"The header {header} must be {error}."
-                raise Rejection(400, "invalid_header", message) from None
+                raise RefusalError(400, "invalid_header", message) from None
     if fields := hints.keys() & Constraints.__struct_fields__:
         hints["constraints"] = Constraints(**{field: hints.pop(field) for field in fields})
     return hints

@@ -8,8 +8,8 @@ from messages.config import ClientKey
 from messages.fleet import ModelPools
 from router.apis import Endpoint
 from router.engines import engine_for
-from router.gateway.legs import Staging, Way
-from router.http.wire import Rejection
+from router.gateway.legs import Choice, Legs
+from router.http.wire import RefusalError
 
 _LONGEST_SALT = 1024
 
@@ -21,13 +21,13 @@ def salt_for(key: ClientKey, clients_own: object) -> str:
         message = (
             f"With this key, 'cache_salt' must be a string of up to {_LONGEST_SALT} characters."
         )
-        raise Rejection(400, "invalid_cache_salt", message)
+        raise RefusalError(400, "invalid_cache_salt", message)
     text = b"warmroute cache salt\0" + own.encode(errors="surrogatepass")
     return hmac.digest(key.key.encode(), text, "sha256").hex()
 
 
-def isolating(staging: Staging, pools: ModelPools, endpoint: Endpoint, salt: str) -> Staging:
-    """Only the ways through engines that can keep this request apart."""
+def isolating(legs: Legs, pools: ModelPools, endpoint: Endpoint, salt: str) -> Legs:
+    """Only the choices through engines that can keep this request apart."""
     able = [
         framework
         for framework in pools.pools
@@ -35,14 +35,14 @@ def isolating(staging: Staging, pools: ModelPools, endpoint: Endpoint, salt: str
         and engine_for(framework).isolating_fields(endpoint.name, salt) is not None
     ]
 
-    def narrowed(way: Way | None) -> Way | None:
-        frameworks = tuple(f for f in able if way and f in (way.frameworks or able))
-        return replace(way, frameworks=frameworks) if way and frameworks else None
+    def narrowed(choice: Choice | None) -> Choice | None:
+        frameworks = tuple(f for f in able if choice and f in (choice.frameworks or able))
+        return replace(choice, frameworks=frameworks) if choice and frameworks else None
 
-    if not (ways := tuple(filter(None, map(narrowed, staging.ways)))):
+    if not (choices := tuple(filter(None, map(narrowed, legs.choices)))):
         message = (
             f"This key has isolate_cache, and no engine of {pools.name!r}"
             f" can keep its cache apart on {endpoint.name}."
         )
-        raise Rejection(400, "isolation_not_supported", message)
-    return replace(staging, ways=ways, encoders=narrowed(staging.encoders))
+        raise RefusalError(400, "isolation_not_supported", message)
+    return replace(legs, choices=choices, encoders=narrowed(legs.encoders))

@@ -9,7 +9,7 @@ from itertools import count
 from actors.runtime.replies import NoAnswer, ask
 from messages.config import ClientKey, Config
 from messages.limits import Enter, Leave, Limited
-from router.http.wire import Headers, Rejection
+from router.http.wire import Headers, RefusalError
 from router.tree import Core
 
 _LIMITER_DEADLINE_SECS = 2.0
@@ -35,7 +35,7 @@ class Keys:
             if key := self._by_digest.get(self._digest(given.encode("latin-1"))):
                 return key
         message = "Send a valid key as 'Authorization: Bearer KEY' or 'x-api-key: KEY'."
-        raise Rejection(401, "invalid_api_key", message, {"www-authenticate": "Bearer"})
+        raise RefusalError(401, "invalid_api_key", message, {"www-authenticate": "Bearer"})
 
     @property
     def several(self) -> bool:
@@ -55,10 +55,10 @@ class Keys:
             )
         except NoAnswer:
             message = "The router's limiter is not answering."
-            raise Rejection(503, "router_unavailable", message) from None
+            raise RefusalError(503, "router_unavailable", message) from None
         if limited:
             pause = str(math.ceil(min(limited.retry_after_secs, 86400)))
-            raise Rejection(429, limited.code, limited.message, {"retry-after": pause})
+            raise RefusalError(429, limited.code, limited.message, {"retry-after": pause})
 
     def leave(self, ticket: Leave) -> None:
         self._core.limiter.deliver(ticket)

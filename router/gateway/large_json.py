@@ -11,7 +11,7 @@ from typing import Any
 import msgspec
 import numpy as np
 
-from router.http.wire import Rejection
+from router.http.wire import RefusalError
 
 MAX_JSON_DEPTH = 128
 
@@ -35,14 +35,14 @@ def decoded(text: bytes | memoryview) -> Any:
         return json.loads(str(text, "utf-8-sig", "surrogatepass"))
 
 
-def too_deep() -> Rejection:
-    return Rejection(400, "json_too_deep", f"The body nests over {MAX_JSON_DEPTH} levels deep.")
+def too_deep() -> RefusalError:
+    return RefusalError(400, "json_too_deep", f"The body nests over {MAX_JSON_DEPTH} levels deep.")
 
 
 class LargeJson:
     """Where a text's marks are: the brackets, commas and colons outside its strings.
 
-    Too many values or levels raise `Rejection` as soon as they are met, and bad JSON `ValueError`.
+    Too many values or levels raise `RefusalError` when they are met, and bad JSON `ValueError`.
     """
 
     def __init__(self, text: bytes, max_values: float = math.inf) -> None:
@@ -68,7 +68,7 @@ class LargeJson:
             values += int(np.count_nonzero(kinds != _CLOSE))  # one follows every other mark
             if values > max_values:
                 message = f"The body holds over {max_values} JSON values (max_json_values)."
-                raise Rejection(413, "too_many_json_values", message)
+                raise RefusalError(413, "too_many_json_values", message)
             if depths.max(initial=0) > MAX_JSON_DEPTH:
                 raise too_deep()
             if depths.min(initial=0) < 0:

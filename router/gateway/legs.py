@@ -11,14 +11,14 @@ from messages.routing import Constraints, Request
 from router.apis import Endpoint
 from router.engines import engine_for
 from router.gateway.body import MEDIA_TYPES
-from router.http.wire import Rejection
+from router.http.wire import RefusalError
 
 MAX_BATCH = 65536
 
 _SEQUENTIAL = ("vllm", ANONYMOUS)  # these hand over through kv_transfer_params
 
 
-class Way(Struct, frozen=True):
+class Choice(Struct, frozen=True):
     role: Role  # of the worker that answers
     frameworks: tuple[str, ...] | None = None
     paired: bool = False  # a prefill worker computes the prompt for it
@@ -33,63 +33,69 @@ class Way(Struct, frozen=True):
         return replace(request, constraints=replace(constraints, allowed_workers=allowed))
 
 
-class Staging(Struct, frozen=True):
+class Legs(Struct, frozen=True):
     """What is kept of a body for the sake of its legs."""
 
-    ways: tuple[Way, ...]
+    choices: tuple[Choice, ...]
     by_role: bool = True  # False where all workers are regular ones
     batch: int = 0  # the number of prompts, if they are given as a list
     input_logprobs: bool = False
-    encoders: Way | None = None  # set if it has media for them
+    encoders: Choice | None = None  # set if it has media for them
 
 
-_REGULAR = Way("regular")
+_REGULAR = Choice("regular")
 
-PLAIN = Staging((_REGULAR,), by_role=False)
-TO_OWNER = Staging((_REGULAR, Way("decode")))  # of a stored response
+PLAIN = Legs((_REGULAR,), by_role=False)
+TO_OWNER = Legs((_REGULAR, Choice("decode")))  # of a stored response
 
 
 def has_roles(pools: ModelPools) -> bool:
     return any(len(roles) > 1 or "regular" not in roles for roles in pools.pools.values())
 
 
-def stage_by_role(pools: ModelPools, endpoint: Endpoint, parsed: dict[str, Any]) -> Staging:
+def legs_by_role(pools: ModelPools, endpoint: Endpoint, parsed: dict[str, Any]) -> Legs:
     def having(*wanted: Role) -> tuple[str, ...]:
         return tuple(name for name, roles in pools.pools.items() if any(map(roles.get, wanted)))
 
-    def but_sglang(role: Role) -> Way:
+    def but_sglang(role: Role) -> Choice:
         # Its decode workers refuse to prefill, and they call their encoders themselves.
-        return Way(role, tuple(name for name in having(role) if name != "sglang"))
+        return Choice(role, tuple(name for name in having(role) if name != "sglang"))
 
-    regular, batch = Way("regular", having("regular")), _batch_size(parsed)
+    regular, batch = Choice("regular", having("regular")), _batch_size(parsed)
     if not endpoint.generates:
-        ways = [regular, Way("prefill", having("prefill")), Way("decode", having("decode"))]
+        choices = [
+            regular,
+            Choice("prefill", having("prefill")),
+            Choice("decode", having("decode")),
+        ]
     elif endpoint.api.follows(parsed):
         return TO_OWNER  # no prefill worker has the conversation
     elif not endpoint.hands_over or parsed.get("background") is True:
-        ways = [regular, but_sglang("decode")]
+        choices = [regular, but_sglang("decode")]
     else:
         sampling = parsed.get("sampling_params")
         copies = (sampling if isinstance(sampling, dict) else parsed).get("n") not in (None, 1)
         # vLLM hands its KV to one sequence only. SGLang refuses copies, and says so itself.
         able = ("sglang",) if copies or batch > 1 else ("sglang", *_SEQUENTIAL)
-        pair = Way("decode", tuple(f for f in having("prefill", "decode") if f in able), True)
+        pair = Choice("decode", tuple(f for f in having("prefill", "decode") if f in able), True)
         pair, obstacle = _without_unable(pair, pools, endpoint)
-        ways = [*((regular, pair) if copies else (pair, regular)), but_sglang("decode")]
-        if obstacle and not any(way.frameworks for way in ways):
+        choices = [*((regular, pair) if copies else (pair, regular)), but_sglang("decode")]
+        if obstacle and not any(choice.frameworks for choice in choices):
             message = f"No prefill and decode pair can serve {endpoint.name}: {obstacle}"
-            raise Rejection(400, "handoff_not_supported", message)
+            raise RefusalError(400, "handoff_not_supported", message)
     encoders = but_sglang("encode")
     encodes = encoders.frameworks and endpoint.name == "/v1/chat/completions" and _has_media(parsed)
-    return Staging(
-        ways=tuple(way for way in ways if way.frameworks) or PLAIN.ways,
+    return Legs(
+        choices=tuple(choice for choice in choices if choice.frameworks) or PLAIN.choices,
         batch=batch,
         input_logprobs=endpoint.name == "/generate" and bool(parsed.get("return_logprob")),
         encoders=encoders if encodes else None,
     )
 
 
-def _without_unable(pair: Way, pools: ModelPools, endpoint: Endpoint) -> tuple[Way, str | None]:
+def _without_unable(
+    pair: Choice, pools: ModelPools, endpoint: Endpoint
+) -> tuple[Choice, str | None]:
     """Leave out the workers that cannot hand over on this route, and say why one cannot."""
     unable: dict[int, str] = {}
     frameworks = []
@@ -115,7 +121,7 @@ def _batch_size(parsed: dict[str, Any]) -> int:
         return 0
     if len(prompts) > MAX_BATCH:
         message = f"A disaggregated model takes at most {MAX_BATCH} prompts in a request."
-        raise Rejection(400, "batch_too_large", message)
+        raise RefusalError(400, "batch_too_large", message)
     return len(prompts)
 
 

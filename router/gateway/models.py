@@ -10,7 +10,7 @@ from actors.runtime.replies import NoAnswer, ask
 from actors.runtime.snapshots import Published
 from messages.fleet import Fleet, ModelPools, Worker, WorkerFacts
 from messages.load import Rediscover
-from router.http.wire import Rejection
+from router.http.wire import RefusalError
 
 _PAUSE_SECS = 1.0  # between rounds of rediscovery
 _ROUND_SECS = 0.5
@@ -33,27 +33,27 @@ def find_model(
         if adapter is not None and adapter in fleet.adapters:
             name = adapter
         elif len(fleet.models) > 1:
-            raise Rejection(400, "model_required", "Several models are served: name one.")
+            raise RefusalError(400, "model_required", "Several models are served: name one.")
         else:
             name = next(iter(fleet.models), "")
     elif not isinstance(name, str):
-        raise Rejection(400, "invalid_model", "The field 'model' must be a string.")
+        raise RefusalError(400, "invalid_model", "The field 'model' must be a string.")
     if name not in fleet.models:
         name, adapter = fleet.adapters.get(name) or (fleet.aliases.get(name, name), adapter)
     if pools := fleet.models.get(name):
         return pools, adapter
     if not fleet.models:
-        raise Rejection(503, "no_available_workers", "No worker has reported a model yet.")
+        raise RefusalError(503, "no_available_workers", "No worker has reported a model yet.")
     if name in configured:
-        raise Rejection(503, "no_available_workers", f"No worker serves {name!r} at present.")
+        raise RefusalError(503, "no_available_workers", f"No worker serves {name!r} at present.")
     raise not_served(fleet, name)
 
 
-def not_served(fleet: Fleet, name: str) -> Rejection:
+def not_served(fleet: Fleet, name: str) -> RefusalError:
     message = f"The model {name[:200]!r} is not served here; /v1/models lists those that are."
     if any(w.discovered is None and not w.facts.models for w in fleet.workers.values()):
         message += " Some workers have not reported their models yet."
-    return Rejection(404, "model_not_found", message)
+    return RefusalError(404, "model_not_found", message)
 
 
 def model_cards(fleet: Fleet) -> dict[str, dict[str, Any]]:

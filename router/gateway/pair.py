@@ -74,13 +74,13 @@ class Pair:
             self._decode.finish("cancelled")
         elif isinstance(result, Answer):
             amend = None
-            if self._plan.staging.input_logprobs and self._prefilled and result.status == 200:
+            if self._plan.legs.input_logprobs and self._prefilled and result.status == 200:
                 amend = prepending(self._prefilled, result.streamed)
             return replace(result, prefill=self._source, amend=amend)
         return result
 
     async def _side_by_side(self) -> None:
-        rendezvous, merges = self._rendezvous(), self._plan.staging.input_logprobs
+        rendezvous, merges = self._rendezvous(), self._plan.legs.input_logprobs
 
         async def prefill() -> None:
             failure = await self._send_prefill(rendezvous)
@@ -110,7 +110,7 @@ class Pair:
                 legs.cancel_scope.deadline = trio.current_time() + _GRACE_SECS
 
     def _rendezvous(self) -> Changes:
-        ranks, batch = self._source.worker.facts.ranks, self._plan.staging.batch
+        ranks, batch = self._source.worker.facts.ranks, self._plan.legs.batch
         # SGLang expects a room's remainder to be the prefill rank.
         room = secrets.randbelow(2**62 // ranks) * ranks + self._source.rank
         rooms = list(range(room, room + batch * ranks, ranks))

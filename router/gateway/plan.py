@@ -10,13 +10,13 @@ from messages.fleet import ModelPools
 from messages.routing import Booking, Constraints, Prompt, Request
 from router.apis import Endpoint
 from router.engines import engine_for
-from router.gateway.admit import parse_body, refuse_kv_transfer
 from router.gateway.body import Changes, edited, sized_for
 from router.gateway.headers import CREDENTIALS, forwardable, routing_hints
 from router.gateway.isolation import isolating, salt_for
-from router.gateway.legs import MAX_BATCH, PLAIN, TO_OWNER, Staging, has_roles, stage_by_role
+from router.gateway.legs import MAX_BATCH, PLAIN, TO_OWNER, Legs, has_roles, legs_by_role
 from router.gateway.models import Rediscovery, find_model
-from router.http.wire import Body, Headers, Rejection
+from router.gateway.parse import parse_body, refuse_kv_transfer
+from router.http.wire import Body, Headers, RefusalError
 from router.process.metrics import Metrics
 from router.tree import Core
 
@@ -67,7 +67,7 @@ class Plan(Struct, frozen=True, kw_only=True, weakref=True):
     holds_opening: bool  # the client need not see a stream's opening events before its content
     salt: str | None  # set if its key's cache is isolated
     request: Request
-    staging: Staging
+    legs: Legs
 
     def headers_for(self, booking: Booking, retries: int) -> Headers:
         worker, headers = booking.worker, self.headers.copy()
@@ -99,7 +99,7 @@ class Plan(Struct, frozen=True, kw_only=True, weakref=True):
         if self.salt:
             engine = engine_for(worker.facts.framework)
             isolating_fields = engine.isolating_fields(self.endpoint.name, self.salt)
-            assert isolating_fields is not None  # its ways name no other engine
+            assert isolating_fields is not None  # its choices name no other engine
             changes |= isolating_fields
         if not (changes or for_leg) or self.endpoint.body != "json":
             return self.body
@@ -123,10 +123,10 @@ async def make_plan(
     hints = routing_hints(head.headers, config)
     stated_tokens = hints.pop("stated_tokens", None)
     if not (head.query.isascii() and head.query.isprintable()):
-        raise Rejection(400, "malformed_request", "The query must be percent-encoded.")
+        raise RefusalError(400, "malformed_request", "The query must be percent-encoded.")
     headers = forwardable(head.headers)
     parsed: dict[str, Any] = {}
-    model, adapter, prompt, staging, salt = "", None, _NO_PROMPT, TO_OWNER, None
+    model, adapter, prompt, legs, salt = "", None, _NO_PROMPT, TO_OWNER, None
     if endpoint.body != "none":
         parsed = await parse_body(endpoint, body, config.max_json_values)
         if metrics:
@@ -137,15 +137,15 @@ async def make_plan(
         if rediscovery and name and isinstance(name, str) and name not in core.fleet.value.models:
             await rediscovery.look_for(name)
         pools, adapter = find_model(parsed, core.fleet.value, config.models)
-        model, staging, prompt = pools.name, PLAIN, _UNREAD_PROMPT
+        model, legs, prompt = pools.name, PLAIN, _UNREAD_PROMPT
         if has_roles(pools):
-            staging = await sized_for(body, stage_by_role, pools, endpoint, parsed)
+            legs = await sized_for(body, legs_by_role, pools, endpoint, parsed)
         headers.setdefault("content-type", "application/json")
     fields = frozenset(parsed)
     if endpoint.prefills:
         if key and key.isolate_cache:
             salt = parsed["cache_salt"] = salt_for(key, parsed.get("cache_salt"))
-            staging = isolating(staging, pools, endpoint, salt)
+            legs = isolating(legs, pools, endpoint, salt)
         began = perf_counter()
         prompt = await prompts.read(
             head.path,
@@ -170,7 +170,7 @@ async def make_plan(
         # A background response can be cancelled only by the id in its first event.
         holds_opening=streamed and parsed.get("background") is not True,
         salt=salt,
-        staging=staging,
+        legs=legs,
         request=Request(
             id=request_id,
             model=model,

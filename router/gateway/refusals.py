@@ -1,7 +1,7 @@
 """How the selector's refusals and the workers' statuses are read."""
 
 from messages.routing import Outcome, Refusal, RefusalCode
-from router.http.wire import Rejection
+from router.http.wire import RefusalError
 
 REFUSAL_STATUS: dict[RefusalCode, int] = {
     "model_not_found": 404,
@@ -21,9 +21,9 @@ _WORTH_ASKING_AGAIN = ("workers_overloaded", "queue_full", "queue_timeout")
 RETRIED_STATUSES = frozenset({408, 429, 500, 502, 503, 504})
 
 
-def rejection_for(refusal: Refusal) -> Rejection:
+def error_for(refusal: Refusal) -> RefusalError:
     headers = {"retry-after": "1"} if refusal.code in _WORTH_ASKING_AGAIN else {}
-    return Rejection(REFUSAL_STATUS[refusal.code], refusal.code, refusal.message, headers)
+    return RefusalError(REFUSAL_STATUS[refusal.code], refusal.code, refusal.message, headers)
 
 
 def outcome_of(status: int) -> Outcome:

@@ -13,7 +13,7 @@ from router.gateway.events import EventStream
 from router.gateway.send import Answer, event_status
 from router.http.client import HttpError, HttpTimeout
 from router.http.exchange import Exchange
-from router.http.wire import Rejection, end_to_end
+from router.http.wire import RefusalError, end_to_end
 from router.process.metrics import Metrics
 
 
@@ -80,9 +80,9 @@ class Relay:
             self._attempt.finish("failed")
             url = self._answer.booking.worker.url
             code = "worker_timeout" if isinstance(error, HttpTimeout) else "worker_failed"
-            await self.break_off(Rejection(502, code, f"The worker {url} failed: {error}."))
+            await self.break_off(RefusalError(502, code, f"The worker {url} failed: {error}."))
 
-    async def break_off(self, reason: Rejection) -> None:
+    async def break_off(self, reason: RefusalError) -> None:
         """End a stream with an error event. Any other response is left to be cut."""
         if self._exchange.finished:
             return

@@ -4,7 +4,7 @@ from collections import Counter
 
 from messages.config import Config
 from router.http.exchange import Exchange
-from router.http.wire import Rejection
+from router.http.wire import RefusalError
 
 _SMALL_BYTES = 65536  # always welcome: max_connections bounds these
 _NOTHING = (None, 0)
@@ -22,7 +22,7 @@ class HeldBodies:
         """Refuse a body that may not grow to `size`."""
         if size > (limit := config.max_payload_size):
             message = f"The request's body is over {limit} bytes (max_payload_size)."
-            raise Rejection(413, "payload_too_large", message)
+            raise RefusalError(413, "payload_too_large", message)
         if size <= _SMALL_BYTES:
             return
         tenant, limit = exchange.tenant, config.max_total_payload_size
@@ -52,6 +52,6 @@ class HeldBodies:
                 del self._by_tenant[tenant]
 
 
-def _no_room(cause: str) -> Rejection:
+def _no_room(cause: str) -> RefusalError:
     message = f"{cause} (max_total_payload_size)."
-    return Rejection(503, "too_many_large_requests", message, {"retry-after": "1"})
+    return RefusalError(503, "too_many_large_requests", message, {"retry-after": "1"})

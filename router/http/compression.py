@@ -9,7 +9,7 @@ from typing import Any
 
 import trio
 
-from router.http.wire import Rejection
+from router.http.wire import RefusalError
 
 if sys.version_info >= (3, 14):
     from compression import zstd
@@ -34,7 +34,7 @@ async def inflated(body: bytes, coding: str, grows_to: Callable[[int], None]) ->
     if coding not in _DECOMPRESSORS:
         known = ", ".join(_DECOMPRESSORS)
         message = f"Send the request's body uncompressed, or in one of: {known}."
-        raise Rejection(415, "unsupported_encoding", message, {"accept-encoding": known})
+        raise RefusalError(415, "unsupported_encoding", message, {"accept-encoding": known})
     decompressor, source, unread = _DECOMPRESSORS[coding](), BytesIO(body), b""
     with BytesIO() as plain:
         while not decompressor.eof:
@@ -54,5 +54,5 @@ async def inflated(body: bytes, coding: str, grows_to: Callable[[int], None]) ->
         return plain.getvalue()
 
 
-def _invalid(coding: str, reason: str) -> Rejection:
-    return Rejection(400, "malformed_request", f"The body is not valid {coding}: {reason}.")
+def _invalid(coding: str, reason: str) -> RefusalError:
+    return RefusalError(400, "malformed_request", f"The body is not valid {coding}: {reason}.")

@@ -8,7 +8,7 @@ import trio
 
 from messages.config import Config
 from router.http.link import Link
-from router.http.wire import Headers, Rejection, format_head
+from router.http.wire import Headers, RefusalError, format_head
 
 _STATUS_LINES = {status.value: f"HTTP/1.1 {status.value} {status.phrase}" for status in HTTPStatus}
 
@@ -22,7 +22,7 @@ class Exchange:
     # A handler may set these.
     tenant: str | None = None  # whose share of the room for bodies this one takes
     added_headers: Headers | None = None  # for whatever response is sent
-    error_body: Callable[[Rejection], bytes] | None = None
+    error_body: Callable[[RefusalError], bytes] | None = None
 
     def __init__(
         self,
@@ -46,7 +46,7 @@ class Exchange:
         # The connection fills these three as the request arrives.
         self.upload = BytesIO()
         self.uploaded = False
-        self.fault: Rejection | None = None
+        self.fault: RefusalError | None = None
         self._link = link
         self._present = present
         self._config = config
@@ -69,7 +69,7 @@ class Exchange:
             while not self.uploaded and not self.fault:
                 if not await self._link.wait():
                     message = f"The request's body took over {seconds:g} s to arrive."
-                    self.fault = Rejection(408, "request_timeout", message)
+                    self.fault = RefusalError(408, "request_timeout", message)
         if self.fault:
             self.upload.close()
             raise self.fault
@@ -83,11 +83,11 @@ class Exchange:
         if not self._link.write(head if bodiless or self.method == "HEAD" else head + body):
             await self.flush()
 
-    async def reject(self, rejection: Rejection) -> None:
+    async def refuse(self, refusal: RefusalError) -> None:
         # Its frames hold the request, often in a cycle, which the collector may have frozen.
-        rejection.__traceback__ = rejection.__context__ = None
-        body = self.error_body(rejection) if self.error_body else rejection.body
-        await self.respond(rejection.status, rejection.headers, body)
+        refusal.__traceback__ = refusal.__context__ = None
+        body = self.error_body(refusal) if self.error_body else refusal.body
+        await self.respond(refusal.status, refusal.headers, body)
 
     def start(self, status: int, headers: Mapping[str, str]) -> None:
         """Begin a response of unknown length. The head leaves with the first write, even of b""."""

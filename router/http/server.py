@@ -14,12 +14,12 @@ from messages.config import Config
 from router.http.bodies import HeldBodies
 from router.http.exchange import Exchange
 from router.http.link import Link, LinkError
-from router.http.wire import Headers, Rejection, add_header, format_head
+from router.http.wire import Headers, RefusalError, add_header, format_head
 
-__all__ = ["Exchange", "Handler", "HttpServer", "Rejection"]
+__all__ = ["Exchange", "Handler", "HttpServer", "RefusalError"]
 
 Handler = Callable[[Exchange], Awaitable[None]]
-Observer = Callable[[Exchange, Rejection], None]
+Observer = Callable[[Exchange, RefusalError], None]
 
 _READ_AHEAD_BYTES = 65536
 _LINGER_SECS = 2.0  # after the last byte of a refused upload
@@ -63,7 +63,7 @@ class HttpServer:
             if self.open_connections > (limit := self._config.value.max_connections):
                 message = f"The router has its limit of {limit} connections (max_connections)."
                 connection.refuse(
-                    Rejection(503, "too_many_connections", message, {"retry-after": "1"})
+                    RefusalError(503, "too_many_connections", message, {"retry-after": "1"})
                 )
             with connection.present:
                 await connection.serve(self._handler, self._refused)
@@ -140,7 +140,7 @@ class _Connection(Link):
                 if not self._in_head:
                     return False
                 message = f"The request's head took over {head_timeout:g} s to arrive."
-                self.refuse(Rejection(408, "request_timeout", message))
+                self.refuse(RefusalError(408, "request_timeout", message))
         return True
 
     async def _take_leave(self, unread: bool) -> None:
@@ -160,13 +160,13 @@ class _Connection(Link):
             elif isinstance(self.stream, trio.SSLStream):
                 await self.stream.aclose()
 
-    def refuse(self, rejection: Rejection) -> None:
+    def refuse(self, refusal: RefusalError) -> None:
         """Answer the arriving request with an error, in its turn, and parse nothing more."""
         if self._uploading is None:
             self._uploading = Exchange(self, self.present, self._config.value)
             self._exchanges.append(self._uploading)
-        rejection.__traceback__ = None  # or it would hold this connection in a cycle
-        self._uploading.fault = rejection
+        refusal.__traceback__ = None  # or it would hold this connection in a cycle
+        self._uploading.fault = refusal
         self._uploading.upload.close()
         self._bodies.release(self._uploading)
         self._discarding = True
@@ -185,10 +185,10 @@ class _Connection(Link):
         try:
             self._parse(data)
             self._check_head_size(self._unreported)
-        except Rejection as rejection:
-            self.refuse(rejection)
+        except RefusalError as refusal:
+            self.refuse(refusal)
         except httptools.HttpParserError as error:
-            if isinstance(error.__context__, Rejection):
+            if isinstance(error.__context__, RefusalError):
                 self.refuse(error.__context__)
             elif not (self._exchanges and self._is_last(self._exchanges[-1])):
                 self.refuse(_malformed(str(error)))
@@ -218,7 +218,7 @@ class _Connection(Link):
     def _check_head_size(self, size: int) -> None:
         if size > (limit := self._config.value.max_head_size):
             message = f"The request's head is over {limit} bytes (max_head_size)."
-            raise Rejection(431, "head_too_large", message)
+            raise RefusalError(431, "head_too_large", message)
 
     # The parser's callbacks.
 
@@ -244,7 +244,7 @@ class _Connection(Link):
             return
         version = parser.get_http_version()
         if version not in ("1.1", "1.0"):
-            raise Rejection(505, "http_version_not_supported", "Use HTTP/1.1 or HTTP/1.0.")
+            raise RefusalError(505, "http_version_not_supported", "Use HTTP/1.1 or HTTP/1.0.")
         if version == "1.1" and "," in headers.get("host", ","):
             raise _malformed("it needs exactly one Host header")
         coding = headers.get("transfer-encoding")
@@ -295,15 +295,15 @@ async def _answer(exchange: Exchange, handler: Handler) -> None:
         await handler(exchange)
     except LinkError:
         raise
-    except Rejection as rejection:
+    except RefusalError as refusal:
         if not exchange.status:
-            await exchange.reject(rejection)
+            await exchange.refuse(refusal)
     except Exception:
         _log.exception("request failed", method=exchange.method, path=exchange.path[:200])
         if not exchange.status:
             message = "The request failed inside the server; its log has the cause."
-            await exchange.reject(Rejection(500, "internal_error", message))
+            await exchange.refuse(RefusalError(500, "internal_error", message))
 
 
-def _malformed(reason: str) -> Rejection:
-    return Rejection(400, "malformed_request", f"The request is not valid HTTP: {reason}.")
+def _malformed(reason: str) -> RefusalError:
+    return RefusalError(400, "malformed_request", f"The request is not valid HTTP: {reason}.")

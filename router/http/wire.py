@@ -27,7 +27,7 @@ _HOP_BY_HOP = frozenset(
 )
 
 
-class Rejection(Exception):
+class RefusalError(Exception):
     """An error of our own. Raised in a handler, it becomes the response."""
 
     def __init__(

@@ -87,7 +87,7 @@ class Metrics(Collector):
             ("reason",),
             registry=registry,
         )
-        self.staged_attempts = Counter(
+        self.attempts_by_role = Counter(
             "warmroute_disaggregation_attempts_total",
             "Attempts on models whose workers have roles: pair, prefill_skipped, or a lone role.",
             ("way",),

@@ -16,8 +16,8 @@ from actors.probe import ProbeFailed
 from actors.runtime.mailbox import Mailbox
 from messages.fleet import Worker
 from router.engines import engine_for, engine_tokens
-from router.engines.api import Declined, EngineApi
-from router.engines.chat import Json, Traits
+from router.engines.chat_format import Json, Traits
+from router.engines.client import Declined, EngineClient
 from router.http.client import HttpClient
 from router.process.threads import in_thread
 from router.prompts.samples import SAMPLES, difference
@@ -81,11 +81,11 @@ class Calibrator:
     async def _calibrate(self, known: Calibration, workers: Sequence[Worker]) -> None:
         answers = []
         for worker in workers:
-            api = EngineApi(self._client, worker.spec, _ASK_SECS)
+            client = EngineClient(self._client, worker.spec, _ASK_SECS)
             with suppress(ProbeFailed):
-                found = await _disagreement(api, known)
+                found = await _disagreement(client, known)
                 if found or not (known.local and known.local.has_template):
-                    known.traits = await ask_traits(api, known.framework, known.model)
+                    known.traits = await ask_traits(client, known.framework, known.model)
                 answers.append(found)
                 if not found:
                     break
@@ -95,18 +95,20 @@ class Calibrator:
             known.disagreement, known.due = answers[-1], trio.current_time() + _LASTS_SECS
 
 
-async def ask_traits(api: EngineApi, framework: str, model: str) -> Traits:
+async def ask_traits(client: EngineClient, framework: str, model: str) -> Traits:
     request = engine_for(framework).chat_format.tokenize_request
     trials = (SYSTEM_TRIALS | EFFORT_TRIALS).items()
-    return traits_from({name: await _ask(api, framework, model, request(t)) for name, t in trials})
+    return traits_from(
+        {name: await _ask(client, framework, model, request(t)) for name, t in trials}
+    )
 
 
-async def _disagreement(api: EngineApi, known: Calibration) -> str | None:
+async def _disagreement(client: EngineClient, known: Calibration) -> str | None:
     local, framework = known.local, known.framework
     for name, sample in SAMPLES.items():
         # A template that the operator chose is kept: workers show a template_mismatch if it errs.
         if local and (local.has_own_template or "prompt" in sample):
-            theirs = await _ask(api, framework, known.model, sample)
+            theirs = await _ask(client, framework, known.model, sample)
             if theirs and (
                 found := await in_thread(
                     difference, local, framework, sample, theirs, abandon_on_cancel=True
@@ -116,8 +118,8 @@ async def _disagreement(api: EngineApi, known: Calibration) -> str | None:
     return None
 
 
-async def _ask(api: EngineApi, framework: str, model: str, request: Json) -> bytes | None:
+async def _ask(client: EngineClient, framework: str, model: str, request: Json) -> bytes | None:
     try:
-        return await engine_tokens(api, framework, {"model": model, **request})
+        return await engine_tokens(client, framework, {"model": model, **request})
     except Declined:
         return None

@@ -11,7 +11,7 @@ import msgspec
 from xxhash import xxh3_64_intdigest, xxh3_128_hexdigest
 
 from actors.blockkeys import TOKEN_BYTES, pack_tokens
-from router.engines.chat import BILLING_LINE
+from router.engines.chat_format import BILLING_LINE
 
 # Which API a conversation is written in; "ids" and "text" are bare prompts. The tokens that an
 # engine makes of an "opaque" prompt cannot be known here.
@@ -56,7 +56,7 @@ class TooLarge(Exception):
     """The body needs more work than the budget allows."""
 
 
-class Outline(msgspec.Struct):
+class FlatPrompt(msgspec.Struct):
     form: Form
     data: bytes  # packed ids or flattened text; of a batch, the first prompt's
     size: int  # as `len(data)`, but of the whole batch
@@ -65,9 +65,9 @@ class Outline(msgspec.Struct):
     text: str = ""  # the prompt, if the form is "text"
 
 
-def outline(
+def flatten(
     path: str, body: dict[str, Any], budget: float, kept_of_billing: Callable[[str], str]
-) -> Outline:
+) -> FlatPrompt:
     """`budget` is in bytes of text; past it this raises `TooLarge` before doing the work."""
     flat = _Flattener(budget, kept_of_billing)
     opaque = False
@@ -97,7 +97,7 @@ def outline(
     return flat.finish("opaque" if opaque else form)
 
 
-def _bare_prompt(prompt: Any, flat: "_Flattener", opaque: bool) -> Outline:
+def _bare_prompt(prompt: Any, flat: "_Flattener", opaque: bool) -> FlatPrompt:
     is_batch = isinstance(prompt, list) and not isinstance(prompt[0], int)
     first, others = prompt, []
     if is_batch:
@@ -110,7 +110,7 @@ def _bare_prompt(prompt: Any, flat: "_Flattener", opaque: bool) -> Outline:
         flat.spend(len(first) * 2 * TOKEN_BYTES)
         data = "".join(flat.pieces).encode() + pack_tokens(first)
         head = xxh3_64_intdigest(data[: _HEAD_TOKENS * TOKEN_BYTES])
-        found = Outline("opaque" if opaque or flat.media else "ids", data, len(data), 0, head)
+        found = FlatPrompt("opaque" if opaque or flat.media else "ids", data, len(data), 0, head)
     else:
         flat.add(first)
         is_text = isinstance(first, str) and first != "" and not opaque
@@ -191,7 +191,7 @@ class _Flattener:
         digest = xxh3_128_hexdigest(_json(identity))
         self.pieces.append(digest * (_MEDIA_BYTES // len(digest)))
 
-    def finish(self, form: Form) -> Outline:
+    def finish(self, form: Form) -> FlatPrompt:
         length = sum(map(len, self.pieces))
         self.spend(length)
         text = "\0".join(self.pieces)
@@ -199,7 +199,7 @@ class _Flattener:
         start = text[:_HEAD_CHARACTERS].encode("utf-8", "surrogatepass")
         head = xxh3_64_intdigest(start) if length else None
         characters = length - self.media * _MEDIA_BYTES
-        return Outline("opaque" if self.media else form, data, len(data), characters, head)
+        return FlatPrompt("opaque" if self.media else form, data, len(data), characters, head)
 
 
 def _json(value: Any) -> bytes:

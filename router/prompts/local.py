@@ -12,7 +12,7 @@ from xxhash import xxh3_128_intdigest
 
 from actors.blockkeys import pack_tokens
 from messages.fleet import ANONYMOUS
-from router.engines.chat import Json
+from router.engines.chat_format import Json
 from router.prompts.template import ChatTemplate
 from router.prompts.turn_cache import Piece, choose_marker, cut
 

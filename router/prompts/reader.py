@@ -17,16 +17,16 @@ from messages.config import Config
 from messages.fleet import ModelPools
 from messages.routing import Constraints, Prompt
 from router.engines import engine_for
-from router.engines.chat import Json, Traits, UnknownShape
-from router.engines.plain import NO_PREFILL
+from router.engines.chat_format import Json, Traits, UnknownShape
+from router.engines.engine import NO_PREFILL
 from router.http.client import HttpClient
 from router.process.threads import in_thread
-from router.prompts.askable import Askable, askable, excludes_any
 from router.prompts.calibration import Calibrator
-from router.prompts.flatten import Outline, TooLarge, outline
+from router.prompts.flatten import FlatPrompt, TooLarge, flatten
 from router.prompts.mooncake import Mooncake, Runs
 from router.prompts.remote import RemoteTokenizer
 from router.prompts.shape import shape_of
+from router.prompts.token_sources import TokenSources, excludes_any, token_sources
 from router.prompts.tokenizers import Tokenizers
 from router.prompts.turn_cache import Piece, TurnCache, chain_in_pieces
 
@@ -67,7 +67,7 @@ class Prompts:
         self._remote = RemoteTokenizer(client)
         self.shared_cache = Mooncake(client)
         self._pieces = TurnCache(_PIECE_CACHE_BYTES)
-        self._askables: dict[str, Askable] = {}
+        self._sources: dict[str, TokenSources] = {}
         self._calibrator = Calibrator(client)
         # Requests that were placed by rough blocks although a feed could have used their tokens.
         self.approximated = Counter(dict.fromkeys(_CAUSES, 0))
@@ -107,13 +107,13 @@ class Prompts:
         if path.endswith(NO_PREFILL):
             return Prompt(tokens=1)
         root = None if pools.indexer is None else self._root(body, adapter)
-        asked = self._askable(pools)
+        sources = self._token_sources(pools)
         try:
             try:
-                found, rough = _survey(path, body, asked.framework, root, _INLINE_BYTES)
+                found, rough = _survey(path, body, sources.framework, root, _INLINE_BYTES)
             except TooLarge:
                 found, rough = await self._in_thread(
-                    _survey, path, body, asked.framework, root, math.inf
+                    _survey, path, body, sources.framework, root, math.inf
                 )
         except (TypeError, ValueError, OverflowError, RecursionError):
             return Prompt(tokens=min(stated_tokens or 1, _MOST_STATED), stated_tokens=stated_tokens)
@@ -127,11 +127,11 @@ class Prompts:
         shape = 0
         if root is not None and (pools.block_sizes or store) and found.data:
             if constraints and excludes_any(constraints):
-                asked = askable(pools, asked.turn, constraints)
+                sources = token_sources(pools, sources.turn, constraints)
             try:
                 if _option(body, "extra_key"):  # it separates caches, but no feed names it
                     raise _Inexact("extra_key")
-                packed, chains = await self._exact(found, body, asked, root)
+                packed, chains = await self._exact(found, body, sources, root)
             except _Inexact as inexact:
                 self.approximated[inexact.args[0]] += 1
             else:
@@ -172,30 +172,34 @@ class Prompts:
             salt = f"{salt or ''}\0{extra_key}"
         return root_key(adapter or _option(body, "lora_path"), salt, self._seed)
 
-    async def _exact(self, found: Outline, body: Json, asked: Askable, root: int) -> Exact:
+    async def _exact(
+        self, found: FlatPrompt, body: Json, sources: TokenSources, root: int
+    ) -> Exact:
         if found.form == "opaque":
             raise _Inexact("opaque")
         if len(found.data) > _MAX_TOKENIZED_BYTES:
             raise _Inexact("too_large")
         if found.form == "ids":
-            return await self._chains(found.data, asked.pools, root)
+            return await self._chains(found.data, sources.pools, root)
         deadline = trio.current_time() + self._config.value.tokenize_timeout_secs
-        model = asked.pools.name
+        model = sources.pools.name
         local = self._tokenizers.get(model)
-        known = self._calibrator.get(model, asked.framework, local)
+        known = self._calibrator.get(model, sources.framework, local)
         if local or found.form in ("messages", "responses"):
             # A client that pins an odd worker must not make it speak for the rest.
-            usual = self._askable(asked.pools)
-            samplers = usual if usual.framework == asked.framework else asked
+            usual = self._token_sources(sources.pools)
+            samplers = usual if usual.framework == sources.framework else sources
             self._calibrator.refresh(known, samplers.workers)
         try:
             if local and not known.disagreement and (found.form == "text" or local.has_template):
-                return await self._locally(local, found, body, asked, root, deadline)
+                return await self._locally(local, found, body, sources, root, deadline)
             if len(found.data) > _MAX_REMOTE_BYTES:
                 raise _Inexact("too_large")
-            request = await self._soon(found, _remote_request, found, body, asked, known.traits)
-            if tokens := await self._remote.tokenize(asked.workers, asked.turn, request, deadline):
-                return await self._chains(tokens, asked.pools, root)
+            request = await self._soon(found, _remote_request, found, body, sources, known.traits)
+            if tokens := await self._remote.tokenize(
+                sources.workers, sources.turn, request, deadline
+            ):
+                return await self._chains(tokens, sources.pools, root)
         except _Inexact:
             raise
         except UnknownShape:
@@ -210,9 +214,9 @@ class Prompts:
     async def _locally(
         self,
         local: "LocalTokenizer",
-        found: Outline,
+        found: FlatPrompt,
         body: Json,
-        asked: Askable,
+        sources: TokenSources,
         root: int,
         deadline: float,
     ) -> Exact:
@@ -221,7 +225,7 @@ class Prompts:
         with trio.fail_at(deadline):
             exact, pieces = await in_thread(
                 self._tokenize,
-                *(local, found, body, asked, root),
+                *(local, found, body, sources, root),
                 abandon_on_cancel=True,
                 limiter=self._tokenizing,
             )
@@ -229,17 +233,22 @@ class Prompts:
         return exact
 
     def _tokenize(
-        self, local: "LocalTokenizer", found: Outline, body: Json, asked: Askable, root: int
+        self,
+        local: "LocalTokenizer",
+        found: FlatPrompt,
+        body: Json,
+        sources: TokenSources,
+        root: int,
     ) -> tuple[Exact, list[Piece]]:
         pieces: list[Piece] = []
         if found.form == "text":
             tokens = local.encode(found.text, body.get("add_special_tokens") is not False)
         else:
             template = local.template_for(body)
-            chat = engine_for(asked.framework).chat_format.restate(
+            chat = engine_for(sources.framework).chat_format.restate(
                 found.form, body, template.traits
             )
-            text, appended = template.render(chat, asked.framework)
+            text, appended = template.render(chat, sources.framework)
             if chat.get("add_special_tokens"):
                 tokens = local.encode(text, add_special_tokens=True)
             else:
@@ -250,14 +259,14 @@ class Prompts:
         if not tokens:
             raise _Inexact("tokenize_failed")
         keys_of = partial(chain_in_pieces, known=self._pieces.known, pieces=pieces)
-        return _chained(tokens, asked.pools, root, keys_of), pieces
+        return _chained(tokens, sources.pools, root, keys_of), pieces
 
     async def _chains(self, tokens: bytes, pools: ModelPools, root: int) -> Exact:
         if len(tokens) <= _INLINE_BLOCKS * TOKEN_BYTES * min(pools.block_sizes, default=math.inf):
             return _chained(tokens, pools, root)
         return await self._in_thread(_chained, tokens, pools, root)
 
-    async def _soon(self, found: Outline, work: Callable[..., T], *args: object) -> T:
+    async def _soon(self, found: FlatPrompt, work: Callable[..., T], *args: object) -> T:
         if len(found.data) <= _INLINE_BYTES:
             return work(*args)
         return await self._in_thread(work, *args)
@@ -265,20 +274,20 @@ class Prompts:
     async def _in_thread(self, work: Callable[..., T], *args: object) -> T:
         return await in_thread(work, *args, abandon_on_cancel=True, limiter=self._hashing)
 
-    def _askable(self, pools: ModelPools) -> Askable:
-        known = self._askables.get(pools.name)
+    def _token_sources(self, pools: ModelPools) -> TokenSources:
+        known = self._sources.get(pools.name)
         if known is None or known.pools is not pools:
-            if len(self._askables) >= _MAX_MODELS:
-                self._askables.clear()
+            if len(self._sources) >= _MAX_MODELS:
+                self._sources.clear()
             turn = known.turn if known else count()
-            known = self._askables[pools.name] = askable(pools, turn, None)
+            known = self._sources[pools.name] = token_sources(pools, turn, None)
         return known
 
 
 def _survey(
     path: str, body: Json, framework: str, root: int | None, budget: float
-) -> tuple[Outline, list[int]]:
-    found = outline(path, body, budget, engine_for(framework).kept_of_billing)
+) -> tuple[FlatPrompt, list[int]]:
+    found = flatten(path, body, budget, engine_for(framework).kept_of_billing)
     if root is None:
         return found, []
     return found, chain(found.data[:_MAX_HASHED_BYTES], ROUGH_BLOCK_BYTES, root)
@@ -297,13 +306,13 @@ def _chained(
     return tokens, chains
 
 
-def _remote_request(found: Outline, body: Json, asked: Askable, traits: Traits) -> Json:
+def _remote_request(found: FlatPrompt, body: Json, sources: TokenSources, traits: Traits) -> Json:
     if found.form == "text":
         special = body.get("add_special_tokens") is not False
-        return {"model": asked.pools.name, "prompt": found.text, "add_special_tokens": special}
-    chat_format = engine_for(asked.framework).chat_format
+        return {"model": sources.pools.name, "prompt": found.text, "add_special_tokens": special}
+    chat_format = engine_for(sources.framework).chat_format
     chat = chat_format.restate(found.form, body, traits)
-    return {"model": asked.pools.name, **chat_format.tokenize_request(chat)}
+    return {"model": sources.pools.name, **chat_format.tokenize_request(chat)}
 
 
 def _option(body: Json, field: str) -> str | None:

@@ -10,7 +10,7 @@ import trio
 from actors.probe import NotAsked, ProbeFailed
 from messages.fleet import Worker
 from router.engines import engine_tokens
-from router.engines.api import Declined, EngineApi, NotOffered
+from router.engines.client import Declined, EngineClient, NotOffered
 from router.http.client import HttpClient
 
 _ATTEMPTS = 2
@@ -41,11 +41,11 @@ class RemoteTokenizer:
             remaining = deadline - trio.current_time()
             if remaining <= 0 or (worker := self._next(workers, turn)) is None:
                 break
-            api = EngineApi(self._client, worker.spec, remaining)
+            client = EngineClient(self._client, worker.spec, remaining)
             key = (worker.id, worker.incarnation)
             try:
                 with trio.fail_at(deadline):
-                    packed = await engine_tokens(api, worker.facts.framework, request)
+                    packed = await engine_tokens(client, worker.facts.framework, request)
                 self._resting.pop(key, None)
                 return packed
             except Declined:

@@ -3,7 +3,7 @@
 from typing import TYPE_CHECKING
 
 from actors.blockkeys import TOKEN_BYTES
-from router.engines.chat import Json, function_tool
+from router.engines.chat_format import Json, function_tool
 
 if TYPE_CHECKING:
     from router.prompts.local import LocalTokenizer

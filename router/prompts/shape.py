@@ -8,7 +8,7 @@ from typing import Any
 
 from xxhash import xxh32_intdigest
 
-from router.engines.chat import Json
+from router.engines.chat_format import Json
 from router.prompts.flatten import Form
 
 _MAX_TOOLS = 1024

@@ -14,7 +14,7 @@ from jinja2.sandbox import ImmutableSandboxedEnvironment
 from msgspec.structs import replace
 
 from router.engines import engine_for
-from router.engines.chat import Json
+from router.engines.chat_format import Json
 from router.prompts.traits import EFFORT_TRIALS, SYSTEM_TRIALS, traits_from
 
 _DICT_ATTRIBUTES = frozenset(dir(dict))

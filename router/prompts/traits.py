@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 
-from router.engines.chat import Json, Traits
+from router.engines.chat_format import Json, Traits
 
 _SYSTEM, _USER = {"role": "system", "content": "a"}, {"role": "user", "content": "b"}
 _EFFORTS = ("low", "medium", "high", "xhigh", "max")

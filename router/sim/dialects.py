@@ -7,7 +7,7 @@ import msgspec
 
 from actors.blockkeys import pack_tokens
 from router.engines import engine_for
-from router.engines.chat import Traits, UnknownShape
+from router.engines.chat_format import Traits, UnknownShape
 from router.sim.scheduler import Job
 from router.sim.tokenizer import OUTPUT_TEXT, encode, encode_chat
 

@@ -17,7 +17,7 @@ from actors.runtime.snapshots import Published
 from messages.config import Config
 from router.http.client import HttpClient, HttpError
 from router.http.server import Exchange, HttpServer
-from router.http.wire import JSON, Rejection
+from router.http.wire import JSON, RefusalError
 from router.sim.dialects import Dialect, Json
 from router.sim.scheduler import Job, Scheduler
 from router.sim.settings import EngineSettings
@@ -179,7 +179,7 @@ class Handoffs:
         elif exchange.path == "/pull":
             reply = await self._hand_over(msgspec.json.decode(body, type=list[str]))
         else:
-            raise Rejection(404, "route_not_found", "Not Found")
+            raise RefusalError(404, "route_not_found", "Not Found")
         await exchange.respond(200, JSON, msgspec.json.encode(reply))
 
     async def _hand_over(self, names: list[str]) -> list[str | None]:

@@ -3,8 +3,8 @@
 from actors.blockkeys import TOKEN_BYTES
 from router.commands.checks.findings import Findings
 from router.engines import engine_for, engine_tokens
-from router.engines.api import Declined, EngineApi, NotOffered, as_count, as_table
-from router.engines.chat import Json, text_part
+from router.engines.chat_format import Json, text_part
+from router.engines.client import Declined, EngineClient, NotOffered, as_count, as_table
 from router.prompts.calibration import ask_traits
 from router.prompts.local import LocalTokenizer
 from router.prompts.samples import FUNCTION, reason
@@ -35,7 +35,7 @@ _PROMPT_COUNTS = ("input_tokens", "cache_read_input_tokens", "cache_creation_inp
 
 
 async def check_apis(
-    api: EngineApi, framework: str, model: str, local: LocalTokenizer | None, found: Findings
+    api: EngineClient, framework: str, model: str, local: LocalTokenizer | None, found: Findings
 ) -> None:
     for name, body in _BODIES.items():
         route = f"/v1/{name}"
@@ -61,7 +61,7 @@ async def check_apis(
 
 
 async def _count(
-    api: EngineApi, framework: str, model: str, local: LocalTokenizer | None, name: str
+    api: EngineClient, framework: str, model: str, local: LocalTokenizer | None, name: str
 ) -> int:
     chat_format, body = engine_for(framework).chat_format, _BODIES[name]
     if local and local.has_template:

@@ -6,7 +6,7 @@ from actors.probe import ProbeFailed
 from messages.config import Config
 from router.commands.checks.findings import Finding, Findings
 from router.engines import engine_tokens
-from router.engines.api import Declined, EngineApi
+from router.engines.client import Declined, EngineClient
 from router.prompts.local import LocalTokenizer
 from router.prompts.samples import SAMPLES, difference, reason
 
@@ -42,7 +42,7 @@ async def load_tokenizers(config: Config, findings: list[Finding]) -> Tokenizers
 
 
 async def check_tokens(
-    api: EngineApi, framework: str, model: str, local: LocalTokenizer | None, found: Findings
+    api: EngineClient, framework: str, model: str, local: LocalTokenizer | None, found: Findings
 ) -> bool:
     """Whether the router can make this engine's tokens."""
     agreed: list[str] = []

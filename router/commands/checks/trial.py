@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 from messages.config import WorkerSpec
 from messages.fleet import WorkerFacts
 from router.engines import engine_for
-from router.engines.api import EngineApi, as_table
+from router.engines.client import EngineClient, as_table
 from router.http.client import HttpClient
 
 ANSWER_SECS = 30.0
@@ -28,7 +28,7 @@ async def run_trial(client: HttpClient, spec: WorkerSpec, facts: WorkerFacts, ra
     if facts.ranks > 1:
         headers["x-data-parallel-rank"] = str(rank)
         body |= engine_for(facts.framework).rank_fields(rank)
-    api = EngineApi(client, spec, ANSWER_SECS, headers)
+    api = EngineClient(client, spec, ANSWER_SECS, headers)
     for _ in range(2):
         usage = as_table(as_table(await api.post_json("/v1/completions", body)).get("usage"))
     cached = as_table(usage.get("prompt_tokens_details")).get("cached_tokens")

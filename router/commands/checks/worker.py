@@ -19,8 +19,8 @@ from router.commands.checks.tokens import Tokenizers, check_tokens
 from router.commands.checks.trial import ANSWER_SECS, Trial, run_trial
 from router.commands.terminal import counted
 from router.engines import HttpProbe, engine_for, engine_tokens
-from router.engines.api import EngineApi
-from router.engines.plain import Engine
+from router.engines.client import EngineClient
+from router.engines.engine import Engine
 from router.http.client import HttpClient
 
 _SYNC_SECS = 30.0
@@ -51,7 +51,7 @@ class WorkerCheck:
         self._tokenizers = tokenizers
         self._seed = seed
         self._passive = passive
-        self._api = EngineApi(client, spec, config.health_check_timeout_secs)
+        self._api = EngineClient(client, spec, config.health_check_timeout_secs)
 
     async def run(self) -> None:
         found, spec = self.found, self._spec
@@ -79,7 +79,7 @@ class WorkerCheck:
             local = self._tokenizers.get(model)
             agrees = await check_tokens(self._api, facts.framework, model, local, found)
             if agrees and self._may_infer:
-                patient = EngineApi(self._client, spec, ANSWER_SECS)
+                patient = EngineClient(self._client, spec, ANSWER_SECS)
                 await check_apis(patient, facts.framework, model, local, found)
 
     async def _check_load(self, probe: HttpProbe) -> None:

@@ -11,7 +11,7 @@ from messages.config import Config, WorkerSpec
 from messages.fleet import EventSource, WorkerFacts
 from messages.load import RankLoad
 from router.engines import HttpProbe
-from router.engines.endpoints import reachable
+from router.engines.event_sockets import reachable
 from router.http.client import HttpClient
 from router.sim.engine import SimEngine
 from router.sim.settings import EngineSettings

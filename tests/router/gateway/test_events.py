@@ -9,7 +9,7 @@ from router.apis import api_for
 from router.apis.native import Native
 from router.apis.usage import token_counts, usage_from
 from router.gateway.events import EventStream
-from router.http.wire import Rejection
+from router.http.wire import RefusalError
 
 # Generated text that imitates everything the relay searches for.
 TEXT = 'data: [DONE]\n\ndata: {"error":{}} "type":"message_stop" "usage":{"prompt_tokens":1}'
@@ -85,7 +85,7 @@ def test_a_complete_body_needs_some_sign_of_an_end(last, ended):
 def test_an_endless_event_is_not_held_and_does_not_swallow_the_error():
     stream = EventStream(Native())
     assert len(stream.feed(bytes(2**21))) == 2**21
-    assert stream.error_events(Rejection(502, "a", "b")).startswith(b"\n\ndata: ")
+    assert stream.error_events(RefusalError(502, "a", "b")).startswith(b"\n\ndata: ")
 
 
 @pytest.mark.parametrize(

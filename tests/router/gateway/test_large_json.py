@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 
 from router.gateway import large_json
 from router.gateway.large_json import LargeJson
-from router.http.wire import Rejection
+from router.http.wire import RefusalError
 
 TEXT = st.text('a\\"[]{},:é😀\n', max_size=5)
 VALUES = st.recursive(
@@ -57,5 +57,5 @@ def test_a_damaged_text_is_judged_as_json_judges_it(value, at, removed, inserted
 def test_only_what_is_outside_strings_is_counted():
     text = json.dumps({"a": [1, 2, '[,,,\\",,,{:']}).encode()
     assert LargeJson(text, 5).value() == json.loads(text)
-    with pytest.raises(Rejection, match="max_json_values"):
+    with pytest.raises(RefusalError, match="max_json_values"):
         LargeJson(text, 4)

@@ -7,7 +7,7 @@ import msgspec
 
 from actors.probe import NotAsked, NotReady, ProbeFailed
 from messages.config import WorkerSpec
-from router.engines.history import History
+from router.engines.restarts import RestartSigns
 from router.http.client import HttpClient, HttpError, HttpRefused, OutOfResources
 
 MAX_RANKS = 1024
@@ -31,7 +31,7 @@ class Declined(ProbeFailed):
 _FAILURES = {400: Declined, 413: Declined, 422: Declined, 503: NotReady}
 
 
-class EngineApi:
+class EngineClient:
     """Sends the worker's own key, and does not ask twice for a route that is not offered."""
 
     def __init__(
@@ -40,7 +40,7 @@ class EngineApi:
         self.spec = spec
         self.timeout = timeout
         self.not_offered: dict[str, str] = {}  # our own few paths, each with the reason
-        self.history = History()
+        self.history = RestartSigns()
         self._client = client
         self._headers = dict(headers)
         if spec.api_key:

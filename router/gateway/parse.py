@@ -6,7 +6,7 @@ from typing import Any
 from router.apis import Endpoint
 from router.gateway.body import LARGE_BYTES, abridged, aside, sized_for
 from router.gateway.large_json import MAX_JSON_DEPTH, LargeJson, decoded, too_deep
-from router.http.wire import Rejection
+from router.http.wire import RefusalError
 
 MAX_FIELDS = 1024  # at the top of a body, where they are listed and edited
 
@@ -28,7 +28,7 @@ async def parse_body(endpoint: Endpoint, body: bytes, max_values: int) -> dict[s
 
 
 async def read_json_object(body: bytes, max_values: int) -> dict[str, Any]:
-    """Decode a body of any size without holding up streams, or raise `Rejection`."""
+    """Decode a body of any size without holding up streams, or raise `RefusalError`."""
     if len(body) > min(LARGE_BYTES, max_values) or (
         len(body) > _ALWAYS_QUICK_BYTES and body.count(b"[") + body.count(b"{") > _QUICK_BRACKETS
     ):
@@ -49,12 +49,12 @@ def _json_object(body: bytes, max_values: int, large: bool) -> dict[str, Any]:
     except RecursionError:
         raise too_deep() from None
     except ValueError as error:
-        raise Rejection(400, "invalid_json", f"The body is not valid JSON: {error}.") from None
+        raise RefusalError(400, "invalid_json", f"The body is not valid JSON: {error}.") from None
     if not isinstance(parsed, dict):
-        raise Rejection(400, "invalid_json", "The body must be a JSON object.")
+        raise RefusalError(400, "invalid_json", "The body must be a JSON object.")
     if len(parsed) > MAX_FIELDS:
         message = f"The body has over {MAX_FIELDS} fields at its top level."
-        raise Rejection(413, "too_many_json_values", message)
+        raise RefusalError(413, "too_many_json_values", message)
     if not large and _could_be_too_deep(body):
         _check_depth(parsed)
     return parsed
@@ -91,7 +91,7 @@ def refuse_kv_transfer(parsed: dict[str, Any]) -> None:
         for field in _KV_TRANSFER_FIELDS:
             if table.get(field) is not None:
                 message = f"This router does not take {field!r} (allow_kv_transfer_fields)."
-                raise Rejection(400, "kv_transfer_not_allowed", message)
+                raise RefusalError(400, "kv_transfer_not_allowed", message)
 
 
 def _table(parent: dict[str, Any], field: str) -> dict[str, Any]:

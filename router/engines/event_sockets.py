@@ -2,7 +2,7 @@
 
 from urllib.parse import urlsplit
 
-from router.engines.api import MAX_PORT, as_count, as_name
+from router.engines.client import MAX_PORT, as_count, as_name
 from router.process.listeners import is_loopback
 
 _WILDCARDS = frozenset({"*", "0.0.0.0", "::"})

@@ -9,14 +9,16 @@ from messages.fleet import ANONYMOUS, ModelPools, Worker
 from messages.routing import Constraints
 
 
-class Askable(NamedTuple):
+class TokenSources(NamedTuple):
     pools: ModelPools
     framework: str  # the commonest among those with a feed, whose tokens must be matched
     workers: tuple[Worker, ...]  # of that framework, and not draining
     turn: "count[int]"
 
 
-def askable(pools: ModelPools, turn: "count[int]", constraints: Constraints | None) -> Askable:
+def token_sources(
+    pools: ModelPools, turn: "count[int]", constraints: Constraints | None
+) -> TokenSources:
     everyone: Iterable[Worker] = {each.worker.id: each.worker for each in pools.targets}.values()
     if constraints:
         everyone = [worker for worker in everyone if _allows(constraints, worker)]
@@ -24,7 +26,7 @@ def askable(pools: ModelPools, turn: "count[int]", constraints: Constraints | No
     frameworks = Counter(w.facts.framework for w in [w for w in fed if not w.draining] or fed)
     commonest = max(frameworks, key=frameworks.__getitem__, default=ANONYMOUS)
     workers = tuple(w for w in fed if w.facts.framework == commonest and not w.draining)
-    return Askable(pools, commonest, workers, turn)
+    return TokenSources(pools, commonest, workers, turn)
 
 
 def excludes_any(constraints: Constraints) -> bool:

@@ -5,8 +5,8 @@ from typing import Any, NamedTuple
 from actors.probe import NotReady, ProbeFailed
 from messages.fleet import WorkerFacts
 from messages.load import RankLoad
-from router.engines.api import EngineApi, NotOffered, as_table
-from router.engines.chat import ChatFormat
+from router.engines.chat_format import ChatFormat
+from router.engines.client import EngineClient, NotOffered, as_table
 from router.engines.vllm_chat import VllmChat
 
 NO_PREFILL = ("/tokenize", "/detokenize", "/apply-template", "/count_tokens", "/input_tokens")
@@ -32,40 +32,40 @@ class Engine:
     usage_flag: str | None = None
     load_flag: str | None = None
 
-    async def describe(self, api: EngineApi) -> WorkerFacts:
+    async def describe(self, client: EngineClient) -> WorkerFacts:
         """The facts that /v1/models does not give."""
         return WorkerFacts()
 
-    async def identify(self, api: EngineApi) -> None:
-        """Tell `api.history` which process this is, if health checks do not show it."""
+    async def identify(self, client: EngineClient) -> None:
+        """Tell `client.history` which process this is, if health checks do not show it."""
 
-    async def check_health(self, api: EngineApi, stalled: bool) -> None:
+    async def check_health(self, client: EngineClient, stalled: bool) -> None:
         reasons = []
         for path in self.health_paths:
             try:
-                await self._ask_health(api, path)
+                await self._ask_health(client, path)
             except NotOffered as error:
                 reasons.append(str(error))
             else:
                 return
         raise ProbeFailed(", and ".join(reasons))
 
-    async def _ask_health(self, api: EngineApi, path: str) -> None:
+    async def _ask_health(self, client: EngineClient, path: str) -> None:
         try:
-            await api.get(path)
+            await client.get(path)
         except NotReady as error:
             if path in self.failing_paths:
                 raise ProbeFailed(str(error)) from None
             raise
 
-    async def read_load(self, api: EngineApi) -> tuple[RankLoad, ...]:
+    async def read_load(self, client: EngineClient) -> tuple[RankLoad, ...]:
         return ()
 
-    async def tokenize(self, api: EngineApi, request: dict[str, Any]) -> list[Any]:
+    async def tokenize(self, client: EngineClient, request: dict[str, Any]) -> list[Any]:
         """Tokens for a request in the form of vLLM's /tokenize: `prompt`, or `messages`."""
-        return tokens_in(await api.post_json("/tokenize", request))
+        return tokens_in(await client.post_json("/tokenize", request))
 
-    async def cache_is_off(self, api: EngineApi, role: str) -> Advice | None:
+    async def cache_is_off(self, client: EngineClient, role: str) -> Advice | None:
         """How to turn the prefix cache on, if the engine says that it is off."""
         return None
 

@@ -4,7 +4,7 @@ from itertools import islice
 from typing import Any
 
 from messages.fleet import ANONYMOUS
-from router.engines.api import as_count, as_name, as_table, as_tables
+from router.engines.client import as_count, as_name, as_table, as_tables
 
 Card = dict[str, Any]
 

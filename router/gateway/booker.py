@@ -7,18 +7,18 @@ from msgspec.structs import replace
 from actors.attempt import Attempt
 from messages.config import Config
 from messages.routing import Booking, Constraints, Leg, Outcome, Refusal, Request
-from router.gateway.legs import PLAIN, Way
+from router.gateway.legs import PLAIN, Choice
 from router.gateway.plan import Plan
 from router.process.metrics import Metrics
 
 ONLY_TRIED = Refusal("retry_budget_exhausted", "Only workers that failed this request are left.")
 
-# Refusals after which another way may serve; the earlier, the more worth reporting.
-_DEAD_ENDS = ("retry_budget_exhausted", "workers_filtered_out", "no_available_workers")
+# Refusals after which another choice may serve; the earlier, the more worth reporting.
+_ONLY_THIS_CHOICE = ("retry_budget_exhausted", "workers_filtered_out", "no_available_workers")
 _FIRST_LEG = Leg()
 
 
-class Search:
+class Booker:
     """The worker that answers is booked first and holds the request's slot to the end.
 
     So a request that holds a prefill worker waits for nothing, and no two can block each other.
@@ -28,7 +28,7 @@ class Search:
         self, plan: Plan, main: Attempt, prefill: Attempt, config: Config, metrics: Metrics
     ) -> None:
         self._request = plan.request
-        self._staging = plan.staging
+        self._legs = plan.legs
         self._main = main
         self._prefill = prefill  # left without a booking unless the attempt is a pair
         self._config = config
@@ -54,33 +54,33 @@ class Search:
     async def book(self, repeats: bool = False) -> Booking | Refusal:
         """Without `repeats`, the answer is `ONLY_TRIED` rather than a worker that has failed."""
         self._repeats = repeats
-        if self._staging is PLAIN and not self._tried:
+        if self._legs is PLAIN and not self._tried:
             return await self._select(self._main, self._request, _FIRST_LEG)
         refusals = []
-        for way in self._staging.ways:
-            frameworks = way.frameworks
+        for choice in self._legs.choices:
+            frameworks = choice.frameworks
             if self._framework:
                 if frameworks and self._framework not in frameworks:
                     continue
                 frameworks = (self._framework,)
-            found = await self._book(way, Leg(role=way.role, frameworks=frameworks))
-            if isinstance(found, Booking) or found.code not in _DEAD_ENDS:
+            found = await self._book(choice, Leg(role=choice.role, frameworks=frameworks))
+            if isinstance(found, Booking) or found.code not in _ONLY_THIS_CHOICE:
                 return found
             refusals.append(found)
         if ONLY_TRIED in refusals:
             return ONLY_TRIED
-        return min(refusals, key=lambda refusal: _DEAD_ENDS.index(refusal.code))
+        return min(refusals, key=lambda refusal: _ONLY_THIS_CHOICE.index(refusal.code))
 
-    async def _book(self, way: Way, leg: Leg) -> Booking | Refusal:
-        if not way.paired:
+    async def _book(self, choice: Choice, leg: Leg) -> Booking | Refusal:
+        if not choice.paired:
             found = await self._select(self._main, self._request, leg)
-            name: str = way.role
+            name: str = choice.role
         elif self._config.conditional_disaggregation and (warm := await self._book_warm(leg)):
             found, name = warm, "prefill_skipped"
         else:
-            found, name = await self._book_pair(way.confine(self._request), leg), "pair"
-        if isinstance(found, Booking) and self._staging.by_role:
-            self._metrics.staged_attempts.labels(name).inc()
+            found, name = await self._book_pair(choice.confine(self._request), leg), "pair"
+        if isinstance(found, Booking) and self._legs.by_role:
+            self._metrics.attempts_by_role.labels(name).inc()
         return found
 
     async def _book_pair(self, asked: Request, leg: Leg) -> Booking | Refusal:
@@ -99,7 +99,7 @@ class Search:
                 return decode
             self._main.finish("cancelled")
             frameworks = tuple(other for other in frameworks if other != framework)
-            if not frameworks or prefill.code not in _DEAD_ENDS:
+            if not frameworks or prefill.code not in _ONLY_THIS_CHOICE:
                 return prefill
 
     async def _book_warm(self, leg: Leg) -> Booking | None:

@@ -1,7 +1,7 @@
 """What a worker's earlier answers showed, against which its next ones are read."""
 
 
-class History:
+class RestartSigns:
     def __init__(self) -> None:
         self.restarts = 0
         self._reset()
