@@ -1,9 +1,7 @@
 """The subscriber's end of the feed protocol."""
 
-import os
 import ssl
 from collections.abc import Awaitable, Callable
-from functools import lru_cache
 from typing import NoReturn, TypeVar
 from urllib.parse import urlsplit
 
@@ -17,6 +15,7 @@ from trio_websocket import (
 )
 
 from actors.runtime.failure import ActorFailure
+from actors.runtime.tls import client_context
 from actors.subscriber.feed import key_fingerprint
 from messages.cache import MAX_KEYS_PER_EVENT, Cleared
 from messages.config import Config
@@ -129,17 +128,9 @@ def _parse(url: str) -> tuple[str, int, str, bool]:
 
 def tls_context(ca_path: str | None) -> ssl.SSLContext:
     try:
-        return _load_tls_context(ca_path, os.stat(ca_path).st_mtime_ns if ca_path else 0)
+        return client_context(ca_path)
     except OSError as error:
         raise ActorFailure("misconfigured", f"cannot load ca_cert_path: {error}") from None
-
-
-@lru_cache(maxsize=2)  # a fleet shares one, since each holds all of the system's authorities
-def _load_tls_context(ca_path: str | None, modified_at: int) -> ssl.SSLContext:
-    context = ssl.create_default_context()
-    if ca_path:
-        context.load_verify_locations(ca_path)
-    return context
 
 
 async def _connect(host: str, port: int, tls: ssl.SSLContext | None) -> Stream:

@@ -6,6 +6,7 @@ from typing import Annotated
 
 from msgspec import Meta
 
+from actors.runtime.tls import server_context
 from actors.subscriber.normaliser import MAX_BLOCKS
 from messages.config import Count, Name, Port, Ranks, Secret, Settings, about
 from router.process.listeners import is_loopback
@@ -48,12 +49,9 @@ def tls_context(settings: BridgeSettings) -> ssl.SSLContext | None:
         if settings.tls_key_path:
             raise ValueError("tls_key_path: needs tls_cert_path")
         return None
-    context = ssl.create_default_context(ssl.Purpose.CLIENT_AUTH)
     try:
-        # With a password given, an encrypted key fails here and does not prompt.
-        context.load_cert_chain(settings.tls_cert_path, settings.tls_key_path, password="")
+        return server_context(settings.tls_cert_path, settings.tls_key_path)
     except OSError as error:
         raise ValueError(
             f"tls_cert_path: cannot load {settings.tls_cert_path} and its key: {error}"
         ) from None
-    return context

@@ -12,6 +12,7 @@ from weakref import WeakSet
 import trio
 
 from actors.runtime.snapshots import Published
+from actors.runtime.tls import client_context
 from messages.config import Config
 from router.http.upstream import HttpError, HttpRefused, HttpTimeout, OutOfResources, Upstream
 from router.http.wire import Body, Headers, format_head
@@ -193,7 +194,10 @@ class HttpClient:
         async with self._loading_tls:  # reading the system's certificates is slow: do it once
             config = self._config.value
             if self._tls is None or self._tls[0] is not config:
-                self._tls = config, await trio.to_thread.run_sync(_trust, config.ca_cert_path)
+                self._tls = (
+                    config,
+                    await trio.to_thread.run_sync(client_context, config.ca_cert_path),
+                )
             return self._tls[1]
 
 
@@ -233,13 +237,6 @@ async def _open(place: _Place) -> trio.SocketStream:
     except BaseException:
         sock.close()
         raise
-
-
-def _trust(ca_cert_path: str | None) -> ssl.SSLContext:
-    context = ssl.create_default_context()
-    if ca_cert_path:
-        context.load_verify_locations(ca_cert_path)
-    return context
 
 
 def _root_cause(error: BaseException) -> BaseException:

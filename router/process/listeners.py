@@ -9,6 +9,7 @@ from typing import Any
 
 import trio
 
+from actors.runtime.tls import client_context, server_context
 from messages.config import Config
 from router.config.convert import ConfigError
 
@@ -113,19 +114,14 @@ def load_certificate(
             raise ConfigError(key, f"cannot read {path}")
     if config.ca_cert_path:
         try:
-            ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT).load_verify_locations(config.ca_cert_path)
+            client_context(config.ca_cert_path)
         except OSError:
             raise ConfigError("ca_cert_path", "must be a file of PEM certificates") from None
     if not config.tls_cert_path:
         return None
-    fresh = ssl.create_default_context(ssl.Purpose.CLIENT_AUTH)
-    fresh.set_alpn_protocols(["http/1.1"])
     try:
-        # The fresh context goes first, since a failed load spoils the one that it is tried on.
-        for target in filter(None, (fresh, context)):
-            target.load_cert_chain(config.tls_cert_path, config.tls_key_path, password="")
+        return server_context(config.tls_cert_path, config.tls_key_path, context)
     except OSError:
         raise ConfigError(
             "tls_cert_path", "must be a PEM certificate, with its unencrypted key in tls_key_path"
         ) from None
-    return context or fresh
