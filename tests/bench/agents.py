@@ -18,10 +18,10 @@ import msgspec
 import numpy as np
 import trio
 from msgspec.structs import replace
-from router.logs import configure_logs
 
 from messages.config import Config
 from router.commands import raise_descriptor_limit
+from router.process.logs import configure_logs
 from router.sim.fleet import open_fleet
 from router.sim.replay.agents import ClosedLoop
 from router.sim.replay.live import LiveReplay

@@ -4,8 +4,8 @@ from itertools import pairwise
 
 import pytest
 import trio
-from actors.mailbox import Published
 
+from actors.runtime.snapshots import Published
 from messages.config import Config
 from router.http.server import HttpServer
 from router.sim.replay.agents import ClosedLoop
