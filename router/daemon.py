@@ -176,7 +176,7 @@ async def serve(
         daemon = Daemon(core, gateway, gateway_port, admin_port, tls, "gateway" in sockets)
 
         async with trio.open_nursery() as nursery:
-            nursery.start_soon(core.run, client, sampler.run, cluster)
+            nursery.start_soon(core.run, gateway.transports, sampler.run, cluster)
             nursery.start_soon(client.run)
             nursery.start_soon(prompts.run)
             await daemon.actors_answer(_START_SECS)  # the stored workers are in the fleet by then

@@ -7,9 +7,10 @@ from router.apis.chat import Chat
 from router.apis.messages import Messages
 from router.apis.native import Native
 from router.apis.responses import Responses
+from router.http.exchange import Exchange
 from router.http.wire import RefusalError
 
-__all__ = ["Api", "Endpoint", "api_for", "find_endpoint", "wrong_method"]
+__all__ = ["Api", "Endpoint", "api_for", "find_endpoint", "require_get"]
 
 _APIS = (Chat(), Responses(), Messages(), Native())
 
@@ -26,7 +27,7 @@ def find_endpoint(method: str, path: str) -> tuple[Endpoint, str | None]:
     """The route, and the id of the stored response that the path names."""
     endpoint, stored = (_BY_PATH[path], None) if path in _BY_PATH else _with_id(path)
     if method not in endpoint.methods:
-        raise wrong_method(path, endpoint.methods)
+        raise _wrong_method(path, endpoint.methods)
     return endpoint, stored
 
 
@@ -42,6 +43,11 @@ def api_for(path: str) -> Api:
     return next((api for api in _APIS if api.prefix and path.startswith(api.prefix)), _APIS[0])
 
 
-def wrong_method(path: str, allowed: tuple[str, ...]) -> RefusalError:
+def _wrong_method(path: str, allowed: tuple[str, ...]) -> RefusalError:
     message = f"{path[:200]} takes {' or '.join(allowed)}."
     return RefusalError(405, "method_not_allowed", message, {"allow": ", ".join(allowed)})
+
+
+def require_get(exchange: Exchange) -> None:
+    if exchange.method not in ("GET", "HEAD"):
+        raise _wrong_method(exchange.path, ("GET", "HEAD"))

@@ -1,5 +1,6 @@
-"""What differs between engines: probes, errors, how a request becomes a prompt, and advice."""
+"""What differs between engines: probes, errors, prompts, hand-offs between workers, and advice."""
 
-from router.engines.probe import HttpProbe, engine_for, engine_tokens
+from router.engines.catalogue import ENGINES, engine_for
+from router.engines.probe import HttpProbe, engine_tokens
 
-__all__ = ["HttpProbe", "engine_for", "engine_tokens"]
+__all__ = ["ENGINES", "HttpProbe", "engine_for", "engine_tokens"]

@@ -112,7 +112,7 @@ def as_table(value: object) -> dict[str, Any]:
     return value if isinstance(value, dict) else {}
 
 
-def as_tables(value: object, limit: int) -> list[dict[str, Any]]:
+def as_tables(value: object, limit: int | None = None) -> list[dict[str, Any]]:
     rows = value[:limit] if isinstance(value, list) else []
     return [row for row in rows if isinstance(row, dict)]
 

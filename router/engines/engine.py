@@ -7,6 +7,7 @@ from messages.fleet import WorkerFacts
 from messages.load import RankLoad
 from router.engines.chat_format import ChatFormat
 from router.engines.client import EngineClient, NotOffered, as_table
+from router.engines.handoff import Handoff
 from router.engines.vllm_chat import VllmChat
 
 NO_PREFILL = ("/tokenize", "/detokenize", "/apply-template", "/count_tokens", "/input_tokens")
@@ -27,6 +28,9 @@ class Engine:
     chat_format: ChatFormat = VllmChat()  # most servers follow vLLM
     prefixes_adapters = reads_shared_store = False  # these three are as in `WorkerFacts`
     decodes_alone = True
+    handoff: type[Handoff] | None = None  # without one, its workers cannot form pairs
+    calls_encoders = False  # itself, so that the router need not
+    id_field: str | None = None  # holds the client's own ids, which a retry may not repeat
     # The flags that `check` advises, for KV events, for `cached_tokens` and for load reports.
     events_flag: str | None = None
     usage_flag: str | None = None

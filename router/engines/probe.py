@@ -14,22 +14,14 @@ from actors.runtime.snapshots import Published
 from messages.config import Config, WorkerSpec
 from messages.fleet import ANONYMOUS, WorkerFacts
 from messages.load import RankLoad
+from router.engines.catalogue import ENGINES, engine_for
 from router.engines.client import EngineClient
 from router.engines.engine import Engine
-from router.engines.llamacpp import LlamaCpp
 from router.engines.model_cards import context_tokens, read_cards
-from router.engines.sglang import Sglang
-from router.engines.vllm import Vllm
 from router.http.client import HttpClient
 
-_ENGINES = {"vllm": Vllm(), "sglang": Sglang(), "llamacpp": LlamaCpp()}  # by `owned_by`
-_PLAIN = Engine()
 # Details change only with a restart, and this catches one that no probe noticed.
 _DETAILS_TTL_SECS = 600.0
-
-
-def engine_for(framework: str | None) -> Engine:
-    return _ENGINES.get(framework or ANONYMOUS, _PLAIN)
 
 
 async def engine_tokens(client: EngineClient, framework: str, request: dict[str, Any]) -> bytes:
@@ -86,7 +78,7 @@ class HttpProbe:
             context_tokens=context_tokens(cards) or details.context_tokens,
             model_cards=tuple(cards),
             prefixes_adapters=engine.prefixes_adapters,
-            reads_shared_store=engine.reads_shared_store or self._framework == ANONYMOUS,
+            reads_shared_store=engine.reads_shared_store,
             decodes_alone=engine.decodes_alone,
         )
 
@@ -133,7 +125,7 @@ class HttpProbe:
         if not self._spec.models and all("parent" in card for card in cards):
             raise ProbeFailed("/v1/models lists no model; set the worker's `models`")
         self._cards = cards
-        owners = (card["owned_by"] for card in cards if card["owned_by"] in _ENGINES)
+        owners = (card["owned_by"] for card in cards if card["owned_by"] in ENGINES)
         framework = self._spec.framework or next(owners, ANONYMOUS)
         if framework != self._framework:
             self._framework, self._details = framework, None

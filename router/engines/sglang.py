@@ -24,6 +24,7 @@ from router.engines.engine import EVENT_SOCKETS, Advice, Engine
 from router.engines.event_sockets import reachable
 from router.engines.prometheus import by_rank
 from router.engines.sglang_chat import SglangChat
+from router.engines.sglang_handoff import SglangHandoff
 
 _GENERATING_CHECK_SECS = 25.0  # /health gives its scheduler 20 s
 _ROLES: dict[str | None, Role] = {"prefill": "prefill", "decode": "decode"}
@@ -45,6 +46,9 @@ class Sglang(Engine):
     prefixes_adapters = reads_shared_store = True
     decodes_alone = False
     chat_format = SglangChat()
+    handoff = SglangHandoff
+    calls_encoders = True
+    id_field = "rid"  # it refuses the id of an attempt that it is still aborting
     events_flag = f"--kv-events-config '{{{EVENT_SOCKETS}}}'"
     usage_flag = "--enable-cache-report"
     load_flag = "--enable-metrics"
@@ -54,7 +58,7 @@ class Sglang(Engine):
         return Advice("Drop the engine's --disable-radix-cache.") if off else None
 
     def rank_fields(self, rank: int) -> dict[str, Any]:
-        return {"routed_dp_rank": rank}
+        return {"routed_dp_rank": rank, "data_parallel_rank": rank}  # its new name, and its old
 
     def takes_salt(self, path: str) -> bool:
         return path.endswith(_SALTED)

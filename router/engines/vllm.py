@@ -14,10 +14,12 @@ from router.engines.client import (
 from router.engines.engine import EVENT_SOCKETS, Advice, Engine
 from router.engines.event_sockets import reachable
 from router.engines.prometheus import Sample, by_rank, samples
+from router.engines.vllm_handoff import VllmHandoff
 
 
 class Vllm(Engine):
     failing_paths = ("/health",)  # its core has died
+    handoff = VllmHandoff
     events_flag = f"--kv-events-config '{{\"enable_kv_cache_events\":true,{EVENT_SOCKETS}}}'"
     usage_flag = "--enable-prompt-tokens-details"
 

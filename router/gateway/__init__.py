@@ -1,4 +1,4 @@
-"""The inference port. A request is admitted, planned, dispatched and relayed, in that order."""
+"""The inference port. A request is parsed, planned, dispatched and relayed, in that order."""
 
 from router.gateway.gateway import Gateway
 

@@ -5,8 +5,7 @@ from messages.fleet import Worker
 from router.gateway.send import Answer
 
 FAULTS = (500, 502, 504)
-
-_OVERLOADS = (408, 429, 503)
+OVERLOADS = (408, 429, 503)
 
 
 class Suspects:
@@ -28,7 +27,7 @@ class Suspects:
         if len({worker.id for worker in self._workers}) != 1:
             return
         suspect = self._workers[0]
-        if last is None or last.status in FAULTS or last.status in _OVERLOADS:
+        if last is None or last.status in FAULTS or last.status in OVERLOADS:
             attempt.blame(suspect, proven=False)
         elif last.status < 400 and suspect.id not in last.worker_ids:
             attempt.blame(suspect, proven=True)

@@ -87,6 +87,16 @@ def edited(body: bytes, fields: frozenset[str], changes: Changes) -> Body:
     return (*parts, closing) if len(body) > LARGE_BYTES else b"".join((*parts, closing))
 
 
+def suffixed(body: bytes, field: str, suffix: str) -> Changes:
+    """The change that adds a suffix to a field's string, or to each string in its list."""
+    try:
+        text = memoryview(_members(body)[field])[:LARGE_BYTES]
+        given: str | list[str] = msgspec.json.decode(text, type=str | list[str])
+    except ValueError:  # an odd one is for the worker to judge
+        return {}
+    return {field: given + suffix if isinstance(given, str) else [each + suffix for each in given]}
+
+
 def media_only(body: bytes) -> bytes | None:
     """A chat of one token that holds this chat's media and none of its text."""
     members = _members(body)

@@ -7,6 +7,7 @@ from msgspec.structs import replace
 from actors.attempt import Attempt
 from messages.config import Config
 from messages.routing import Booking, Constraints, Leg, Outcome, Refusal, Request
+from router.engines import engine_for
 from router.gateway.legs import PLAIN, Choice
 from router.gateway.plan import Plan
 from router.process.metrics import Metrics
@@ -105,7 +106,8 @@ class Booker:
     async def _book_warm(self, leg: Leg) -> Booking | None:
         """A decode worker that holds so much of the prompt that it should compute the rest."""
         request, config = self._request, self._config
-        leg = replace(leg, frameworks=tuple(f for f in leg.frameworks or () if f != "sglang"))
+        able = tuple(name for name in leg.frameworks or () if engine_for(name).decodes_alone)
+        leg = replace(leg, frameworks=able)
         if not leg.frameworks:
             return None
         best = await self._select(self._main, request, replace(leg, books=False))

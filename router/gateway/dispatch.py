@@ -10,14 +10,15 @@ from messages.config import Config
 from messages.fleet import Worker
 from messages.load import Rediscover
 from messages.routing import Booking, Refusal, Request
-from router.gateway.blame import FAULTS, Suspects
+from router.gateway.blame import FAULTS, OVERLOADS, Suspects
 from router.gateway.body import media_only, sized_for
 from router.gateway.booker import ONLY_TRIED, Booker, unpinned
 from router.gateway.legs import Choice, Legs
 from router.gateway.pair import Pair
 from router.gateway.plan import Plan
-from router.gateway.refusals import RETRIED_STATUSES, error_for
-from router.gateway.send import Answer, Result, Silence, discard, send
+from router.gateway.refusals import error_for
+from router.gateway.send import Answer, Result, Sender, Silence, discard
+from router.gateway.transports import Transports
 from router.http.client import HttpClient
 from router.http.wire import RefusalError
 from router.process.metrics import Metrics
@@ -28,16 +29,17 @@ _NO_ENCODER = ("no_available_workers", "workers_filtered_out", "worker_failed", 
 
 class Dispatcher:
     def __init__(self, core: Core, client: HttpClient, metrics: Metrics) -> None:
+        self.transports = Transports(client)
         self._core = core
         self._client = client
         self._metrics = metrics
         self._erring: set[int] = set()  # workers that have served nothing since their last error
 
     async def dispatch(self, plan: Plan, attempt: Attempt) -> Answer:
-        """The caller finishes `attempt`, and releases the answer's connection."""
+        """The caller finishes `attempt`, and releases the answer's response."""
         if encoders := plan.legs.encoders:
             await self._encode(plan, encoders)
-        client, config = self._client, self._core.config.value
+        config = self._core.config.value
         with self._core.attempt() as prefill:
             booker = Booker(plan, attempt, prefill, config, self._metrics)
             booking = await booker.book()
@@ -46,10 +48,11 @@ class Dispatcher:
             retries, suspects, lost_before = 0, Suspects(), False
             refusal: Refusal | None = None
             while True:
+                sender = Sender(self.transports, config, plan, retries)
                 if prefill.booking:
-                    result = await Pair(client, config, plan, prefill, attempt, retries).run()
+                    result = await Pair(sender, prefill, attempt).run(self._client)
                 else:
-                    result = await send(client, config, plan, booking, retries)
+                    result = await sender.send(booking)
                 worker, outcome = result.booking.worker, result.outcome
                 if isinstance(result, Silence):
                     if outcome == "cancelled":
@@ -62,7 +65,7 @@ class Dispatcher:
                     self._erring.add(worker.id)
                 elif result.status == 404 and _names_adapter(plan.request, worker):
                     worker.tracker.offer(Rediscover())
-                elif result.status not in RETRIED_STATUSES:
+                elif result.status not in OVERLOADS:
                     if self._erring and outcome == "ok":
                         self._erring -= result.worker_ids
                     break
@@ -73,12 +76,12 @@ class Dispatcher:
                 try:
                     booking = await self._book_again(booker, result, retries)
                 except BaseException:
-                    discard(client, result)
+                    discard(result)
                     raise
                 if isinstance(booking, Refusal):
                     refusal = booking
                     break
-                discard(client, result)
+                discard(result)
                 self._metrics.retries.labels(_reason(result)).inc()
         if retries:
             suspects.settle(attempt, result if isinstance(result, Answer) else None)
@@ -121,7 +124,7 @@ class Dispatcher:
                     raise
             else:
                 attempt.finish(answer.outcome)
-                self._client.release(answer.upstream)
+                answer.response.release()
 
 
 def _names_adapter(request: Request, worker: Worker) -> bool:

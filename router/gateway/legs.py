@@ -1,24 +1,27 @@
 """Which kinds of worker can serve a request, best first, when a model's workers have roles."""
 
+from collections.abc import Callable
 from typing import Any
 
 from msgspec import Struct
 from msgspec.structs import replace
 
 from messages.config import Role
-from messages.fleet import ANONYMOUS, ModelPools
+from messages.fleet import ModelPools
 from messages.routing import Constraints, Request
 from router.apis import Endpoint
 from router.engines import engine_for
+from router.engines.client import as_tables
+from router.engines.engine import Engine
 from router.gateway.body import MEDIA_TYPES
 from router.http.wire import RefusalError
 
 MAX_BATCH = 65536
 
-_SEQUENTIAL = ("vllm", ANONYMOUS)  # these hand over through kv_transfer_params
-
 
 class Choice(Struct, frozen=True):
+    """One kind of worker, or of pair, that could serve a request."""
+
     role: Role  # of the worker that answers
     frameworks: tuple[str, ...] | None = None
     paired: bool = False  # a prefill worker computes the prompt for it
@@ -39,7 +42,7 @@ class Legs(Struct, frozen=True):
     choices: tuple[Choice, ...]
     by_role: bool = True  # False where all workers are regular ones
     batch: int = 0  # the number of prompts, if they are given as a list
-    input_logprobs: bool = False
+    merging: tuple[str, ...] = ()  # frameworks whose pairs must merge their replies
     encoders: Choice | None = None  # set if it has media for them
 
 
@@ -54,14 +57,12 @@ def has_roles(pools: ModelPools) -> bool:
 
 
 def legs_by_role(pools: ModelPools, endpoint: Endpoint, parsed: dict[str, Any]) -> Legs:
-    def having(*wanted: Role) -> tuple[str, ...]:
-        return tuple(name for name, roles in pools.pools.items() if any(map(roles.get, wanted)))
+    def having(*wanted: Role, able: Callable[[Engine], object] = bool) -> tuple[str, ...]:
+        names = (name for name, roles in pools.pools.items() if any(map(roles.get, wanted)))
+        return tuple(name for name in names if able(engine_for(name)))
 
-    def but_sglang(role: Role) -> Choice:
-        # Its decode workers refuse to prefill, and they call their encoders themselves.
-        return Choice(role, tuple(name for name in having(role) if name != "sglang"))
-
-    regular, batch = Choice("regular", having("regular")), _batch_size(parsed)
+    alone = Choice("decode", having("decode", able=lambda engine: engine.decodes_alone))
+    regular, batch, path = Choice("regular", having("regular")), _batch_size(parsed), endpoint.name
     if not endpoint.generates:
         choices = [
             regular,
@@ -71,48 +72,47 @@ def legs_by_role(pools: ModelPools, endpoint: Endpoint, parsed: dict[str, Any]) 
     elif endpoint.api.follows(parsed):
         return TO_OWNER  # no prefill worker has the conversation
     elif not endpoint.hands_over or parsed.get("background") is True:
-        choices = [regular, but_sglang("decode")]
+        choices = [regular, alone]
     else:
         sampling = parsed.get("sampling_params")
         copies = (sampling if isinstance(sampling, dict) else parsed).get("n") not in (None, 1)
-        # vLLM hands its KV to one sequence only. SGLang refuses copies, and says so itself.
-        able = ("sglang",) if copies or batch > 1 else ("sglang", *_SEQUENTIAL)
-        pair = Choice("decode", tuple(f for f in having("prefill", "decode") if f in able), True)
-        pair, obstacle = _without_unable(pair, pools, endpoint)
-        choices = [*((regular, pair) if copies else (pair, regular)), but_sglang("decode")]
+        many = copies or batch > 1
+        pairing = having(
+            "prefill", "decode", able=lambda e: e.handoff and (e.handoff.takes_several or not many)
+        )
+        pair, obstacle = _pair_of(pairing, pools, path)
+        choices = [*((regular, pair) if copies else (pair, regular)), alone]
         if obstacle and not any(choice.frameworks for choice in choices):
-            message = f"No prefill and decode pair can serve {endpoint.name}: {obstacle}"
+            message = f"No prefill and decode pair can serve {path}: {obstacle}"
             raise RefusalError(400, "handoff_not_supported", message)
-    encoders = but_sglang("encode")
-    encodes = encoders.frameworks and endpoint.name == "/v1/chat/completions" and _has_media(parsed)
+    encoders = Choice("encode", having("encode", able=lambda engine: not engine.calls_encoders))
+    encodes = encoders.frameworks and path == "/v1/chat/completions" and _has_media(parsed)
     return Legs(
         choices=tuple(choice for choice in choices if choice.frameworks) or PLAIN.choices,
         batch=batch,
-        input_logprobs=endpoint.name == "/generate" and bool(parsed.get("return_logprob")),
+        merging=having("prefill", able=lambda e: e.handoff and e.handoff.merges(path, parsed)),
         encoders=encoders if encodes else None,
     )
 
 
-def _without_unable(
-    pair: Choice, pools: ModelPools, endpoint: Endpoint
-) -> tuple[Choice, str | None]:
+def _pair_of(pairing: tuple[str, ...], pools: ModelPools, path: str) -> tuple[Choice, str | None]:
     """Leave out the workers that cannot hand over on this route, and say why one cannot."""
     unable: dict[int, str] = {}
     frameworks = []
-    for framework in pair.frameworks or ():
+    for framework in pairing:
         engine, staffed = engine_for(framework), True
         for role in ("prefill", "decode"):
             workers = [pools.targets[at].worker for at in pools.pools[framework].get(role, ())]
             for worker in workers:
-                if reason := engine.cannot_hand_over(endpoint.name, worker.facts):
+                if reason := engine.cannot_hand_over(path, worker.facts):
                     unable[worker.id] = reason
             staffed &= not workers or any(worker.id not in unable for worker in workers)
         if staffed:
             frameworks.append(framework)
     if not unable:
-        return pair, None
+        return Choice("decode", pairing, paired=True), None
     able = frozenset(target.worker.id for target in pools.targets).difference(unable)
-    return replace(pair, frameworks=tuple(frameworks), workers=able), next(iter(unable.values()))
+    return Choice("decode", tuple(frameworks), True, able), next(iter(unable.values()))
 
 
 def _batch_size(parsed: dict[str, Any]) -> int:
@@ -128,10 +128,6 @@ def _batch_size(parsed: dict[str, Any]) -> int:
 def _has_media(parsed: dict[str, Any]) -> bool:
     return any(
         part.get("type") in MEDIA_TYPES
-        for message in _objects(parsed.get("messages"))
-        for part in _objects(message.get("content"))
+        for message in as_tables(parsed.get("messages"))
+        for part in as_tables(message.get("content"))
     )
-
-
-def _objects(items: object) -> list[dict[str, Any]]:
-    return [item for item in items if isinstance(item, dict)] if isinstance(items, list) else []

@@ -3,14 +3,20 @@
 from collections.abc import Container
 from contextlib import suppress
 from typing import Any
+from urllib.parse import unquote
 
+import msgspec
 import trio
 
 from actors.runtime.replies import NoAnswer, ask
 from actors.runtime.snapshots import Published
 from messages.fleet import Fleet, ModelPools, Worker, WorkerFacts
 from messages.load import Rediscover
-from router.http.wire import RefusalError
+from router.apis import require_get
+from router.http.exchange import Exchange
+from router.http.wire import JSON, RefusalError
+
+MODELS_PATH = "/v1/models"
 
 _PAUSE_SECS = 1.0  # between rounds of rediscovery
 _ROUND_SECS = 0.5
@@ -76,7 +82,7 @@ class Rediscovery:
     """An unknown name may have been loaded a moment ago. Those who ask for one share a round."""
 
     def __init__(self, fleet: Published[Fleet]) -> None:
-        self._fleet = fleet
+        self.fleet = fleet
         self._wanted: set[str] = set()
         self._just_sought: set[str] = set()
         self._due, self._done = trio.Event(), trio.Event()
@@ -85,7 +91,7 @@ class Rediscovery:
     async def look_for(self, name: str) -> None:
         """Return once the fleet has the name, or the workers have been asked for it."""
         hopeless = name in self._just_sought or len(name) > _LONGEST_NAME
-        if not (hopeless or serves(self._fleet.value, name) or len(self._wanted) >= _NAMES_A_ROUND):
+        if not (hopeless or serves(self.fleet.value, name) or len(self._wanted) >= _NAMES_A_ROUND):
             self._wanted.add(name)
             self._due.set()
             with trio.move_on_after(_PAUSE_SECS + 2 * _ROUND_SECS):
@@ -107,7 +113,7 @@ class Rediscovery:
 
     def _next_workers(self) -> list[Worker]:
         """A large fleet takes turns. Workers that have never answered are being probed anyway."""
-        known = [worker for worker in self._fleet.value.workers.values() if worker.discovered]
+        known = [worker for worker in self.fleet.value.workers.values() if worker.discovered]
         first = self._turn % max(len(known), 1)
         self._turn = first + _WORKERS_A_ROUND
         return (known[first:] + known[:first])[:_WORKERS_A_ROUND]
@@ -116,5 +122,16 @@ class Rediscovery:
         with suppress(NoAnswer):
             facts: WorkerFacts | None = await ask(worker.tracker, Rediscover)
             found = names & {*facts.models, *facts.adapters, *facts.aliases} if facts else ()
-            while not all(serves(self._fleet.value, name) for name in found):
+            while not all(serves(self.fleet.value, name) for name in found):
                 await trio.sleep(0.005)  # the registry is about to publish them
+
+
+async def answer_models(exchange: Exchange, rediscovery: Rediscovery) -> None:
+    require_get(exchange)
+    if name := unquote(exchange.path.removeprefix(MODELS_PATH).removeprefix("/")):
+        await rediscovery.look_for(name)
+    cards = model_cards(fleet := rediscovery.fleet.value)
+    if name and name not in cards:
+        raise not_served(fleet, name)
+    content = cards[name] if name else {"object": "list", "data": list(cards.values())}
+    await exchange.respond(200, JSON, msgspec.json.encode(content))

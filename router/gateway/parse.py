@@ -12,7 +12,6 @@ MAX_FIELDS = 1024  # at the top of a body, where they are listed and edited
 
 # Lists and objects are the slowest values to make.
 _ALWAYS_QUICK_BYTES, _QUICK_BRACKETS = 2**17, 40_000
-_KV_TRANSFER_FIELDS = ("kv_transfer_params", "ec_transfer_params", "kv_hints", "bootstrap_host")
 _FORM_MODEL = re.compile(
     rb'; name="?model"?\r\n(?:[^\r\n]{1,200}\r\n){0,4}\r\n([^\r\n]{1,512})\r\n'
 )
@@ -82,17 +81,3 @@ def _check_depth(parsed: dict[str, Any]) -> None:
         if not level:
             return
     raise too_deep()
-
-
-def refuse_kv_transfer(parsed: dict[str, Any]) -> None:
-    """Refuse the fields that make an engine connect to an address of the client's choice."""
-    sampling = _table(parsed, "sampling_params")
-    for table in (parsed, _table(parsed, "vllm_xargs"), sampling, _table(sampling, "extra_args")):
-        for field in _KV_TRANSFER_FIELDS:
-            if table.get(field) is not None:
-                message = f"This router does not take {field!r} (allow_kv_transfer_fields)."
-                raise RefusalError(400, "kv_transfer_not_allowed", message)
-
-
-def _table(parent: dict[str, Any], field: str) -> dict[str, Any]:
-    return value if isinstance(value := parent.get(field), dict) else {}

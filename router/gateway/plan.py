@@ -6,18 +6,20 @@ from typing import Any, Protocol
 from msgspec import Struct
 
 from messages.config import ClientKey
-from messages.fleet import ModelPools
-from messages.routing import Booking, Constraints, Prompt, Request
+from messages.fleet import Worker
+from messages.routing import Prompt, Request
 from router.apis import Endpoint
 from router.engines import engine_for
-from router.gateway.body import Changes, edited, sized_for
-from router.gateway.headers import CREDENTIALS, forwardable, routing_hints
+from router.engines.handoff import connecting_field
+from router.gateway.body import sized_for
+from router.gateway.headers import forwardable, routing_hints
 from router.gateway.isolation import isolating, salt_for
-from router.gateway.legs import MAX_BATCH, PLAIN, TO_OWNER, Legs, has_roles, legs_by_role
+from router.gateway.legs import PLAIN, TO_OWNER, Legs, has_roles, legs_by_role
 from router.gateway.models import Rediscovery, find_model
-from router.gateway.parse import parse_body, refuse_kv_transfer
-from router.http.wire import Body, Headers, RefusalError
+from router.gateway.parse import parse_body
+from router.http.wire import Headers, RefusalError
 from router.process.metrics import Metrics
+from router.prompts import Prompts
 from router.tree import Core
 
 _OUTPUT_LIMITS = (
@@ -37,22 +39,6 @@ class Head(Protocol):
     headers: Headers
 
 
-class PromptReader(Protocol):
-    @property
-    def ready(self) -> bool: ...
-
-    async def read(
-        self,
-        path: str,
-        body: dict[str, Any],
-        pools: ModelPools,
-        *,
-        adapter: str | None = None,
-        stated_tokens: int | None = None,
-        constraints: Constraints | None = None,
-    ) -> Prompt: ...
-
-
 class Plan(Struct, frozen=True, kw_only=True, weakref=True):
     """Enough to send a request to any worker, any number of times."""
 
@@ -62,48 +48,26 @@ class Plan(Struct, frozen=True, kw_only=True, weakref=True):
     headers: Headers
     body: bytes
     fields: frozenset[str]  # the names at the top of the body
-    rid: str | tuple[str, ...] | None  # the client's own ids for SGLang
     answers_soon: bool  # it is streamed, or asks for one token
     holds_opening: bool  # the client need not see a stream's opening events before its content
     salt: str | None  # set if its key's cache is isolated
     request: Request
     legs: Legs
 
-    def headers_for(self, booking: Booking, retries: int) -> Headers:
-        worker, headers = booking.worker, self.headers.copy()
-        # vLLM makes this the id of its own request, which may outlive a failed attempt.
-        headers["x-request-id"] = self.request.id + (f"-retry{retries}" if retries else "")
-        if worker.spec.api_key:
-            for name in CREDENTIALS:
-                headers.pop(name, None)
-            headers["authorization"] = f"Bearer {worker.spec.api_key}"
-        if worker.facts.ranks > 1:
-            headers["x-data-parallel-rank"] = str(booking.rank)
-        return headers
-
-    def body_for(self, booking: Booking, retries: int, for_leg: Changes) -> Body:
-        """The client's own bytes, with any fields for this worker."""
-        worker = booking.worker
+    def changes_for(self, worker: Worker) -> dict[str, Any]:
+        """The fields that this worker's settings and engine add to the client's."""
         changes: dict[str, Any] = {}
         if (defaults := worker.spec.sampling_defaults) and self.endpoint.takes_sampling_defaults:
             given = self.fields
             if not given.isdisjoint(_OUTPUT_LIMITS):  # they are one setting under several names
                 given = given.union(_OUTPUT_LIMITS)
             changes = {name: value for name, value in defaults.items() if name not in given}
-        if worker.facts.framework == "sglang":
-            if worker.facts.ranks > 1:
-                changes["routed_dp_rank"] = changes["data_parallel_rank"] = booking.rank
-            if retries and self.rid:  # it refuses the id of an attempt that it is still aborting
-                suffix, rid = f"-retry{retries}", self.rid
-                changes["rid"] = rid + suffix if isinstance(rid, str) else [r + suffix for r in rid]
         if self.salt:
             engine = engine_for(worker.facts.framework)
             isolating_fields = engine.isolating_fields(self.endpoint.name, self.salt)
             assert isolating_fields is not None  # its choices name no other engine
             changes |= isolating_fields
-        if not (changes or for_leg) or self.endpoint.body != "json":
-            return self.body
-        return edited(self.body, self.fields, {**changes, **for_leg})
+        return changes
 
 
 async def make_plan(
@@ -112,7 +76,7 @@ async def make_plan(
     request_id: str,
     body: bytes,
     core: Core,
-    prompts: PromptReader,
+    prompts: Prompts,
     *,
     stored_id: str | None = None,
     key: ClientKey | None = None,
@@ -131,8 +95,9 @@ async def make_plan(
         parsed = await parse_body(endpoint, body, config.max_json_values)
         if metrics:
             metrics.parse_seconds.observe(perf_counter() - began)
-        if not config.allow_kv_transfer_fields:
-            refuse_kv_transfer(parsed)
+        if not config.allow_kv_transfer_fields and (field := connecting_field(parsed)):
+            message = f"This router does not take {field!r} (allow_kv_transfer_fields)."
+            raise RefusalError(400, "kv_transfer_not_allowed", message)
         name = parsed.get("model")
         if rediscovery and name and isinstance(name, str) and name not in core.fleet.value.models:
             await rediscovery.look_for(name)
@@ -165,7 +130,6 @@ async def make_plan(
         headers=headers,
         body=body,
         fields=fields,
-        rid=_rid(parsed["rid"]) if "rid" in parsed else None,
         answers_soon=streamed,
         # A background response can be cancelled only by the id in its first event.
         holds_opening=streamed and parsed.get("background") is not True,
@@ -184,12 +148,6 @@ async def make_plan(
             **hints,
         ),
     )
-
-
-def _rid(given: object) -> str | tuple[str, ...] | None:
-    if isinstance(given, list) and len(given) <= MAX_BATCH:
-        return tuple(given) if all(isinstance(r, str) and r.isascii() for r in given) else None
-    return given if isinstance(given, str) and given.isascii() else None
 
 
 def _output_limit(parsed: dict[str, Any]) -> int | None:

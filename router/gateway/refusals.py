@@ -1,6 +1,6 @@
-"""How the selector's refusals and the workers' statuses are read."""
+"""The status and headers with which a client gets the selector's refusals."""
 
-from messages.routing import Outcome, Refusal, RefusalCode
+from messages.routing import Refusal, RefusalCode
 from router.http.wire import RefusalError
 
 REFUSAL_STATUS: dict[RefusalCode, int] = {
@@ -18,14 +18,7 @@ REFUSAL_STATUS: dict[RefusalCode, int] = {
 }
 _WORTH_ASKING_AGAIN = ("workers_overloaded", "queue_full", "queue_timeout")
 
-RETRIED_STATUSES = frozenset({408, 429, 500, 502, 503, 504})
-
 
 def error_for(refusal: Refusal) -> RefusalError:
     headers = {"retry-after": "1"} if refusal.code in _WORTH_ASKING_AGAIN else {}
     return RefusalError(REFUSAL_STATUS[refusal.code], refusal.code, refusal.message, headers)
-
-
-def outcome_of(status: int) -> Outcome:
-    """An error response may be the request's fault, so `blame` judges it apart."""
-    return "ok" if status < 400 else "declined"

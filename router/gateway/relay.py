@@ -1,7 +1,6 @@
 """Phase four: pass a worker's response to the client, and report on it to the selector."""
 
 import trio
-from msgspec import Struct
 
 from actors.attempt import Attempt
 from messages.config import Config
@@ -10,49 +9,40 @@ from router.apis.usage import TAIL_BYTES, response_id
 from router.gateway.blame import FAULTS
 from router.gateway.cors import without_cors
 from router.gateway.events import EventStream
+from router.gateway.open_request import OpenRequest
 from router.gateway.send import Answer, event_status
 from router.http.client import HttpError, HttpTimeout
-from router.http.exchange import Exchange
 from router.http.wire import RefusalError, end_to_end
 from router.process.metrics import Metrics
-
-
-class Summary(Struct, frozen=True):
-    """The little that is known of a request once its plan is gone."""
-
-    id: str
-    began: float
-    endpoint: Endpoint
-    model: str
 
 
 class Relay:
     def __init__(
         self,
-        exchange: Exchange,
-        summary: Summary,
+        request: OpenRequest,
+        endpoint: Endpoint,
         answer: Answer,
         attempt: Attempt,
         config: Config,
         metrics: Metrics,
     ) -> None:
         self.failure: str | None = None  # why the response went wrong after it had begun
-        self._summary = summary
+        self._endpoint, self._model, self._began = endpoint, request.model, request.began
         self._awaits_token = answer.status == 200
-        self._exchange = exchange
+        self._exchange = exchange = request.exchange
         self._answer = answer
         self._attempt = attempt
         self._config = config
         self._metrics = metrics
-        self._events = EventStream(summary.endpoint.api) if answer.streamed else None
-        self._awaits_id = summary.endpoint.stores and answer.status == 200
+        self._events = EventStream(endpoint.api) if answer.streamed else None
+        self._awaits_id = endpoint.stores and answer.status == 200
         self._passes_through = False  # nothing more is wanted of its events
         self._tail = b""
         self._chunks = self._reported_chunks = 0
-        self._headers = end_to_end(answer.upstream.headers)
+        self._headers = end_to_end(answer.response.headers)
         if "origin" in exchange.headers:
             self._headers = without_cors(self._headers)
-        self._headers["x-request-id"] = summary.id
+        self._headers["x-request-id"] = request.id
         self._headers["x-warmroute-worker"] = answer.booking.worker.url
         if answer.status < 400:  # or a refused request would be a free look into the cache
             prefilled_by = answer.prefill or answer.booking
@@ -61,19 +51,19 @@ class Relay:
             self._headers["x-warmroute-prefill-worker"] = answer.prefill.worker.url
 
     async def run(self) -> None:
-        upstream = self._answer.upstream
+        response = self._answer.response
         try:
             if self._events:
                 await self._relay_events(self._events)
-            elif upstream.complete:
-                body = self._inspect_body(upstream.take())
+            elif response.complete:
+                body = self._inspect_body(response.take())
                 self._finish_body()
                 if self._answer.amend:
                     body = self._answer.amend(body)
-                await self._exchange.respond(upstream.status, self._headers, body)
+                await self._exchange.respond(response.status, self._headers, body)
             else:
-                self._exchange.start(upstream.status, self._headers)
-                await upstream.copy_to(self._exchange, self._inspect_body)
+                self._exchange.start(response.status, self._headers)
+                await response.copy_to(self._exchange, self._inspect_body)
                 self._finish_body()
                 await self._exchange.end()
         except HttpError as error:
@@ -101,7 +91,7 @@ class Relay:
         return data
 
     def _finish_body(self) -> None:
-        usage = self._summary.endpoint.api.usage(b"", self._tail)
+        usage = self._endpoint.api.usage(b"", self._tail)
         self._attempt.finish(self._answer.outcome, usage)
 
     async def _relay_events(self, events: EventStream) -> None:
@@ -109,7 +99,7 @@ class Relay:
         self._exchange.start(200, self._headers)
         rest = b""
         try:
-            await self._answer.upstream.copy_to(self._exchange, self._inspect_events)
+            await self._answer.response.copy_to(self._exchange, self._inspect_events)
             rest = events.finish()
         except HttpError:
             if not events.ended and not events.error():
@@ -129,7 +119,7 @@ class Relay:
         status = event_status(booking, error)
         self._attempt.finish("declined")
         # An error that opened the stream has been judged already.
-        if status in FAULTS and self._answer.status == 200 and self._summary.endpoint.prefills:
+        if status in FAULTS and self._answer.status == 200 and self._endpoint.prefills:
             self._attempt.blame(booking.worker, proven=False)
         self.failure = f"The worker sent an error event with status {status}."
         self._metrics.broken_responses.labels("worker_error").inc()
@@ -144,10 +134,9 @@ class Relay:
             self._look_for_id(data)
         if self._awaits_token and events.generating:
             self._awaits_token = False
-            summary = self._summary
-            self._metrics.first_token(summary.model, trio.current_time() - summary.began)
+            self._metrics.first_token(self._model, trio.current_time() - self._began)
             self._attempt.first_token()
-            self._answer.upstream.expect_bytes_every(self._config.idle_timeout_secs)
+            self._answer.response.expect_bytes_every(self._config.idle_timeout_secs)
         if (every := self._answer.booking.progress_every) and events.generating:
             self._chunks += data.count(b"data:")  # an event stands for a token
             if self._chunks - self._reported_chunks >= every:

@@ -1,9 +1,16 @@
-"""A line for each request that fails, up to a number that no one client can use up for others."""
+"""Counts each request, and logs those that fail, up to a number for each client."""
 
 from collections import Counter
 
 import structlog
 import trio
+
+from actors.runtime.snapshots import Published
+from messages.config import Config
+from router.gateway.open_request import OpenRequest
+from router.process.metrics import Metrics
+
+CLIENT_LEFT = 499
 
 _LINES = 20  # for one key and status
 _PERIOD_SECS = 10.0
@@ -12,10 +19,37 @@ _log = structlog.get_logger()
 
 
 class RequestLog:
-    def __init__(self) -> None:
+    def __init__(self, config: Published[Config], metrics: Metrics) -> None:
+        self._config, self._metrics = config, metrics
         self._counts = Counter[tuple[str | None, int]]()
 
-    def has_room(self, client: str | None, status: int) -> bool:
+    def report(self, request: OpenRequest, status: int) -> None:
+        seconds = trio.current_time() - request.began
+        if request.counted:
+            self._metrics.request_ended(request.route, request.model, status, seconds)
+        broke = request.relay.failure if request.relay else None
+        failed, refused = status >= 500 or broke, 400 <= status < CLIENT_LEFT
+        # Even a line that is filtered out costs microseconds.
+        if self._config.value.log_level != "debug" and not (
+            (failed or refused) and self._has_room(request.key_name, status)
+        ):
+            return
+        write = _log.warning if failed else _log.info if refused else _log.debug
+        write(
+            "request failed" if failed else "request refused" if refused else "request",
+            request=request.id,
+            method=request.exchange.method,
+            route=request.route,
+            status=status,
+            code=request.refusal,
+            error=request.cause or broke,
+            model=request.model or None,
+            worker=request.worker,
+            client=request.key_name,
+            seconds=round(seconds, 4),
+        )
+
+    def _has_room(self, client: str | None, status: int) -> bool:
         self._counts[client, status] += 1
         return self._counts[client, status] <= _LINES
 

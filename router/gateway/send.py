@@ -1,7 +1,6 @@
 """Sends a plan to one worker, and waits until its response can be judged."""
 
 import math
-from collections.abc import Callable
 
 import structlog
 import trio
@@ -10,7 +9,8 @@ from msgspec import Struct
 from messages.config import Config
 from messages.routing import Booking, Outcome
 from router.engines import engine_for
-from router.gateway.body import Changes, sized_for
+from router.engines.handoff import Amend
+from router.gateway.body import Changes
 from router.gateway.events import (
     MAX_HELD_BYTES,
     error_in,
@@ -20,8 +20,9 @@ from router.gateway.events import (
     stated_status,
 )
 from router.gateway.plan import Plan
-from router.gateway.refusals import outcome_of
-from router.http.client import HttpClient, HttpError, HttpTimeout, OutOfResources, Upstream
+from router.gateway.transports import Transports
+from router.gateway.transports.transport import WorkerResponse
+from router.http.client import HttpError, HttpTimeout, OutOfResources
 
 _WHOLE_BYTES = 64 * 2**20
 _UNCHANGED: Changes = {}
@@ -33,15 +34,16 @@ class Answer(Struct, frozen=True):
     """A worker's response, of which the client has nothing yet."""
 
     booking: Booking
-    upstream: Upstream
+    response: WorkerResponse
     streamed: bool
     status: int  # what the response stands for, which an error's text may tell better than its head
     prefill: Booking | None = None  # who computed the prompt, if another worker did
-    amend: Callable[[bytes], bytes] | None = None  # for whole events, or the whole body
+    amend: Amend | None = None
 
     @property
     def outcome(self) -> Outcome:
-        return outcome_of(self.status)
+        """An error response may be the request's fault, so `blame` judges it apart."""
+        return "ok" if self.status < 400 else "declined"
 
     @property
     def worker_ids(self) -> set[int]:
@@ -68,39 +70,38 @@ class _TooLarge(HttpError):
 _OUTCOMES: dict[type[HttpError], Outcome] = {OutOfResources: "cancelled", _TooLarge: "declined"}
 
 
-async def send(
-    client: HttpClient,
-    config: Config,
-    plan: Plan,
-    booking: Booking,
-    retries: int,
-    changes: Changes = _UNCHANGED,
-    *,
-    whole: bool = False,
-    answers_soon: bool = False,
-    extra_secs: float = 0.0,
-) -> Result:
-    """With `whole`, an answer's body is complete, and waits in its connection."""
-    # A plain reply has no deadline but the whole request's, which the gateway keeps.
-    patience = config.first_byte_timeout_secs if answers_soon or plan.answers_soon else math.inf
-    body = await sized_for(plan.body, plan.body_for, booking, retries, changes)
-    upstream = None
-    try:
-        upstream = await client.open(
-            plan.method,
-            booking.worker.url + plan.target,
-            plan.headers_for(booking, retries),
-            body,
-            trio.current_time() + patience + extra_secs,
-            booking.worker.url,
-        )
+class Sender(Struct, frozen=True):
+    """Sends the legs of one attempt."""
+
+    transports: Transports
+    config: Config
+    plan: Plan
+    retries: int
+
+    async def send(
+        self,
+        booking: Booking,
+        changes: Changes = _UNCHANGED,
+        *,
+        whole: bool = False,
+        answers_soon: bool = False,
+        extra_secs: float = 0.0,
+    ) -> Result:
+        """With `whole`, an answer's body is complete, and waits in its response."""
+        plan, config, response = self.plan, self.config, None
+        # A plain reply has no deadline but the whole request's, which the gateway keeps.
+        patience = config.first_byte_timeout_secs if answers_soon or plan.answers_soon else math.inf
+        deadline = trio.current_time() + patience + extra_secs
         try:
-            return await _await_answer(plan, booking, upstream, config, whole)
-        except BaseException:
-            upstream.close()
-            raise
-    except HttpError as error:
-        return silence(plan, booking, error, heard=upstream is not None)
+            transport = self.transports.to(booking.worker.url)
+            response = await transport.send(plan, booking, self.retries, changes, deadline)
+            try:
+                return await _await_answer(plan, booking, response, config, whole)
+            except BaseException:
+                response.release()
+                raise
+        except HttpError as error:
+            return silence(plan, booking, error, heard=response is not None)
 
 
 def silence(plan: Plan, booking: Booking, error: HttpError, heard: bool = False) -> Silence:
@@ -114,9 +115,9 @@ def silence(plan: Plan, booking: Booking, error: HttpError, heard: bool = False)
     return Silence(booking, timed_out, message, outcome, taken=heard or timed_out)
 
 
-def discard(client: HttpClient, result: Result | None) -> None:
+def discard(result: Result | None) -> None:
     if isinstance(result, Answer):
-        client.release(result.upstream)
+        result.response.release()
 
 
 def event_status(booking: Booking, error: bytes) -> int:
@@ -124,31 +125,31 @@ def event_status(booking: Booking, error: bytes) -> int:
 
 
 async def _await_answer(
-    plan: Plan, booking: Booking, upstream: Upstream, config: Config, whole: bool
+    plan: Plan, booking: Booking, response: WorkerResponse, config: Config, whole: bool
 ) -> Answer:
     """Hold the response for as long as it may yet turn out to be worth retrying."""
-    status, api = upstream.status, plan.endpoint.api
-    if streamed := status == 200 and is_event_stream(upstream.headers):
+    status, api = response.status, plan.endpoint.api
+    if streamed := status == 200 and is_event_stream(response.headers):
         # Engines send their head, and some their opening events, before they look at a request.
-        await upstream.fill(_WHOLE_BYTES if whole else 1)
-        held = upstream.peek()
-        while not upstream.complete and len(held) < MAX_HELD_BYTES:
+        await response.fill(_WHOLE_BYTES if whole else 1)
+        held = response.peek()
+        while not response.complete and len(held) < MAX_HELD_BYTES:
             if is_past_opening(api, held) if plan.holds_opening else has_whole_event(held):
                 break
-            await upstream.fill(len(held) + 1)
-            held = upstream.peek()
+            await response.fill(len(held) + 1)
+            held = response.peek()
         if not held:
             raise HttpError("the stream ended before its first event")
         if error := error_in(held, before=None if whole else api.content):
             status = event_status(booking, error)
     else:
-        if not upstream.complete:
-            upstream.expect_bytes_every(config.idle_timeout_secs)
-            plays = upstream.headers.get("content-type", "").startswith("audio/")
-            await upstream.fill(_WHOLE_BYTES if whole else 1 if plays else MAX_HELD_BYTES)
+        if not response.complete:
+            response.expect_bytes_every(config.idle_timeout_secs)
+            plays = response.headers.get("content-type", "").startswith("audio/")
+            await response.fill(_WHOLE_BYTES if whole else 1 if plays else MAX_HELD_BYTES)
         if status >= 500:
             engine = engine_for(booking.worker.facts.framework)
-            status = engine.error_status(status, upstream.peek())
-    if whole and not upstream.complete:
+            status = engine.error_status(status, response.peek())
+    if whole and not response.complete:
         raise _TooLarge(f"the response is over {_WHOLE_BYTES} bytes")
-    return Answer(booking, upstream, streamed, status)
+    return Answer(booking, response, streamed, status)

@@ -5,30 +5,23 @@ import re
 import ssl
 from collections.abc import Mapping
 from functools import lru_cache
+from itertools import filterfalse
 from typing import NamedTuple
 from urllib.parse import urlsplit
 from weakref import WeakSet
 
 import trio
 
+from actors.runtime.deadlines import Waiter
 from actors.runtime.snapshots import Published
 from actors.runtime.tls import client_context
 from messages.config import Config
 from router.http.upstream import HttpError, HttpRefused, HttpTimeout, OutOfResources, Upstream
 from router.http.wire import Body, Headers, format_head
 
-__all__ = [
-    "HttpClient",
-    "HttpError",
-    "HttpRefused",
-    "HttpTimeout",
-    "OutOfResources",
-    "Response",
-    "Upstream",
-]
+__all__ = ["HttpClient", "HttpError", "HttpRefused", "HttpTimeout", "OutOfResources", "Upstream"]
 
 _MAX_IDLE_CONNECTIONS = 4096
-_SWEEP_SECS = 0.25
 _CONNECT_ERRORS: dict[int | None, type[HttpError]] = {
     errno.ECONNREFUSED: HttpRefused,
     **dict.fromkeys(
@@ -55,10 +48,13 @@ class HttpClient:
 
     async def run(self) -> None:
         """Close idle connections as they expire, and all of them when cancelled."""
+        expiry = Waiter()
         try:
             while True:
-                await trio.sleep(_SWEEP_SECS)
-                for upstream in [each for each in self._idle_since if not self._is_fresh(each)]:
+                oldest = next(iter(self._idle_since.values()), trio.current_time())
+                expiry.deadline = oldest + self._config.value.upstream_pool_idle_timeout_secs
+                await expiry.wait()
+                for upstream in list(filterfalse(self._is_fresh, self._idle_since)):
                     self._unpool(upstream).close()
         finally:
             for upstream in list(self._idle_since):
@@ -175,12 +171,12 @@ class HttpClient:
                 stream = await _open(place)
                 try:
                     if context is None:
-                        return Upstream(stream, origin)
+                        return Upstream(stream, origin, self.release)
                     secured = trio.SSLStream(
                         stream, context, server_hostname=place.host, https_compatible=True
                     )
                     await secured.do_handshake()
-                    return Upstream(secured, origin)
+                    return Upstream(secured, origin, self.release)
                 except BaseException:
                     stream.socket.close()
                     raise

@@ -34,8 +34,11 @@ class OutOfResources(HttpError):
 class Upstream(Link):
     """Every wait ends at `deadline`. Waits that fail raise `HttpError`."""
 
-    def __init__(self, stream: trio.abc.Stream, origin: str) -> None:
+    def __init__(
+        self, stream: trio.abc.Stream, origin: str, pool: Callable[["Upstream"], None]
+    ) -> None:
         super().__init__(stream)
+        self._pool = pool
         self.origin = origin
         self.worker: str | None = None  # the URL of the worker that the request is for
         self.status = 0
@@ -133,6 +136,9 @@ class Upstream(Link):
                     await self._await_more()
         finally:
             self._forward = None
+
+    def release(self) -> None:
+        self._pool(self)
 
     def close(self) -> None:
         if not self.closed:

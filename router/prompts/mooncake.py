@@ -15,6 +15,7 @@ from actors.blockkeys import TOKEN_BYTES
 from messages.config import SharedCache
 from router.http.client import HttpClient, HttpError
 from router.process.threads import in_thread
+from router.prompts.cooldowns import Cooldowns
 
 Runs = tuple[tuple[int, int], ...]  # the first token of each, and the one after its last
 
@@ -67,21 +68,20 @@ class Mooncake:
     def __init__(self, client: HttpClient) -> None:
         self.lookups: Counter[str] = Counter(hit=0, miss=0, failed=0, skipped=0)
         self._client = client
-        self._resting_until: dict[SharedCache, float] = {}
-        self._next_warning = -math.inf
+        self._resting, self._warned = Cooldowns(_REST_SECS), Cooldowns(_WARN_EVERY_SECS)
 
     async def look_up(self, store: SharedCache, tokens: bytes) -> Runs:
         """Never raises, and gives the hashing and then the store `timeout_secs` each."""
         if len(tokens) < store.page_size * TOKEN_BYTES:
             return ()
-        resting = trio.current_time() < self._resting_until.get(store, -math.inf)
-        if resting or (pages := await _hash_in_time(store, tokens)) is None:
+        if not self._resting.allows(store) or (pages := await _hash_in_time(store, tokens)) is None:
             self.lookups["skipped"] += 1
             return ()
         runs = None
         try:
             with trio.fail_after(store.timeout_secs):
                 runs = await self._find(store, pages)
+            self._resting.end(store)
         except* (HttpError, trio.TooSlowError) as errors:
             self._failed(store, str(errors.exceptions[0]) or "no answer within timeout_secs")
         self.lookups["failed" if runs is None else "hit" if runs else "miss"] += 1
@@ -123,9 +123,6 @@ class Mooncake:
         held.update(key for key, entry in found.data.items() if entry.ok)
 
     def _failed(self, store: SharedCache, cause: str) -> None:
-        now = trio.current_time()
-        resting = {other: until for other, until in self._resting_until.items() if until > now}
-        self._resting_until = resting | {store: now + _REST_SECS}
-        if now >= self._next_warning:
-            self._next_warning = now + _WARN_EVERY_SECS
+        self._resting.begin(store, _REST_SECS)
+        if self._warned.once(store):
             log.warning("routing without the shared cache", url=store.url, cause=cause)

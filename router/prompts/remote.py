@@ -12,11 +12,11 @@ from messages.fleet import Worker
 from router.engines import engine_tokens
 from router.engines.client import Declined, EngineClient, NotOffered
 from router.http.client import HttpClient
+from router.prompts.cooldowns import Cooldowns
 
 _ATTEMPTS = 2
 _REST_SECS = 10.0
 _REST_NOT_OFFERED_SECS = 600.0
-_MAX_RESTING = 16384
 _MAX_LOOKED_AT = 64  # keeps a request cheap when thousands of workers rest
 
 log = structlog.get_logger()
@@ -25,9 +25,7 @@ log = structlog.get_logger()
 class RemoteTokenizer:
     def __init__(self, client: HttpClient) -> None:
         self._client = client
-        # By worker and incarnation: until when one that failed is left out. Then a single
-        # request tries it, and after a first failure at once, since that may be the body's fault.
-        self._resting: dict[tuple[int, int], float] = {}
+        self._resting = Cooldowns(_REST_SECS)  # by worker and incarnation
 
     async def tokenize(
         self,
@@ -46,10 +44,10 @@ class RemoteTokenizer:
             try:
                 with trio.fail_at(deadline):
                     packed = await engine_tokens(client, worker.facts.framework, request)
-                self._resting.pop(key, None)
+                self._resting.end(key)
                 return packed
             except Declined:
-                self._resting.pop(key, None)
+                self._resting.end(key)
                 break  # every worker would say the same
             except NotAsked:
                 break
@@ -59,22 +57,15 @@ class RemoteTokenizer:
         return None
 
     def _next(self, workers: Sequence[Worker], turn: "count[int]") -> Worker | None:
-        now = trio.current_time()
         for _ in range(min(len(workers), _MAX_LOOKED_AT)):
             worker = workers[next(turn) % len(workers)]
-            key = (worker.id, worker.incarnation)
-            if self._resting.get(key, now) <= now:
-                if key in self._resting:
-                    self._resting[key] = now + _REST_SECS
+            if self._resting.allows((worker.id, worker.incarnation)):
                 return worker
         return None
 
     def _rest(self, worker: Worker, error: Exception) -> None:
-        key, now = (worker.id, worker.incarnation), trio.current_time()
-        if key not in self._resting:
+        if (key := (worker.id, worker.incarnation)) not in self._resting:
             log.warning("tokenize failed", worker=worker.url, error=str(error) or "timed out")
-            self._resting[key] = now
+            self._resting.begin(key, 0)  # a first failure may be the body's fault
         if isinstance(error, NotOffered):
-            self._resting[key] = now + _REST_NOT_OFFERED_SECS
-        if len(self._resting) > _MAX_RESTING:
-            del self._resting[next(iter(self._resting))]
+            self._resting.begin(key, _REST_NOT_OFFERED_SECS)

@@ -9,6 +9,7 @@ from typing import Any
 from xxhash import xxh32_intdigest
 
 from router.engines.chat_format import Json
+from router.engines.client import as_tables
 from router.prompts.flatten import Form
 
 _MAX_TOOLS = 1024
@@ -50,12 +51,12 @@ def _features(form: Form, body: Json) -> Iterator[str]:
         yield "prompt options"
     if body.get("tools") and body.get("tool_choice") not in (None, "auto"):
         yield "tool choice"
-    for tool in _tables(body.get("tools"))[:_MAX_TOOLS]:
+    for tool in as_tables(body.get("tools"), _MAX_TOOLS):
         yield from _set_in(tool)
         yield from _set_in(tool.get("function"))
         if (kind := tool.get("type")) not in (None, "function"):
             yield _FEATURES.get(str(kind), "other tools")
-    turns = _tables(body.get("input" if form == "responses" else "messages"))
+    turns = as_tables(body.get("input" if form == "responses" else "messages"))
     for position, turn in enumerate(turns):
         role = turn.get("role")
         if role in _PLAIN_ROLES and len(turn) == 2 and type(turn.get("content")) is str:
@@ -74,14 +75,10 @@ def _of_item(item: Json, depth: int) -> Iterator[str]:
     for word in (item.get("type"), item.get("role")):
         if isinstance(word, str) and word in _FEATURES:
             yield _FEATURES[word]
-    for part in _tables(item.get("content")) if depth < _MAX_DEPTH else ():
+    for part in as_tables(item.get("content")) if depth < _MAX_DEPTH else ():
         yield from _of_item(part, depth + 1)
 
 
 def _set_in(table: Any) -> list[str]:
     keys = table.keys() & _FEATURES.keys() if isinstance(table, dict) else ()
     return [_FEATURES[key] for key in keys if table[key]]
-
-
-def _tables(value: Any) -> list[Json]:
-    return [each for each in value if isinstance(each, dict)] if isinstance(value, list) else []

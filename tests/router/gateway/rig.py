@@ -180,7 +180,7 @@ async def running(*workers, tls=None, **settings):
         listeners, rig.port = await listen()
         rig.url = f"{'https' if tls else 'http'}://127.0.0.1:{rig.port}"
         rig.nursery = nursery
-        nursery.start_soon(rig.core.run, rig.client)
+        nursery.start_soon(rig.core.run, rig.gateway.transports)
         nursery.start_soon(rig.client.run)
         nursery.start_soon(rig.gateway.serve, _secured(listeners, tls))
         up = sum(worker.up for worker in workers)

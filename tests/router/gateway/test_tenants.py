@@ -9,11 +9,13 @@ import pytest
 import trio
 from structlog.testing import capture_logs
 
-from messages.config import ClientKey
+from actors.runtime.snapshots import Published
+from messages.config import ClientKey, Config
 from messages.fleet import WorkerFacts
 from messages.routing import Route
 from router.engines import engine_for
 from router.gateway import request_log
+from router.process.metrics import Metrics
 from tests.router.gateway.rig import CHAT, Worker, error_code, hangs, replies, running
 from tests.router.gateway.test_pairs import bodies, pair
 from tests.router.http.sockets import until
@@ -156,10 +158,10 @@ async def test_refusals_are_logged_but_no_client_floods_the_log(monkeypatch):
 
 
 async def test_lines_that_were_left_out_are_counted(nursery, autojump_clock):
-    log = request_log.RequestLog()
+    log = request_log.RequestLog(Published(Config()), Metrics())
     nursery.start_soon(log.run)
-    assert [log.has_room("a", 429) for _ in range(25)].count(True) == 20
+    assert [log._has_room("a", 429) for _ in range(25)].count(True) == 20
     with capture_logs() as lines:
         await trio.sleep(11)
     assert [(x["client"], x["status"], x["count"]) for x in lines] == [("a", 429, 5)]
-    assert log.has_room("a", 429)
+    assert log._has_room("a", 429)

@@ -1,0 +1,42 @@
+"""What the gateway needs of a protocol to reach workers. Failures raise `HttpError`."""
+
+from collections.abc import Callable
+from typing import Protocol
+
+from actors.gateway import Connections
+from messages.routing import Booking
+from router.gateway.body import Changes
+from router.gateway.plan import Plan
+from router.http.exchange import Exchange
+from router.http.wire import Headers
+
+
+class WorkerResponse(Protocol):
+    """A response as it arrives, in the form of the client's API."""
+
+    status: int
+    headers: Headers
+    complete: bool
+
+    async def fill(self, size: int) -> None:
+        """Wait until the body is complete, or `size` bytes of it are there to `peek` or `take`."""
+
+    def peek(self) -> bytes: ...
+
+    def take(self) -> bytes: ...
+
+    def expect_bytes_every(self, seconds: float) -> None:
+        """From now on, each arrival moves the deadline on."""
+
+    async def copy_to(self, exchange: Exchange, inspect: Callable[[bytes], bytes]) -> None:
+        """Pass the rest of the body through `inspect` to the client, as fast as it reads."""
+
+    def release(self) -> None:
+        """Let go of it, once. That cancels the request if the response is not complete."""
+
+
+class Transport(Connections, Protocol):
+    async def send(
+        self, plan: Plan, booking: Booking, retries: int, changes: Changes, deadline: float
+    ) -> WorkerResponse:
+        """Send one leg, with its `changes`, and wait for the head of the response."""
