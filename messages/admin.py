@@ -5,8 +5,9 @@ from typing import Any, Literal
 from msgspec import Struct
 
 from messages.config import Name, Role
+from messages.findings import Finding
 from messages.fleet import Origin
-from messages.load import BreakerState, Degraded, FeedStatus, Health, RankLoad, Speed
+from messages.load import BreakerState, FeedStatus, Health, RankLoad, Speed
 
 WorkerStatus = Literal["pending", "ready", "degraded", "unhealthy", "asleep", "draining"]
 
@@ -32,7 +33,7 @@ class WorkerView(Struct, frozen=True, kw_only=True):
     health: Health
     breaker: BreakerState
     last_error: str | None
-    degraded: Degraded | None
+    degraded: Finding | None
     active_tokens: int
     backlog_secs: float
     speed: Speed

@@ -112,10 +112,6 @@ class Heard(Struct, frozen=True):
 
 
 ReplicaState = Literal["live", "silent", "key_mismatch", "version_mismatch"]
-MISMATCH_REMEDIES = {
-    "key_mismatch": "Give every replica the same file as shared_key_path.",
-    "version_mismatch": "Run the same release on every replica.",
-}
 
 
 class ReplicaStatus(Struct, frozen=True, kw_only=True):

@@ -5,6 +5,7 @@ from typing import Literal
 from msgspec import Struct
 
 from messages.address import Reply
+from messages.findings import Finding
 from messages.fleet import WorkerFacts
 from messages.routing import Booked, Outcome, Usage
 
@@ -68,12 +69,6 @@ class InspectActivity(Struct, frozen=True):
     reply: Reply[Activity]
 
 
-class Degraded(Struct, frozen=True):
-    cause: str
-    detail: str
-    remedy: str
-
-
 class Speed(Struct, frozen=True):
     slowness: float = 1.0  # prefill time there over that on the reference engine
     evidence: float = 0.0  # roughly, how many observations stand behind it
@@ -96,7 +91,7 @@ class Load(Struct, frozen=True, kw_only=True):
     feed: FeedStatus | None = None
     feed_trusted: bool = False
     doubted_shapes: frozenset[int] = frozenset()  # prompts for which the feed is not believed
-    degraded: Degraded | None = None
+    degraded: Finding | None = None
     predicted_cached_tokens: int = 0  # both summed over the replies that reported a figure
     reported_cached_tokens: int = 0
     prediction_accuracy: float | None = None

@@ -12,12 +12,13 @@ from msgspec.structs import replace
 
 from actors.cluster.replicas import Replicas
 from actors.cluster.workers import Differences, Records, SharedWorkers
+from actors.findings import Cause
 from actors.runtime.failure import ActorFailure, first_cause
 from actors.runtime.mailbox import Mailbox
 from actors.runtime.replies import NoAnswer, ask
 from actors.runtime.snapshots import Published
 from messages.address import Address
-from messages.cluster import HEARTBEAT_SECS, MISMATCH_REMEDIES, SILENCE_SECS, Batch, ClusterStatus
+from messages.cluster import HEARTBEAT_SECS, SILENCE_SECS, Batch, ClusterStatus
 from messages.fleet import Changed, Fleet, MergeWorkers
 from messages.inboxes import RegistryInbox, SelectorInbox
 
@@ -150,7 +151,8 @@ class Cluster:
         for each in status.replicas:
             if each.is_self or (each.name, each.state) in known:
                 continue
-            if remedy := MISMATCH_REMEDIES.get(each.state):
+            if each.state.endswith("_mismatch"):
+                remedy = Cause[f"replica_{each.state}"].value
                 log.error("replica ignored", replica=each.name, cause=each.state, remedy=remedy)
             else:
                 log.info(f"replica {each.state}", replica=each.name)

@@ -72,7 +72,7 @@ class LoadTracker:
             case Activity():
                 self._state.observed(message, self._config.value)
             case FeedStatus():
-                self._state.diagnosis.feed_reported(message)
+                self._state.feed_checks.feed_reported(message)
             case Blamed():
                 if self._has_stand_in():  # error responses never eject a model's only worker
                     self._state.blamed(message, self._config.value)

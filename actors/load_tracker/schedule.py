@@ -47,7 +47,7 @@ class Schedule:
         due = min(self.probe_due(config, fleet_size), self._state.breaker.reopens_at)
         if not _is_stretched(config, fleet_size):
             due = min(due, self.poll_due(config, fleet_size))
-        silent_from = self._state.diagnosis.silent_from
+        silent_from = self._state.feed_checks.silent_from
         return min(due, silent_from) if silent_from is not None and silent_from > now else due
 
 

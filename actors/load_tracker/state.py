@@ -3,7 +3,7 @@
 import math
 
 from actors.load_tracker.breaker import Breaker
-from actors.load_tracker.diagnosis import Diagnosis
+from actors.load_tracker.feed_checks import FeedChecks
 from actors.load_tracker.health import Probes
 from actors.load_tracker.speed import AnswerSpeed, PrefillSpeed
 from actors.probe import NotAsked, ProbeFailed
@@ -23,7 +23,7 @@ class WorkerState:
         self.worker = worker
         self.probes = Probes()
         self.breaker = Breaker()
-        self.diagnosis = Diagnosis()
+        self.feed_checks = FeedChecks()
         self.report: tuple[RankLoad, ...] = ()
         self.reported_at: float | None = None
         self.last_error: str | None = None
@@ -39,7 +39,7 @@ class WorkerState:
         if last.breaker == "open":
             self.breaker.open(config, now, last.responsive)
         if last.feed:
-            self.diagnosis.feed_reported(last.feed)
+            self.feed_checks.feed_reported(last.feed)
 
     def observed(self, activity: Activity, config: Config) -> None:
         self.busy_since = activity.busy_since
@@ -80,9 +80,9 @@ class WorkerState:
         return since is not None and now - max(since, self.answered_at) > _STALLED_SECS
 
     def load(self, now: float) -> Load:
-        diagnosis, prefills, answers = self.diagnosis, self._prefills, self._answers
-        feed = diagnosis.feed if self.worker.subscriber else None
-        degraded = diagnosis.verdict(self.worker, now)
+        feed_checks, prefills, answers = self.feed_checks, self._prefills, self._answers
+        feed = feed_checks.feed if self.worker.subscriber else None
+        degraded = feed_checks.finding(self.worker, now)
         return Load(
             worker_id=self.worker.id,
             health=self.probes.health,
@@ -97,11 +97,11 @@ class WorkerState:
             reported_at=self.reported_at,
             feed=feed,
             feed_trusted=feed is not None and feed.state == "live" and degraded is None,
-            doubted_shapes=diagnosis.doubted_shapes,
+            doubted_shapes=feed_checks.doubted_shapes,
             degraded=degraded,
-            predicted_cached_tokens=diagnosis.predicted_tokens,
-            reported_cached_tokens=diagnosis.reported_tokens,
-            prediction_accuracy=diagnosis.predictions.pass_rate,
+            predicted_cached_tokens=feed_checks.predicted_tokens,
+            reported_cached_tokens=feed_checks.reported_tokens,
+            prediction_accuracy=feed_checks.predictions.pass_rate,
         )
 
     def _judge(self, ended: Ended, config: Config) -> None:
@@ -109,7 +109,7 @@ class WorkerState:
             self.answered_at = ended.at
             self.breaker.succeeded(config, ended.booked.attempt)
             block_size = self.worker.facts.block_size or _USUAL_BLOCK_SIZE
-            self.diagnosis.replied(ended.booked, ended.usage or _NO_USAGE, block_size, ended.at)
+            self.feed_checks.replied(ended.booked, ended.usage or _NO_USAGE, block_size, ended.at)
         elif ended.outcome == "failed":
             self._request_failed(config, ended.at, responsive=False)
 

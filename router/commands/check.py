@@ -6,12 +6,13 @@ from collections import Counter
 from collections.abc import Iterator
 from functools import partial
 
-import msgspec
 import trio
 
+from actors.findings import Cause
+from messages.findings import Finding
 from router.commands import raise_descriptor_limit
-from router.commands.checks import Finding, check_fleet
-from router.commands.checks.findings import Findings
+from router.commands.checks import check_fleet
+from router.commands.checks.report import Report
 from router.commands.terminal import counted, print_lines
 from router.config import access
 from router.config.loader import add_config_arguments, load_config
@@ -39,19 +40,18 @@ def run(arguments: argparse.Namespace) -> int:
     load_certificate(config)
     load_shared_key(config.shared_key_path)
     configure_logs("error")
-    found = Findings("configuration")
+    found = Report("configuration")
     workers = len(config.workers)
     found.ok("settings", f"Valid: {counted(workers, 'worker')}, policy {config.policy}.")
     if workers < config.min_initial_workers:
-        found.warning(
-            "settings",
-            f"The router is unready until it has {counted(config.min_initial_workers, 'worker')}.",
-            "Add workers here, or through the admin API.",
+        detail = (
+            f"The router is unready until it has {counted(config.min_initial_workers, 'worker')}."
         )
+        found.warning("settings", Cause.too_few_workers(detail))
     found.ok("access", f"The gateway serves {access.gateway_users(config, [config.host])}.")
     found.ok("access", f"The admin port serves {access.admin_users(config)}.")
     for risk in access.risks(config, [config.host]):
-        found.warning("access", risk.detail, risk.remedy)
+        found.warning("access", risk)
     findings = found.all
     if not arguments.offline:
         raise_descriptor_limit()
@@ -60,12 +60,17 @@ def run(arguments: argparse.Namespace) -> int:
     levels = Counter(finding.level for finding in findings)
     failed = bool(levels["error"] or (arguments.strict and levels["warning"]))
     if arguments.json:
-        report = {"version": _JSON_VERSION, "ok": not failed, "findings": findings}
-        print(json.dumps(msgspec.to_builtins(report), indent=2))
+        report = {"version": _JSON_VERSION, "ok": not failed, "findings": [*map(_json, findings)]}
+        print(json.dumps(report, indent=2))
     else:
         summary = f"{counted(levels['error'], 'error')}, {counted(levels['warning'], 'warning')}."
         print_lines([*_lines(findings), summary])
     return int(failed)
+
+
+def _json(finding: Finding) -> dict[str, object]:
+    same = {name: getattr(finding, name) for name in ("subject", "level", "detail", "engine_flag")}
+    return same | {"topic": finding.title, "remedy": finding.remedy or None}
 
 
 def _lines(findings: list[Finding]) -> Iterator[str]:
@@ -75,7 +80,7 @@ def _lines(findings: list[Finding]) -> Iterator[str]:
     for subject, its_own in by_subject.items():
         yield subject
         for finding in its_own:
-            yield f"  {finding.level:<9}{finding.topic:<11}{finding.detail}"
+            yield f"  {finding.level:<9}{finding.title:<11}{finding.detail}"
             if finding.remedy:
                 yield f"{'':22}{finding.remedy}"
         if flags := dict.fromkeys(each.engine_flag for each in its_own if each.engine_flag):

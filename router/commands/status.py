@@ -12,6 +12,7 @@ import msgspec
 import trio
 from msgspec.structs import replace
 
+from actors.findings import worker_finding
 from actors.runtime.snapshots import Published
 from messages.admin import ErrorResponse, WorkerList, WorkerView
 from messages.config import Config
@@ -54,18 +55,18 @@ def run(arguments: argparse.Namespace) -> int:
     url = worker_url(arguments.url, "url") if arguments.url else _admin_url(config)
     workers, tree = trio.run(_fetch, config, url, token or config.admin_token)
 
-    verdict = "ok"
+    state = "ok"
     if not any(worker.available for worker in workers):
-        verdict = "down"
+        state = "down"
     elif any(_troubles(workers, tree.actors)):
-        verdict = "impaired"
+        state = "impaired"
     if arguments.json:
-        report = {"version": _JSON_VERSION, "status": verdict, "workers": workers}
+        report = {"version": _JSON_VERSION, "status": state, "workers": workers}
         report |= msgspec.structs.asdict(tree)
         print(json.dumps(msgspec.to_builtins(report), indent=2))
     else:
-        print_lines(_lines(verdict, workers, tree.actors))
-    return EXIT_STATUSES[verdict]
+        print_lines(_lines(state, workers, tree.actors))
+    return EXIT_STATUSES[state]
 
 
 def _admin_settings(path: Path | None, has_token: bool) -> Config:
@@ -116,11 +117,11 @@ def _troubles(workers: list[WorkerView], actors: list[ActorStatus]) -> Iterator[
     kinds: defaultdict[str, list[tuple[str, str]]] = defaultdict(list)
     remedies: dict[str, str] = {}
     for worker in workers:
-        if worker.status == "degraded" and (degraded := worker.degraded):
-            kinds[kind := f"degraded ({degraded.cause})"].append((worker.url, degraded.detail))
-            remedies.setdefault(kind, degraded.remedy)
-        elif worker.status not in ("ready", "draining"):
-            kinds[worker.status].append((worker.url, worker.last_error or "no answer yet"))
+        finding = worker_finding(worker.status, worker.degraded, worker.last_error)
+        if finding and not worker.draining:
+            kind = f"degraded ({finding.cause})" if worker.status == "degraded" else worker.status
+            kinds[kind].append((worker.url, finding.detail))
+            remedies[kind] = remedies.get(kind) or finding.remedy
     for actor in actors:
         if actor.state != "running":
             kinds[actor.state].append((actor.name, actor.last_error or "as it was told to"))
@@ -128,14 +129,14 @@ def _troubles(workers: list[WorkerView], actors: list[ActorStatus]) -> Iterator[
         yield from (f"{name} is {kind}: {detail}" for name, detail in cases[:_EXAMPLES])
         if len(cases) > _EXAMPLES:
             yield f"  And {len(cases) - _EXAMPLES} more."
-        if kind in remedies:
+        if remedies.get(kind):
             yield f"  {remedies[kind]}"
 
 
-def _lines(verdict: str, workers: list[WorkerView], actors: list[ActorStatus]) -> Iterator[str]:
+def _lines(state: str, workers: list[WorkerView], actors: list[ActorStatus]) -> Iterator[str]:
     available = sum(worker.available for worker in workers)
     requests = counted(sum(worker.in_flight for worker in workers), "request")
-    yield f"{verdict}: {available} of {counted(len(workers), 'worker')} available, {requests} open"
+    yield f"{state}: {available} of {counted(len(workers), 'worker')} available, {requests} open"
     yield from _troubles(workers, actors)
     yield ""
     headings = "ID URL STATUS ROLE MODELS OPEN KV FEED BREAKER PREDICTED REPORTED"

@@ -2,20 +2,16 @@
 
 import re
 from collections.abc import Iterator, Sequence
-from typing import NamedTuple
 
+from actors.findings import Cause
 from messages.config import Config
+from messages.findings import Finding
 from router.commands.terminal import counted
 from router.config.workers import secrets_of
 from router.process.listeners import is_loopback
 
 # How shells and Windows write a variable. The configuration expands only ${NAME}.
 _UNEXPANDED = re.compile(r"\$(env:)?[A-Za-z_]\w*|\$\(.+\)|%\w+%")
-
-
-class Risk(NamedTuple):
-    detail: str
-    remedy: str
 
 
 def count_keys(config: Config) -> int:
@@ -32,33 +28,27 @@ def admin_users(config: Config) -> str:
     return "holders of admin_token" if config.admin_token else "anyone on this host"
 
 
-def risks(config: Config, hosts: Sequence[str], before: Config | None = None) -> Iterator[Risk]:
+def risks(config: Config, hosts: Sequence[str], before: Config | None = None) -> Iterator[Finding]:
     """`hosts` are the gateway's addresses, and `before` is what a reload replaces."""
-    if count_keys(config):
-        if not config.admin_token:
-            yield Risk(
-                "Clients need a key, but anyone on this host can change the workers through the "
-                "admin port.",
-                "Set admin_token.",
-            )
-    else:
-        remedy = "To close it, set api_key above the file's first [table]."
+    if not count_keys(config):
         if before and count_keys(before):
-            yield Risk("The reload removed every key, so the gateway is now open.", remedy)
+            yield Cause.gateway_open("The reload removed every key, so the gateway is now open.")
         if not _local(hosts):
-            yield Risk("The gateway listens beyond loopback, and asks for no key.", remedy)
+            yield Cause.gateway_open("The gateway listens beyond loopback, and asks for no key.")
         if keyed := next((spec for spec in reversed(config.workers) if spec.api_key), None):
-            yield Risk(
+            yield Cause.gateway_open(
                 f"The gateway is open: the api_key under the worker {keyed.url} is sent to that "
-                "worker, and is not asked of clients.",
-                remedy,
+                "worker, and is not asked of clients."
             )
+    elif not config.admin_token:
+        yield Cause.admin_open(
+            "Clients need a key, but anyone on this host can change the workers through the "
+            "admin port."
+        )
     for name, secret in _secrets(config):
         if secret and _UNEXPANDED.fullmatch(secret):
-            yield Risk(
-                f"{name} looks like a variable's name, but that very text is the secret.",
-                "To read it from the environment, write ${NAME}.",
-            )
+            detail = f"{name} looks like a variable's name, but that very text is the secret."
+            yield Cause.secret_unexpanded(detail)
 
 
 def _local(hosts: Sequence[str]) -> bool:

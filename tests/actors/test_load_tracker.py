@@ -117,10 +117,10 @@ def cause(state, now=0.0):
 
 def test_a_silent_feed_is_named_and_forgiven_when_it_speaks():
     state = tracked()
-    state.diagnosis.feed_reported(LIVE)
+    state.feed_checks.feed_reported(LIVE)
     serve(state, 3)
     assert (cause(state, now=1), cause(state, now=10)) == (None, "feed_silent")
-    state.diagnosis.feed_reported(replace(LIVE, stored_blocks=60))
+    state.feed_checks.feed_reported(replace(LIVE, stored_blocks=60))
     assert cause(state, now=11) is None
 
 
@@ -128,7 +128,7 @@ def test_a_silent_rank_is_named():
     state = tracked()
     serve(state, 1)
     for number in range(10):
-        state.diagnosis.feed_reported(replace(LIVE, stored_blocks=number))
+        state.feed_checks.feed_reported(replace(LIVE, stored_blocks=number))
         serve(state, 1, rank=1)
     assert "Rank 1" in state.load(0).degraded.detail
 
@@ -143,7 +143,7 @@ def test_a_silent_rank_is_named():
 )
 def test_a_feed_that_cannot_be_believed_is_named(spec, feed, expected):
     state = tracked(**spec)
-    state.diagnosis.feed_reported(feed)
+    state.feed_checks.feed_reported(feed)
     assert cause(state) == expected
 
 
@@ -153,7 +153,7 @@ def test_a_feed_that_cannot_be_believed_is_named(spec, feed, expected):
 )
 def test_replies_that_keep_disagreeing_degrade_a_worker_until_they_agree(usage, expected):
     state = tracked()
-    state.diagnosis.feed_reported(LIVE)
+    state.feed_checks.feed_reported(LIVE)
     serve(state, 2, usage=usage, predicted=992)
     assert cause(state) is None
     serve(state, 6, usage=usage, predicted=992)
@@ -240,7 +240,7 @@ async def test_an_open_breaker_and_its_error_outlive_the_tracker(nursery, autoju
 def test_the_log_names_the_cause_of_degradation():
     state = tracked(block_size=32)
     state.probe_passed(CONFIG)
-    state.diagnosis.feed_reported(LIVE)
+    state.feed_checks.feed_reported(LIVE)
     with capture_logs() as lines:
         _log_condition("http://a", state.load(0))
     assert [(line["event"], line["cause"]) for line in lines] == [

@@ -185,7 +185,7 @@ async def test_going_round_a_late_indexer_is_counted(nursery, autojump_clock):
 
 def test_what_was_booked_without_the_index_is_not_held_against_the_feed():
     state = tracked()
-    state.diagnosis.feed_reported(LIVE)
+    state.feed_checks.feed_reported(LIVE)
     serve(state, 20, usage=Usage(1000, 992), guessed=True)
     assert cause(state, now=60) is None
 
@@ -193,7 +193,7 @@ def test_what_was_booked_without_the_index_is_not_held_against_the_feed():
 @pytest.mark.parametrize("usage", [Usage(1003, 992), Usage(1000, 0)])
 def test_a_shape_that_is_mispredicted_is_doubted_alone(usage):
     state = tracked()
-    state.diagnosis.feed_reported(LIVE)
+    state.feed_checks.feed_reported(LIVE)
     serve(state, 20, usage=usage, predicted=992, shape=7)
     serve(state, 3, usage=Usage(1000, 992), predicted=992, shape=8)
     assert (cause(state), state.load(0).doubted_shapes) == (None, {7})
@@ -203,7 +203,7 @@ def test_a_shape_that_is_mispredicted_is_doubted_alone(usage):
 
 def test_a_cache_without_prefixes_is_named_and_not_called_silent():
     state = tracked()
-    state.diagnosis.feed_reported(replace(LIVE, unusable_cache="mamba"))
+    state.feed_checks.feed_reported(replace(LIVE, unusable_cache="mamba"))
     serve(state, 5)
     assert cause(state, now=10) == "cache_not_indexable"
     assert "mamba" in state.load(10).degraded.detail

@@ -42,7 +42,7 @@ async def run(*arguments):
 async def test_a_sound_worker_passes_on_every_rank(nursery, feed, framework):
     worker = await start_worker(nursery, feed, framework=framework, ranks=2, api_key="key")
     findings = await check(worker.spec)
-    assert [(each.topic, each.level) for each in findings] == [
+    assert [(each.title, each.level) for each in findings] == [
         (topic, "ok") for topic in ("engine", "load", "cache", "feed", "tokens", "apis", "apis")
     ]
     assert "announced a new prompt" in findings[3].detail
@@ -153,7 +153,7 @@ async def test_a_keyed_bridge_passes_only_with_its_key(nursery, tmp_path):
 async def test_the_store_answers_refuses_or_is_gone():
     async def verdict(password):
         [found] = await check(cluster=ClusterSettings(url=store.url, password=password))
-        assert (found.topic, password in found.detail) == ("store", False)
+        assert (found.title, password in found.detail) == ("store", False)
         return found.level, "password" in found.detail
 
     with Store("--requirepass", "hunter2") as store:
@@ -168,5 +168,5 @@ async def test_an_api_that_the_engine_restates_otherwise(nursery, monkeypatch):
 
     monkeypatch.setattr(router.sim.dialects.Messages, "prompts", without_tools)
     problem = await only_problem((await start_worker(nursery, "zmq")).spec)
-    assert (problem.level, problem.topic) == ("warning", "apis")
+    assert (problem.level, problem.title) == ("warning", "apis")
     assert "/v1/messages with tools has" in problem.detail

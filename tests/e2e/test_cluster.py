@@ -243,11 +243,11 @@ async def test_the_dashboard_lists_replicas_and_says_when_the_store_is_gone(
         await browser.sees("#replicas", "<b>second</b>")
         await browser.sees("#replicas", "first (this one)")
         await replica(nursery, store.url, (), {"name": "odd"}, shared_key_path=key)
-        await browser.sees("#verdict", "Give every replica the same file as shared_key_path")
+        await browser.sees("#findings", "Give every replica the same file as shared_key_path")
         store.kill()
-        await browser.sees("#verdict", "The store is unreachable")
+        await browser.sees("#findings", "The store is unreachable")
         await browser.sees("#store", "down")
-        assert "Crash loop" not in await browser.text("#verdict")
+        assert "Crash loop" not in await browser.text("#findings")
 
 
 def test_a_lone_router_does_not_load_the_clusters_libraries():

@@ -35,12 +35,12 @@ async def test_a_crash_appears_live_and_markup_stays_text(nursery, tmp_path, mon
             cluster.core.supervisor, partial(RestartChild, f"subscriber:{worker.id}", "drill")
         )
         await browser.sees("#crashes", "drill")
-        assert "All is well" in await browser.text("#verdict")
+        assert "All is well" in await browser.text("#findings")
 
         monkeypatch.setattr(cluster.core._caller, "announce", fail)
         for _ in range(3):
             cluster.core.gateway.deliver(Announce())
-        await browser.sees("#verdict", f"Crash loop in gateway ValueError: {MARKUP}")
+        await browser.sees("#findings", f"Crash loop in gateway ValueError: {MARKUP}")
         await browser.sees("#crashes", MARKUP)
         await browser.click("[data-action=showError][data-value=gateway]")
         await browser.sees("#dialog", "raise ValueError(MARKUP)")
@@ -67,7 +67,7 @@ async def test_an_operator_signs_in_and_works_by_keyboard(nursery, tmp_path):
         await browser.sees("#login", "admin_token")
         for token, place, text in (
             ("wrong", "#login", "not accepted"),
-            ("sesame", "#verdict", "2 workers are routed approximately"),
+            ("sesame", "#findings", "2 workers are routed approximately"),
         ):
             await browser.type(token)
             await browser.press("Enter")
@@ -107,9 +107,9 @@ async def test_the_page_follows_a_lost_engine_and_a_lost_router(nursery, tmp_pat
     cluster = await start_cluster(nursery, "none")
     async with open_browser(tmp_path) as browser:
         await browser.go(cluster.daemon.admin_url)
-        await browser.sees("#verdict", "All is well")
+        await browser.sees("#findings", "All is well")
         await cluster.workers[0].server.stop()
-        await browser.sees("#verdict h2", "No worker is available")
+        await browser.sees("#findings h2", "No worker is available")
         await browser.sees("#workers", "unhealthy")
 
         await cluster.router.stop()
@@ -120,6 +120,6 @@ async def test_the_page_follows_a_lost_engine_and_a_lost_router(nursery, tmp_pat
         port = int(cluster.daemon.admin_url.rpartition(":")[2])
         cluster.config = replace(cluster.config, admin_port=port)
         await cluster.start_router()
-        await browser.sees("#verdict", "All is well")
+        await browser.sees("#findings", "All is well")
         assert (await browser.text("#link"), await browser.text("#offline")) == ("Live", "")
         assert browser.complaints == []

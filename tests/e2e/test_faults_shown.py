@@ -52,8 +52,8 @@ async def test_a_block_size_a_template_and_no_publisher(
             [row] = [row for row in rows if row[1:3] == [worker.url, "degraded"]]
             counts = [shown["predicted_cached_tokens"], shown["reported_cached_tokens"]]
             assert row[-2:] == list(map(str, counts)) and counts[1] > 900
-            await browser.sees("#verdict", expected.replace("_", " "))
-            await browser.sees("#verdict", shown["degraded"]["remedy"])
+            await browser.sees("#findings", expected.replace("_", " "))
+            await browser.sees("#findings", shown["degraded"]["remedy"])
             await browser.sees(f"#workers [data-key='{shown['id']}']", "degraded")
             await browser.sees(
                 f"#workers [data-key='{shown['id']}']", "{:,} / {:,}".format(*counts)

@@ -9,11 +9,13 @@ from pathlib import Path
 
 import msgspec
 from msgspec import inspect as types
+from prometheus_client.metrics import MetricWrapperBase
 
 import messages.config
 from actors.selector import policy, policy_settings_types
 from router.bridge import BridgeSettings
 from router.cli import COMMANDS
+from router.daemon import Metrics
 from router.sim.settings import EngineSettings
 
 ROOT = Path(messages.__file__).parents[1]
@@ -97,6 +99,13 @@ def _attributes(cls):
             yield f"{cls.__name__}.{name}({', '.join(inspect.signature(method).parameters)})"
 
 
+def instruments():
+    """A running router shows the labels of only those that it has counted."""
+    for each in vars(Metrics()).values():
+        if isinstance(each, MetricWrapperBase):
+            yield f"{each._name} {sorted(each._labelnames)}"
+
+
 def packaging():
     project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
     yield f"{project['name']} runs on Python {project['requires-python']}"
@@ -106,4 +115,4 @@ def packaging():
             yield "brings " + re.match(r"[\w.-]+", requirement)[0]
 
 
-DECLARED = (flags, settings, plugin_interface, packaging)
+DECLARED = (flags, settings, plugin_interface, instruments, packaging)

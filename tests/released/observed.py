@@ -103,7 +103,17 @@ async def observe(nursery, folder, store):
             report = json.loads(done.stdout)
             seen.update(_fields(f"warmroute {command} exits {done.returncode}:", report))
             seen.update(f"check reports on {each['topic']}" for each in report.get("findings", ()))
-        return seen | {line async for line in _admin(admin)}
+        seen.update([line async for line in _admin(admin)])
+        # An engine is no bridge, so this feed fails.
+        no_bridge = workers[0]["url"].replace("http", "ws")
+        await admin.request("PATCH", "/workers/1", {"kv_events": no_bridge})
+
+        async def is_degraded():
+            return (await admin.get("/workers/1")).json["degraded"]
+
+        degraded = await eventually(is_degraded)
+        seen.update(_fields(f"degraded by {degraded['cause']}", degraded))
+        return seen | set(_metrics(await admin.get("/metrics")))
 
 
 async def _gateway(client):
@@ -140,12 +150,16 @@ async def _admin(admin):
     for header in ({"origin": "http://elsewhere"}, {"sec-fetch-site": "cross-site"}):
         for line in _reply(f"admin, {header}", await admin.get("/workers", header)):
             yield line
-    for family in text_string_to_metric_families((await admin.get("/metrics")).body.decode()):
-        yield f"metric {family.name} is a {family.type}"
-        for sample in family.samples:
-            yield f"metric {sample.name}{sorted(sample.labels)}"
+    for line in _metrics(await admin.get("/metrics")):
+        yield line
     for line in _operations((await admin.get("/openapi.json")).json):
         yield line
+
+
+def _metrics(reply):
+    for family in text_string_to_metric_families(reply.body.decode()):
+        yield f"metric {family.name} is a {family.type}"
+        yield from (f"metric {sample.name}{sorted(sample.labels)}" for sample in family.samples)
 
 
 def _reply(name, reply, fields=True):

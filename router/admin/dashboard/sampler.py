@@ -24,10 +24,10 @@ from messages.history import HistoryTotals, InspectHistory, Recall, Record
 from messages.load import InspectSelector, Load, SelectorStatus, WorkerLoad
 from messages.supervision import InspectSupervisor, SupervisorStatus
 from router.admin.api import Admin
+from router.admin.dashboard.findings import LATELY_SECS, as_shown, findings
 from router.admin.dashboard.survey import Standing, Survey
 from router.admin.dashboard.tables import ActorTree, Json, fleet_summary
 from router.admin.dashboard.trends import Trends, gateway_counts
-from router.admin.dashboard.verdict import LATELY_SECS, findings
 from router.admin.explanations import summarise
 from router.admin.metrics import FleetTotals
 from router.admin.workers import status_of
@@ -157,9 +157,10 @@ class Sampler:
             lately=self._trends.gateway.growth(LATELY_SECS)[0]
             | self._trends.routing.growth(LATELY_SECS)[0],
         )
-        summary: Json = {"findings": findings(survey), "policy": survey.config.policy}
+        summary: Json = {"findings": list(map(as_shown, findings(survey)))}
         await trio.lowlevel.checkpoint()
         summary |= {
+            "policy": survey.config.policy,
             "fleet": fleet_summary(survey),
             "cluster": survey.cluster,
             "crashes": supervisor.crashes[-_CRASHES_SHOWN:] if supervisor else [],

@@ -1,4 +1,4 @@
-"""One look at the whole router, from which the verdict and the tables are made."""
+"""One look at the whole router, from which the findings and the tables are made."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field

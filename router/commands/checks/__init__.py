@@ -2,18 +2,18 @@
 
 import trio
 
+from actors.findings import Cause
 from actors.runtime.failure import ActorFailure, first_cause
 from actors.runtime.snapshots import Published
 from actors.subscriber.feed import key_fingerprint
 from messages.config import ClusterSettings, Config
-from router.commands.checks.findings import Finding, Findings
+from messages.findings import Finding
+from router.commands.checks.report import Report
 from router.commands.checks.tokens import load_tokenizers
 from router.commands.checks.worker import WorkerCheck
 from router.config.store import store_address
 from router.http.client import HttpClient
 from router.storage.shared_key import load_shared_key
-
-__all__ = ["Finding", "check_fleet"]
 
 _WORKERS_AT_ONCE = 32
 
@@ -23,7 +23,7 @@ async def check_fleet(config: Config, *, passive: bool) -> list[Finding]:
     findings: list[Finding] = []
     seed = load_shared_key(config.shared_key_path).seed
     if config.cluster:
-        await _check_store(config, config.cluster, seed, Findings("cluster", findings))
+        await _check_store(config, config.cluster, seed, Report("cluster", findings))
     tokenizers = await load_tokenizers(config, findings)
     client = HttpClient(Published(config))
     checks = [
@@ -45,17 +45,13 @@ async def check_fleet(config: Config, *, passive: bool) -> list[Finding]:
     served = {model for check in checks for model in check.facts.models}
     for model in config.models:
         if served and model not in served:
-            Findings(f"model {model}", findings).warning(
-                "model",
-                "No worker that answered serves it, so its settings are unused.",
-                f"Name it as the engines do: {', '.join(sorted(served)[:8])}.",
-            )
+            detail = "No worker that answered serves it, so its settings are unused."
+            unserved = Cause.model_unserved(detail, ", ".join(sorted(served)[:8]))
+            Report(f"model {model}", findings).warning("model", unserved)
     return findings + [finding for check in checks for finding in check.found.all]
 
 
-async def _check_store(
-    config: Config, settings: ClusterSettings, seed: int, found: Findings
-) -> None:
+async def _check_store(config: Config, settings: ClusterSettings, seed: int, found: Report) -> None:
     from router.storage.cluster.store import RedisStore  # a lone router never loads its client
 
     address = store_address(settings)
@@ -67,4 +63,4 @@ async def _check_store(
                 found.ok("store", f"{address} answers.")
                 connection.cancel()
     except* ActorFailure as group:
-        found.error("store", str(first_cause(group)), "Start the store, or correct [cluster].")
+        found.error("store", Cause.store_down(str(first_cause(group))))

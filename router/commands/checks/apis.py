@@ -1,7 +1,8 @@
 """Sends an engine what coding agents send, and compares its count of tokens with the router's."""
 
 from actors.blockkeys import TOKEN_BYTES
-from router.commands.checks.findings import Findings
+from actors.findings import Cause
+from router.commands.checks.report import Report
 from router.engines import engine_for, engine_tokens
 from router.engines.chat_format import Json, text_part
 from router.engines.client import Declined, EngineClient, NotOffered, as_count, as_table
@@ -35,7 +36,7 @@ _PROMPT_COUNTS = ("input_tokens", "cache_read_input_tokens", "cache_creation_inp
 
 
 async def check_apis(
-    api: EngineClient, framework: str, model: str, local: LocalTokenizer | None, found: Findings
+    api: EngineClient, framework: str, model: str, local: LocalTokenizer | None, found: Report
 ) -> None:
     for name, body in _BODIES.items():
         route = f"/v1/{name}"
@@ -53,11 +54,10 @@ async def check_apis(
         if ours == theirs:
             found.ok("apis", f"{model}: {route} with tools is counted alike, at {ours} tokens.")
         else:
-            found.warning(
-                "apis",
-                f"{model}: {route} with tools has {ours} tokens here and {theirs} at the engine.",
-                "Such requests will be routed approximately. Other requests are not affected.",
+            detail = (
+                f"{model}: {route} with tools has {ours} tokens here and {theirs} at the engine."
             )
+            found.warning("apis", Cause.api_miscounted(detail))
 
 
 async def _count(

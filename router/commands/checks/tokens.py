@@ -2,9 +2,11 @@
 
 import trio
 
+from actors.findings import Cause
 from actors.probe import ProbeFailed
 from messages.config import Config
-from router.commands.checks.findings import Finding, Findings
+from messages.findings import Finding
+from router.commands.checks.report import Report
 from router.engines import engine_tokens
 from router.engines.client import Declined, EngineClient
 from router.prompts.local import LocalTokenizer
@@ -18,7 +20,7 @@ _LOAD_SECS = 120.0
 async def load_tokenizers(config: Config, findings: list[Finding]) -> Tokenizers:
     loaded = {}
     for model, settings in config.models.items():
-        found = Findings(f"model {model}", findings)
+        found = Report(f"model {model}", findings)
         if settings.tokenizer is None:
             continue
         try:
@@ -30,11 +32,8 @@ async def load_tokenizers(config: Config, findings: list[Finding]) -> Tokenizers
                     abandon_on_cancel=True,
                 )
         except Exception as error:  # the libraries raise all kinds
-            found.error(
-                "tokenizer",
-                f"{settings.tokenizer} does not load: {reason(error)}",
-                "Correct tokenizer and chat_template, or remove both to use /tokenize.",
-            )
+            detail = f"{settings.tokenizer} does not load: {reason(error)}"
+            found.error("tokenizer", Cause.tokenizer(detail))
         else:
             template = "with a chat template" if local.has_template else "chats go to /tokenize"
             found.ok("tokenizer", f"{settings.tokenizer} is loaded; {template}.")
@@ -42,7 +41,7 @@ async def load_tokenizers(config: Config, findings: list[Finding]) -> Tokenizers
 
 
 async def check_tokens(
-    api: EngineClient, framework: str, model: str, local: LocalTokenizer | None, found: Findings
+    api: EngineClient, framework: str, model: str, local: LocalTokenizer | None, found: Report
 ) -> bool:
     """Whether the router can make this engine's tokens."""
     agreed: list[str] = []
@@ -57,22 +56,18 @@ async def check_tokens(
                 found.warning("tokens", f"{model}: {name} cannot be compared: {failure}")
             else:
                 detail = f"{model}: without tokens for {name}, the feed is not used: {failure}"
-                found.error("tokens", detail, "Set the model's tokenizer.")
+                found.error("tokens", Cause.no_tokens(detail))
             return False
         if ours and (differs := difference(ours, framework, sample, theirs)):
             setting = "tokenizer" if "prompt" in sample else "chat_template"
-            found.error(
-                "tokens",
-                f"{model}: the {setting} disagrees with the engine on {name}: {differs}.",
-                f"Set the model's {setting} to the engine's, or remove tokenizer and "
-                "chat_template to use /tokenize.",
-            )
+            detail = f"{model}: the {setting} disagrees with the engine on {name}: {differs}."
+            found.error("tokens", Cause.template_mismatch(detail))
             return False
         if ours or not local:
             agreed.append(name)
     if agreed:
-        verdict = "the tokenizer agrees with the engine on" if local else "/tokenize takes"
-        found.ok("tokens", f"{model}: {verdict} {', '.join(agreed)}.")
+        agrees = "the tokenizer agrees with the engine on" if local else "/tokenize takes"
+        found.ok("tokens", f"{model}: {agrees} {', '.join(agreed)}.")
     else:
         found.warning("tokens", f"{model}: /tokenize declined every sample.")
     return bool(agreed)

@@ -6,15 +6,17 @@ import trio
 from msgspec.structs import replace
 
 from actors.blockkeys import TOKEN_BYTES, chain, root_key
+from actors.findings import Cause, block_size_mismatch, missed_events
 from actors.probe import ProbeFailed
 from actors.runtime.snapshots import Published
 from actors.selector import reads_cache
 from actors.subscriber.zeromq import event_sources
 from messages.config import Config, WorkerSpec
+from messages.findings import Finding
 from messages.fleet import WorkerFacts
 from router.commands.checks.apis import check_apis
 from router.commands.checks.feed import Listener
-from router.commands.checks.findings import Findings
+from router.commands.checks.report import Report
 from router.commands.checks.tokens import Tokenizers, check_tokens
 from router.commands.checks.trial import ANSWER_SECS, Trial, run_trial
 from router.commands.terminal import counted
@@ -26,11 +28,7 @@ from router.http.client import HttpClient
 _SYNC_SECS = 30.0
 _MAX_TRIED_RANKS = 16
 _MAX_MODELS = 8
-_BRIDGE_REMEDIES = {
-    "unauthorised": "Set kv_events_token to the bridge's --token.",
-    "incompatible": "Point kv_events at a bridge of this version, with the same shared key.",
-    "tls": "Set ca_cert_path to the authority of the bridge's certificate.",
-}
+_BRIDGE_CAUSES = {name: Cause[f"feed_{name}"] for name in ("unauthorised", "incompatible", "tls")}
 
 
 class WorkerCheck:
@@ -43,7 +41,7 @@ class WorkerCheck:
         seed: int,
         passive: bool,
     ) -> None:
-        self.found = Findings(spec.url)
+        self.found = Report(spec.url)
         self.facts = WorkerFacts()
         self._client = client
         self._config = config
@@ -59,7 +57,7 @@ class WorkerCheck:
         try:
             told = await probe.discover()
         except ProbeFailed as failure:
-            found.error("engine", str(failure), "Start the engine, or correct the worker.")
+            found.error("engine", Cause.unreachable(str(failure)))
             return
         self.facts = facts = replace(told, ranks=spec.ranks or told.ranks)
         found.ok("engine", _describe(facts))
@@ -92,7 +90,7 @@ class WorkerCheck:
             running, waiting = sum(r.running for r in ranks), sum(r.waiting for r in ranks)
             self.found.ok("load", f"{running} running, {waiting} waiting.")
         elif flag := self._engine.load_flag:
-            self.found.warning("load", "The engine reports no load.", None, flag)
+            self.found.warning("load", "The engine reports no load.", flag)
         else:
             self.found.ok("load", "Not reported: only the router's own requests count.")
 
@@ -100,7 +98,9 @@ class WorkerCheck:
         """False if the engine says that its prefix cache is off."""
         with suppress(ProbeFailed):
             if advice := await self._engine.cache_is_off(self._api, self._role):
-                self.found.error("cache", "The prefix cache is off.", *advice)
+                remedy, flag = advice
+                off = Finding("cache_off", "The prefix cache is off.", remedy or "")
+                self.found.error("cache", off, flag)
                 return False
         return True
 
@@ -120,12 +120,10 @@ class WorkerCheck:
     def _report_no_feed(self) -> None:
         flag = self._engine.events_flag
         if flag and self._spec.kv_events != "off":
-            self.found.warning(
-                "feed",
-                "The engine names no publisher that can be reached, so its cache is only guessed.",
-                "If it publishes already, set the worker's kv_events.",
-                flag,
+            detail = (
+                "The engine names no publisher that can be reached, so its cache is only guessed."
             )
+            self.found.warning("feed", Cause.no_publisher(detail), flag)
         else:
             self.found.ok("feed", "None: the approximate index stands in.")
 
@@ -143,12 +141,13 @@ class WorkerCheck:
         cached, flag = trials[0].cached_tokens, self._engine.usage_flag
         if cached is None:
             detail = "Replies carry no cached_tokens, so predictions cannot be checked."
-            self.found.warning("cache", detail, None, flag)
+            self.found.warning("cache", detail, flag)
         elif cached:
             self.found.ok("cache", f"A repeated prompt found {cached} tokens cached.")
         else:
-            detail = "A repeated prompt found nothing cached."
-            self.found.warning("cache", detail, "Turn on the engine's prefix cache.")
+            self.found.warning(
+                "cache", Cause.cache_unused("A repeated prompt found nothing cached.")
+            )
         return trials
 
     async def _check_feed(self, caches: bool) -> None:
@@ -162,7 +161,7 @@ class WorkerCheck:
                     if where:
                         sources = event_sources(where, spec.kv_replay, facts.ranks)
                 except ValueError as error:
-                    self.found.error("feed", str(error), "Correct kv_events and kv_replay.")
+                    self.found.error("feed", Cause.feed_misconfigured(str(error)))
                     return
                 where = sources[0].endpoint
                 nursery.start_soon(listener.follow_engine, sources, facts.block_size, self._config)
@@ -176,41 +175,37 @@ class WorkerCheck:
     def _report_no_replay(self) -> None:
         detail = "There is no replay socket, so a restarted router does not learn the cache."
         if self._spec.kv_events:
-            self.found.warning("feed", detail, "Set kv_replay, or run a bridge.")
+            self.found.warning("feed", Cause.no_replay(detail))
         else:
-            self.found.warning("feed", detail, None, self._engine.events_flag)
+            self.found.warning("feed", detail, self._engine.events_flag)
 
     async def _judge_feed(self, listener: Listener, where: str, trials: list[Trial]) -> None:
         found, before = self.found, len(self.found.all)
         # An engine that names a publisher has the flag already.
         flag = None if self.facts.event_sources else self._engine.events_flag
-        ports = "Check that kv_events, or the bridge's --source and --ranks, match this engine."
         live = listener.status.state == "live"
         missed = await self._unannounced(listener, trials) if live else None
         status = listener.status
         if failure := listener.failure:
-            remedy = _BRIDGE_REMEDIES.get(failure.reason, "Start the bridge, or correct kv_events.")
-            found.error("feed", f"{where}: {failure}", remedy)
+            cause = _BRIDGE_CAUSES.get(failure.reason, Cause.feed_down)
+            found.error("feed", cause(f"{where}: {failure}"))
         elif status.state == "syncing":
             found.warning("feed", f"{where} is still catching up after {_SYNC_SECS:g} s.")
         elif status.state != "live" or status.detail:
-            found.error("feed", f"{where}: {status.detail or status.state}", ports, flag)
+            found.error(
+                "feed", Cause.feed_unmatched(f"{where}: {status.detail or status.state}"), flag
+            )
         elif missed is not None:
             heard = "other blocks, but not" if listener.stored[missed] else "nothing for"
             detail = f"{where} announced {heard} a new prompt on rank {missed}."
-            found.error("feed", detail, ports, flag)
+            found.error("feed", Cause.feed_unmatched(detail), flag)
         real = status.block_size or self.facts.block_size
-        if real and self._spec.block_size not in (None, real):
-            detail = f"block_size is {self._spec.block_size}, but the engine's is {real}."
-            found.error("feed", detail, f"Remove the worker's block_size, or set it to {real}.")
+        if mismatch := block_size_mismatch(self._spec.block_size, real):
+            found.error("feed", mismatch)
         if status.malformed_events:
             found.warning("feed", f"{counted(status.malformed_events, 'event')} did not parse.")
         if status.incomplete_ranks:
-            found.warning(
-                "feed",
-                f"Events of rank {status.incomplete_ranks[0]} were missed and cannot be replayed.",
-                "Run a bridge with --replay from the engine's start, or reset the prefix cache.",
-            )
+            found.warning("feed", missed_events(status.incomplete_ranks[0]))
         if len(found.all) == before:
             proof = ", and announced a new prompt's blocks" if trials else ""
             found.ok("feed", f"{where} is live{proof}.")

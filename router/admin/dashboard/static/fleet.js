@@ -1,4 +1,4 @@
-// The verdict, the pools and the workers.
+// The findings, the pools and the workers.
 
 import {
   bar, button, count, h, host, pager, percent, pill, plural, seconds, table, words,
@@ -15,10 +15,10 @@ export function headline({ findings }) {
   return { tone, text: `${plural(problems.length, "problem")} to look at` };
 }
 
-export function verdict(board) {
+export function findings(board) {
   const { tone, text } = headline(board);
   const { available, workers } = board.fleet;
-  return h(`div.verdict.${tone}`,
+  return h(`div.findings.${tone}`,
     h("header",
       h("span.sign", { "aria-hidden": "true" }, tone === "good" ? "✓" : "!"),
       h("h2", { "aria-live": "polite" }, text),

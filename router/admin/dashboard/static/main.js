@@ -4,7 +4,7 @@ import { charts } from "./charts.js";
 import { replicas, store } from "./cluster.js";
 import { decisions, explanation } from "./decisions.js";
 import { byId, clock, h, plural, show } from "./dom.js";
-import { headline, pools, verdict, workers } from "./fleet.js";
+import { headline, pools, findings, workers } from "./fleet.js";
 import { crashes, lastError, shownActors, tree } from "./supervision.js";
 
 const PROTOCOL_VERSION = 1;
@@ -83,7 +83,7 @@ function render() {
   document.title = `${headline(board).text} · warmroute`;
   const { models, workers: size } = board.fleet;
   show(byId("facts"), `${plural(models, "model")} · ${plural(size, "worker")} · policy ${board.policy}`);
-  show(byId("verdict"), verdict(board));
+  show(byId("findings"), findings(board));
   show(byId("charts"), charts(board.points, pointer));
   show(byId("pools"), pools(board));
   show(byId("workers"), workers(board));

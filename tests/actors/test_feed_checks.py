@@ -19,14 +19,14 @@ def serve(state, times, usage, **booking):
 
 def live(**spec):
     state = tracked(**spec)
-    state.diagnosis.feed_reported(LIVE)
+    state.feed_checks.feed_reported(LIVE)
     return state
 
 
 def test_replies_that_end_long_after_their_events_are_no_silence():
     state = live()
     attempts = [book() for _ in range(5)]
-    state.diagnosis.feed_reported(replace(LIVE, stored_blocks=300))
+    state.feed_checks.feed_reported(replace(LIVE, stored_blocks=300))
     for attempt in attempts:
         reply(state, attempt, 5, MISS)
     assert cause(state, now=60) is None
@@ -50,7 +50,7 @@ def test_predictions_that_failed_for_silence_are_forgiven_with_it():
     serve(state, range(3), MISS)
     serve(state, range(10, 20), HIT)
     assert cause(state, now=20) == "feed_silent"
-    state.diagnosis.feed_reported(replace(LIVE, stored_blocks=60))
+    state.feed_checks.feed_reported(replace(LIVE, stored_blocks=60))
     assert cause(state, now=21) is None
 
 

@@ -1,12 +1,12 @@
 import pytest
 
 from messages.cluster import ClusterStatus, ReplicaStatus
-from messages.load import Degraded
-from router.admin.dashboard.verdict import findings
+from messages.findings import Finding
+from router.admin.dashboard.findings import as_shown, findings
 from tests.router.admin.dashboard.surveys import actor, crash, standing, survey
 
 WELL = standing(1)
-FEED_DOWN = standing(2, degraded=Degraded("feed_down", "It is down.", "Start the bridge."))
+FEED_DOWN = standing(2, degraded=Finding("feed_down", "It is down.", "Start the bridge."))
 
 
 def clustered(other="live", lag=0.0, lately=None, **fields):
@@ -75,14 +75,14 @@ CASES = {
 @pytest.mark.parametrize("expected", CASES)
 def test_each_condition_has_its_finding(expected):
     for case in CASES[expected]:
-        found = findings(case)
-        assert ", ".join(f"{each.level} {each.code}" for each in found) == expected
-        assert all(each.remedy for each in found if each.level != "info")
+        found = list(map(as_shown, findings(case)))
+        assert ", ".join(f"{each['level']} {each['code']}" for each in found) == expected
+        assert all(each["remedy"] for each in found if each["level"] != "info")
 
 
 def test_workers_with_one_cause_share_a_finding():
-    degraded = Degraded("feed_silent", "No events.", "Add the flag.")
+    degraded = Finding("feed_silent", "No events.", "Add the flag.")
     [finding] = findings(survey(*(standing(n, degraded=degraded) for n in range(1, 4001))))
     assert finding.title == "4,000 workers are degraded: feed silent"
     assert finding.detail == "http://gpu1 (and 3,999 more): No events."
-    assert (finding.remedy, finding.search) == ("Add the flag.", "feed_silent")
+    assert (finding.remedy, as_shown(finding)["search"]) == ("Add the flag.", "feed_silent")

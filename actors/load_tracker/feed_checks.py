@@ -3,8 +3,10 @@
 import math
 from collections import Counter, deque
 
+from actors.findings import Cause, block_size_mismatch, missed_events
+from messages.findings import Finding
 from messages.fleet import Worker
-from messages.load import Degraded, FeedStatus
+from messages.load import FeedStatus
 from messages.routing import Booked, Usage
 
 _SILENT_REQUESTS = 3
@@ -33,7 +35,7 @@ class Doubt:
         return len(self._failed) == self._failed.maxlen and not any(self._failed)
 
 
-class Diagnosis:
+class FeedChecks:
     def __init__(self) -> None:
         self.feed: FeedStatus | None = None
         self.predictions = Doubt()
@@ -119,60 +121,29 @@ class Diagnosis:
         if doubt.raised or self.doubted_shapes:
             self.doubted_shapes = frozenset(s for s, each in self._shapes.items() if each.raised)
 
-    def verdict(self, worker: Worker, now: float) -> Degraded | None:
+    def finding(self, worker: Worker, now: float) -> Finding | None:
         feed = self.feed
         if feed is None or worker.subscriber is None:
             return None
         if self._outage:
-            return Degraded(
-                "feed_down",
-                f"The KV-event feed is down: {self._outage.detail}",
-                "Check that the bridge and the engine's publisher run, and the worker's kv_events "
-                "and kv_events_token.",
-            )
-        configured = worker.spec.block_size
-        if configured and feed.block_size and configured != feed.block_size:
-            return Degraded(
-                "block_size_mismatch",
-                f"block_size is {configured}, but the engine's events have {feed.block_size}.",
-                f"Remove the worker's block_size, or set it to {feed.block_size}.",
-            )
+            return Cause.feed_down(f"The KV-event feed is down: {self._outage.detail}")
+        if mismatch := block_size_mismatch(worker.spec.block_size, feed.block_size):
+            return mismatch
         if kind := feed.unusable_cache:
-            return Degraded(
-                "cache_not_indexable",
-                f"The engine announces only {kind} blocks, which do not show whole prefixes.",
-                'Set the worker\'s kv_events to "off": this model is routed approximately.',
-            )
+            detail = f"The engine announces only {kind} blocks, which do not show whole prefixes."
+            return Cause.cache_not_indexable(detail)
         if silence := self._silence(feed, now):
-            return Degraded(
-                "feed_silent",
-                silence,
-                "Start the engine with prefix caching and --kv-events-config, on the endpoint "
-                "that the bridge reads; warmroute check prints the flags.",
-            )
+            return Cause.feed_silent(silence)
         if self._template.raised:
-            ours, theirs = self._token_counts
-            return Degraded(
-                "template_mismatch",
-                f"A prompt of {ours} tokens here had {theirs} in the engine, and most differ.",
-                "Set the model's tokenizer and chat_template to those the engine uses, or "
-                "remove both to use the engine's /tokenize.",
-            )
+            detail = "A prompt of {} tokens here had {} in the engine, and most differ."
+            return Cause.template_mismatch(detail.format(*self._token_counts))
         if self.predictions.raised:
-            ours, theirs = self._cached_counts
-            return Degraded(
-                "predictions_contradicted",
-                f"The feed predicted {ours} cached_tokens where the engine reported {theirs}, "
-                "and most differ.",
-                "Check that kv_events belongs to this engine, and the model's tokenizer.",
+            detail = (
+                "The feed predicted {} cached_tokens where the engine reported {}, and most differ."
             )
+            return Cause.predictions_contradicted(detail.format(*self._cached_counts))
         if feed.incomplete_ranks and not self.predictions.dispelled:
-            return Degraded(
-                "feed_incomplete",
-                f"Events of rank {feed.incomplete_ranks[0]} were missed and cannot be replayed.",
-                "Give the engine a replay_endpoint and start the bridge before traffic, or "
-                "reset the engine's prefix cache.",
-            )
+            return missed_events(feed.incomplete_ranks[0])
         return None
 
     def _silence(self, feed: FeedStatus, now: float) -> str | None:

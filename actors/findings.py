@@ -1,0 +1,116 @@
+"""Every cause of a finding, with its remedy: for the log, the dashboard, `check` and `status`."""
+
+from enum import Enum, unique
+
+from messages.findings import Finding, Level
+
+
+@unique
+class Cause(Enum):
+    # A worker.
+    unreachable = "Check the engine, its URL and its api_key. It joins once it answers."
+    unhealthy = "Check the engine, its URL and its api_key. It rejoins once it answers."
+    cache_unused = "Turn on the engine's prefix cache."
+
+    # Its feed.
+    no_feed = "For exact routing, run warmroute bridge beside the engine and set kv_events."
+    no_publisher = "If it publishes already, set the worker's kv_events."
+    no_replay = "Set kv_replay, or run a bridge."
+    feed_misconfigured = "Correct kv_events and kv_replay."
+    feed_unauthorised = "Set kv_events_token to the bridge's --token."
+    feed_incompatible = "Point kv_events at a bridge of this version, with the same shared key."
+    feed_tls = "Set ca_cert_path to the authority of the bridge's certificate."
+    feed_unmatched = (
+        "Check that kv_events, or the bridge's --source and --ranks, match this engine."
+    )
+    feed_down = (
+        "Check that the bridge and the engine's publisher run, and the worker's kv_events "
+        "and kv_events_token."
+    )
+    feed_silent = (
+        "Start the engine with prefix caching and --kv-events-config, on the endpoint "
+        "that the bridge reads; warmroute check prints the flags."
+    )
+    feed_incomplete = (
+        "Give the engine a replay_endpoint and start the bridge with --replay before traffic, or "
+        "reset the engine's prefix cache."
+    )
+    block_size_mismatch = "Remove the worker's block_size, or set it to {}."
+    cache_not_indexable = (
+        'Set the worker\'s kv_events to "off": this model is routed approximately.'
+    )
+    predictions_contradicted = (
+        "Check that kv_events belongs to this engine, and the model's tokenizer."
+    )
+
+    # A model.
+    model_unserved = "Name it as the engines do: {}."
+    no_tokens = "Set the model's tokenizer."
+    tokenizer = "Correct the model's tokenizer and chat_template, or remove both to use /tokenize."
+    template_mismatch = (
+        "Set the model's tokenizer and chat_template to those the engine uses, or "
+        "remove both to use the engine's /tokenize."
+    )
+    api_miscounted = "Such requests will be routed approximately. Other requests are not affected."
+    shape_mispredicted = "The engine tokenizes them otherwise than predicted. Run warmroute check."
+
+    # The router.
+    no_answer = "Check the router's CPU and log."
+    no_workers = "Add one with --worker-urls, [[workers]] in the configuration, or POST /workers."
+    too_few_workers = "Add workers here, or through the admin API."
+    none_available = "Bring an engine back, resume a drained worker, or add one."
+    crash = "The supervisor restarts it. Its last error is under Supervision."
+    crash_loop = "Open the actor's last error under Supervision."
+    errors = "Look for refusals under Decisions, and for errors under Workers."
+    long_queue = "Add workers, or raise max_concurrent_requests if the engines have room."
+    indexer_late = "Check the router's CPU, and the indexers under Supervision."
+    index_shedding = "Raise index_memory_mb."
+    plugin = "Its traceback is in the log. A request that it fails is routed by load."
+    state_file = "Add the workers that it held again, through POST /workers."
+    gateway_open = "To close it, set api_key above the file's first [table]."
+    admin_open = "Set admin_token."
+    secret_unexpanded = "To read it from the environment, write ${{NAME}}."
+
+    # A cluster.
+    store_down = (
+        "Check the store and [cluster]. Without it each replica serves alone, then catches up."
+    )
+    store_garbage = (
+        "Give the cluster a namespace of its own, or delete those workers from the store."
+    )
+    unshared_workers = "Set shared_key_path on every replica."
+    replica_key_mismatch = "Give every replica the same file as shared_key_path."
+    replica_version_mismatch = "Run the same release on every replica."
+    replica_silent = "Unless it was stopped, check it and its way to the store."
+    replica_lagging = "Check the CPU of the replicas and the store, and the network between them."
+
+    def __call__(
+        self, detail: str, *values: object, level: Level = "warning", **more: str
+    ) -> Finding:
+        """A finding of this cause. `values` fill the remedy's braces."""
+        return Finding(self.name, detail, self.value.format(*values), level, **more)
+
+
+def block_size_mismatch(configured: int | None, real: int | None) -> Finding | None:
+    if not (configured and real) or configured == real:
+        return None
+    detail = f"block_size is {configured}, but the engine's is {real}."
+    return Cause.block_size_mismatch(detail, real)
+
+
+def missed_events(rank: int) -> Finding:
+    return Cause.feed_incomplete(f"Events of rank {rank} were missed and cannot be replayed.")
+
+
+def worker_finding(status: str, degraded: Finding | None, error: str | None) -> Finding | None:
+    """Why a worker's status is not "ready"."""
+    match status:
+        case "ready":
+            return None
+        case "degraded":
+            return degraded
+        case "unhealthy":
+            return Cause.unhealthy(error or "its breaker is open")
+        case "pending" if error:
+            return Cause.unreachable(error)
+    return Finding(status, error or "no answer yet", "", "info")
