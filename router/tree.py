@@ -3,6 +3,7 @@
     supervisor
     ├── registry, selector, limiter, reservations   (essential)
     ├── gateway, historian, sampler, cluster
+    ├── source:N                                    (each WorkerSource that has an actor)
     ├── indexer:MODEL                               (essential)
     └── worker:ID
         ├── load_tracker:ID
@@ -23,7 +24,7 @@ from actors.indexer import run_indexer
 from actors.limiter import run_limiter
 from actors.load_tracker import LoadTracker
 from actors.probe import EngineProbe
-from actors.registry import WorkerStore, run_registry
+from actors.registry import WorkerSource, WorkerStore, run_registry
 from actors.reservations import run_reservations
 from actors.runtime.mailbox import Mailbox
 from actors.runtime.snapshots import Published
@@ -67,10 +68,10 @@ class Core:
         self.historian = Mailbox[inboxes.HistorianInbox](1024)
         self.sampler = Mailbox[inboxes.SamplerInbox](256)
         self.outbox = Mailbox[inboxes.ClusterInbox](256)  # summaries make up for a lost batch
-        self.config.watch(self.registry)
         self.config.watch(self.selector)
         self.fleet.watch(self.selector)
 
+        self.sources = [WorkerSource("config", self.config)]  # the first to list a worker owns it
         self.key = load_shared_key(config.shared_key_path)
         self.membership: Membership | None = None  # `join_cluster` sets these two
         self.cluster: Published[ClusterStatus] | None = None
@@ -91,15 +92,10 @@ class Core:
     ) -> None:
         """Run until cancelled, or until an essential actor's crash loop raises `CrashLoop`."""
         fleet, config, callers = self.fleet, self.config, (self.gateway, self.reservations)
-        registry = partial(
-            run_registry,
-            self.registry,
-            fleet,
-            config,
-            self.supervisor,
-            self.reads_cache,
-            self._store,
-        )
+        for source in self.sources:
+            source.latest.watch(self.registry)
+        workers = (self.reads_cache, self.sources, self._store)
+        registry = partial(run_registry, self.registry, fleet, config, self.supervisor, *workers)
         seeds = (self._seed, self.key.seed)
         selector = partial(
             run_selector, self.selector, fleet, config, callers, *seeds, self.membership
@@ -118,6 +114,9 @@ class Core:
             _spec("gateway", gateway, self.gateway, **_FOR_EVER),
             _spec("historian", historian, self.historian, **_FOR_EVER),
         ]
+        for number, source in enumerate(self.sources):
+            if source.run:
+                permanent.append(_spec(f"source:{number}", source.run, **_FOR_EVER))
         if sampler:
             permanent.append(_spec("sampler", sampler, self.sampler, **_FOR_EVER))
         if cluster:

@@ -2,43 +2,38 @@
 
 import math
 import time
-from collections.abc import Callable
-from typing import Protocol, assert_never
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, Protocol
 
 import structlog
 import trio
 
+from actors.registry import api_edits
 from actors.registry.roster import Roster
+from actors.registry.sources import Listed, WorkerSource, listed_by, relisted
 from actors.runtime.mailbox import Mailbox
 from actors.runtime.replies import answer
 from actors.runtime.snapshots import Published
 from messages.address import Address, Reply
 from messages.config import Config
 from messages.fleet import (
-    AddWorker,
     Changed,
     Discovered,
     EditRefusal,
     FeedBlockSize,
     Fleet,
     MergeWorkers,
-    RemoveWorker,
     StoredWorker,
-    UpdateWorker,
     Worker,
 )
 from messages.inboxes import RegistryInbox, SupervisorInbox
 
-__all__ = ["WorkerStore", "run_registry"]
+__all__ = ["WorkerSource", "WorkerStore", "run_registry"]
 
 log = structlog.get_logger()
 
 # Every reader pays for a snapshot by the size of the fleet, so large fleets get them less often.
 _PAUSE_SECS_PER_WORKER = 50e-6
-
-_Edit = AddWorker | UpdateWorker | RemoveWorker
-_News = MergeWorkers | Discovered | FeedBlockSize | Changed
-_Answers = list[tuple[Reply[Worker | EditRefusal], Worker | EditRefusal]]
 
 
 class WorkerStore(Protocol):
@@ -56,22 +51,23 @@ async def run_registry(
     config: Published[Config],
     supervisor: Address[SupervisorInbox],
     reads_cache: Callable[[str], bool],
+    sources: Sequence[WorkerSource],
     store: WorkerStore | None,
 ) -> None:
     # After a crash the last snapshot still holds every id, address and discovered fact.
     roster, started_at = Roster(fleet.value, reads_cache), time.time()
-    roster.configure(config.value.workers)
+    listed, origins = listed_by(sources), {source.origin for source in sources}
+    _follow(roster, listed.values())
     loaded = await store.load() if store else []
     for stored in loaded:
-        roster.merge(stored, started_at)
+        api_edits.merge(roster, stored, started_at)
     await _save_changes(store, loaded, roster)
-    answers: _Answers = []
-    merged: list[Reply[None]] = []
-    # After a reload, the workers that it drops serve until the listed ones answer, or until then.
+    answers: list[tuple[Reply[Any], Worker | EditRefusal | None]] = []
+    # The workers that a source drops serve until the listed ones answer, or until then.
     handover_ends = -math.inf
     while True:
         patient = trio.current_time() < handover_ends
-        if handover_ends < math.inf and roster.retire(config.value.workers, patient=patient):
+        if handover_ends < math.inf and roster.retire(listed, origins, patient=patient):
             handover_ends = math.inf
         if roster.changed:
             snapshot, orders = roster.commit()
@@ -80,35 +76,28 @@ async def run_registry(
                 supervisor.deliver(order)
         for reply, result in answers:
             answer(reply, result)
-        for waiting in merged:
-            answer(waiting, None)
         await trio.sleep(_PAUSE_SECS_PER_WORKER * len(fleet.value.workers))
 
-        answers, merged = [], []
-        news: list[_News] = []
-        with trio.move_on_at(handover_ends) as wait:
-            batch = await inbox.batch()
-        if wait.cancelled_caught:
-            continue
+        answers = []
+        batch: list[RegistryInbox] = []
+        with trio.move_on_at(handover_ends):
+            batch += await inbox.batch()
+        fresh = []
+        if any(isinstance(message, Changed) for message in batch):
+            fresh = relisted(listed, listed := listed_by(sources))
+            handover_ends = trio.current_time() + config.value.health_check_timeout_secs
         before = roster.stored(time.time())
-        for message in batch:
-            if isinstance(message, _Edit):
-                answers.append((message.reply, result := _edit(roster, message)))
-                if isinstance(result, Worker):
-                    roster.record(result, time.time() if config.value.cluster else None)
-            else:
-                _learn(roster, message, config.value, started_at)
-                news.append(message)
-                if isinstance(message, MergeWorkers):
-                    merged.append(message.reply)
-                elif isinstance(message, Changed):
-                    handover_ends = trio.current_time() + config.value.health_check_timeout_secs
+        _learn(roster, batch, fresh, started_at)
+        for edit in batch:
+            if isinstance(edit, api_edits.Edit):
+                now = time.time() if config.value.cluster else None
+                answers.append((edit.reply, api_edits.apply(roster, edit, now)))
         if refusal := await _save_changes(store, before, roster):
             # An edit that a restart would forget is refused whole. The cluster keeps its own.
             answers = [(reply, refusal) for reply, _ in answers]
             roster = Roster(fleet.value, reads_cache)
-            for item in news:
-                _learn(roster, item, config.value, started_at)
+            _learn(roster, batch, fresh, started_at)
+        answers += [(each.reply, None) for each in batch if isinstance(each, MergeWorkers)]
 
 
 async def _save_changes(
@@ -123,26 +112,23 @@ async def _save_changes(
     return None
 
 
-def _edit(roster: Roster, message: _Edit) -> Worker | EditRefusal:
-    match message:
-        case AddWorker():
-            return roster.add(message.spec, "api")
-        case UpdateWorker():
-            return roster.patch(message.worker_id, message.settings, message.draining)
-        case RemoveWorker():
-            return roster.remove(message.worker_id)
+def _learn(
+    roster: Roster, batch: list[RegistryInbox], fresh: list[Listed], started_at: float
+) -> None:
+    """All but the API's edits, which alone can be refused."""
+    for message in batch:
+        match message:
+            case MergeWorkers():
+                for edit in message.edits:
+                    api_edits.merge(roster, edit, started_at)
+            case Discovered():
+                roster.discovered(message.worker_id, message.facts)
+            case FeedBlockSize():
+                roster.saw_block_size(message.worker_id, message.incarnation, message.block_size)
+            case Changed():
+                _follow(roster, fresh)
 
 
-def _learn(roster: Roster, message: _News, config: Config, started_at: float) -> None:
-    match message:
-        case MergeWorkers():
-            for edit in message.edits:
-                roster.merge(edit, started_at)
-        case Discovered():
-            roster.discovered(message.worker_id, message.facts)
-        case FeedBlockSize():
-            roster.saw_block_size(message.worker_id, message.incarnation, message.block_size)
-        case Changed():
-            roster.configure(config.workers)
-        case _:
-            assert_never(message)
+def _follow(roster: Roster, listed: Iterable[Listed]) -> None:
+    for worker in roster.follow(listed):
+        api_edits.hand_over(roster, worker)

@@ -1,13 +1,14 @@
 """The registry's state: who the workers are, how they pool, and which actors that takes."""
 
 from collections import defaultdict
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Container, Iterable
 from typing import Any
 
 from msgspec.structs import replace
 
-from actors.edits import supersedes, worth_keeping
+from actors.edits import worth_keeping
 from actors.registry.rules import conflict
+from actors.registry.sources import Listed
 from actors.runtime.mailbox import Mailbox
 from messages.cache import Resynchronise
 from messages.config import Role, WorkerSpec
@@ -34,11 +35,14 @@ class Roster:
         self._ids_by_url = {worker.url: worker.id for worker in fleet.workers.values()}
         self._models = dict(fleet.models)
         self._next_id = fleet.next_worker_id
-        self._edits = self._published_edits = fleet.edits
+        self.edits = self._published_edits = fleet.edits
         self._stale_models: set[str] = set()
         self._fresh_feeds: set[int] = set()  # workers whose subscriber has yet to start
         self._orders: list[Start | StopChild] = []
         self.changed = False
+
+    def find(self, url: str) -> Worker | None:
+        return self._workers.get(self._ids_by_url.get(url, 0))
 
     def add(self, spec: WorkerSpec, origin: Origin, draining: bool = False) -> Worker | EditRefusal:
         if spec.url in self._ids_by_url:
@@ -57,30 +61,21 @@ class Roster:
         )
         self._orders.append(StartTracker(worker))
         self._workers[worker_id] = worker
-        return self._revise(worker)
+        return self.revise(worker)
 
     def update(
-        self, worker_id: int, spec: WorkerSpec | None, draining: bool | None
-    ) -> Worker | EditRefusal:
-        worker = self._workers.get(worker_id)
-        if worker is None:
-            return _not_found(worker_id)
-        if spec and spec.url != worker.url:
-            return EditRefusal("invalid_worker", "A worker's url cannot change: add a new worker.")
-        draining = worker.draining if draining is None else draining
-        return self._revise(worker, spec=spec or worker.spec, draining=draining)
-
-    def patch(
         self, worker_id: int, settings: dict[str, Any], draining: bool | None
     ) -> Worker | EditRefusal:
         """Change these settings only, on top of any edit that their author has not seen."""
-        worker = self._workers.get(worker_id)
-        if worker is None:
+        if (worker := self._workers.get(worker_id)) is None:
             return _not_found(worker_id)
         spec = replace(worker.spec, **settings)
         if problem := conflict(spec):
             return EditRefusal("invalid_worker", ": ".join(problem))
-        return self.update(worker_id, spec, draining)
+        if spec.url != worker.url:
+            return EditRefusal("invalid_worker", "A worker's url cannot change: add a new worker.")
+        draining = worker.draining if draining is None else draining
+        return self.revise(worker, spec=spec, draining=draining)
 
     def remove(self, worker_id: int) -> Worker | EditRefusal:
         worker = self._workers.pop(worker_id, None)
@@ -94,85 +89,49 @@ class Roster:
 
     def discovered(self, worker_id: int, facts: WorkerFacts) -> None:
         if worker := self._workers.get(worker_id):
-            self._revise(worker, discovered=facts)
+            self.revise(worker, discovered=facts)
 
     def saw_block_size(self, worker_id: int, incarnation: int, block_size: int) -> None:
         worker = self._workers.get(worker_id)
         if worker and worker.incarnation == incarnation:
-            self._revise(worker, feed_block_size=block_size)
+            self.revise(worker, feed_block_size=block_size)
 
-    def configure(self, specs: Iterable[WorkerSpec]) -> None:
+    def follow(self, listed: Iterable[Listed]) -> list[Worker]:
         """Add or revise these workers, and follow any change of policy. `retire` does the rest."""
-        wanted = {spec.url: spec for spec in specs}
-        listed = set(wanted)
+        wanted = {each.spec.url: each for each in listed}
         for worker in list(self._workers.values()):
-            if spec := wanted.pop(worker.url, None):
-                self._revise(worker, spec=spec, origin="config")
+            if each := wanted.pop(worker.url, None):
+                self.revise(worker, spec=each.spec, origin=each.origin)
             else:
-                self._revise(worker)
-        for spec in wanted.values():
-            edit = self._edits.get(spec.url)
-            self.add(spec, "config", bool(edit and edit.draining))
-        # The file has taken these over, so they go when it no longer lists them.
-        for url, edit in list(self._edits.items()):
-            if edit.kind == "added" and url in listed:
-                self._own_edits()[url] = _taken_over(edit)
+                self.revise(worker)
+        for url, each in wanted.items():
+            edit = self.edits.get(url)
+            self.add(each.spec, each.origin, bool(edit and edit.draining))
         self._stale_models.update(self._models)
         self.changed = True
+        return list(self._workers.values())
 
-    def retire(self, specs: Iterable[WorkerSpec], *, patient: bool) -> bool:
-        """Remove the configured workers that are not among these. False if that must wait."""
-        listed = {spec.url for spec in specs}
-        configured = [worker for worker in self._workers.values() if worker.origin == "config"]
-        if patient and any(w.url in listed and w.discovered is None for w in configured):
+    def retire(self, listed: Container[str], origins: Container[Origin], *, patient: bool) -> bool:
+        """Remove the workers of these origins that are not listed. False if that must wait."""
+        theirs = [worker for worker in self._workers.values() if worker.origin in origins]
+        if patient and any(w.url in listed and w.discovered is None for w in theirs):
             return False
-        for worker in configured:
+        for worker in theirs:
             if worker.url not in listed:
                 self.remove(worker.id)
         return True
 
-    def record(self, worker: Worker, now: float | None) -> None:
-        """Note that the API has changed or removed it. Only a cluster gives the time."""
-        edits, bare = self._own_edits(), WorkerSpec(url=worker.url)
-        known = edits.pop(worker.url, None)
-        # Later than the edit that it replaces, whatever the clock of that one's author said.
-        at = 0.0 if now is None else max(now, known.changed_at + 0.001 if known else 0)
-        if worker.id in self._workers and worker.origin == "api":
-            edits[worker.url] = StoredWorker(worker.spec, worker.draining, "added", at)
-        elif now is not None and worker.id in self._workers:
-            edits[worker.url] = StoredWorker(bare, worker.draining, "configured", at)
-        elif now is not None:
-            edits[worker.url] = StoredWorker(bare, False, "removed", at)
-
-    def merge(self, edit: StoredWorker, started_at: float) -> None:
-        """Follow an edit from the state file or another replica, unless a later one is known."""
-        url = edit.spec.url
-        if not supersedes(edit, self._edits.get(url)):
-            return
-        self._own_edits()[url] = edit
-        worker = self._workers.get(self._ids_by_url.get(url, 0))
-        if worker is None:
-            if edit.kind == "added":
-                self.add(edit.spec, "api", edit.draining)
-        elif edit.kind == "removed":
-            # A restart brings a configured worker back, in a cluster as on one router.
-            if worker.origin == "api" or edit.changed_at > started_at:
-                self.remove(worker.id)
-        else:
-            if worker.origin == "config":
-                edit = self._edits[url] = _taken_over(edit)
-            self.update(worker.id, edit.spec if edit.kind == "added" else None, edit.draining)
-
     def stored(self, now: float) -> list[StoredWorker]:
-        if len(kept := worth_keeping(self._edits, now)) < len(self._edits):
-            self._edits = kept
-        return list(self._edits.values())
+        if len(kept := worth_keeping(self.edits, now)) < len(self.edits):
+            self.edits = kept
+        return list(self.edits.values())
 
-    def _own_edits(self) -> dict[str, StoredWorker]:
-        if self._edits is self._published_edits:
-            self._edits = dict(self._edits)
+    def own_edits(self) -> dict[str, StoredWorker]:
+        """`edits`, as a copy that may be changed."""
+        if self.edits is self._published_edits:
+            self.edits = dict(self.edits)
         self.changed = True
-        return self._edits
+        return self.edits
 
     def commit(self) -> tuple[Fleet, list[Start | StopChild]]:
         """The new snapshot, and the orders to give the supervisor once it is published."""
@@ -197,16 +156,16 @@ class Roster:
             adapters=adapters,
             aliases=aliases,
             next_worker_id=self._next_id,
-            edits=self._edits,
+            edits=self.edits,
         )
-        self._published_edits = self._edits
+        self._published_edits = self.edits
         orders, self._orders = self._orders, []
         self._stale_models.clear()
         self._fresh_feeds.clear()
         self.changed = False
         return fleet, orders
 
-    def _revise(self, old: Worker, **changes: Any) -> Worker:
+    def revise(self, old: Worker, **changes: Any) -> Worker:
         new = replace(old, **changes)
         new = replace(new, facts=_effective_facts(new))
         cached_models = [model for model in new.facts.models if self._reads_cache(model)]
@@ -258,10 +217,6 @@ class Roster:
             block_sizes=tuple(sorted(block_sizes)) if indexer else (),
             indexer=indexer,
         )
-
-
-def _taken_over(edit: StoredWorker) -> StoredWorker:
-    return replace(edit, spec=WorkerSpec(url=edit.spec.url), kind="configured")
 
 
 def _effective_facts(worker: Worker) -> WorkerFacts:

@@ -1,16 +1,28 @@
 from functools import partial
+from types import SimpleNamespace
 
 import pytest
 import trio
 from msgspec.structs import replace
 
 from actors.probe import ProbeFailed
+from actors.registry.api_edits import hand_over
 from actors.registry.roster import Roster
+from actors.registry.sources import WorkerSource, listed_by
 from actors.runtime.replies import ask
+from actors.runtime.snapshots import Published
 from messages.config import Config, WorkerSpec
-from messages.fleet import AddWorker, EventSource, Fleet, StoredWorker, UpdateWorker, WorkerFacts
+from messages.fleet import (
+    AddWorker,
+    EventSource,
+    Fleet,
+    RemoveWorker,
+    StoredWorker,
+    UpdateWorker,
+    WorkerFacts,
+)
 from messages.routing import Booking, Prompt, Request
-from messages.supervision import StartIndexer, StartSubscriber, StopChild
+from messages.supervision import RestartChild, StartIndexer, StartSubscriber, StopChild
 from router.storage.state_file import StateFile
 from router.tree import Core
 from tests.support.waiting import eventually
@@ -20,6 +32,13 @@ VLLM = WorkerFacts(framework="vllm", models=("m",), block_size=16)
 
 def roster_for(**config):
     return Roster(Fleet(), Core(Config(**config), probe_for=None).reads_cache)
+
+
+def configure(roster, *specs):
+    listed = listed_by([WorkerSource("config", Published(Config(workers=specs)))])
+    for worker in roster.follow(listed.values()):
+        hand_over(roster, worker)
+    roster.retire(listed, {"config"}, patient=False)
 
 
 def join(roster, name, facts=VLLM, **spec):
@@ -62,13 +81,12 @@ def test_an_update_keeps_the_framework_the_feed_and_other_models():
     worker_id = join(roster, "a", kv_events="ws://a")
     join(roster, "b", WorkerFacts(models=("n",)))
     before, _ = roster.commit()
-    spec = replace(before.workers[worker_id].spec, labels={"pool": "long"})
-    updated = roster.update(worker_id, spec, None)
+    updated = roster.update(worker_id, {"labels": {"pool": "long"}}, None)
     after, orders = roster.commit()
     assert (updated.facts.framework, orders) == ("vllm", [])
     assert updated.incarnation == before.workers[worker_id].incarnation
     assert after.models["n"] is before.models["n"]
-    moved = roster.update(worker_id, replace(spec, kv_events="ws://b"), None)
+    moved = roster.update(worker_id, {"kv_events": "ws://b"}, None)
     assert moved.incarnation == updated.incarnation + 1
 
 
@@ -107,10 +125,9 @@ def test_ids_have_no_cap_and_are_never_reused():
 
 def test_a_reload_replaces_configured_workers_and_keeps_added_ones():
     roster = roster_for()
-    roster.configure([WorkerSpec(url="http://old"), WorkerSpec(url="http://kept")])
+    configure(roster, WorkerSpec(url="http://old"), WorkerSpec(url="http://kept"))
     join(roster, "added")
-    roster.configure(specs := [WorkerSpec(url="http://kept"), WorkerSpec(url="http://new")])
-    roster.retire(specs, patient=False)
+    configure(roster, WorkerSpec(url="http://kept"), WorkerSpec(url="http://new"))
     urls = {worker.id: worker.url for worker in roster.commit()[0].workers.values()}
     assert urls == {2: "http://kept", 3: "http://added", 4: "http://new"}
 
@@ -199,3 +216,31 @@ async def test_a_dropped_worker_serves_until_its_successor_answers_or_a_deadline
         await trio.sleep(0.03)
     assert trio.current_time() - began == pytest.approx(gone_after, abs=0.1)
     assert urls(core) == [NEW.url]
+
+
+async def test_a_further_source_shares_the_fleet_with_the_file(nursery, autojump_clock):
+    found, runs = Published(SimpleNamespace(workers=())), []
+
+    async def discover():
+        if not runs:
+            found.publish(SimpleNamespace(workers=(OLD, NEW)))
+        runs.append(trio.current_time())
+        raise OSError("its server is down")
+
+    async def origins():
+        await trio.sleep(10)
+        return {worker.url: worker.origin for worker in core.fleet.value.workers.values()}
+
+    core = Core(Config(workers=(OLD,)), lambda spec: Slow(0))
+    core.sources.append(WorkerSource("dns", found, discover))
+    nursery.start_soon(core.run)
+    assert await origins() == {OLD.url: "config", NEW.url: "dns"}
+    await ask(core.supervisor, partial(RestartChild, "registry", "drill"))
+    assert await origins() == {OLD.url: "config", NEW.url: "dns"} and len(runs) > 2
+
+    await ask(core.registry, partial(RemoveWorker, 2))
+    core.config.publish(Config())
+    assert await origins() == {OLD.url: "dns"}  # a reload brings back only the file's workers
+    assert list(core.fleet.value.workers) == [1]
+    found.publish(SimpleNamespace(workers=(NEW,)))
+    assert await origins() == {NEW.url: "dns"}

@@ -3,11 +3,13 @@
 import pytest
 
 from actors.cluster.workers import Differences, SharedWorkers
+from actors.registry.api_edits import apply, merge
 from actors.registry.roster import Roster
 from messages.config import Config, WorkerSpec
-from messages.fleet import Fleet
+from messages.fleet import AddWorker, Fleet, RemoveWorker, UpdateWorker
 from router.storage.cluster.records import WorkerRecords
 from router.tree import Core
+from tests.actors.test_registry import configure
 
 KEY = b"k" * 32
 A, B = WorkerSpec(url="http://a"), WorkerSpec(url="http://b", api_key="hunter2")
@@ -17,23 +19,23 @@ DAY = 86400
 class Replica:
     def __init__(self, *configured, key=KEY, state=(), started_at=0.0):
         self.roster = Roster(Fleet(), Core(Config(), probe_for=None))
-        self.roster.configure(configured)
+        configure(self.roster, *configured)
         self.shared, self.started_at = SharedWorkers(WorkerRecords(key)), started_at
         for edit in state:
-            self.roster.merge(edit, started_at)
+            merge(self.roster, edit, started_at)
 
     @property
     def workers(self):
         return {worker.url: worker for worker in self.roster.commit()[0].workers.values()}
 
     def add(self, spec, at):
-        self.roster.record(self.roster.add(spec, "api"), at)
+        apply(self.roster, AddWorker(spec, None), at)
 
-    def update(self, url, at, spec=None, draining=None):
-        self.roster.record(self.roster.update(self.workers[url].id, spec, draining), at)
+    def update(self, url, at, draining=None, **settings):
+        apply(self.roster, UpdateWorker(self.workers[url].id, None, settings, draining), at)
 
     def remove(self, url, at):
-        self.roster.record(self.roster.remove(self.workers[url].id), at)
+        apply(self.roster, RemoveWorker(self.workers[url].id, None), at)
 
     def sync(self, store, now=100.0):
         found = Differences([], {}, [])
@@ -42,7 +44,7 @@ class Replica:
         for field in found.to_delete:
             del store[field]
         for edit in found.to_merge:
-            self.roster.merge(edit, self.started_at)
+            merge(self.roster, edit, self.started_at)
         self.state = self.roster.stored(now)
         return any(found)
 
@@ -59,7 +61,7 @@ def test_additions_changes_and_removals_spread():
     two.add(B, 2)
     settle(store, one, two)
     assert one.workers[B.url].spec == B and b"hunter2" not in b"".join(store.values())
-    two.update(A.url, 3, WorkerSpec(url=A.url, labels={"x": "y"}), draining=True)
+    two.update(A.url, 3, labels={"x": "y"}, draining=True)
     one.remove(B.url, 4)
     settle(store, one, two)
     for each in (one, two):
@@ -107,8 +109,8 @@ def test_a_configured_worker_shares_its_drain_and_removal_but_not_its_settings()
 def test_a_worker_that_the_file_takes_over_goes_with_the_file():
     one = Replica()
     one.add(A, 1)
-    one.roster.configure([A])
-    one.roster.retire([], patient=False)
+    configure(one.roster, A)
+    configure(one.roster)
     assert not Replica(state=one.roster.stored(2)).workers
 
 
