@@ -8,7 +8,7 @@ from math import ceil, inf
 
 from msgspec import Struct
 
-from actors.indexer.slots import Holder, Slots
+from actors.indexer.bits import Bits, Holder
 from actors.indexer.table import SLICE_KEYS, BlockTable
 from messages.routing import Column
 
@@ -102,11 +102,11 @@ def _shared_length(run: Sequence[int], keys: list[int], start: int) -> int:
 
 class ApproximateIndex:
     def __init__(self) -> None:
-        self.slots = Slots()
+        self.bits = Bits()
         self.table = BlockTable()
-        self.retired: list[int] = []  # slots that wait for `purge`
+        self.retired: list[int] = []  # bits that wait for `purge`
         self.expiring_since = inf  # no block that can expire was last used before this
-        self._histories: dict[int, _History] = {}  # by slot
+        self._histories: dict[int, _History] = {}  # by bit
         self._history_bytes = 0
 
     @property
@@ -114,20 +114,20 @@ class ApproximateIndex:
         return self.table.estimated_bytes + self._history_bytes
 
     def arrange(self, positions: dict[Holder, int]) -> None:
-        self.retired += self.slots.arrange(positions)
+        self.retired += self.bits.arrange(positions)
 
     def record(
         self, holder: Holder, keys: list[int], block_tokens: float, capacity: int | None, now: float
     ) -> None:
-        slot = self.slots.claim(holder)
-        history = self._histories.get(slot)
+        bit = self.bits.claim(holder)
+        history = self._histories.get(bit)
         if history is None:
-            history = self._histories[slot] = _History()
+            history = self._histories[bit] = _History()
         self._history_bytes -= history.estimated_bytes
         known = history.use(keys, block_tokens, now)
         self._history_bytes += history.estimated_bytes
         if known < len(keys):
-            self.table.add(keys[known:], 1 << slot)
+            self.table.add(keys[known:], 1 << bit)
         history.expires = not capacity
         if not capacity:
             self.expiring_since = min(self.expiring_since, history.oldest().used_at)
@@ -135,58 +135,58 @@ class ApproximateIndex:
         allowance = len(keys) + SLICE_KEYS  # a capacity that has shrunk is met over several calls
         while allowance > 0 and (excess := history.tokens - capacity) > 1e-3:
             blocks = ceil(excess / max(history.oldest().block_tokens, 1e-3))
-            allowance -= self._trim(slot, min(blocks, allowance))
+            allowance -= self._trim(bit, min(blocks, allowance))
 
     def clear(self, holder: Holder) -> None:
-        if holder in self.slots.of:
-            self.retired.append(self.slots.retire(holder))
+        if holder in self.bits.of:
+            self.retired.append(self.bits.retire(holder))
 
     def match(self, keys: list[int], block_tokens: float) -> Column | None:
-        return self.slots.leading_tokens(self.table.spans(keys), block_tokens)
+        return self.bits.leading_tokens(self.table.spans(keys), block_tokens)
 
     def expire(self, cutoff: float) -> Iterator[None]:
         """Drop what was last used by `cutoff`, on the targets whose capacity is unknown."""
         self.expiring_since = inf
         work = 0
-        for slot, history in list(self._histories.items()):
+        for bit, history in list(self._histories.items()):
             while history.expires and history.runs:
                 used_at = history.oldest().used_at
                 if used_at > cutoff:
                     self.expiring_since = min(self.expiring_since, used_at)
                     break
-                work += self._trim(slot, SLICE_KEYS) + _RUN_WORK
+                work += self._trim(bit, SLICE_KEYS) + _RUN_WORK
                 if work >= SLICE_KEYS:
                     work = 0
                     yield
 
     def shed(self) -> Iterator[int]:
         """Drop a run at each step, the oldest of all targets. Yields the work that it took."""
-        queue = [(h.oldest().used_at, slot) for slot, h in self._histories.items() if h.runs]
+        queue = [(h.oldest().used_at, bit) for bit, h in self._histories.items() if h.runs]
         heapify(queue)
         while queue:
-            used_at, slot = heappop(queue)
-            history = self._histories.get(slot)
+            used_at, bit = heappop(queue)
+            history = self._histories.get(bit)
             if history and history.runs and history.oldest().used_at <= used_at:
-                yield self._trim(slot, SLICE_KEYS) + _RUN_WORK
+                yield self._trim(bit, SLICE_KEYS) + _RUN_WORK
             if history and history.runs:
-                heappush(queue, (history.oldest().used_at, slot))
+                heappush(queue, (history.oldest().used_at, bit))
 
     def purge(self) -> Iterator[None]:
         work = 0
         while self.retired:
-            slot = self.retired.pop()
-            while self._histories[slot].runs:
-                work += self._trim(slot, SLICE_KEYS) + _RUN_WORK
+            bit = self.retired.pop()
+            while self._histories[bit].runs:
+                work += self._trim(bit, SLICE_KEYS) + _RUN_WORK
                 if work >= SLICE_KEYS:
                     work = 0
                     yield
-            del self._histories[slot]
-            self.slots.release(slot)
+            del self._histories[bit]
+            self.bits.release(bit)
 
-    def _trim(self, slot: int, limit: int) -> int:
-        history = self._histories[slot]
+    def _trim(self, bit: int, limit: int) -> int:
+        history = self._histories[bit]
         self._history_bytes -= history.estimated_bytes
         keys = history.trim(limit)
         self._history_bytes += history.estimated_bytes
-        self.table.remove(keys, 1 << slot)
+        self.table.remove(keys, 1 << bit)
         return len(keys)

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from actors.indexer.slots import Holder, Slots, slots_in
+from actors.indexer.bits import Bits, Holder, bits_in
 from actors.indexer.table import BlockTable
 from messages.cache import TIERS, Tier
 from messages.routing import Column
@@ -14,9 +14,9 @@ class ExactIndex:
     """Keeps no list of keys per target: one pass over the tables purges all that have left."""
 
     def __init__(self) -> None:
-        self.slots = Slots()
+        self.bits = Bits()
         self.tables = {tier: BlockTable() for tier in TIERS}
-        self.retired = 0  # a mask of the slots that wait for `purge`
+        self.retired = 0  # a mask of the bits that wait for `purge`
 
     @property
     def blocks(self) -> int:
@@ -27,19 +27,19 @@ class ExactIndex:
         return sum(table.estimated_bytes for table in self.tables.values())
 
     def arrange(self, positions: dict[Holder, int]) -> None:
-        for slot in self.slots.arrange(positions):
-            self.retired |= 1 << slot
+        for bit in self.bits.arrange(positions):
+            self.retired |= 1 << bit
 
     def store(self, holder: Holder, tier: Tier, keys: list[int]) -> None:
-        self.tables[tier].add(keys, 1 << self.slots.claim(holder))
+        self.tables[tier].add(keys, 1 << self.bits.claim(holder))
 
     def remove(self, holder: Holder, tier: Tier, keys: list[int]) -> None:
-        if slot := self.slots.of.get(holder):
-            self.tables[tier].remove(keys, 1 << slot)
+        if bit := self.bits.of.get(holder):
+            self.tables[tier].remove(keys, 1 << bit)
 
     def clear(self, holder: Holder) -> None:
-        if holder in self.slots.of:
-            self.retired |= 1 << self.slots.retire(holder)
+        if holder in self.bits.of:
+            self.retired |= 1 << self.bits.retire(holder)
 
     def match(self, chains: dict[int, list[int]]) -> list[Column | None]:
         """A column for each tier, which counts the faster tiers too. None where it adds nothing."""
@@ -49,7 +49,7 @@ class ExactIndex:
             best = None
             if table.blocks:
                 for block_size, keys in chains.items():
-                    found = self.slots.leading_tokens(table.spans(keys, *faster), block_size)
+                    found = self.bits.leading_tokens(table.spans(keys, *faster), block_size)
                     if found is not None:
                         best = found if best is None else np.maximum(best, found)
                 faster.append(table)
@@ -74,5 +74,5 @@ class ExactIndex:
         for table in self.tables.values():
             if table.blocks:
                 yield from table.purge(mask)
-        for slot in slots_in(mask):
-            self.slots.release(slot)
+        for bit in bits_in(mask):
+            self.bits.release(bit)

@@ -6,8 +6,8 @@ from math import inf
 from typing import Literal, assert_never
 
 from actors.indexer.approximate import ApproximateIndex
+from actors.indexer.bits import Bits, Holder, bits_in
 from actors.indexer.exact import ExactIndex
-from actors.indexer.slots import Holder, Slots, slots_in
 from actors.indexer.table import SLICE_KEYS, BlockTable
 from messages.cache import CacheEvent, Cleared, HeldBlocks, IndexStatus, Removed, Stored, Tier
 from messages.fleet import Target
@@ -133,15 +133,15 @@ class Index:
 
     def dump(self, into: list[HeldBlocks], max_blocks: int) -> Iterator[None]:
         """List up to `max_blocks` holdings, pausing after each slice of work."""
-        sources: list[tuple[_Kind, BlockTable, Slots]] = [
-            (tier, table, self._exact.slots) for tier, table in self._exact.tables.items()
+        sources: list[tuple[_Kind, BlockTable, Bits]] = [
+            (tier, table, self._exact.bits) for tier, table in self._exact.tables.items()
         ]
-        sources.append(("approximate", self._approximate.table, self._approximate.slots))
+        sources.append(("approximate", self._approximate.table, self._approximate.bits))
         work = 0
-        for kind, table, slots in sources:
+        for kind, table, bits in sources:
             listed: dict[Holder, list[int]] = {}
             for key, mask in table.entries():
-                for holder in filter(None, map(slots.owners.get, slots_in(mask))):
+                for holder in filter(None, map(bits.owners.get, bits_in(mask))):
                     if max_blocks <= 0:
                         return
                     if holder not in listed:

@@ -1,4 +1,4 @@
-"""A table from block key to the set of slots that hold the block.
+"""A table from block key to a mask, with a bit for each target that holds the block.
 
 The garbage collector sees nothing in here: a dict of integers and `gc=False` structs is untracked.
 """
@@ -15,11 +15,11 @@ _LOW_BITS = _SHARDS - 1
 _BLOCK_BYTES = 160  # a key and its share of a dict under churn
 _SET_BYTES = 240  # a holder set, apart from the digits of its mask
 
-Span = tuple[int, int]  # a mask of slots, and how many blocks in a row they hold
+Span = tuple[int, int]  # a mask of targets, and how many blocks in a row they hold
 
 
 class _Holders(Struct, gc=False, eq=False):
-    """A set of slots, shared by all the blocks that have just these holders."""
+    """A set of targets, shared by all the blocks that have just these holders."""
 
     mask: int
     digest: int = 0
@@ -78,7 +78,7 @@ class BlockTable:
         return before - self.blocks
 
     def purge(self, mask: int) -> Iterator[None]:
-        """Remove these slots from every block, pausing after each slice of work."""
+        """Remove these bits from every block, pausing after each slice of work."""
         work = 0
         for shard in self._shards:
             keys = [key for key, holders in shard.items() if holders.mask & mask]
@@ -127,7 +127,7 @@ class BlockTable:
     def _intern(self, mask: int) -> _Holders:
         if not mask:
             return _NOBODY
-        # Python's own hash of an integer is the same for slots that are 61 apart.
+        # Python's own hash of an integer is the same for bits that are 61 apart.
         digest = xxh3_64_intdigest(mask.to_bytes((mask.bit_length() + 7) // 8, "little"))
         holders = self._sets.get(digest)
         if holders is None:

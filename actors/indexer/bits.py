@@ -11,50 +11,50 @@ from messages.routing import Column
 
 Holder = tuple[int, int, int]  # worker id, incarnation, rank
 
-_VACANT = 0  # the slot of every target that holds nothing; its bit is never set
+_VACANT = 0  # the bit of every target that holds nothing; it is never set
 _FEW = 6  # up to this many bits are quicker to visit than to unpack
 
 
-class Slots:
-    """A retired slot counts for nobody at once, and is reused only after `release`."""
+class Bits:
+    """A retired bit counts for nobody at once, and is reused only after `release`."""
 
     def __init__(self) -> None:
         self.of: dict[Holder, int] = {}
         self.owners: dict[int, Holder] = {}
-        self._free: list[int] = []  # a heap: low slots keep masks short
+        self._free: list[int] = []  # a heap: low bits keep masks short
         self._count = 1
         self._positions: dict[Holder, int] = {}
         self._by_position = np.zeros(0, np.intp)
 
     def arrange(self, positions: dict[Holder, int]) -> list[int]:
-        """Follow a new order of targets. Returns the slots retired because their holder left."""
+        """Follow a new order of targets. Returns the bits retired because their holder left."""
         retired = [self.retire(holder) for holder in list(self.of) if holder not in positions]
         self._positions = positions
-        slots = map(self.of.get, positions, repeat(_VACANT))
-        self._by_position = np.fromiter(slots, np.intp, len(positions))
+        bits = map(self.of.get, positions, repeat(_VACANT))
+        self._by_position = np.fromiter(bits, np.intp, len(positions))
         return retired
 
     def claim(self, holder: Holder) -> int:
-        slot = self.of.get(holder)
-        if slot is None:
+        bit = self.of.get(holder)
+        if bit is None:
             if self._free:
-                slot = heappop(self._free)
+                bit = heappop(self._free)
             else:
-                slot = self._count
+                bit = self._count
                 self._count += 1
-            self.of[holder] = slot
-            self.owners[slot] = holder
-            self._by_position[self._positions[holder]] = slot
-        return slot
+            self.of[holder] = bit
+            self.owners[bit] = holder
+            self._by_position[self._positions[holder]] = bit
+        return bit
 
     def retire(self, holder: Holder) -> int:
-        slot = self.of.pop(holder)
-        del self.owners[slot]
+        bit = self.of.pop(holder)
+        del self.owners[bit]
         self._by_position[self._positions[holder]] = _VACANT
-        return slot
+        return bit
 
-    def release(self, slot: int) -> None:
-        heappush(self._free, slot)
+    def release(self, bit: int) -> None:
+        heappush(self._free, bit)
 
     def leading_tokens(self, spans: Iterable[Span], block_tokens: float) -> Column | None:
         """How far each target gets along `spans` before its first hole. None if nobody starts."""
@@ -74,17 +74,17 @@ class Slots:
         tokens = np.zeros(self._count)
         for mask, blocks in ends:
             if mask.bit_count() <= _FEW:
-                for slot in slots_in(mask):
-                    tokens[slot] = blocks * block_tokens
+                for bit in bits_in(mask):
+                    tokens[bit] = blocks * block_tokens
             else:
                 packed = np.frombuffer(mask.to_bytes((self._count + 7) // 8, "little"), np.uint8)
-                bits = np.unpackbits(packed, count=self._count, bitorder="little")
-                tokens[bits.view(np.bool_)] = blocks * block_tokens
+                is_set = np.unpackbits(packed, count=self._count, bitorder="little")
+                tokens[is_set.view(np.bool_)] = blocks * block_tokens
         return tokens[self._by_position]
 
 
-def slots_in(mask: int) -> Iterator[int]:
+def bits_in(mask: int) -> Iterator[int]:
     while mask:
-        slot = mask.bit_length() - 1
-        yield slot
-        mask ^= 1 << slot
+        bit = mask.bit_length() - 1
+        yield bit
+        mask ^= 1 << bit
