@@ -6,7 +6,6 @@ from collections.abc import Iterator, Sequence
 from actors.findings import Cause
 from messages.config import Config
 from messages.findings import Finding
-from router.commands.terminal import counted
 from router.config.workers import secrets_of
 from router.process.listeners import is_loopback
 
@@ -20,7 +19,7 @@ def count_keys(config: Config) -> int:
 
 def gateway_users(config: Config, hosts: Sequence[str]) -> str:
     if keys := count_keys(config):
-        return f"clients with a key ({counted(keys, 'key')} set)"
+        return f"clients with a key ({keys} key{'s' * (keys > 1)} set)"
     return f"anyone {'on this host' if _local(hosts) else 'who can reach it'}, without a key"
 
 

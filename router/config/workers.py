@@ -11,12 +11,12 @@ from actors.registry.rules import conflict
 from messages.config import WorkerSpec
 from router.config.convert import ConfigError, respelled, subkey
 from router.config.schema import settings_of, stated
+from router.engines import ENGINES
 
 _DEFAULT_PORTS = {"http": 80, "https": 443}
 _ZEROMQ = ("tcp", "ipc")
 _HOST = re.compile(r"[a-z0-9_][a-z0-9_.-]*|[0-9a-f:.]+(%[\w.-]+)?")
 _MAX_NESTING = 16
-_FRAMEWORKS = ("vllm", "sglang", "llamacpp")
 _ROUTE = re.compile(
     r"/v1/(completions|responses|messages|embeddings|models)$|(/v1)?/chat/completions$"
 )
@@ -39,7 +39,7 @@ def checked_worker(spec: WorkerSpec, key: str = "") -> WorkerSpec:
         for name in ("kv_events", "kv_replay")
         if (text := getattr(spec, name))
     }
-    framework = spec.framework and respelled(spec.framework, _FRAMEWORKS)
+    framework = spec.framework and respelled(spec.framework, ENGINES)
     spec = replace(spec, url=url, framework=framework, **feeds)
     if problem := conflict(spec):
         raise ConfigError(subkey(key, problem[0]), problem[1])
