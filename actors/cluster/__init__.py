@@ -3,6 +3,7 @@
 import time
 from collections.abc import AsyncIterator, Callable, Mapping, Sequence
 from contextlib import AbstractAsyncContextManager, suppress
+from dataclasses import dataclass
 from functools import partial
 from typing import Protocol
 
@@ -46,26 +47,19 @@ class Store(Protocol):
     ) -> None: ...
 
 
+@dataclass(eq=False)
 class Cluster:
-    def __init__(
-        self,
-        connect: Callable[[], AbstractAsyncContextManager[Store]],
-        replicas: Replicas,
-        records: Records,
-        inbox: Mailbox[Batch],
-        status: Published[ClusterStatus],
-        fleet: Published[Fleet],
-        selector: Address[SelectorInbox],
-        registry: Address[RegistryInbox],
-    ) -> None:
-        self._connect = connect
-        self._replicas = replicas
-        self._workers = SharedWorkers(records)
-        self._inbox = inbox
-        self._status = status
-        self._fleet = fleet
-        self._selector = selector
-        self._registry = registry
+    _connect: Callable[[], AbstractAsyncContextManager[Store]]
+    _replicas: Replicas
+    _records: Records
+    _inbox: Mailbox[Batch]
+    _status: Published[ClusterStatus]
+    _fleet: Published[Fleet]
+    _selector: Address[SelectorInbox]
+    _registry: Address[RegistryInbox]
+
+    def __post_init__(self) -> None:
+        self._workers = SharedWorkers(self._records)
         self._stale_workers = Mailbox[Changed](1)  # one change stands for any number
         self._compared: object = None
 

@@ -1,5 +1,6 @@
 """The loops around an `Index`: queries, events, upkeep and dumps take turns by the slice."""
 
+from dataclasses import dataclass
 from math import inf
 from typing import assert_never
 
@@ -50,18 +51,14 @@ async def run_indexer(
             nursery.start_soon(indexer.follow, new_configs)
 
 
+@dataclass(eq=False)
 class _Indexer:
-    def __init__(
-        self,
-        model: str,
-        fleet: Published[Fleet],
-        config: Published[Config],
-        selector: Address[SelectorInbox],
-    ) -> None:
-        self._model = model
-        self._fleet = fleet
-        self._config = config
-        self._selector = selector
+    _model: str
+    _fleet: Published[Fleet]
+    _config: Published[Config]
+    _selector: Address[SelectorInbox]
+
+    def __post_init__(self) -> None:
         self._index = Index(0, 0.0)
         self._seen_fleet: Fleet | None = None
         self._seen_config: Config | None = None

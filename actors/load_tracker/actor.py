@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable
 from contextlib import suppress
+from dataclasses import dataclass
 from functools import partial
 from typing import assert_never
 
@@ -30,26 +31,19 @@ _REDISCOVER_SECS = 1.0
 _MOST_ASKING = 64
 
 
+@dataclass(eq=False)
 class LoadTracker:
-    def __init__(
-        self,
-        worker: Worker,
-        inbox: Mailbox[TrackerInbox],
-        probe_for: Callable[[WorkerSpec], EngineProbe],
-        fleet: Published[Fleet],
-        config: Published[Config],
-        selector: Address[SelectorInbox],
-        registry: Address[RegistryInbox],
-        gateway: Address[GatewayInbox],
-    ) -> None:
-        self._state = WorkerState(worker)
-        self._inbox = inbox
-        self._probe_for = probe_for
-        self._fleet = fleet
-        self._config = config
-        self._selector = selector
-        self._registry = registry
-        self._gateway = gateway
+    _first_seen: Worker
+    _inbox: Mailbox[TrackerInbox]
+    _probe_for: Callable[[WorkerSpec], EngineProbe]
+    _fleet: Published[Fleet]
+    _config: Published[Config]
+    _selector: Address[SelectorInbox]
+    _registry: Address[RegistryInbox]
+    _gateway: Address[GatewayInbox]
+
+    def __post_init__(self) -> None:
+        self._state = WorkerState(self._first_seen)
         self._published: Load | None = None
 
     async def run(self) -> None:

@@ -1,13 +1,17 @@
 """How admin routes are declared: typed handlers, from which the OpenAPI document follows."""
 
 from collections.abc import Awaitable, Callable
+from contextlib import suppress
 from dataclasses import dataclass
-from typing import Any, TypeVar, get_type_hints
+from typing import Any, TypeVar, get_origin, get_type_hints
 
 import msgspec
 from msgspec import Struct
 from quart import Blueprint, Response, current_app, request
 
+from actors.runtime.replies import NoAnswer, ask
+from messages.address import Address, Reply
+from messages.selection import Body
 from router.config import text
 from router.config.convert import convert
 from router.gateway.body import sized_for
@@ -19,7 +23,10 @@ from router.storage.state_file import StateFile
 from router.tree import Core
 
 T = TypeVar("T")
+M = TypeVar("M")
 Handler = TypeVar("Handler", bound=Callable[..., Awaitable[Any]])
+
+_ANSWER_SECS = 2.0
 
 
 @dataclass(frozen=True, eq=False)
@@ -83,7 +90,9 @@ class Api(Blueprint):
                 if body_type is not None:
                     arguments["body"] = await _read_body(body_type)
                 result = await handler(current_admin(), **arguments)
-                return result if isinstance(result, Response) else json_response(result, status)
+                if isinstance(result, Response):
+                    return result
+                return Response(msgspec.json.encode(result), status, mimetype="application/json")
 
             name, description = handler.__name__, " ".join((handler.__doc__ or "").split())
             self.add_url_rule(path, name, view, methods=[method], strict_slashes=False)
@@ -96,8 +105,11 @@ class Api(Blueprint):
         return declare
 
 
-def json_response(value: object, status: int = 200) -> Response:
-    return Response(msgspec.json.encode(value), status, content_type="application/json")
+async def inquire(address: Address[M], question: Callable[[Reply[T]], M]) -> T | None:
+    """For a view that must come out although an actor is stuck."""
+    with suppress(NoAnswer):
+        return await ask(address, question, _ANSWER_SECS)
+    return None
 
 
 async def request_bytes() -> bytes:
@@ -118,7 +130,16 @@ def decode_json(data: bytes, kind: type[T], max_values: int) -> T:
 
 async def _read_body(body_type: Any) -> Any:
     data, config = await request_bytes(), current_admin().core.config.value
-    return await sized_for(data, _settings, data, body_type, config.max_json_values)
+    read = _prompt_body if issubclass(get_origin(body_type) or body_type, Body) else _settings
+    return await sized_for(data, read, data, body_type, config.max_json_values)
+
+
+def _prompt_body(data: bytes, body_type: Any, max_values: int) -> Any:
+    """In one pass, unlike settings: a prompt has many thousands of numbers."""
+    try:
+        return decode_json(data or b"{}", body_type, max_values)
+    except msgspec.ValidationError as error:
+        raise ApiError(400, "invalid_request", str(error)[:300]) from None
 
 
 def _settings(data: bytes, body_type: Any, max_values: int) -> Any:

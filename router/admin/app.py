@@ -8,16 +8,7 @@ from quart_trio import QuartTrio
 from werkzeug.exceptions import HTTPException, MethodNotAllowed
 
 from actors.runtime.replies import NoAnswer
-from router.admin import (
-    cluster,
-    dashboard,
-    explanations,
-    metrics,
-    openapi,
-    selection,
-    supervisor,
-    workers,
-)
+from router.admin import dashboard, explanations, metrics, openapi, selection, status, workers
 from router.admin.api import Admin, ApiError
 from router.admin.dashboard.sampler import Sampler
 from router.admin.guard import guard, token_matches
@@ -26,16 +17,7 @@ from router.http.wire import RefusalError
 
 log = structlog.get_logger()
 
-BLUEPRINTS = (
-    workers.api,
-    supervisor.api,
-    cluster.api,
-    explanations.api,
-    dashboard.blueprint,
-    metrics.api,
-    selection.api,
-    openapi.api,
-)
+API_MODULES = (workers, status, explanations, metrics, selection, openapi)
 
 
 class _App(QuartTrio):
@@ -50,11 +32,9 @@ def create_app(admin: Admin, sampler: Sampler) -> QuartTrio:
     app = _App(__name__, static_folder=None)
     app.extensions["warmroute"] = admin
     app.config["RESPONSE_TIMEOUT"] = None  # it would cut a long response without a word
-    for blueprint in BLUEPRINTS:
-        app.register_blueprint(blueprint)
+    for module in API_MODULES:
+        app.register_blueprint(module.api)
     dashboard.install(app, sampler)
-    if admin.core.cluster:
-        admin.metrics.registry.register(cluster.ClusterMetrics(admin.core.cluster))
 
     @app.before_request
     async def guard_request() -> None:

@@ -5,7 +5,6 @@ Workers are counted and summed, never labelled, since there is no limit to their
 
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial
 from itertools import islice
@@ -15,47 +14,31 @@ import trio
 from prometheus_client import Metric, generate_latest
 from quart import Response, current_app
 
-from actors.runtime.replies import NoAnswer, ask
 from messages.address import Address
 from messages.admin import WorkerStatus
 from messages.cache import IndexStatus, InspectIndex
+from messages.cluster import ClusterStatus, ReplicaState
 from messages.fleet import Fleet
 from messages.load import BreakerState, InspectSelector, Load, SelectorStatus
 from messages.supervision import InspectSupervisor, SupervisorStatus
-from router.admin.api import Admin, Api
-from router.admin.workers import status_of
+from router.admin.api import Admin, Api, inquire
+from router.admin.workers import standing_of
 from router.process import logs
 
 M = TypeVar("M")
 
 api = Api("metrics")
 
-_ANSWER_SECS = 2.0
 _MAX_SERIES = 512  # in one family
 _FEED_STATES = ("connecting", "syncing", "live", "down")
 
-# Counts that each worker keeps from its own start: a description, and how to read it.
-_WORKER_COUNTS: dict[str, tuple[str, Callable[[Load], int]]] = {
-    "predicted_cached_tokens": (
-        "Cached tokens predicted for the replies that reported a figure.",
-        lambda load: load.predicted_cached_tokens,
-    ),
-    "reported_cached_tokens": (
-        "Cached tokens that those replies reported.",
-        lambda load: load.reported_cached_tokens,
-    ),
-    "kv_event_stored_blocks": (
-        "Blocks that feeds announced.",
-        lambda load: load.feed.stored_blocks if load.feed else 0,
-    ),
-    "kv_event_malformed": (
-        "Events skipped as malformed.",
-        lambda load: load.feed.malformed_events if load.feed else 0,
-    ),
-    "kv_event_gaps": (
-        "Gaps in feeds' sequences.",
-        lambda load: load.feed.gaps if load.feed else 0,
-    ),
+# Counts that each worker keeps from its own start: its feed's field, if one, and the meaning.
+_WORKER_COUNTS = {
+    "predicted_cached_tokens": (None, "Cached tokens predicted for replies that gave a figure."),
+    "reported_cached_tokens": (None, "Cached tokens that those replies reported."),
+    "kv_event_stored_blocks": ("stored_blocks", "Blocks that feeds announced."),
+    "kv_event_malformed": ("malformed_events", "Events skipped as malformed."),
+    "kv_event_gaps": ("gaps", "Gaps in feeds' sequences."),
 }
 
 
@@ -67,10 +50,11 @@ class FleetTotals:
         self._last: dict[str, dict[int, int]] = {}
 
     def add(self, loads: list[Load]) -> None:
-        for name, (_, read) in _WORKER_COUNTS.items():
-            last, now = self._last.get(name, {}), {load.worker_id: read(load) for load in loads}
-            for worker_id, count in now.items():
-                before = last.get(worker_id, 0)
+        for name, (of_feed, _) in _WORKER_COUNTS.items():
+            last, now = self._last.get(name, {}), {}
+            for load in loads:
+                count = getattr(load.feed, of_feed, 0) if of_feed else getattr(load, name)
+                before, now[load.worker_id] = last.get(load.worker_id, 0), count
                 self.totals[name] += count - before if count >= before else count
             self._last[name] = now
 
@@ -90,9 +74,7 @@ async def get_metrics(admin: Admin) -> Response:
     answers: dict[str, Any] = {}
 
     async def inspect(name: str, address: Address[M], question: Callable[..., M]) -> None:
-        answers[name] = None
-        with suppress(NoAnswer):
-            answers[name] = await ask(address, question, _ANSWER_SECS)
+        answers[name] = await inquire(address, question)
 
     async with trio.open_nursery() as nursery:
         start = nursery.start_soon
@@ -103,6 +85,8 @@ async def get_metrics(admin: Admin) -> Response:
                 start(inspect, f"indexer:{model.name}", model.indexer.queries, InspectIndex)
 
     scrape = _Scrape(list(_daemon_families(admin, answers)))
+    if core.cluster:
+        scrape.families += cluster_families(core.cluster.value)
     if answers["supervisor"]:
         scrape.families += _supervisor_families(answers["supervisor"])
     if answers["selector"]:
@@ -147,6 +131,19 @@ def _daemon_families(admin: Admin, answers: dict[str, Any]) -> Iterator[Metric]:
     yield _counter("log_lines_dropped", "Lines lost to a slow log reader.", logs.writer().dropped)
 
 
+def cluster_families(status: ClusterStatus) -> Iterator[Metric]:
+    yield _gauge("cluster_store_up", "Whether the store answers.", status.state == "live")
+    lag = max((each.lag_secs for each in status.replicas if each.state == "live"), default=0)
+    yield _gauge("cluster_max_lag_seconds", "The lag of the slowest live replica.", lag)
+    unreadable, unshared = status.unreadable_workers, status.unshared_workers
+    yield _gauge("cluster_unreadable_workers", "Records in the store that are skipped.", unreadable)
+    yield _gauge("cluster_unshared_workers", "Workers kept back for want of a key.", unshared)
+    states = _tally(get_args(ReplicaState), (each.state for each in status.replicas))
+    yield _gauge("cluster_replicas", "Replicas.", states, "state")
+    events = {e: getattr(status, f"{e}_messages") for e in ("sent", "received", "skipped")}
+    yield _counter("cluster_messages", "Messages.", events, "event")
+
+
 def _supervisor_families(status: SupervisorStatus) -> Iterator[Metric]:
     restarts = {
         (kind, reason): count
@@ -165,11 +162,8 @@ def _supervisor_families(status: SupervisorStatus) -> Iterator[Metric]:
 def _selector_families(
     status: SelectorStatus, fleet: Fleet, totals: FleetTotals
 ) -> Iterator[Metric]:
-    loads = [
-        status.workers[number].load if number in status.workers else Load(worker_id=number)
-        for number in fleet.workers
-    ]
-    statuses = (status_of(fleet.workers[load.worker_id], load) for load in loads)
+    standings = [standing_of(worker, status.workers) for worker in fleet.workers.values()]
+    loads, statuses = [each.condition.load for each in standings], (e.status for e in standings)
     yield _gauge("workers", "Workers.", _tally(get_args(WorkerStatus), statuses), "status")
     yield _gauge("workers_available", "Workers that can take a request.", status.available_workers)
     causes = Counter(load.degraded.cause for load in loads if load.degraded)
@@ -188,7 +182,7 @@ def _selector_families(
     lag = max((feed.lag_secs for feed in feeds), default=0.0)
     yield _gauge("kv_event_max_lag_seconds", "The lag of the slowest feed.", lag)
     totals.add(loads)
-    for name, (description, _) in _WORKER_COUNTS.items():
+    for name, (_, description) in _WORKER_COUNTS.items():
         yield _counter(name, description, totals.totals[name])
 
 
@@ -204,9 +198,6 @@ def _index_families(indexes: list[IndexStatus]) -> Iterator[Metric]:
     yield _gauge("index_blocks", "Blocks in the index.", blocks, "model", "kind")
     yield _gauge("index_bytes", "The index's estimated size.", by_model("estimated_bytes"), "model")
     yield _gauge("index_budget_bytes", "The index's budget.", by_model("budget_bytes"), "model")
-    yield _counter(
-        "index_applied_blocks", "Block events applied.", by_model("applied_blocks"), "model"
-    )
-    yield _counter(
-        "index_shed_blocks", "Blocks dropped for the budget.", by_model("shed_blocks"), "model"
-    )
+    applied, shed = by_model("applied_blocks"), by_model("shed_blocks")
+    yield _counter("index_applied_blocks", "Block events applied.", applied, "model")
+    yield _counter("index_shed_blocks", "Blocks dropped for the budget.", shed, "model")

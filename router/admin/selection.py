@@ -27,7 +27,7 @@ from messages.selection import (
     Taints,
 )
 from router.admin.api import Admin, ApiError
-from router.admin.selection_bodies import choose, invalid, number_in_query, read_body, request_of
+from router.admin.selection_bodies import choose, invalid, number_in_query, request_of
 from router.admin.selection_views import api, rows_of, survey
 
 __all__ = ["api"]
@@ -43,10 +43,9 @@ _PROBLEMS: dict[Problem, tuple[int, str]] = {
 }
 
 
-@api.operation("POST", "/select", documented_body=SelectBody)
-async def select(admin: Admin) -> Selected:
+@api.operation("POST", "/select")
+async def select(admin: Admin, body: SelectBody) -> Selected:
     """Choose a worker, without booking or waiting. With a `selection_id`, remember the choice."""
-    body = await read_body(SelectBody)
     request, leg = await _asked(admin, body, body.selection_id or "")
     with admin.core.attempt() as attempt:
         booking = await choose(attempt, request, replace(leg, books=False))
@@ -58,10 +57,9 @@ async def select(admin: Admin) -> Selected:
     return replace(selected, overlap=_overlap(booking.decision, booking))
 
 
-@api.operation("POST", "/select_and_reserve", documented_body=SelectBody)
-async def select_and_reserve(admin: Admin) -> Selected:
+@api.operation("POST", "/select_and_reserve")
+async def select_and_reserve(admin: Admin, body: SelectBody) -> Selected:
     """Choose a worker and book it, waiting in the queue as a request to the gateway would."""
-    body = await read_body(SelectBody)
     name = body.reservation_id or body.selection_id or secrets.token_hex(16)
     request, leg = await _asked(admin, body, name)
     # Once it is booked, the prompt counts as held by its worker.
@@ -71,10 +69,9 @@ async def select_and_reserve(admin: Admin) -> Selected:
     return replace(_reserved(body, selection, booking), overlap=_overlap(before, booking))
 
 
-@api.operation("POST", "/reservations", status=201, documented_body=ReservationBody)
-async def create_reservation(admin: Admin) -> Selected:
+@api.operation("POST", "/reservations", status=201)
+async def create_reservation(admin: Admin, body: ReservationBody) -> Selected:
     """Book a remembered selection, or a prompt on a given worker. It never waits."""
-    body = await read_body(ReservationBody)
     if not (name := body.reservation_id or body.selection_id):
         raise invalid("give a selection_id or a reservation_id")
     if body.worker_id is not None:
@@ -105,12 +102,10 @@ async def prefill_complete(admin: Admin, id: str) -> Done:
     return await _report(admin, id, "prefill_complete")
 
 
-@api.operation("POST", "/reservations/<id>/output_block", documented_body=OutputBlockBody)
-async def output_block(admin: Admin, id: str) -> Done:
+@api.operation("POST", "/reservations/<id>/output_block")
+async def output_block(admin: Admin, id: str, body: OutputBlockBody) -> Done:
     """Report one more block of output. The query may give the reservation's `attempt`."""
-    return await _report(
-        admin, id, "output_block", (await read_body(OutputBlockBody)).decay_fraction
-    )
+    return await _report(admin, id, "output_block", body.decay_fraction)
 
 
 @api.operation("DELETE", "/reservations/<id>")

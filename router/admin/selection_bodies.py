@@ -1,9 +1,8 @@
 """Turns the selection API's bodies into the selector's terms, and asks it."""
 
 import math
-from typing import TypeVar, get_args
+from typing import get_args
 
-import msgspec
 from quart import request as http_request
 
 from actors.attempt import Attempt
@@ -11,25 +10,13 @@ from messages.config import Role
 from messages.fleet import ModelPools
 from messages.routing import DEFAULT_BLOCK_SIZE, Booking, Constraints, Leg, Prompt, Refusal, Request
 from messages.selection import DEFAULT, Overrides, PromptBody
-from router.admin.api import Admin, ApiError, current_admin, decode_json, request_bytes
-from router.gateway.body import sized_for
+from router.admin.api import Admin, ApiError
 from router.gateway.refusals import REFUSAL_STATUS
-
-B = TypeVar("B")
 
 GROUP_LABEL = "routing_group"
 
 _STATUS = REFUSAL_STATUS | {"queue_timeout": 429}  # as Dynamo answers
 _ROLES: dict[str, Role] = {role: role for role in get_args(Role)} | {DEFAULT: "regular"}
-
-
-async def read_body(kind: type[B]) -> B:
-    """In one pass, unlike the settings' reader: a prompt has many thousands of numbers."""
-    data, config = await request_bytes() or b"{}", current_admin().core.config.value
-    try:
-        return await sized_for(data, decode_json, data, kind, config.max_json_values)
-    except msgspec.ValidationError as error:
-        raise invalid(str(error)[:300]) from None
 
 
 def invalid(message: str) -> ApiError:

@@ -35,7 +35,6 @@ from router.admin.selection_bodies import (
     group_of,
     model_named,
     number_in_query,
-    read_body,
     request_of,
 )
 
@@ -115,16 +114,16 @@ async def get_loads(admin: Admin) -> list[PartitionLoads]:
     return partitions
 
 
-@api.operation("POST", "/potential_loads", documented_body=PromptBody)
-async def potential_loads(admin: Admin) -> list[PotentialLoad]:
+@api.operation("POST", "/potential_loads")
+async def potential_loads(admin: Admin, body: PromptBody) -> list[PotentialLoad]:
     """What each available rank would owe if it were given this prompt."""
-    return await _loads_with(admin, *await request_of(admin, await read_body(PromptBody)))
+    return await _loads_with(admin, *await request_of(admin, body))
 
 
-@api.operation("POST", "/overlap_scores", documented_body=PromptBody)
-async def overlap_scores(admin: Admin) -> OverlapScores:
+@api.operation("POST", "/overlap_scores")
+async def overlap_scores(admin: Admin, body: PromptBody) -> OverlapScores:
     """The prompt's leading blocks that each available rank holds. The tiers are cumulative."""
-    request, leg = await request_of(admin, await read_body(PromptBody))
+    request, leg = await request_of(admin, body)
     size = block_size_of(model_named(admin, request.model)[0])
     workers = [
         WorkerOverlap(

@@ -1,8 +1,8 @@
 """/workers: list, add, change, drain and remove."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import structlog
 import trio
@@ -40,8 +40,8 @@ async def list_workers(admin: Admin) -> WorkerList:
     """Every worker, in the order of their ids."""
     loads = await _loads(admin)
     views = []
-    for worker_id, worker in sorted(admin.core.fleet.value.workers.items()):
-        views.append(view_of(worker, loads.get(worker_id)))
+    for _, worker in sorted(admin.core.fleet.value.workers.items()):
+        views.append(view_of(standing_of(worker, loads)))
         if len(views) % _VIEWS_PER_SLICE == 0:
             await trio.lowlevel.checkpoint()
     return WorkerList(views)
@@ -53,19 +53,19 @@ async def add_worker(admin: Admin, body: WorkerSpec) -> WorkerView:
     _require_sealing(admin, body)
     worker = await _order(admin, partial(AddWorker, checked_new_worker(body)))
     log.info("worker added through the API", worker=worker.url)
-    return view_of(worker, None)
+    return view_of(standing_of(worker, {}))
 
 
 @api.operation("GET", "/workers/<int:id>")
 async def get_worker(admin: Admin, id: int) -> WorkerView:
     """One worker."""
-    return view_of(_find(admin, id), (await _loads(admin)).get(id))
+    return view_of(standing_of(_find(admin, id), await _loads(admin)))
 
 
 @api.operation("PATCH", "/workers/<int:id>", documented_body=_WorkerPatch)
 async def update_worker(admin: Admin, id: int, body: dict[str, Any]) -> WorkerView:
     """Replace the given settings; null restores a default. `draining` stops new requests."""
-    load = (await _loads(admin)).get(id)  # first, so that a failure here changes nothing
+    loads = await _loads(admin)  # first, so that a failure here changes nothing
     current = _find(admin, id).spec
     given = {name: value for name, value in body.items() if value is not None or name not in _SPEC}
     draining = convert_values(given, _PATCHABLE, "").get("draining")
@@ -80,16 +80,32 @@ async def update_worker(admin: Admin, id: int, body: dict[str, Any]) -> WorkerVi
     settings = {name: getattr(spec, name) for name in body if name in _SPEC}
     worker = await _order(admin, partial(UpdateWorker, id, settings=settings, draining=draining))
     log.info("worker changed through the API", worker=worker.url, fields=", ".join(body))
-    return view_of(worker, load)
+    return view_of(standing_of(worker, loads))
 
 
 @api.operation("DELETE", "/workers/<int:id>")
 async def remove_worker(admin: Admin, id: int) -> WorkerView:
     """Remove a worker, and show it as it was. Its open requests finish."""
-    load = (await _loads(admin)).get(id)
+    loads = await _loads(admin)
     worker = await _order(admin, partial(RemoveWorker, id))
     log.info("worker removed through the API", worker=worker.url)
-    return view_of(worker, load)
+    return view_of(standing_of(worker, loads))
+
+
+class Standing(NamedTuple):
+    worker: Worker
+    condition: WorkerLoad
+    status: WorkerStatus
+
+    @property
+    def available(self) -> bool:
+        return self.condition.available and not self.worker.draining
+
+
+def standing_of(worker: Worker, loads: Mapping[int, WorkerLoad]) -> Standing:
+    """A worker that the selector has not heard of yet is pending."""
+    condition = loads.get(worker.id) or WorkerLoad(Load(worker_id=worker.id), False, 0, 0, 0.0)
+    return Standing(worker, condition, status_of(worker, condition.load))
 
 
 def status_of(worker: Worker, load: Load) -> WorkerStatus:
@@ -102,15 +118,15 @@ def status_of(worker: Worker, load: Load) -> WorkerStatus:
     return "degraded" if load.degraded else "ready"
 
 
-def view_of(worker: Worker, condition: WorkerLoad | None) -> WorkerView:
-    condition = condition or WorkerLoad(Load(worker_id=worker.id), False, 0, 0, 0.0)
+def view_of(standing: Standing) -> WorkerView:
+    worker, condition, status = standing
     load, facts, spec = condition.load, worker.facts, stated(worker.spec)
     return WorkerView(
         id=worker.id,
         url=worker.url,
-        status=status_of(worker, load),
+        status=status,
         in_flight=condition.in_flight,
-        available=condition.available and not worker.draining,
+        available=standing.available,
         draining=worker.draining,
         origin=worker.origin,
         role=worker.role,

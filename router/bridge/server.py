@@ -2,6 +2,7 @@
 
 import hmac
 from collections.abc import Callable
+from dataclasses import dataclass
 
 import msgspec
 import structlog
@@ -41,7 +42,9 @@ async def run_bridge(
     seed = load_shared_key(settings.shared_key_path).seed
     sources = event_sources(settings.source, settings.replay, settings.ranks)
     feed = EngineFeed(sources, seed=seed, max_blocks=settings.max_blocks)
-    server = _Server(settings, feed, seed, narrate)
+    fingerprint, heartbeat = key_fingerprint(seed), settings.heartbeat_secs
+    hello = Hello(version=FEED_VERSION, key_fingerprint=fingerprint, heartbeat_secs=heartbeat)
+    server = _Server(settings, feed, hello, narrate)
     try:
         listeners = await trio.open_tcp_listeners(settings.port, host=settings.host)
     except UnicodeError:
@@ -75,25 +78,16 @@ async def _log_changes(feed: EngineFeed, narrate: Callable[..., object]) -> None
             (log.warning if troubled else narrate)("source changed", **fields)
 
 
+@dataclass(eq=False)
 class _Server:
-    def __init__(
-        self,
-        settings: BridgeSettings,
-        feed: EngineFeed,
-        seed: int,
-        narrate: Callable[..., object],
-    ) -> None:
-        self._settings = settings
-        self._feed = feed
-        self._narrate = narrate
-        self._token = required_token(settings)
-        self._tls = tls_context(settings)
-        self._connections = 0
-        self._hello = Hello(
-            version=FEED_VERSION,
-            key_fingerprint=key_fingerprint(seed),
-            heartbeat_secs=settings.heartbeat_secs,
-        )
+    _settings: BridgeSettings
+    _feed: EngineFeed
+    _hello: Hello
+    _narrate: Callable[..., object]
+    _connections: int = 0
+
+    def __post_init__(self) -> None:
+        self._token, self._tls = required_token(self._settings), tls_context(self._settings)
 
     async def serve(self, socket: trio.SocketStream) -> None:
         """Whatever one connection does, it ends only that connection."""

@@ -7,9 +7,8 @@ from pathlib import Path
 import pytest
 import yaml
 
-from actors.runtime.snapshots import Published
 from messages.cluster import ClusterStatus
-from router.admin.cluster import ClusterMetrics
+from router.admin.metrics import cluster_families
 from router.sim.engine import Fault
 from tests.support.client import document
 from tests.support.cluster import start_cluster
@@ -48,8 +47,8 @@ def labels_of(family):
 
 
 async def test_rules_and_panels_name_real_metrics_and_labels(scraped):
-    status = Published(ClusterStatus(name="a", store="redis://a", state="live"))
-    scraped += ClusterMetrics(status).collect()
+    status = ClusterStatus(name="a", store="redis://a", state="live")
+    scraped += cluster_families(status)
     known = {f.name + end: labels_of(f) for f in scraped for end in SUFFIXES[f.type]}
     named = set()
     for expression in expressions():

@@ -10,7 +10,8 @@ from msgspec.structs import replace
 from actors.findings import Cause, worker_finding
 from messages.findings import Finding, Level
 from messages.supervision import CrashRecord
-from router.admin.dashboard.survey import REQUESTED, Standing, Survey
+from router.admin.dashboard.survey import REQUESTED, Survey
+from router.admin.workers import Standing
 
 LATELY_SECS = 60
 _RECONNECT_SECS = 10

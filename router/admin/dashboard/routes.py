@@ -6,6 +6,7 @@ board, so one that reads slowly skips boards and holds up nothing but its own ta
 
 import time
 from contextlib import suppress
+from dataclasses import dataclass
 from pathlib import Path
 
 import msgspec
@@ -53,11 +54,11 @@ class Wish(Struct, frozen=True):
 
 
 class _Closing(Exception):
-    def __init__(self, code: int) -> None:
-        self.code = code
+    """Its argument is the close code."""
 
 
 def install(app: Quart, sampler: Sampler) -> None:
+    app.register_blueprint(blueprint)
     app.extensions["dashboard"] = sampler, trio.CapacityLimiter(MAX_PAGES)
 
 
@@ -83,7 +84,7 @@ async def live() -> None:
         async with pages:
             await page.serve()
     except* _Closing as closing:
-        code = next(e.code for e in closing.exceptions if isinstance(e, _Closing))
+        code = next(e.args[0] for e in closing.exceptions if isinstance(e, _Closing))
     except* trio.TooSlowError:
         pass
     await websocket.close(code)
@@ -98,10 +99,10 @@ async def _receive_wish() -> Wish:
     raise _Closing(BAD_MESSAGE)
 
 
+@dataclass
 class _Page:
-    def __init__(self, sampler: Sampler, wish: Wish) -> None:
-        self._sampler = sampler
-        self._wish = wish
+    _sampler: Sampler
+    _wish: Wish
 
     async def serve(self) -> None:
         with self._sampler.board.changes() as stale:

@@ -6,50 +6,36 @@ often it is done; and the actors are left alone while no page is open.
 
 import math
 import time
-from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 from itertools import islice
-from typing import TypeVar
 
 import msgspec
 import trio
 from msgspec.structs import asdict
 
-from actors.runtime.replies import NoAnswer, ask
 from actors.runtime.snapshots import Published
-from messages.address import Address, Reply
+from messages.address import Address
 from messages.cache import IndexStatus, InspectIndex
 from messages.history import HistoryTotals, InspectHistory, Recall, Record
-from messages.load import InspectSelector, Load, SelectorStatus, WorkerLoad
+from messages.load import InspectSelector, SelectorStatus
 from messages.supervision import InspectSupervisor, SupervisorStatus
-from router.admin.api import Admin
+from router.admin.api import Admin, inquire
 from router.admin.dashboard.findings import LATELY_SECS, as_shown, findings
-from router.admin.dashboard.survey import Standing, Survey
+from router.admin.dashboard.survey import Survey
 from router.admin.dashboard.tables import ActorTree, Json, fleet_summary
 from router.admin.dashboard.trends import Trends, gateway_counts
 from router.admin.explanations import summarise
 from router.admin.metrics import FleetTotals
-from router.admin.workers import status_of
-
-T = TypeVar("T")
-M = TypeVar("M")
+from router.admin.workers import standing_of
 
 _TICK_SECS = 1.0
-_ANSWER_SECS = 2.0
 _WATCHED_SECS = 3.0  # after a page last asked
 _WORKERS_A_SECOND = {True: 800, False: 150}  # surveyed, by whether anyone watches
 _INDEXES_ASKED = 256
 _DECISIONS_SHOWN = 14
 _CRASHES_SHOWN = 100
-_TROUBLE_FIRST = {
-    "unhealthy": 0,
-    "degraded": 1,
-    "pending": 2,
-    "asleep": 2,
-    "draining": 3,
-    "ready": 4,
-}
+_TROUBLE_FIRST = ("unhealthy", "degraded", "pending", "asleep", "draining", "ready")
 
 
 @dataclass(frozen=True, eq=False)
@@ -90,7 +76,7 @@ class Sampler:
             watched = now < watched_at + _WATCHED_SECS
             pause = len(self._admin.core.fleet.value.workers) / _WORKERS_A_SECOND[watched]
             surveys = hurried or now >= surveyed_at + pause or (watched and overview is None)
-            selector: SelectorStatus | None = await _inquire(
+            selector: SelectorStatus | None = await inquire(
                 self._admin.core.selector, partial(InspectSelector, workers=surveys)
             )
             self._trends.gateway.add(now, gateway_counts(self._admin.metrics))
@@ -114,7 +100,7 @@ class Sampler:
         counts: dict[str | float, float] = {}
 
         async def count_shed(address: Address[InspectIndex]) -> None:
-            index: IndexStatus | None = await _inquire(address, InspectIndex)
+            index: IndexStatus | None = await inquire(address, InspectIndex)
             if index and index.shed_blocks:
                 counts[f"shed:{index.model}"] = index.shed_blocks
 
@@ -122,7 +108,7 @@ class Sampler:
             for pools in islice(core.fleet.value.models.values(), _INDEXES_ASKED):
                 if pools.indexer:
                     nursery.start_soon(count_shed, pools.indexer.queries)
-            history: HistoryTotals | None = await _inquire(core.historian, InspectHistory)
+            history: HistoryTotals | None = await inquire(core.historian, InspectHistory)
         if history:
             counts.update(asdict(history).items())
         if selector:
@@ -136,12 +122,10 @@ class Sampler:
 
     async def _overview(self, selector: SelectorStatus | None) -> Overview:
         admin, fleet = self._admin, self._admin.core.fleet.value
-        loads, workers = selector.workers if selector else {}, []
-        for worker in fleet.workers.values():
-            state = loads.get(worker.id) or WorkerLoad(Load(worker_id=worker.id), False, 0, 0, 0.0)
-            workers.append(Standing(worker, state, status_of(worker, state.load)))
-        workers.sort(key=lambda each: _TROUBLE_FIRST[each.status])
-        supervisor: SupervisorStatus | None = await _inquire(
+        loads = selector.workers if selector else {}
+        workers = [standing_of(worker, loads) for worker in fleet.workers.values()]
+        workers.sort(key=lambda each: _TROUBLE_FIRST.index(each.status))
+        supervisor: SupervisorStatus | None = await inquire(
             admin.core.supervisor, InspectSupervisor
         )
         survey = Survey(
@@ -181,15 +165,8 @@ class Sampler:
         }
 
     async def _board(self, overview: Overview) -> Board:
-        records: list[Record] | None = await _inquire(
+        records: list[Record] | None = await inquire(
             self._admin.core.historian, partial(Recall, limit=_DECISIONS_SHOWN)
         )
         points, decisions = list(self._trends.points), list(map(summarise, records or ()))
         return Board(overview, *(msgspec.Raw(msgspec.json.encode(x)) for x in (points, decisions)))
-
-
-async def _inquire(address: Address[M], question: Callable[[Reply[T]], M]) -> T | None:
-    try:
-        return await ask(address, question, _ANSWER_SECS)
-    except NoAnswer:
-        return None

@@ -2,26 +2,15 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import NamedTuple
 
-from messages.admin import WorkerStatus
 from messages.cluster import ClusterStatus
 from messages.config import Config
-from messages.fleet import Fleet, Worker
-from messages.load import SelectorStatus, WorkerLoad
+from messages.fleet import Fleet
+from messages.load import SelectorStatus
 from messages.supervision import SupervisorStatus
+from router.admin.workers import Standing
 
 REQUESTED = ("drill", "operator")  # reasons for a restart that are no fault
-
-
-class Standing(NamedTuple):
-    worker: Worker
-    condition: WorkerLoad
-    status: WorkerStatus
-
-    @property
-    def available(self) -> bool:
-        return self.condition.available and not self.worker.draining
 
 
 @dataclass(frozen=True, kw_only=True)

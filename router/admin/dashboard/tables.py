@@ -9,8 +9,8 @@ from msgspec import Meta, Struct
 from msgspec.structs import asdict
 
 from messages.supervision import ActorStatus
-from router.admin.dashboard.survey import Standing, Survey
-from router.admin.workers import view_of
+from router.admin.dashboard.survey import Survey
+from router.admin.workers import Standing, view_of
 
 T = TypeVar("T")
 Search = Annotated[str, Meta(max_length=256)]
@@ -52,7 +52,7 @@ def worker_table(survey: Survey, view: View) -> Json:
     if wanted := view.worker_search.lower().split():
         found = [each for each in found if all(map(_words(each).__contains__, wanted))]
     rows, paging = _page(found, view.worker_page)
-    return {"rows": [view_of(row.worker, row.condition) for row in rows], **paging}
+    return {"rows": list(map(view_of, rows)), **paging}
 
 
 def fleet_summary(survey: Survey) -> Json:

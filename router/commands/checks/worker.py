@@ -1,6 +1,7 @@
 """Checks one worker: its engine, load reports, prefix cache, feed and tokens."""
 
 from contextlib import suppress
+from dataclasses import dataclass
 
 import trio
 from msgspec.structs import replace
@@ -31,25 +32,19 @@ _MAX_MODELS = 8
 _BRIDGE_CAUSES = {name: Cause[f"feed_{name}"] for name in ("unauthorised", "incompatible", "tls")}
 
 
+@dataclass(eq=False)
 class WorkerCheck:
-    def __init__(
-        self,
-        client: HttpClient,
-        config: Config,
-        spec: WorkerSpec,
-        tokenizers: Tokenizers,
-        seed: int,
-        passive: bool,
-    ) -> None:
-        self.found = Report(spec.url)
+    _client: HttpClient
+    _config: Config
+    _spec: WorkerSpec
+    _tokenizers: Tokenizers
+    _seed: int
+    _passive: bool
+
+    def __post_init__(self) -> None:
+        self.found = Report(self._spec.url)
         self.facts = WorkerFacts()
-        self._client = client
-        self._config = config
-        self._spec = spec
-        self._tokenizers = tokenizers
-        self._seed = seed
-        self._passive = passive
-        self._api = EngineClient(client, spec, config.health_check_timeout_secs)
+        self._api = EngineClient(self._client, self._spec, self._config.health_check_timeout_secs)
 
     async def run(self) -> None:
         found, spec = self.found, self._spec

@@ -5,8 +5,8 @@ from messages.config import Config, WorkerSpec
 from messages.fleet import Fleet, IndexerAddress, ModelPools, Worker, WorkerFacts
 from messages.load import Load, SelectorStatus, WorkerLoad
 from messages.supervision import ActorStatus, CrashRecord, SupervisorStatus
-from router.admin.dashboard.survey import Standing, Survey
-from router.admin.workers import status_of
+from router.admin.dashboard.survey import Survey
+from router.admin.workers import Standing, status_of
 
 NOW = 1000.0
 _INBOX = Mailbox(1)

@@ -1,13 +1,14 @@
-"""/supervisor: the actors, and restarting one."""
+"""/supervisor and /cluster: the actors of this router, and its fellow replicas."""
 
 from functools import partial
 
 from actors.runtime.replies import ask
 from messages.admin import RestartActor
+from messages.cluster import ClusterStatus
 from messages.supervision import InspectSupervisor, RestartChild, SupervisorStatus
 from router.admin.api import Admin, Api, ApiError
 
-api = Api("supervisor")
+api = Api("status")
 
 
 @api.operation("GET", "/supervisor")
@@ -22,3 +23,11 @@ async def restart_actor(admin: Admin, body: RestartActor) -> RestartActor:
     if not await ask(admin.core.supervisor, partial(RestartChild, body.name, "operator")):
         raise ApiError(404, "actor_not_found", f"no actor named {body.name!r} can be restarted")
     return body
+
+
+@api.operation("GET", "/cluster")
+async def get_cluster(admin: Admin) -> ClusterStatus:
+    """The store and the replicas, as this replica sees them."""
+    if admin.core.cluster is None:
+        raise ApiError(404, "no_cluster", "this router runs alone; [cluster] url is not set")
+    return admin.core.cluster.value
