@@ -48,7 +48,7 @@ async def test_a_sound_worker_passes_on_every_rank(nursery, feed, framework):
     assert "announced a new prompt" in findings[3].detail
     assert [request.rank for request in worker.engine.received][:4] == [0, 0, 1, 1]
     assert all("counted alike" in each.detail for each in findings[-2:])
-    assert {each.level for each in await check(worker.spec, passive=True)} == {"ok"}
+    assert [each for each in await check(worker.spec, passive=True) if each.level != "ok"] == []
     assert len(worker.engine.received) == 6
 
 
@@ -151,15 +151,15 @@ async def test_a_keyed_bridge_passes_only_with_its_key(nursery, tmp_path):
 
 @needs_redis
 async def test_the_store_answers_refuses_or_is_gone():
-    async def verdict(password):
+    async def finding(password):
         [found] = await check(cluster=ClusterSettings(url=store.url, password=password))
         assert (found.title, password in found.detail) == ("store", False)
         return found.level, "password" in found.detail
 
     with Store("--requirepass", "hunter2") as store:
-        assert await verdict("hunter2") == ("ok", False)
-        assert await verdict("hunter3") == ("error", True)
-    assert await verdict("hunter2") == ("error", False)
+        assert await finding("hunter2") == ("ok", False)
+        assert await finding("hunter3") == ("error", True)
+    assert await finding("hunter2") == ("error", False)
 
 
 async def test_an_api_that_the_engine_restates_otherwise(nursery, monkeypatch):
