@@ -163,6 +163,9 @@ class WorkerCheck:
                 if not sources[0].replay_endpoint:
                     self._report_no_replay()
             await listener.until(lambda: listener.status.state in ("live", "down"), _SYNC_SECS)
+            if listener.status.state == "live":  # as it is from its first rank's connection
+                patience = self._config.connect_timeout_secs
+                await listener.until(lambda: not listener.status.detail, patience)
             trials = await self._try_ranks(facts.ranks) if caches else []
             await self._judge_feed(listener, where, trials)
             nursery.cancel_scope.cancel()
