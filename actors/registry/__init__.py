@@ -3,7 +3,7 @@
 import math
 import time
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any, Protocol
+from typing import Protocol, assert_never
 
 import structlog
 import trio
@@ -62,7 +62,8 @@ async def run_registry(
     for stored in loaded:
         api_edits.merge(roster, stored, started_at)
     await _save_changes(store, loaded, roster)
-    answers: list[tuple[Reply[Any], Worker | EditRefusal | None]] = []
+    answers: list[tuple[Reply[Worker | EditRefusal], Worker | EditRefusal]] = []
+    merged: list[Reply[None]] = []
     # The workers that a source drops serve until the listed ones answer, or until then.
     handover_ends = -math.inf
     while True:
@@ -76,6 +77,8 @@ async def run_registry(
                 supervisor.deliver(order)
         for reply, result in answers:
             answer(reply, result)
+        for waiting in merged:
+            answer(waiting, None)
         await trio.sleep(_PAUSE_SECS_PER_WORKER * len(fleet.value.workers))
 
         answers = []
@@ -97,7 +100,7 @@ async def run_registry(
             answers = [(reply, refusal) for reply, _ in answers]
             roster = Roster(fleet.value, reads_cache)
             _learn(roster, batch, fresh, started_at)
-        answers += [(each.reply, None) for each in batch if isinstance(each, MergeWorkers)]
+        merged = [each.reply for each in batch if isinstance(each, MergeWorkers)]
 
 
 async def _save_changes(
@@ -127,6 +130,9 @@ def _learn(
                 roster.saw_block_size(message.worker_id, message.incarnation, message.block_size)
             case Changed():
                 _follow(roster, fresh)
+            case _:
+                if not isinstance(message, api_edits.Edit):
+                    assert_never(message)
 
 
 def _follow(roster: Roster, listed: Iterable[Listed]) -> None:
