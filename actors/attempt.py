@@ -1,5 +1,6 @@
 """The caller's side of routing: ask for a worker, report on it, and always release it."""
 
+from collections.abc import Callable
 from itertools import count
 from types import TracebackType
 from typing import Self
@@ -71,6 +72,7 @@ class Attempt:
         "_tenant",
         "booking",
         "id",
+        "on_wait",
         "prefilled",
         "queued",
     )
@@ -84,6 +86,7 @@ class Attempt:
         self.booking: Booking | None = None
         self.prefilled = False
         self.queued: Queued | None = None  # while it waits in the selector's queue
+        self.on_wait: Callable[[Queued | None], None] | None = None  # told of changes to that
 
     @property
     def booked(self) -> Booked | None:
@@ -125,10 +128,12 @@ class Attempt:
                 answer = answers.unread.pop(0)
                 if isinstance(answer, Queued):
                     # Only a crash of the selector loses it now, so the indexer is not to blame.
-                    self.queued = answer
+                    self._note_wait(answer)
                     use_indexer, patience = True, answer.max_wait_secs + _SELECTOR_DEADLINE_SECS
                     continue
-                self._answers = self.queued = None
+                self._answers = None
+                if self.queued:
+                    self._note_wait(None)
                 if isinstance(answer, Booking) and leg.books:
                     self.booking = answer
                 else:
@@ -136,6 +141,11 @@ class Attempt:
                 return answer
             self.finish("cancelled")
         return Refusal("router_unavailable", "The router's selector is not answering.")
+
+    def _note_wait(self, queued: Queued | None) -> None:
+        self.queued = queued
+        if self.on_wait:
+            self.on_wait(queued)
 
     def first_token(self) -> None:
         if self.booking:
@@ -167,5 +177,6 @@ class Attempt:
     def hand_over(self) -> None:
         """Forget the booking without releasing it."""
         self._caller.open.discard(self)
-        self.queued = None
+        if self.queued:
+            self._note_wait(None)
         self.id, self.booking, self._answers, self.prefilled = 0, None, None, False

@@ -8,7 +8,7 @@ from msgspec import UNSET, Struct, json
 
 from messages.routing import Usage
 from router.apis.usage import token_counts, usage_from
-from router.http.wire import RefusalError
+from router.http.wire import Headers, RefusalError
 
 
 class Endpoint(Struct, frozen=True):
@@ -51,6 +51,10 @@ class Api:
     def usage(self, opening: bytes, tail: bytes) -> Usage | None:
         """From the start of a stream's opening events, and the end of the response."""
         return usage_from(token_counts(tail))
+
+    def keep_alive(self, headers: Headers) -> bytes:
+        """What the client that sent these headers takes as a sign of life, and then ignores."""
+        return b": keep-alive\n\n"
 
     def error_body(self, refusal: RefusalError) -> bytes:
         return refusal.body

@@ -8,7 +8,7 @@ import msgspec
 from messages.routing import Usage
 from router.apis.api import Api, Endpoint, named_event
 from router.apis.usage import token_counts, usage_from
-from router.http.wire import RefusalError
+from router.http.wire import Headers, RefusalError
 
 _ERROR_TYPES = {
     401: "authentication_error",
@@ -34,6 +34,9 @@ class Messages(Api):
 
     def usage(self, opening: bytes, tail: bytes) -> Usage | None:
         return usage_from(token_counts(opening) | token_counts(tail))  # the prompt's comes first
+
+    def keep_alive(self, headers: Headers) -> bytes:
+        return named_event("ping")
 
     def error_body(self, refusal: RefusalError) -> bytes:
         return msgspec.json.encode({"type": "error", "error": _error(refusal)})

@@ -38,9 +38,10 @@ class Dispatcher:
     async def dispatch(self, plan: Plan, attempt: Attempt) -> Answer:
         """The caller finishes `attempt`, and releases the answer's response."""
         if encoders := plan.legs.encoders:
-            await self._encode(plan, encoders)
+            await self._encode(plan, encoders, attempt)
         config = self._core.config.value
         with self._core.attempt() as prefill:
+            prefill.on_wait = attempt.on_wait
             booker = Booker(plan, attempt, prefill, config, self._metrics)
             booking = await booker.book()
             if isinstance(booking, Refusal):
@@ -104,7 +105,7 @@ class Dispatcher:
             booking = await booker.book(repeats=True)
         return booking
 
-    async def _encode(self, plan: Plan, encoders: Choice) -> None:
+    async def _encode(self, plan: Plan, encoders: Choice, main: Attempt) -> None:
         """Fill the encoders' cache. If that fails, the worker that prefills does their work."""
         if not (body := await sized_for(plan.body, media_only, plan.body)):
             return
@@ -117,6 +118,7 @@ class Dispatcher:
             legs=Legs((encoders,)),
         )
         with self._core.attempt() as attempt:
+            attempt.on_wait = main.on_wait
             try:
                 answer = await self.dispatch(media, attempt)
             except RefusalError as error:

@@ -17,13 +17,13 @@ from router.gateway.keys import Keys
 from router.gateway.models import MODELS_PATH, Rediscovery, answer_models
 from router.gateway.open_request import OpenRequest
 from router.gateway.plan import make_plan
-from router.gateway.relay import Relay
+from router.gateway.relay import Relay, error_in_place_of_stream
 from router.gateway.request_log import CLIENT_LEFT, RequestLog
 from router.http.client import HttpClient
 from router.http.compression import inflated
 from router.http.link import LinkError
 from router.http.server import Exchange, HttpServer
-from router.http.wire import JSON, RefusalError
+from router.http.wire import JSON, RefusalError, internal_error
 from router.process.metrics import Metrics
 from router.prompts import Prompts
 from router.tree import Core
@@ -114,11 +114,12 @@ class Gateway:
             await self._pass_on(request)
         except RefusalError as refusal:
             status = refusal.status
-            request.refuse(refusal)
-            await exchange.refuse(refusal)
+            await request.refuse(refusal)
         except Exception:
             status = 500
             request.use_envelope()
+            if request.keep_alive and not request.relay:
+                await request.refuse(internal_error())
             raise
         finally:
             if request.interrupted:
@@ -129,9 +130,8 @@ class Gateway:
         with trio.move_on_after(_FAREWELL_SECS, shield=True), suppress(LinkError):
             if request.relay:
                 await request.relay.break_off(self._interruption())
-            elif not request.exchange.status:
-                request.refuse(refusal := self._interruption())
-                await request.exchange.refuse(refusal)
+            elif not request.exchange.finished:
+                await request.refuse(self._interruption())
 
     async def _pass_on(self, request: OpenRequest) -> None:
         exchange, core, metrics = request.exchange, self._core, self._metrics
@@ -171,15 +171,21 @@ class Gateway:
             rediscovery=self._rediscovery,
             metrics=metrics,
         )
-        request.model = plan.request.model
+        request.model, request.streamed = plan.request.model, plan.request.streamed
+        request.keep_alive_in_queue = core.config.value.keep_alive_in_queue
         with core.attempt() as attempt:
-            request.attempt = attempt
+            request.attempt, attempt.on_wait = attempt, request.note_wait
             answer = await self._dispatcher.dispatch(plan, attempt)
             try:
                 metrics.released_bytes += len(plan.body)
                 del plan  # nothing is retried from here on, and a stream may last for minutes
                 self._server.bodies.release(exchange)
                 request.worker = answer.booking.worker.url
+                if request.keep_alive:
+                    if not answer.streamed:
+                        attempt.finish("declined")
+                        raise error_in_place_of_stream(answer)
+                    await request.keep_alive.finish()
                 request.relay = Relay(
                     request, endpoint, answer, attempt, core.config.value, metrics
                 )
@@ -196,7 +202,7 @@ class Gateway:
 
     def _close(self, request: OpenRequest, status: int) -> None:
         self._open.remove(request)
-        request.stop()
+        request.close()
         if request.ticket:
             self._keys.leave(request.ticket)
         if self.draining and not self._open:
@@ -206,7 +212,7 @@ class Gateway:
     def _refused(self, exchange: Exchange, refusal: RefusalError) -> None:
         allow_origin(exchange, self._core.config.value)
         request = OpenRequest(exchange, 0)
-        request.refuse(refusal)
+        request.note_refusal(refusal)
         self._log.report(request, refusal.status)
 
     def _interruption(self) -> RefusalError:

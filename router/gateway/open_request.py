@@ -1,5 +1,6 @@
 """A request that the gateway has not finished with."""
 
+import math
 from typing import TYPE_CHECKING
 
 import trio
@@ -7,10 +8,13 @@ import trio
 from actors.attempt import Attempt
 from actors.runtime.deadlines import Timer
 from messages.limits import Leave
+from messages.routing import Queued
 from router.apis import api_for
+from router.gateway import keep_alive
 from router.gateway.headers import request_id
+from router.gateway.keep_alive import KeepAlive
 from router.http.exchange import Exchange
-from router.http.wire import RefusalError
+from router.http.wire import RefusalError, WorkerError
 
 if TYPE_CHECKING:
     from router.gateway.relay import Relay
@@ -19,11 +23,17 @@ if TYPE_CHECKING:
 class OpenRequest(Timer):
     """How to stop it, and what has become known of it."""
 
+    streamed = False
+    refusal_status = 0
+    keep_alive_in_queue = False
+    keep_alive: KeepAlive | None = None  # set once the response has begun without a worker
+    _waiting_since = _held_since = _keep_alive_at = math.inf
+
     def __init__(self, exchange: Exchange, timeout: float) -> None:
         self.exchange = exchange
         self.id = request_id(exchange.headers)
         self.began = trio.current_time()
-        self.deadline = self.began + timeout
+        self.deadline = self._times_out_at = self.began + timeout
         self.interrupted = False
         self.counted = True  # in the metrics, which are of relayed requests
         self.route = "other"
@@ -40,18 +50,63 @@ class OpenRequest(Timer):
         self.interrupted = True
         self.exchange.interrupt()
 
-    def refuse(self, refusal: RefusalError) -> None:
-        self.refusal = refusal.code
-        self.cause = str(refusal) if refusal.status >= 500 else None
+    def note_refusal(self, refusal: RefusalError) -> None:
+        ours = not isinstance(refusal, WorkerError)
+        self.refusal = refusal.code if ours else "worker_error"
+        self.cause = str(refusal) if ours and refusal.status >= 500 else None
+        self.refusal_status = refusal.status
         refusal.headers["x-request-id"] = self.id
         self.use_envelope()
+
+    async def refuse(self, refusal: RefusalError) -> None:
+        """With a status if it is not too late for one, else with an error event."""
+        self.note_refusal(refusal)
+        if not self.keep_alive:
+            await self.exchange.refuse(refusal)
+            return
+        refusal.__traceback__ = refusal.__context__ = None  # its frames hold the request
+        await self.keep_alive.finish()
+        await self.exchange.end(api_for(self.exchange.path).error_events(refusal, b"", b""))
 
     def use_envelope(self) -> None:
         self.exchange.error_body = api_for(self.exchange.path).error_body
 
+    def note_wait(self, queued: Queued | None) -> None:
+        """Learn that it waits in the selector's queue, or, with None, that it no longer does."""
+        now = trio.current_time()
+        if queued is None:
+            self._times_out_at += max(now - self._held_since, 0)
+            self._waiting_since = self._held_since = self._keep_alive_at = math.inf
+        else:
+            self._waiting_since = min(self._waiting_since, now)
+            if queued.for_cache:
+                self._held_since = min(self._held_since, now)
+            wanted = queued.for_cache or self.keep_alive_in_queue
+            if wanted and self.streamed and not self.keep_alive:
+                self._keep_alive_at = self._waiting_since + keep_alive.AFTER_SECS
+        self._set_deadline()
+
+    def _set_deadline(self) -> None:
+        # A hold has its own limit, and ends with the request being sent.
+        times_out_at = self._times_out_at if self._held_since == math.inf else math.inf
+        self.deadline = min(times_out_at, self._keep_alive_at)
+
     def expire(self) -> None:
+        if self._keep_alive_at <= self.deadline and not self.interrupted:
+            self._keep_alive_at = math.inf
+            self._set_deadline()
+            event = api_for(self.exchange.path).keep_alive(self.exchange.headers)
+            self.keep_alive = KeepAlive(self.exchange, self.id, event)
+            return
         if self.attempt and not self.relay and (booking := self.attempt.booking):
             # The worker never answered, but the client may have asked for that long an answer.
             self.attempt.finish("declined")
             self.attempt.blame(booking.worker, proven=False)
         self.interrupt()
+
+    def close(self) -> None:
+        self.stop()
+        if self.attempt:
+            self.attempt.on_wait = None  # or the two would wait for a collection
+        if self.keep_alive:
+            self.keep_alive.cancel()

@@ -11,6 +11,7 @@ from messages.routing import Prompt, Request
 from router.apis import Endpoint
 from router.engines import engine_for
 from router.engines.handoff import connecting_field
+from router.gateway.agents import agent_of
 from router.gateway.body import sized_for
 from router.gateway.headers import forwardable, routing_hints
 from router.gateway.isolation import isolating, salt_for
@@ -123,6 +124,7 @@ async def make_plan(
         if metrics:
             metrics.prompt_seconds.observe(perf_counter() - began)
     streamed = endpoint.generates and parsed.get("stream") is True
+    tenant = key.name if key else ""
     return Plan(
         endpoint=endpoint,
         method=head.method,
@@ -140,7 +142,9 @@ async def make_plan(
             model=model,
             prompt=prompt,
             adapter=adapter,
-            tenant=key.name if key else "",
+            tenant=tenant,
+            agent=agent_of(head.headers, tenant, core.key.seed),
+            body_bytes=len(body),
             streamed=streamed,
             generates=endpoint.generates,
             follows_response=stored_id or endpoint.api.follows(parsed),

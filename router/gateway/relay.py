@@ -1,19 +1,25 @@
 """Phase four: pass a worker's response to the client, and report on it to the selector."""
 
+from contextlib import suppress
+
+import msgspec
 import trio
 
 from actors.attempt import Attempt
 from messages.config import Config
 from router.apis import Endpoint
 from router.apis.usage import TAIL_BYTES, response_id
+from router.engines.client import as_name, as_table
 from router.gateway.blame import FAULTS
 from router.gateway.cors import without_cors
 from router.gateway.events import EventStream
 from router.gateway.open_request import OpenRequest
 from router.gateway.send import Answer, event_status
 from router.http.client import HttpError, HttpTimeout
-from router.http.wire import RefusalError, end_to_end
+from router.http.wire import RefusalError, WorkerError, end_to_end
 from router.process.metrics import Metrics
+
+_LONGEST_ERROR_BYTES = 16384
 
 
 class Relay:
@@ -95,8 +101,9 @@ class Relay:
         self._attempt.finish(self._answer.outcome, usage)
 
     async def _relay_events(self, events: EventStream) -> None:
-        self._headers["x-accel-buffering"] = "no"
-        self._exchange.start(200, self._headers)
+        if not self._exchange.status:  # else keep-alives have begun the response
+            self._headers["x-accel-buffering"] = "no"
+            self._exchange.start(200, self._headers)
         rest = b""
         try:
             await self._answer.response.copy_to(self._exchange, self._inspect_events)
@@ -151,3 +158,16 @@ class Relay:
         if stored := response_id(data):
             self._awaits_id = False
             self._attempt.response_stored(stored)
+
+
+def error_in_place_of_stream(answer: Answer) -> RefusalError:
+    """For a client that was promised a stream. Agents recover by an error's words, so they stay."""
+    if answer.status < 400:
+        message = f"The worker {answer.booking.worker.url} did not answer with a stream."
+        return RefusalError(502, "worker_failed", message)
+    text, error = answer.response.peek()[:_LONGEST_ERROR_BYTES].decode(errors="replace"), {}
+    with suppress(ValueError, RecursionError):
+        body = as_table(msgspec.json.decode(text))
+        error = as_table(body.get("error")) or body
+    message = str(error.get("message") or text or f"The worker answered {answer.status}.")
+    return WorkerError(answer.status, as_name(error.get("code")) or "worker_error", message)

@@ -27,6 +27,9 @@ class RequestLog:
         seconds = trio.current_time() - request.began
         if request.counted:
             self._metrics.request_ended(request.route, request.model, status, seconds)
+        if request.keep_alive and request.refusal:  # the client has a 200, and an error event
+            self._metrics.broken_responses.labels(request.refusal).inc()
+            status = request.refusal_status
         broke = request.relay.failure if request.relay else None
         failed, refused = status >= 500 or broke, 400 <= status < CLIENT_LEFT
         # Even a line that is filtered out costs microseconds.

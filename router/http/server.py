@@ -14,7 +14,7 @@ from messages.config import Config
 from router.http.bodies import HeldBodies
 from router.http.exchange import Exchange
 from router.http.link import Link, LinkError
-from router.http.wire import Headers, RefusalError, add_header, format_head
+from router.http.wire import Headers, RefusalError, add_header, format_head, internal_error
 
 __all__ = ["Exchange", "Handler", "HttpServer", "RefusalError"]
 
@@ -301,8 +301,7 @@ async def _answer(exchange: Exchange, handler: Handler) -> None:
     except Exception:
         _log.exception("request failed", method=exchange.method, path=exchange.path[:200])
         if not exchange.status:
-            message = "The request failed inside the server; its log has the cause."
-            await exchange.refuse(RefusalError(500, "internal_error", message))
+            await exchange.refuse(internal_error())
 
 
 def _malformed(reason: str) -> RefusalError:

@@ -54,6 +54,15 @@ class RefusalError(Exception):
         return msgspec.json.encode({"error": self.error})
 
 
+class WorkerError(RefusalError):
+    """A worker's error, restated. Its words may quote the prompt, so they are never logged."""
+
+
+def internal_error() -> RefusalError:
+    message = "The request failed inside the server; its log has the cause."
+    return RefusalError(500, "internal_error", message)
+
+
 def add_header(headers: Headers, name: bytes, value: bytes) -> None:
     key, text = name.lower().decode("latin-1"), value.strip(b" \t").decode("latin-1")
     headers[key] = f"{headers[key]}, {text}" if key in headers else text

@@ -12,6 +12,7 @@ from xxhash import xxh3_64_intdigest, xxh3_128_hexdigest
 
 from actors.blockkeys import TOKEN_BYTES, pack_tokens
 from router.engines.chat_format import BILLING_LINE
+from router.prompts.changing_heads import OPENING_CHARACTERS
 
 # Which API a conversation is written in; "ids" and "text" are bare prompts. The tokens that an
 # engine makes of an "opaque" prompt cannot be known here.
@@ -63,6 +64,7 @@ class FlatPrompt(msgspec.Struct):
     characters: int
     head: int | None
     text: str = ""  # the prompt, if the form is "text"
+    opening: str = ""  # how it begins after its tools, if it is long enough to be worth caching
 
 
 def flatten(
@@ -126,6 +128,7 @@ class _Flattener:
         self._kept_of_billing = kept_of_billing
         self.pieces: list[str] = []
         self.media = 0
+        self._after_tools = 0
         self._budget = budget
         self._items_cost = 0
 
@@ -143,6 +146,7 @@ class _Flattener:
     def add_conversation(self, tools: Any, system: Any, turns: Any) -> None:
         if tools:
             self.pieces.append(_json(tools).decode())
+            self._after_tools = sum(map(len, self.pieces)) + len(self.pieces)
         if system:
             self.pieces.append("system")
             self.add(system)
@@ -199,7 +203,10 @@ class _Flattener:
         start = text[:_HEAD_CHARACTERS].encode("utf-8", "surrogatepass")
         head = xxh3_64_intdigest(start) if length else None
         characters = length - self.media * _MEDIA_BYTES
-        return FlatPrompt("opaque" if self.media else form, data, len(data), characters, head)
+        found = FlatPrompt("opaque" if self.media else form, data, len(data), characters, head)
+        if len(text) >= (end := self._after_tools + OPENING_CHARACTERS):
+            found.opening = text[self._after_tools : end]
+        return found
 
 
 def _json(value: Any) -> bytes:

@@ -15,6 +15,7 @@ from router.engines import engine_for
 from router.engines.chat_format import Json
 from router.engines.engine import NO_PREFILL
 from router.http.client import HttpClient
+from router.prompts.changing_heads import ChangingHeads
 from router.prompts.exact import CAUSES, INLINE_BYTES, Chains, ExactTokens, Inexact
 from router.prompts.flatten import FlatPrompt, TooLarge, flatten
 from router.prompts.mooncake import Mooncake, Runs
@@ -31,6 +32,7 @@ class Prompts:
         self._config = config
         self._seed = seed
         self._exact = ExactTokens(config, client)
+        self.changing_heads = ChangingHeads()
         self.shared_cache = Mooncake(client)
         # Requests that were placed by rough blocks although a feed could have used their tokens.
         self.approximated = Counter(dict.fromkeys(CAUSES, 0))
@@ -70,6 +72,8 @@ class Prompts:
         except (TypeError, ValueError, OverflowError, RecursionError):
             return Prompt(tokens=min(stated_tokens or 1, _MOST_STATED), stated_tokens=stated_tokens)
 
+        if found.opening:
+            self.changing_heads.observe(found.opening, pools.name, sources.framework)
         first = len(found.data) // TOKEN_BYTES if found.form == "ids" else None
         chains: Chains = {}
         shared_runs: Runs = ()
