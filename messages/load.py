@@ -7,7 +7,7 @@ from msgspec import Struct
 from messages.address import Reply
 from messages.findings import Finding
 from messages.fleet import WorkerFacts
-from messages.routing import Booked, Outcome, Usage
+from messages.routing import Booked, HoldReason, Outcome, Usage
 
 Health = Literal["pending", "ready", "unhealthy", "asleep"]
 BreakerState = Literal["closed", "open", "half_open"]
@@ -109,6 +109,25 @@ class WorkerLoad(Struct, frozen=True):
     backlog_secs: float
 
 
+class CachePressure(Struct, frozen=True, kw_only=True):
+    """How one model's contexts fit into its available workers' KV caches."""
+
+    capacity_tokens: int  # 0 if no worker tells
+    working_set_tokens: int  # running, held, or cached and expected back
+    held_requests: int
+    workers_needed: int  # roughly how many more would end the holding
+
+
+class WaitingRequest(Struct, frozen=True, kw_only=True):
+    request_id: str
+    model: str
+    session: str | None  # as in `Agent`
+    prompt_tokens: int
+    waited_secs: float
+    reason: HoldReason | None  # None if it has only been behind others
+    eviction_harm: float  # the least that it would do on any target
+
+
 class SelectorStatus(Struct, frozen=True, kw_only=True):
     available_workers: int
     serving: bool = True  # some model has all the roles that a request needs, and is admitting
@@ -116,6 +135,9 @@ class SelectorStatus(Struct, frozen=True, kw_only=True):
     queued: int
     queued_tokens: dict[str, tuple[int, int]]  # by model: requests and prompt tokens
     plugin_failures: dict[str, int]
+    pressure: dict[str, CachePressure] = {}  # by model; these two come with `workers`
+    longest_waiting: list[WaitingRequest] = []
+    cache_holds: dict[str, int] = {}  # by how they ended
     approximated: dict[str, int] = {}  # bookings made without a feed's overlaps, by cause
     workers: dict[int, WorkerLoad]  # empty unless asked for
 

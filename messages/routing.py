@@ -91,6 +91,9 @@ class Exclusion(Struct, frozen=True):
     positions: Rows  # in `Decision.targets`
 
 
+HoldReason = Literal["overload", "cache_pressure", "late_binding"]
+
+
 class Decision(Struct, frozen=True, kw_only=True):
     """Why one attempt went where it did. Kept as columns; prose is made only when asked for."""
 
@@ -110,6 +113,8 @@ class Decision(Struct, frozen=True, kw_only=True):
     terms: dict[str, Column] = {}  # they add up to its cost
     best_cached_tokens: int = 0  # the most that any candidate held
     cached_tokens: int = 0  # what the chosen one held
+    session: str | None = None  # as in `Agent`
+    held_for: HoldReason | None = None  # if it waited: cache pressure, or else the last reason
 
 
 class Booked(Struct, frozen=True, kw_only=True):
@@ -187,6 +192,12 @@ class Leg(Struct, frozen=True, kw_only=True):
     admitted: bool = False  # a further leg of a request that has its concurrency slot
     books: bool = True  # False only asks, and never waits
     surveys: bool = False  # only asks for the facts of all targets, overloaded or filtered too
+    spares_caches: bool = True  # False for a caller that cannot be kept waiting for that
+
+    @property
+    def may_be_held(self) -> bool:
+        """For the caches' sake: only a request's first leg and attempt, if that prefills."""
+        return self.spares_caches and self.prefills and not (self.admitted or self.tried)
 
 
 class Route(Struct, frozen=True):

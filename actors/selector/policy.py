@@ -102,6 +102,7 @@ class Policy(Struct, frozen=True, kw_only=True):
     picker: Picker = Cheapest()
     binds_late: bool = False  # wait in the router until the chosen worker is nearly free
     tracks_output: bool = False  # ask the gateway for `Progress`
+    spares_caches: bool = False  # hold a cold prompt while it would evict returning contexts
 
 
 class PolicyType(Struct, Generic[S], frozen=True):

@@ -8,10 +8,10 @@ from typing import assert_never
 from actors.runtime.replies import answer
 from actors.selector.admission.admission import Admission
 from actors.selector.loads.bookings import OpenBooking
-from actors.selector.loads.table import Col, TargetState
 from actors.selector.placement.affinity import Bindings
 from actors.selector.placement.placement import Placement
 from actors.selector.replicas.sharing import Replicas
+from actors.selector.status import status_of
 from messages.address import Address
 from messages.cluster import BindingKind, Heard, Membership
 from messages.config import Config
@@ -25,7 +25,6 @@ from messages.load import (
     Load,
     Republish,
     SelectorStatus,
-    WorkerLoad,
 )
 from messages.routing import (
     Announce,
@@ -131,7 +130,7 @@ class Selector:
                 if answer(message.reply, list(self.admission.decisions)):
                     self.admission.decisions.clear()
             case InspectSelector():
-                answer(message.reply, self._status(message.workers, now))
+                answer(message.reply, self.status(message.workers, now))
             case InspectLineage():
                 answer(message.reply, self.placement.lineages.of(message.session))
             case StopAdmitting():
@@ -163,16 +162,16 @@ class Selector:
 
     def abandon(self) -> None:
         """Hang up on the waiting callers, so that they ask the next selector at once."""
-        for route in (
-            *self._deferred,
-            *(w.route for w in self.admission.queue.by_attempt.values()),
-        ):
+        for route in (*self._deferred, *(entry.route for entry in self.admission.waiting())):
             route.reply.close()
+
+    def status(self, with_workers: bool, now: float) -> SelectorStatus:
+        return status_of(self.admission, self.placement, with_workers, now)
 
     def _close(self, finished: Finished) -> None:
         queue = self.admission.queue
         if not (booking := self.bookings.close(finished)):
-            queue.remove(finished.attempt)
+            self.admission.drop(finished.attempt, "client_left")
             return
         if self.replicas:
             self.replicas.closed(finished)
@@ -198,39 +197,3 @@ class Selector:
             target = self.table.target(booked.worker_id, booked.rank)
             if target and booked.attempt not in self.bookings.by_attempt:
                 self.bookings.open(OpenBooking(booked, target), booked.attempt in prefilling, now)
-
-    def _status(self, with_workers: bool, now: float) -> SelectorStatus:
-        queued: dict[str, tuple[int, int]] = {}
-        for entry in self.admission.queue.by_attempt.values():
-            request = entry.route.request
-            requests, tokens = queued.get(request.model, (0, 0))
-            queued[request.model] = (requests + 1, tokens + request.prompt.tokens)
-        return SelectorStatus(
-            available_workers=self.table.available_workers
-            or sum(self.table.targets[worker][0].usable for worker in self.table.open_breakers),
-            serving=not self.admission.closed
-            and any(m.serving for m in self.table.models.values()),
-            in_flight=len(self.bookings.by_attempt)
-            - (self.replicas.in_flight if self.replicas else 0),
-            queued=len(self.admission.queue),
-            queued_tokens=queued,
-            plugin_failures=dict(self.placement.plugin_failures),
-            approximated=dict(self.placement.approximated),
-            workers=self._worker_loads(now) if with_workers else {},
-        )
-
-    def _worker_loads(self, now: float) -> dict[int, WorkerLoad]:
-        running = self.table.columns[Col.RUNNING].tolist()
-        active = self.table.columns[Col.ACTIVE_TOKENS].tolist()
-
-        def summed(targets: list[TargetState]) -> WorkerLoad:
-            rows = slice(targets[0].row, targets[-1].row + 1)
-            return WorkerLoad(
-                load=targets[0].load,
-                available=targets[0].unavailable is None,
-                in_flight=int(sum(running[rows])),
-                active_tokens=int(sum(active[rows])),
-                backlog_secs=max([self.table.backlog(target, now) for target in targets]),
-            )
-
-        return {worker_id: summed(targets) for worker_id, targets in self.table.targets.items()}

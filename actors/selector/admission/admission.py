@@ -8,8 +8,9 @@ import numpy as np
 from msgspec.structs import replace
 
 from actors.runtime.replies import answer
-from actors.selector.admission.holds import REASONS, Hold
+from actors.selector.admission.holds import REASONS, SOONEST_SECS, Case, Hold
 from actors.selector.admission.intake import Intake
+from actors.selector.admission.lines import Lines
 from actors.selector.admission.queue import Queue, Waiting
 from actors.selector.catalogue import policy_name
 from actors.selector.placement import explain
@@ -33,6 +34,8 @@ FAILED = Refusal("router_unavailable", "Routing this request failed; the router'
 class Admission:
     def __init__(self, placement: Placement) -> None:
         self.queue = Queue()
+        self.lines = Lines()
+        self.cache_holds = Counter[str]()  # by how they ended
         self.due_at = math.inf  # when `serve_queue` next has something to do
         self._placement = placement
         self.decisions = deque[Decision](maxlen=_DECISIONS_KEPT)  # until the historian asks
@@ -46,7 +49,8 @@ class Admission:
 
     def arrive(self, route: Route, now: float) -> None:
         if route.refreshes:
-            if waiting := self.queue.by_attempt.get(route.attempt):
+            attempt = route.attempt
+            if waiting := self.queue.by_attempt.get(attempt) or self.lines.by_attempt.get(attempt):
                 waiting.route = route
             return
         config = self._placement.config
@@ -64,15 +68,22 @@ class Admission:
         if not may_wait:
             self._answer(entry, self._instead_of_waiting(entry, self._propose(entry, now)), now)
             return
-        if not (behind_others and route.request.generates) and not self._try(entry, now, {}):
-            return
-        if answer(route.reply, Queued(entry.deadline - now)):
-            self.queue.push(entry, best_overlap(route), config)
+        if (behind_others and route.request.generates) or self._try(entry, now, {}):
+            if not entry.was_held and answer(route.reply, Queued(entry.deadline - now)):
+                self.queue.push(entry, best_overlap(route), config)
             self.recheck_soon(now)
+
+    def waiting(self) -> list[Waiting]:
+        return [*self.queue.by_attempt.values(), *self.lines.by_attempt.values()]
+
+    def drop(self, attempt: int, why: str) -> None:
+        entry = self.queue.remove(attempt) or self.lines.remove(attempt)
+        if entry and entry.was_held:
+            self.cache_holds[why] += 1
 
     def recheck_soon(self, now: float) -> None:
         """Something happened that may let a waiting request go."""
-        if self.queue.by_attempt:
+        if self.queue.by_attempt or self.lines.by_attempt:
             self.due_at = min(self.due_at, max(now, self._rested_at))
 
     def serve_queue(self, now: float) -> None:
@@ -80,7 +91,8 @@ class Admission:
         ahead: dict[str, Column] = {}  # by model: the prefill time of requests held so far
         stuck: Counter[tuple[str, str]] = Counter()  # by lane: considered, and still waiting
         blocked: set[object] = set()
-        further_back = self._longest_overlooked(now)
+        all_busy = {m: placement.secs_until_any_is_free(m, now) for m, _ in self.queue.lanes}
+        further_back = self._longest_overlooked(all_busy)
         stalest = max((entry.considered_at for entry in further_back), default=now)
         due_at, refreshes = now + _RECHECK_SECS, 0
         for entry in self.queue.in_order(now - config.queue_timeout_secs / 2):
@@ -91,6 +103,10 @@ class Admission:
                 due_at = min(due_at, entry.deadline)
                 if self._lacks_slot(route.leg):
                     continue
+                if entry.claim and (secs := all_busy.get(route.request.model)):
+                    self._add_claim(entry, ahead)
+                    due_at = min(due_at, now + max(secs, SOONEST_SECS))
+                    continue
                 if stuck[entry.lane] >= _STUCK_PER_PASS and entry not in further_back:
                     if further_back:
                         self._add_claim(entry, ahead)
@@ -99,10 +115,14 @@ class Admission:
                 if blocked and placement.kind(route, now) in blocked:
                     continue
             if hold := self._try(entry, now, ahead):
-                stuck[entry.lane] += 1
+                stuck[entry.lane] += hold.line is None
                 due_at = min(due_at, hold.until)
                 if hold.reason == "overload":
                     blocked.add(placement.kind(route, now))
+        for entry in self.lines.due(now)[:_STUCK_PER_PASS]:
+            self._refresh_overlaps(entry, now)
+            if hold := self._try(entry, now, ahead):
+                due_at = min(due_at, hold.until)
         pause = stuck.total() * _PAUSE_PER_PROPOSAL_SECS + len(self.queue) * _PAUSE_PER_ENTRY_SECS
         self._rested_at = now + pause
         if (
@@ -110,12 +130,12 @@ class Admission:
             and stalest < now - _RECHECK_SECS
         ):
             due_at = now  # go on through the back of the queue
-        self.due_at = max(due_at, self._rested_at) if self.queue else math.inf
+        self.due_at = max(due_at, self._rested_at) if self.queue or self.lines else math.inf
 
     def close(self, now: float) -> None:
         """Send on the requests that have somewhere to go, and refuse the rest."""
         self.closed = True
-        for entry in self.queue.in_order(-math.inf):
+        for entry in self.waiting():
             self._answer(entry, self._instead_of_waiting(entry, self._propose(entry, now)), now)
 
     def _try(self, entry: Waiting, now: float, ahead: dict[str, Column]) -> Hold | None:
@@ -123,31 +143,50 @@ class Admission:
         placement, request = self._placement, entry.route.request
         proposal = self._propose(entry, now, ahead.get(request.model))
         for reason in REASONS:
-            verdict = reason(placement, entry, proposal, now)
+            verdict = reason(Case(entry, proposal, placement, self.lines, now))
             if isinstance(verdict, Hold):
                 if verdict.reason == "late_binding" and isinstance(proposal, Proposal):
                     work = proposal.work(request.prompt.tokens)
                     entry.claim = proposal.target, work * placement.slowness(proposal.target)
                     self._add_claim(entry, ahead)
+                self._hold(entry, verdict, now)
                 return verdict
             proposal = verdict or proposal
         self._answer(entry, proposal, now)
         return None
 
+    def _hold(self, entry: Waiting, hold: Hold, now: float) -> None:
+        """Move it between the queue and the lines, if its reason to wait calls for that."""
+        route, config = entry.route, self._placement.config
+        entry.held_for, entry.look_at = hold.reason, hold.until
+        if hold.line is not None:
+            self.queue.remove(route.attempt)
+            self.lines.remove(route.attempt)
+            if not entry.was_held:  # the queue's own deadline starts again after this wait
+                entry.was_held = True
+                afterwards = entry.cache_deadline + config.queue_timeout_secs
+                entry.deadline = min(afterwards, entry.gives_up_at)
+                if not answer(route.reply, Queued(entry.deadline - now, for_cache=True)):
+                    return
+            entry.line = hold.line
+            self.lines.add(entry)
+        elif hold.reason == "overload" and self.lines.remove(route.attempt):
+            self.queue.push(entry, best_overlap(route), config)
+
     def _answer(self, entry: Waiting, proposal: Proposal | Refusal, now: float) -> None:
         if isinstance(proposal, Refusal):
             self._refuse(entry, proposal, now)
             return
-        self.queue.remove(entry.route.attempt)
+        self.drop(entry.route.attempt, "room" if now < entry.cache_deadline else "deadline")
         if decision := self._placement.commit(entry, proposal, now):
             self.decisions.append(decision)
 
-    def _longest_overlooked(self, now: float) -> set[Waiting]:
+    def _longest_overlooked(self, all_busy: dict[str, float]) -> set[Waiting]:
         """Those behind many that are stuck take turns, while a free target might suit one."""
         lanes = {
             lane
             for lane, waiting in self.queue.lanes.items()
-            if waiting > _STUCK_PER_PASS and self._placement.has_free_target(lane[0], now)
+            if waiting > _STUCK_PER_PASS and not all_busy[lane[0]]
         }
         waiting = (e for e in reversed(self.queue.by_attempt.values()) if e.lane in lanes)
         return set(
@@ -200,7 +239,7 @@ class Admission:
         return bool(pools and pools.indexer and pools.indexer.queries.offer(question))
 
     def _refuse(self, entry: Waiting, refusal: Refusal, now: float) -> None:
-        self.queue.remove(entry.route.attempt)
+        self.drop(entry.route.attempt, "refused")
         decision = explain.refused(entry, refusal.code, now)
         if not entry.route.leg.books:
             answer(entry.route.reply, replace(refusal, decision=decision))

@@ -34,7 +34,8 @@ class Intake:
                 stated, request = request.max_wait_secs, _checked(classified, request, config)
                 if request.max_wait_secs is not None and request.max_wait_secs != stated:
                     entry.urgent = True
-                    entry.deadline = min(entry.deadline, now + request.max_wait_secs)
+                    entry.gives_up_at = min(entry.gives_up_at, now + request.max_wait_secs)
+                    entry.deadline = min(entry.deadline, entry.gives_up_at)
             except Exception as error:
                 self._placement.plugin_failures.record(config.classifier or "", error)
                 entry.unclassified = True
@@ -42,6 +43,8 @@ class Intake:
             entry.route = replace(entry.route, request=request)
         if not _is_known_class(request.queue_class, config):
             return Refusal("request_rejected", f"There is no queue class {request.queue_class!r}.")
+        if entry.route.leg.books:
+            entry.turn = self._placement.turn_of(request, now)
         return None
 
     def _follow(self, request: Request, response_id: str) -> Request | Refusal:

@@ -9,6 +9,7 @@ from actors.selector.loads.table import Table, TargetState
 from actors.selector.placement.affinity import Binding
 from actors.selector.placement.choice import Chooser
 from actors.selector.placement.overlap import PrefixesInFlight
+from actors.selector.pressure.contexts import SHORT, Contexts
 from messages.load import Activity, Ended, Prefill
 from messages.routing import Booked, Finished
 
@@ -16,13 +17,15 @@ _NOTICEABLE_SECS = 0.05
 
 
 class OpenBooking:
-    __slots__ = ("booked", "chooser", "session", "target", "timed")
+    __slots__ = ("booked", "chooser", "contexts", "session", "target", "timed", "turn")
 
     def __init__(self, booked: Booked, target: TargetState, chooser: Chooser | None = None) -> None:
         self.booked = booked
         self.target = target
         self.chooser = chooser
         self.session: Binding | None = None
+        self.turn = SHORT
+        self.contexts: Contexts | None = None  # if the target's cache is being followed
         self.timed = True  # False for another replica's that was heard of late
 
 
@@ -43,6 +46,10 @@ class Bookings:
         self.by_attempt[booked.attempt] = booking
         self._table.book(booking.target, booked, prefilling, self._sequence)
         self._count(booked, 1)
+        if capacity := booking.target.worker.facts.kv_capacity_tokens:
+            booking.contexts = self._table.contexts.get(booked.model)
+            if booking.contexts:
+                booking.contexts.started(booking.turn, booked, booking.target.occupancy, capacity)
         if prefilling and not booked.streamed:
             done_at = now + self._table.backlog(booking.target, now)
             booking.target.unseen_until = done_at if booked.work else booking.target.unseen_until
@@ -77,6 +84,8 @@ class Bookings:
         self._tell_tracker(booking, finished)
         self._table.end_trial(booking.target, finished)
         self._count(booking.booked, -1)
+        if booking.contexts:
+            booking.contexts.ended(booking.turn, booking.booked, booking.target.occupancy, finished)
         if booking.session:
             booking.session.active -= 1
             booking.session.used_at = finished.at

@@ -7,6 +7,8 @@ from itertools import count
 import numpy as np
 
 from actors.selector.loads.reference_time import ReferenceClock, stepped_secs
+from actors.selector.pressure.contexts import Contexts
+from actors.selector.pressure.occupancy import Occupancy
 from messages.fleet import Fleet, ModelPools, Worker
 from messages.load import Load, Prefill
 from messages.routing import Booked, Column, Exclusion, Finished, Mask, Rows
@@ -62,6 +64,7 @@ class TargetState:
         self.row = -1
         self.load = Load(worker_id=worker.id)
         self.reference = ReferenceClock()
+        self.occupancy = Occupancy()
         self.booked_at: dict[int, float] = {}  # by open attempt, oldest first
         self.unreported: list[Prefill] = []  # first tokens that its tracker has yet to hear of
         self.unseen_until = -math.inf  # when the prefills that report no first token should end
@@ -144,6 +147,7 @@ class Table:
         self.fleet = Fleet()
         self.targets: dict[int, list[TargetState]] = {}  # by worker, then rank
         self.models: dict[str, ModelRows] = {}
+        self.contexts: dict[str, Contexts] = {}  # by model
         self.available_workers = 0
         self.open_breakers: set[int] = set()  # worker ids, here and below
         self.doubted_shapes: dict[int, frozenset[int]] = {}
@@ -191,6 +195,7 @@ class Table:
             )
             for name, pools in fleet.models.items()
         }
+        self.contexts = {name: self.contexts.get(name) or Contexts() for name in fleet.models}
         self.available_workers = sum(_serves(targets[0]) for targets in self.targets.values())
 
     def target(self, worker_id: int, rank: int) -> TargetState | None:
@@ -208,6 +213,8 @@ class Table:
             self._speeds_changed_at = now
         for target in targets:
             self._write_load(target, load)
+            if load.health != "ready":
+                target.occupancy.clear()
         if (first.unavailable, first.usable) != condition:
             self.available_workers += _serves(first) - served
             for model in first.worker.facts.models:

@@ -1,6 +1,7 @@
 """What a policy sees: the eligible targets of one request, as columns."""
 
 from enum import Flag, auto
+from functools import cached_property
 from random import Random
 from typing import Self
 
@@ -8,8 +9,13 @@ import numpy as np
 
 from actors.selector.loads.table import Col, ModelRows, Table
 from actors.selector.placement.overlap import Held
+from actors.selector.pressure.contexts import SHORT, Turn
+from actors.selector.pressure.occupancy import LONG_PROMPT_TOKENS, Occupancy
 from messages.fleet import Target
 from messages.routing import Column, Leg, Mask, Rows
+
+_MOST_ASSESSED, _ASSESSED_IF_WARM = 32, 2  # targets
+_TIER_MEMORY_SECS = 600.0
 
 
 class Input(Flag):
@@ -68,7 +74,11 @@ class Candidates:
         now: float,
         random: Random,
         waiting_secs: Column | None = None,
+        turn: Turn = SHORT,
+        prompt_tokens: int = 0,
     ) -> None:
+        self._turn = turn
+        self._prompt_tokens = prompt_tokens
         self.leg = leg
         self.now = now
         self.random = random
@@ -137,6 +147,43 @@ class Candidates:
             return np.zeros(len(self), dtype=np.bool_)
         return self._held.exact[self._positions]
 
+    @property
+    def is_long(self) -> bool:
+        """Whether the prompt is long enough to have an `eviction_harm`."""
+        return bool(self._turn.cuts)
+
+    @cached_property
+    def eviction_harm(self) -> Column:
+        """The share of the room that the prompt needs which would come from returning contexts.
+
+        It is 0 where the capacity is unknown, and where an evicted context goes to a slower tier.
+        """
+        harm, contexts = np.zeros(len(self)), self._table.contexts[self._model.pools.name]
+        if self.tiered:
+            contexts.tiered_at = self.now
+        if not self.is_long or self.now < contexts.tiered_at + _TIER_MEMORY_SECS:
+            return harm
+        if not contexts.returns.are_known(self.now):
+            return harm
+        needed, capacity = self._prompt_tokens - self.cached, self.kv_capacity
+        assessed = np.arange(len(self))
+        most = _MOST_ASSESSED if needed.min() > LONG_PROMPT_TOKENS else _ASSESSED_IF_WARM
+        if len(self) > most:  # the likeliest choices stand for the others
+            assessed = (needed + self._column(Col.ACTIVE_TOKENS)).argsort()[:most]
+            assessed = np.append(assessed, needed.argmin())
+        found = [
+            contexts.harm(self._turn, needed[i], self._occupancy(i), capacity[i], self.now)
+            if needed[i] > LONG_PROMPT_TOKENS
+            else 0.0
+            for i in assessed.tolist()
+        ]
+        harm[:] = max(found)
+        harm[assessed] = found
+        return harm
+
+    def _occupancy(self, index: int) -> Occupancy:
+        return self._model.targets[self._positions.item(index)].occupancy
+
     def _overlap(self, column: Column) -> Column:
         if not self._reads_cache:
             raise UndeclaredInput("a part that reads overlaps must declare Input.CACHE")
@@ -159,4 +206,6 @@ class Candidates:
             self.now,
             self.random,
             self._waiting_secs,
+            self._turn,
+            self._prompt_tokens,
         )

@@ -7,6 +7,8 @@ from typing import NamedTuple
 import numpy as np
 
 from actors.selector.loads.table import Col, ModelRows, Table, TargetState
+from actors.selector.pressure.contexts import Turn
+from actors.selector.pressure.returns import Context
 from messages.routing import Column, Mask, Overlaps, Prompt
 
 # Only these depths of a chain are looked up; a hit is then measured exactly.
@@ -97,10 +99,13 @@ def what_is_held(
     prompt: Prompt,
     overlaps: Overlaps | None,
     in_flight: PrefixesInFlight,
+    turn: Turn,
 ) -> Held:
     size = len(model.targets)
     overlaps = _aligned(overlaps, model) if overlaps else Overlaps(model.pools.targets)
     device = np.zeros(size) if overlaps.approximate is None else overlaps.approximate
+    if turn.previous:
+        device = _corrected(device, table, model, turn, turn.previous)
     host = disk = device
     exact = announced = None
     if prompt.chains:
@@ -129,6 +134,18 @@ def what_is_held(
         disk = device if untiered else np.maximum(disk, device)
     shared = _shared(model, prompt, device) if prompt.shared_runs else None
     return Held(device, host, disk, exact, announced, coming, shared)
+
+
+def _corrected(
+    guessed: Column, table: Table, model: ModelRows, turn: Turn, previous: Context
+) -> Column:
+    """The approximate index ages a prompt from its start, but an engine from its answer's end."""
+    target = table.target(*previous.target)
+    if target is None or (position := model.positions.get(target)) is None:
+        return guessed
+    held, guessed = target.occupancy.held(turn.cuts), guessed.copy()
+    guessed[position] = held if previous.was_evicted else max(held, guessed[position])
+    return guessed
 
 
 def _shared(model: ModelRows, prompt: Prompt, device: Column) -> Column:

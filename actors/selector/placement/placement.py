@@ -1,5 +1,6 @@
 """Places one request: eligibility, affinity, the policy, and the booking."""
 
+import math
 from collections import Counter
 from random import Random
 from typing import NamedTuple
@@ -19,6 +20,7 @@ from actors.selector.placement.eligibility import Eligible, sequence_tokens
 from actors.selector.placement.lineage import Lineages
 from actors.selector.placement.overlap import Held, what_is_held
 from actors.selector.policy import prefill_secs
+from actors.selector.pressure.contexts import SHORT, Turn
 from actors.selector.replicas.contention import head_start
 from actors.selector.replicas.sharing import Replicas
 from messages.config import Config, Role
@@ -30,6 +32,7 @@ from messages.routing import (
     Decision,
     Prompt,
     Refusal,
+    Request,
     Route,
     Routed,
 )
@@ -114,6 +117,13 @@ class Placement:
             None if windows is None else np.count_nonzero(windows >= sequence_tokens(request)),
         )
 
+    def turn_of(self, request: Request, now: float) -> Turn:
+        """Note that a request has arrived, and find the context that it extends."""
+        prompt, contexts = request.prompt, self.table.contexts.get(request.model)
+        if contexts is None or _is_misstated(prompt) or self.config.cache_wait_secs == 0:
+            return SHORT
+        return contexts.arrived(prompt.rough, prompt.tokens_per_rough_block, request.agent, now)
+
     def _session(self, route: Route, now: float) -> Binding | None:
         if not route.request.session or self.config.session_affinity == "off":
             return None
@@ -144,12 +154,21 @@ class Placement:
         request, leg = route.request, route.leg
         self.table.refresh_speeds(model, now)
         held = what_is_held(
-            self.table, model, request.prompt, route.overlaps, self.bookings.in_flight
+            self.table, model, request.prompt, route.overlaps, self.bookings.in_flight, entry.turn
         )
         if self.replicas:
             ahead = self.replicas.contention.with_unseen_work(model, ahead)
         candidates = Candidates(
-            self.table, model, eligible.positions, held, leg, now, self._random, ahead
+            self.table,
+            model,
+            eligible.positions,
+            held,
+            leg,
+            now,
+            self._random,
+            ahead,
+            entry.turn,
+            request.prompt.tokens,
         )
         chooser = self._chooser(request.model, leg.role)
         choice = (
@@ -173,9 +192,16 @@ class Placement:
             nearly_free = head_start(proposal.work(route.request.prompt.tokens))
         return max(0.0, self._busy_secs(proposal.target, now) - nearly_free)
 
-    def has_free_target(self, model: str, now: float) -> bool:
-        targets = self.table.models[model].targets if model in self.table.models else []
-        return any(s.usable and self._busy_secs(s, now) <= _NEARLY_FREE_SECS for s in targets)
+    def secs_until_any_is_free(self, model: str, now: float) -> float:
+        """Until then, no request that binds late can go."""
+        soonest = math.inf
+        shared = self.replicas and self.replicas.contention.has_company
+        for target in self.table.models[model].targets if model in self.table.models else ():
+            if target.usable:
+                soonest = min(soonest, self._busy_secs(target, now))
+                if soonest <= (nearly_free := head_start(0.0) if shared else _NEARLY_FREE_SECS):
+                    return 0.0
+        return soonest - nearly_free if soonest < math.inf else 0.0
 
     def _busy_secs(self, target: TargetState, now: float) -> float:
         """The prefill there that a new request would wait behind, and whose end will be seen."""
@@ -243,6 +269,7 @@ class Placement:
         elif prompt.chains and prompt.shape in target.load.doubted_shapes:
             self.approximated["shape_mispredicted"] += 1
         opened = OpenBooking(booked, target, proposal.chooser)
+        opened.turn = entry.turn
         self.bookings.open(opened, leg.prefills, now)
         proposal.chooser.booked(request, booking)
         self._remember(route, proposal, opened, now)

@@ -23,6 +23,7 @@ _SECS_PER_RUNNING = 0.0005
 _SECS_PER_EXCESS_TOKEN = 1e-4
 _FULL = 0.95  # of capacity; outputs grow into the rest
 _HOST_CREDIT, _SHARED_CREDIT, _DISK_CREDIT = 0.75, 0.5, 0.25
+_EVICTION_WEIGHT = 8.0  # an evicted context is prefilled again, and evicts the next
 _NEAR_TIE = 0.02
 _MAIN_SHARE = 0.75  # of the running requests
 _CROWDING_WEIGHT = 10.0  # a whole answer loses this much more than the decoding term charges
@@ -72,6 +73,8 @@ class TimeCost(Scorer):
             matched = cached.item(cached.argmax())
             own = prefill_secs(tokens, cached) if matched else prefill_secs(tokens, 0.0)
             terms["prefill"] = own * weight
+            if candidates.is_long and (harm := candidates.eviction_harm).any():
+                terms["evictions"] = _EVICTION_WEIGHT * harm * own * pool
             # A first token that is late is likely to be later still.
             terms["backlog"] = candidates.backlog_secs + 0.5 * candidates.overdue_secs
             if (key := _prefix_key(request, matched)) is not None:
@@ -140,5 +143,7 @@ def _usable(candidates: Candidates) -> Column:
 
 POLICY = PolicyType(
     Settings,
-    lambda settings: Policy(scorers=(TimeCost(),), picker=Cheapest(_NEAR_TIE), binds_late=True),
+    lambda settings: Policy(
+        scorers=(TimeCost(),), picker=Cheapest(_NEAR_TIE), binds_late=True, spares_caches=True
+    ),
 )

@@ -198,6 +198,8 @@ class Replicas:
         other.open.add(opened.attempt)
         booking = OpenBooking(booked, target)
         booking.timed = at is not None
+        contexts = self._table.contexts[opened.model]
+        booking.turn = contexts.arrived(opened.rough, opened.tokens_per_rough_block, None, now)
         if booking.timed:
             self.contention.heard(booked)
         self._bookings.open(booking, opened.prefilling, now)

@@ -37,7 +37,7 @@ def test_a_worker_ejected_for_error_responses_is_the_last_resort(responsive, ser
     assert {rig.ask().worker for _ in range(10)} == {2}
     rig.load(2, health="unhealthy")
     assert rig.ask().worker == served_by
-    status = rig.selector._status(False, rig.now)
+    status = rig.selector.status(False, rig.now)
     assert (status.serving, status.available_workers) == (responsive, int(responsive))
 
 

@@ -65,7 +65,7 @@ def test_a_remote_booking_counts_as_load_and_backlog_until_it_ends(pair):
     exchange(a, b)
     for name in ("running", "active_tokens", "prefill_tokens"):
         assert b.column(name) == a.column(name) and any(a.column(name))
-    theirs, ours = (each.selector._status(True, each.now) for each in pair)
+    theirs, ours = (each.selector.status(True, each.now) for each in pair)
     backlog = theirs.workers[call.worker].backlog_secs
     assert ours.workers[call.worker].backlog_secs == pytest.approx(backlog) and backlog > 1
     assert (theirs.in_flight, ours.in_flight, b.selector.bookings.slots_taken) == (1, 0, 0)

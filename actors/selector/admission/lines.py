@@ -1,0 +1,55 @@
+"""The cold prompts that are held for the caches' sake. They wait apart from the queue."""
+
+from collections.abc import Hashable
+
+from sortedcontainers import SortedKeyList
+
+from actors.selector.admission.queue import Waiting
+from messages.config import Config
+
+_SHARE_OF_BODY_BUDGET = 0.25
+
+
+class Lines:
+    """Requests with the same candidates form a line: by priority, then first come first served."""
+
+    def __init__(self) -> None:
+        self.by_attempt: dict[int, Waiting] = {}
+        self.body_bytes = 0
+        self._lines: dict[Hashable, SortedKeyList[Waiting, tuple[float, ...]]] = {}
+
+    def __len__(self) -> int:
+        return len(self.by_attempt)
+
+    def are_full(self, config: Config) -> bool:
+        """Then the first in line goes, so that holding takes no room that others need."""
+        budget = _SHARE_OF_BODY_BUDGET * config.max_total_payload_size
+        return self.body_bytes > budget or len(self) > config.queue_size
+
+    def has_earlier(self, entry: Waiting, line: Hashable) -> bool:
+        return line in self._lines and _place(self._lines[line][0]) < _place(entry)
+
+    def add(self, entry: Waiting) -> None:
+        self.by_attempt[entry.route.attempt] = entry
+        self.body_bytes += entry.route.request.body_bytes
+        self._lines.setdefault(entry.line, SortedKeyList(key=_place)).add(entry)
+
+    def remove(self, attempt: int) -> Waiting | None:
+        if entry := self.by_attempt.pop(attempt, None):
+            self.body_bytes -= entry.route.request.body_bytes
+            self._lines[entry.line].remove(entry)
+            if not self._lines[entry.line]:
+                del self._lines[entry.line]
+        return entry
+
+    def due(self, now: float) -> list[Waiting]:
+        """The first of each line, and those that have asked for another look by now."""
+        first = [line[0] for line in self._lines.values()]
+        others = (e for e in self.by_attempt.values() if e.look_at <= now and e not in first)
+        return sorted([*first, *others], key=_place)
+
+
+def _place(entry: Waiting) -> tuple[float, ...]:
+    request = entry.route.request
+    turn = entry.arrived - max(request.priority_jump, 0.0)
+    return -request.strict_priority, turn, entry.route.attempt
