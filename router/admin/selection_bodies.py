@@ -85,7 +85,8 @@ async def request_of(admin: Admin, body: PromptBody, name: str = "") -> tuple[Re
         constraints=constraints,
         overrides={setting: value for setting, value in overrides.items() if value is not None},
     )
-    return request, Leg(role=role, prefills=role != "decode" if prefills is None else prefills)
+    prefills = role != "decode" if prefills is None else prefills
+    return request, Leg(role=role, prefills=prefills, spares_caches=False)
 
 
 async def choose(attempt: Attempt, request: Request, leg: Leg) -> Booking:

@@ -67,6 +67,7 @@ _Factor = Annotated[float, Meta(ge=0.001, le=1000)]
 _VIRTUAL_ONLY = (
     "policies",
     "config",
+    "cache_wait_secs",
     "block_size",
     "kv_capacity_tokens",
     "attention_cost",
@@ -111,6 +112,9 @@ class ReplaySettings(Settings, frozen=True, kw_only=True):
         about("To compare; else fastest, cache_aware, kv_cost, least_load and round_robin."),
     ] = ()
     config: Annotated[Name | None, about("A TOML file whose routing settings apply.")] = None
+    cache_wait_secs: Annotated[
+        NonNegative | None, about("The longest that a cold prompt is held; overrides that file.")
+    ] = None
     workers: Annotated[Annotated[int, Meta(gt=0, le=4096)], about("Simulated engines.")] = 8
     engine_speeds: Annotated[
         tuple[_Factor, ...], about("Their speeds, taken in turn; the reference engine's is 1.")
@@ -295,6 +299,8 @@ def _rows(settings: ReplaySettings, workload: Workload, fleet_speed: float) -> l
 def _configs(settings: ReplaySettings) -> list[Config]:
     path = Path(settings.config) if settings.config else None
     base = load_config(argparse.Namespace(config=path, prefill=[], decode=[]))
+    if settings.cache_wait_secs is not None:
+        base = replace(base, cache_wait_secs=settings.cache_wait_secs)
     configs = [replace(base, policy=name, models={}) for name in settings.policies or _COMPARED]
     try:
         for config in configs:

@@ -57,9 +57,8 @@ def cache_pressure(case: Case) -> Hold | Refusal | None:
         return None
     line = request.model, candidates._positions.tobytes()
     entry.harm = float(candidates.eviction_harm.min())
-    if not lines.has_earlier(entry, line):
-        if entry.harm < _HARMFUL or lines.are_full(config):
-            return None
+    if not lines.has_earlier(entry, line) and (entry.harm < _HARMFUL or lines.are_full(config)):
+        return None
     if now >= entry.gives_up_at:  # or a client could jump the line by being impatient
         return _timed_out(entry, now)
     until = min(now + _LOOK_EVERY_SECS, entry.cache_deadline, entry.gives_up_at)

@@ -133,7 +133,6 @@ def test_a_context_that_is_said_to_be_finished_makes_room(sign):
 def test_the_status_says_who_is_held_and_how_many_workers_would_help():
     rig = full()
     calls = [stranger(rig, agent=Agent(client="codex", session="s")) for _ in range(15)]
-    rig.wait(1)
     status = rig.selector.status(True, rig.now)
     pressure, first = status.pressure["m"], status.longest_waiting[0]
     assert (status.queued, pressure.held_requests, pressure.workers_needed) == (15, 15, 2)
