@@ -78,5 +78,5 @@ def _longest(waiting: list[Waiting], now: float) -> list[WaitingRequest]:
             reason=entry.held_for,
             eviction_harm=entry.harm,
         )
-        for entry in nsmallest(_WAITING_LISTED, waiting, key=lambda entry: entry.arrived)
+        for entry in nsmallest(_WAITING_LISTED, waiting, key=lambda e: (e.arrived, e.route.attempt))
     ]

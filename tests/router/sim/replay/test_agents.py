@@ -83,19 +83,22 @@ def test_the_end_of_a_run_cuts_a_wait_short_and_records_it():
     assert cut.at + cut.first_token_secs == pytest.approx(150)
 
 
-def test_throughput_collapses_once_the_contexts_outgrow_the_caches():
+def test_throughput_collapses_once_the_contexts_outgrow_the_caches_unless_some_wait():
     sessions = generate_sessions(scale=0.25)
     engines = [EngineSettings(kv_capacity_tokens=300_000, block_size=512, events=False)] * 2
 
-    def run(agents):
+    def run(agents, policy="cache_aware"):
         results, loop = [], ClosedLoop(sessions, agents, run_secs=260, warmup_secs=140)
-        replay_agents(loop, Config(policy="cache_aware"), engines, results.append)
+        replay_agents(loop, Config(policy=policy), engines, results.append)
         return summarise_agents(results, agents, loop.counted)
 
     fitting, thrashing = run(24), run(48)
     assert fitting.cache_hits > 0.9
     assert thrashing.cache_hits < 0.3
     assert thrashing.turns_per_sec < 0.7 * fitting.turns_per_sec
+    held = run(48, "fastest")
+    assert held.cache_hits > 0.8
+    assert held.turns_per_sec > 0.9 * fitting.turns_per_sec
 
 
 def test_a_longer_chat_extends_a_shorter_one():
