@@ -14,7 +14,6 @@ SOURCES = [
     for path in (ROOT / package).rglob("*.py")
     if not path.is_relative_to(ROOT / "router/engines")
     and not path.is_relative_to(ROOT / "router/sim")
-    and path != ROOT / "router/config/workers.py"  # it corrects the spelling of `framework`
 ]
 
 
