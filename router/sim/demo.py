@@ -2,7 +2,8 @@
 
 import random
 import shlex
-from contextlib import suppress
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager, suppress
 from functools import partial
 from itertools import cycle
 
@@ -46,10 +47,22 @@ async def run_demo(
     engine = partial(
         EngineSettings, model=MODEL, block_size=16, kv_capacity_tokens=65536, tokens_per_chunk=4
     )
-    async with (
-        open_fleet(engine(speed=speed) for speed in _ENGINE_SPEEDS) as workers,
-        trio.open_nursery() as nursery,
-    ):
+    engines = [engine(speed=speed) for speed in _ENGINE_SPEEDS]
+    async with open_demo(config, engines) as (daemon, client), trio.open_nursery() as nursery:
+        print(_welcome(daemon, len(engines)), flush=True)
+        task_status.started(daemon)
+        key = {"authorization": f"Bearer {config.api_key}"} if config.api_key else {}
+        for _ in range(_USERS):
+            nursery.start_soon(_keep_chatting, client, daemon.url, JSON | key)
+        await _run_drills(daemon.core)
+
+
+@asynccontextmanager
+async def open_demo(
+    config: Config, engines: list[EngineSettings]
+) -> AsyncIterator[tuple[Daemon, HttpClient]]:
+    """A daemon that is ready to route to these engines, and a client for it."""
+    async with open_fleet(engines) as workers, trio.open_nursery() as nursery:
         specs = tuple(worker.spec for worker in workers)
         config = msgspec.structs.replace(
             config, workers=specs, worker_urls=(), min_initial_workers=len(specs)
@@ -58,12 +71,8 @@ async def run_demo(
         client = HttpClient(Published(config))
         nursery.start_soon(client.run)
         await _await_readiness(client, daemon.url)
-        print(_welcome(daemon, len(workers)), flush=True)
-        task_status.started(daemon)
-        key = {"authorization": f"Bearer {config.api_key}"} if config.api_key else {}
-        for _ in range(_USERS):
-            nursery.start_soon(_keep_chatting, client, daemon.url, JSON | key)
-        await _run_drills(daemon.core)
+        yield daemon, client
+        nursery.cancel_scope.cancel()
 
 
 async def _await_readiness(client: HttpClient, url: str) -> None:

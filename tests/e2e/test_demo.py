@@ -1,9 +1,10 @@
+import re
 import shlex
 
 from actors.runtime.replies import ask
 from messages.config import Config
 from messages.supervision import InspectSupervisor
-from router.sim import demo
+from router.sim import demo, demo_agents
 from tests.support.client import Client
 from tests.support.command import running, warmroute
 from tests.support.waiting import eventually
@@ -36,3 +37,12 @@ async def test_the_command_prints_no_debug_lines():
     async with running(warmroute("demo", "--port", 0, "--admin-port", 0)) as program:
         await eventually(lambda: "Ctrl-C" in program.output, timeout=60)
         assert "debug" not in program.output
+
+
+async def test_the_agents_take_turns_and_their_progress_is_printed(nursery, capsys, monkeypatch):
+    monkeypatch.setattr(demo_agents, "REPORT_SECS", 0.2)
+    config = Config(port=0, admin_port=0, api_key="key")
+    daemon = await nursery.start(demo_agents.run_agents_demo, config, demo_agents.AGENTS)
+    await eventually(lambda: re.search(r"turns a second +9\d% cache hits", capsys.readouterr().out))
+    decisions = (await Client(nursery, daemon.admin_url).get("/explanations")).json["decisions"]
+    assert decisions and all(decision["session"] for decision in decisions)
