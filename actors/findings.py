@@ -3,6 +3,7 @@
 from enum import Enum, unique
 
 from messages.findings import Finding, Level
+from messages.load import CachePressure
 
 
 @unique
@@ -11,6 +12,7 @@ class Cause(Enum):
     unreachable = "Check the engine, its URL and its api_key. It joins once it answers."
     unhealthy = "Check the engine, its URL and its api_key. It rejoins once it answers."
     cache_unused = "Turn on the engine's prefix cache."
+    capacity_unknown = "Set the worker's kv_capacity_tokens to the size of one rank's KV cache."
 
     # Its feed.
     no_feed = "For exact routing, run warmroute bridge beside the engine and set kv_events."
@@ -53,6 +55,9 @@ class Cause(Enum):
     )
     api_miscounted = "Such requests will be routed approximately. Other requests are not affected."
     shape_mispredicted = "The engine tokenizes them otherwise than predicted. Run warmroute check."
+    cache_pressure = "Add about {} to end the waiting, or run fewer agents at once."
+    holding_off = "Remove cache_wait_secs = 0, so that cold prompts wait for room, or add workers."
+    changing_head = "{}"  # it depends on the line, so `ChangingHeads` gives it
 
     # The router.
     no_answer = "Check the router's CPU and log."
@@ -100,6 +105,23 @@ def block_size_mismatch(configured: int | None, real: int | None) -> Finding | N
 
 def missed_events(rank: int) -> Finding:
     return Cause.feed_incomplete(f"Events of rank {rank} were missed and cannot be replayed.")
+
+
+def cache_pressure(model: str, pressure: CachePressure) -> Finding | None:
+    if not (held := pressure.held_requests):
+        return None
+    workers = pressure.workers_needed
+    return Cause.cache_pressure(
+        f"Sent now, {'it' if held == 1 else 'they'} would evict contexts that are about to return. "
+        + working_set(pressure),
+        f"{workers:,} more worker{'s' * (workers != 1)}",
+        title=f"{held:,} cold prompt{' is' if held == 1 else 's are'} held for {model}",
+    )
+
+
+def working_set(pressure: CachePressure) -> str:
+    needed, capacity = pressure.working_set_tokens, pressure.capacity_tokens
+    return f"The working set is {needed:,} tokens, and the caches have room for {capacity:,}."
 
 
 def worker_finding(status: str, degraded: Finding | None, error: str | None) -> Finding | None:

@@ -53,8 +53,9 @@ class History:
         kept = condense(decision) if len(decision.targets) > _FEW else decision
         self._records.append((decision.request_id, kept))
         totals, tokens = self.totals, decision.prompt_tokens
-        totals.decisions += 1
-        totals.queued_secs += decision.queued_secs
+        if decision.held_for != "cache_pressure":
+            totals.decisions += 1
+            totals.queued_secs += decision.queued_secs
         if decision.role in ("regular", "prefill") and decision.chosen is not None:
             totals.prompt_tokens += tokens
             totals.best_cached_tokens += min(decision.best_cached_tokens, tokens)

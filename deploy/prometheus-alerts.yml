@@ -51,7 +51,9 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: "One in twenty streams of {{ $labels.model }} waits over 10 s for a token."
-          description: Look at the queue and at cache hits. Set this threshold to your own target.
+          description: >-
+            If warmroute_held_requests is above 0, the caches are too small for the agents. Else look
+            at the queue and at cache hits. Set this threshold to your own target.
       - alert: WarmrouteWorkersUnhealthy
         expr: warmroute_workers{status=~"unhealthy|pending"} > 0
         for: 10m
@@ -62,6 +64,22 @@ groups:
 
   - name: warmroute-cache
     rules:
+      - alert: WarmrouteCachesTooSmall
+        expr: avg_over_time(warmroute_workers_needed[10m]) > 0.5    # a passing hold is no fault
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: "Cold prompts for {{ $labels.model }} keep waiting for room in the caches."
+          description: >-
+            About {{ $value | printf "%.0f" }} more workers would end the waiting. `warmroute status`
+            lists who is held. A larger queue_size or max_concurrent_requests does not help.
+      - alert: WarmroutePromptHeadChanging
+        expr: rate(warmroute_changing_head_requests_total[5m]) > 0
+        for: 15m
+        labels: {severity: warning}
+        annotations:
+          summary: A line at the head of some prompts is new in every request, so they miss the cache.
+          description: The dashboard, and "the head of a prompt keeps changing" in the log, have the remedy.
       - alert: WarmrouteWorkersDegraded
         expr: warmroute_degraded_workers > 0
         for: 10m

@@ -7,7 +7,15 @@ from msgspec import Struct
 from messages.config import Name, Role
 from messages.findings import Finding
 from messages.fleet import Origin
-from messages.load import BreakerState, FeedStatus, Health, RankLoad, Speed
+from messages.load import (
+    BreakerState,
+    CachePressure,
+    FeedStatus,
+    Health,
+    RankLoad,
+    Speed,
+    WaitingRequest,
+)
 
 WorkerStatus = Literal["pending", "ready", "degraded", "unhealthy", "asleep", "draining"]
 
@@ -49,6 +57,14 @@ class WorkerView(Struct, frozen=True, kw_only=True):
 
 class WorkerList(Struct, frozen=True):
     workers: list[WorkerView]
+
+
+class QueueView(Struct, frozen=True):
+    """Who waits in this router, and how each model's contexts fit into the caches."""
+
+    queued: int  # held requests too
+    longest_waiting: list[WaitingRequest]
+    pressure: dict[str, CachePressure]  # by model
 
 
 class RestartActor(Struct, frozen=True):

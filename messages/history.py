@@ -5,7 +5,8 @@ from msgspec import Struct
 from messages.address import Reply
 from messages.config import Role
 from messages.fleet import Target
-from messages.routing import Decision
+from messages.load import CachePressure, WaitingRequest
+from messages.routing import Decision, HoldReason
 
 
 class Record(Struct, frozen=True):
@@ -20,7 +21,7 @@ class Record(Struct, frozen=True):
 class HistoryTotals(Struct, kw_only=True):
     """Sums since the historian started. Tokens are those of attempts that prefill."""
 
-    decisions: int = 0
+    decisions: int = 0  # these two measure the queue, so they leave out holds for the cache
     queued_secs: float = 0.0
     prompt_tokens: int = 0
     best_cached_tokens: int = 0  # the most that any candidate held
@@ -77,6 +78,8 @@ class DecisionSummary(Struct, frozen=True, kw_only=True):
     chosen: NamedTarget | None  # None if it was refused
     cached_tokens: int  # held by the chosen target
     best_cached_tokens: int
+    session: str | None  # a keyed hash of a coding agent's conversation id
+    held_for: HoldReason | None  # why it waited
 
 
 class ExplainedDecision(DecisionSummary, frozen=True, kw_only=True):
@@ -93,3 +96,5 @@ class DecisionList(Struct, frozen=True):
 class Explanation(Struct, frozen=True):
     request_id: str
     attempts: list[ExplainedDecision]  # oldest first
+    waiting: WaitingRequest | None = None  # if it is in the router now
+    pressure: CachePressure | None = None  # on its model's caches now

@@ -23,8 +23,9 @@ from messages.history import (
     Recall,
     Record,
 )
+from messages.load import InspectSelector, SelectorStatus
 from messages.routing import Leg, Refusal, Request
-from router.admin.api import Admin, Api, ApiError, request_bytes
+from router.admin.api import Admin, Api, ApiError, inquire, request_bytes
 from router.apis import find_endpoint
 from router.gateway.booker import unpinned
 from router.gateway.headers import request_id
@@ -54,13 +55,24 @@ async def list_decisions(admin: Admin) -> DecisionList:
 
 @api.operation("GET", "/explanations/<path:request_id>")
 async def get_explanation(admin: Admin, request_id: str) -> Explanation:
-    """Every attempt and leg of a recent request: its candidates, their costs, and who was out."""
+    """Every attempt and leg of a recent request: its candidates, their costs, and who was out.
+
+    For a request that is still waiting, it tells why.
+    """
+    # The selector first, or a request that is sent between the two questions is in neither answer.
+    status = await _selector_status(admin)
+    listed = status.longest_waiting if status else []
+    waiting = next((each for each in listed if each.request_id == request_id), None)
     question = partial(Recall, limit=_ATTEMPTS, request_id=request_id)
     records: list[Record] = await ask(admin.core.historian, question)
-    if not records:
+    if not (records or waiting):
         message = f"no recent decision has the request id {request_id[:200]!r}"
+        if status and status.queued > len(listed):
+            message += f"; it may be waiting behind the {len(listed)} that /queue lists"
         raise ApiError(404, "explanation_not_found", message)
-    return Explanation(request_id, [explain(record) for record in reversed(records)])
+    attempts = [explain(record) for record in reversed(records)]
+    pressure = status.pressure.get((waiting or attempts[-1]).model) if status else None
+    return Explanation(request_id, attempts, waiting, pressure)
 
 
 @api.operation("POST", "/explain", documented_body=dict[str, Any])
@@ -84,7 +96,13 @@ async def explain_request(admin: Admin) -> Explanation:
             attempts.append(explained)
         if worker:
             break
-    return Explanation(plan.request.id, attempts)
+    status = await _selector_status(admin)
+    pressure = status.pressure.get(plan.request.model) if status else None
+    return Explanation(plan.request.id, attempts, pressure=pressure)
+
+
+async def _selector_status(admin: Admin) -> SelectorStatus | None:
+    return await inquire(admin.core.selector, partial(InspectSelector, workers=True))
 
 
 async def _read_plan(admin: Admin) -> Plan:
@@ -129,6 +147,8 @@ def summarise(record: Record) -> DecisionSummary:
         chosen=None if row is None else _named(record.candidates[row]),
         cached_tokens=decision.cached_tokens,
         best_cached_tokens=decision.best_cached_tokens,
+        session=decision.session,
+        held_for=decision.held_for,
     )
 
 

@@ -31,6 +31,15 @@ api = Api("metrics")
 
 _MAX_SERIES = 512  # in one family
 _FEED_STATES = ("connecting", "syncing", "live", "down")
+_HOLD_OUTCOMES = ("room", "deadline", "refused", "client_left")
+
+# By model: the field of `CachePressure`, and the meaning.
+_PRESSURE_GAUGES = {
+    "kv_capacity_tokens": ("capacity_tokens", "Room in the available workers' KV caches."),
+    "working_set_tokens": ("working_set_tokens", "Running, held, or cached and expected back."),
+    "held_requests": ("held_requests", "Cold prompts that wait to spare the caches."),
+    "workers_needed": ("workers_needed", "Roughly how many more workers would end the holding."),
+}
 
 # Counts that each worker keeps from its own start: its feed's field, if one, and the meaning.
 _WORKER_COUNTS = {
@@ -92,6 +101,7 @@ async def get_metrics(admin: Admin) -> Response:
     if answers["selector"]:
         totals = current_app.extensions.setdefault("fleet_totals", FleetTotals())
         scrape.families += _selector_families(answers["selector"], fleet, totals)
+        scrape.families += _pressure_families(answers["selector"])
         causes = {**admin.prompts.approximated, **answers["selector"].approximated}
         meaning = "Requests that were routed without a feed's overlaps, although there is a feed."
         scrape.families.append(_counter("approximated_requests", meaning, causes, "cause"))
@@ -128,6 +138,10 @@ def _daemon_families(admin: Admin, answers: dict[str, Any]) -> Iterator[Metric]:
     yield _gauge("state_file_damaged", "Whether a state file was found unusable.", damaged)
     lookups = admin.prompts.shared_cache.lookups
     yield _counter("shared_cache_lookups", "Questions to Mooncake stores.", lookups, "result")
+    meaning = "Requests with a line at the head of the prompt that is new every time."
+    yield _counter(
+        "changing_head_requests", meaning, admin.prompts.changing_heads.requests, "cause"
+    )
     yield _counter("log_lines_dropped", "Lines lost to a slow log reader.", logs.writer().dropped)
 
 
@@ -171,7 +185,7 @@ def _selector_families(
     breakers = _tally(get_args(BreakerState), (load.breaker for load in loads))
     yield _gauge("breakers", "Workers' circuit breakers.", breakers, "state")
     yield _gauge("in_flight_requests", "Requests booked on workers.", status.in_flight)
-    yield _gauge("queued_requests", "Requests that wait in the router.", status.queued)
+    yield _gauge("queued_requests", "Requests that wait in the router, held too.", status.queued)
     tokens = {model: tokens for model, (_, tokens) in status.queued_tokens.items()}
     yield _gauge("queued_tokens", "Prompt tokens that wait in the router.", tokens, "model")
     yield _counter("plugin_failures", "Failed calls of plugins.", status.plugin_failures, "plugin")
@@ -184,6 +198,14 @@ def _selector_families(
     totals.add(loads)
     for name, (_, description) in _WORKER_COUNTS.items():
         yield _counter(name, description, totals.totals[name])
+
+
+def _pressure_families(status: SelectorStatus) -> Iterator[Metric]:
+    for name, (attribute, meaning) in _PRESSURE_GAUGES.items():
+        values = {model: getattr(each, attribute) for model, each in status.pressure.items()}
+        yield _gauge(name, meaning, values, "model")
+    ended = dict.fromkeys(_HOLD_OUTCOMES, 0) | status.cache_holds
+    yield _counter("cache_holds", "Holds of cold prompts, by how they ended.", ended, "outcome")
 
 
 def _index_families(indexes: list[IndexStatus]) -> Iterator[Metric]:

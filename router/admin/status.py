@@ -1,14 +1,22 @@
-"""/supervisor and /cluster: the actors of this router, and its fellow replicas."""
+"""/queue, /supervisor and /cluster: who waits here, the actors, and the fellow replicas."""
 
 from functools import partial
 
 from actors.runtime.replies import ask
-from messages.admin import RestartActor
+from messages.admin import QueueView, RestartActor
 from messages.cluster import ClusterStatus
+from messages.load import InspectSelector, SelectorStatus
 from messages.supervision import InspectSupervisor, RestartChild, SupervisorStatus
 from router.admin.api import Admin, Api, ApiError
 
 api = Api("status")
+
+
+@api.operation("GET", "/queue")
+async def get_queue(admin: Admin) -> QueueView:
+    """The requests that have waited longest and why, and each model's cache pressure."""
+    status: SelectorStatus = await ask(admin.core.selector, partial(InspectSelector, workers=True))
+    return QueueView(status.queued, status.longest_waiting, status.pressure)
 
 
 @api.operation("GET", "/supervisor")

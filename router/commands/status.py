@@ -1,10 +1,11 @@
-"""`warmroute status`: a running router's workers and actors, from its admin port."""
+"""`warmroute status`: a running router's workers, queue and actors, from its admin port."""
 
 import argparse
 import json
 import os
 from collections import Counter, defaultdict
 from collections.abc import Iterator
+from contextlib import suppress
 from pathlib import Path
 from typing import TypeVar
 
@@ -12,9 +13,9 @@ import msgspec
 import trio
 from msgspec.structs import replace
 
-from actors.findings import worker_finding
+from actors.findings import cache_pressure, worker_finding
 from actors.runtime.snapshots import Published
-from messages.admin import ErrorResponse, WorkerList, WorkerView
+from messages.admin import ErrorResponse, QueueView, WorkerList, WorkerView
 from messages.config import Config
 from messages.supervision import ActorStatus, SupervisorStatus
 from router.commands.terminal import counted, print_lines, printable, table
@@ -32,6 +33,7 @@ EXIT_STATUSES = {"ok": 0, "impaired": 3, "down": 4}
 _JSON_VERSION = 1
 _ANSWER_SECS = 15.0
 _EXAMPLES = 3
+_WAITING_SHOWN = 10
 _MAX_BYTES = 256 * 2**20
 
 
@@ -53,7 +55,7 @@ def run(arguments: argparse.Namespace) -> int:
     config = replace(config, ca_cert_path=trusted)
     load_certificate(Config(ca_cert_path=trusted))
     url = worker_url(arguments.url, "url") if arguments.url else _admin_url(config)
-    workers, tree = trio.run(_fetch, config, url, token or config.admin_token)
+    workers, tree, queue = trio.run(_fetch, config, url, token or config.admin_token)
 
     state = "ok"
     if not any(worker.available for worker in workers):
@@ -62,10 +64,10 @@ def run(arguments: argparse.Namespace) -> int:
         state = "impaired"
     if arguments.json:
         report = {"version": _JSON_VERSION, "status": state, "workers": workers}
-        report |= msgspec.structs.asdict(tree)
+        report |= msgspec.structs.asdict(tree) | {"queue": queue}
         print(json.dumps(msgspec.to_builtins(report), indent=2))
     else:
-        print_lines(_lines(state, workers, tree.actors))
+        print_lines(_lines(state, workers, tree.actors, queue))
     return EXIT_STATUSES[state]
 
 
@@ -84,7 +86,7 @@ def _admin_url(config: Config) -> str:
 
 async def _fetch(
     config: Config, url: str, token: str | None
-) -> tuple[list[WorkerView], SupervisorStatus]:
+) -> tuple[list[WorkerView], SupervisorStatus, QueueView | None]:
     client = HttpClient(Published(config))
     headers = {"authorization": f"Bearer {token}"} if token else {}
 
@@ -108,8 +110,11 @@ async def _fetch(
     async with trio.open_nursery() as nursery:
         nursery.start_soon(client.run)
         fleet, tree = await get("/workers", WorkerList), await get("/supervisor", SupervisorStatus)
+        queue = None
+        with suppress(OSError):  # a router that has not been restarted since an upgrade lacks it
+            queue = await get("/queue", QueueView)
         nursery.cancel_scope.cancel()
-    return fleet.workers, tree
+    return fleet.workers, tree, queue
 
 
 def _troubles(workers: list[WorkerView], actors: list[ActorStatus]) -> Iterator[str]:
@@ -133,7 +138,9 @@ def _troubles(workers: list[WorkerView], actors: list[ActorStatus]) -> Iterator[
             yield f"  {remedies[kind]}"
 
 
-def _lines(state: str, workers: list[WorkerView], actors: list[ActorStatus]) -> Iterator[str]:
+def _lines(
+    state: str, workers: list[WorkerView], actors: list[ActorStatus], queue: QueueView | None
+) -> Iterator[str]:
     available = sum(worker.available for worker in workers)
     requests = counted(sum(worker.in_flight for worker in workers), "request")
     yield f"{state}: {available} of {counted(len(workers), 'worker')} available, {requests} open"
@@ -142,11 +149,48 @@ def _lines(state: str, workers: list[WorkerView], actors: list[ActorStatus]) -> 
     headings = "ID URL STATUS ROLE MODELS OPEN KV FEED BREAKER PREDICTED REPORTED"
     yield from table(headings.split(), map(_worker_row, workers))
     yield ""
+    if queue and queue.pressure:
+        yield from _queue_lines(queue)
     kinds: dict[str, list[ActorStatus]] = {}
     for actor in actors:
         kinds.setdefault(actor.kind, []).append(actor)
     headings = "ACTORS RUNNING RESTARTS MAILBOX LAST-ERROR"
     yield from table(headings.split(), (_actors_row(*kind) for kind in kinds.items()))
+
+
+def _queue_lines(queue: QueueView) -> Iterator[str]:
+    models = (
+        (
+            name,
+            each.working_set_tokens,
+            each.capacity_tokens or None,
+            each.held_requests,
+            each.workers_needed,
+        )
+        for name, each in queue.pressure.items()
+    )
+    yield from table(["MODEL", "WORKING-SET", "CAPACITY", "HELD", "WORKERS-NEEDED"], models)
+    for name, pressure in queue.pressure.items():
+        if finding := cache_pressure(name, pressure):
+            yield f"{finding.title}. {finding.detail}"
+            yield f"  {finding.remedy}"
+    yield ""
+    waiting = [
+        (
+            each.request_id,
+            each.model,
+            each.session,
+            each.prompt_tokens,
+            f"{each.waited_secs:.1f}s",
+            each.reason,
+        )
+        for each in queue.longest_waiting[:_WAITING_SHOWN]
+    ]
+    if waiting:
+        yield from table(["WAITING", "MODEL", "SESSION", "TOKENS", "WAITED", "REASON"], waiting)
+        if queue.queued > len(waiting):
+            yield f"And {queue.queued - len(waiting)} more."
+        yield ""
 
 
 def _worker_row(worker: WorkerView) -> tuple[object, ...]:

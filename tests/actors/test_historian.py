@@ -51,6 +51,14 @@ def test_the_oldest_are_forgotten_and_attempts_are_found_by_id():
     assert [len(history.recall(10, name)) for name in "abc"] == [0, 2, 1]
 
 
+def test_a_hold_for_the_cache_is_no_wait_in_the_queue():
+    history = History()
+    history.file(decision(held_for="cache_pressure"))
+    history.file(decision(held_for="overload"))
+    totals = history.totals
+    assert (totals.decisions, totals.queued_secs, totals.prompt_tokens) == (1, 0.5, 200)
+
+
 def test_tokens_are_summed_only_for_attempts_that_prefill():
     history = History()
     history.file(decision())

@@ -12,7 +12,7 @@ import router.sim.engine
 from messages.config import ClusterSettings, ModelSettings, WorkerSpec
 from router.bridge import BridgeSettings, run_bridge
 from router.commands.checks import check_fleet
-from router.engines import engine_for
+from router.engines import HttpProbe, engine_for
 from router.sim.dialects import Completion
 from tests.support.cluster import CONFIG, start_worker
 from tests.support.command import warmroute
@@ -170,3 +170,22 @@ async def test_an_api_that_the_engine_restates_otherwise(nursery, monkeypatch):
     problem = await only_problem((await start_worker(nursery, "zmq")).spec)
     assert (problem.level, problem.title) == ("warning", "apis")
     assert "/v1/messages with tools has" in problem.detail
+
+
+async def test_an_unknown_capacity_is_named_where_it_stops_holding(nursery, monkeypatch):
+    worker, discover = await start_worker(nursery, "none"), HttpProbe.discover
+
+    async def without_capacity(probe):
+        return replace(await discover(probe), kv_capacity_tokens=None)
+
+    async def noted(spec=worker.spec, **settings):
+        found = await check(spec, passive=True, **settings)
+        return [each for each in found if each.cause == "capacity_unknown"]
+
+    assert not await noted()
+    monkeypatch.setattr(HttpProbe, "discover", without_capacity)
+    [note] = await noted()
+    assert "no cold prompt is held" in note.detail and "kv_capacity_tokens" in note.remedy
+    assert not await noted(replace(worker.spec, kv_capacity_tokens=1000))
+    assert not await noted(cache_wait_secs=0)
+    assert not await noted(policy="cache_aware")

@@ -10,6 +10,7 @@ from messages.supervision import RestartChild
 from tests.support.browser import needs_chromium, open_browser
 from tests.support.client import document
 from tests.support.cluster import start_cluster
+from tests.support.pressure import finish, held_turn, start_crowded_cluster
 from tests.support.waiting import eventually
 
 pytestmark = needs_chromium
@@ -122,4 +123,33 @@ async def test_the_page_follows_a_lost_engine_and_a_lost_router(nursery, tmp_pat
         await cluster.start_router()
         await browser.sees("#findings", "All is well")
         assert (await browser.text("#link"), await browser.text("#offline")) == ("Live", "")
+        assert browser.complaints == []
+
+
+async def test_the_page_shows_who_is_held_and_what_would_end_it(nursery, tmp_path, monkeypatch):
+    async with open_browser(tmp_path) as browser:
+        cluster = await start_crowded_cluster(nursery, monkeypatch)
+        await browser.go(cluster.daemon.admin_url)
+        await browser.sees("#working-sets", "of 13,600 tokens")
+        await browser.sees("#waiting", "No request is waiting")
+        async with held_turn(cluster, "newcomer") as replies:
+            await browser.sees("#findings", "1 cold prompt is held for sim")
+            await browser.sees("#working-sets", "About 1 more worker would end the waiting")
+            await browser.sees("#waiting", "newcomer")
+            await browser.click("#waiting [data-action=explain]")
+            await browser.sees("#dialog", "Still waiting cold prompt: it would evict")
+            await browser.press("Escape")
+            await browser.resize(360, 800)
+            assert await browser.evaluate("document.documentElement.scrollWidth") <= 360
+            await browser.resize(1440, 1000)
+            await finish(cluster, "a")
+            await finish(cluster, "b")
+            await eventually(lambda: replies)
+        await browser.sees("#waiting", "No request is waiting")
+        await browser.click("#decisions [data-value='newcomer']")
+        await browser.sees("#dialog", "Why it waited\ncold prompt")
+
+        for second in range(16):
+            await cluster.client.chat(f"It is 09:00:{second:02}.\n{'Be brief. ' * 200}")
+        await browser.sees("#findings", "Move what changes")
         assert browser.complaints == []

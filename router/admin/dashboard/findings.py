@@ -7,16 +7,17 @@ from typing import get_args
 
 from msgspec.structs import replace
 
-from actors.findings import Cause, worker_finding
+from actors.findings import Cause, cache_pressure, worker_finding, working_set
 from messages.findings import Finding, Level
 from messages.supervision import CrashRecord
-from router.admin.dashboard.survey import REQUESTED, Survey
+from router.admin.dashboard.survey import REQUESTED, Survey, held_requests
 from router.admin.workers import Standing
 
 LATELY_SECS = 60
 _RECONNECT_SECS = 10
 _LOOP_CRASHES = 3
 _LONG_WAIT_SECS = 2.0
+_NEARLY_FULL = 0.8  # of the caches' capacity
 _SOME_ERRORS, _MANY_ERRORS = 0.01, 0.25
 _LONG_LAG_SECS = 0.25
 _MOST_FINDINGS = 12
@@ -29,7 +30,7 @@ _APPROXIMATED: dict[str, tuple[Level, str]] = {
 
 def findings(survey: Survey) -> list[Finding]:
     """The gravest first."""
-    checks = (_service, _workers, _cluster, _crashes, _traffic, _parts)
+    checks = (_service, _workers, _cluster, _crashes, _traffic, _caches, _parts)
     found = [finding for check in checks for finding in islice(check(survey), _MOST_FINDINGS)]
     return sorted(found, key=lambda finding: get_args(Level).index(finding.level))[:_MOST_FINDINGS]
 
@@ -164,11 +165,28 @@ def _traffic(survey: Survey) -> Iterator[Finding]:
             level="error" if errors >= max(5, _MANY_ERRORS * requests) else "warning",
             title=f"{errors:,.0f} of {total:,.0f} requests failed in the last minute",
         )
-    queued, places = survey.selector.queued if survey.selector else 0, survey.config.queue_size
+    queued = survey.selector.queued - held_requests(survey.selector) if survey.selector else 0
+    places = survey.config.queue_size
     wait = survey.lately.get("queued_secs", 0) / (survey.lately.get("decisions") or 1)
     if queued and (queued >= places / 2 or wait >= _LONG_WAIT_SECS):
         detail = f"{queued:,} of {places:,} places are taken, and the mean wait is {wait:.1f} s."
         yield Cause.long_queue(detail, title="The queue is long")
+
+
+def _caches(survey: Survey) -> Iterator[Finding]:
+    for remedy in survey.changing_heads.values():
+        detail = "A line near the top is new in every request, so nothing after it is ever cached."
+        yield Cause.changing_head(detail, remedy, title="The head of a prompt keeps changing")
+    if (selector := survey.selector) is None:
+        return
+    slow = {each.model for each in selector.longest_waiting if each.waited_secs >= _LONG_WAIT_SECS}
+    for model, pressure in selector.pressure.items():
+        is_full = pressure.working_set_tokens >= _NEARLY_FULL * pressure.capacity_tokens > 0
+        if model in slow and (finding := cache_pressure(model, pressure)):
+            yield finding
+        elif is_full and survey.config.cache_wait_secs == 0:
+            detail = f"Contexts may be evicting each other. {working_set(pressure)}"
+            yield Cause.holding_off(detail, title=f"The caches of {model} are full")
 
 
 def _parts(survey: Survey) -> Iterator[Finding]:

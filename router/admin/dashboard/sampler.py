@@ -22,8 +22,8 @@ from messages.load import InspectSelector, SelectorStatus
 from messages.supervision import InspectSupervisor, SupervisorStatus
 from router.admin.api import Admin, inquire
 from router.admin.dashboard.findings import LATELY_SECS, as_shown, findings
-from router.admin.dashboard.survey import Survey
-from router.admin.dashboard.tables import ActorTree, Json, fleet_summary
+from router.admin.dashboard.survey import Survey, held_requests
+from router.admin.dashboard.tables import ActorTree, Json, fleet_summary, pressure_summary
 from router.admin.dashboard.trends import Trends, gateway_counts
 from router.admin.explanations import summarise
 from router.admin.metrics import FleetTotals
@@ -62,7 +62,7 @@ class Sampler:
         self._messages: tuple[float, dict[str, int]] = (0.0, {})
 
     async def run(self) -> None:
-        overview = None
+        overview, held = None, 0
         watched_at = surveyed_at = plotted_at = -math.inf
         while True:
             hurried = False
@@ -81,12 +81,15 @@ class Sampler:
             )
             self._trends.gateway.add(now, gateway_counts(self._admin.metrics))
             if surveys:
-                surveyed_at = now
+                surveyed_at, held = now, held_requests(selector) if selector else 0
                 await self._count_routing(selector, now)
             if now >= plotted_at + _TICK_SECS:
                 plotted_at = now
-                load = (selector.in_flight, selector.queued) if selector else (None, None)
-                self._trends.plot(time.time(), *load)
+                if selector:  # `held` is as old as the last survey
+                    queued = selector.queued
+                    self._trends.plot(time.time(), selector.in_flight, queued, min(held, queued))
+                else:
+                    self._trends.plot(time.time(), None, None)
             if not watched:
                 overview = None
             elif surveys:
@@ -136,6 +139,7 @@ class Sampler:
             selector=selector,
             supervisor=supervisor,
             tokenizers=admin.prompts.status(),
+            changing_heads=admin.prompts.changing_heads.remedies(),
             state_problem=admin.state.problem if admin.state else None,
             cluster=admin.core.cluster.value if admin.core.cluster else None,
             lately=self._trends.gateway.growth(LATELY_SECS)[0]
@@ -146,6 +150,7 @@ class Sampler:
         summary |= {
             "policy": survey.config.policy,
             "fleet": fleet_summary(survey),
+            "pressure": pressure_summary(selector) if selector else None,
             "cluster": survey.cluster,
             "crashes": supervisor.crashes[-_CRASHES_SHOWN:] if supervisor else [],
         }

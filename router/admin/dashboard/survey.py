@@ -13,6 +13,11 @@ from router.admin.workers import Standing
 REQUESTED = ("drill", "operator")  # reasons for a restart that are no fault
 
 
+def held_requests(selector: SelectorStatus) -> int:
+    """The part of `queued` that waits for the caches' sake, and takes no place in the queue."""
+    return sum(each.held_requests for each in selector.pressure.values())
+
+
 @dataclass(frozen=True, kw_only=True)
 class Survey:
     at: float  # Unix time
@@ -22,6 +27,7 @@ class Survey:
     selector: SelectorStatus | None  # None if it did not answer, like `supervisor`
     supervisor: SupervisorStatus | None
     tokenizers: Mapping[str, str] = field(default_factory=dict)
+    changing_heads: Mapping[str, str] = field(default_factory=dict)  # remedies, by cause
     state_problem: str | None = None
     cluster: ClusterStatus | None = None
     lately: Mapping[str | float, float] = field(default_factory=dict)  # counts of the last minute

@@ -3,11 +3,13 @@
 import math
 from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
+from heapq import nlargest
 from typing import Annotated, Any, TypeVar
 
 from msgspec import Meta, Struct
 from msgspec.structs import asdict
 
+from messages.load import SelectorStatus
 from messages.supervision import ActorStatus
 from router.admin.dashboard.survey import Survey
 from router.admin.workers import Standing, view_of
@@ -18,6 +20,7 @@ Json = dict[str, Any]
 
 PAGE_SIZE = 10
 _POOLS_SHOWN = 12
+_MODELS_SHOWN = _WAITING_SHOWN = 6
 _RESTARTED_SHOWN = 2  # in a closed group
 
 
@@ -74,6 +77,17 @@ def fleet_summary(survey: Survey) -> Json:
             }
             for pool in shown
         ],
+    }
+
+
+def pressure_summary(selector: SelectorStatus) -> Json:
+    pressure = selector.pressure
+    pressed = nlargest(_MODELS_SHOWN, sorted(pressure), lambda name: pressure[name].held_requests)
+    return {
+        "models": [{"model": name, **asdict(pressure[name])} for name in sorted(pressed)],
+        "hidden_models": len(pressure) - len(pressed),
+        "queued": selector.queued,
+        "waiting": selector.longest_waiting[:_WAITING_SHOWN],
     }
 
 

@@ -31,6 +31,7 @@ class Point(Struct, frozen=True, kw_only=True):
     ttft_p99: float | None
     running: int | None
     queued: int | None
+    held: int | None  # of `queued`
     best: float | None  # these three are shares of the same routed prompt tokens
     predicted: float | None
     reported: float | None
@@ -102,7 +103,9 @@ class Trends:
         self.gateway = Window()
         self.routing = Window()  # read less often in a large fleet
 
-    def plot(self, at: float, running: int | None, queued: int | None) -> None:
+    def plot(
+        self, at: float, running: int | None, queued: int | None, held: int | None = None
+    ) -> None:
         traffic, seconds = self.gateway.growth(_RATE_SECS)
         latency, _ = self.gateway.growth(_SHARE_SECS)
         routing, _ = self.routing.growth(_SHARE_SECS)
@@ -122,6 +125,7 @@ class Trends:
             ttft_p99=percentile(latency, 0.99),
             running=running,
             queued=queued,
+            held=held,
             best=share("best_cached_tokens"),
             predicted=share("chosen_cached_tokens"),
             reported=share("reported_cached_tokens") if reporting else None,

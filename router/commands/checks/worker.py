@@ -11,6 +11,7 @@ from actors.findings import Cause, block_size_mismatch, missed_events
 from actors.probe import ProbeFailed
 from actors.runtime.snapshots import Published
 from actors.selector import reads_cache
+from actors.selector.catalogue import build_policy
 from actors.subscriber.zeromq import event_sources
 from messages.config import Config, WorkerSpec
 from messages.findings import Finding
@@ -54,13 +55,18 @@ class WorkerCheck:
         except ProbeFailed as failure:
             found.error("engine", Cause.unreachable(str(failure)))
             return
-        self.facts = facts = replace(told, ranks=spec.ranks or told.ranks)
+        self.facts = facts = replace(
+            told,
+            ranks=spec.ranks or told.ranks,
+            kv_capacity_tokens=spec.kv_capacity_tokens or told.kv_capacity_tokens,
+        )
         found.ok("engine", _describe(facts))
         await self._check_load(probe)
         models = [model for model in facts.models if reads_cache(self._config, model)]
         if not models:
             found.ok("feed", "Not needed: the policy does not read the cache.")
             return
+        self._check_capacity(models)
         caches = await self._check_caching()
         if spec.kv_events == "off" or not (spec.kv_events or facts.event_sources):
             self._report_no_feed()
@@ -88,6 +94,15 @@ class WorkerCheck:
             self.found.warning("load", "The engine reports no load.", flag)
         else:
             self.found.ok("load", "Not reported: only the router's own requests count.")
+
+    def _check_capacity(self, models: list[str]) -> None:
+        config = self._config
+        if self.facts.kv_capacity_tokens or config.cache_wait_secs == 0 or self._role != "regular":
+            return
+        if any(build_policy(config, model, "regular").spares_caches for model in models):
+            # No warning: it routes as well as ever, so `--strict` has no reason to fail.
+            detail = "Its KV capacity is unknown, so no cold prompt is held to spare its cache."
+            self.found.ok("capacity", Cause.capacity_unknown(detail))
 
     async def _check_caching(self) -> bool:
         """False if the engine says that its prefix cache is off."""

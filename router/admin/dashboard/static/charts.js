@@ -20,8 +20,8 @@ const CHARTS = [
   },
   {
     title: "Load and queue", unit: "running", format: count, least: 4,
-    lines: [["running", "Running", "blue"], ["queued", "Queued", "warm"]],
-    note: () => "Booked on workers, and waiting in the router.",
+    lines: [["running", "Running", "blue"], ["queued", "Waiting", "warm"], ["held", "Held", "violet"]],
+    note: () => "Booked on workers, and waiting in the router. Held is the part that waits to spare the caches.",
   },
   {
     title: "Cache hits", unit: "predicted", format: percent, least: 1,

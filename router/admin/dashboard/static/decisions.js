@@ -3,6 +3,7 @@
 import {
   bar, button, clock, count, figure, h, host, percent, pill, plural, seconds, table, words,
 } from "./dom.js";
+import { whyWaiting, workingSet } from "./pressure.js";
 
 const TONES = ["blue", "warm", "violet", "teal", "red", "grey"];
 const REASONS = {
@@ -28,24 +29,45 @@ export function decisions(list) {
         : pill("bad", words(decision.basis))),
       h("td.number", count(decision.prompt_tokens)),
       h("td", chosen && h("div.gauge", bar([["warm", share]]), percent(share))),
-      h("td.number", seconds(decision.queued_secs)));
+      h("td.number", decision.held_for === "cache_pressure" && h("small.muted", "held "),
+        seconds(decision.queued_secs)));
   }));
 }
 
-export const explanation = ({ attempts }) => attempts.map((attempt, at) =>
+const facts = (pairs) =>
+  h("dl", pairs.filter(Boolean).map(([name, value]) => h("div", h("dt.muted", name), h("dd", value))));
+
+export const explanation = ({ attempts, waiting, pressure }) => [
+  pastAttempts(attempts),
+  waiting && h("section.attempt",
+    h("h3", "Still waiting ", pill("warn", whyWaiting(waiting.reason))),
+    facts([
+      ["Model", waiting.model],
+      waiting.session && ["Session", waiting.session],
+      ["Prompt tokens", count(waiting.prompt_tokens)],
+      ["Waited", seconds(waiting.waited_secs)],
+      waiting.reason === "cache_pressure" && ["Room that returning contexts would lose to it",
+        `${percent(waiting.eviction_harm)} of what it needs`],
+    ])),
+  pressure && h("p.muted", `The model's working set now: ${workingSet(pressure)}.`),
+];
+
+const pastAttempts = (attempts) => attempts.map((attempt, at) =>
   h("section.attempt",
     h("h3", `Attempt ${at + 1} of ${attempts.length} `, attempt.chosen
       ? pill("good", `sent to ${named(attempt.chosen)}`)
       : pill("bad", `refused: ${words(attempt.basis)}`)),
-    h("dl", [
+    facts([
       ["Time", clock(attempt.at)],
       ["Model", attempt.model],
+      attempt.session && ["Session", attempt.session],
       ["Role", attempt.role],
       attempt.chosen && ["Decided by", attempt.basis],
       ["Prompt tokens", count(attempt.prompt_tokens)],
       attempt.chosen && ["Best cached", count(attempt.best_cached_tokens)],
       ["Queued", seconds(attempt.queued_secs)],
-    ].filter(Boolean).map(([name, value]) => h("div", h("dt.muted", name), h("dd", value)))),
+      attempt.held_for && ["Why it waited", whyWaiting(attempt.held_for)],
+    ]),
     attempt.chosen && candidates(attempt),
     attempt.excluded.map(({ reason, count: size, examples }) =>
       h("p", h("b", `${count(size)} excluded: ${REASONS[reason] ?? words(reason)}. `),

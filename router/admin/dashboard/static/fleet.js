@@ -51,7 +51,7 @@ export function pools({ fleet }) {
 export function workers({ workers: page, view }) {
   if (!page.total) return h("p.empty", view.worker_search ? "No worker matches." : "No workers yet.");
   const headings = ["Worker", "Status", "Breaker", ">Running", ">Backlog", "KV use", "Feed",
-    ">Prefill speed", ">Cached: predicted / reported", ">Held", ">Action"];
+    ">Prefill speed", ">Cached: predicted / reported", ">Came true", ">Action"];
   return [table(headings, page.rows.map(workerRow)), pager("workerPage", page)];
 }
 

@@ -5,6 +5,7 @@ import { replicas, store } from "./cluster.js";
 import { decisions, explanation } from "./decisions.js";
 import { byId, clock, h, plural, show } from "./dom.js";
 import { headline, pools, findings, workers } from "./fleet.js";
+import { waiting, workingSets } from "./pressure.js";
 import { crashes, lastError, shownActors, tree } from "./supervision.js";
 
 const PROTOCOL_VERSION = 1;
@@ -85,6 +86,11 @@ function render() {
   show(byId("facts"), `${plural(models, "model")} · ${plural(size, "worker")} · policy ${board.policy}`);
   show(byId("findings"), findings(board));
   show(byId("charts"), charts(board.points, pointer));
+  byId("pressure").hidden = !board.pressure?.models.length;
+  show(byId("working-sets"), board.pressure && workingSets(board.pressure));
+  show(byId("waiting"), board.pressure && waiting(board.pressure));
+  // It never shrinks, or the buttons below would jump as requests come and go.
+  byId("waiting").style.minHeight = `${byId("waiting").offsetHeight}px`;
   show(byId("pools"), pools(board));
   show(byId("workers"), workers(board));
   byId("cluster").hidden = !board.cluster;
@@ -93,9 +99,9 @@ function render() {
   show(byId("actors"), tree(board));
   show(byId("crashes"), crashes(board));
   // Rows must not slide away from under someone who is choosing one.
-  const held = byId("decisions").querySelector("table:hover, :focus-visible");
-  show(byId("held"), held && "paused while you choose");
-  if (!held) show(byId("decisions"), decisions(board.decisions));
+  const paused = byId("decisions").querySelector("table:hover, :focus-visible");
+  show(byId("paused"), paused && "paused while you choose");
+  if (!paused) show(byId("decisions"), decisions(board.decisions));
 }
 
 async function call(method, path, body) {

@@ -50,7 +50,7 @@ def crash(name, reason="KeyError", ago=1):
     return CrashRecord(NOW - ago, name, name.partition(":")[0], reason, f"{reason}: detail")
 
 
-def survey(*workers, crashes=(), actors=(), queued=0, **fields):
+def survey(*workers, crashes=(), actors=(), queued=0, pressure=None, waiting=(), **fields):
     indexer = IndexerAddress(_INBOX, _INBOX)
     models = {
         name: ModelPools(name=name, targets=(), pools={}, indexer=indexer)
@@ -62,6 +62,8 @@ def survey(*workers, crashes=(), actors=(), queued=0, **fields):
         queued=queued,
         queued_tokens={},
         plugin_failures={},
+        pressure=pressure or {},
+        longest_waiting=list(waiting),
         workers={},
     )
     return Survey(

@@ -1,7 +1,11 @@
+from dataclasses import replace
+
 import pytest
 
 from messages.cluster import ClusterStatus, ReplicaStatus
+from messages.config import Config
 from messages.findings import Finding
+from messages.load import CachePressure, WaitingRequest
 from router.admin.dashboard.findings import as_shown, findings
 from tests.router.admin.dashboard.surveys import actor, crash, standing, survey
 
@@ -17,13 +21,38 @@ def clustered(other="live", lag=0.0, lately=None, **fields):
     return survey(WELL, cluster=ClusterStatus(**fields), lately=lately or {})
 
 
+def pressed(held=0, waited=0.0, others=0, tokens=900, capacity=1000, **config):
+    pressure = CachePressure(
+        capacity_tokens=capacity, working_set_tokens=tokens, held_requests=held, workers_needed=2
+    )
+    first = WaitingRequest(
+        request_id="r",
+        model="m",
+        session=None,
+        prompt_tokens=1,
+        waited_secs=waited,
+        reason="cache_pressure",
+        eviction_harm=1,
+    )
+    found = survey(WELL, queued=held + others, pressure={"m": pressure}, waiting=[first][:held])
+    return replace(found, config=Config(**config))
+
+
 CASES = {
     "": [
         survey(WELL),
         survey(WELL, crashes=[crash("selector", ago=61), crash("registry", "operator")]),
         survey(WELL, queued=3, lately={"errors": 1, "requests": 1000, "shed:m": 0}),
         survey(WELL, tokenizers={"m": "loaded"}),
+        pressed(),
+        pressed(held=1, waited=0.5),
+        pressed(tokens=500, cache_wait_secs=0),
+        pressed(capacity=0, cache_wait_secs=0),
     ],
+    "warning cache_pressure": [pressed(held=600, waited=30, others=3)],
+    "warning long_queue, warning cache_pressure": [pressed(held=1, waited=30, others=600)],
+    "warning holding_off": [pressed(cache_wait_secs=0)],
+    "warning changing_head": [survey(WELL, changing_heads={"other": "Move it."})],
     "critical no_workers": [survey()],
     "critical no_answer": [survey(WELL, selector=None)],
     "critical none_available, warning unhealthy": [

@@ -1,0 +1,46 @@
+// Each model's working set against its caches' capacity, and who waits in the router.
+
+import { bar, button, count, h, percent, pill, plural, seconds, table, words } from "./dom.js";
+
+const REASONS = {
+  cache_pressure: "cold prompt: it would evict returning contexts",
+  overload: "no worker has room",
+  late_binding: "its best worker is still prefilling",
+};
+
+export const whyWaiting = (reason) => (reason ? REASONS[reason] ?? words(reason) : "behind other requests");
+
+export const workingSet = ({ working_set_tokens: needed, capacity_tokens: capacity }) => (capacity
+  ? `${count(needed)} of ${count(capacity)} tokens (${percent(needed / capacity)})`
+  : "the caches' capacity is unknown, so nothing is held");
+
+export const workingSets = ({ models, hidden_models }) => [
+  models.map((each) => {
+    const { model, working_set_tokens: needed, capacity_tokens: capacity, held_requests: held } = each;
+    const whole = Math.max(needed, capacity);
+    return h("div.fit", { "data-key": model },
+      h("p.clip", h("b", model)),
+      h("p.muted", `Working set: ${workingSet(each)}`),
+      capacity > 0 && bar([["blue", Math.min(needed, capacity) / whole], ["warn", (needed - capacity) / whole]]),
+      held > 0 && h("p", pill("warn", `${count(held)} held`),
+        ` About ${plural(each.workers_needed, "more worker")} would end the waiting.`));
+  }),
+  hidden_models > 0 && h("p.muted", `and ${plural(hidden_models, "more model")}`),
+];
+
+export function waiting({ waiting: list, queued }) {
+  if (!list.length) return h("p.empty", "No request is waiting.");
+  return [
+    table(["Request", "Model", "Session", ">Tokens", ">Waited", "Why"], list.map((each) => {
+      const { request_id: id, session } = each;
+      return h("tr", { "data-key": id },
+        h("td", button("link.clip.id", "explain", id, id, { title: `Explain ${id}` })),
+        h("td", h("div.clip.actor", each.model)),
+        h("td.muted", { title: session }, session?.slice(0, 8) ?? "–"),
+        h("td.number", count(each.prompt_tokens)),
+        h("td.number", seconds(each.waited_secs)),
+        h("td", whyWaiting(each.reason)));
+    })),
+    queued > list.length && h("div.pager", h("span.muted", `The ${list.length} that have waited longest, of ${count(queued)}`)),
+  ];
+}
