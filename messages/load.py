@@ -44,6 +44,7 @@ class Prefill(Struct, frozen=True):
 
     booked: Booked
     at: float
+    decoding_secs: float = 0.0  # that the reference engine would have spent on others meanwhile
     overtook: bool = False  # an earlier one on its rank is still waiting for its own
     behind_unstreamed: bool = False  # it may have waited for a prefill whose end nobody saw
 
@@ -145,6 +146,7 @@ class SelectorStatus(Struct, frozen=True, kw_only=True):
 class InspectSelector(Struct, frozen=True):
     reply: Reply[SelectorStatus]
     workers: bool = False
+    request_id: str | None = None  # list only this one as waiting
 
 
 class InspectLineage(Struct, frozen=True):

@@ -37,12 +37,13 @@ class PrefillSpeed:
 
     def learn(self, prefill: Prefill) -> None:
         booking, at = prefill.booked, prefill.at
+        work = booking.work + prefill.decoding_secs
         last_at, last_work = self._last_first_token.get(booking.rank, (-math.inf, 0.0))
-        self._last_first_token[booking.rank] = at, booking.work
+        self._last_first_token[booking.rank] = at, work
         if booking.guessed or prefill.behind_unstreamed:
             return
         waited, took = last_at - booking.at, at - booking.at
-        alone = self._overhead + self.slowness * booking.work
+        alone = self._overhead + self.slowness * work
         # Prefills that share a step end together, so `waited` may include this one's own work.
         ahead = min(waited, self.slowness * last_work)
         if ahead > max(_TELLING_WORK, alone / 4):  # any less is lost in the error of `alone`
@@ -53,7 +54,7 @@ class PrefillSpeed:
         self._observations += 1
         is_new = self._observations <= _FIRST_OBSERVATIONS
         surprise = _MOST_SURPRISE_AT_FIRST if is_new else _MOST_SURPRISE
-        self._fit(booking.work, min(max(took, alone / surprise), alone * surprise + 0.25))
+        self._fit(work, min(max(took, alone / surprise), alone * surprise + 0.25))
 
     def _weight(self, work: float) -> float:
         """Less than 1 for a prompt so unlike the others that it alone would set the slope."""

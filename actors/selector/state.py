@@ -130,7 +130,7 @@ class Selector:
                 if answer(message.reply, list(self.admission.decisions)):
                     self.admission.decisions.clear()
             case InspectSelector():
-                answer(message.reply, self.status(message.workers, now))
+                answer(message.reply, self.status(message.workers, now, message.request_id))
             case InspectLineage():
                 answer(message.reply, self.placement.lineages.of(message.session))
             case StopAdmitting():
@@ -165,8 +165,10 @@ class Selector:
         for route in (*self._deferred, *(entry.route for entry in self.admission.waiting())):
             route.reply.close()
 
-    def status(self, with_workers: bool, now: float) -> SelectorStatus:
-        return status_of(self.admission, self.placement, with_workers, now)
+    def status(
+        self, with_workers: bool, now: float, request_id: str | None = None
+    ) -> SelectorStatus:
+        return status_of(self.admission, self.placement, with_workers, now, request_id)
 
     def _close(self, finished: Finished) -> None:
         queue = self.admission.queue

@@ -15,7 +15,11 @@ _WAITING_LISTED = 50
 
 
 def status_of(
-    admission: Admission, placement: Placement, with_workers: bool, now: float
+    admission: Admission,
+    placement: Placement,
+    with_workers: bool,
+    now: float,
+    request_id: str | None,
 ) -> SelectorStatus:
     table, waiting = placement.table, admission.waiting()
     queued: dict[str, tuple[int, int]] = {}
@@ -33,7 +37,7 @@ def status_of(
         queued_tokens=queued,
         plugin_failures=dict(placement.plugin_failures),
         pressure=_pressure(table, admission.lines, now) if with_workers else {},
-        longest_waiting=_longest(waiting, now) if with_workers else [],
+        longest_waiting=_longest(waiting, now, request_id) if with_workers else [],
         cache_holds=dict(admission.cache_holds),
         approximated=dict(placement.approximated),
         workers=_worker_loads(table, now) if with_workers else {},
@@ -67,7 +71,8 @@ def _pressure(table: Table, lines: Lines, now: float) -> dict[str, CachePressure
     }
 
 
-def _longest(waiting: list[Waiting], now: float) -> list[WaitingRequest]:
+def _longest(waiting: list[Waiting], now: float, request_id: str | None) -> list[WaitingRequest]:
+    waiting = [entry for entry in waiting if request_id in (None, entry.route.request.id)]
     return [
         WaitingRequest(
             request_id=(request := entry.route.request).id,

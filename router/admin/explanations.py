@@ -60,15 +60,12 @@ async def get_explanation(admin: Admin, request_id: str) -> Explanation:
     For a request that is still waiting, it tells why.
     """
     # The selector first, or a request that is sent between the two questions is in neither answer.
-    status = await _selector_status(admin)
-    listed = status.longest_waiting if status else []
-    waiting = next((each for each in listed if each.request_id == request_id), None)
+    status = await _selector_status(admin, request_id)
+    waiting = next(iter(status.longest_waiting), None) if status else None
     question = partial(Recall, limit=_ATTEMPTS, request_id=request_id)
     records: list[Record] = await ask(admin.core.historian, question)
     if not (records or waiting):
         message = f"no recent decision has the request id {request_id[:200]!r}"
-        if status and status.queued > len(listed):
-            message += f"; it may be waiting behind the {len(listed)} that /queue lists"
         raise ApiError(404, "explanation_not_found", message)
     attempts = [explain(record) for record in reversed(records)]
     pressure = status.pressure.get((waiting or attempts[-1]).model) if status else None
@@ -101,8 +98,9 @@ async def explain_request(admin: Admin) -> Explanation:
     return Explanation(plan.request.id, attempts, pressure=pressure)
 
 
-async def _selector_status(admin: Admin) -> SelectorStatus | None:
-    return await inquire(admin.core.selector, partial(InspectSelector, workers=True))
+async def _selector_status(admin: Admin, request_id: str | None = None) -> SelectorStatus | None:
+    question = partial(InspectSelector, workers=True, request_id=request_id)
+    return await inquire(admin.core.selector, question)
 
 
 async def _read_plan(admin: Admin) -> Plan:

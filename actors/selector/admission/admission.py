@@ -21,7 +21,7 @@ from messages.routing import Column, Decision, Leg, Queued, Refusal, Route
 _STUCK_PER_PASS = 32  # of one pool; those further back take turns
 _REFRESHES_PER_PASS = 32
 # These keep a long queue from taking the whole core.
-_PAUSE_PER_PROPOSAL_SECS, _PAUSE_PER_ENTRY_SECS = 5e-4, 1e-5
+_PAUSE_PER_PROPOSAL_SECS, _PAUSE_PER_ENTRY_SECS = 2.5e-4, 1e-5
 _STALE_OVERLAP_SECS = 1.0
 _RECHECK_SECS = 0.25
 _DECISIONS_KEPT = 8192

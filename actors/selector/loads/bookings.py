@@ -5,7 +5,8 @@ from collections import Counter
 from collections.abc import Iterator
 from itertools import islice
 
-from actors.selector.loads.table import Table, TargetState
+from actors.selector.loads.reference_time import stepped_secs
+from actors.selector.loads.table import Col, Table, TargetState
 from actors.selector.placement.affinity import Binding
 from actors.selector.placement.choice import Chooser
 from actors.selector.placement.overlap import PrefixesInFlight
@@ -64,8 +65,10 @@ class Bookings:
         target, booked = booking.target, booking.booked
         if timed and booking.timed and booked.streamed:
             oldest = next(each for each in target.prefilling.values() if each.streamed)
+            others = self._table.cells[Col.ACTIVE_TOKENS][target.row] - booked.prompt_tokens
+            decoding = stepped_secs(booked.work, others) - stepped_secs(booked.work, 0.0)
             hidden = target.unseen_until > booked.at + _NOTICEABLE_SECS
-            target.unreported.append(Prefill(booked, now, oldest.at < booked.at, hidden))
+            target.unreported.append(Prefill(booked, now, decoding, oldest.at < booked.at, hidden))
         self._table.prefilled(target, booked, now)
         self.in_flight.prefilled(attempt, now)
 

@@ -37,7 +37,7 @@ from messages.routing import (
     Routed,
 )
 
-_NEARLY_FREE_SECS = 0.05
+_NEARLY_FREE_SECS = 0.02
 _MIN_REPEATS = 3  # the retry budget of a quiet model
 _CHOOSERS_KEPT = 4096
 

@@ -16,9 +16,9 @@ from actors.selector.policy import (
     prefill_secs,
 )
 
-_FOLLOWERS_WEIGHT = 3.0  # prefill also takes GPU time from the requests that follow
-_WEIGHT_PER_RUNNING = 0.05  # and stalls those that are decoding
-_SECS_PER_ACTIVE_TOKEN = 0.0005 / 512
+_FOLLOWERS_WEIGHT = 6.0  # prefill also takes GPU time from the requests that follow
+_WEIGHT_PER_RUNNING = 0.03  # and stalls those that are decoding
+_SECS_PER_ACTIVE_TOKEN = 0.001 / 512
 _SECS_PER_RUNNING = 0.0005
 _SECS_PER_EXCESS_TOKEN = 1e-4
 _FULL = 0.95  # of capacity; outputs grow into the rest

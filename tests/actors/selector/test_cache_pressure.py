@@ -138,6 +138,8 @@ def test_the_status_says_who_is_held_and_how_many_workers_would_help():
     assert (status.queued, pressure.held_requests, pressure.workers_needed) == (15, 15, 2)
     assert pressure.working_set_tokens == pytest.approx(25 * SIZE, rel=0.1)
     assert (first.request_id, first.session) == (f"r{calls[0].attempt}", "s")
+    [last] = rig.selector.status(True, rig.now, f"r{calls[-1].attempt}").longest_waiting
+    assert last.request_id == f"r{calls[-1].attempt}"
     assert first.reason == "cache_pressure" and first.eviction_harm > 0.8
 
 

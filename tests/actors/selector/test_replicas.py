@@ -111,6 +111,7 @@ def test_a_remote_prefix_is_in_flight_and_reaches_the_index(pair):
         20,
     )
     sibling = b.ask(prompt(1344, shared=1280))
+    b.wait(0.1)
     assert (sibling.worker, sibling.heard[-1].credited_tokens) == (first.worker, 1280)
 
 

@@ -93,5 +93,25 @@ def test_fastest_keeps_up_with_its_closest_rival(name, rival, streamed):
     assert ours.mean_total <= 1.05 * theirs.mean_total
 
 
+@pytest.mark.parametrize(
+    ("shape", "load"),
+    [
+        ({"attention_cost": 10}, 0.5),
+        ({"attention_cost": 0.05}, 1),
+        ({"decode_cost": 3}, 0.7),
+        ({"speed": 0.25}, 0.25),
+    ],
+    ids=str,
+)
+def test_fastest_stays_ahead_on_engines_unlike_its_prior(shape, load):
+    rows = generate(WORKLOADS["conversations"], 400, 4 * load, seed=3)
+    engines = [EngineSettings(block_size=512, **shape)] * 4
+    ours, *others = (
+        summarise(replay(rows, engines, policy)[50:]).mean_ttft
+        for policy in ("fastest", "kv_cost", "cache_aware")
+    )
+    assert ours < min(others)
+
+
 if __name__ == "__main__":
     GOLDEN.write_text(decisions())
