@@ -5,10 +5,10 @@ from heapq import nsmallest
 
 from actors.selector.admission.admission import Admission
 from actors.selector.admission.lines import Lines
-from actors.selector.admission.queue import Waiting
 from actors.selector.loads.table import Col, Table, TargetState
 from actors.selector.placement.placement import Placement
 from actors.selector.pressure.report import pressure_on
+from actors.selector.waiting import Waiting
 from messages.load import CachePressure, SelectorStatus, WaitingRequest, WorkerLoad
 
 _WAITING_LISTED = 50

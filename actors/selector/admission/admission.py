@@ -11,10 +11,11 @@ from actors.runtime.replies import answer
 from actors.selector.admission.holds import REASONS, SOONEST_SECS, Case, Hold
 from actors.selector.admission.intake import Intake
 from actors.selector.admission.lines import Lines
-from actors.selector.admission.queue import Queue, Waiting
+from actors.selector.admission.queue import Queue
 from actors.selector.catalogue import policy_name
 from actors.selector.placement import explain
 from actors.selector.placement.placement import OVERLOADED, Placement, Proposal, best_overlap
+from actors.selector.waiting import Waiting
 from messages.config import Config
 from messages.routing import Column, Decision, Leg, Queued, Refusal, Route
 
@@ -119,9 +120,10 @@ class Admission:
                 due_at = min(due_at, hold.until)
                 if hold.reason == "overload":
                     blocked.add(placement.kind(route, now))
-        for entry in self.lines.due(now)[:_STUCK_PER_PASS]:
+        for entry in self.lines.due(now, _STUCK_PER_PASS):
             self._refresh_overlaps(entry, now)
             if hold := self._try(entry, now, ahead):
+                stuck[entry.lane] += 1
                 due_at = min(due_at, hold.until)
         pause = stuck.total() * _PAUSE_PER_PROPOSAL_SECS + len(self.queue) * _PAUSE_PER_ENTRY_SECS
         self._rested_at = now + pause

@@ -4,9 +4,9 @@ from collections.abc import Callable, Hashable
 from typing import NamedTuple
 
 from actors.selector.admission.lines import Lines
-from actors.selector.admission.queue import Waiting
 from actors.selector.placement.placement import Placement, Proposal
 from actors.selector.pressure.occupancy import LONG_PROMPT_TOKENS
+from actors.selector.waiting import Waiting
 from messages.routing import HoldReason, Refusal
 
 SOONEST_SECS = 0.005

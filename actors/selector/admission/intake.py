@@ -5,9 +5,9 @@ import math
 import msgspec
 from msgspec.structs import replace
 
-from actors.selector.admission.queue import DEFAULT_CLASS, Waiting
 from actors.selector.catalogue import build_classifier
 from actors.selector.placement.placement import Placement
+from actors.selector.waiting import DEFAULT_CLASS, Waiting
 from messages.config import Config
 from messages.routing import Constraints, Refusal, Request
 

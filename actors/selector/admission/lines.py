@@ -1,10 +1,11 @@
 """The cold prompts that are held for the caches' sake. They wait apart from the queue."""
 
 from collections.abc import Hashable
+from heapq import nsmallest
 
 from sortedcontainers import SortedKeyList
 
-from actors.selector.admission.queue import Waiting
+from actors.selector.waiting import Waiting
 from messages.config import Config
 
 _SHARE_OF_BODY_BUDGET = 0.25
@@ -42,11 +43,11 @@ class Lines:
                 del self._lines[entry.line]
         return entry
 
-    def due(self, now: float) -> list[Waiting]:
+    def due(self, now: float, most: int) -> list[Waiting]:
         """The first of each line, and those that have asked for another look by now."""
-        first = [line[0] for line in self._lines.values()]
-        others = (e for e in self.by_attempt.values() if e.look_at <= now and e not in first)
-        return sorted([*first, *others], key=_place)
+        first = {line[0] for line in self._lines.values()}
+        due = (e for e in self.by_attempt.values() if e.look_at <= now or e in first)
+        return sorted(nsmallest(most, due, key=lambda entry: entry.look_at), key=_place)
 
 
 def _place(entry: Waiting) -> tuple[float, ...]:

@@ -2,8 +2,8 @@
 
 import numpy as np
 
-from actors.selector.admission.queue import Waiting
 from actors.selector.placement.choice import Choice
+from actors.selector.waiting import Waiting
 from messages.routing import Column, Decision, Exclusion, Rows
 
 _LEADING = 8

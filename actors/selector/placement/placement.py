@@ -8,7 +8,6 @@ from typing import NamedTuple
 import numpy as np
 
 from actors.runtime.replies import answer
-from actors.selector.admission.queue import Waiting
 from actors.selector.catalogue import build_policy, policy_name
 from actors.selector.loads.bookings import Bookings, OpenBooking
 from actors.selector.loads.table import Col, ModelRows, Table, TargetState
@@ -23,6 +22,7 @@ from actors.selector.policy import prefill_secs
 from actors.selector.pressure.contexts import SHORT, Turn
 from actors.selector.replicas.contention import head_start
 from actors.selector.replicas.sharing import Replicas
+from actors.selector.waiting import Waiting
 from messages.config import Config, Role
 from messages.routing import (
     DEFAULT_BLOCK_SIZE,

@@ -5,7 +5,7 @@ from itertools import count
 import pytest
 
 from messages.fleet import WorkerFacts
-from messages.routing import Agent, Leg, StopAdmitting
+from messages.routing import Agent, Constraints, Leg, StopAdmitting
 from tests.actors.selector.rig import Rig, prompt
 from tests.actors.selector.test_replicas import Replica, exchange
 
@@ -83,6 +83,17 @@ def test_at_the_end_of_its_wait_it_is_sent_whatever_the_queues_timeout(config, s
     work(rig, secs // 10 + 1)
     assert cold.heard[-1].queued_secs == pytest.approx(secs, abs=0.1)
     assert cold.heard[-2].max_wait_secs > secs
+
+
+def test_a_deadline_is_kept_behind_many_lines():
+    rig = full(cache_wait_secs=100)
+    for _ in range(50):
+        rig.add(WorkerFacts(kv_capacity_tokens=1000))
+    for worker in range(2, 52):
+        assert stranger(rig, constraints=Constraints(pinned_worker=worker)).waiting
+    hasty = stranger(rig, max_wait_secs=1)
+    rig.wait(1.5)
+    assert hasty.refusal == "queue_timeout"
 
 
 def test_impatience_does_not_jump_the_line():
