@@ -91,7 +91,9 @@ def test_a_deadline_is_kept_behind_many_lines():
         rig.add(WorkerFacts(kv_capacity_tokens=1000))
     for worker in range(2, 52):
         assert stranger(rig, constraints=Constraints(pinned_worker=worker)).waiting
-    hasty = stranger(rig, max_wait_secs=1)
+    hasty = stranger(
+        rig, max_wait_secs=1, constraints=Constraints(allowed_workers=frozenset({2, 3}))
+    )
     rig.wait(1.5)
     assert hasty.refusal == "queue_timeout"
 
