@@ -9,25 +9,33 @@ OVERLOADS = (408, 429, 503)
 
 
 class Suspects:
-    """The workers that answered one request with an error that may be their own."""
+    """The workers that failed one request in a way that may be their own fault."""
 
     def __init__(self) -> None:
-        self._workers: list[Worker] = []
+        # Its labels or its stored response may confine a request to a worker of the client's
+        # choice. Ejecting that worker would not move such requests, only everyone else's.
+        self.had_no_rival = False
+        self._workers: dict[int, Worker] = {}
+        self._errors = 0
 
-    def add(self, worker: Worker) -> None:
-        self._workers.append(worker)
+    def erred(self, worker: Worker) -> None:
+        self._workers[worker.id] = worker
+        self._errors += 1
+
+    def broke_off(self, worker: Worker) -> None:
+        """Workers that die do this too, so it never ends a request's retries."""
+        self._workers[worker.id] = worker
 
     @property
     def confirmed(self) -> bool:
-        """The request has failed twice, so it would most likely fail anywhere."""
-        return len(self._workers) >= 2
+        """The request has had two error responses, so it would most likely fail anywhere."""
+        return self._errors >= 2
 
     def settle(self, attempt: Attempt, last: Answer | None) -> None:
         """Blame whom the evidence points at, given the response that the client gets."""
-        if len({worker.id for worker in self._workers}) != 1:
-            return
-        suspect = self._workers[0]
-        if last is None or last.status in FAULTS or last.status in OVERLOADS:
-            attempt.blame(suspect, proven=False)
-        elif last.status < 400 and suspect.id not in last.worker_ids:
-            attempt.blame(suspect, proven=True)
+        for suspect in self._workers.values():
+            if last is None or last.status in FAULTS or last.status in OVERLOADS:
+                if len(self._workers) == 1 and not self.had_no_rival:
+                    attempt.blame(suspect, proven=False)
+            elif last.status < 400 and suspect.id not in last.worker_ids:
+                attempt.blame(suspect, proven=True)

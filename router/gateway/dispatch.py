@@ -46,7 +46,7 @@ class Dispatcher:
             booking = await booker.book()
             if isinstance(booking, Refusal):
                 raise error_for(booking)
-            retries, suspects, lost_before = 0, Suspects(), False
+            retries, suspects, stalled_before = 0, Suspects(), False
             refusal: Refusal | None = None
             while True:
                 sender = Sender(self.transports, config, plan, retries)
@@ -58,11 +58,13 @@ class Dispatcher:
                 if isinstance(result, Silence):
                     if outcome == "cancelled":
                         raise RefusalError(503, "router_unavailable", result.message)
-                    if result.taken and lost_before:
-                        outcome = "declined"  # it may stall or break on any worker
-                    lost_before |= result.taken
+                    if result.broke_off:
+                        suspects.broke_off(worker)
+                    elif result.timed_out and stalled_before:
+                        outcome = "declined"  # it may stall on any worker
+                    stalled_before |= result.timed_out
                 elif result.status in FAULTS:
-                    suspects.add(worker)
+                    suspects.erred(worker)
                     self._erring.add(worker.id)
                 elif result.status == 404 and _names_adapter(plan.request, worker):
                     worker.tracker.offer(Rediscover())
@@ -75,7 +77,7 @@ class Dispatcher:
                 if retries >= config.retry_max_retries or suspects.confirmed:
                     break
                 try:
-                    booking = await self._book_again(booker, result, retries)
+                    booking = await self._book_again(booker, suspects, result, retries)
                 except BaseException:
                     discard(result)
                     raise
@@ -90,7 +92,9 @@ class Dispatcher:
             raise _error_after(result, refusal)
         return result
 
-    async def _book_again(self, booker: Booker, last: Result, retries: int) -> Booking | Refusal:
+    async def _book_again(
+        self, booker: Booker, suspects: Suspects, last: Result, retries: int
+    ) -> Booking | Refusal:
         if isinstance(last, Answer) and last.status in FAULTS and len(self._erring) > 1:
             # Two broken workers would otherwise agree that every request is at fault.
             self._erring.intersection_update(self._core.fleet.value.workers)
@@ -99,6 +103,7 @@ class Dispatcher:
                 return booking
             self._erring.clear()
         booking = await booker.book()
+        suspects.had_no_rival |= booking is ONLY_TRIED
         # A deadline is not waited out twice, and an adapter that is gone does not come back.
         if booking is ONLY_TRIED and _reason(last) not in ("timeout", "404"):
             await trio.sleep(backoff_secs(self._core.config.value, retries))

@@ -73,10 +73,14 @@ class Relay:
                 self._finish_body()
                 await self._exchange.end()
         except HttpError as error:
-            self._attempt.finish("failed")
-            url = self._answer.booking.worker.url
-            code = "worker_timeout" if isinstance(error, HttpTimeout) else "worker_failed"
-            await self.break_off(RefusalError(502, code, f"The worker {url} failed: {error}."))
+            worker, timed_out = self._answer.booking.worker, isinstance(error, HttpTimeout)
+            # An engine also breaks off when a request makes it raise.
+            if not timed_out:
+                self._attempt.blame(worker, proven=False)
+            self._attempt.finish("failed" if timed_out else "declined")
+            code = "worker_timeout" if timed_out else "worker_failed"
+            message = f"The worker {worker.url} failed: {error}."
+            await self.break_off(RefusalError(502, code, message))
 
     async def break_off(self, reason: RefusalError) -> None:
         """End a stream with an error event. Any other response is left to be cut."""

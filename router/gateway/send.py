@@ -57,7 +57,7 @@ class Silence(Struct, frozen=True):
     timed_out: bool
     message: str
     outcome: Outcome  # "cancelled" if the router itself could not make the attempt
-    taken: bool  # the worker may have begun on the request, which may then be the cause
+    broke_off: bool  # the worker began to answer, so the request may be the cause
 
 
 Result = Answer | Silence
@@ -107,12 +107,14 @@ class Sender(Struct, frozen=True):
 def silence(plan: Plan, booking: Booking, error: HttpError, heard: bool = False) -> Silence:
     url = booking.worker.url
     _log.warning("attempt failed", request=plan.request.id, worker=url, error=str(error))
-    outcome = _OUTCOMES.get(type(error), "failed")
+    timed_out = isinstance(error, HttpTimeout)
+    # This is how an engine raises once it has sent a head, so `blame` judges it like an error.
+    broke_off = heard and not timed_out and type(error) not in _OUTCOMES
+    outcome = "declined" if broke_off else _OUTCOMES.get(type(error), "failed")
     message = f"The worker {url} failed: {error}."
     if isinstance(error, OutOfResources):
         message = f"The router lacks the resources to reach a worker: {error}."
-    timed_out = isinstance(error, HttpTimeout)
-    return Silence(booking, timed_out, message, outcome, taken=heard or timed_out)
+    return Silence(booking, timed_out, message, outcome, broke_off)
 
 
 def discard(result: Result | None) -> None:

@@ -73,12 +73,9 @@ async def test_two_broken_workers_cannot_keep_vouching_for_each_other():
         await rig.until_selector(lambda status: status.available_workers == 1)
 
 
-@pytest.mark.parametrize(("attempts", "tries"), [(1, 1), (5, 2)])
-async def test_without_a_second_opinion_a_worker_is_suspected_once(attempts, tries):
-    worker = Worker(replies(500))
-    async with running(worker, retry_max_retries=attempts) as rig:
-        assert (await rig.post()).status == 500
-        assert (len(worker.requests), rig.blamed) == (tries, [(1, False)])
+async def test_without_retries_a_worker_is_suspected():
+    async with running(Worker(replies(500)), retry_max_retries=1) as rig:
+        assert ((await rig.post()).status, rig.blamed) == (500, [(1, False)])
 
 
 async def test_a_second_worker_that_calls_the_request_bad_clears_the_first():
@@ -127,13 +124,14 @@ async def test_overload_behind_opening_events_is_retried(path, last):
 
 
 @pytest.mark.parametrize(
-    ("script", "status"), [(hangs, 504), (streams(event("message_start"), end=False), 502)]
+    ("script", "status", "first"),
+    [(hangs, 504, "failed"), (streams(event("message_start"), end=False), 502, "declined")],
 )
-async def test_a_request_that_stalls_or_breaks_everywhere_counts_against_one(script, status):
+async def test_a_request_that_fails_everywhere_counts_against_one_at_most(script, status, first):
     workers = [Worker(script) for _ in range(3)]
     async with running(*workers, first_byte_timeout_secs=0.3, retry_max_retries=3) as rig:
         assert (await rig.post("/v1/messages", stream=True)).status == status
-        assert outcomes(rig)[:3] == ["failed", "declined", "declined"]
+        assert (outcomes(rig)[:3], rig.blamed) == ([first, "declined", "declined"], [])
 
 
 async def test_the_routers_lack_of_descriptors_is_charged_to_nobody(monkeypatch):
@@ -145,3 +143,30 @@ async def test_the_routers_lack_of_descriptors_is_charged_to_nobody(monkeypatch)
         reply = await read_to_end(await rig.open())
         assert reply.startswith(b"HTTP/1.1 503 ") and b"router_unavailable" in reply
         assert (outcomes(rig), rig.blamed) == (["cancelled"], [])
+
+
+@pytest.mark.parametrize("size", [1, 3])
+@pytest.mark.parametrize("before", [b"", TOKEN])
+async def test_requests_that_make_any_engine_break_off_leave_the_others_served(size, before):
+    async def script(exchange):
+        await (streams(before, end=False) if b"poison" in exchange.body else replies())(exchange)
+
+    async with running(*(Worker(script) for _ in range(size))) as rig:
+        for _ in range(12 * size):
+            assert b"worker_failed" in (await rig.post(stream=True, poison=1)).body
+        assert (await rig.post()).status == 200
+
+
+async def test_a_worker_that_breaks_off_what_another_serves_is_ejected():
+    broken = [Worker(streams(b"", end=False)) for _ in range(2)]
+    async with running(*broken, Worker(streams(TOKEN, DONE))) as rig:
+        assert {(await rig.post(stream=True)).status for _ in range(20)} == {200}
+        await rig.until_selector(lambda status: status.available_workers == 1)
+
+
+async def test_a_client_cannot_eject_a_worker_by_confining_bad_requests_to_it():
+    workers = Worker(replies(500), labels={"big": ""}), Worker(replies(500))
+    async with running(*workers) as rig:
+        for _ in range(12):
+            assert (await rig.post(headers={"x-warmroute-require-labels": "big"})).status == 500
+        assert (sent(workers[:1]), rig.blamed) == (24, [])

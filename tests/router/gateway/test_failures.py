@@ -49,9 +49,9 @@ async def cuts_a_body(exchange):
         (replies(429), "declined"),
         (replies(503), "declined"),
         (cuts, "failed"),
-        (cuts_a_body, "failed"),
-        (streams(b"", end=False), "failed"),
-        (streams(TOKEN[:20], end=False), "failed"),
+        (cuts_a_body, "declined"),
+        (streams(b"", end=False), "declined"),
+        (streams(TOKEN[:20], end=False), "declined"),
         (streams(b'data: {"error":{"code":503}}\n\n' + DONE), "declined"),
     ],
 )
@@ -144,7 +144,7 @@ async def test_a_stream_that_stops_early_ends_in_an_error_event(end):
     workers = Worker(script), Worker(script)
     async with running(*workers) as rig:
         body = (await rig.post(stream=True)).body
-        assert outcomes(rig) == ["failed"]
+        assert (outcomes(rig), len(rig.blamed)) == (["declined"], 1)
         assert rig.metric("broken_responses_total", reason="worker_failed") == 1
     assert json.loads(body.removeprefix(TOKEN + b"data: "))["error"]["code"] == "worker_failed"
     assert sum(len(worker.requests) for worker in workers) == 1
@@ -157,7 +157,7 @@ async def test_a_large_body_that_breaks_is_cut():
 
     async with running(Worker(script)) as rig:
         reply = await read_to_end(await rig.open())
-        assert outcomes(rig) == ["failed"]
+        assert (outcomes(rig), rig.blamed) == (["declined"], [(1, False)])
     assert reply.startswith(b"HTTP/1.1 200 ")
     assert not reply.endswith(b"0\r\n\r\n")
 
