@@ -20,7 +20,7 @@ from messages.selection import (
     Done,
     InspectOutput,
     Problem,
-    Recall,
+    RecallSelection,
     Remember,
     Report,
     Reserved,
@@ -56,7 +56,7 @@ class Reservations:
         match message:
             case Remember():
                 self._remember(message, now)
-            case Recall():
+            case RecallSelection():
                 known = self._selections.get(message.id)
                 answer(message.reply, known[1] if known else "selection_not_found")
             case Claim():

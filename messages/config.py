@@ -81,9 +81,11 @@ class ModelSettings(Settings, frozen=True, kw_only=True):
 class ClientKey(Settings, frozen=True, kw_only=True):
     name: Annotated[Name, about("Stands for the key in logs.")]
     key: Annotated[Secret, about("The bearer token.")]
-    requests_per_second: Annotated[Positive | None, about("Sustained rate.")] = None
+    requests_per_second: Annotated[Positive | None, about("The key's sustained rate.")] = None
     burst: Annotated[Count | None, about("Requests at once; by default, those of a second.")] = None
-    max_concurrent_requests: Annotated[Count | None, about("Open requests.")] = None
+    max_concurrent_requests: Annotated[Count | None, about("The most requests open at once.")] = (
+        None
+    )
     isolate_cache: Annotated[bool, about("Share no cached prompt with other keys.")] = False
 
 
@@ -192,8 +194,10 @@ class Config(Settings, frozen=True, kw_only=True):
 
     # Retries
     retry_max_retries: Annotated[Count, about("Attempts in all, the first included.")] = 5
-    retry_initial_backoff_ms: Annotated[NonNegative, about("The first pause.")] = 50
-    retry_max_backoff_ms: Annotated[NonNegative, about("The longest pause.")] = 2000
+    retry_initial_backoff_ms: Annotated[
+        NonNegative, about("The pause before a worker is first tried again.")
+    ] = 50
+    retry_max_backoff_ms: Annotated[NonNegative, about("The longest such pause.")] = 2000
     retry_backoff_multiplier: Annotated[
         Annotated[float, Meta(ge=1, le=100)], about("Growth of the pause.")
     ] = 1.5
@@ -209,21 +213,27 @@ class Config(Settings, frozen=True, kw_only=True):
     health_success_threshold: Annotated[Count, about("Good probes that bring it back.")] = 2
     load_monitor_interval: Annotated[Positive, about("Seconds between load reports.")] = 2
     cb_failure_threshold: Annotated[Count, about("Failures in a row that open a breaker.")] = 5
-    cb_success_threshold: Annotated[Count, about("Successes that close it.")] = 2
+    cb_success_threshold: Annotated[
+        Count, about("Trials that a half-open breaker admits, and that close it.")
+    ] = 2
     cb_timeout_duration_secs: Annotated[
         Positive, about("How long it first stays open; repeats lengthen this.")
     ] = 5
 
     # Deadlines and limits
-    connect_timeout_secs: Annotated[Positive, about("To connect to a worker.")] = 3
+    connect_timeout_secs: Annotated[Positive, about("The time to connect to a worker.")] = 3
     first_byte_timeout_secs: Annotated[Positive, about("Until a stream's first token.")] = 300
-    idle_timeout_secs: Annotated[Positive, about("Between a response's chunks.")] = 120
-    request_timeout_secs: Annotated[Positive, about("For a whole request.")] = 1800
+    idle_timeout_secs: Annotated[Positive, about("The longest silence within a response.")] = 120
+    request_timeout_secs: Annotated[Positive, about("The time for a whole request.")] = 1800
     upstream_pool_idle_timeout_secs: Annotated[
         Positive, about("Idle connections to workers close after this; engines allow 5.")
     ] = 3
-    client_head_timeout_secs: Annotated[Positive, about("To send a request's head.")] = 10
-    client_body_timeout_secs: Annotated[Positive, about("To send a request's body.")] = 120
+    client_head_timeout_secs: Annotated[
+        Positive, about("A client's time to send a request's head.")
+    ] = 10
+    client_body_timeout_secs: Annotated[
+        Positive, about("A client's time to send a request's body.")
+    ] = 120
     client_keep_alive_secs: Annotated[Positive, about("An idle client is closed after this.")] = 75
     max_head_size: Annotated[Count, about("Bytes in a request's head.")] = 65536
     max_payload_size: Annotated[Count, about("Bytes in a request's body.")] = 128 * 2**20
@@ -254,5 +264,8 @@ class Config(Settings, frozen=True, kw_only=True):
     ] = None
 
     # Logs
-    log_level: Annotated[Literal["debug", "info", "warning", "error"], about("Detail.")] = "info"
+    log_level: Annotated[
+        Literal["debug", "info", "warning", "error"],
+        about("The least severe lines that are logged."),
+    ] = "info"
     log_format: Annotated[Literal["console", "json"], about("The form of log lines.")] = "console"

@@ -42,7 +42,7 @@ SubscriberInbox = cache.Resynchronise
 GatewayInbox = routing.Announce | routing.Abandon | routing.InspectSilence
 ReservationsInbox = (
     selection.Remember
-    | selection.Recall
+    | selection.RecallSelection
     | selection.Claim
     | selection.Reserved
     | selection.Abandoned

@@ -195,7 +195,7 @@ class Remember(Struct, frozen=True):
     selection: Selection
 
 
-class Recall(Struct, frozen=True):
+class RecallSelection(Struct, frozen=True):
     id: str
     reply: Reply[Selection | Problem]
 

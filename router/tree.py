@@ -67,7 +67,9 @@ class Core:
         self.gateway = Mailbox[inboxes.GatewayInbox](8192, _RESERVE)
         self.historian = Mailbox[inboxes.HistorianInbox](1024)
         self.sampler = Mailbox[inboxes.SamplerInbox](256)
-        self.outbox = Mailbox[inboxes.ClusterInbox](256)  # summaries make up for a lost batch
+        self.cluster_inbox = Mailbox[inboxes.ClusterInbox](
+            256
+        )  # summaries make up for a lost batch
         self.config.watch(self.selector)
         self.fleet.watch(self.selector)
 
@@ -121,7 +123,7 @@ class Core:
             permanent.append(_spec("sampler", sampler, self.sampler, **_FOR_EVER))
         if cluster:
             rule = _FOR_EVER | {"max_backoff": 2.0}
-            permanent.append(_spec("cluster", cluster, self.outbox, **rule))
+            permanent.append(_spec("cluster", cluster, self.cluster_inbox, **rule))
         await Supervisor(self.supervisor, self._started_by).run(permanent)
 
     def _started_by(self, order: Start) -> Iterator[ChildSpec]:

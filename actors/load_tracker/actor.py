@@ -28,6 +28,7 @@ log = structlog.get_logger()
 
 _ANSWER_SECS = 0.25  # for another actor
 _REDISCOVER_SECS = 1.0
+_REST_SECS = 0.02  # between two looks at what requests that went well have changed
 _MOST_ASKING = 64
 
 
@@ -52,14 +53,21 @@ class LoadTracker:
             self._state.resume(self._published, self._config.value, trio.current_time())
         self._schedule = Schedule(self._state)
         self._alarm = trio.CancelScope()
-        self._rediscovered_at = -math.inf
+        self._rediscovered_at = self._rests_until = -math.inf
+        self._breaker_told = self._state.breaker.state
         self._asking: list[Reply[WorkerFacts | None] | None] = []  # for a new discovery
         async with trio.open_nursery() as nursery:
             nursery.start_soon(self._monitor, nursery)
             while True:
+                routine = True
                 for message in await self._inbox.batch():
                     self._handle(message)
-                self._publish(only_news=True)
+                    routine &= isinstance(message, Activity)
+                routine &= (
+                    not self._state.suspect and self._state.breaker.state == self._breaker_told
+                )
+                if not (routine and trio.current_time() < self._rests_until):
+                    self._publish(only_news=True)
 
     def _handle(self, message: TrackerInbox) -> None:
         match message:
@@ -144,9 +152,9 @@ class LoadTracker:
                 silent_secs = await ask(self._gateway, partial(InspectSilence, url), _ANSWER_SECS)
             since_answer = trio.current_time() - state.answered_at
             silent_secs = since_answer if silent_secs is None else min(silent_secs, since_answer)
-        was_hopeless = state.probes.hopeless
+        had_abandoned = state.probes.abandons_requests
         state.probe_failed(failure, config, silent_secs or 0.0)
-        if state.probes.hopeless and not was_hopeless:
+        if state.probes.abandons_requests and not had_abandoned:
             self._forget_cache()
             if self._has_stand_in():
                 self._gateway.deliver(Abandon(url, "it stopped answering health checks"))
@@ -197,6 +205,7 @@ class LoadTracker:
         state, now = self._state, trio.current_time()
         state.worker = self._worker()
         load, last = state.load(now), self._published
+        self._rests_until, self._breaker_told = now + _REST_SECS, load.breaker
         if load != last and (not only_news or (last and is_news(last, load))):
             self._published = load
             self._selector.deliver(load)

@@ -9,12 +9,12 @@ class Probes:
     def __init__(self) -> None:
         self.health: Health = "pending"
         self.failures = 0  # in a row
-        self.hopeless = False  # the requests that wait there will get no answer
+        self.abandons_requests = False  # the requests that wait there will get no answer
         self._unanswered = 0  # in a row
         self._successes = 0
 
     def succeeded(self, config: Config) -> None:
-        self.failures, self._unanswered, self.hopeless = 0, 0, False
+        self.failures, self._unanswered, self.abandons_requests = 0, 0, False
         self._successes += 1
         if self.health != "unhealthy" or self._successes >= config.health_success_threshold:
             self.health = "ready"
@@ -25,8 +25,8 @@ class Probes:
         self.failures += 1
         self._unanswered = 0 if isinstance(failure, NotReady) else self._unanswered + 1
         if isinstance(failure, Asleep):
-            self.health, self.hopeless = "asleep", True
+            self.health, self.abandons_requests = "asleep", True
         elif self.health != "pending" and not excused:
             if self.failures >= config.health_failure_threshold:
                 self.health = "unhealthy"
-            self.hopeless |= self._unanswered >= config.health_failure_threshold
+            self.abandons_requests |= self._unanswered >= config.health_failure_threshold

@@ -70,7 +70,7 @@ class Operation:
     status: int
 
 
-class Api(Blueprint):
+class AdminApi(Blueprint):
     """A blueprint whose operations are described by their handlers' annotations."""
 
     def __init__(self, name: str) -> None:

@@ -25,14 +25,14 @@ from messages.history import (
 )
 from messages.load import InspectSelector, SelectorStatus
 from messages.routing import Leg, Refusal, Request
-from router.admin.api import Admin, Api, ApiError, inquire, request_bytes
+from router.admin.api import Admin, AdminApi, ApiError, inquire, request_bytes
 from router.apis import find_endpoint
 from router.gateway.booker import unpinned
 from router.gateway.headers import request_id
 from router.gateway.plan import Plan, make_plan
 from router.http.wire import Headers
 
-api = Api("explanations")
+api = AdminApi("explanations")
 
 _LISTED = 100
 _ATTEMPTS = 32  # a client may use one id for many requests

@@ -21,13 +21,13 @@ from messages.cluster import ClusterStatus, ReplicaState
 from messages.fleet import Fleet
 from messages.load import BreakerState, InspectSelector, Load, SelectorStatus
 from messages.supervision import InspectSupervisor, SupervisorStatus
-from router.admin.api import Admin, Api, inquire
+from router.admin.api import Admin, AdminApi, inquire
 from router.admin.workers import standing_of
 from router.process import logs
 
 M = TypeVar("M")
 
-api = Api("metrics")
+api = AdminApi("metrics")
 
 _MAX_SERIES = 512  # in one family
 _FEED_STATES = ("connecting", "syncing", "live", "down")

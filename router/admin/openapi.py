@@ -8,9 +8,9 @@ import msgspec
 from quart import Response, current_app
 
 from messages.admin import ErrorResponse
-from router.admin.api import Admin, Api, Operation
+from router.admin.api import Admin, AdminApi, Operation
 
-api = Api("openapi")
+api = AdminApi("openapi")
 
 _PARAMETER = re.compile(r"<(?:(\w+):)?(\w+)>")
 _ATTEMPT = {"attempt": "integer"}
@@ -27,7 +27,9 @@ _QUERIES = {  # by path
 @api.operation("GET", "/openapi.json")
 async def get_openapi(admin: Admin) -> dict[str, Any]:
     """This document."""
-    apis = [blueprint for blueprint in current_app.iter_blueprints() if isinstance(blueprint, Api)]
+    apis = [
+        blueprint for blueprint in current_app.iter_blueprints() if isinstance(blueprint, AdminApi)
+    ]
     return document([operation for each in apis for operation in each.operations])
 
 

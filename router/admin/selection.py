@@ -16,7 +16,7 @@ from messages.selection import (
     OutputBlockBody,
     Overlap,
     Problem,
-    Recall,
+    RecallSelection,
     Remember,
     Report,
     ReservationBody,
@@ -83,7 +83,7 @@ async def create_reservation(admin: Admin, body: ReservationBody) -> Selected:
         raise invalid("a reservation with a prompt or a dp_rank needs a worker_id")
     else:
         selection = _granted(
-            await ask(admin.core.reservations, partial(Recall, body.selection_id or name))
+            await ask(admin.core.reservations, partial(RecallSelection, body.selection_id or name))
         )
     request, leg = replace(selection.request, id=name), selection.leg
     if body.expected_output_tokens:

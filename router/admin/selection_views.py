@@ -28,7 +28,7 @@ from messages.selection import (
     SharedOverlap,
     WorkerOverlap,
 )
-from router.admin.api import Admin, Api, ApiError
+from router.admin.api import Admin, AdminApi, ApiError
 from router.admin.selection_bodies import (
     block_size_of,
     choose,
@@ -38,7 +38,7 @@ from router.admin.selection_bodies import (
     request_of,
 )
 
-api = Api("selection")
+api = AdminApi("selection")
 
 _DUMPED_BLOCKS = 1_000_000
 _MOST_DUMPED_BLOCKS = 5_000_000

@@ -7,9 +7,9 @@ from messages.admin import QueueView, RestartActor
 from messages.cluster import ClusterStatus
 from messages.load import InspectSelector, SelectorStatus
 from messages.supervision import InspectSupervisor, RestartChild, SupervisorStatus
-from router.admin.api import Admin, Api, ApiError
+from router.admin.api import Admin, AdminApi, ApiError
 
-api = Api("status")
+api = AdminApi("status")
 
 
 @api.operation("GET", "/queue")

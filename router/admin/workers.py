@@ -15,13 +15,13 @@ from messages.config import WorkerSpec
 from messages.fleet import AddWorker, EditRefusal, RemoveWorker, UpdateWorker, Worker
 from messages.inboxes import RegistryInbox
 from messages.load import InspectSelector, Load, SelectorStatus, WorkerLoad
-from router.admin.api import Admin, Api, ApiError
+from router.admin.api import Admin, AdminApi, ApiError
 from router.config.convert import convert, convert_values
 from router.config.schema import settings_of, stated
 from router.config.workers import checked_new_worker, checked_worker, secrets_of
 
 log = structlog.get_logger()
-api = Api("workers")
+api = AdminApi("workers")
 
 _SPEC = settings_of(WorkerSpec)
 _STATUS_CODES = {"worker_not_found": 404, "worker_exists": 409, "invalid_worker": 400}

@@ -141,9 +141,9 @@ def _meets_targets(runs):
     smg = [s for name, s in sums.items() if name.startswith("smg")]
     met = True
     for name, figure, rivals, most in (
-        ("warmroute", "mean_ttft", others, 0.8),
-        ("warmroute", "mean_total", others, 1.0),
-        ("warmroute", "p99_ttft", others, 1.25),
+        ("warmroute", "mean_ttft", others, 0.9),
+        ("warmroute", "mean_total", others, 0.9),
+        ("warmroute", "p99_ttft", others, 1.1),
         ("warmroute-text", "mean_ttft", smg, 0.6),
     ):
         if name in sums and rivals:

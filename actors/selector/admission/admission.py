@@ -72,6 +72,7 @@ class Admission:
         if (behind_others and route.request.generates) or self._try(entry, now, {}):
             if not entry.was_held and answer(route.reply, Queued(entry.deadline - now)):
                 self.queue.push(entry, best_overlap(route), config)
+            self._send_excess(now)
             self.recheck_soon(now)
 
     def waiting(self) -> list[Waiting]:
@@ -125,6 +126,7 @@ class Admission:
             if hold := self._try(entry, now, ahead):
                 stuck[entry.lane] += 1
                 due_at = min(due_at, hold.until)
+        self._send_excess(now)
         pause = stuck.total() * _PAUSE_PER_PROPOSAL_SECS + len(self.queue) * _PAUSE_PER_ENTRY_SECS
         self._rested_at = now + pause
         if (
@@ -144,18 +146,24 @@ class Admission:
         """Answer the request, unless there is a reason to hold it."""
         placement, request = self._placement, entry.route.request
         proposal = self._propose(entry, now, ahead.get(request.model))
+        case = Case(entry, proposal, placement, self.lines, now)
         for reason in REASONS:
-            verdict = reason(Case(entry, proposal, placement, self.lines, now))
-            if isinstance(verdict, Hold):
-                if verdict.reason == "late_binding" and isinstance(proposal, Proposal):
-                    work = proposal.work(request.prompt.tokens)
-                    entry.claim = proposal.target, work * placement.slowness(proposal.target)
-                    self._add_claim(entry, ahead)
-                self._hold(entry, verdict, now)
-                return verdict
-            proposal = verdict or proposal
-        self._answer(entry, proposal, now)
-        return None
+            if hold := reason(case):
+                break
+        if not isinstance(hold, Hold):
+            self._answer(entry, hold or proposal, now)
+            return None
+        if hold.reason == "late_binding" and isinstance(proposal, Proposal):
+            work = proposal.work(request.prompt.tokens)
+            entry.claim = proposal.target, work * placement.slowness(proposal.target)
+            self._add_claim(entry, ahead)
+        self._hold(entry, hold, now)
+        return hold
+
+    def _send_excess(self, now: float) -> None:
+        while entry := self.lines.in_excess(self._placement.config):
+            entry.cache_deadline = now  # so it is sent, or if workers are overloaded, queued
+            self._try(entry, now, {})
 
     def _hold(self, entry: Waiting, hold: Hold, now: float) -> None:
         """Move it between the queue and the lines, if its reason to wait calls for that."""
@@ -179,7 +187,8 @@ class Admission:
         if isinstance(proposal, Refusal):
             self._refuse(entry, proposal, now)
             return
-        self.drop(entry.route.attempt, "room" if now < entry.cache_deadline else "deadline")
+        if self.queue.by_attempt or self.lines.by_attempt:
+            self.drop(entry.route.attempt, "room" if now < entry.cache_deadline else "deadline")
         if decision := self._placement.commit(entry, proposal, now):
             self.decisions.append(decision)
 

@@ -43,21 +43,22 @@ def overload(case: Case) -> Hold | Refusal | None:
 
 def cache_pressure(case: Case) -> Hold | Refusal | None:
     """A cold prompt would evict contexts that are about to return, wherever it went."""
-    entry, proposal, placement, lines, now = case
-    request, leg, config = entry.route.request, entry.route.leg, placement.config
+    entry, proposal, _, lines, now = case
+    request, leg = entry.route.request, entry.route.leg
     if isinstance(proposal, Refusal) or now >= entry.cache_deadline or not entry.turn.cuts:
         return None
     if not (proposal.chooser.policy.spares_caches and request.generates and leg.may_be_held):
         return None
     candidates = proposal.choice.candidates
-    new_tokens = request.prompt.tokens - candidates.cached_with_disk.max()
+    tokens = request.prompt.tokens * entry.turn.scale
+    new_tokens = tokens - candidates.cached_with_disk.max() * entry.turn.scale
     previous = entry.turn.previous
     share = _COLD_IF_EVICTED if previous and previous.was_evicted else _COLD
-    if new_tokens <= max(LONG_PROMPT_TOKENS, share * request.prompt.tokens):
+    if new_tokens <= max(LONG_PROMPT_TOKENS, share * tokens):
         return None
     line = request.model, candidates._positions.tobytes()
     entry.harm = float(candidates.eviction_harm.min())
-    if not lines.has_earlier(entry, line) and (entry.harm < _HARMFUL or lines.are_full(config)):
+    if not lines.has_earlier(entry, line) and entry.harm < _HARMFUL:
         return None
     if now >= entry.gives_up_at:  # or a client could jump the line by being impatient
         return _timed_out(entry, now)

@@ -43,7 +43,7 @@ class Intake:
             entry.route = replace(entry.route, request=request)
         if not _is_known_class(request.queue_class, config):
             return Refusal("request_rejected", f"There is no queue class {request.queue_class!r}.")
-        if entry.route.leg.books:
+        if entry.route.leg.books and entry.route.leg.prefills:
             entry.turn = self._placement.turn_of(request, now)
         return None
 

@@ -1,5 +1,6 @@
 """The cold prompts that are held for the caches' sake. They wait apart from the queue."""
 
+from collections import Counter
 from collections.abc import Hashable
 from heapq import nsmallest
 
@@ -22,10 +23,15 @@ class Lines:
     def __len__(self) -> int:
         return len(self.by_attempt)
 
-    def are_full(self, config: Config) -> bool:
-        """Then the first in line goes, so that holding takes no room that others need."""
-        budget = _SHARE_OF_BODY_BUDGET * config.max_total_payload_size
-        return self.body_bytes > budget or len(self) > config.queue_size
+    def in_excess(self, config: Config) -> Waiting | None:
+        """One that must go, so that holding takes no room that others need."""
+        held = self.by_attempt.values()
+        if self.body_bytes > _SHARE_OF_BODY_BUDGET * config.max_total_payload_size:
+            return max(held, key=lambda e: (e.route.request.body_bytes, -e.route.attempt))
+        if len(self) > config.queue_size:
+            [(tenant, _)] = Counter(e.route.request.tenant for e in held).most_common(1)
+            return min((e for e in held if e.route.request.tenant == tenant), key=_place)
+        return None
 
     def has_earlier(self, entry: Waiting, line: Hashable) -> bool:
         return line in self._lines and _place(self._lines[line][0]) < _place(entry)

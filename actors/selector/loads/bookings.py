@@ -48,9 +48,10 @@ class Bookings:
         self._table.book(booking.target, booked, prefilling, self._sequence)
         self._count(booked, 1)
         if capacity := booking.target.worker.facts.kv_capacity_tokens:
-            booking.contexts = self._table.contexts.get(booked.model)
-            if booking.contexts:
-                booking.contexts.started(booking.turn, booked, booking.target.occupancy, capacity)
+            contexts = self._table.contexts.get(booked.model)
+            if contexts and contexts.has_long_prompts:
+                booking.contexts = contexts
+                contexts.started(booking.turn, booked, booking.target.occupancy, capacity)
         if prefilling and not booked.streamed:
             done_at = now + self._table.backlog(booking.target, now)
             booking.target.unseen_until = done_at if booked.work else booking.target.unseen_until
@@ -85,7 +86,8 @@ class Bookings:
             self.in_flight.drop(attempt)
         self._table.release(booking.target, booking.booked, finished.at)
         self._tell_tracker(booking, finished)
-        self._table.end_trial(booking.target, finished)
+        if self._table.trials:
+            self._table.end_trial(booking.target, finished)
         self._count(booking.booked, -1)
         if booking.contexts:
             booking.contexts.ended(booking.turn, booking.booked, booking.target.occupancy, finished)

@@ -151,7 +151,7 @@ class Table:
         self.available_workers = 0
         self.open_breakers: set[int] = set()  # worker ids, here and below
         self.doubted_shapes: dict[int, frozenset[int]] = {}
-        self._trials: dict[int, dict[int, float]] = {}  # of the half open: when each attempt ends
+        self.trials: dict[int, dict[int, float]] = {}  # of the half open: when each attempt ends
         self._speeds_changed_at = -math.inf
         self._set_data(_BLANK_ROW[:, None].copy())
 
@@ -226,9 +226,9 @@ class Table:
         if load.breaker == "open":
             self.open_breakers.add(worker_id)
         if load.breaker == "half_open":
-            self._trials.setdefault(worker_id, {})
+            self.trials.setdefault(worker_id, {})
         else:
-            self._trials.pop(worker_id, None)
+            self.trials.pop(worker_id, None)
         if load.doubted_shapes:
             self.doubted_shapes[worker_id] = load.doubted_shapes
         else:
@@ -236,13 +236,13 @@ class Table:
 
     def on_trial(self, most: int, now: float) -> list[int]:
         """The workers whose half-open breakers have their `most` trials."""
-        for trials in self._trials.values():
+        for trials in self.trials.values():
             for attempt in [attempt for attempt, end in trials.items() if end <= now]:
                 del trials[attempt]
-        return [worker_id for worker_id, trials in self._trials.items() if len(trials) >= most]
+        return [worker_id for worker_id, trials in self.trials.items() if len(trials) >= most]
 
     def end_trial(self, target: TargetState, finished: Finished) -> None:
-        if finished.attempt in (trials := self._trials.get(target.load.worker_id, {})):
+        if finished.attempt in (trials := self.trials.get(target.load.worker_id, {})):
             erred = finished.outcome in ("failed", "declined")
             trials[finished.attempt] = finished.at + _VERDICT_SECS * erred
 
@@ -296,8 +296,8 @@ class Table:
         self.credit_since_report(target, booking)
         target.reference.booked(booking)
         target.booked_at[booking.attempt] = booking.at
-        if target.load.worker_id in self._trials and not booking.remote:
-            self._trials[target.load.worker_id][booking.attempt] = math.inf
+        if target.load.worker_id in self.trials and not booking.remote:
+            self.trials[target.load.worker_id][booking.attempt] = math.inf
         if prefilling:
             cells[Col.PREFILL_TOKENS][row] += booking.uncached_tokens
             target.prefilling[booking.attempt] = booking

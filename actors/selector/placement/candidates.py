@@ -8,7 +8,7 @@ from typing import Self
 import numpy as np
 
 from actors.selector.loads.table import Col, ModelRows, Table
-from actors.selector.placement.overlap import Held
+from actors.selector.placement.overlap import Overlap
 from actors.selector.pressure.contexts import SHORT, Turn
 from actors.selector.pressure.occupancy import LONG_PROMPT_TOKENS, Occupancy
 from messages.fleet import Target
@@ -69,7 +69,7 @@ class Candidates:
         table: Table,
         model: ModelRows,
         positions: Rows,
-        held: Held,
+        overlap: Overlap,
         leg: Leg,
         now: float,
         random: Random,
@@ -85,7 +85,7 @@ class Candidates:
         self._table = table
         self._model = model
         self._positions = positions
-        self._held = held
+        self._overlaps = overlap
         self._waiting_secs = waiting_secs
         self._everyone = len(positions) == len(model.targets)
         self._rows = None if self._everyone and model.is_whole_table else model.rows[positions]
@@ -119,33 +119,33 @@ class Candidates:
     @property
     def cached(self) -> Column:
         """Leading prompt tokens on the device, those in flight to it included."""
-        return self._overlap(self._held.device)
+        return self._overlap(self._overlaps.device)
 
     @property
     def cached_with_host(self) -> Column:
-        return self._overlap(self._held.host)
+        return self._overlap(self._overlaps.host)
 
     @property
     def cached_with_disk(self) -> Column:
-        return self._overlap(self._held.disk)
+        return self._overlap(self._overlaps.disk)
 
     @property
     def shared_beyond_device(self) -> Column:
         """Further prompt tokens that a shared store could supply."""
-        shared = self._held.shared
+        shared = self._overlaps.shared
         return self._overlap(np.zeros(len(self._model.targets)) if shared is None else shared)
 
     @property
     def tiered(self) -> bool:
         """Whether any slower tier, or a shared store, holds a part of the prompt."""
-        return self._held.disk is not self._held.device or self._held.shared is not None
+        return self._overlaps.disk is not self._overlaps.device or self._overlaps.shared is not None
 
     @property
     def exact(self) -> Mask:
         """Whose overlap comes from KV events, not from the approximate index."""
-        if self._held.exact is None:
+        if self._overlaps.exact is None:
             return np.zeros(len(self), dtype=np.bool_)
-        return self._held.exact[self._positions]
+        return self._overlaps.exact[self._positions]
 
     @property
     def is_long(self) -> bool:
@@ -165,7 +165,7 @@ class Candidates:
             return harm
         if not contexts.returns.are_known(self.now):
             return harm
-        needed, capacity = self._prompt_tokens - self.cached, self.kv_capacity
+        needed, capacity = (self._prompt_tokens - self.cached) * self._turn.scale, self.kv_capacity
         assessed = np.arange(len(self))
         most = _MOST_ASSESSED if needed.min() > LONG_PROMPT_TOKENS else _ASSESSED_IF_WARM
         if len(self) > most:  # the likeliest choices stand for the others
@@ -201,7 +201,7 @@ class Candidates:
             self._table,
             self._model,
             self._positions[keep],
-            self._held,
+            self._overlaps,
             self.leg,
             self.now,
             self.random,

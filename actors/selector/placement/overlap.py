@@ -18,7 +18,7 @@ _LINGER_SECS = 2.0  # after the first token, for the engine's events to arrive
 _MOST_LINGERING = 8192
 
 
-class Held(NamedTuple):
+class Overlap(NamedTuple):
     """Tokens by position in a model's targets. The tiers are cumulative."""
 
     device: Column
@@ -93,14 +93,14 @@ def _common(ours: list[int], theirs: list[int], at_least: int) -> int:
     return bisect_left(depths, True, lo=at_least, key=lambda i: ours[i] != theirs[i])
 
 
-def what_is_held(
+def overlap_of(
     table: Table,
     model: ModelRows,
     prompt: Prompt,
     overlaps: Overlaps | None,
     in_flight: PrefixesInFlight,
     turn: Turn,
-) -> Held:
+) -> Overlap:
     size = len(model.targets)
     overlaps = _aligned(overlaps, model) if overlaps else Overlaps(model.pools.targets)
     device = np.zeros(size) if overlaps.approximate is None else overlaps.approximate
@@ -133,7 +133,7 @@ def what_is_held(
         host = device if untiered else np.maximum(host, device)
         disk = device if untiered else np.maximum(disk, device)
     shared = _shared(model, prompt, device) if prompt.shared_runs else None
-    return Held(device, host, disk, exact, announced, coming, shared)
+    return Overlap(device, host, disk, exact, announced, coming, shared)
 
 
 def _corrected(
@@ -143,7 +143,7 @@ def _corrected(
     target = table.target(*previous.target)
     if target is None or (position := model.positions.get(target)) is None:
         return guessed
-    held, guessed = target.occupancy.held(turn.cuts), guessed.copy()
+    held, guessed = target.occupancy.held(turn.cuts) / turn.scale, guessed.copy()
     guessed[position] = held if previous.was_evicted else max(held, guessed[position])
     return guessed
 

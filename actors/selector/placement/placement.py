@@ -17,9 +17,10 @@ from actors.selector.placement.candidates import Candidates
 from actors.selector.placement.choice import Choice, Chooser, PluginFailures, fall_back
 from actors.selector.placement.eligibility import Eligible, sequence_tokens
 from actors.selector.placement.lineage import Lineages
-from actors.selector.placement.overlap import Held, what_is_held
+from actors.selector.placement.overlap import Overlap, overlap_of
 from actors.selector.policy import prefill_secs
 from actors.selector.pressure.contexts import SHORT, Turn
+from actors.selector.pressure.occupancy import LONG_PROMPT_TOKENS
 from actors.selector.replicas.contention import head_start
 from actors.selector.replicas.sharing import Replicas
 from actors.selector.waiting import Waiting
@@ -49,7 +50,7 @@ class Proposal(NamedTuple):
 
     model: ModelRows
     eligible: Eligible
-    held: Held
+    overlap: Overlap
     chooser: Chooser
     choice: Choice
     chosen: int
@@ -58,7 +59,7 @@ class Proposal(NamedTuple):
 
     def work(self, prompt_tokens: int) -> float:
         """The prefill that is left to do there, on the reference engine."""
-        return prefill_secs(prompt_tokens, float(self.held.disk[self.position]))
+        return prefill_secs(prompt_tokens, float(self.overlap.disk[self.position]))
 
 
 class Placement:
@@ -91,7 +92,7 @@ class Placement:
             if leg.tried or leg.admitted or now > entry.arrived:
                 return Refusal("no_available_workers", f"{request.model!r} has no worker left.")
             return Refusal("model_not_found", f"No worker serves the model {request.model!r}.")
-        session = self._session(route, now)
+        session = self._session(route, now) if request.session else None
         while True:
             eligible = Eligible(self.table, model, request, leg)
             refusal = self._narrow(eligible, request.model, session, now)
@@ -119,10 +120,18 @@ class Placement:
 
     def turn_of(self, request: Request, now: float) -> Turn:
         """Note that a request has arrived, and find the context that it extends."""
-        prompt, contexts = request.prompt, self.table.contexts.get(request.model)
-        if contexts is None or _is_misstated(prompt) or self.config.cache_wait_secs == 0:
+        prompt, scale = request.prompt, 1.0
+        if prompt.stated_tokens and _is_misstated(prompt):  # or that would be a way round the hold
+            scale = max(prompt.characters / 4, 1) / prompt.tokens
+        if prompt.tokens * scale < LONG_PROMPT_TOKENS and not request.agent:
             return SHORT
-        return contexts.arrived(prompt.rough, prompt.tokens_per_rough_block, request.agent, now)
+        contexts = self.table.contexts.get(request.model)
+        if contexts is None or self.config.cache_wait_secs == 0:
+            return SHORT
+        block_tokens = prompt.tokens_per_rough_block * scale
+        return contexts.arrived(prompt.rough, block_tokens, request.agent, now)._replace(
+            scale=scale
+        )
 
     def _session(self, route: Route, now: float) -> Binding | None:
         if not route.request.session or self.config.session_affinity == "off":
@@ -136,9 +145,10 @@ class Placement:
             return eligible.refusal
         if eligible.repeats and not self._may_repeat(model):
             return Refusal("retry_budget_exhausted", "Too many requests are being retried.")
-        eligible.avoid(self.table.open_breakers, "breaker_open")
-        trials = self.config.cb_success_threshold
-        eligible.avoid(self.table.on_trial(trials, now), "breaker_half_open")
+        if self.table.open_breakers or self.table.trials:
+            eligible.avoid(self.table.open_breakers, "breaker_open")
+            trials = self.config.cb_success_threshold
+            eligible.avoid(self.table.on_trial(trials, now), "breaker_half_open")
         if session and self.config.session_affinity == "hard":
             eligible.prefer_target(session.worker_id, session.rank, "session_elsewhere")
         if not eligible.shed_overloaded(self.config):
@@ -153,7 +163,7 @@ class Placement:
         route = entry.route
         request, leg = route.request, route.leg
         self.table.refresh_speeds(model, now)
-        held = what_is_held(
+        overlap = overlap_of(
             self.table, model, request.prompt, route.overlaps, self.bookings.in_flight, entry.turn
         )
         if self.replicas:
@@ -162,7 +172,7 @@ class Placement:
             self.table,
             model,
             eligible.positions,
-            held,
+            overlap,
             leg,
             now,
             self._random,
@@ -179,7 +189,7 @@ class Placement:
             return Refusal("workers_filtered_out", f"{chooser.name}'s filters left no worker.")
         position = choice.candidates._positions.item(choice.chosen)
         target = model.targets[position]
-        return Proposal(model, eligible, held, chooser, choice, choice.chosen, position, target)
+        return Proposal(model, eligible, overlap, chooser, choice, choice.chosen, position, target)
 
     def secs_until_nearly_free(self, route: Route, proposal: Proposal, now: float) -> float:
         """How long until its worker is nearly free; 0 if the request should go now."""
@@ -213,19 +223,19 @@ class Placement:
 
     def commit(self, entry: Waiting, proposal: Proposal, now: float) -> Decision | None:
         """Answer the caller, and book unless it only asked or has left."""
-        route, target, held, position = (
+        route, target, overlap, position = (
             entry.route,
             proposal.target,
-            proposal.held,
+            proposal.overlap,
             proposal.position,
         )
         request, leg, worker = route.request, route.leg, target.worker
         prompt, block_size = request.prompt, worker.facts.block_size
-        credited = min(int(held.disk.item(position)), prompt.tokens)
+        credited = min(int(overlap.disk.item(position)), prompt.tokens)
         announced = None
-        if held.announced is not None and worker.subscriber:
-            announced = _reportable(int(held.announced[position]), prompt.tokens, block_size)
-        if announced is not None and held.exact is not None and held.exact[position]:
+        if overlap.announced is not None and worker.subscriber:
+            announced = _reportable(int(overlap.announced[position]), prompt.tokens, block_size)
+        if announced is not None and overlap.exact is not None and overlap.exact[position]:
             predicted = announced
         else:
             predicted = _reportable(credited, prompt.tokens, block_size)
@@ -247,7 +257,7 @@ class Placement:
             holds_slot=not leg.admitted,
             repeats=proposal.eligible.repeats,
             feed_cached_tokens=announced if leg.prefills else None,
-            in_flight_tokens=int(held.in_flight.get(target, 0)),
+            in_flight_tokens=int(overlap.in_flight.get(target, 0)),
             shape=prompt.shape,
             guessed=route.skipped_indexer or _is_misstated(prompt),
         )
@@ -298,7 +308,7 @@ class Placement:
             )
             if route.leg.prefills:
                 cached_blocks = (
-                    proposal.held.device.item(proposal.position) / per_block if per_block else 0
+                    proposal.overlap.device.item(proposal.position) / per_block if per_block else 0
                 )
                 self.bookings.in_flight.add(
                     route.attempt, proposal.target, prompt.rough, cached_blocks

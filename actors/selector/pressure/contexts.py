@@ -21,6 +21,7 @@ class Turn(NamedTuple):
     cuts: list[Cut]
     previous: Context | None  # the one that it extends
     agent: Agent | None
+    scale: float = 1.0  # its likely size over the one that its client stated
 
 
 SHORT = Turn([], None, None)
@@ -29,6 +30,7 @@ SHORT = Turn([], None, None)
 class Contexts:
     def __init__(self) -> None:
         self.returns = Returns()
+        self.has_long_prompts = False  # until then, no cache need be followed
         self.token_scale = 1.0  # engines' counts over ours, which for text are estimates
         self.tiered_at = -math.inf  # when a prompt was last found on a slower tier
         self._by_cut = OrderedDict[int, Context]()  # by a key near its end
@@ -39,6 +41,7 @@ class Contexts:
     ) -> Turn:
         previous = None
         cuts = cuts_of(rough, block_tokens)
+        self.has_long_prompts |= bool(cuts)
         for key, _ in reversed(cuts):
             if previous := self._by_cut.pop(key, None):
                 previous.gap, previous.idle_since = now - previous.finished, now
@@ -57,12 +60,13 @@ class Contexts:
     def ended(self, turn: Turn, booked: Booked, occupancy: Occupancy, end: Finished) -> None:
         context, usage, agent = None, end.usage, turn.agent
         if turn.cuts and end.outcome == "ok" and not (agent and agent.is_last):
-            self.returns.sample(context := Context(end.at, (booked.worker_id, booked.rank)))
+            context = Context(end.at, (booked.worker_id, booked.rank))
+            self.returns.sample(context, turn.previous)
             # Not the last cut: a client may rewrite the end of its history.
             _keep(self._by_cut, turn.cuts[max(-2, -len(turn.cuts))][0], context)
             if agent:
                 _keep(self._by_session, agent.session, context)
-            if usage and usage.prompt_tokens:
+            if usage and usage.prompt_tokens and not booked.guessed:
                 ratio = usage.prompt_tokens / booked.prompt_tokens
                 ratio = min(max(ratio, _SCALE_RANGE[0]), _SCALE_RANGE[1])
                 self.token_scale += (1 - _SCALE_MEMORY) * (ratio - self.token_scale)

@@ -16,12 +16,13 @@ _HORIZONS = 16  # that the table covers
 class Context:
     """A finished request's prompt, as the start of a possible next one."""
 
-    __slots__ = ("finished", "gap", "idle_since", "is_dead", "target", "was_evicted")
+    __slots__ = ("finished", "gap", "idle_since", "is_dead", "sampled_at", "target", "was_evicted")
 
     def __init__(self, now: float, target: tuple[int, int] = (0, 0)) -> None:
         self.target = target  # worker id and rank
         self.was_evicted = False  # in part, at least
         self.finished = self.idle_since = now
+        self.sampled_at = -math.inf  # when a turn of its conversation last was
         self.gap = math.inf  # until it came back
         self.is_dead = False  # what is still cached of it will not be used again
 
@@ -34,7 +35,11 @@ class Returns:
         self._soon: list[float] = []
         self._ever: list[float] = []
 
-    def sample(self, context: Context) -> None:
+    def sample(self, context: Context, previous: Context | None) -> None:
+        context.sampled_at = previous.sampled_at if previous else -math.inf
+        if context.finished - context.sampled_at < self.horizon / _HORIZON_GAPS / 2 < math.inf:
+            return  # or one conversation in a tight loop would set the horizon for all
+        context.sampled_at = context.finished
         span = context.finished - self._samples[0].finished if self._samples else 0.0
         if len(self._samples) < _SAMPLES or not span < _SAMPLED_HORIZONS * self.horizon < math.inf:
             self._samples.append(context)

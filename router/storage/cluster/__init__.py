@@ -19,7 +19,7 @@ def join_cluster(core: Core, settings: ClusterSettings, default_name: str) -> Ru
     address, fingerprint = store_address(settings), key_fingerprint(core.key.seed)
     store = RedisStore(address, settings.namespace, fingerprint)
     replica, name = secrets.randbits(53), settings.name or default_name
-    core.membership = Membership(replica, core.outbox)
+    core.membership = Membership(replica, core.cluster_inbox)
     core.cluster = Published(ClusterStatus(name=name, store=str(address), state="connecting"))
 
     def connect() -> AbstractAsyncContextManager[Store]:
@@ -30,7 +30,7 @@ def join_cluster(core: Core, settings: ClusterSettings, default_name: str) -> Ru
         connect,
         Replicas(replica, name, fingerprint),
         WorkerRecords(core.key.sealing),
-        core.outbox,
+        core.cluster_inbox,
         core.cluster,
         core.fleet,
         core.selector,

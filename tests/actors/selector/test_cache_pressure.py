@@ -3,10 +3,11 @@
 from itertools import count
 
 import pytest
+from msgspec.structs import replace
 
 from messages.fleet import WorkerFacts
-from messages.routing import Agent, Constraints, Leg, StopAdmitting
-from tests.actors.selector.rig import Rig, prompt
+from messages.routing import Agent, Constraints, Finished, Leg, StopAdmitting
+from tests.actors.selector.rig import QUEUES, Rig, prompt
 from tests.actors.selector.test_replicas import Replica, exchange
 
 SIZE, AGENTS, PAUSE = 32_000, 10, 10.0
@@ -120,6 +121,35 @@ def test_held_requests_leave_room_for_others(limit):
     calls = [stranger(rig, body_bytes=1000) for _ in range(5)]
     rig.wait(1)
     assert [call.waiting for call in calls] == [False, False, False, True, True]
+
+
+def test_the_lines_stay_bounded_while_the_worker_is_busy():
+    rig = full(rig=Rig(0, speed=QUEUES, queue_size=8))
+    for _ in range(50):
+        stranger(rig)
+        rig.wait(0.02)
+    assert len(rig.selector.admission.lines) <= 8
+
+
+def test_padded_bodies_push_nobody_else_out_of_the_line():
+    rig = full(max_total_payload_size=100_000)
+    modest = [stranger(rig, body_bytes=100) for _ in range(5)]
+    padded = [stranger(rig, body_bytes=10_000) for _ in range(3)]
+    assert all(call.waiting for call in modest) and padded[0].worker == 1
+
+
+def test_an_understated_size_does_not_jump_the_line():
+    text = replace(prompt(SIZE), counted=False, characters=4 * SIZE, stated_tokens=1)
+    assert full().ask(replace(text, tokens=SIZE // 4, tokens_per_rough_block=16.0)).waiting
+
+
+def test_one_conversation_in_a_tight_loop_does_not_end_the_holding():
+    rig = full()
+    for _ in range(200):
+        call = rig.ask(prompt(4224, shared=4224, topic=999), cached=[4224])
+        rig.tell(Finished(call.attempt, "ok", rig.now))
+    work(rig, 2)
+    assert stranger(rig).waiting
 
 
 def test_a_client_that_leaves_is_dropped_and_shutdown_sends_the_rest():

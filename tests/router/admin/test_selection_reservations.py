@@ -7,7 +7,16 @@ from actors import reservations
 from actors.attempt import Caller
 from actors.reservations import Reservations
 from messages.routing import Booking, Finished, Leg, Prompt, Request
-from messages.selection import Abandoned, Claim, Done, Recall, Remember, Report, Reserved, Selection
+from messages.selection import (
+    Abandoned,
+    Claim,
+    Done,
+    RecallSelection,
+    Remember,
+    Report,
+    Reserved,
+    Selection,
+)
 
 
 class Released(list):
@@ -43,7 +52,7 @@ def remember(state, name, keys=0):
 
 
 def remembered(state, names):
-    return [n for n in names if isinstance(asked(state, partial(Recall, n)), Selection)]
+    return [n for n in names if isinstance(asked(state, partial(RecallSelection, n)), Selection)]
 
 
 async def test_a_report_renews_a_reservation():
