@@ -17,6 +17,7 @@ _CACHE_WAIT_SECS = 30.0  # nothing keeps an unstreamed request's connection aliv
 class Waiting:
     ruled_out: tuple[tuple[Target, ...], tuple[Exclusion, ...]] = ((), ())  # by its last refusal
     considered_at = look_at = -math.inf
+    seen_changes = -1  # `Bookings.changes`, when it was last considered
     turn = SHORT
     held_for: HoldReason | None = None  # at present
     was_held = False  # for the caches' sake

@@ -105,7 +105,7 @@ class Admission:
                 due_at = min(due_at, entry.deadline)
                 if self._lacks_slot(route.leg):
                     continue
-                if entry.claim and (secs := all_busy.get(route.request.model)):
+                if entry.claim and (secs := self._secs_unchanged(entry, all_busy, now)) > 0:
                     self._add_claim(entry, ahead)
                     due_at = min(due_at, now + max(secs, SOONEST_SECS))
                     continue
@@ -169,6 +169,7 @@ class Admission:
         """Move it between the queue and the lines, if its reason to wait calls for that."""
         route, config = entry.route, self._placement.config
         entry.held_for, entry.look_at = hold.reason, hold.until
+        entry.seen_changes = self._placement.bookings.changes
         if hold.line is not None:
             self.queue.remove(route.attempt)
             self.lines.remove(route.attempt)
@@ -191,6 +192,14 @@ class Admission:
             self.drop(entry.route.attempt, "room" if now < entry.cache_deadline else "deadline")
         if decision := self._placement.commit(entry, proposal, now):
             self.decisions.append(decision)
+
+    def _secs_unchanged(self, entry: Waiting, all_busy: dict[str, float], now: float) -> float:
+        """How long a request that binds late would surely be held again, if it were asked."""
+        if secs := all_busy.get(entry.route.request.model):
+            return secs
+        if entry.seen_changes != self._placement.bookings.changes:
+            return 0.0
+        return min(entry.look_at, entry.considered_at + _RECHECK_SECS) - now
 
     def _longest_overlooked(self, all_busy: dict[str, float]) -> set[Waiting]:
         """Those behind many that are stuck take turns, while a free target might suit one."""

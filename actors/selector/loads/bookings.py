@@ -39,11 +39,13 @@ class Bookings:
         self.repeating: Counter[str] = Counter()
         self._table = table
         self._sequence = 0
+        self.changes = 0  # to what the targets have to prefill
         self._unseen: list[tuple[float, int]] = []  # heap: when unstreamed prefills should end
 
     def open(self, booking: OpenBooking, prefilling: bool, now: float) -> None:
         booked = booking.booked
         self._sequence += 1
+        self.changes += 1
         self.by_attempt[booked.attempt] = booking
         self._table.book(booking.target, booked, prefilling, self._sequence)
         self._count(booked, 1)
@@ -63,6 +65,7 @@ class Bookings:
         booking = self.by_attempt.get(attempt)
         if not booking or attempt not in booking.target.prefilling:
             return
+        self.changes += 1
         target, booked = booking.target, booking.booked
         if timed and booking.timed and booked.streamed:
             oldest = next(each for each in target.prefilling.values() if each.streamed)
@@ -79,6 +82,7 @@ class Bookings:
         if booking is None:
             return None
         unprefilled = attempt in booking.target.prefilling
+        self.changes += unprefilled
         if finished.outcome == "ok":
             if unprefilled:
                 self.in_flight.prefilled(attempt, finished.at)
