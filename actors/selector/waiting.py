@@ -43,6 +43,11 @@ class Waiting:
         self.order: tuple[float, ...] = ()
 
     @property
+    def counts_as_arrived(self) -> float:
+        """Its arrival, less the seconds of waiting that its priority credits it with."""
+        return self.arrived - max(self.route.request.priority_jump, 0.0)
+
+    @property
     def class_name(self) -> str:
         return self.route.request.queue_class or DEFAULT_CLASS
 

@@ -57,6 +57,4 @@ class Lines:
 
 
 def _place(entry: Waiting) -> tuple[float, ...]:
-    request = entry.route.request
-    turn = entry.arrived - max(request.priority_jump, 0.0)
-    return -request.strict_priority, turn, entry.route.attempt
+    return -entry.route.request.strict_priority, entry.counts_as_arrived, entry.route.attempt

@@ -43,7 +43,7 @@ class Queue:
     def push(self, entry: Waiting, cached_tokens: float, config: Config) -> None:
         request = entry.route.request
         settings = config.queue_classes.get(entry.class_name, _PLAIN)
-        turn = entry.arrived - max(request.priority_jump, 0.0)
+        turn = entry.counts_as_arrived
         if (settings.queue_policy or config.queue_policy) == "shortest_first":
             turn += prefill_secs(request.prompt.tokens, cached_tokens) / _AGEING
         deadline = entry.deadline if entry.urgent else math.inf

@@ -1,5 +1,7 @@
 """Records a choice, cheaply enough to do so for every request."""
 
+from typing import Any
+
 import numpy as np
 
 from actors.selector.placement.choice import Choice
@@ -14,21 +16,8 @@ _FURTHER_FACTS = (
 
 
 def refused(entry: Waiting, code: str, now: float) -> Decision:
-    route = entry.route
-    return Decision(
-        request_id=route.request.id,
-        attempt=route.attempt,
-        at=now,
-        model=route.request.model,
-        role=route.leg.role,
-        prompt_tokens=route.request.prompt.tokens,
-        queued_secs=now - entry.arrived,
-        session=agent.session if (agent := route.request.agent) else None,
-        held_for="cache_pressure" if entry.was_held else entry.held_for,
-        basis=code,
-        targets=entry.ruled_out[0],
-        excluded=entry.ruled_out[1],
-    )
+    targets, excluded = entry.ruled_out
+    return _decision(entry, now, basis=code, targets=targets, excluded=excluded)
 
 
 def decided(
@@ -47,6 +36,23 @@ def decided(
     if not route.leg.books:
         for name in _FURTHER_FACTS:
             facts[name] = np.array(getattr(candidates, name))
+    return _decision(
+        entry,
+        now,
+        basis=choice.basis,
+        targets=candidates._model.pools.targets,
+        excluded=excluded + choice.filtered,
+        candidates=positions,
+        chosen=winner,
+        facts=facts,
+        terms=terms,
+        best_cached_tokens=int(best_cached),
+        cached_tokens=held,
+    )
+
+
+def _decision(entry: Waiting, now: float, **outcome: Any) -> Decision:
+    route = entry.route
     return Decision(
         request_id=route.request.id,
         attempt=route.attempt,
@@ -57,15 +63,7 @@ def decided(
         queued_secs=now - entry.arrived,
         session=agent.session if (agent := route.request.agent) else None,
         held_for="cache_pressure" if entry.was_held else entry.held_for,
-        basis=choice.basis,
-        targets=candidates._model.pools.targets,
-        excluded=excluded + choice.filtered,
-        candidates=positions,
-        chosen=winner,
-        facts=facts,
-        terms=terms,
-        best_cached_tokens=int(best_cached),
-        cached_tokens=held,
+        **outcome,
     )
 
 
