@@ -17,6 +17,7 @@ from pathlib import Path
 from router.commands import raise_descriptor_limit
 from tests.bench import peers
 from tests.bench.cpu import rig
+from tests.bench.cpu.agent_turns import agent
 from tests.bench.cpu.gateway import chunk, fleet, idle, request, scaling, streams
 from tests.bench.cpu.index import feed, index
 from tests.bench.cpu.selection import select
@@ -24,7 +25,7 @@ from tests.bench.cpu.tokenizing import turn
 
 ROWS = {
     row.__name__: row
-    for row in (request, chunk, fleet, select, feed, index, streams, idle, turn, scaling)
+    for row in (request, chunk, fleet, select, feed, index, streams, idle, turn, agent, scaling)
 }
 
 

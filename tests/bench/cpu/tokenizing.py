@@ -10,7 +10,7 @@ from tests.bench.cpu import rig
 from tests.bench.cpu.figures import Figure
 from tests.bench.cpu.workers import MODEL
 
-_TOKENIZER = os.environ.get("BENCH_TOKENIZER", "HuggingFaceTB/SmolLM2-135M-Instruct")
+TOKENIZER = os.environ.get("BENCH_TOKENIZER", "HuggingFaceTB/SmolLM2-135M-Instruct")
 _TOKENS = 32_000
 _MESSAGES = 63
 
@@ -26,7 +26,7 @@ def _turns(seed, characters):
 
 def turn(repeats):
     """A further turn of a 32,000-token chat: two messages after 63"""
-    tokenizer = LocalTokenizer(_TOKENIZER)
+    tokenizer = LocalTokenizer(TOKENIZER)
 
     def whole(chat):
         return tokenizer.encode(tokenizer.render(chat, "vllm"), add_special_tokens=False)
@@ -43,7 +43,7 @@ def turn(repeats):
             costs.append((time.process_time() - began) * 1e3)
             known.update(pieces)
             differing += tokens != whole(chat)
-    with rig.router(rig.OURS, rig.FEW, feeds=True, tokenizer=_TOKENIZER) as router:
+    with rig.router(rig.OURS, rig.FEW, feeds=True, tokenizer=TOKENIZER) as router:
         for turns in chats:
             for chat, costs in zip(turns, served, strict=True):
                 began = rig.cpu_secs(router.pid)
