@@ -13,7 +13,9 @@ import trio
 from actors.load_tracker.schedule import PROBES_PER_DISCOVERY, Schedule
 from actors.load_tracker.state import WorkerState, is_news
 from actors.probe import Asleep, EngineProbe, ProbeFailed
+from actors.runtime.failure import open_helpers
 from actors.runtime.mailbox import Mailbox
+from actors.runtime.pacing import take_turn
 from actors.runtime.replies import NoAnswer, answer, ask
 from actors.runtime.snapshots import Published
 from messages.address import Address, Reply
@@ -56,7 +58,7 @@ class LoadTracker:
         self._rediscovered_at = self._rests_until = -math.inf
         self._breaker_told = self._state.breaker.state
         self._asking: list[Reply[WorkerFacts | None] | None] = []  # for a new discovery
-        async with trio.open_nursery() as nursery:
+        async with open_helpers() as nursery:
             nursery.start_soon(self._monitor, nursery)
             while True:
                 routine = True
@@ -93,6 +95,7 @@ class LoadTracker:
         await trio.sleep(schedule.first_pause(self._fleet_size()))
         spec, probe, probes = None, None, 0
         while True:
+            await take_turn()
             if probe is None or spec != self._worker().spec:
                 spec, probes = self._worker().spec, 0
                 probe = self._probe_for(spec)

@@ -10,6 +10,7 @@ PROBES_PER_DISCOVERY = 6
 _PROBES_A_SECOND = 60  # for the whole fleet
 _FIRST_PROBES_A_SECOND = 500
 _RECHECK_SECS = 0.25  # after a failure; it doubles up to the usual interval
+_ROUND_SECS = 0.25  # a large fleet's probes go in groups, since waking costs as much as a probe
 _IDLE_POLL_SECS = 30.0
 
 
@@ -31,6 +32,8 @@ class Schedule:
         if self._state.suspect or probes.failures or probes.health != "ready":
             interval = min(interval, _RECHECK_SECS * 2 ** min(probes.failures // 3, 8))
             least /= 10
+        elif least > interval and math.isfinite(self.probed_at):
+            return round((self.probed_at + least) / _ROUND_SECS) * _ROUND_SECS
         return self.probed_at + max(interval, least)
 
     def poll_due(self, config: Config, fleet_size: int) -> float:

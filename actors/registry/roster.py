@@ -93,7 +93,7 @@ class Roster:
 
     def saw_block_size(self, worker_id: int, incarnation: int, block_size: int) -> None:
         worker = self._workers.get(worker_id)
-        if worker and worker.incarnation == incarnation:
+        if worker and worker.incarnation == incarnation and worker.feed_block_size != block_size:
             self.revise(worker, feed_block_size=block_size)
 
     def follow(self, listed: Iterable[Listed]) -> list[Worker]:

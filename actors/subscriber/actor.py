@@ -5,9 +5,11 @@ from typing import assert_never
 import trio
 from msgspec.structs import replace
 
-from actors.runtime.failure import ActorFailure, first_cause
+from actors.runtime.failure import ActorFailure, first_cause, open_helpers
 from actors.runtime.mailbox import Mailbox
+from actors.runtime.pacing import take_turn
 from actors.runtime.snapshots import Published
+from actors.subscriber.backlog import Backlog
 from actors.subscriber.feed import EngineFeed, Follower
 from actors.subscriber.websocket import read_bridge
 from actors.subscriber.zeromq import event_sources
@@ -39,6 +41,7 @@ async def run_subscriber(
     try:
         await subscriber.run()
     except Exception as error:
+        await take_turn()
         cause = first_cause(error)
         detail = str(cause) if isinstance(cause, ActorFailure) else "the subscriber crashed"
         with trio.move_on_after(_INDEXER_RECHECK_SECS):  # no removal will be heard from now on
@@ -109,12 +112,15 @@ class _Subscriber:
         self._baseline: SourceStatus | None = None  # a bridge counts from its own start
         self._block_size: int | None = None
         self._stored_blocks = 0
+        self._backlog = Backlog.of(worker.facts.models)
+        self._held_secs = 0.0  # how long the update in hand waited to be decoded
 
     async def run(self) -> None:
+        await take_turn()
         self.reporter.report()
         list(self._inbox.pending())  # the first snapshot answers these
         await self.send([Cleared()])
-        async with trio.open_nursery() as nursery:
+        async with open_helpers() as nursery:
             nursery.start_soon(self.reporter.run)
             url = self._worker.spec.kv_events or ""
             if url.startswith(("ws://", "wss://")):
@@ -127,18 +133,25 @@ class _Subscriber:
         for model in self._worker.facts.models:
             # A full mailbox may belong to an indexer that has since been stopped.
             while (pools := self._fleet.value.models.get(model)) and pools.indexer:
-                with trio.move_on_after(_INDEXER_RECHECK_SECS):
+                with trio.move_on_after(_INDEXER_RECHECK_SECS), self._backlog.sending():
                     await pools.indexer.events.send(message)
                     break
 
     async def _follow_bridge(self, url: str) -> None:
         token = self._worker.spec.kv_events_token
         while True:
-            async with trio.open_nursery() as nursery:
+            await take_turn()
+            async with open_helpers() as nursery:
                 config = self._config.value
-                nursery.start_soon(read_bridge, url, token, config, self._seed, self._handle)
+                nursery.start_soon(
+                    read_bridge, url, token, config, self._seed, self._handle, self._await_room
+                )
                 await self._asked_to_resynchronise()
-                nursery.cancel_scope.cancel()
+
+    async def _await_room(self) -> None:
+        started = trio.current_time()
+        await self._backlog.wait()
+        self._held_secs = trio.current_time() - started
 
     async def _follow_engine(self, endpoint: str) -> None:
         worker = self._worker
@@ -153,7 +166,7 @@ class _Subscriber:
         block_size = worker.feed_block_size or worker.facts.block_size
         feed = EngineFeed(sources, seed=self._seed, block_size=block_size)
         with feed.follow() as follower:
-            async with trio.open_nursery() as nursery:
+            async with open_helpers() as nursery:
                 nursery.start_soon(feed.run, self._config.value.connect_timeout_secs)
                 nursery.start_soon(self._read_engine, follower)
                 while True:
@@ -171,7 +184,7 @@ class _Subscriber:
     async def _asked_to_resynchronise(self) -> None:
         match message := await self._inbox.receive():
             case Resynchronise():
-                pass
+                await take_turn()  # a new indexer asks all feeds at once
             case _:
                 assert_never(message)
 
@@ -182,7 +195,7 @@ class _Subscriber:
             self._registry.deliver(FeedBlockSize(worker.id, worker.incarnation, source.block_size))
         lag_secs = 0.0
         if events := [Cleared(), *update.events] if update.seq == 0 else update.events:
-            started = trio.current_time()
+            started = trio.current_time() - self._held_secs
             await self.send(events)
             lag_secs = round(source.lag_secs + trio.current_time() - started, 3)
         self._stored_blocks += sum(len(each.keys) for each in events if isinstance(each, Stored))

@@ -1,8 +1,9 @@
 """The subscriber's end of the feed protocol."""
 
+import os
 import ssl
 from collections.abc import Awaitable, Callable
-from typing import NoReturn, TypeVar
+from typing import NoReturn, TypeVar, cast
 from urllib.parse import urlsplit
 
 import msgspec
@@ -14,7 +15,8 @@ from trio_websocket import (
     wrap_client_stream,
 )
 
-from actors.runtime.failure import ActorFailure
+from actors.runtime.failure import ActorFailure, open_helpers
+from actors.runtime.pacing import take_turn, wait_readable
 from actors.runtime.tls import client_context
 from actors.subscriber.feed import key_fingerprint
 from messages.cache import MAX_KEYS_PER_EVENT, Cleared
@@ -22,10 +24,10 @@ from messages.config import Config
 from messages.feed import FEED_VERSION, MAX_FEED_MESSAGE_BYTES, MAX_RANKS, Hello, Update, Versioned
 
 T = TypeVar("T")
-Stream = trio.SocketStream | trio.SSLStream[trio.SocketStream]
 
 _HEARTBEATS_MISSED = 2.5
 _MESSAGE_TOO_BIG = 1009
+_READ_SIZE = 65536
 
 
 class FeedChecker:
@@ -79,6 +81,7 @@ async def read_bridge(
     config: Config,
     seed: int,
     handle: Callable[[Update], Awaitable[None]],
+    await_room: Callable[[], Awaitable[None]] = take_turn,
 ) -> NoReturn:
     """Pass on every update, until the connection fails with `ActorFailure`."""
     host, port, resource, secure = _parse(url)
@@ -86,25 +89,28 @@ async def read_bridge(
         raise ActorFailure("misconfigured", "kv_events_token holds a control character")
     headers = [(b"authorization", f"Bearer {token}".encode())] if token else []
     tls = await trio.to_thread.run_sync(tls_context, config.ca_cert_path) if secure else None
-    stream: Stream | None = None
+    stream: trio.abc.Stream | None = None
     try:
-        async with trio.open_nursery() as nursery:
+        async with open_helpers() as nursery:
             with trio.move_on_after(config.connect_timeout_secs) as connecting:
                 stream = await _connect(host, port, tls)
                 connection = await wrap_client_stream(
                     nursery,
-                    stream,
+                    cast(trio.SocketStream, stream),  # any stream will do
                     f"[{host}]:{port}" if ":" in host else f"{host}:{port}",
                     resource,
                     extra_headers=headers,
                     max_message_size=MAX_FEED_MESSAGE_BYTES,
-                    receive_buffer_size=65536,
+                    receive_buffer_size=_READ_SIZE,
                 )
             if connecting.cancelled_caught:
                 raise ActorFailure("refused", f"no websocket handshake from {host}:{port}")
             checker = FeedChecker(await _receive(connection, config.connect_timeout_secs), seed)
             while True:
-                await handle(checker.read(await _receive(connection, checker.patience)))
+                message = await _receive(connection, checker.patience)
+                await await_room()
+                await handle(checker.read(message))
+                del message  # or each idle feed would keep its last
     except* ConnectionRejected as group:
         raise _handshake_failure(group.exceptions[0]) from None
     finally:
@@ -133,9 +139,9 @@ def tls_context(ca_path: str | None) -> ssl.SSLContext:
         raise ActorFailure("misconfigured", f"cannot load ca_cert_path: {error}") from None
 
 
-async def _connect(host: str, port: int, tls: ssl.SSLContext | None) -> Stream:
+async def _connect(host: str, port: int, tls: ssl.SSLContext | None) -> trio.abc.Stream:
     try:
-        stream = await trio.open_tcp_stream(host, port)
+        stream = _PacedStream(await trio.open_tcp_stream(host, port))
     except OSError as error:
         cause = error.__cause__ if isinstance(error.__cause__, OSError) else error
         raise ActorFailure("refused", f"cannot connect to {host}:{port}: {cause}") from None
@@ -152,16 +158,46 @@ async def _connect(host: str, port: int, tls: ssl.SSLContext | None) -> Stream:
     return secured
 
 
+class _PacedStream(trio.abc.Stream):
+    """A socket that is read in its turn among the feeds."""
+
+    def __init__(self, stream: trio.SocketStream) -> None:
+        self._stream = stream
+
+    async def receive_some(self, max_bytes: int | None = None) -> bytes:
+        while (fd := self._stream.socket.fileno()) >= 0:
+            await wait_readable(fd)
+            try:
+                return os.read(fd, max_bytes or _READ_SIZE)
+            except BlockingIOError:
+                continue
+            except OSError as error:
+                raise trio.BrokenResourceError from error
+        raise trio.ClosedResourceError
+
+    async def send_all(self, data: bytes | bytearray | memoryview) -> None:
+        await self._stream.send_all(data)
+
+    async def wait_send_all_might_not_block(self) -> None:
+        await self._stream.wait_send_all_might_not_block()
+
+    async def aclose(self) -> None:
+        await self._stream.aclose()
+
+
 async def _receive(connection: WebSocketConnection, patience: float) -> bytes | str:
+    message, failure = None, ("silent", f"nothing from the feed for {patience:g} s")
     with trio.move_on_after(patience):
         try:
-            return await connection.get_message()
+            message = await connection.get_message()
         except ConnectionClosed as closed:
+            failure = "lost", "the feed closed the connection"
             if closed.reason and closed.reason.code == _MESSAGE_TOO_BIG:
-                detail = f"a message passed {MAX_FEED_MESSAGE_BYTES} bytes"
-                raise ActorFailure("incompatible", detail) from None
-            raise ActorFailure("lost", "the feed closed the connection") from None
-    raise ActorFailure("silent", f"nothing from the feed for {patience:g} s")
+                failure = "incompatible", f"a message passed {MAX_FEED_MESSAGE_BYTES} bytes"
+    await take_turn()  # to handle the message, or to take the connection down
+    if message is None:
+        raise ActorFailure(*failure)
+    return message
 
 
 def _handshake_failure(error: BaseException) -> ActorFailure:

@@ -13,6 +13,7 @@ import trio
 import zmq
 
 from actors.runtime.failure import ActorFailure
+from actors.runtime.pacing import take_turn, wait_readable
 from actors.subscriber.normaliser import Normaliser
 from actors.subscriber.sequence import Sequencer
 from messages.cache import CacheEvent
@@ -89,6 +90,7 @@ class RankReader:
 
     async def run(self) -> None:
         while True:
+            await take_turn()
             # A new socket each time, so that nothing queued by a dead process is read.
             with _open(zmq.SUB) as socket:
                 watched = zmq.EVENT_HANDSHAKE_SUCCEEDED | zmq.EVENT_DISCONNECTED
@@ -196,5 +198,6 @@ async def _receive(socket: Socket) -> list[bytes]:
     await trio.lowlevel.checkpoint()
     # The descriptor only says that the socket's state may have changed.
     while not cast(int, socket.get(zmq.EVENTS)) & zmq.POLLIN:
-        await trio.lowlevel.wait_readable(socket.fileno())
+        await wait_readable(socket.fileno())
+    await take_turn()
     return socket.recv_multipart(zmq.NOBLOCK)

@@ -10,6 +10,7 @@ from msgspec.structs import replace
 
 from actors.blockkeys import pack_tokens
 from actors.probe import Asleep, NotAsked, ProbeFailed
+from actors.runtime.pacing import take_turn
 from actors.runtime.snapshots import Published
 from messages.config import Config, WorkerSpec
 from messages.fleet import ANONYMOUS, WorkerFacts
@@ -54,12 +55,15 @@ class HttpProbe:
             self._asking.not_offered.clear()
         with self._counting_restarts(), self._forgetting_on_failure():
             await self._list_models()
+            await take_turn()  # at the start, a whole fleet is discovered together
             await self.check_health()
+            await take_turn()
             with suppress(ProbeFailed):
                 await self._begin().identify(self._asking)
             if self._described_after != self._asking.history.restarts:
                 self._described_after = self._asking.history.restarts
                 self._forget()
+            await take_turn()
             details = await self._describe()
         cards, engine = self._cards, engine_for(self._framework)
         adapters = {card["id"]: card["parent"] for card in cards if "parent" in card}

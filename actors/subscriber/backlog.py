@@ -1,0 +1,59 @@
+"""Keeps the feeds' updates undecoded while their indexer is behind.
+
+Decoded keys take five times the memory, and every garbage collection visits each of them.
+"""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from weakref import WeakValueDictionary
+
+import trio
+from trio.lowlevel import ParkingLot, RunVar
+
+from actors.runtime.pacing import STEPS_A_TURN
+
+MOST_SENDING = 32
+_RECHECK_SECS = 0.002
+
+_backlogs: RunVar[WeakValueDictionary[tuple[str, ...], "Backlog"] | None] = RunVar("backlogs")
+
+
+class Backlog:
+    """Of the subscribers whose workers serve the same models. Others are not held up."""
+
+    def __init__(self) -> None:
+        self._sending = 0
+        self._line = ParkingLot()
+        self._releasing = False
+
+    @classmethod
+    def of(cls, models: tuple[str, ...]) -> "Backlog":
+        if (backlogs := _backlogs.get(None)) is None:
+            _backlogs.set(backlogs := WeakValueDictionary())
+        return backlogs.setdefault(models, cls())
+
+    @contextmanager
+    def sending(self) -> Iterator[None]:
+        self._sending += 1
+        try:
+            yield
+        finally:
+            self._sending -= 1
+
+    async def wait(self) -> None:
+        """Until few others are waiting for the indexer. First come, first served."""
+        if self._sending < MOST_SENDING and not self._line:
+            return
+        if not self._releasing:
+            self._releasing = True
+            trio.lowlevel.spawn_system_task(self._release)
+        await self._line.park()
+
+    async def _release(self) -> None:
+        while self._line:
+            if self._sending < MOST_SENDING:
+                self._line.unpark(count=STEPS_A_TURN)
+                await trio.lowlevel.checkpoint()
+            else:
+                await trio.sleep(_RECHECK_SECS)
+        self._releasing = False

@@ -1,0 +1,26 @@
+import trio
+
+from actors.runtime.mailbox import Mailbox
+from actors.runtime.pacing import STEPS_A_TURN, take_turn
+from actors.subscriber.backlog import MOST_SENDING, Backlog
+
+
+async def test_feeds_wait_undecoded_for_their_own_indexer_only(nursery, autojump_clock):
+    indexer, decoded = Mailbox(0), []
+
+    async def feed(number):
+        backlog = Backlog.of(("busy",))
+        await take_turn()
+        await backlog.wait()
+        decoded.append(number)
+        with backlog.sending():
+            await indexer.send(number)
+
+    for number in range(300):
+        nursery.start_soon(feed, number)
+    await trio.sleep(1)
+    await Backlog.of(("other",)).wait()
+    for taken in range(300):
+        assert len(decoded) - taken <= MOST_SENDING + 2 * STEPS_A_TURN
+        await indexer.receive()
+    assert sorted(decoded) == list(range(300))
