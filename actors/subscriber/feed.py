@@ -3,9 +3,11 @@
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
+from functools import partial
 from itertools import chain
 from math import inf
 from typing import Literal
+from weakref import proxy
 
 import trio
 from msgspec.structs import replace
@@ -114,7 +116,7 @@ class EngineFeed:
             RankReader(
                 source,
                 Normaliser(source.rank, seed=seed, block_size=block_size, max_blocks=max_blocks),
-                self._publish,
+                partial(EngineFeed._publish, proxy(self)),  # a cycle might be frozen
             )
             for source in sources
         ]

@@ -1,7 +1,9 @@
 """Keeps Python's garbage collector from stopping the loop for long.
 
 A full collection visits every object, at half a microsecond each, and a large fleet has millions.
-So once a collection has many survivors they are frozen, and later ones skip them.
+So once a collection takes long its survivors are frozen, and later ones skip them. A frozen object
+is freed as soon as nothing refers to it, but a frozen cycle never is. So whatever lives long must
+end without leaving a cycle, which tests/e2e/test_frozen_garbage.py checks.
 """
 
 import ctypes
@@ -11,36 +13,24 @@ from collections.abc import Mapping
 
 import trio
 
-_THRESHOLDS = (2000, 4, 2)  # a full collection for about 30,000 new objects
-_MOST_SURVIVORS = 20_000
+_THRESHOLDS = (2000, 2, 2)  # a full collection for about 20,000 new objects
+_LONG_SECS = 0.008  # of CPU. Counting objects would cost as much, and miss that some are large.
 _OLDEST = 2
-_COUNT_EVERY_SECS = 3600.0
 _SWEEP_EVERY_SECS = 0.25
-_SWEEP_SHARE = 0.03  # of a core, at most
+_BUSY_SWEEP_EVERY_SECS = 0.05  # a sweep costs by the new objects, so this costs little more
 _TRIM_EVERY_SECS = 5.0
 
 
 class Freezer:
-    """A frozen cycle is never freed. So they are counted hourly, and all thaw if they doubled."""
-
-    def __init__(self) -> None:
-        self._lived = 0  # how many survived the last thaw
-        self._counted_at = time.monotonic()
-        self._thawed = False
+    _began = 0.0
 
     def __call__(self, phase: str, collection: Mapping[str, int]) -> None:
         if collection["generation"] != _OLDEST:
             return
         if phase == "start":
-            if (now := time.monotonic()) >= self._counted_at + _COUNT_EVERY_SECS:
-                self._counted_at = now
-                if gc.get_freeze_count() > 2 * self._lived:
-                    gc.unfreeze()
-                    self._thawed = True
-        elif (survivors := len(gc.get_objects(_OLDEST))) > _MOST_SURVIVORS:
+            self._began = time.thread_time()
+        elif time.thread_time() - self._began > _LONG_SECS:
             gc.freeze()
-            if self._thawed:
-                self._lived, self._thawed = survivors, False
 
 
 def keep_collections_short() -> None:
@@ -52,12 +42,16 @@ def keep_collections_short() -> None:
 
 async def sweep_young_objects() -> None:
     """Python collects only when objects grow in number, so those that replace others pile up."""
+    owed = 0.0  # about what the objects that have become old add to the next full collection
     while True:
         began = time.thread_time()
         gc.collect(_OLDEST - 1)
-        if len(gc.get_objects(_OLDEST)) > _MOST_SURVIVORS:
+        owed += (took := time.thread_time() - began)
+        if owed > _LONG_SECS:
+            owed = 0.0
+            await trio.lowlevel.checkpoint()  # two short pauses, not a long one
             gc.collect()
-        await trio.sleep(max(_SWEEP_EVERY_SECS, (time.thread_time() - began) / _SWEEP_SHARE))
+        await trio.sleep(_BUSY_SWEEP_EVERY_SECS if took > _LONG_SECS / 2 else _SWEEP_EVERY_SECS)
 
 
 async def return_free_memory() -> None:

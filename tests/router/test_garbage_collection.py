@@ -20,34 +20,23 @@ def freezer():
     gc.unfreeze()
 
 
-def test_many_survivors_are_frozen_and_their_cycles_freed_by_a_later_thaw(freezer, monkeypatch):
-    cycles = [Cycle() for _ in range(30_000)]
-    one = weakref.ref(cycles[0])
+@pytest.mark.parametrize(("long_secs", "frozen"), [(0, True), (3600, False)])
+def test_the_survivors_of_a_long_collection_are_frozen(freezer, monkeypatch, long_secs, frozen):
+    monkeypatch.setattr(garbage_collection, "_LONG_SECS", long_secs)
+    survivor = Cycle()
     gc.collect()
-    del cycles
+    assert any(each is survivor for each in gc.get_objects()) != frozen
+
+
+async def test_sweeps_go_on_to_the_old_objects(nursery, autojump_clock, monkeypatch):
+    monkeypatch.setattr(garbage_collection, "_LONG_SECS", 0)
+    cycle = Cycle()
+    one = weakref.ref(cycle)
     gc.collect()
-    assert one() is not None and len(gc.get_objects()) < 20_000
-    monkeypatch.setattr(garbage_collection, "_COUNT_EVERY_SECS", 0)
-    gc.collect()
+    del cycle
+    nursery.start_soon(garbage_collection.sweep_young_objects)
+    await trio.sleep(0.01)
     assert one() is None
-
-
-def test_no_thaw_follows_until_the_frozen_have_doubled(freezer, monkeypatch):
-    monkeypatch.setattr(garbage_collection, "_COUNT_EVERY_SECS", 0)
-    cycles = [Cycle()]
-    one = weakref.ref(cycles[0])
-    gc.collect()
-    gc.collect()
-    lived = gc.get_freeze_count()
-    del cycles
-    for _ in range(lived // 30_000 + 2):  # frozen too, but then freed
-        passing = [[] for _ in range(30_000)]
-        gc.collect()
-    assert one() is not None
-    passing = [[] for _ in range(2 * lived)]
-    gc.collect()
-    gc.collect()
-    assert passing and one() is None
 
 
 async def test_young_objects_are_swept_though_their_number_does_not_grow(

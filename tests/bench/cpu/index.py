@@ -61,11 +61,15 @@ def feed(repeats):
         yield growth(f"{name}, 5 million blocks against 500,000", 1, median(ratios))
 
 
-def _longest_pause_ms(router):
+def _ask_stopwatch(router, order):
     _PAUSE_FILE.unlink(missing_ok=True)
-    os.kill(router.pid, signal.SIGUSR1)
+    os.kill(router.pid, order)
     rig.wait_until(_PAUSE_FILE.exists, "the stopwatch", 20, 0.02)
-    return float(_PAUSE_FILE.read_text()) * 1e3
+    return float(_PAUSE_FILE.read_text())
+
+
+def _longest_pause_ms(router):
+    return _ask_stopwatch(router, signal.SIGUSR1) * 1e3
 
 
 def _settle(router):
@@ -103,9 +107,14 @@ def _index_of(size):
         rig.call(f"{router.admin_url}/workers/{size}", method="DELETE")
         _settle(router)
         yield pause("removing a worker", "<=", 50)
-        os.kill(router.pid, signal.SIGWINCH)
-        time.sleep(0.5)
-        yield pause("a thaw (rare)", "<=", 50)
+        rig.call(f"{router.workers.urls[0]}/drop")
+        rig.wait_until(lambda: router.workers.counts()["feeds"] == size - 1, "the feeds to return")
+        _settle(router)
+        yield pause("all feeds dropping and connecting", "<=", 50)
+        garbage = [_ask_stopwatch(router, signal.SIGWINCH)]
+        yield Figure(
+            f"{size:,} workers: frozen garbage after all this", garbage, "objects", "<", 5000
+        )
         peak = rig.resident_bytes(router.pid, "VmHWM") / 1e6
         yield Figure(f"{size:,} workers: the daemon's peak memory", [peak], "MB", "<", 1000)
 

@@ -1,7 +1,8 @@
 """`warmroute`, with a stopwatch on its event loop.
 
 SIGUSR1 writes the longest turn since the last such signal to the file $PAUSE_FILE. SIGUSR2 runs
-a full garbage collection, and SIGWINCH one of the frozen objects too.
+a full garbage collection. SIGWINCH writes how many frozen objects are garbage, which the daemon
+itself never looks for.
 """
 
 import gc
@@ -28,16 +29,22 @@ class Stopwatch(trio.abc.Instrument):
     def after_io_wait(self, timeout):
         self._began = time.thread_time()
         while self.signals:
-            if (order := self.signals.pop(0)) == signal.SIGWINCH:
-                gc.unfreeze()
-            if order != signal.SIGUSR1:
+            if (order := self.signals.pop(0)) == signal.SIGUSR2:
                 gc.collect()
                 self.before_io_wait(0)
-            else:
-                path = Path(os.environ["PAUSE_FILE"])
-                path.with_suffix(".part").write_text(str(self.longest))
-                path.with_suffix(".part").rename(path)
+            elif order == signal.SIGUSR1:
+                _write(self.longest)
                 self.longest = 0.0
+            else:
+                gc.collect()
+                gc.unfreeze()
+                _write(gc.collect())
+
+
+def _write(figure):
+    path = Path(os.environ["PAUSE_FILE"])
+    path.with_suffix(".part").write_text(str(figure))
+    path.with_suffix(".part").rename(path)
 
 
 if __name__ == "__main__":

@@ -1,7 +1,8 @@
 """Instant workers: one epoll loop that poses as many vLLM servers, each on a loopback address.
 
 `python -m tests.bench.cpu.workers COUNT` prints their URLs. A streamed reply never ends, and has
-`max_tokens` chunks a second. /feed is a KV-event feed; /stats and /publish are for the harness.
+`max_tokens` chunks a second. /feed is a KV-event feed; /stats, /publish and /drop are for the
+harness.
 """
 
 import json
@@ -213,6 +214,10 @@ class Workers:
             return _reply(self.counts)
         if path == b"/publish":
             self.publish(**json.loads(body))
+            return _reply({})
+        if path == b"/drop":
+            for feed in list(self.feeds):
+                self.close(feed)
             return _reply({})
         if path == b"/feed":
             return self.open_feed(connection, head)
