@@ -1,7 +1,6 @@
 """What each target probably holds, judging by the prompts that were sent to it."""
 
 from array import array
-from bisect import bisect_left
 from collections.abc import Iterator, Sequence
 from heapq import heapify, heappop, heappush
 from math import ceil, inf
@@ -9,10 +8,10 @@ from math import ceil, inf
 from msgspec import Struct
 
 from actors.indexer.bits import Bits, Holder
-from actors.indexer.table import SLICE_KEYS, BlockTable
+from actors.indexer.segments import KEY_BYTES, SegmentTable, shared_length, unpacked
+from actors.indexer.table import SLICE_KEYS
 from messages.routing import Column
 
-_KEY_BYTES = 8
 _RUN_BYTES = 400  # a run, apart from its keys
 _RUN_WORK = 16  # what handling a run costs, in keys
 
@@ -23,10 +22,6 @@ class _Run(Struct, gc=False):
     packed: bytes
     block_tokens: float
     used_at: float
-
-    @property
-    def keys(self) -> memoryview:
-        return memoryview(self.packed).cast("Q")
 
 
 class _History:
@@ -44,24 +39,26 @@ class _History:
         self._starts: dict[int, int] = {}  # a run's first key to its serial number
         self._oldest = self._newest = 0
 
-    def use(self, keys: list[int], block_tokens: float, now: float) -> int:
-        """Make `keys` the newest run. Returns how many of them were here already."""
+    def use(self, keys: list[int], packed: bytes, block_tokens: float, now: float) -> None:
+        """Make `keys` the newest run."""
         known = 0
         while known < len(keys) and (serial := self._starts.pop(keys[known], 0)):
             run = self.runs[serial]
-            shared = _shared_length(run.keys, keys, known)
-            self._keep(serial, run.packed[shared * _KEY_BYTES :])
+            theirs = unpacked(run.packed)
+            shared = shared_length(theirs, keys, known)
+            self._keep(serial, run.packed[shared * KEY_BYTES :])
             if run.packed:
-                self._starts[run.keys[0]] = serial
+                self._starts[theirs[shared]] = serial
             known += shared
         self._newest += 1
         self._starts[keys[0]] = self._newest
-        self.runs[self._newest] = _Run(b"", block_tokens, now)
-        self.estimated_bytes += _RUN_BYTES
-        self._keep(self._newest, array("Q", keys).tobytes())
-        return known
+        self.runs[self._newest] = _Run(packed, block_tokens, now)
+        self.tokens += len(keys) * block_tokens
+        self.estimated_bytes += _RUN_BYTES + len(packed)
 
     def oldest(self) -> _Run:
+        if run := self.runs.get(self._oldest):
+            return run
         # A dict finds its first entry by walking over all the deleted ones, so look nearby first.
         for serial in range(self._oldest, self._oldest + 64):
             if serial in self.runs:
@@ -71,39 +68,31 @@ class _History:
         self._oldest = serial
         return self.runs[serial]
 
-    def trim(self, limit: int) -> Sequence[int]:
-        """Take up to `limit` keys off the end of the oldest run."""
+    def trim(self, limit: int) -> tuple[Sequence[int], int]:
+        """Take up to `limit` keys off the end of the oldest run: its keys, and how many stay."""
         run = self.oldest()
-        keys = run.keys
+        keys = unpacked(run.packed)
         kept = max(0, len(keys) - limit)
         if not kept:
             self._starts.pop(keys[0], None)
-        self._keep(self._oldest, run.packed[: kept * _KEY_BYTES])
-        return keys[kept:]
+        self._keep(self._oldest, run.packed[: kept * KEY_BYTES])
+        return keys, kept
 
     def _keep(self, serial: int, packed: bytes) -> None:
         run = self.runs[serial]
         growth = len(packed) - len(run.packed)
         run.packed = packed
-        self.tokens += growth // _KEY_BYTES * run.block_tokens
+        self.tokens += growth // KEY_BYTES * run.block_tokens
         self.estimated_bytes += growth
         if not packed:
             del self.runs[serial]
             self.estimated_bytes -= _RUN_BYTES
 
 
-def _shared_length(run: Sequence[int], keys: list[int], start: int) -> int:
-    """Chains that have parted never meet again, so a binary search finds where they part."""
-    length = min(len(run), len(keys) - start)
-    if run[length - 1] == keys[start + length - 1]:
-        return length
-    return bisect_left(range(length), True, 1, key=lambda at: run[at] != keys[start + at])
-
-
 class ApproximateIndex:
     def __init__(self) -> None:
         self.bits = Bits()
-        self.table = BlockTable()
+        self.table = SegmentTable()
         self.retired: list[int] = []  # bits that wait for `purge`
         self.expiring_since = inf  # no block that can expire was last used before this
         self._histories: dict[int, _History] = {}  # by bit
@@ -119,15 +108,14 @@ class ApproximateIndex:
     def record(
         self, holder: Holder, keys: list[int], block_tokens: float, capacity: int | None, now: float
     ) -> None:
-        bit = self.bits.claim(holder)
+        bit, packed = self.bits.claim(holder), array("Q", keys).tobytes()
         history = self._histories.get(bit)
         if history is None:
             history = self._histories[bit] = _History()
         self._history_bytes -= history.estimated_bytes
-        known = history.use(keys, block_tokens, now)
+        history.use(keys, packed, block_tokens, now)
         self._history_bytes += history.estimated_bytes
-        if known < len(keys):
-            self.table.add(keys[known:], 1 << bit)
+        self.table.add(keys, packed, 1 << bit)
         history.expires = not capacity
         if not capacity:
             self.expiring_since = min(self.expiring_since, history.oldest().used_at)
@@ -142,7 +130,8 @@ class ApproximateIndex:
             self.retired.append(self.bits.retire(holder))
 
     def match(self, keys: list[int], block_tokens: float) -> Column | None:
-        return self.bits.leading_tokens(self.table.spans(keys), block_tokens)
+        spans = self.table.spans(keys)
+        return self.bits.leading_tokens(spans, block_tokens) if spans else None
 
     def expire(self, cutoff: float) -> Iterator[None]:
         """Drop what was last used by `cutoff`, on the targets whose capacity is unknown."""
@@ -162,6 +151,8 @@ class ApproximateIndex:
     def shed(self) -> Iterator[int]:
         """Drop a run at each step, the oldest of all targets. Yields the work that it took."""
         queue = [(h.oldest().used_at, bit) for bit, h in self._histories.items() if h.runs]
+        if not queue:  # keys that were not chained may have left segments that no run covers
+            self.table = SegmentTable()
         heapify(queue)
         while queue:
             used_at, bit = heappop(queue)
@@ -186,7 +177,7 @@ class ApproximateIndex:
     def _trim(self, bit: int, limit: int) -> int:
         history = self._histories[bit]
         self._history_bytes -= history.estimated_bytes
-        keys = history.trim(limit)
+        keys, kept = history.trim(limit)
         self._history_bytes += history.estimated_bytes
-        self.table.remove(keys, 1 << bit)
-        return len(keys)
+        self.table.remove(keys, kept, 1 << bit)
+        return len(keys) - kept

@@ -13,6 +13,7 @@ Holder = tuple[int, int, int]  # worker id, incarnation, rank
 
 _VACANT = 0  # the bit of every target that holds nothing; it is never set
 _FEW = 6  # up to this many bits are quicker to visit than to unpack
+_COLUMNS_KEPT = 16
 
 
 class Bits:
@@ -25,6 +26,7 @@ class Bits:
         self._count = 1
         self._positions: dict[Holder, int] = {}
         self._by_position = np.zeros(0, np.intp)
+        self._columns: dict[int, Column] = {}  # by mask; good while `_by_position` stays as it is
 
     def arrange(self, positions: dict[Holder, int]) -> list[int]:
         """Follow a new order of targets. Returns the bits retired because their holder left."""
@@ -32,6 +34,7 @@ class Bits:
         self._positions = positions
         bits = map(self.of.get, positions, repeat(_VACANT))
         self._by_position = np.fromiter(bits, np.intp, len(positions))
+        self._columns.clear()
         return retired
 
     def claim(self, holder: Holder) -> int:
@@ -45,12 +48,14 @@ class Bits:
             self.of[holder] = bit
             self.owners[bit] = holder
             self._by_position[self._positions[holder]] = bit
+            self._columns.clear()
         return bit
 
     def retire(self, holder: Holder) -> int:
         bit = self.of.pop(holder)
         del self.owners[bit]
         self._by_position[self._positions[holder]] = _VACANT
+        self._columns.clear()
         return bit
 
     def release(self, bit: int) -> None:
@@ -71,16 +76,24 @@ class Bits:
         if not depth:
             return None
         ends.append((running, depth))
-        tokens = np.zeros(self._count)
+        tokens = np.zeros(len(self._by_position))
         for mask, blocks in ends:
             if mask.bit_count() <= _FEW:
-                for bit in bits_in(mask):
-                    tokens[bit] = blocks * block_tokens
+                for holder in filter(None, map(self.owners.get, bits_in(mask))):
+                    tokens[self._positions[holder]] = blocks * block_tokens
             else:
-                packed = np.frombuffer(mask.to_bytes((self._count + 7) // 8, "little"), np.uint8)
-                is_set = np.unpackbits(packed, count=self._count, bitorder="little")
-                tokens[is_set.view(np.bool_)] = blocks * block_tokens
-        return tokens[self._by_position]
+                tokens += self._column(mask) * (blocks * block_tokens)
+        return tokens
+
+    def _column(self, mask: int) -> Column:
+        """1 for each target in the mask. Many targets share few prefixes, so these are kept."""
+        if (column := self._columns.get(mask)) is None:
+            if len(self._columns) >= _COLUMNS_KEPT:
+                self._columns.clear()
+            packed = np.frombuffer(mask.to_bytes((self._count + 7) // 8, "little"), np.uint8)
+            is_set = np.unpackbits(packed, bitorder="little").take(self._by_position)
+            column = self._columns[mask] = is_set.astype(float)
+        return column
 
 
 def bits_in(mask: int) -> Iterator[int]:

@@ -8,6 +8,7 @@ from typing import Literal, assert_never
 from actors.indexer.approximate import ApproximateIndex
 from actors.indexer.bits import Bits, Holder, bits_in
 from actors.indexer.exact import ExactIndex
+from actors.indexer.segments import SegmentTable
 from actors.indexer.table import SLICE_KEYS, BlockTable
 from messages.cache import CacheEvent, Cleared, HeldBlocks, IndexStatus, Removed, Stored, Tier
 from messages.fleet import Target
@@ -133,7 +134,7 @@ class Index:
 
     def dump(self, into: list[HeldBlocks], max_blocks: int) -> Iterator[None]:
         """List up to `max_blocks` holdings, pausing after each slice of work."""
-        sources: list[tuple[_Kind, BlockTable, Bits]] = [
+        sources: list[tuple[_Kind, BlockTable | SegmentTable, Bits]] = [
             (tier, table, self._exact.bits) for tier, table in self._exact.tables.items()
         ]
         sources.append(("approximate", self._approximate.table, self._approximate.bits))
@@ -166,14 +167,13 @@ class Index:
         return max(due, self._expired_at + _EXPIRY_STEP_SECS)
 
     def _shed(self) -> Iterator[None]:
-        guesses = self._approximate.table
         oldest_guesses = self._approximate.shed()
         work = 0
         while self.estimated_bytes > self.budget_bytes * _SHED_TO:
-            if before := guesses.blocks:
+            if before := self._approximate.table.blocks:
                 if not (step := next(oldest_guesses, 0)):
                     oldest_guesses = self._approximate.shed()
-                self.shed_blocks += before - guesses.blocks
+                self.shed_blocks += before - self._approximate.table.blocks
             elif step := self._exact.shed(SLICE_KEYS // 8):
                 self.shed_blocks += step
             else:

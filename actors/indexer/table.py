@@ -10,8 +10,8 @@ from msgspec import Struct
 from xxhash import xxh3_64_intdigest
 
 SLICE_KEYS = 2048  # the work between two checkpoints: a millisecond or two
-_SHARDS = 256  # one dict of millions of keys would stall the loop whenever it grew
-_LOW_BITS = _SHARDS - 1
+SHARDS = 256  # one dict of millions of keys would stall the loop whenever it grew
+LOW_BITS = SHARDS - 1
 _BLOCK_BYTES = 160  # a key and its share of a dict under churn
 _SET_BYTES = 240  # a holder set, apart from the digits of its mask
 
@@ -31,7 +31,7 @@ _NOBODY = _Holders(0)
 
 class BlockTable:
     def __init__(self) -> None:
-        self._shards: list[dict[int, _Holders]] = [{} for _ in range(_SHARDS)]
+        self._shards: list[dict[int, _Holders]] = [{} for _ in range(SHARDS)]
         self._sets: dict[int, _Holders] = {}
         self._set_bytes = 0
         self._next_to_shed = 0
@@ -63,16 +63,16 @@ class BlockTable:
     def refresh(self, keys: Iterable[int]) -> None:
         """Make these blocks the last to be shed."""
         for key in keys:
-            shard = self._shards[key & _LOW_BITS]
+            shard = self._shards[key & LOW_BITS]
             if key in shard:
                 shard[key] = shard.pop(key)
 
     def shed(self, limit: int) -> int:
         """Drop up to about `limit` blocks, the oldest of each shard in turn. Returns how many."""
         before = self.blocks
-        share = 1 + self.blocks // (_SHARDS * 64)
+        share = 1 + self.blocks // (SHARDS * 64)
         while self.blocks and (left := limit - (before - self.blocks)) > 0:
-            self._next_to_shed = (self._next_to_shed + 1) % _SHARDS
+            self._next_to_shed = (self._next_to_shed + 1) % SHARDS
             oldest = list(islice(self._shards[self._next_to_shed], min(share, left)))
             self.remove(oldest, -1)
         return before - self.blocks
@@ -99,7 +99,7 @@ class BlockTable:
 
     def _look_up(self, keys: Sequence[int]) -> Iterator[_Holders]:
         shards = self._shards
-        return (shards[key & _LOW_BITS].get(key, _NOBODY) for key in keys)
+        return (shards[key & LOW_BITS].get(key, _NOBODY) for key in keys)
 
     def _update(self, keys: Iterable[int], joining: int, leaving: int) -> None:
         # Neighbours in a chain mostly have the same holders, so sets are worked out per stretch.
@@ -108,7 +108,7 @@ class BlockTable:
         new = _NOBODY
         moved = 0
         for key in keys:
-            shard = shards[key & _LOW_BITS]
+            shard = shards[key & LOW_BITS]
             holders = shard.get(key, _NOBODY)
             if holders is not old:
                 if moved and old is not None:

@@ -1,4 +1,5 @@
 import gc
+from random import Random
 
 from actors.indexer.table import BlockTable
 from actors.runtime.mailbox import Mailbox
@@ -102,22 +103,35 @@ def test_the_budget_sheds_old_guesses_then_new_ones_then_exact_blocks():
     index = index_of([worker(1), worker(2)])
     exact, old, new = unique(0, 1000), unique(1, 1000), unique(2, 1000)
     index.apply(1, 0, Stored(0, "device", exact))
+    exact_bytes = index.estimated_bytes
     index.record(routed(2, old), 0.0)
+    guess_bytes = index.estimated_bytes - exact_bytes
     index.record(routed(1, new), 1.0)
-    full = index.estimated_bytes
 
-    def remaining(share):
-        index.budget_bytes = int(full * share)
+    def remaining(budget_bytes):
+        index.budget_bytes = int(budget_bytes)
         settle(index, 1.0)
         assert index.estimated_bytes <= index.budget_bytes
         guesses = [sum(held(index, keys, "approximate")) for keys in (old, new)]
         return [*guesses, index.status("m").exact_blocks]
 
-    assert remaining(0.8) == [0, 1000, 1000]
-    assert remaining(0.4) == [0, 0, 1000]
-    left = remaining(0.2)[-1]
+    assert remaining(exact_bytes + 1.9 * guess_bytes) == [0, 1000, 1000]
+    assert remaining(exact_bytes + 0.9 * guess_bytes) == [0, 0, 1000]
+    left = remaining(exact_bytes / 2)[-1]
     assert 0 < left < 1000
     assert index.status("m").shed_blocks == 3000 - left
+
+
+def test_keys_that_are_not_chained_leave_nothing_that_the_budget_cannot_shed():
+    random, index = Random(0), index_of([worker(1, capacity=30), worker(2, capacity=9), worker(3)])
+    for now in range(3000):
+        keys = random.choices(range(random.choice([2, 40])), k=random.randrange(1, 12))
+        index.record(routed(random.randrange(1, 4), keys), now)
+        assert max(held(index, keys, "approximate")) <= len(keys)
+        settle(index, now)
+    index.budget_bytes = 0
+    settle(index, now)
+    assert index.estimated_bytes == index.status("m").approximate_blocks == 0
 
 
 def test_endless_stores_stay_in_budget_and_keep_new_and_popular_prefixes():
