@@ -58,11 +58,11 @@ class Ended(Struct, frozen=True):
 
 
 class Activity(Struct, frozen=True):
-    """Selector to tracker, when a booking ends or the tracker asks: all since the last one."""
+    """Selector to tracker, when bookings end or the tracker asks: all since the last one."""
 
     busy_since: float | None  # when its oldest open booking was made
     prefills: list[Prefill] = []
-    ended: Ended | None = None
+    ended: list[Ended] = []
 
 
 class InspectActivity(Struct, frozen=True):

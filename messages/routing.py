@@ -94,8 +94,8 @@ class Exclusion(Struct, frozen=True):
 HoldReason = Literal["overload", "cache_pressure", "late_binding"]
 
 
-class Decision(Struct, frozen=True, kw_only=True):
-    """Why one attempt went where it did. Kept as columns; prose is made only when asked for."""
+class Decision(Struct, frozen=True):
+    """Why one attempt went where it did. Few are asked for, so its figures stay packed."""
 
     request_id: str
     attempt: int
@@ -109,12 +109,25 @@ class Decision(Struct, frozen=True, kw_only=True):
     excluded: tuple[Exclusion, ...] = ()
     candidates: Rows | None = None  # positions in `targets`: the leading ones, or all if unbooked
     chosen: int | None = None  # a position in `targets`
-    facts: dict[str, Column] = {}  # overlap and load of each candidate
-    terms: dict[str, Column] = {}  # they add up to its cost
+    fact_names: tuple[str, ...] = ()  # of each candidate's overlap and load
+    term_names: tuple[str, ...] = ()  # of what adds up to its cost
+    figures: bytes = b""  # a column of doubles for each of those names, in their order
     best_cached_tokens: int = 0  # the most that any candidate held
     cached_tokens: int = 0  # what the chosen one held
     session: str | None = None  # as in `Agent`
     held_for: HoldReason | None = None  # if it waited: cache pressure, or else the last reason
+
+    @property
+    def facts(self) -> dict[str, Column]:
+        return dict(zip(self.fact_names, self._columns(), strict=False))
+
+    @property
+    def terms(self) -> dict[str, Column]:
+        return dict(zip(self.term_names, self._columns()[len(self.fact_names) :], strict=True))
+
+    def _columns(self) -> list[Column]:
+        names = len(self.fact_names) + len(self.term_names)
+        return list(np.frombuffer(self.figures).reshape(names, -1)) if names else []
 
 
 class Booked(Struct, frozen=True, kw_only=True):

@@ -49,7 +49,7 @@ class WorkerState:
                 self.answered_at = max(self.answered_at, prefill.at)
                 if self.breaker.state == "half_open":  # a trial may stream for minutes
                     self.breaker.succeeded(config, prefill.booked.attempt)
-        if ended := activity.ended:
+        for ended in activity.ended:
             self._answers.learn(ended.at - ended.booked.at, ended.reference_secs)
             if not ended.booked.remote:
                 self._judge(ended, config)
@@ -106,7 +106,7 @@ class WorkerState:
 
     def _judge(self, ended: Ended, config: Config) -> None:
         if ended.outcome == "ok":
-            self.answered_at = ended.at
+            self.answered_at = max(self.answered_at, ended.at)
             self.breaker.succeeded(config, ended.booked.attempt)
             block_size = self.worker.facts.block_size or _USUAL_BLOCK_SIZE
             self.feed_checks.replied(ended.booked, ended.usage or _NO_USAGE, block_size, ended.at)

@@ -1,5 +1,6 @@
 """The public interface for policies and classifiers, built in and installed alike."""
 
+import math
 from collections.abc import Callable
 from typing import Any, ClassVar, Generic, TypeVar
 
@@ -7,7 +8,7 @@ import numpy as np
 from msgspec import Struct
 from numpy.typing import DTypeLike, NDArray
 
-from actors.selector.placement.candidates import Candidates, Input
+from actors.selector.placement.candidates import Candidates, Input, Listed, ListedLoads
 from messages.config import Config, Settings, about
 from messages.fleet import Target
 from messages.routing import Booking, Column, Mask, Progress, Refusal, Request
@@ -71,6 +72,16 @@ class Scorer(Part):
         raise NotImplementedError
 
 
+class ListScorer(Scorer):
+    """A built-in scorer that can also do without numpy, which is slow on a few candidates."""
+
+    def score_listed(
+        self, request: Request, candidates: Candidates, loads: ListedLoads
+    ) -> dict[str, Listed] | None:
+        """The terms of `score`, or None to leave this request to it."""
+        raise NotImplementedError
+
+
 class Picker(Part):
     def pick(self, request: Request, candidates: Candidates, cost: Column) -> int:
         """The index of the chosen candidate."""
@@ -84,9 +95,21 @@ class Cheapest(Picker):
         self._margin = margin
 
     def pick(self, request: Request, candidates: Candidates, cost: Column) -> int:
-        lowest = cost[cost.argmin()]
+        lowest = cost.item(cost.argmin())
         tied = cost <= lowest + abs(lowest) * self._margin
-        return int(np.where(tied, candidates.last_chosen, np.inf).argmin())
+        last_chosen = candidates.last_chosen
+        if tied.item(longest_ago := last_chosen.argmin()):  # as is usual in a large, quiet pool
+            return int(longest_ago)
+        return int(np.where(tied, last_chosen, np.inf).argmin())
+
+    def pick_listed(self, cost: Listed, last_chosen: list[float]) -> int:
+        """The same choice, from plain numbers."""
+        lowest = min(cost)
+        most, chosen, chosen_at = lowest + abs(lowest) * self._margin, 0, math.inf
+        for index, each in enumerate(cost):
+            if each <= most and last_chosen[index] < chosen_at:
+                chosen, chosen_at = index, last_chosen[index]
+        return chosen
 
 
 class Sampled(Picker):

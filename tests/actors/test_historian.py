@@ -17,7 +17,8 @@ def decision(request_id="r", **fields):
         "targets": tuple(f"t{n}" for n in range(4000)),
         "candidates": np.array([7, 3]),
         "chosen": 3,
-        "facts": {"cached_tokens": np.array([80.0, 64.0])},
+        "fact_names": ("cached_tokens",),
+        "figures": np.array([80.0, 64.0]).tobytes(),
         "best_cached_tokens": 80,
         "cached_tokens": 64,
     }

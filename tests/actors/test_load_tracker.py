@@ -59,7 +59,7 @@ def first_token(state, booked, at):
 
 
 def finish(state, booked, at, outcome="ok", usage=None):
-    state.observed(Activity(None, [], Ended(booked, outcome, at, usage)), CONFIG)
+    state.observed(Activity(None, [], [Ended(booked, outcome, at, usage)]), CONFIG)
 
 
 def serve(state, times, outcome="ok", usage=None, **booking):

@@ -1,7 +1,8 @@
 """The reasons why a request waits in the router. A new one is a function, listed in `REASONS`."""
 
 from collections.abc import Callable, Hashable
-from typing import NamedTuple
+
+from msgspec import Struct
 
 from actors.selector.admission.lines import Lines
 from actors.selector.placement.placement import Placement, Proposal
@@ -17,13 +18,13 @@ _COLD, _COLD_IF_EVICTED = 0.5, 0.1
 _LOOK_EVERY_SECS = 2.0  # at those behind the first in line, whose prefix may have been loaded
 
 
-class Hold(NamedTuple):
+class Hold(Struct):
     reason: HoldReason
     until: float  # when to look again, unless something happens sooner
     line: Hashable = None  # if it waits apart from the queue
 
 
-class Case(NamedTuple):
+class Case(Struct):
     """A request, and where it would go now or why it cannot."""
 
     entry: Waiting
@@ -35,7 +36,7 @@ class Case(NamedTuple):
 
 def overload(case: Case) -> Hold | Refusal | None:
     """No target has room. At its deadline the request is refused."""
-    entry, proposal, _, _, now = case
+    entry, proposal, now = case.entry, case.proposal, case.now
     if isinstance(proposal, Proposal) or proposal.code != "workers_overloaded":
         return None
     return Hold("overload", entry.deadline) if now < entry.deadline else _timed_out(entry, now)
@@ -43,22 +44,23 @@ def overload(case: Case) -> Hold | Refusal | None:
 
 def cache_pressure(case: Case) -> Hold | Refusal | None:
     """A cold prompt would evict contexts that are about to return, wherever it went."""
-    entry, proposal, _, lines, now = case
-    request, leg = entry.route.request, entry.route.leg
-    if isinstance(proposal, Refusal) or now >= entry.cache_deadline or not entry.turn.cuts:
+    entry, proposal, now = case.entry, case.proposal, case.now
+    if not entry.turn.cuts or isinstance(proposal, Refusal) or now >= entry.cache_deadline:
         return None
+    request, leg = entry.route.request, entry.route.leg
     if not (proposal.chooser.policy.spares_caches and request.generates and leg.may_be_held):
         return None
     candidates = proposal.choice.candidates
     tokens = request.prompt.tokens * entry.turn.scale
-    new_tokens = tokens - candidates.cached_with_disk.max() * entry.turn.scale
+    cached = candidates.cached_with_disk
+    new_tokens = tokens - cached.item(cached.argmax()) * entry.turn.scale
     previous = entry.turn.previous
     share = _COLD_IF_EVICTED if previous and previous.was_evicted else _COLD
     if new_tokens <= max(LONG_PROMPT_TOKENS, share * tokens):
         return None
     line = request.model, candidates._positions.tobytes()
-    entry.harm = float(candidates.eviction_harm.min())
-    if not lines.has_earlier(entry, line) and entry.harm < _HARMFUL:
+    entry.harm = candidates.eviction_harm.item(candidates.eviction_harm.argmin())
+    if not case.lines.has_earlier(entry, line) and entry.harm < _HARMFUL:
         return None
     if now >= entry.gives_up_at:  # or a client could jump the line by being impatient
         return _timed_out(entry, now)
@@ -68,11 +70,11 @@ def cache_pressure(case: Case) -> Hold | Refusal | None:
 
 def late_binding(case: Case) -> Hold | None:
     """Its best target is still prefilling, and another may free first. At its deadline it goes."""
-    entry, proposal, placement, _, now = case
+    entry, proposal, now = case.entry, case.proposal, case.now
     deadline = min(entry.deadline, entry.cache_deadline) if entry.was_held else entry.deadline
     if isinstance(proposal, Refusal) or now >= deadline:
         return None
-    if secs := placement.secs_until_nearly_free(entry.route, proposal, now):
+    if secs := case.placement.secs_until_nearly_free(entry.route, proposal, now):
         return Hold("late_binding", min(now + max(secs, SOONEST_SECS), deadline))
     return None
 

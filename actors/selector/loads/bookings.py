@@ -4,6 +4,7 @@ import heapq
 from collections import Counter
 from collections.abc import Iterator
 from itertools import islice
+from operator import attrgetter
 
 from actors.selector.loads.reference_time import stepped_secs
 from actors.selector.loads.table import Col, Table, TargetState
@@ -15,6 +16,8 @@ from messages.load import Activity, Ended, Prefill
 from messages.routing import Booked, Finished
 
 _NOTICEABLE_SECS = 0.05
+# A busy worker's tracker hears of routine ends in batches, once it has had enough to learn from.
+_BATCH_SECS, _BATCH_ENDS, _UNBATCHED_BOOKINGS = 0.1, 32, 64
 
 
 class OpenBooking:
@@ -117,28 +120,44 @@ class Bookings:
             elif not booking.booked.remote:  # another replica's is heard of late, so out of order
                 return
 
-    def activity(self, worker_id: int, ended: Ended | None = None) -> Activity:
-        """What the worker's tracker has yet to hear of. Each first token is told once."""
+    def activity(self, worker_id: int) -> Activity:
+        """What the worker's tracker has yet to hear of. Each first token and end is told once."""
         prefills: list[Prefill] = []
+        ends: list[Ended] = []
         oldest: list[float] = []
         for target in self._table.targets.get(worker_id, ()):
             prefills += target.unreported
+            ends += target.unreported_ends
             target.unreported.clear()
+            target.unreported_ends.clear()
             oldest += islice(target.booked_at.values(), 1)
-        return Activity(min(oldest, default=None), prefills, ended)
+        ends.sort(key=attrgetter("at"))  # a breaker counts failures in a row, over all ranks
+        return Activity(min(oldest, default=None), prefills, ends)
 
     def _tell_tracker(self, booking: OpenBooking, finished: Finished) -> None:
-        booked, usage, worker = booking.booked, finished.usage, booking.target.worker
+        """What is kept back goes with a later end, or when the tracker next probes or polls."""
+        booked, usage, target = booking.booked, finished.usage, booking.target
         is_whole = usage and booking.timed and finished.outcome == "ok"
         output_tokens = usage.output_tokens if usage and is_whole else None
-        reference_secs = booking.target.reference.released(booked, finished.at, output_tokens)
-        ended = Ended(booked, finished.outcome, finished.at, usage, reference_secs)
-        worker.tracker.offer(self.activity(worker.id, ended))
+        reference_secs = target.reference.released(booked, finished.at, output_tokens)
+        if target.row < 0:  # it has left the fleet
+            return
+        ends = target.unreported_ends
+        ends.append(Ended(booked, finished.outcome, finished.at, usage, reference_secs))
+        if (
+            finished.at >= target.told_at + _BATCH_SECS
+            or finished.outcome in ("failed", "declined")
+            or target.load.breaker != "closed"
+            or len(ends) >= _BATCH_ENDS
+            or self._table.cells[Col.ROUTED][target.row] <= _UNBATCHED_BOOKINGS
+        ):
+            target.told_at = finished.at
+            target.worker.tracker.offer(self.activity(target.worker.id))
 
     def _count(self, booked: Booked, change: int) -> None:
         self.slots_taken += change * booked.holds_slot
-        self.running[booked.model] += change
+        running = self.running[booked.model] = self.running.get(booked.model, 0) + change
         if booked.repeats:
             self.repeating[booked.model] += change
-        if not self.running[booked.model]:
+        if not running:
             del self.running[booked.model], self.repeating[booked.model]

@@ -10,7 +10,7 @@ from actors.selector.loads.reference_time import ReferenceClock, stepped_secs
 from actors.selector.pressure.contexts import Contexts
 from actors.selector.pressure.occupancy import Occupancy
 from messages.fleet import Fleet, ModelPools, Worker
-from messages.load import Load, Prefill
+from messages.load import Ended, Load, Prefill
 from messages.routing import Booked, Column, Exclusion, Finished, Mask, Rows
 
 _POOL_EVIDENCE = 3.0  # observations before a worker's own speed counts as much as its pool's
@@ -27,20 +27,20 @@ class Col:  # not an enum, whose members are slow to look up
     WORKER_ID = _next_column()
     RANK = _next_column()
     BLOCK_SIZE = _next_column()
-    CAPACITY = _next_column()
     TRUSTED = _next_column()
-    RUNNING = _next_column()
     ROUTED = _next_column()
-    LAST_CHOSEN = _next_column()
-    ACTIVE_TOKENS = _next_column()
     PREFILL_TOKENS = _next_column()
+    CAPACITY = _next_column()  # `Table.listed` reads from here...
+    LAST_CHOSEN = _next_column()
+    SLOWNESS = _next_column()
+    RUNNING = _next_column()
+    ACTIVE_TOKENS = _next_column()
     WORK_BEHIND = _next_column()  # prefill work behind the one now running
     HEAD_DONE_AT = _next_column()  # when the one now running should end; NaN if there is none
-    OWN_SLOWNESS = _next_column()
+    OWN_SLOWNESS = _next_column()  # ...to before here
     EVIDENCE = _next_column()
     ANSWER_SLOWNESS = _next_column()  # slowness as whole answers show it
     ANSWER_EVIDENCE = _next_column()
-    SLOWNESS = _next_column()
     KV_USAGE = _next_column()  # the engine's report: NaN without one
     WAITING = _next_column()
     WAITING_TOKENS = _next_column()
@@ -67,6 +67,8 @@ class TargetState:
         self.occupancy = Occupancy()
         self.booked_at: dict[int, float] = {}  # by open attempt, oldest first
         self.unreported: list[Prefill] = []  # first tokens that its tracker has yet to hear of
+        self.unreported_ends: list[Ended] = []  # and ends
+        self.told_at = -math.inf  # when it last heard of an end
         self.unseen_until = -math.inf  # when the prefills that report no first token should end
         self.prefilling: dict[int, Booked] = {}  # oldest first
         self.work = 0.0
@@ -98,7 +100,8 @@ class ModelRows:
         self.positions = {target: position for position, target in enumerate(targets)}
         self.available: dict[object, tuple[Rows, tuple[Exclusion, ...]]] = {}  # by kind of leg
         self.speeds_at = self.speeds_kept_until = -math.inf
-        self._routed = self._routed_when_chosen = np.zeros(len(targets))
+        self.zeros = self._routed = self._routed_when_chosen = np.zeros(len(targets))
+        self.zeros.flags.writeable = False
         self._labelled: dict[str, Mask] = {}
 
     @cached_property
@@ -163,6 +166,12 @@ class Table:
         frozen = data[:, :-1]
         frozen.flags.writeable = False
         self.readonly: list[Column] = list(frozen)  # without the spare row; for policies
+        self._listable = frozen[Col.CAPACITY : Col.OWN_SLOWNESS]
+
+    def listed(self, rows: Rows | None) -> list[list[float]]:
+        """The columns that most choices read, as plain numbers: for these rows, or else all."""
+        columns = self._listable if rows is None else self._listable.take(rows, axis=1)
+        return columns.tolist()  # type: ignore[no-any-return]
 
     def sync(self, fleet: Fleet) -> None:
         old_targets, self.targets, self.fleet = self.targets, {}, fleet

@@ -2,17 +2,22 @@
 
 from enum import Flag, auto
 from functools import cached_property
+from operator import add
 from random import Random
 from typing import Self
 
 import numpy as np
+from msgspec import Struct
 
 from actors.selector.loads.table import Col, ModelRows, Table
 from actors.selector.placement.overlap import Overlap
 from actors.selector.pressure.contexts import SHORT, Turn
-from actors.selector.pressure.occupancy import LONG_PROMPT_TOKENS, Occupancy
+from actors.selector.pressure.occupancy import LONG_PROMPT_TOKENS
 from messages.fleet import Target
 from messages.routing import Column, Leg, Mask, Rows
+
+FEW = 16  # up to so many candidates, plain numbers are quicker than numpy's columns
+Listed = tuple[float, ...]  # a column as plain numbers
 
 _MOST_ASSESSED, _ASSESSED_IF_WARM = 32, 2  # targets
 _TIER_MEMORY_SECS = 600.0
@@ -28,6 +33,18 @@ class Input(Flag):
 
 class UndeclaredInput(Exception):
     pass
+
+
+class ListedLoads(Struct):
+    """Some of the columns of `Candidates`, as plain numbers."""
+
+    kv_capacity: list[float]
+    last_chosen: list[float]
+    slowness: list[float]
+    running: list[float]
+    active_tokens: list[float]
+    backlog_secs: list[float]
+    overdue_secs: list[float]
 
 
 class _TableColumn:
@@ -101,11 +118,25 @@ class Candidates:
         """Which candidates carry "name" or "name=value"."""
         return self._model.labelled(label)[self._positions]
 
+    def _listed(self) -> ListedLoads:
+        capacity, chosen, slowness, running, active, behind, done_at = self._table.listed(
+            self._rows
+        )
+        now, backlog, overdue = self.now, [0.0] * len(running), [0.0] * len(running)
+        for index, at in enumerate(done_at):  # NaN if nothing is being prefilled
+            if at > now:
+                backlog[index] = behind[index] * slowness[index] + (at - now)
+            elif at <= now:
+                backlog[index], overdue[index] = behind[index] * slowness[index], now - at
+        if self._waiting_secs is not None:
+            backlog = list(map(add, backlog, self._select(self._waiting_secs).tolist()))
+        return ListedLoads(capacity, chosen, slowness, running, active, backlog, overdue)
+
     @property
     def backlog_secs(self) -> Column:
         """Prefill time still owed, counting the requests ahead in the router's queue."""
         backlog = self._column(Col.WORK_BEHIND) * self.slowness
-        backlog += np.fmax(self._column(Col.HEAD_DONE_AT) - self.now, 0.0)
+        backlog += np.fmax(self._column(Col.HEAD_DONE_AT) - self.now, self._zeros)
         if self._waiting_secs is not None:
             backlog += self._select(self._waiting_secs)
         return backlog
@@ -113,7 +144,7 @@ class Candidates:
     @property
     def overdue_secs(self) -> Column:
         """How late the oldest first token is."""
-        overdue: Column = np.fmax(self.now - self._column(Col.HEAD_DONE_AT), 0.0)
+        overdue: Column = np.fmax(self.now - self._column(Col.HEAD_DONE_AT), self._zeros)
         return overdue
 
     @property
@@ -171,18 +202,22 @@ class Candidates:
         if len(self) > most:  # the likeliest choices stand for the others
             assessed = (needed + self._column(Col.ACTIVE_TOKENS)).argsort()[:most]
             assessed = np.append(assessed, needed.argmin())
+        turn, now, targets = self._turn, self.now, self._model.targets
+        facts = (column[assessed].tolist() for column in (self._positions, needed, capacity))
         found = [
-            contexts.harm(self._turn, needed[i], self._occupancy(i), capacity[i], self.now)
-            if needed[i] > LONG_PROMPT_TOKENS
+            contexts.harm(turn, tokens, targets[position].occupancy, room, now)
+            if tokens > LONG_PROMPT_TOKENS
             else 0.0
-            for i in assessed.tolist()
+            for position, tokens, room in zip(*facts, strict=True)
         ]
         harm[:] = max(found)
         harm[assessed] = found
         return harm
 
-    def _occupancy(self, index: int) -> Occupancy:
-        return self._model.targets[self._positions.item(index)].occupancy
+    @property
+    def _zeros(self) -> Column:
+        """numpy compares with a column of them twice as quickly as with one."""
+        return self._model.zeros[: len(self._positions)]
 
     def _overlap(self, column: Column) -> Column:
         if not self._reads_cache:

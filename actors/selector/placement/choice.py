@@ -2,27 +2,38 @@
 
 import math
 from collections import Counter
+from operator import add
 from operator import index as as_index
-from typing import NamedTuple
 
 import numpy as np
 import structlog
+from msgspec import Struct
 
 from actors.selector.catalogue import parts_of
-from actors.selector.placement.candidates import Candidates
-from actors.selector.policy import Booking, Input, Part, Policy, Progress, least_loaded
+from actors.selector.placement.candidates import FEW, Candidates, Listed
+from actors.selector.policy import (
+    Booking,
+    Cheapest,
+    Input,
+    ListScorer,
+    Part,
+    Policy,
+    Progress,
+    least_loaded,
+)
 from messages.routing import Column, Exclusion, Request
 
 log = structlog.get_logger()
 
 
-class Choice(NamedTuple):
+class Choice(Struct):
     candidates: Candidates  # those that passed the filters
     chosen: int | None  # None if none did
     basis: str
     terms: dict[str, Column]
     cost: Column | None
     filtered: tuple[Exclusion, ...] = ()
+    listed_terms: dict[str, Listed] | None = None  # in place of `terms`, among a few candidates
 
 
 class PluginFailures(Counter[str]):
@@ -44,15 +55,36 @@ class Chooser:
             id(part): (Input.LOAD in part.inputs, Input.CACHE in part.inputs) for part in parts
         }
         self._listeners = [part for part in parts if _listens(part)]
+        self._listing: tuple[ListScorer, Cheapest] | None = None
+        match parts:
+            case [ListScorer() as scorer, Cheapest() as picker] if type(picker) is Cheapest:
+                self._listing = scorer, picker
 
     def choose(self, request: Request, candidates: Candidates) -> Choice:
         try:
+            if choice := self._run_listed(request, candidates):
+                return choice
             choice = self._run(request, candidates)
         except Exception as error:
             self._failures.record(self.name, error)
             return fall_back(candidates)
         _allow(choice.candidates, (True, True))
         return choice
+
+    def _run_listed(self, request: Request, candidates: Candidates) -> Choice | None:
+        """`_run` for the common case, in plain numbers. None if this is not that case."""
+        if not self._listing or len(candidates._positions) > FEW or candidates.leg.surveys:
+            return None
+        if request.constraints and request.constraints.preferred_labels:
+            return None
+        (scorer, picker), loads = self._listing, candidates._listed()
+        if not (terms := scorer.score_listed(request, candidates, loads)):
+            return None
+        cost, *others = terms.values()
+        for term in others:
+            cost = tuple(map(add, cost, term))
+        chosen = picker.pick_listed(cost, loads.last_chosen)
+        return Choice(candidates, chosen, self.name, {}, None, (), terms)
 
     def _run(self, request: Request, candidates: Candidates) -> Choice:
         policy, filtered = self.policy, []
@@ -82,10 +114,7 @@ class Chooser:
                 if term.shape != cost.shape or not isinstance(name, str):
                     raise ValueError("a scorer must give named columns, one cost a candidate")
                 cost += term
-                if name in terms:
-                    term = terms[name] + term
-                # A column of the table itself would change under the explanation.
-                terms[name] = term if term.base is None else term.copy()
+                terms[name] = terms[name] + term if name in terms else term
         if terms and not math.isfinite(cost @ cost):
             raise ValueError("a scorer gave a cost that is not finite")
         if request.constraints and request.constraints.preferred_labels:

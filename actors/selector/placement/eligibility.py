@@ -62,17 +62,12 @@ class Eligible:
             keep &= self._column(Col.RANK) == rank
         return self.prefer(keep, reason)
 
-    def shed_overloaded(self, config: Config) -> bool:
+    def shed_overloaded(self, limits: list[tuple[int, float]]) -> bool:
         """False if all are overloaded."""
         overloaded = None
-        for column, limit in (
-            (Col.RUNNING, config.worker_max_concurrent_requests),
-            (Col.KV_USAGE, config.worker_overload_token_usage),
-            (Col.WAITING, config.worker_overload_waiting_requests),
-        ):
-            if limit is not None and not self._surveys:
-                over = self._column(column) >= limit
-                overloaded = over if overloaded is None else overloaded | over
+        for column, limit in () if self._surveys else limits:
+            over = self._column(column) >= limit
+            overloaded = over if overloaded is None else overloaded | over
         return overloaded is None or self._insist(~overloaded, "overloaded")
 
     def _constrain(self, constraints: Constraints) -> None:
@@ -103,6 +98,16 @@ class Eligible:
 
     def _column(self, column: int) -> Column:
         return self._table.readonly[column][self._model.rows[self.positions]]
+
+
+def overload_limits(config: Config) -> list[tuple[int, float]]:
+    """Those that are set, each with its column of the table."""
+    limits = (
+        (Col.RUNNING, config.worker_max_concurrent_requests),
+        (Col.KV_USAGE, config.worker_overload_token_usage),
+        (Col.WAITING, config.worker_overload_waiting_requests),
+    )
+    return [(column, limit) for column, limit in limits if limit is not None]
 
 
 def sequence_tokens(request: Request) -> int:

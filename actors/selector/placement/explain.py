@@ -1,14 +1,18 @@
 """Records a choice, cheaply enough to do so for every request."""
 
+import struct
+from itertools import chain
 from typing import Any
 
 import numpy as np
 
+from actors.selector.placement.candidates import FEW
 from actors.selector.placement.choice import Choice
 from actors.selector.waiting import Waiting
 from messages.routing import Column, Decision, Exclusion, Rows
 
 _LEADING = 8
+_FACTS = ("cached_tokens", "running")
 _FURTHER_FACTS = (
     *("cached_with_host", "cached_with_disk", "shared_beyond_device"),
     *("prefill_tokens", "active_tokens"),
@@ -16,54 +20,59 @@ _FURTHER_FACTS = (
 
 
 def refused(entry: Waiting, code: str, now: float) -> Decision:
-    targets, excluded = entry.ruled_out
-    return _decision(entry, now, basis=code, targets=targets, excluded=excluded)
+    return _decision(entry, now, code, *entry.ruled_out)
 
 
 def decided(
     entry: Waiting, choice: Choice, chosen: int, excluded: tuple[Exclusion, ...], now: float
 ) -> Decision:
-    route, candidates, terms = entry.route, choice.candidates, choice.terms
-    positions, cached, running = candidates._positions, candidates.cached, candidates.running
-    best_cached, winner = cached[cached.argmax()], int(positions[chosen])
-    held = int(cached[chosen])
-    if route.leg.books and len(positions) > 2 * _LEADING:
-        ranking = choice.cost if terms and choice.cost is not None else running - cached
+    candidates, books, terms = choice.candidates, entry.route.leg.books, choice.terms
+    positions, cached = candidates._positions, candidates.cached
+    winner = positions.item(chosen)
+    best_cached, held = int(cached.item(cached.argmax())), int(cached.item(chosen))
+    columns = [cached, candidates.running]
+    if not books:
+        columns += [getattr(candidates, name) for name in _FURTHER_FACTS]
+    columns += terms.values()
+    if books and len(positions) > FEW:
+        ranking = choice.cost if terms and choice.cost is not None else candidates.running - cached
         leading = _leading(ranking, chosen)
-        positions, cached, running = positions[leading], cached[leading], running[leading]
-        terms = {name: term[leading] for name, term in terms.items()}
-    facts = {"cached_tokens": cached, "running": running.copy()}
-    if not route.leg.books:
-        for name in _FURTHER_FACTS:
-            facts[name] = np.array(getattr(candidates, name))
+        positions, columns = positions[leading], [column[leading] for column in columns]
+    figures = b"".join([column.astype(float, copy=False).tobytes() for column in columns])
+    if listed := choice.listed_terms:
+        figures += struct.pack(f"{len(listed) * len(positions)}d", *chain(*listed.values()))
     return _decision(
         entry,
         now,
-        basis=choice.basis,
-        targets=candidates._model.pools.targets,
-        excluded=excluded + choice.filtered,
-        candidates=positions,
-        chosen=winner,
-        facts=facts,
-        terms=terms,
-        best_cached_tokens=int(best_cached),
-        cached_tokens=held,
+        choice.basis,
+        candidates._model.pools.targets,
+        excluded + choice.filtered,
+        positions,
+        winner,
+        _FACTS if books else _FACTS + _FURTHER_FACTS,
+        tuple(listed or terms),
+        figures,
+        best_cached,
+        held,
     )
 
 
-def _decision(entry: Waiting, now: float, **outcome: Any) -> Decision:
+def _decision(entry: Waiting, now: float, basis: str, *outcome: Any) -> Decision:
+    """`outcome` is its fields from `targets` on. Passing so many by name takes twice as long."""
     route = entry.route
-    return Decision(
-        request_id=route.request.id,
-        attempt=route.attempt,
-        at=now,
-        model=route.request.model,
-        role=route.leg.role,
-        prompt_tokens=route.request.prompt.tokens,
-        queued_secs=now - entry.arrived,
-        session=agent.session if (agent := route.request.agent) else None,
+    request = route.request
+    return Decision(  # type: ignore[misc]
+        request.id,
+        route.attempt,
+        now,
+        request.model,
+        route.leg.role,
+        request.prompt.tokens,
+        now - entry.arrived,
+        basis,
+        *outcome,
+        session=request.agent.session if request.agent else None,
         held_for="cache_pressure" if entry.was_held else entry.held_for,
-        **outcome,
     )
 
 

@@ -2,23 +2,23 @@
 
 from bisect import bisect_left
 from collections import deque
-from typing import NamedTuple
 
 import numpy as np
+from msgspec import Struct
 
 from actors.selector.loads.table import Col, ModelRows, Table, TargetState
 from actors.selector.pressure.contexts import Turn
 from actors.selector.pressure.returns import Context
 from messages.routing import Column, Mask, Overlaps, Prompt
 
-# Only these depths of a chain are looked up; a hit is then measured exactly.
+# A prompt is filed at one of these depths, so only they are looked up. A hit is measured exactly.
 _CHECKPOINTS = sorted({round(1.4**power) for power in range(40)})
 _HOLDERS_PER_KEY = 32
 _LINGER_SECS = 2.0  # after the first token, for the engine's events to arrive
 _MOST_LINGERING = 8192
 
 
-class Overlap(NamedTuple):
+class Overlap(Struct):
     """Tokens by position in a model's targets. The tiers are cumulative."""
 
     device: Column
@@ -34,10 +34,9 @@ class PrefixesInFlight:
     """The uncached blocks of requests just sent, which no index may know of yet."""
 
     def __init__(self) -> None:
-        self._holders: dict[
-            int, dict[int, tuple[TargetState, list[int]]]
-        ] = {}  # by key, then attempt
-        self._keys: dict[int, list[int]] = {}  # by attempt
+        # By key, and then by attempt.
+        self._holders: dict[int, dict[int, tuple[TargetState, list[int]]]] = {}
+        self._keys: dict[int, int] = {}  # by attempt
         self._lingering: deque[tuple[float, int]] = deque()
 
     def __len__(self) -> int:
@@ -46,28 +45,26 @@ class PrefixesInFlight:
     def add(
         self, attempt: int, target: TargetState, rough: list[int], cached_blocks: float
     ) -> None:
-        first = bisect_left(_CHECKPOINTS, cached_blocks + 0.5)
-        depths = _CHECKPOINTS[first : bisect_left(_CHECKPOINTS, len(rough) + 1)]
-        if not depths:
+        """File it under its first uncached key that has room: whoever shares more, shares that."""
+        if attempt in self._keys:  # another replica's, heard of again
             return
-        entry = (target, rough)
-        keys = self._keys[attempt] = [rough[depth - 1] for depth in depths]
-        for key in keys:
-            if (holders := self._holders.get(key)) is None:
-                self._holders[key] = {attempt: entry}
-            elif len(holders) < _HOLDERS_PER_KEY:
-                holders[attempt] = entry
+        for depth in _CHECKPOINTS[bisect_left(_CHECKPOINTS, cached_blocks + 0.5) :]:
+            if depth > len(rough):
+                return
+            holders = self._holders.setdefault(rough[depth - 1], {})
+            if len(holders) < _HOLDERS_PER_KEY:
+                holders[attempt], self._keys[attempt] = (target, rough), rough[depth - 1]
+                return
 
     def prefilled(self, attempt: int, now: float) -> None:
         if attempt in self._keys:
             self._lingering.append((now + _LINGER_SECS, attempt))
 
     def drop(self, attempt: int) -> None:
-        for key in self._keys.pop(attempt, ()):
-            if (holders := self._holders.get(key)) is not None:
-                holders.pop(attempt, None)
-                if not holders:
-                    del self._holders[key]
+        if (key := self._keys.pop(attempt, None)) is not None:
+            del self._holders[key][attempt]
+            if not self._holders[key]:
+                del self._holders[key]
 
     def expire(self, now: float) -> None:
         lingering = self._lingering
@@ -77,13 +74,16 @@ class PrefixesInFlight:
     def match(self, rough: list[int]) -> dict[TargetState, int]:
         """Leading blocks of `rough` in flight to each target."""
         shared: dict[TargetState, int] = {}
-        measured: set[int] = set()
-        for depth in reversed(_CHECKPOINTS[: bisect_left(_CHECKPOINTS, len(rough) + 1)]):
-            if holders := self._holders.get(rough[depth - 1]):
-                for attempt, (target, theirs) in holders.items():
-                    if attempt not in measured:
-                        measured.add(attempt)
-                        shared[target] = max(shared.get(target, 0), _common(rough, theirs, depth))
+        holders, blocks = self._holders, len(rough)
+        for depth in _CHECKPOINTS:
+            if depth > blocks:
+                break
+            if rough[depth - 1] in holders:
+                for target, theirs in holders[rough[depth - 1]].values():
+                    # Only one that goes beyond the target's best so far needs measuring.
+                    best = shared.get(target, 0)
+                    if best < min(blocks, len(theirs)) and rough[best] == theirs[best]:
+                        shared[target] = _common(rough, theirs, max(depth, best))
         return shared
 
 
@@ -109,12 +109,15 @@ def overlap_of(
     host = disk = device
     exact = announced = None
     if prompt.chains:
-        exact = table.readonly[Col.TRUSTED][model.rows] > 0
+        trusted = table.readonly[Col.TRUSTED]
+        exact = (trusted if model.is_whole_table else trusted[model.rows]) > 0
         if prompt.shape and table.doubted_shapes:
             doubters = [w for w, shapes in table.doubted_shapes.items() if prompt.shape in shapes]
             exact &= ~np.isin(table.readonly[Col.WORKER_ID][model.rows], doubters)
         announced = np.zeros(size) if overlaps.device is None else overlaps.device
-        host = disk = device = announced if exact.all() else np.where(exact, announced, device)
+        host = disk = device = (
+            announced if exact.item(exact.argmin()) else np.where(exact, announced, device)
+        )
         if overlaps.host is not None:
             announced = overlaps.host
             host = disk = np.where(exact, announced, device)
@@ -129,7 +132,7 @@ def overlap_of(
         for target, blocks in blocks_in_flight.items():
             if (position := model.positions.get(target)) is not None:
                 coming[target] = min(blocks * prompt.tokens_per_rough_block, prompt.tokens)
-                device[position] = max(device[position], coming[target])
+                device[position] = max(device.item(position), coming[target])
         host = device if untiered else np.maximum(host, device)
         disk = device if untiered else np.maximum(disk, device)
     shared = _shared(model, prompt, device) if prompt.shared_runs else None

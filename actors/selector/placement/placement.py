@@ -3,9 +3,9 @@
 import math
 from collections import Counter
 from random import Random
-from typing import NamedTuple
 
 import numpy as np
+from msgspec import Struct
 
 from actors.runtime.replies import answer
 from actors.selector.catalogue import build_policy, policy_name
@@ -15,7 +15,7 @@ from actors.selector.placement import explain
 from actors.selector.placement.affinity import Binding, Bindings
 from actors.selector.placement.candidates import Candidates
 from actors.selector.placement.choice import Choice, Chooser, PluginFailures, fall_back
-from actors.selector.placement.eligibility import Eligible, sequence_tokens
+from actors.selector.placement.eligibility import Eligible, overload_limits, sequence_tokens
 from actors.selector.placement.lineage import Lineages
 from actors.selector.placement.overlap import Overlap, overlap_of
 from actors.selector.policy import prefill_secs
@@ -45,7 +45,7 @@ _CHOOSERS_KEPT = 4096
 OVERLOADED = Refusal("workers_overloaded", "Every eligible worker is overloaded.")
 
 
-class Proposal(NamedTuple):
+class Proposal(Struct):
     """Where a request would go now."""
 
     model: ModelRows
@@ -59,7 +59,7 @@ class Proposal(NamedTuple):
 
     def work(self, prompt_tokens: int) -> float:
         """The prefill that is left to do there, on the reference engine."""
-        return prefill_secs(prompt_tokens, float(self.overlap.disk[self.position]))
+        return prefill_secs(prompt_tokens, self.overlap.disk.item(self.position))
 
 
 class Placement:
@@ -74,10 +74,12 @@ class Placement:
         self.plugin_failures = PluginFailures()
         self.approximated = Counter[str]()
         self._random = random
+        self._limits = overload_limits(config)
         self._choosers: dict[tuple[str, Role], Chooser] = {}
 
     def configure(self, config: Config) -> None:
         old, self.config = self.config, config
+        self._limits = overload_limits(config)
         if _policy_settings(old) != _policy_settings(config):
             self._choosers.clear()
 
@@ -129,9 +131,8 @@ class Placement:
         if contexts is None or self.config.cache_wait_secs == 0:
             return SHORT
         block_tokens = prompt.tokens_per_rough_block * scale
-        return contexts.arrived(prompt.rough, block_tokens, request.agent, now)._replace(
-            scale=scale
-        )
+        turn = contexts.arrived(prompt.rough, block_tokens, request.agent, now)
+        return turn if scale == 1 else turn._replace(scale=scale)
 
     def _session(self, route: Route, now: float) -> Binding | None:
         if not route.request.session or self.config.session_affinity == "off":
@@ -151,7 +152,7 @@ class Placement:
             eligible.avoid(self.table.on_trial(trials, now), "breaker_half_open")
         if session and self.config.session_affinity == "hard":
             eligible.prefer_target(session.worker_id, session.rank, "session_elsewhere")
-        if not eligible.shed_overloaded(self.config):
+        if self._limits and not eligible.shed_overloaded(self._limits):
             return OVERLOADED
         if session:
             eligible.prefer_target(session.worker_id, session.rank, "session_elsewhere")
@@ -333,7 +334,7 @@ def best_overlap(route: Route) -> float:
     """The most of the prompt that the index found anywhere."""
     overlaps = route.overlaps
     columns = (overlaps.approximate, overlaps.device) if overlaps else ()
-    best = max((float(np.max(c, initial=0)) for c in columns if c is not None), default=0.0)
+    best = max((c.item(c.argmax()) for c in columns if c is not None and len(c)), default=0.0)
     return min(best, route.request.prompt.tokens)
 
 

@@ -1,17 +1,21 @@
 """The default: the target where the request costs the least time, its own and that of others."""
 
+from itertools import repeat
+from typing import TypeVar
+
 import numpy as np
 
+from actors.selector.placement.candidates import Listed, ListedLoads
 from actors.selector.policy import (
     Booking,
     Candidates,
     Cheapest,
     Column,
     Input,
+    ListScorer,
     Policy,
     PolicyType,
     Request,
-    Scorer,
     Settings,
     prefill_secs,
 )
@@ -28,6 +32,26 @@ _NEAR_TIE = 0.02
 _MAIN_SHARE = 0.75  # of the running requests
 _CROWDING_WEIGHT = 10.0  # a whole answer loses this much more than the decoding term charges
 
+T = TypeVar("T", float, Column)  # the usual terms take one candidate's numbers, or all of them
+
+
+def _decoding(running: T, active_tokens: T, slowness: T) -> T:
+    return (active_tokens * _SECS_PER_ACTIVE_TOKEN + running * _SECS_PER_RUNNING) * slowness
+
+
+def _prefill(own_secs: T | float, running: T, slowness: T, pool: T | float) -> T:
+    """Others lose the same share of the fleet's capacity, `pool`, wherever the prefill runs."""
+    return own_secs * (slowness + (running * _WEIGHT_PER_RUNNING + _FOLLOWERS_WEIGHT) * pool)
+
+
+def _evictions(harm: T, own_secs: T | float, pool: T | float) -> T:
+    return _EVICTION_WEIGHT * harm * own_secs * pool
+
+
+def _backlog(backlog_secs: T, overdue_secs: T) -> T:
+    """A first token that is late is likely to be later still."""
+    return backlog_secs + 0.5 * overdue_secs
+
 
 class _Prefix:
     """A cached prefix, for as long as running requests use it."""
@@ -42,7 +66,7 @@ class _Prefix:
         self.lost_secs = 0.0
 
 
-class TimeCost(Scorer):
+class TimeCost(ListScorer):
     """No one request gains by copying a hot prefix to an idle worker, yet together they do.
 
     So a prefix adds up what its requests lose on crowded holders, and that pays for copies.
@@ -53,55 +77,85 @@ class TimeCost(Scorer):
     def __init__(self) -> None:
         self._prefixes: dict[int, _Prefix] = {}  # by key
         self._used: dict[int, _Prefix] = {}  # by attempt
-        self._scored: tuple[str, _Prefix, Candidates, Column] | None = None  # for `booked`
+        self._scored: tuple[str, _Prefix, Candidates, Column | Listed] | None = None
 
     def score(self, request: Request, candidates: Candidates) -> dict[str, Column]:
         tokens, self._scored = request.prompt.tokens, None
-        running, active, slowness = (
-            candidates.running,
-            candidates.active_tokens,
-            candidates.slowness,
-        )
-        decoding = (active * _SECS_PER_ACTIVE_TOKEN + running * _SECS_PER_RUNNING) * slowness
-        terms = {"decoding": decoding}
-        cached = _usable(candidates)
+        running, slowness = candidates.running, candidates.slowness
+        active, cached = candidates.active_tokens, _usable(candidates)
+        terms = {"decoding": _decoding(running, active, slowness)}
         if candidates.leg.prefills:
-            # Others lose the same share of the fleet's capacity wherever the prefill runs.
             # Unstreamed, only the answer's end counts, and that gains by shunning slow workers.
             pool = len(slowness) / np.reciprocal(slowness).sum() if request.streamed else slowness
-            weight = slowness + (running * _WEIGHT_PER_RUNNING + _FOLLOWERS_WEIGHT) * pool
             matched = cached.item(cached.argmax())
-            own = prefill_secs(tokens, cached) if matched else prefill_secs(tokens, 0.0)
-            terms["prefill"] = own * weight
-            if candidates.is_long and (harm := candidates.eviction_harm).any():
-                terms["evictions"] = _EVICTION_WEIGHT * harm * own * pool
-            # A first token that is late is likely to be later still.
-            terms["backlog"] = candidates.backlog_secs + 0.5 * candidates.overdue_secs
-            if (key := _prefix_key(request, matched)) is not None:
-                match = _Prefix(key, matched, candidates.now)
-                self._scored = (request.id, match, candidates, decoding)
-                if (prefix := self._prefixes.get(key)) and prefix.lost_secs:
-                    copied = np.maximum(cached, min(prefix.tokens, matched))
-                    saved = prefill_secs(tokens, copied) * weight - terms["prefill"]
-                    terms["hot_prefix"] = np.maximum(saved, -prefix.lost_secs)
-        excess = active + tokens - candidates.kv_capacity * _FULL
-        if excess[excess.argmax()] > 0:
-            # Running requests may share the cached part, so only the rest surely needs room.
-            terms["kv_full"] = np.clip(excess, 0, tokens - cached) * _SECS_PER_EXCESS_TOKEN
+            all_alike = not matched or matched == cached.item(cached.argmin())
+            own = prefill_secs(tokens, matched) if all_alike else prefill_secs(tokens, cached)
+            terms["prefill"] = _prefill(own, running, slowness, pool)
+            if candidates.is_long and (harm := candidates.eviction_harm)[harm.argmax()]:
+                terms["evictions"] = _evictions(harm, own, pool)
+            terms["backlog"] = _backlog(candidates.backlog_secs, candidates.overdue_secs)
+            if prefix := self._hot_prefix(request, candidates, matched, terms["decoding"]):
+                copied = prefill_secs(tokens, np.maximum(cached, min(prefix.tokens, matched)))
+                saved = _prefill(copied, running, slowness, pool) - terms["prefill"]
+                terms["hot_prefix"] = np.maximum(saved, -prefix.lost_secs)
+        capacity = candidates.kv_capacity
+        if _may_fill(active.item(active.argmax()) + tokens, capacity.item(capacity.argmin())):
+            excess = active + tokens - capacity * _FULL
+            if excess[excess.argmax()] > 0:
+                # Running requests may share the cached part, so only the rest surely needs room.
+                terms["kv_full"] = np.clip(excess, 0, tokens - cached) * _SECS_PER_EXCESS_TOKEN
         return terms
+
+    def score_listed(
+        self, request: Request, candidates: Candidates, loads: ListedLoads
+    ) -> dict[str, Listed] | None:
+        """It leaves the rare terms to `score`: a full cache, and a hot prefix."""
+        tokens, self._scored = request.prompt.tokens, None
+        running, active, slowness = loads.running, loads.active_tokens, loads.slowness
+        if _may_fill(max(active) + tokens, min(loads.kv_capacity)):
+            return None
+        terms = {"decoding": tuple(map(_decoding, running, active, slowness))}
+        if not candidates.leg.prefills:
+            return terms
+        cached: list[float] = _usable(candidates).tolist()
+        if (matched := max(cached)) and self._hot_prefix(
+            request, candidates, matched, terms["decoding"]
+        ):
+            return None
+        pool = slowness
+        if request.streamed:
+            pool = [len(slowness) / sum([1 / each for each in slowness])] * len(slowness)
+        own = [prefill_secs(tokens, matched)] * len(cached)
+        if matched and min(cached) < matched:
+            own = list(map(prefill_secs, repeat(tokens), cached))
+        terms["prefill"] = tuple(map(_prefill, own, running, slowness, pool))
+        if candidates.is_long and any(harm := candidates.eviction_harm.tolist()):
+            terms["evictions"] = tuple(map(_evictions, harm, own, pool))
+        terms["backlog"] = tuple(map(_backlog, loads.backlog_secs, loads.overdue_secs))
+        return terms
+
+    def _hot_prefix(
+        self, request: Request, candidates: Candidates, matched: float, decoding: Column | Listed
+    ) -> _Prefix | None:
+        """Notes the request's prefix for `booked`, and gives it if it has losses to make up."""
+        if (key := _prefix_key(request, matched)) is None:
+            return None
+        self._scored = (request.id, _Prefix(key, matched, candidates.now), candidates, decoding)
+        prefix = self._prefixes.get(key)
+        return prefix if prefix and prefix.lost_secs else None
 
     def booked(self, request: Request, booking: Booking) -> None:
         scored, self._scored = self._scored, None
         if scored is None or scored[0] != request.id:
             return
-        _, match, candidates, decoding = scored
+        _, match, candidates, costs = scored
         prefix = self._used[booking.attempt] = self._prefixes.setdefault(match.key, match)
         prefix.running += 1
         prefix.tokens = min(prefix.tokens, match.tokens)
         if prefix.running == 1:
             return
-        holds = _usable(candidates) >= prefix.tokens
-        if holds[emptiest := decoding.argmin()]:
+        cached, decoding = _usable(candidates), np.asarray(costs)
+        if cached.item(emptiest := decoding.argmin()) >= prefix.tokens:
             return
         share = prefix.running / max(prefix.running, float(candidates.running.sum()))
         if booking.credited_tokens < int(prefix.tokens):
@@ -110,7 +164,7 @@ class TimeCost(Scorer):
         lasts = match.since - prefix.since > prefill_secs(int(prefix.tokens), 0.0)
         if lasts or share > _MAIN_SHARE:
             # Only while a worker has under half the holders' load: a busy fleet has none to spare.
-            crowding = float(decoding[holds].min() - 2 * decoding[emptiest])
+            crowding = float(decoding[cached >= prefix.tokens].min() - 2 * decoding[emptiest])
             own_doing = (prefix.running - 1) * request.prompt.tokens * _SECS_PER_ACTIVE_TOKEN
             prefix.lost_secs += _CROWDING_WEIGHT * max(0.0, min(crowding, own_doing))
 
@@ -119,6 +173,10 @@ class TimeCost(Scorer):
             prefix.running -= 1
             if not prefix.running:
                 del self._prefixes[prefix.key]
+
+
+def _may_fill(most_tokens: float, least_capacity: float) -> bool:
+    return most_tokens > least_capacity * _FULL
 
 
 def _prefix_key(request: Request, matched_tokens: float) -> int | None:

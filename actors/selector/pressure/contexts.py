@@ -2,6 +2,7 @@
 
 import math
 from collections import OrderedDict
+from operator import itemgetter
 from typing import NamedTuple, TypeVar
 
 from actors.selector.pressure.occupancy import Cut, Occupancy, cuts_of
@@ -78,18 +79,16 @@ class Contexts:
     ) -> float:
         """The share of the room for `tokens` that would come from contexts about to return."""
         victims = occupancy.evicted_by(tokens, capacity / self.token_scale, turn.previous)
-        last, chance, lost = None, 0.0, 0.0
-        for context, share in victims:
-            if context is None or context is not last:
-                last, chance = context, self.returns.soon(context or Context(now), now)
-            lost += share * chance
+        lost = 0.0
+        for context, share in victims.items():
+            lost += share * self.returns.soon(context or Context(now), now)
         return lost / tokens
 
 
 def _rest(turn: Turn, booked: Booked) -> float:
     if booked.guessed:
         return 0.0
-    return max(0.0, booked.prompt_tokens - sum(tokens for _, tokens in turn.cuts))
+    return max(0.0, booked.prompt_tokens - sum(map(itemgetter(1), turn.cuts)))
 
 
 def _keep(contexts: OrderedDict[K, Context], key: K, context: Context) -> None:

@@ -7,13 +7,12 @@ engine would: what is running stays, and of the rest the least recently used goe
 from bisect import bisect_right
 from collections import OrderedDict
 from collections.abc import Callable, Iterator
+from operator import itemgetter
 
 from actors.selector.pressure.returns import Context
 
 LONG_PROMPT_TOKENS = 4096
 
-# A prompt is cut at these depths, in blocks. Its last segment is the rest, and at most a sixth.
-_CUTS = sorted({round(1.2**power) for power in range(64)})
 _SHORTEST_SEGMENT = 8  # blocks
 _NOBODYS = Context(0.0)
 _NOBODYS.is_dead = True
@@ -21,16 +20,24 @@ _NOBODYS.is_dead = True
 Cut = tuple[int, float]  # the key of a segment's last block, and the segment's tokens
 
 
+def _spans() -> Iterator[tuple[int, int]]:
+    """Where prompts are cut, in blocks. The rest, after the last cut, is at most a sixth."""
+    start = 0
+    for end in (round(1.2**power) for power in range(64)):
+        if end - start >= _SHORTEST_SEGMENT:
+            yield start, end
+            start = end
+
+
+_SPANS = list(_spans())
+
+
 def cuts_of(rough: list[int], block_tokens: float) -> list[Cut]:
     """Prompts that share a prefix share its cuts. Short prompts have none."""
     if len(rough) * block_tokens < LONG_PROMPT_TOKENS:
         return []
-    cuts, start = [], 0
-    for depth in _CUTS[: bisect_right(_CUTS, len(rough))]:
-        if depth - start >= _SHORTEST_SEGMENT:
-            cuts.append((rough[depth - 1], (depth - start) * block_tokens))
-            start = depth
-    return cuts
+    spans = _SPANS[: bisect_right(_SPANS, len(rough), key=itemgetter(1))]
+    return [(rough[end - 1], (end - start) * block_tokens) for start, end in spans]
 
 
 class _Segment:
@@ -93,21 +100,29 @@ class Occupancy:
 
     def evicted_by(
         self, tokens: float, capacity: float, own: Context | None
-    ) -> Iterator[tuple[Context | None, float]]:
+    ) -> dict[Context | None, float]:
         """Whose tokens would go to make room. None stands for the requests now running."""
         lacking = self.running_tokens + self._idle_tokens + tokens - capacity
         skipped = max(0.0, lacking - tokens)  # the room that is owed to those already sent
         lacking = min(lacking, tokens)
+        victims: dict[Context | None, float] = {}
+        if lacking <= 0:
+            return victims
         for segment in self._idle.values():
-            if lacking <= 0:
-                return
-            if segment.context is not own:
-                passed = min(skipped, segment.tokens)
-                skipped -= passed
-                yield segment.context, min(lacking, segment.tokens - passed)
-                lacking -= segment.tokens - passed
-        if lacking > 0:
-            yield None, lacking
+            context, size = segment.context, segment.tokens
+            if context is own:
+                continue
+            if skipped:
+                passed = min(skipped, size)
+                skipped, size = skipped - passed, size - passed
+            if size >= lacking:
+                break
+            victims[context] = victims.get(context, 0.0) + size
+            lacking -= size
+        else:
+            return victims | {None: lacking}
+        victims[context] = victims.get(context, 0.0) + lacking
+        return victims
 
     def weighed(self, weight: Callable[[Context], float]) -> float:
         """The running tokens, and the idle ones by their weights."""

@@ -58,8 +58,10 @@ class Returns:
         return self._look_up(self._ever, context, now)
 
     def _look_up(self, chances: list[float], context: Context, now: float) -> float:
+        if context.is_dead:
+            return 0.0
         step = max(0, int((now - context.idle_since) / self.horizon * _STEPS))
-        return 0.0 if context.is_dead or step >= len(chances) else chances[step]
+        return chances[step] if step < len(chances) else 0.0
 
     def _fit(self, now: float) -> None:
         """Kaplan and Meier's estimate, in which a prompt that has not come back yet counts too."""

@@ -2,10 +2,11 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from actors.runtime.mailbox import Mailbox
+from actors.selector.placement.overlap import PrefixesInFlight
 from actors.selector.state import Selector
 from messages.load import RankLoad, Republish
 from messages.routing import Announce, Announced, Finished
-from tests.actors.selector.rig import QUEUES, Rig
+from tests.actors.selector.rig import QUEUES, Rig, prompt
 
 
 def assert_idle(rig):
@@ -87,3 +88,25 @@ def test_a_report_clears_only_the_credit_that_it_includes():
     rig.ask(300)
     rig.load(1, report=(RankLoad(running=1),), reported_at=asked_at)
     assert (rig.column("sent_requests"), rig.column("sent_tokens")) == ([1], [300])
+
+
+def test_a_busy_workers_tracker_hears_of_every_end_in_few_messages_and_of_a_failure_at_once():
+    rig = Rig(1)
+    tracker, calls = rig.fleet.workers[1].tracker, [rig.ask() for _ in range(200)]
+    for call in calls[:100]:
+        rig.tell(Finished(call.attempt, "ok", rig.now))
+    rig.tell(Finished(calls[100].attempt, "failed", rig.now))
+    told = list(tracker.pending())
+    assert len(told) < 10
+    ends = [ended.booked.attempt for activity in told for ended in activity.ended]
+    assert ends == [call.attempt for call in calls[:101]]
+    rig.tell(Finished(calls[101].attempt, "ok", rig.now))
+    assert (tracker.depth, len(rig.selector.bookings.activity(1).ended)) == (0, 1)
+
+
+def test_a_prefix_in_flight_is_found_at_its_exact_length_behind_a_crowded_head():
+    in_flight, first = PrefixesInFlight(), prompt(6400, shared=640).rough
+    for attempt in range(40):
+        in_flight.add(attempt, "crowded", prompt(6400, shared=640).rough, 0)
+    in_flight.add(40, "sibling", first, 0)
+    assert in_flight.match([*first[:77], 1, 2]) == {"crowded": 10, "sibling": 77}
