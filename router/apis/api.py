@@ -19,6 +19,7 @@ class Endpoint(Struct, frozen=True):
     methods: tuple[str, ...] = ("POST",)
     body: Literal["json", "form", "none"] = "json"
     prefills: bool = True  # the model reads its prompt, which may then be cached
+    turns_field: str | None = None  # holds a conversation, which comes back longer each turn
     generates: bool = False
     takes_sampling_defaults: bool = False  # sampling fields are at the top of its body
     hands_over: bool = False  # a prefill worker can compute its prompt for a decode worker

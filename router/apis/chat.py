@@ -10,9 +10,14 @@ class Chat(Api):
     finish = re.compile(rb'"finish_reason": ?["{]|"(?:transcript\.text|speech\.audio)\.done"')
 
     def endpoints(self) -> Iterator[Endpoint]:
-        for path in ("/v1/chat/completions", "/v1/completions"):
+        for path, turns in (("/v1/chat/completions", "messages"), ("/v1/completions", None)):
             yield Endpoint(
-                path, self, generates=True, takes_sampling_defaults=True, hands_over=True
+                path,
+                self,
+                turns_field=turns,
+                generates=True,
+                takes_sampling_defaults=True,
+                hands_over=True,
             )
         yield Endpoint("/v1/embeddings", self)
         yield Endpoint("/v1/audio/speech", self)

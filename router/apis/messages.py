@@ -28,7 +28,12 @@ class Messages(Api):
 
     def endpoints(self) -> Iterator[Endpoint]:
         yield Endpoint(
-            "/v1/messages", self, generates=True, takes_sampling_defaults=True, hands_over=True
+            "/v1/messages",
+            self,
+            turns_field="messages",
+            generates=True,
+            takes_sampling_defaults=True,
+            hands_over=True,
         )
         yield Endpoint("/v1/messages/count_tokens", self, prefills=False)
 

@@ -22,6 +22,7 @@ class Responses(Api):
         yield Endpoint(
             "/v1/responses",
             self,
+            turns_field="input",
             generates=True,
             takes_sampling_defaults=True,
             hands_over=True,

@@ -14,6 +14,7 @@ import numpy as np
 from router.http.wire import RefusalError
 
 MAX_JSON_DEPTH = 128
+QUICK_BRACKETS = 40_000  # in one decode, since lists and objects are the slowest values to make
 
 _PIECE_BYTES = 2**16
 _SCAN_BYTES = _STRING_PIECE_BYTES = 2**18
@@ -37,6 +38,26 @@ def decoded(text: bytes | memoryview) -> Any:
 
 def too_deep() -> RefusalError:
     return RefusalError(400, "json_too_deep", f"The body nests over {MAX_JSON_DEPTH} levels deep.")
+
+
+def brackets_in(text: bytes) -> int:
+    """At least as many as it has lists and objects."""
+    folded = np.frombuffer(text, np.uint8) | ord("[") ^ ord("{")  # they differ in one bit
+    return int(np.count_nonzero(folded == ord("{")))
+
+
+def check_depth(parsed: dict[str, Any]) -> None:
+    level: list[Any] = [parsed]
+    for _ in range(MAX_JSON_DEPTH):
+        level = [
+            child
+            for parent in level
+            for child in (parent.values() if type(parent) is dict else parent)
+            if type(child) is dict or type(child) is list
+        ]
+        if not level:
+            return
+    raise too_deep()
 
 
 class LargeJson:

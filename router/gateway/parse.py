@@ -1,17 +1,28 @@
 """Phase one: parse the body, or refuse the request."""
 
 import re
+from contextlib import suppress
 from typing import Any
 
 from router.apis import Endpoint
 from router.gateway.body import LARGE_BYTES, abridged, aside, sized_for
-from router.gateway.large_json import MAX_JSON_DEPTH, LargeJson, decoded, too_deep
+from router.gateway.known_turns import parse_conversation
+from router.gateway.large_json import (
+    MAX_JSON_DEPTH,
+    QUICK_BRACKETS,
+    LargeJson,
+    brackets_in,
+    check_depth,
+    decoded,
+    too_deep,
+)
 from router.http.wire import RefusalError
+from router.prompts.turn_cache import TurnCache
 
 MAX_FIELDS = 1024  # at the top of a body, where they are listed and edited
 
-# Lists and objects are the slowest values to make.
-_ALWAYS_QUICK_BYTES, _QUICK_BRACKETS = 2**17, 40_000
+_ALWAYS_QUICK_BYTES = 2**17
+_LONG_CHAT_BYTES = 2**16  # a shorter one is quicker to decode whole
 _FORM_MODEL = re.compile(
     rb'; name="?model"?\r\n(?:[^\r\n]{1,200}\r\n){0,4}\r\n([^\r\n]{1,512})\r\n'
 )
@@ -19,17 +30,26 @@ _FORM_STEP_BYTES = 2**18
 _FORM_FIELD_BYTES = 2048
 
 
-async def parse_body(endpoint: Endpoint, body: bytes, max_values: int) -> dict[str, Any]:
-    """For routing only: long base64 strings are abridged."""
+async def parse_body(
+    endpoint: Endpoint, body: bytes, max_values: int, cache: TurnCache, tenant: str
+) -> dict[str, Any]:
+    """For routing only: long base64 strings are abridged, and a long chat's list is `Turns`."""
     if endpoint.body == "form":
         return await sized_for(body, _form_model, body)
-    return await read_json_object(await sized_for(body, abridged, body), max_values)
+    if large := len(body) > LARGE_BYTES:
+        body = await aside(abridged, body)
+    if endpoint.turns_field and _LONG_CHAT_BYTES <= len(body) <= min(LARGE_BYTES, max_values):
+        with suppress(ValueError, RecursionError, RefusalError), cache.recalling(tenant) as recall:
+            parsed = parse_conversation(body, endpoint.turns_field, recall)
+            if len(parsed) <= MAX_FIELDS:
+                return parsed
+    return await read_json_object(body if large else abridged(body), max_values)
 
 
 async def read_json_object(body: bytes, max_values: int) -> dict[str, Any]:
     """Decode a body of any size without holding up streams, or raise `RefusalError`."""
     if len(body) > min(LARGE_BYTES, max_values) or (
-        len(body) > _ALWAYS_QUICK_BYTES and body.count(b"[") + body.count(b"{") > _QUICK_BRACKETS
+        len(body) > _ALWAYS_QUICK_BYTES and brackets_in(body) > QUICK_BRACKETS
     ):
         return await aside(_json_object, body, max_values, True)
     return _json_object(body, max_values, False)
@@ -55,7 +75,7 @@ def _json_object(body: bytes, max_values: int, large: bool) -> dict[str, Any]:
         message = f"The body has over {MAX_FIELDS} fields at its top level."
         raise RefusalError(413, "too_many_json_values", message)
     if not large and _could_be_too_deep(body):
-        _check_depth(parsed)
+        check_depth(parsed)
     return parsed
 
 
@@ -67,17 +87,3 @@ def _could_be_too_deep(body: bytes) -> bool:
         while brackets <= MAX_JSON_DEPTH and (at := body.find(bracket, at + 1)) >= 0:
             brackets += 1
     return brackets > MAX_JSON_DEPTH
-
-
-def _check_depth(parsed: dict[str, Any]) -> None:
-    level: list[Any] = [parsed]
-    for _ in range(MAX_JSON_DEPTH):
-        level = [
-            child
-            for parent in level
-            for child in (parent.values() if type(parent) is dict else parent)
-            if type(child) is dict or type(child) is list
-        ]
-        if not level:
-            return
-    raise too_deep()

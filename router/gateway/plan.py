@@ -21,6 +21,7 @@ from router.gateway.parse import parse_body
 from router.http.wire import Headers, RefusalError
 from router.process.metrics import Metrics
 from router.prompts import Prompts
+from router.prompts.turns import with_turns_decoded
 from router.tree import Core
 
 _OUTPUT_LIMITS = (
@@ -90,10 +91,13 @@ async def make_plan(
     if not (head.query.isascii() and head.query.isprintable()):
         raise RefusalError(400, "malformed_request", "The query must be percent-encoded.")
     headers = forwardable(head.headers)
+    tenant = key.name if key else ""
     parsed: dict[str, Any] = {}
     model, adapter, prompt, legs, salt = "", None, _NO_PROMPT, TO_OWNER, None
     if endpoint.body != "none":
-        parsed = await parse_body(endpoint, body, config.max_json_values)
+        parsed = await parse_body(
+            endpoint, body, config.max_json_values, prompts.turn_cache, tenant
+        )
         if metrics:
             metrics.parse_seconds.observe(perf_counter() - began)
         if not config.allow_kv_transfer_fields and (field := connecting_field(parsed)):
@@ -105,7 +109,7 @@ async def make_plan(
         pools, adapter = find_model(parsed, core.fleet.value, config.models)
         model, legs, prompt = pools.name, PLAIN, _UNREAD_PROMPT
         if has_roles(pools):
-            legs = await sized_for(body, legs_by_role, pools, endpoint, parsed)
+            legs = await sized_for(body, legs_by_role, pools, endpoint, with_turns_decoded(parsed))
         headers.setdefault("content-type", "application/json")
     fields = frozenset(parsed)
     if endpoint.prefills:
@@ -117,6 +121,7 @@ async def make_plan(
             head.path,
             parsed,
             pools,
+            tenant=tenant,
             adapter=adapter,
             stated_tokens=stated_tokens,
             constraints=hints.get("constraints"),
@@ -124,7 +129,6 @@ async def make_plan(
         if metrics:
             metrics.prompt_seconds.observe(perf_counter() - began)
     streamed = endpoint.generates and parsed.get("stream") is True
-    tenant = key.name if key else ""
     return Plan(
         endpoint=endpoint,
         method=head.method,

@@ -21,23 +21,24 @@ from router.prompts.calibration import Calibrator
 from router.prompts.cooldowns import Cooldowns
 from router.prompts.flatten import FlatPrompt
 from router.prompts.remote import RemoteTokenizer
+from router.prompts.shape import shape_of
 from router.prompts.token_sources import TokenSources, token_sources
 from router.prompts.tokenizers import Tokenizers
-from router.prompts.turn_cache import Piece, TurnCache, chain_in_pieces
+from router.prompts.turn_cache import Recall, chain_in_pieces
+from router.prompts.turns import with_turns_decoded
 
 if TYPE_CHECKING:
     from router.prompts.local import LocalTokenizer
 
 T = TypeVar("T")
 Chains = dict[int, list[int]]
-Exact = tuple[bytes, Chains]  # the engine's tokens, and their block keys
+Exact = tuple[bytes, Chains, int]  # the engine's tokens, their block keys, and the request's shape
 
 INLINE_BYTES = 2**18  # well under a millisecond of hashing; more goes to a thread
 _INLINE_BLOCKS = 4096
 _MAX_TOKENIZED_BYTES = 16 * 2**20  # some four million tokens
 _MAX_REMOTE_BYTES = 2 * 2**20  # more would stall the worker, and parsing its answer stall us
 _MAX_BLOCKS = 2**20  # in one chain
-_PIECE_CACHE_BYTES = 128 * 2**20
 _THREADS = 4
 _MAX_WAITING = 256  # for a tokenizer thread; more could not be served in time
 _MAX_MODELS = 1024
@@ -56,7 +57,6 @@ class ExactTokens:
         self._config = config
         self._tokenizers = Tokenizers(config)
         self._remote = RemoteTokenizer(client)
-        self._pieces = TurnCache(_PIECE_CACHE_BYTES)
         self._sources: dict[str, TokenSources] = {}
         self._calibrator = Calibrator(client)
         # Apart, so that a hung tokenizer cannot hold up the fallback.
@@ -77,13 +77,15 @@ class ExactTokens:
             if known.local is self._tokenizers.get(known.model)
         }
 
-    async def of(self, found: FlatPrompt, body: Json, sources: TokenSources, root: int) -> Exact:
+    async def of(
+        self, found: FlatPrompt, body: Json, sources: TokenSources, root: int, recall: Recall
+    ) -> Exact:
         if found.form == "opaque":
             raise Inexact("opaque")
-        if len(found.data) > _MAX_TOKENIZED_BYTES:
+        if found.length > _MAX_TOKENIZED_BYTES:
             raise Inexact("too_large")
         if found.form == "ids":
-            return await self._chains(found.data, sources.pools, root)
+            return found.data, await self._chains(found.data, sources.pools, root), 0
         deadline = trio.current_time() + self._config.value.tokenize_timeout_secs
         model = sources.pools.name
         local = self._tokenizers.get(model)
@@ -95,14 +97,16 @@ class ExactTokens:
             self._calibrator.refresh(known, samplers.workers)
         try:
             if local and not known.disagreement and (found.form == "text" or local.has_template):
-                return await self._locally(local, found, body, sources, root, deadline)
-            if len(found.data) > _MAX_REMOTE_BYTES:
+                return await self._locally(deadline, local, found, body, sources, root, recall)
+            if found.length > _MAX_REMOTE_BYTES:
                 raise Inexact("too_large")
-            request = await self.soon(found, _remote_request, found, body, sources, known.traits)
+            request, shape = await self._soon(
+                found, _remote_request, found, body, sources, known.traits, recall
+            )
             if tokens := await self._remote.tokenize(
                 sources.workers, sources.turn, request, deadline
             ):
-                return await self._chains(tokens, sources.pools, root)
+                return tokens, await self._chains(tokens, sources.pools, root), shape
         except Inexact:
             raise
         except UnknownShape:
@@ -113,63 +117,21 @@ class ExactTokens:
                 log.warning("routed by text", model=model, cause=type(error).__name__)
         raise Inexact("tokenize_failed")
 
-    async def _locally(
-        self,
-        local: "LocalTokenizer",
-        found: FlatPrompt,
-        body: Json,
-        sources: TokenSources,
-        root: int,
-        deadline: float,
-    ) -> Exact:
+    async def _locally(self, deadline: float, *args: object) -> Exact:
         if self._tokenizing.statistics().tasks_waiting >= _MAX_WAITING:
             raise trio.TooSlowError
         with trio.fail_at(deadline):
-            exact, pieces = await in_thread(
-                self._tokenize,
-                *(local, found, body, sources, root),
-                abandon_on_cancel=True,
-                limiter=self._tokenizing,
+            return await in_thread(
+                _tokenize, *args, abandon_on_cancel=True, limiter=self._tokenizing
             )
-        self._pieces.keep(pieces)
-        return exact
 
-    def _tokenize(
-        self,
-        local: "LocalTokenizer",
-        found: FlatPrompt,
-        body: Json,
-        sources: TokenSources,
-        root: int,
-    ) -> tuple[Exact, list[Piece]]:
-        pieces: list[Piece] = []
-        if found.form == "text":
-            tokens = local.encode(found.text, body.get("add_special_tokens") is not False)
-        else:
-            template = local.template_for(body)
-            chat = engine_for(sources.framework).chat_format.restate(
-                found.form, body, template.traits
-            )
-            text, appended = template.render(chat, sources.framework)
-            if chat.get("add_special_tokens"):
-                tokens = local.encode(text, add_special_tokens=True)
-            else:
-                pieces = local.encode_pieces(text, self._pieces.known, root)
-                tokens = b"".join(packed for _, packed in pieces)
-            if appended:
-                tokens += local.encode(appended, add_special_tokens=False)
-        if not tokens:
-            raise Inexact("tokenize_failed")
-        keys_of = partial(chain_in_pieces, known=self._pieces.known, pieces=pieces)
-        return _chained(tokens, sources.pools, root, keys_of), pieces
-
-    async def _chains(self, tokens: bytes, pools: ModelPools, root: int) -> Exact:
+    async def _chains(self, tokens: bytes, pools: ModelPools, root: int) -> Chains:
         if len(tokens) <= _INLINE_BLOCKS * TOKEN_BYTES * min(pools.block_sizes, default=math.inf):
             return _chained(tokens, pools, root)
         return await self.in_thread(_chained, tokens, pools, root)
 
-    async def soon(self, found: FlatPrompt, work: Callable[..., T], *args: object) -> T:
-        if len(found.data) <= INLINE_BYTES:
+    async def _soon(self, found: FlatPrompt, work: Callable[..., T], *args: object) -> T:
+        if found.length <= INLINE_BYTES:
             return work(*args)
         return await self.in_thread(work, *args)
 
@@ -186,23 +148,51 @@ class ExactTokens:
         return known
 
 
+def _tokenize(
+    local: "LocalTokenizer",
+    found: FlatPrompt,
+    body: Json,
+    sources: TokenSources,
+    root: int,
+    recall: Recall,
+) -> Exact:
+    if found.form == "text":
+        tokens = local.encode(found.text, body.get("add_special_tokens") is not False)
+    else:
+        template = local.template_for(body)
+        chat = _restated(found, body, sources, template.traits)
+        tokens = local.encode_chat(template, chat, sources.framework, recall, root)
+    if not tokens:
+        raise Inexact("tokenize_failed")
+    chains = _chained(tokens, sources.pools, root, partial(chain_in_pieces, recall=recall))
+    return tokens, chains, shape_of(found.form, body, recall)
+
+
 def _chained(
     tokens: bytes,
     pools: ModelPools,
     root: int,
     keys_of: Callable[[bytes, int, int], list[int]] = chain,
-) -> Exact:
-    chains = {
+) -> Chains:
+    return {
         size: keys_of(tokens[: _MAX_BLOCKS * size * TOKEN_BYTES], size * TOKEN_BYTES, root)
         for size in pools.block_sizes
     }
-    return tokens, chains
 
 
-def _remote_request(found: FlatPrompt, body: Json, sources: TokenSources, traits: Traits) -> Json:
+def _remote_request(
+    found: FlatPrompt, body: Json, sources: TokenSources, traits: Traits, recall: Recall
+) -> tuple[Json, int]:
+    """What to ask of /tokenize, and the shape."""
     if found.form == "text":
         special = body.get("add_special_tokens") is not False
-        return {"model": sources.pools.name, "prompt": found.text, "add_special_tokens": special}
+        request = {"prompt": found.text, "add_special_tokens": special}
+    else:
+        chat = _restated(found, body, sources, traits)
+        request = engine_for(sources.framework).chat_format.tokenize_request(chat)
+    return {"model": sources.pools.name, **request}, shape_of(found.form, body, recall)
+
+
+def _restated(found: FlatPrompt, body: Json, sources: TokenSources, traits: Traits) -> Json:
     chat_format = engine_for(sources.framework).chat_format
-    chat = chat_format.restate(found.form, body, traits)
-    return {"model": sources.pools.name, **chat_format.tokenize_request(chat)}
+    return chat_format.restate(found.form, with_turns_decoded(body), traits)

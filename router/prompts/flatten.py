@@ -8,11 +8,13 @@ from collections.abc import Callable
 from typing import Any, Literal
 
 import msgspec
-from xxhash import xxh3_64_intdigest, xxh3_128_hexdigest
+from xxhash import xxh3_64_intdigest, xxh3_128_digest, xxh3_128_hexdigest
 
-from actors.blockkeys import TOKEN_BYTES, pack_tokens
+from actors.blockkeys import ROUGH_BLOCK_BYTES, TOKEN_BYTES, chain, pack_tokens
 from router.engines.chat_format import BILLING_LINE
 from router.prompts.changing_heads import OPENING_CHARACTERS
+from router.prompts.turn_cache import Recall
+from router.prompts.turns import Stretch, Turns
 
 # Which API a conversation is written in; "ids" and "text" are bare prompts. The tokens that an
 # engine makes of an "opaque" prompt cannot be known here.
@@ -25,6 +27,7 @@ _ITEM_COST = 256  # visiting an item takes about as long as hashing this many by
 _MAX_ITEMS_COST = 2**18 * _ITEM_COST
 _MAX_MEDIA = 4096
 _MAX_DEPTH = 8
+_MAX_HASHED_BYTES = 16 * 2**20
 
 _PROMPT_FIELDS = ("prompt", "input", "text", "input_ids", "token_ids", "content", "texts", "inputs")
 _PAIR_FIELDS = ("query", "queries", "text_1", "data_1", "documents", "items", "text_2", "data_2")
@@ -60,18 +63,51 @@ class TooLarge(Exception):
 class FlatPrompt(msgspec.Struct):
     form: Form
     data: bytes  # packed ids or flattened text; of a batch, the first prompt's
-    size: int  # as `len(data)`, but of the whole batch
+    length: int  # of `data`, which for `Turns` holds only the start
+    size: int  # as `length`, but of the whole batch
     characters: int
     head: int | None
     text: str = ""  # the prompt, if the form is "text"
     opening: str = ""  # how it begins after its tools, if it is long enough to be worth caching
+    rough: list[int] = []  # the keys of its rough blocks
+
+
+class _Addition(msgspec.Struct, array_like=True):
+    """What a stretch of messages adds to all that comes before it."""
+
+    rough: list[int]
+    left_over: bytes  # short of a whole block
+    length: int
+    characters: int
+    media: int
+    items_cost: int
+
+
+_decode_addition = msgspec.msgpack.Decoder(_Addition).decode
 
 
 def flatten(
-    path: str, body: dict[str, Any], budget: float, kept_of_billing: Callable[[str], str]
+    path: str,
+    body: dict[str, Any],
+    budget: float,
+    kept_of_billing: Callable[[str], str],
+    root: int | None,
+    recall: Recall,
 ) -> FlatPrompt:
-    """`budget` is in bytes of text; past it this raises `TooLarge` before doing the work."""
+    """`budget` is in bytes of text; past it this raises `TooLarge` before doing the work.
+
+    Without a `root` there are no rough blocks.
+    """
     flat = _Flattener(budget, kept_of_billing)
+    found = _find(path, body, flat)
+    if root is not None:
+        found.rough = chain(found.data[:_MAX_HASHED_BYTES], ROUGH_BLOCK_BYTES, root)
+    if flat.unread:
+        flat.add_unread(found, recall)
+    return found
+
+
+def _find(path: str, body: dict[str, Any], flat: "_Flattener") -> FlatPrompt:
     opaque = False
     if not _UNUSUAL_FIELDS.isdisjoint(body):
         opaque = any(body.get(field) for field in _OPAQUE_FIELDS)
@@ -112,7 +148,8 @@ def _bare_prompt(prompt: Any, flat: "_Flattener", opaque: bool) -> FlatPrompt:
         flat.spend(len(first) * 2 * TOKEN_BYTES)
         data = "".join(flat.pieces).encode() + pack_tokens(first)
         head = xxh3_64_intdigest(data[: _HEAD_TOKENS * TOKEN_BYTES])
-        found = FlatPrompt("opaque" if opaque or flat.media else "ids", data, len(data), 0, head)
+        form: Form = "opaque" if opaque or flat.media else "ids"
+        found = FlatPrompt(form, data, len(data), len(data), 0, head)
     else:
         flat.add(first)
         is_text = isinstance(first, str) and first != "" and not opaque
@@ -127,6 +164,7 @@ class _Flattener:
     def __init__(self, budget: float, kept_of_billing: Callable[[str], str]) -> None:
         self._kept_of_billing = kept_of_billing
         self.pieces: list[str] = []
+        self.unread: list[Stretch] = []
         self.media = 0
         self._after_tools = 0
         self._budget = budget
@@ -150,7 +188,45 @@ class _Flattener:
         if system:
             self.pieces.append("system")
             self.add(system)
-        self.add(turns)
+        if type(turns) is not Turns:
+            self.add(turns)
+            return
+        self.unread, enough = turns.stretches.copy(), self._after_tools + OPENING_CHARACTERS
+        while self.unread and sum(map(len, self.pieces)) < enough:
+            self.add(self.unread.pop(0).items)
+
+    def add_unread(self, found: FlatPrompt, recall: Recall) -> None:
+        """Gives `found` the sizes and keys that it would have with all of its text."""
+        left_over, hashed = found.data[len(found.rough) * ROUGH_BLOCK_BYTES :], bool(found.rough)
+        media, items_cost = self.media, self._items_cost
+        for stretch in self.unread:
+            parent, left_over = (found.rough[-1], left_over) if hashed else (None, b"")
+            before = xxh3_128_digest(left_over + stretch.digest, parent or 0)
+            key = ("flat", self._kept_of_billing, before)
+            added = _decode_addition(recall.get(key, self._addition, stretch, left_over, parent))
+            left_over = added.left_over
+            found.rough += added.rough
+            found.length += added.length
+            found.characters += added.characters
+            media += added.media
+            items_cost += added.items_cost
+            if media > _MAX_MEDIA or items_cost > _MAX_ITEMS_COST:
+                raise ValueError("too many items for a prompt")
+        found.size = found.length
+        if media:
+            found.form = "opaque"
+
+    def _addition(self, stretch: Stretch, left_over: bytes, parent: int | None) -> bytes:
+        alone = _Flattener(self._budget, self._kept_of_billing)
+        alone.pieces.append("")  # so that its first piece gets a separator too
+        alone.add(stretch.items)
+        flat = alone.finish("opaque")
+        self._budget = alone._budget
+        data = left_over + flat.data
+        rough = [] if parent is None else chain(data, ROUGH_BLOCK_BYTES, parent)
+        left_over = data[len(data) - len(data) % ROUGH_BLOCK_BYTES :]
+        sizes = flat.length, flat.characters, alone.media, alone._items_cost
+        return msgspec.msgpack.encode(_Addition(rough, left_over, *sizes))
 
     def add(self, value: Any, depth: int = 0) -> None:
         if isinstance(value, str):
@@ -203,7 +279,8 @@ class _Flattener:
         start = text[:_HEAD_CHARACTERS].encode("utf-8", "surrogatepass")
         head = xxh3_64_intdigest(start) if length else None
         characters = length - self.media * _MEDIA_BYTES
-        found = FlatPrompt("opaque" if self.media else form, data, len(data), characters, head)
+        form = "opaque" if self.media else form
+        found = FlatPrompt(form, data, len(data), len(data), characters, head)
         if len(text) >= (end := self._after_tools + OPENING_CHARACTERS):
             found.opening = text[self._after_tools : end]
         return found

@@ -2,19 +2,19 @@
 
 import json
 import secrets
-from collections.abc import Mapping
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from jinja2 import TemplateError
 from tokenizers import Tokenizer
-from xxhash import xxh3_128_intdigest
 
 from actors.blockkeys import pack_tokens
 from messages.fleet import ANONYMOUS
 from router.engines.chat_format import Json
+from router.prompts.markers import PieceEncoder, choose_marker
 from router.prompts.template import ChatTemplate
-from router.prompts.turn_cache import Piece, choose_marker, cut
+from router.prompts.turn_cache import Recall
 
 _FILES = [
     *("tokenizer.json", "tokenizer_config.json", "special_tokens_map.json"),
@@ -78,13 +78,18 @@ class LocalTokenizer:
     def render(self, chat: Json, framework: str) -> str:
         return "".join(self.template_for(chat).render(chat, framework))
 
-    def encode_pieces(self, text: str, known: Mapping[int, bytes], root: int) -> list[Piece]:
+    def encode_chat(
+        self, template: ChatTemplate, chat: Json, framework: str, recall: Recall, root: int
+    ) -> bytes:
         """`root` keeps salts apart, so that timing tells a client nothing of another's prompts."""
-        pieces = []
-        for piece in cut(text, self._marker):
-            key = xxh3_128_intdigest(piece.encode(), self._seed ^ root)
-            pieces.append((key, known.get(key) or self.encode(piece, add_special_tokens=False)))
-        return pieces
+        if chat.get("add_special_tokens"):
+            text, appended = template.render(chat, framework)
+            tokens = self.encode(text, add_special_tokens=True)
+        else:
+            parts, appended = template.render_parts(chat, framework)
+            encode = partial(self.encode, add_special_tokens=False)
+            tokens = PieceEncoder(encode, self._marker, recall, self._seed ^ root).tokens(parts)
+        return tokens + self.encode(appended, add_special_tokens=False) if appended else tokens
 
     def _stamps(self) -> dict[Path, tuple[int, int]]:
         files = [file for pattern in _FILES for file in self._folder.glob(pattern)]

@@ -6,7 +6,7 @@ from typing import Any
 
 from xxhash import xxh3_64_intdigest
 
-from actors.blockkeys import ROUGH_BLOCK_BYTES, TOKEN_BYTES, chain, root_key
+from actors.blockkeys import ROUGH_BLOCK_BYTES, TOKEN_BYTES, root_key
 from actors.runtime.snapshots import Published
 from messages.config import Config
 from messages.fleet import ModelPools
@@ -17,12 +17,11 @@ from router.engines.engine import NO_PREFILL
 from router.http.client import HttpClient
 from router.prompts.changing_heads import ChangingHeads
 from router.prompts.exact import CAUSES, INLINE_BYTES, Chains, ExactTokens, Inexact
-from router.prompts.flatten import FlatPrompt, TooLarge, flatten
+from router.prompts.flatten import TooLarge, flatten
 from router.prompts.mooncake import Mooncake, Runs
-from router.prompts.shape import shape_of
 from router.prompts.token_sources import excludes_any, token_sources
+from router.prompts.turn_cache import Recall, TurnCache
 
-_MAX_HASHED_BYTES = 16 * 2**20
 _MOST_STATED = 2**20  # tokens
 _ROOT_FIELDS = frozenset({"cache_salt", "extra_key", "lora_path"})
 
@@ -31,6 +30,7 @@ class Prompts:
     def __init__(self, config: Published[Config], client: HttpClient, seed: int = 0) -> None:
         self._config = config
         self._seed = seed
+        self.turn_cache = TurnCache()
         self._exact = ExactTokens(config, client)
         self.changing_heads = ChangingHeads()
         self.shared_cache = Mooncake(client)
@@ -53,6 +53,7 @@ class Prompts:
         body: dict[str, Any],
         pools: ModelPools,
         *,
+        tenant: str = "",
         adapter: str | None = None,
         stated_tokens: int | None = None,
         constraints: Constraints | None = None,
@@ -60,49 +61,61 @@ class Prompts:
         """Never raises: judging a body is for the engine, so an odd one is routed by load."""
         if path.endswith(NO_PREFILL):
             return Prompt(tokens=1)
+        with self.turn_cache.recalling(tenant) as recall:
+            return await self._read(path, body, pools, adapter, stated_tokens, constraints, recall)
+
+    async def _read(
+        self,
+        path: str,
+        body: dict[str, Any],
+        pools: ModelPools,
+        adapter: str | None,
+        stated_tokens: int | None,
+        constraints: Constraints | None,
+        recall: Recall,
+    ) -> Prompt:
         root = None if pools.indexer is None else self._root(body, adapter)
         sources = self._exact.sources(pools)
+        billing = engine_for(sources.framework).kept_of_billing
         try:
             try:
-                found, rough = _survey(path, body, sources.framework, root, INLINE_BYTES)
+                found = flatten(path, body, INLINE_BYTES, billing, root, recall)
             except TooLarge:
-                found, rough = await self._exact.in_thread(
-                    _survey, path, body, sources.framework, root, math.inf
+                found = await self._exact.in_thread(
+                    flatten, path, body, math.inf, billing, root, recall
                 )
         except (TypeError, ValueError, OverflowError, RecursionError):
             return Prompt(tokens=min(stated_tokens or 1, _MOST_STATED), stated_tokens=stated_tokens)
 
         if found.opening:
             self.changing_heads.observe(found.opening, pools.name, sources.framework)
-        first = len(found.data) // TOKEN_BYTES if found.form == "ids" else None
+        first = found.length // TOKEN_BYTES if found.form == "ids" else None
         chains: Chains = {}
         shared_runs: Runs = ()
         # The store's hashes for a salt or an adapter start otherwise, in a way that is not known.
         settings = self._config.value.models.get(pools.name) if root == self._seed else None
         store = settings and settings.shared_cache
         shape = 0
-        if root is not None and (pools.block_sizes or store) and found.data:
+        if root is not None and (pools.block_sizes or store) and found.length:
             if constraints and excludes_any(constraints):
                 sources = token_sources(pools, sources.turn, constraints)
             try:
                 if _option(body, "extra_key"):  # it separates caches, but no feed names it
                     raise Inexact("extra_key")
-                packed, chains = await self._exact.of(found, body, sources, root)
+                packed, chains, shape = await self._exact.of(found, body, sources, root, recall)
             except Inexact as inexact:
                 self.approximated[inexact.args[0]] += 1
             else:
                 first = len(packed) // TOKEN_BYTES
-                if found.form != "ids":
-                    shape = await self._exact.soon(found, shape_of, found.form, body)
                 if store:
                     shared_runs = await self.shared_cache.look_up(store, packed)
-        counted = first is not None and (found.form == "ids" or found.size == len(found.data))
+        counted = first is not None and (found.form == "ids" or found.size == found.length)
         if first is None:
             tokens = math.ceil(found.size / TOKEN_BYTES) or 1
             if stated_tokens:  # within reason, since it sets the request's place in the queue
                 tokens = max(min(stated_tokens, _MOST_STATED), tokens // 4)
         else:  # the rest of a batch is taken to be as dense as its first prompt
-            tokens = first * found.size // len(found.data)
+            tokens = first * found.size // found.length
         per_block = tokens * ROUGH_BLOCK_BYTES / max(found.size, ROUGH_BLOCK_BYTES)
         head = found.head
         if self._seed and head is not None:
@@ -113,7 +126,7 @@ class Prompts:
             stated_tokens=stated_tokens,
             characters=found.characters,
             chains=chains,
-            rough=rough,
+            rough=found.rough,
             tokens_per_rough_block=per_block,
             head=head,
             shared_runs=shared_runs,
@@ -127,15 +140,6 @@ class Prompts:
         if extra_key:
             salt = f"{salt or ''}\0{extra_key}"
         return root_key(adapter or _option(body, "lora_path"), salt, self._seed)
-
-
-def _survey(
-    path: str, body: Json, framework: str, root: int | None, budget: float
-) -> tuple[FlatPrompt, list[int]]:
-    found = flatten(path, body, budget, engine_for(framework).kept_of_billing)
-    if root is None:
-        return found, []
-    return found, chain(found.data[:_MAX_HASHED_BYTES], ROUGH_BLOCK_BYTES, root)
 
 
 def _option(body: Json, field: str) -> str | None:

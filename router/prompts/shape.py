@@ -6,11 +6,14 @@ No client's text enters a shape, and the turns of one conversation mostly have t
 from collections.abc import Iterator
 from typing import Any
 
+import msgspec
 from xxhash import xxh32_intdigest
 
 from router.engines.chat_format import Json
 from router.engines.client import as_tables
 from router.prompts.flatten import Form
+from router.prompts.turn_cache import Recall
+from router.prompts.turns import Stretch, Turns
 
 _MAX_TOOLS = 1024
 _MAX_DEPTH = 3
@@ -32,20 +35,21 @@ _FEATURES = {
         )
     },
 }
+_decode = msgspec.msgpack.Decoder(tuple[list[str], str | None]).decode
 
 
-def shape_of(form: Form, body: Json) -> int:
+def shape_of(form: Form, body: Json, recall: Recall) -> int:
     """0 for a plain completion, and for a chat of plain turns."""
     if form == "text":
         features = {"bare"} if body.get("add_special_tokens") is False else set()
     else:
-        features = set(_features(form, body))
+        features = set(_features(form, body, recall))
     if not features and form in ("text", "chat"):
         return 0
     return xxh32_intdigest(",".join([form, *sorted(features)]).encode()) or 1
 
 
-def _features(form: Form, body: Json) -> Iterator[str]:
+def _features(form: Form, body: Json, recall: Recall) -> Iterator[str]:
     yield from _set_in(body)
     if body.get("add_generation_prompt") is False or body.get("add_special_tokens"):
         yield "prompt options"
@@ -56,8 +60,35 @@ def _features(form: Form, body: Json) -> Iterator[str]:
         yield from _set_in(tool.get("function"))
         if (kind := tool.get("type")) not in (None, "function"):
             yield _FEATURES.get(str(kind), "other tools")
-    turns = as_tables(body.get("input" if form == "responses" else "messages"))
-    for position, turn in enumerate(turns):
+    turns = body.get("input" if form == "responses" else "messages")
+    if type(turns) is Turns:
+        last_role = None
+        for stretch in turns.stretches:
+            key = ("shape", form, last_role is None, stretch.digest)
+            features, role = _decode(recall.get(key, _of_stretch, form, stretch, last_role))
+            last_role = role or last_role
+            yield from features
+    else:
+        last_role = _last_role(turns := as_tables(turns))
+        yield from _of_turns(form, turns, begun=False)
+    if last_role == "assistant":
+        yield "final answer"
+
+
+def _of_stretch(form: Form, stretch: Stretch, role_before: str | None) -> bytes:
+    turns = as_tables(stretch.items)
+    features = set(_of_turns(form, turns, begun=role_before is not None))
+    return msgspec.msgpack.encode((features, _last_role(turns)))
+
+
+def _last_role(turns: list[Json]) -> str | None:
+    if not turns:
+        return None
+    return "assistant" if turns[-1].get("role") == "assistant" else "other"
+
+
+def _of_turns(form: Form, turns: list[Json], begun: bool) -> Iterator[str]:
+    for position, turn in enumerate(turns, begun):
         role = turn.get("role")
         if role in _PLAIN_ROLES and len(turn) == 2 and type(turn.get("content")) is str:
             continue
@@ -66,8 +97,6 @@ def _features(form: Form, body: Json) -> Iterator[str]:
         if form == "chat" and (isinstance(turn.get("content"), list) or "name" in turn):
             yield "rich turns"
         yield from _of_item(turn, 0)
-    if turns and turns[-1].get("role") == "assistant":
-        yield "final answer"
 
 
 def _of_item(item: Json, depth: int) -> Iterator[str]:

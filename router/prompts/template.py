@@ -1,7 +1,7 @@
 """Renders a chat template as the engines' libraries do."""
 
 import json
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from datetime import datetime
 from typing import Any, NoReturn
@@ -14,7 +14,8 @@ from jinja2.sandbox import ImmutableSandboxedEnvironment
 from msgspec.structs import replace
 
 from router.engines import engine_for
-from router.engines.chat_format import Json
+from router.engines.chat_format import Json, TemplateInput
+from router.prompts.loops import Passage, passages, rewrite_loops
 from router.prompts.traits import EFFORT_TRIALS, SYSTEM_TRIALS, traits_from
 
 _DICT_ATTRIBUTES = frozenset(dir(dict))
@@ -27,6 +28,10 @@ class ChatTemplate:
         environment.filters["tojson"] = _tojson
         environment.globals |= {"raise_exception": _raise, "strftime_now": _strftime_now}
         self._template = environment.from_string(source)
+        environment.extend(passages=passages)
+        rewrite_loops(tree := environment.parse(source))
+        tree.set_environment(environment)
+        self._in_passages = environment.from_string(tree)
         self._special_tokens = special_tokens
         self.traits = replace(
             traits_from(self._trials(source)),
@@ -37,8 +42,21 @@ class ChatTemplate:
     def render(self, chat: Json, framework: str) -> tuple[str, str]:
         """The prompt, and any text after it that the engine tokenizes apart."""
         given = engine_for(framework).chat_format.template_input(chat, self.traits)
+        return self._whole(given), given.appended
+
+    def render_parts(self, chat: Json, framework: str) -> tuple[Iterable[Passage | str], str]:
+        """The same, with passages that need not be rendered if they are known."""
+        given = engine_for(framework).chat_format.template_input(chat, self.traits)
+        parts = self._parts(given) if given.continued is None else [self._whole(given)]
+        return parts, given.appended
+
+    def _whole(self, given: TemplateInput) -> str:
         text = self._template.render(self._special_tokens | given.variables)
-        return text if given.continued is None else _up_to(text, given.continued), given.appended
+        return text if given.continued is None else _up_to(text, given.continued)
+
+    def _parts(self, given: TemplateInput) -> Iterator[Passage | str]:
+        for part in self._in_passages.generate(self._special_tokens | given.variables):
+            yield from (part,) if isinstance(part, str) else part
 
     def _trials(self, source: str) -> dict[str, str | None]:
         def bare(chat: Json) -> str:  # engines try system messages with nothing else defined

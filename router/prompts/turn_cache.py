@@ -1,90 +1,107 @@
-"""Lets a chat's earlier turns be tokenized, and their blocks hashed, once.
+"""Remembers what was worked out from each piece of a chat, so that a further turn costs its end.
 
-A tokenizer cuts its input at added tokens before anything else, so text that is cut just before
-one gives the same tokens in pieces as it does whole.
+An entry is found by a hash of all that it was made from, so it is never stale, and a process that
+lacks it only works longer.
 """
 
 from array import array
-from collections import OrderedDict
-from collections.abc import Iterable, Iterator, Mapping
-from typing import Any
+from collections import Counter, OrderedDict
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from typing import Any, Self
 
 from xxhash import xxh3_128_intdigest
 
 from actors.blockkeys import chain
 
-_MIN_PIECE_CHARACTERS = 1024  # shorter pieces cost more to look up than they save
+_MAX_BYTES = 128 * 2**20
 _RUN_BLOCKS = 128
-_ENTRY_BYTES = 200
+_ENTRY_BYTES = 350  # its key, and its place in the table
 
-Piece = tuple[int, bytes]  # a hash of text and its tokens, or of tokens and their block keys
-
-
-def choose_marker(added_tokens: Iterable[Any], sample_chat: str) -> str | None:
-    """The commonest added token in `sample_chat` before which it is always safe to cut."""
-    tokens = list(added_tokens)
-    candidates = [
-        token.content
-        for token in tokens
-        if token.content in sample_chat
-        and not (token.lstrip or token.single_word or token.normalized)  # these look back
-        and not token.content[:1].isspace()  # the token before may strip that
-        and not any(_can_hide(other.content, token.content) for other in tokens)
-    ]
-    return max(candidates, key=sample_chat.count, default=None)
+Entry = tuple[Hashable, bytes]
 
 
-def _can_hide(other: str, marker: str) -> bool:
-    """Whether a match of `other` can take in the start of `marker`."""
-    if other != marker and marker in other:
-        return True
-    return any(other.endswith(marker[:n]) for n in range(1, min(len(marker), len(other))))
+class Recall:
+    """One request's use of its tenant's entries. Any thread may `get`, within trio's `with`."""
+
+    __slots__ = ("_cache", "_find", "_tenant", "_used")
+
+    def __init__(self, cache: "TurnCache", tenant: str, known: Mapping[Hashable, bytes]) -> None:
+        self._cache, self._tenant = cache, tenant
+        self._find = known.get
+        self._used: list[Entry] = []
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        if self._used:
+            self._cache.keep(self._tenant, self._used.copy())  # an abandoned thread may add more
+
+    def get(self, key: Hashable, make: Callable[..., bytes], *args: Any) -> bytes:
+        if (value := self._find(key)) is None:
+            value = make(*args)
+        self._used.append((key, value))
+        return value
+
+    def all_of(self, keys: Sequence[Hashable]) -> list[bytes] | None:
+        values = [value for value in map(self._find, keys) if value is not None]
+        if len(values) < len(keys):
+            return None
+        self._used += zip(keys, values, strict=True)
+        return values
 
 
-def cut(text: str, marker: str | None) -> Iterator[str]:
-    """Cuts depend only on what comes before them, so they stay put as a chat grows."""
-    start = 0
-    # One character is found many times faster than several, so that search goes first.
-    while marker and (near := text.find(marker[0], start + _MIN_PIECE_CHARACTERS)) >= 0:
-        if (end := text.find(marker, near)) < 0:
-            break
-        yield text[start:end]
-        start = end
-    yield text[start:]
+class TurnCache:
+    """Tenants share no entry, so that timing tells one nothing of another's prompts.
+
+    When it is full, the tenant that holds the most loses what it used longest ago.
+    """
+
+    def __init__(self, max_bytes: int = _MAX_BYTES) -> None:
+        self._entries: dict[str, OrderedDict[Hashable, bytes]] = {}
+        self._held = Counter[str]()
+        self._max_bytes = max_bytes
+        self.bytes = 0
+
+    def recalling(self, tenant: str) -> Recall:
+        return Recall(self, tenant, self._entries.get(tenant, {}))
+
+    def keep(self, tenant: str, used: list[Entry]) -> None:
+        entries, added = self._entries.setdefault(tenant, OrderedDict()), 0
+        for key, value in used:
+            if key in entries:
+                entries.move_to_end(key)
+            else:
+                entries[key] = value
+                added += len(value) + _ENTRY_BYTES
+        self._held[tenant] += added
+        self.bytes += added
+        self._make_room()
+
+    def _make_room(self) -> None:
+        while self.bytes > self._max_bytes:
+            [(tenant, _)] = self._held.most_common(1)
+            entries = self._entries[tenant]
+            while entries and self.bytes > self._max_bytes:
+                freed = len(entries.popitem(last=False)[1]) + _ENTRY_BYTES
+                self._held[tenant] -= freed
+                self.bytes -= freed
+            if not entries:
+                del self._entries[tenant], self._held[tenant]
 
 
-def chain_in_pieces(
-    tokens: bytes, block_bytes: int, parent: int, known: Mapping[int, bytes], pieces: list[Piece]
-) -> list[int]:
-    """The same keys as `chain`, with one hash for each known run. Adds the runs to `pieces`."""
+def chain_in_pieces(tokens: bytes, block_bytes: int, parent: int, recall: Recall) -> list[int]:
+    """The same keys as `chain`, with one hash for each known run of blocks."""
     keys = array("Q")
     step = _RUN_BLOCKS * block_bytes
     whole = len(tokens) - len(tokens) % step
     for start in range(0, whole, step):
         run = tokens[start : start + step]
-        digest = xxh3_128_intdigest(run, parent)
-        packed = known.get(digest) or array("Q", chain(run, block_bytes, parent)).tobytes()
-        pieces.append((digest, packed))
-        keys.frombytes(packed)
+        key = ("keys", xxh3_128_intdigest(run, parent))
+        keys.frombytes(recall.get(key, _packed_chain, run, block_bytes, parent))
         parent = keys[-1]
     return keys.tolist() + chain(tokens[whole:], block_bytes, parent)
 
 
-class TurnCache:
-    """Least recently used goes first. Any thread may read `known`; only trio's calls `keep`."""
-
-    def __init__(self, max_bytes: int) -> None:
-        self._pieces: OrderedDict[int, bytes] = OrderedDict()
-        self._max_bytes = max_bytes
-        self.bytes = 0
-        self.known: Mapping[int, bytes] = self._pieces
-
-    def keep(self, pieces: Iterable[Piece]) -> None:
-        for key, tokens in pieces:
-            if key in self._pieces:
-                self._pieces.move_to_end(key)
-            else:
-                self._pieces[key] = tokens
-                self.bytes += len(tokens) + _ENTRY_BYTES
-        while self.bytes > self._max_bytes:
-            self.bytes -= len(self._pieces.popitem(last=False)[1]) + _ENTRY_BYTES
+def _packed_chain(data: bytes, block_bytes: int, parent: int) -> bytes:
+    return array("Q", chain(data, block_bytes, parent)).tobytes()

@@ -6,6 +6,7 @@ from statistics import median
 
 from actors.blockkeys import TOKEN_BYTES
 from router.prompts.local import LocalTokenizer
+from router.prompts.turn_cache import TurnCache
 from tests.bench.cpu import rig
 from tests.bench.cpu.figures import Figure
 from tests.bench.cpu.workers import MODEL
@@ -27,6 +28,7 @@ def _turns(seed, characters):
 def turn(repeats):
     """A further turn of a 32,000-token chat: two messages after 63"""
     tokenizer = LocalTokenizer(TOKENIZER)
+    template = tokenizer.template_for({})
 
     def whole(chat):
         return tokenizer.encode(tokenizer.render(chat, "vllm"), add_special_tokens=False)
@@ -35,13 +37,12 @@ def turn(repeats):
     chats = [_turns(seed, characters) for seed in range(1, 5 * repeats + 1)]
     alone, served, differing = ([], []), ([], []), 0
     for turns in chats:
-        known = {}
+        cache = TurnCache()
         for chat, costs in zip(turns, alone, strict=True):
             began = time.process_time()
-            pieces = tokenizer.encode_pieces(tokenizer.render(chat, "vllm"), known, 0)
-            tokens = b"".join(packed for _, packed in pieces)
+            with cache.recalling("") as recall:
+                tokens = tokenizer.encode_chat(template, chat, "vllm", recall, 0)
             costs.append((time.process_time() - began) * 1e3)
-            known.update(pieces)
             differing += tokens != whole(chat)
     with rig.router(rig.OURS, rig.FEW, feeds=True, tokenizer=TOKENIZER) as router:
         for turns in chats:

@@ -18,6 +18,7 @@ from router.http.client import HttpClient
 from router.http.server import HttpServer
 from router.http.wire import JSON
 from router.process.metrics import Metrics
+from router.prompts.turn_cache import TurnCache
 from router.tree import Core
 from tests.router.http.sockets import connect, listen
 
@@ -102,6 +103,7 @@ class Worker:
 
 class Prompts:
     ready = True
+    turn_cache = TurnCache()
 
     async def read(self, path, body, pools, *, stated_tokens=None, **others):
         self.last_salt, self.last_options = body.get("cache_salt"), others

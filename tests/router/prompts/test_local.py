@@ -14,9 +14,10 @@ from actors.runtime.snapshots import Published
 from messages.config import Config
 from router.prompts import turn_cache
 from router.prompts.local import LocalTokenizer
+from router.prompts.markers import choose_marker
 from router.prompts.samples import SAMPLES
 from router.prompts.template import ChatTemplate
-from router.prompts.turn_cache import TurnCache, chain_in_pieces, choose_marker
+from router.prompts.turn_cache import TurnCache, chain_in_pieces
 from tests.router.engines.canned import MODEL, Canned, captured, reply
 from tests.router.prompts.builders import (
     CHAT,
@@ -55,10 +56,10 @@ FRAGMENTS = [
 def test_tokens_in_pieces_equal_tokens_of_the_whole(local, turns, cache_bytes):
     cache = TurnCache(cache_bytes)
     for length in range(1, len(turns) + 1):
-        text = local.render(chat(*turns[:length]), "vllm")
-        parts = local.encode_pieces(text, cache.known, 0)
-        cache.keep(parts)
-        assert b"".join(tokens for _, tokens in parts) == local.encode(text, False)
+        body = chat(*turns[:length])
+        with cache.recalling("") as recall:
+            tokens = local.encode_chat(local.template_for(body), body, "vllm", recall, 0)
+        assert tokens == local.encode(local.render(body, "vllm"), False)
         assert cache.bytes <= cache_bytes
 
 
@@ -67,11 +68,11 @@ def test_known_runs_give_the_same_keys_and_are_not_hashed_again(monkeypatch):
     monkeypatch.setattr(turn_cache, "chain", lambda *args: hashed.append(args[0]) or chain(*args))
     for size, root in ((1, 0), (16, 0), (16, 7)):
         for length in (0, 127, 128, 2048, 20_000, 20_100):
-            tokens, used = pack_tokens(n % 128 for n in range(length)), []
+            tokens = pack_tokens(n % 128 for n in range(length))
             hashed.clear()
-            keys = chain_in_pieces(tokens, 4 * size, root, cache.known, used)
+            with cache.recalling("") as recall:
+                keys = chain_in_pieces(tokens, 4 * size, root, recall)
             assert keys == chain(tokens, 4 * size, root)
-            cache.keep(used)
         assert sum(map(len, hashed)) < len(tokens) / 10
 
 
@@ -114,7 +115,9 @@ def test_text_is_cut_only_where_that_is_safe(tokens, marker):
 async def test_a_hung_tokenizer_falls_back_and_holds_up_nothing_else(nursery, folder, monkeypatch):
     prompts = await loaded(nursery, configured(folder, timeout=0.1))
     release, entered, results = threading.Event(), [], []
-    monkeypatch.setattr(ChatTemplate, "render", lambda *_: (entered.append(1), release.wait(60)))
+    monkeypatch.setattr(
+        ChatTemplate, "render_parts", lambda *_: (entered.append(1), release.wait(60))
+    )
 
     async def ask():
         results.append(await prompts.read(CHAT, chat(TEXT), POOL))
