@@ -18,6 +18,7 @@ from router.commands import raise_descriptor_limit
 from tests.bench import peers
 from tests.bench.cpu import rig
 from tests.bench.cpu.agent_turns import agent
+from tests.bench.cpu.flood import flood
 from tests.bench.cpu.gateway import chunk, fleet, idle, request, scaling, streams
 from tests.bench.cpu.index import feed, index
 from tests.bench.cpu.selection import select
@@ -25,7 +26,20 @@ from tests.bench.cpu.tokenizing import turn
 
 ROWS = {
     row.__name__: row
-    for row in (request, chunk, fleet, select, feed, index, streams, idle, turn, agent, scaling)
+    for row in (
+        request,
+        chunk,
+        fleet,
+        select,
+        feed,
+        index,
+        flood,
+        streams,
+        idle,
+        turn,
+        agent,
+        scaling,
+    )
 }
 
 
