@@ -1,6 +1,6 @@
 """The caller's side of routing: ask for a worker, report on it, and always release it."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from itertools import count
 from types import TracebackType
 from typing import Self
@@ -36,13 +36,16 @@ _SELECTOR_DEADLINE_SECS = 2.0
 _ASKS = 6
 _REGULAR = Leg()
 
-_attempt_ids = count(1)
+_ids = count(1)
 
 
 class Caller:
     """The open attempts of one actor, so that it can announce them to a new selector."""
 
-    def __init__(self, fleet: Published[Fleet], selector: Address[SelectorInbox]) -> None:
+    def __init__(
+        self, fleet: Published[Fleet], selector: Address[SelectorInbox], ids: Iterator[int] = _ids
+    ) -> None:
+        self.ids = ids  # never the same in two of a daemon's processes
         self.fleet = fleet
         self.selector = selector
         self.open: set[Attempt] = set()
@@ -110,7 +113,7 @@ class Attempt:
         """Wait for a worker, going round an indexer that is late and a selector that crashed."""
         use_indexer, self._tenant = True, request.tenant
         for _ in range(_ASKS):
-            self.id = next(_attempt_ids)
+            self.id = next(self._caller.ids)
             answers: Answers[Booking | Refusal | Queued] = Answers()
             self._answers = answers
             self._caller.open.add(self)

@@ -1,12 +1,20 @@
 """The gateway's inbox. Its requests ask for bookings themselves; this answers for all of them."""
 
+from collections.abc import Mapping
+from contextlib import suppress
+from functools import partial
 from typing import Protocol, assert_never
+
+import trio
 
 from actors.attempt import Caller
 from actors.runtime.mailbox import Mailbox
-from actors.runtime.replies import answer
+from actors.runtime.replies import NoAnswer, answer, ask
+from messages.address import Address
 from messages.inboxes import GatewayInbox
 from messages.routing import Abandon, Announce, InspectSilence
+
+_ANSWER_SECS = 0.5
 
 
 class Connections(Protocol):
@@ -19,18 +27,44 @@ class Connections(Protocol):
         """How long ago any open response from this worker brought a byte; None without one."""
 
 
+Processes = Mapping[int, Address[Abandon | InspectSilence]]
+
+
 async def run_gateway_inbox(
-    inbox: Mailbox[GatewayInbox], caller: Caller, connections: Connections | None
+    inbox: Mailbox[GatewayInbox],
+    caller: Caller,
+    connections: Connections | None,
+    processes: Processes,
 ) -> None:
-    while True:
-        match message := await inbox.receive():
-            case Announce():
-                caller.announce()
-            case Abandon():
-                if connections:
-                    connections.abandon(message.worker_url, message.reason)
-            case InspectSilence():
-                silence = connections.silent_secs(message.worker_url) if connections else None
-                answer(message.reply, silence)
-            case _:
-                assert_never(message)
+    """Where gateway `processes` hold the connections, it passes the questions on to them."""
+    async with trio.open_nursery() as nursery:
+        while True:
+            match message := await inbox.receive():
+                case Announce():
+                    caller.announce()
+                case Abandon():
+                    if connections:
+                        connections.abandon(message.worker_url, message.reason)
+                    for process in processes.values():
+                        process.deliver(message)
+                case InspectSilence():
+                    if connections:
+                        answer(message.reply, connections.silent_secs(message.worker_url))
+                    else:
+                        nursery.start_soon(_answer_shortest_silence, message, processes)
+                case _:
+                    assert_never(message)
+
+
+async def _answer_shortest_silence(question: InspectSilence, processes: Processes) -> None:
+    silences: list[float | None] = []
+
+    async def ask_one(process: Address[InspectSilence]) -> None:
+        with suppress(NoAnswer):
+            again = partial(InspectSilence, question.worker_url)
+            silences.append(await ask(process, again, _ANSWER_SECS))
+
+    async with trio.open_nursery() as nursery:
+        for process in processes.values():
+            nursery.start_soon(ask_one, process)
+    answer(question.reply, min((secs for secs in silences if secs is not None), default=None))

@@ -113,6 +113,9 @@ class Config(Settings, frozen=True, kw_only=True):
     port: Annotated[Port, about("The gateway's port.")] = 30000
     admin_host: Annotated[Name, about("The admin port's address.")] = "127.0.0.1"
     admin_port: Annotated[Port, about("The admin port.")] = 30001
+    gateway_processes: Annotated[
+        Annotated[int, Meta(gt=0, le=256)], about("Processes that serve the gateway's port.")
+    ] = 1
     reuse_port: Annotated[bool, about("Share the gateway's port with other replicas.")] = False
     cluster: Annotated[ClusterSettings | None, about("Route as one with other replicas.")] = None
 

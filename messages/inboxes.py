@@ -1,6 +1,18 @@
 """What each actor accepts. mypy checks every send against these."""
 
-from messages import cache, cluster, fleet, history, limits, load, routing, selection, supervision
+from messages import (
+    cache,
+    cluster,
+    fleet,
+    history,
+    limits,
+    load,
+    processes,
+    routing,
+    selection,
+    supervision,
+    upgrade,
+)
 
 SupervisorInbox = (
     supervision.StartTracker
@@ -33,6 +45,8 @@ SelectorInbox = (
     | load.InspectLineage
     | history.CollectDecisions
     | cluster.Heard
+    | upgrade.ShareBindings
+    | upgrade.SharedBindings
     | fleet.Changed
 )
 IndexerInbox = routing.Route | routing.Routed | cache.InspectIndex | cache.DumpIndex
@@ -40,6 +54,18 @@ IndexerEventsInbox = cache.CacheEvents  # apart, so that a flood of events delay
 TrackerInbox = load.Activity | load.FeedStatus | load.Rediscover | load.Republish | routing.Blamed
 SubscriberInbox = cache.Resynchronise
 GatewayInbox = routing.Announce | routing.Abandon | routing.InspectSilence
+GatewayProcessInbox = (
+    processes.Welcome
+    | processes.Reconfigured
+    | processes.FleetChange
+    | processes.InspectGateway
+    | processes.InspectReadiness
+    | processes.HandOver
+    | processes.SeeOut
+    | processes.Drain
+    | routing.Abandon
+    | routing.InspectSilence
+)
 ReservationsInbox = (
     selection.Remember
     | selection.RecallSelection

@@ -1,15 +1,16 @@
-"""Starts everything in this process. Signals and systemd are the `serve` command's business."""
+"""Starts everything. Signals and systemd are the `serve` command's business."""
 
 import socket
 import ssl
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack, closing, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 
 import structlog
 import trio
 from msgspec.structs import replace
+from quart_trio import QuartTrio
 
 from actors.runtime.replies import NoAnswer, ask
 from messages.config import Config
@@ -24,12 +25,15 @@ from router.config import access
 from router.config.loader import checked_config, require_admin_token
 from router.engines import HttpProbe
 from router.gateway import Gateway
+from router.gateway.reports import Reports
 from router.http.client import HttpClient
+from router.multiprocess.processes import GatewayProcesses
 from router.process.listeners import Port, load_certificate
 from router.process.metrics import Metrics
 from router.prompts import Prompts
 from router.storage.state_file import StateFile
 from router.tree import Core
+from router.upgrade import Predecessor, hand_to_successor
 
 log = structlog.get_logger()
 
@@ -38,6 +42,7 @@ RESTART_SETTINGS = (
     "port",
     "admin_host",
     "admin_port",
+    "gateway_processes",
     "reuse_port",
     "cluster",
     "shared_key_path",
@@ -49,16 +54,19 @@ RESTART_SETTINGS = (
 _NO_WORKER = 0  # ids start at 1
 _START_SECS = 60.0
 _DISCOVERY_SECS = 5.0
+_SUCCESSOR_DISCOVERY_SECS = 30.0
+_LAST_ADMIN_SECS = 2.0
 
 
 @dataclass
 class Daemon:
     core: Core
-    gateway: Gateway
+    gateway: Gateway | GatewayProcesses
     _gateway_port: Port
     _admin_port: Port
     _tls: ssl.SSLContext | None
     _socket_activated: bool
+    _admin_life: trio.CancelScope = field(default_factory=trio.CancelScope)
 
     @property
     def url(self) -> str:
@@ -68,14 +76,35 @@ class Daemon:
     def admin_url(self) -> str:
         return self._admin_port.url
 
-    async def serve_gateway(self) -> None:
-        config = self.core.config.value
-        if config.reuse_port or (self._socket_activated and self.core.fleet.value.workers):
+    async def serve_gateway(self, discovered: bool) -> None:
+        inherited = self._socket_activated and self.core.fleet.value.workers
+        if not discovered and (self.core.config.value.reuse_port or inherited):
             # Those who waited through a restart would be refused before workers are discovered.
-            with trio.move_on_after(_DISCOVERY_SECS):
-                while await self.gateway.unready_reason() or await self._some_unprobed():
-                    await trio.sleep(0.05)
-        await self.gateway.serve(self._gateway_port.listeners)
+            await self.discover(_DISCOVERY_SECS)
+        port = self._gateway_port  # a gateway process does its own TLS
+        await self.gateway.serve(
+            port.listeners if isinstance(self.gateway, Gateway) else port.plain
+        )
+
+    async def serve_admin(self, app: QuartTrio) -> None:
+        with self._admin_life:
+            await serve_admin(app, self._admin_port.listeners)
+
+    async def discover(self, timeout: float) -> None:
+        """Wait until it is ready, and every worker has had its first probe."""
+        with trio.move_on_after(timeout):
+            while await self.gateway.unready_reason() or await self._some_unprobed():
+                await trio.sleep(0.05)
+
+    async def upgrade(self, nursery: trio.Nursery) -> None:
+        """Returns once a successor has the ports. After an `UpgradeError`, nothing has changed."""
+        ports = {"gateway": self._gateway_port, "admin": self._admin_port}
+        was_ready = not await self.gateway.unready_reason()
+        await nursery.start(hand_to_successor, self.core, ports, self._socket_activated, was_ready)
+        for port in ports.values():
+            port.pause()
+            port.close()
+        self._admin_life.deadline = trio.current_time() + _LAST_ADMIN_SECS
 
     async def _some_unprobed(self) -> bool:
         with suppress(NoAnswer):
@@ -133,16 +162,19 @@ class Daemon:
         except (NoAnswer, trio.TooSlowError):
             log.warning("the supervisor, the registry or the selector does not answer")
             return False
-        return True
+        return isinstance(self.gateway, Gateway) or self.gateway.answering
 
 
 async def serve(
     config: Config,
     *,
     sockets: Mapping[str, Sequence[socket.socket]] = {},
+    predecessor: Predecessor | None = None,
     task_status: trio.TaskStatus[Daemon] = trio.TASK_STATUS_IGNORED,
 ) -> None:
     """Run until cancelled. `sockets` may hold listening ones for "gateway" and "admin"."""
+    sockets = predecessor.sockets if predecessor else sockets
+    activated = predecessor.socket_activated if predecessor else "gateway" in sockets
     config = checked_config(config)
     tls = load_certificate(config)
     state = StateFile.open(config)
@@ -169,19 +201,32 @@ async def serve(
             cluster = join_cluster(
                 core, config.cluster, f"{socket.gethostname()}:{admin_port.number}"
             )
-        gateway = Gateway(core, client, prompts, metrics)
-        admin = Admin(core, prompts, metrics, state)
+        reports = Reports(metrics, prompts, core.gateway_processes)
+        admin = Admin(core, prompts, reports, state)
         sampler = Sampler(admin)
         app = create_app(admin, sampler)
-        daemon = Daemon(core, gateway, gateway_port, admin_port, tls, "gateway" in sockets)
+        gateway: Gateway | GatewayProcesses
+        if config.gateway_processes > 1:
+            gateway = GatewayProcesses(core, reports)
+            actors = partial(core.run, None, sampler.run, cluster, gateway.actors())
+        else:
+            gateway = Gateway(core, client, prompts, metrics)
+            actors = partial(core.run, gateway.transports, sampler.run, cluster)
+        daemon = Daemon(core, gateway, gateway_port, admin_port, tls, activated)
 
         async with trio.open_nursery() as nursery:
-            nursery.start_soon(core.run, gateway.transports, sampler.run, cluster)
+            nursery.start_soon(actors)
             nursery.start_soon(client.run)
             nursery.start_soon(prompts.run)
             await daemon.actors_answer(_START_SECS)  # the stored workers are in the fleet by then
-            nursery.start_soon(daemon.serve_gateway)
-            nursery.start_soon(serve_admin, app, admin_port.listeners)
+            if isinstance(gateway, GatewayProcesses):
+                await gateway.started()
+            if predecessor:
+                await nursery.start(predecessor.inherit, core)
+                await daemon.discover(_SUCCESSOR_DISCOVERY_SECS)
+                await predecessor.take_over(await gateway.unready_reason())
+            nursery.start_soon(daemon.serve_gateway, predecessor is not None)
+            nursery.start_soon(daemon.serve_admin, app)
             log.info("listening", gateway=daemon.url, admin=daemon.admin_url)
             daemon.log_access()
             task_status.started(daemon)

@@ -3,6 +3,7 @@
     supervisor
     ├── registry, selector, limiter, reservations   (essential)
     ├── gateway, historian, sampler, cluster
+    ├── gateway_process:N                           (if there are several)
     ├── source:N                                    (each WorkerSource that has an actor)
     ├── indexer:MODEL                               (essential)
     └── worker:ID
@@ -13,7 +14,7 @@ An essential actor that keeps crashing ends the daemon. The others are restarted
 The daemon, the replay and the benchmarks all run this tree.
 """
 
-from collections.abc import Awaitable, Callable, Iterator
+from collections.abc import Awaitable, Callable, Iterator, Sequence
 from functools import partial
 from typing import Any, TypeVar, cast
 
@@ -37,7 +38,7 @@ from messages.cluster import ClusterStatus, Membership
 from messages.config import Config, WorkerSpec
 from messages.fleet import Fleet, Worker
 from messages.supervision import Start, StartIndexer, StartTracker
-from router.storage.shared_key import load_shared_key
+from router.storage.shared_key import SharedKey, load_shared_key
 
 T = TypeVar("T")
 Run = Callable[[], Awaitable[None]]
@@ -47,8 +48,32 @@ _RESERVE = 1_000_000  # above anything that can be outstanding
 _FOR_EVER: dict[str, Any] = {"escalates": False, "max_backoff": 5.0, "period": 120.0}
 
 
-class Core:
+class CoreAccess:
+    """All that the gateway needs of the actors. In a gateway process, the addresses are remote."""
+
+    def __init__(
+        self,
+        config: Published[Config],
+        caller: Caller,
+        limiter: Address[inboxes.LimiterInbox],
+        key: SharedKey,
+    ) -> None:
+        self.config = config  # publish a new one to reload
+        self.caller = caller
+        self.fleet = caller.fleet
+        self.selector = caller.selector
+        self.limiter = limiter
+        self.key = key
+
+    def attempt(self) -> Attempt:
+        return Attempt(self.caller)
+
+
+class Core(CoreAccess):
     """The actors' inboxes, and the snapshots that they publish."""
+
+    selector: Mailbox[inboxes.SelectorInbox]
+    limiter: Mailbox[inboxes.LimiterInbox]
 
     def __init__(
         self,
@@ -57,40 +82,38 @@ class Core:
         store: WorkerStore | None = None,
         seed: int | None = None,
     ) -> None:
-        self.config = Published(config)  # publish a new one to reload
-        self.fleet = Published(Fleet())
+        super().__init__(
+            Published(config),
+            Caller(Published(Fleet()), Mailbox[inboxes.SelectorInbox](65536, _RESERVE)),
+            Mailbox[inboxes.LimiterInbox](65536, _RESERVE),
+            load_shared_key(config.shared_key_path),
+        )
         self.supervisor = Mailbox[inboxes.SupervisorInbox](1024, _RESERVE)
         self.registry = Mailbox[inboxes.RegistryInbox](8192, _RESERVE)
-        self.selector = Mailbox[inboxes.SelectorInbox](65536, _RESERVE)
-        self.limiter = Mailbox[inboxes.LimiterInbox](65536, _RESERVE)
         self.reservations = Mailbox[inboxes.ReservationsInbox](8192, _RESERVE)
         self.gateway = Mailbox[inboxes.GatewayInbox](8192, _RESERVE)
         self.historian = Mailbox[inboxes.HistorianInbox](1024)
         self.sampler = Mailbox[inboxes.SamplerInbox](256)
-        self.cluster_inbox = Mailbox[inboxes.ClusterInbox](
-            256
-        )  # summaries make up for a lost batch
+        self.cluster_inbox = Mailbox[inboxes.ClusterInbox](256)  # summaries make up for a loss
+        self.gateway_processes: dict[int, Address[inboxes.GatewayProcessInbox]] = {}  # running
         self.config.watch(self.selector)
         self.fleet.watch(self.selector)
 
         self.sources = [WorkerSource("config", self.config)]  # the first to list a worker owns it
-        self.key = load_shared_key(config.shared_key_path)
+        self.handing_over = False  # to a successor, which would not hear of an edit
         self.membership: Membership | None = None  # `join_cluster` sets these two
         self.cluster: Published[ClusterStatus] | None = None
         self.reads_cache = CacheReaders(self.config)
-        self._caller = Caller(self.fleet, self.selector)
         self._probe_for = probe_for
         self._store = store
         self._seed = seed  # makes the policies' random choices repeatable
-
-    def attempt(self) -> Attempt:
-        return Attempt(self._caller)
 
     async def run(
         self,
         connections: Connections | None = None,
         sampler: Run | None = None,
         cluster: Run | None = None,
+        gateway_processes: Sequence[Run] = (),
     ) -> None:
         """Run until cancelled, or until an essential actor's crash loop raises `CrashLoop`."""
         fleet, config, callers = self.fleet, self.config, (self.gateway, self.reservations)
@@ -106,7 +129,9 @@ class Core:
         reservations = partial(
             run_reservations, self.reservations, config, Caller(fleet, self.selector)
         )
-        gateway = partial(run_gateway_inbox, self.gateway, self._caller, connections)
+        gateway = partial(
+            run_gateway_inbox, self.gateway, self.caller, connections, self.gateway_processes
+        )
         historian = partial(run_historian, self.historian, self.selector)
         permanent = [
             _spec("registry", registry, self.registry),
@@ -119,6 +144,9 @@ class Core:
         for number, source in enumerate(self.sources):
             if source.run:
                 permanent.append(_spec(f"source:{number}", source.run, **_FOR_EVER))
+        for number, run in enumerate(gateway_processes, 1):
+            rule = _FOR_EVER | {"max_backoff": 2.0}
+            permanent.append(_spec(f"gateway_process:{number}", run, **rule))
         if sampler:
             permanent.append(_spec("sampler", sampler, self.sampler, **_FOR_EVER))
         if cluster:

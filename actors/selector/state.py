@@ -11,6 +11,7 @@ from actors.selector.loads.bookings import OpenBooking
 from actors.selector.placement.affinity import Bindings
 from actors.selector.placement.placement import Placement
 from actors.selector.replicas.sharing import Replicas
+from actors.selector.replicas.succession import Succession
 from actors.selector.status import status_of
 from messages.address import Address
 from messages.cluster import BindingKind, Heard, Membership
@@ -36,6 +37,7 @@ from messages.routing import (
     Route,
     StopAdmitting,
 )
+from messages.upgrade import ShareBindings, SharedBindings
 
 _SWEEP_SECS = 30.0
 _RECOVERY_SECS = 0.25  # at most
@@ -54,11 +56,12 @@ class Selector:
         self.table = self.placement.table
         self.bookings = self.placement.bookings
         self.replicas: Replicas | None = None
+        bindings: dict[BindingKind, Bindings] = {
+            "response": self.placement.responses,
+            "session": self.placement.sessions,
+        }
+        self._succession = Succession(bindings)
         if membership:
-            bindings: dict[BindingKind, Bindings] = {
-                "response": self.placement.responses,
-                "session": self.placement.sessions,
-            }
             self.replicas = self.placement.replicas = Replicas(
                 membership, self.table, self.bookings, bindings
             )
@@ -71,7 +74,7 @@ class Selector:
 
     @property
     def due_at(self) -> float:
-        due_at = min(self.admission.due_at, self._deferred_until)
+        due_at = min(self.admission.due_at, self._deferred_until, self._succession.due_at)
         return min(due_at, self.replicas.due_at) if self.replicas else due_at
 
     def recover(self, callers: Sequence[Address[Announce]], now: float) -> None:
@@ -133,6 +136,11 @@ class Selector:
                 answer(message.reply, self.status(message.workers, now, message.request_id))
             case InspectLineage():
                 answer(message.reply, self.placement.lineages.of(message.session))
+            case ShareBindings():
+                self._succession.share(message.to)
+            case SharedBindings():
+                limit = self.placement.config.max_sessions
+                self._succession.take(message, self.table.fleet, now, limit)
             case StopAdmitting():
                 self.admission.close(now)
             case Changed():
@@ -157,6 +165,8 @@ class Selector:
             for booking in [x for x in self.bookings.by_attempt.values() if x.booked.at < oldest]:
                 if not booking.booked.remote:
                     self.handle(Finished(booking.booked.attempt, "cancelled", now), now)
+        if now >= self._succession.due_at:
+            self._succession.send(self.table.fleet, now)
         if self.replicas:
             self.replicas.settle(self.placement.config, now)
 

@@ -16,8 +16,8 @@ from router.config import text
 from router.config.convert import convert
 from router.gateway.body import sized_for
 from router.gateway.large_json import LargeJson
+from router.gateway.reports import Reports
 from router.http.wire import RefusalError
-from router.process.metrics import Metrics
 from router.prompts import Prompts
 from router.storage.state_file import StateFile
 from router.tree import Core
@@ -35,7 +35,7 @@ class Admin:
 
     core: Core
     prompts: Prompts
-    metrics: Metrics
+    reports: Reports
     state: StateFile | None
 
 

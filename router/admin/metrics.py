@@ -4,8 +4,8 @@ Workers are counted and summed, never labelled, since there is no limit to their
 """
 
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Mapping
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
 from functools import partial
 from itertools import islice
 from typing import Any, TypeVar, get_args
@@ -20,16 +20,16 @@ from messages.cache import IndexStatus, InspectIndex
 from messages.cluster import ClusterStatus, ReplicaState
 from messages.fleet import Fleet
 from messages.load import BreakerState, InspectSelector, Load, SelectorStatus
+from messages.processes import MetricFamily
 from messages.supervision import InspectSupervisor, SupervisorStatus
 from router.admin.api import Admin, AdminApi, inquire
 from router.admin.workers import standing_of
-from router.process import logs
+from router.process.metrics import MAX_SERIES, family, summed
 
 M = TypeVar("M")
 
 api = AdminApi("metrics")
 
-_MAX_SERIES = 512  # in one family
 _FEED_STATES = ("connecting", "syncing", "live", "down")
 _HOLD_OUTCOMES = ("room", "deadline", "refused", "client_left")
 
@@ -69,11 +69,15 @@ class FleetTotals:
 
 
 @dataclass
-class _Scrape:
-    families: list[Metric] = field(default_factory=list)
+class Scrape:
+    families: list[MetricFamily]
 
-    def collect(self) -> Iterable[Metric]:
-        return self.families
+    def collect(self) -> Iterator[Metric]:
+        for each in summed(self.families):
+            metric = Metric(each.name, each.meaning, each.kind)
+            for sample in each.samples:
+                metric.add_sample(*sample)
+            yield metric
 
 
 @api.operation("GET", "/metrics")
@@ -87,13 +91,14 @@ async def get_metrics(admin: Admin) -> Response:
 
     async with trio.open_nursery() as nursery:
         start = nursery.start_soon
+        start(admin.reports.refresh)
         start(inspect, "supervisor", core.supervisor, partial(InspectSupervisor, actors=False))
         start(inspect, "selector", core.selector, partial(InspectSelector, workers=True))
-        for model in islice(fleet.models.values(), _MAX_SERIES):
+        for model in islice(fleet.models.values(), MAX_SERIES):
             if model.indexer:
                 start(inspect, f"indexer:{model.name}", model.indexer.queries, InspectIndex)
 
-    scrape = _Scrape(list(_daemon_families(admin, answers)))
+    scrape = Scrape([*admin.reports.total().metrics, *_daemon_families(admin, answers)])
     if core.cluster:
         scrape.families += cluster_families(core.cluster.value)
     if answers["supervisor"]:
@@ -102,50 +107,29 @@ async def get_metrics(admin: Admin) -> Response:
         totals = current_app.extensions.setdefault("fleet_totals", FleetTotals())
         scrape.families += _selector_families(answers["selector"], fleet, totals)
         scrape.families += _pressure_families(answers["selector"])
-        causes = {**admin.prompts.approximated, **answers["selector"].approximated}
-        meaning = "Requests that were routed without a feed's overlaps, although there is a feed."
-        scrape.families.append(_counter("approximated_requests", meaning, causes, "cause"))
+        causes = answers["selector"].approximated  # the gateway has causes of its own
+        scrape.families.append(_counter("approximated_requests", "", causes, "cause"))
     scrape.families += _index_families([a for a in answers.values() if isinstance(a, IndexStatus)])
-    body = generate_latest(admin.metrics.registry) + generate_latest(scrape)
+    body = generate_latest(scrape)
     return Response(body, content_type="text/plain; version=0.0.4; charset=utf-8")
 
 
-def _family(
-    kind: str, name: str, description: str, values: float | Mapping[Any, float], *labels: str
-) -> Metric:
-    """`values` is a number, or numbers by a label's value, or by a tuple of them."""
-    family = Metric(f"warmroute_{name}", description, kind)
-    sample = family.name + ("_total" if kind == "counter" else "")
-    series = values if isinstance(values, Mapping) else {(): values}
-    for key, value in islice(series.items(), _MAX_SERIES):
-        parts = key if isinstance(key, tuple) else (key,)
-        family.add_sample(sample, dict(zip(labels, parts, strict=True)), value)
-    return family
-
-
-_gauge = partial(_family, "gauge")
-_counter = partial(_family, "counter")
+_gauge = partial(family, "gauge")
+_counter = partial(family, "counter")
 
 
 def _tally(known: Iterable[str], seen: Iterable[str]) -> dict[str, int]:
     return dict.fromkeys(known, 0) | Counter(seen)
 
 
-def _daemon_families(admin: Admin, answers: dict[str, Any]) -> Iterator[Metric]:
+def _daemon_families(admin: Admin, answers: dict[str, Any]) -> Iterator[MetricFamily]:
     answering = {name: float(answer is not None) for name, answer in answers.items()}
     yield _gauge("actor_answering", "Whether the actor answered this scrape.", answering, "actor")
     damaged = bool(admin.state and admin.state.problem)
     yield _gauge("state_file_damaged", "Whether a state file was found unusable.", damaged)
-    lookups = admin.prompts.shared_cache.lookups
-    yield _counter("shared_cache_lookups", "Questions to Mooncake stores.", lookups, "result")
-    meaning = "Requests with a line at the head of the prompt that is new every time."
-    yield _counter(
-        "changing_head_requests", meaning, admin.prompts.changing_heads.requests, "cause"
-    )
-    yield _counter("log_lines_dropped", "Lines lost to a slow log reader.", logs.writer().dropped)
 
 
-def cluster_families(status: ClusterStatus) -> Iterator[Metric]:
+def cluster_families(status: ClusterStatus) -> Iterator[MetricFamily]:
     yield _gauge("cluster_store_up", "Whether the store answers.", status.state == "live")
     lag = max((each.lag_secs for each in status.replicas if each.state == "live"), default=0)
     yield _gauge("cluster_max_lag_seconds", "The lag of the slowest live replica.", lag)
@@ -158,7 +142,7 @@ def cluster_families(status: ClusterStatus) -> Iterator[Metric]:
     yield _counter("cluster_messages", "Messages.", events, "event")
 
 
-def _supervisor_families(status: SupervisorStatus) -> Iterator[Metric]:
+def _supervisor_families(status: SupervisorStatus) -> Iterator[MetricFamily]:
     restarts = {
         (kind, reason): count
         for kind, reasons in status.failures.items()
@@ -175,7 +159,7 @@ def _supervisor_families(status: SupervisorStatus) -> Iterator[Metric]:
 
 def _selector_families(
     status: SelectorStatus, fleet: Fleet, totals: FleetTotals
-) -> Iterator[Metric]:
+) -> Iterator[MetricFamily]:
     standings = [standing_of(worker, status.workers) for worker in fleet.workers.values()]
     loads, statuses = [each.condition.load for each in standings], (e.status for e in standings)
     yield _gauge("workers", "Workers.", _tally(get_args(WorkerStatus), statuses), "status")
@@ -200,7 +184,7 @@ def _selector_families(
         yield _counter(name, description, totals.totals[name])
 
 
-def _pressure_families(status: SelectorStatus) -> Iterator[Metric]:
+def _pressure_families(status: SelectorStatus) -> Iterator[MetricFamily]:
     for name, (attribute, meaning) in _PRESSURE_GAUGES.items():
         values = {model: getattr(each, attribute) for model, each in status.pressure.items()}
         yield _gauge(name, meaning, values, "model")
@@ -208,7 +192,7 @@ def _pressure_families(status: SelectorStatus) -> Iterator[Metric]:
     yield _counter("cache_holds", "Holds of cold prompts, by how they ended.", ended, "outcome")
 
 
-def _index_families(indexes: list[IndexStatus]) -> Iterator[Metric]:
+def _index_families(indexes: list[IndexStatus]) -> Iterator[MetricFamily]:
     def by_model(name: str) -> dict[str, int]:
         return {index.model: getattr(index, name) for index in indexes}
 

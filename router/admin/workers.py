@@ -179,6 +179,8 @@ async def _loads(admin: Admin) -> dict[int, WorkerLoad]:
 async def _order(
     admin: Admin, order: Callable[[Reply[Worker | EditRefusal]], RegistryInbox]
 ) -> Worker:
+    if admin.core.handing_over:
+        raise ApiError(503, "upgrading", "the router is being upgraded; try again in a moment")
     result = await ask(admin.core.registry, order)
     if isinstance(result, EditRefusal):
         raise ApiError(_STATUS_CODES.get(result.code, 500), result.code, result.message)

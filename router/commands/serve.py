@@ -19,6 +19,7 @@ from router.daemon import Daemon, serve
 from router.process import systemd
 from router.process.garbage_collection import return_free_memory, sweep_young_objects
 from router.process.logs import configure_logs
+from router.upgrade import Predecessor, UpgradeError
 
 log = structlog.get_logger()
 
@@ -31,7 +32,7 @@ def run(arguments: argparse.Namespace) -> int:
     raise_descriptor_limit()
     status = 0
     try:
-        trio.run(_serve, config, partial(_load_again, arguments), _activated_sockets())
+        trio.run(_serve, config, partial(_load_again, arguments))
     except* CrashLoop:
         log.critical("exiting, because an essential actor keeps crashing")
         status = 1
@@ -54,19 +55,26 @@ def _activated_sockets() -> dict[str, list[socket.socket]]:
     return ports
 
 
-async def _serve(
-    config: Config, load: Callable[[], Config], sockets: dict[str, list[socket.socket]]
-) -> None:
-    with trio.open_signal_receiver(signal.SIGHUP, *STOP_SIGNALS) as signals:
+async def _serve(config: Config, load: Callable[[], Config]) -> None:
+    start = partial(serve, config, sockets=_activated_sockets(), predecessor=Predecessor.find())
+    with trio.open_signal_receiver(signal.SIGHUP, signal.SIGUSR2, *STOP_SIGNALS) as signals:
         async with trio.open_nursery() as nursery:
-            daemon: Daemon = await nursery.start(partial(serve, config, sockets=sockets))
+            daemon: Daemon = await nursery.start(start)
             nursery.start_soon(systemd.feed_watchdog, daemon.actors_answer)
             nursery.start_soon(return_free_memory)
             announce_ready(f"Serving on {daemon.url}")
             nursery.start_soon(sweep_young_objects)
-            while await anext(signals) == signal.SIGHUP:
-                await _reload(daemon, load)
+            upgrading = trio.CancelScope()
+            while (number := await anext(signals)) not in STOP_SIGNALS:
+                if daemon.core.handing_over:
+                    log.warning("signal ignored, because of an upgrade", signal=number)
+                elif number == signal.SIGHUP:
+                    await _reload(daemon, load)
+                else:
+                    daemon.core.handing_over, upgrading = True, trio.CancelScope()
+                    nursery.start_soon(_upgrade, daemon, nursery, upgrading)
 
+            upgrading.cancel()
             log.info("draining", at_most_secs=daemon.core.config.value.shutdown_grace_period_secs)
             systemd.notify("STOPPING=1", "STATUS=Draining")
             nursery.start_soon(_drain, daemon, nursery.cancel_scope)
@@ -74,6 +82,20 @@ async def _serve(
                 pass  # process managers repeat SIGTERM; only Ctrl-C cuts the drain short
             nursery.cancel_scope.cancel()
     log.info("stopped")
+
+
+async def _upgrade(daemon: Daemon, everything: trio.Nursery, upgrading: trio.CancelScope) -> None:
+    with upgrading:
+        try:
+            await daemon.upgrade(everything)
+        except UpgradeError as error:
+            daemon.core.handing_over = False
+            log.error("upgrade failed; this process carries on", error=str(error))
+            systemd.notify(f"STATUS=Serving on {daemon.url}; the last upgrade failed: {error}")
+            return
+        await daemon.gateway.see_out()
+        await daemon.gateway.drain()
+        everything.cancel_scope.cancel()
 
 
 async def _drain(daemon: Daemon, everything: trio.CancelScope) -> None:

@@ -22,13 +22,13 @@ from router.gateway.transports import Transports
 from router.http.client import HttpClient
 from router.http.wire import RefusalError
 from router.process.metrics import Metrics
-from router.tree import Core
+from router.tree import CoreAccess
 
 _NO_ENCODER = ("no_available_workers", "workers_filtered_out", "worker_failed", "worker_timeout")
 
 
 class Dispatcher:
-    def __init__(self, core: Core, client: HttpClient, metrics: Metrics) -> None:
+    def __init__(self, core: CoreAccess, client: HttpClient, metrics: Metrics) -> None:
         self.transports = Transports(client)
         self._core = core
         self._client = client

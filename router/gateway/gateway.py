@@ -26,15 +26,18 @@ from router.http.server import Exchange, HttpServer
 from router.http.wire import JSON, RefusalError, internal_error
 from router.process.metrics import Metrics
 from router.prompts import Prompts
-from router.tree import Core
+from router.tree import CoreAccess
 
 _PROBES = ("/health", "/readiness")
 _FAREWELL_SECS = 1.0
 _HANDOVER_SECS = 0.25
+_LAST_IDLE_SECS = 2.0
 
 
 class Gateway:
-    def __init__(self, core: Core, client: HttpClient, prompts: Prompts, metrics: Metrics) -> None:
+    def __init__(
+        self, core: CoreAccess, client: HttpClient, prompts: Prompts, metrics: Metrics
+    ) -> None:
         self.draining = False
         self._keeps_alive = True
         self._core = core
@@ -48,9 +51,13 @@ class Gateway:
         self._server = HttpServer(self._handle, core.config, self._refused)
         self._open: set[OpenRequest] = set()
         self._drained = trio.Event()
-        self._had_initial_workers = False
+        self.had_initial_workers = False
         metrics.open_connections.set_function(lambda: self._server.open_connections)
         metrics.held_bytes.set_function(lambda: self._server.bodies.total)
+
+    @property
+    def open_connections(self) -> int:
+        return self._server.open_connections
 
     async def serve(self, listeners: Sequence[trio.abc.Listener[Any]]) -> None:
         async with trio.open_nursery() as nursery:
@@ -63,6 +70,18 @@ class Gateway:
         self._end_keep_alive()
         await trio.sleep(_HANDOVER_SECS)  # for requests that are on their way
         self._server.close_idle()
+
+    async def see_out(self) -> None:
+        """Serve the connections that are open until each has ended, and refuse nothing.
+
+        A client that was promised keep-alive gets one more answer, unless it stays idle.
+        """
+        self._keeps_alive = False
+        with trio.move_on_after(self._core.config.value.request_timeout_secs):
+            await trio.sleep(_HANDOVER_SECS)  # for connections that are on their way
+            while self.open_connections:
+                self._server.close_idle_after(_LAST_IDLE_SECS)
+                await trio.sleep(_HANDOVER_SECS)
 
     async def drain(self) -> None:
         """Refuse new work, and return once open requests have ended or been broken off."""
@@ -85,12 +104,12 @@ class Gateway:
             status: SelectorStatus = await ask(self._core.selector, InspectSelector, timeout=2)
         except NoAnswer:
             return "The router's selector is not answering."
-        needed = 1 if self._had_initial_workers else self._core.config.value.min_initial_workers
+        needed = 1 if self.had_initial_workers else self._core.config.value.min_initial_workers
         if status.available_workers < needed:
             return f"Workers available: {status.available_workers}; needed: {needed}."
         if not status.serving:
             return "The available workers lack a role: a prefill worker needs a decode worker."
-        self._had_initial_workers = True
+        self.had_initial_workers = True
         return None if self._prompts.ready else "Tokenizers are still loading."
 
     def _end_keep_alive(self) -> None:

@@ -4,24 +4,25 @@ import hashlib
 import math
 import secrets
 from functools import partial
-from itertools import count
+
+import trio
 
 from actors.runtime.replies import NoAnswer, ask
 from messages.config import ClientKey, Config
 from messages.limits import Enter, Leave, Limited
 from router.http.wire import Headers, RefusalError
-from router.tree import Core
+from router.tree import CoreAccess
 
 _LIMITER_DEADLINE_SECS = 2.0
+_LATE_LEAVE_SECS = 0.1
 
 
 class Keys:
-    def __init__(self, core: Core) -> None:
+    def __init__(self, core: CoreAccess) -> None:
         self._core = core
         self._salt = secrets.token_bytes(32)
         self._config: Config | None = None
         self._by_digest: dict[bytes, ClientKey] = {}
-        self._tickets = count(1)
 
     def identify(self, headers: Headers) -> ClientKey | None:
         """None if the router takes no keys. Otherwise the key leaves `headers` for good."""
@@ -44,24 +45,30 @@ class Keys:
     def ticket(self, key: ClientKey) -> Leave | None:
         """For a key with limits: `enter` with this, and always `leave` with it."""
         if key.requests_per_second or key.max_concurrent_requests:
-            return Leave(next(self._tickets), key.name)
+            return Leave(next(self._core.caller.ids), key.name)
         return None
 
     async def enter(self, ticket: Leave) -> None:
-        question = partial(Enter, ticket.ticket, ticket.key_name)
-        try:
-            limited: Limited | None = await ask(
-                self._core.limiter, question, _LIMITER_DEADLINE_SECS
-            )
-        except NoAnswer:
-            message = "The router's limiter is not answering."
-            raise RefusalError(503, "router_unavailable", message) from None
+        limited = await self._ask_limiter(ticket)
+        is_full = limited and limited.code == "concurrency_limit_exceeded"
+        if is_full and self._core.config.value.gateway_processes > 1:
+            # The client may have seen a request end before another process has reported that.
+            await trio.sleep(_LATE_LEAVE_SECS)
+            limited = await self._ask_limiter(ticket)
         if limited:
             pause = str(math.ceil(min(limited.retry_after_secs, 86400)))
             raise RefusalError(429, limited.code, limited.message, {"retry-after": pause})
 
     def leave(self, ticket: Leave) -> None:
         self._core.limiter.deliver(ticket)
+
+    async def _ask_limiter(self, ticket: Leave) -> Limited | None:
+        question = partial(Enter, ticket.ticket, ticket.key_name)
+        try:
+            return await ask(self._core.limiter, question, _LIMITER_DEADLINE_SECS)
+        except NoAnswer:
+            message = "The router's limiter is not answering."
+            raise RefusalError(503, "router_unavailable", message) from None
 
     def _configure(self, config: Config) -> None:
         shared = (ClientKey(name="api_key", key=config.api_key),) if config.api_key else ()

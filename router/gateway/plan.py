@@ -22,7 +22,7 @@ from router.http.wire import Headers, RefusalError
 from router.process.metrics import Metrics
 from router.prompts import Prompts
 from router.prompts.turns import with_turns_decoded
-from router.tree import Core
+from router.tree import CoreAccess
 
 _OUTPUT_LIMITS = (
     "max_completion_tokens",
@@ -77,7 +77,7 @@ async def make_plan(
     endpoint: Endpoint,
     request_id: str,
     body: bytes,
-    core: Core,
+    core: CoreAccess,
     prompts: Prompts,
     *,
     stored_id: str | None = None,

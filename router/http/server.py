@@ -52,6 +52,11 @@ class HttpServer:
             if connection.idle:
                 connection.present.cancel()
 
+    def close_idle_after(self, seconds: float) -> None:
+        for connection in self._connections:
+            if connection.idle:
+                connection.deadline = min(connection.deadline, trio.current_time() + seconds)
+
     async def serve(self, listeners: Sequence[trio.abc.Listener[Any]]) -> None:
         """Run until cancelled, then close the listeners and every connection."""
         await trio.serve_listeners(self._serve_connection, list(listeners))

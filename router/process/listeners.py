@@ -57,10 +57,10 @@ class Port:
     def __init__(
         self, listeners: Sequence[trio.SocketListener], tls: ssl.SSLContext | None
     ) -> None:
-        self._plain = [PausableListener(listener) for listener in listeners]
+        self.plain = [PausableListener(listener) for listener in listeners]
         self.listeners: list[trio.abc.Listener[Any]] = [
             trio.SSLListener(listener, tls, https_compatible=True) if tls else listener
-            for listener in self._plain
+            for listener in self.plain
         ]
         self.hosts: list[str] = [listener.socket.getsockname()[0] for listener in listeners]
         host, port = listeners[0].socket.getsockname()[:2]
@@ -87,11 +87,11 @@ class Port:
             raise OSError(f"cannot listen on {host}:{port}: {reason}") from None
 
     def pause(self) -> None:
-        for listener in self._plain:
+        for listener in self.plain:
             listener.pause()
 
     def close(self) -> None:
-        for listener in self._plain:
+        for listener in self.plain:
             listener.socket.close()
 
 

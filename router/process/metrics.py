@@ -2,16 +2,53 @@
 
 from bisect import bisect_left
 from collections import defaultdict
-from collections.abc import Iterator
-from itertools import accumulate
+from collections.abc import Iterable, Iterator, Mapping
+from itertools import accumulate, islice
+from typing import Any
 
+from msgspec.structs import replace
 from prometheus_client import CollectorRegistry, Counter, Gauge
 from prometheus_client.core import CounterMetricFamily, HistogramMetricFamily
 from prometheus_client.registry import Collector
 
+from messages.processes import MetricFamily
+
+MAX_SERIES = 512  # in one family
 _MAX_MODELS = 256
 _REQUEST_BUCKETS = (0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 120, 300, 1800)
 _ROUTING_BUCKETS = (0.0001, 0.00025, 0.0005, 0.001, 0.0025, 0.005, 0.01, 0.025, 0.1, 0.25, 1, 5)
+
+
+def family(
+    kind: str, name: str, meaning: str, values: float | Mapping[Any, float], *labels: str
+) -> MetricFamily:
+    """`values` is a number, or numbers by a label's value, or by a tuple of them."""
+    made = MetricFamily(f"warmroute_{name}", meaning, kind, [])
+    sample = made.name + ("_total" if kind == "counter" else "")
+    series = values if isinstance(values, Mapping) else {(): values}
+    for key, value in islice(series.items(), MAX_SERIES):
+        parts = key if isinstance(key, tuple) else (key,)
+        made.samples.append((sample, dict(zip(labels, parts, strict=True)), float(value)))
+    return made
+
+
+def summed(families: Iterable[MetricFamily]) -> list[MetricFamily]:
+    """One family for each name, in which samples with the same labels are added up."""
+    first: dict[str, MetricFamily] = {}
+    sums = defaultdict[str, dict[tuple[str, tuple[tuple[str, str], ...]], float]](dict)
+    for each in families:
+        first.setdefault(each.name, each)
+        known = sums[each.name]
+        for name, labels, value in each.samples:
+            key = name, tuple(labels.items())
+            if name.endswith("_created"):  # a time
+                known.setdefault(key, value)
+            else:
+                known[key] = known.get(key, 0) + value
+    return [
+        replace(each, samples=[(n, dict(labels), v) for (n, labels), v in sums[each.name].items()])
+        for each in first.values()
+    ]
 
 
 class Timings:
@@ -127,6 +164,11 @@ class Metrics(Collector):
             "Bytes of request bodies freed before their responses were relayed.",
             self.released_bytes,
         )
+
+    def families(self) -> Iterator[MetricFamily]:
+        for each in self.registry.collect():
+            samples = [(sample.name, sample.labels, sample.value) for sample in each.samples]
+            yield MetricFamily(each.name, each.documentation, each.type, samples)
 
     def request_ended(self, route: str, model: str, status: int, seconds: float) -> None:
         model = self._model_label(model)

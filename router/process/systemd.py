@@ -28,6 +28,12 @@ def notify(*assignments: str) -> None:
         log.warning("cannot notify systemd", error=str(error))
 
 
+def name_successor(pid: int) -> None:
+    """systemd follows that process from now on, and this one says no more."""
+    notify(f"MAINPID={pid}")
+    os.environ.pop("NOTIFY_SOCKET", None)
+
+
 def notify_reloading() -> None:
     notify("RELOADING=1", f"MONOTONIC_USEC={time.monotonic_ns() // 1000}")
 

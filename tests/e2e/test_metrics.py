@@ -8,7 +8,7 @@ import pytest
 import yaml
 
 from messages.cluster import ClusterStatus
-from router.admin.metrics import cluster_families
+from router.admin.metrics import Scrape, cluster_families
 from router.sim.engine import Fault
 from tests.support.client import document
 from tests.support.cluster import start_cluster
@@ -48,7 +48,7 @@ def labels_of(family):
 
 async def test_rules_and_panels_name_real_metrics_and_labels(scraped):
     status = ClusterStatus(name="a", store="redis://a", state="live")
-    scraped += cluster_families(status)
+    scraped += Scrape(list(cluster_families(status))).collect()
     known = {f.name + end: labels_of(f) for f in scraped for end in SUFFIXES[f.type]}
     named = set()
     for expression in expressions():

@@ -23,7 +23,7 @@ ANSWERS = {
     for answer in get_args(reply)
 }
 # They hold only what TOML or JSON can.
-FREE_FORM = {"sampling_defaults", "model_cards", "settings"}
+FREE_FORM = {"sampling_defaults", "model_cards", "settings", "policy_settings"}
 
 
 class Elsewhere:

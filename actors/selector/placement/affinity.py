@@ -2,6 +2,7 @@
 
 import math
 from collections import OrderedDict, defaultdict
+from collections.abc import Callable
 
 from xxhash import xxh3_64_intdigest
 
@@ -24,6 +25,7 @@ class Bindings:
     """
 
     def __init__(self, key_seed: int = 0) -> None:
+        self.on_bind: Callable[[Binding], None] | None = None
         self._key_seed = key_seed
         self._bindings: dict[int, Binding] = {}
         self._by_tenant = defaultdict[int, OrderedDict[int, Binding]](OrderedDict)
@@ -58,6 +60,8 @@ class Bindings:
             if len(own) * len(self._by_tenant) <= limit:
                 own = max(self._by_tenant.values(), key=len)
             self._drop(next(iter(own.values())))
+        if self.on_bind:
+            self.on_bind(binding)
         return binding
 
     def used_since(self, since: float) -> list[Binding]:

@@ -79,7 +79,7 @@ class Sampler:
             selector: SelectorStatus | None = await inquire(
                 self._admin.core.selector, partial(InspectSelector, workers=surveys)
             )
-            self._trends.gateway.add(now, gateway_counts(self._admin.metrics))
+            self._trends.gateway.add(now, gateway_counts(self._admin.reports.total().metrics))
             if surveys:
                 surveyed_at, held = now, held_requests(selector) if selector else 0
                 await self._count_routing(selector, now)
@@ -131,6 +131,7 @@ class Sampler:
         supervisor: SupervisorStatus | None = await inquire(
             admin.core.supervisor, InspectSupervisor
         )
+        gateway = admin.reports.total()
         survey = Survey(
             at=time.time(),
             config=admin.core.config.value,
@@ -138,8 +139,8 @@ class Sampler:
             workers=workers,
             selector=selector,
             supervisor=supervisor,
-            tokenizers=admin.prompts.status(),
-            changing_heads=admin.prompts.changing_heads.remedies(),
+            tokenizers=gateway.tokenizers,
+            changing_heads=gateway.changing_heads,
             state_problem=admin.state.problem if admin.state else None,
             cluster=admin.core.cluster.value if admin.core.cluster else None,
             lately=self._trends.gateway.growth(LATELY_SECS)[0]

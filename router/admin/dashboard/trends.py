@@ -2,11 +2,11 @@
 
 import math
 from collections import defaultdict, deque
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 
 from msgspec import Struct
 
-from router.process.metrics import Metrics
+from messages.processes import MetricFamily
 
 SPAN_SECS = 300
 _RATE_SECS = 10
@@ -66,20 +66,18 @@ class Window:
         return grown, now - then
 
 
-def gateway_counts(metrics: Metrics) -> Counts:
+def gateway_counts(families: Iterable[MetricFamily]) -> Counts:
     counts: dict[str | float, float] = defaultdict(float)
-    for family in metrics.registry.restricted_registry(
-        (_REQUESTS, _BROKEN, _FIRST_TOKEN)
-    ).collect():
-        for sample in family.samples:
-            if sample.name == _FIRST_TOKEN:
-                counts[float(sample.labels["le"])] += sample.value
-            elif sample.name == _BROKEN:
-                counts["errors"] += sample.value
-            else:
-                counts["requests"] += sample.value
-                status = int(sample.labels["status"])
-                counts["errors"] += sample.value if status >= 500 or status == 429 else 0
+    for family in families:
+        for name, labels, value in family.samples:
+            if name == _FIRST_TOKEN:
+                counts[float(labels["le"])] += value
+            elif name == _BROKEN:
+                counts["errors"] += value
+            elif name == _REQUESTS:
+                counts["requests"] += value
+                status = int(labels["status"])
+                counts["errors"] += value if status >= 500 or status == 429 else 0
     return counts
 
 

@@ -1,27 +1,17 @@
 """The daemon as systemd runs it: a process, its signals and its notifications."""
 
-import os
 import signal
 import socket
 import sys
-from contextlib import asynccontextmanager
 
 import pytest
 import trio
 
-from router.sim.engine import Fault
 from tests.support.client import Client
 from tests.support.cluster import start_worker
 from tests.support.command import free_ports, running, warmroute
+from tests.support.systemd import ACTIVATE, hold_a_chat
 from tests.support.waiting import eventually
-
-# Passes its first argument's descriptor as systemd does, and becomes the rest.
-ACTIVATE = """
-import os, sys
-os.dup2(int(sys.argv[1]), 3)
-os.environ.update(LISTEN_PID=str(os.getpid()), LISTEN_FDS="1", LISTEN_FDNAMES="gateway")
-os.execvp(sys.argv[2], sys.argv[2:])
-"""
 
 CRASH_THE_SELECTOR = """
 import functools, sys, router.cli, router.tree
@@ -32,63 +22,14 @@ sys.exit(router.cli.main())
 """
 
 
-class Manager:
-    """Stands in for systemd."""
-
-    def __init__(self, nursery, sock, address):
-        self.heard = []
-        self._address = address
-        nursery.start_soon(self._listen, sock)
-
-    async def _listen(self, sock):
-        with sock:
-            while True:
-                self.heard += (await sock.recv(4096)).decode().split("\n")
-
-    async def hears(self, assignment):
-        await eventually(lambda: assignment in self.heard, timeout=60)
-        del self.heard[: self.heard.index(assignment) + 1]
-
-    @asynccontextmanager
-    async def start(self, command, **options):
-        environment = os.environ | {"NOTIFY_SOCKET": self._address, "WATCHDOG_USEC": "1000000"}
-        async with running(command, env=environment, **options) as program:
-            await self.hears("READY=1")
-            yield program
-
-
-@pytest.fixture
-async def manager(nursery, tmp_path_factory):
-    address = str(tmp_path_factory.mktemp("run") / "notify")
-    sock = trio.socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM)
-    await sock.bind(address)
-    return Manager(nursery, sock, address)
-
-
-async def hold_a_chat(nursery, client, worker):
-    """Start a chat that the engine holds. The result lets it go, and waits for its end."""
-    release, done = trio.Event(), trio.Event()
-    worker.engine.faults.append(Fault(hold=release))
-
-    async def chat():
-        assert (await client.chat("hello")).usage["completion_tokens"] == 4
-        done.set()
-
-    async def finish():
-        release.set()
-        await done.wait()
-
-    nursery.start_soon(chat)
-    await eventually(lambda: not worker.engine.faults)
-    return finish
-
-
-async def test_reloads_and_a_drain_drop_no_request(nursery, manager, tmp_path):
+@pytest.mark.parametrize("processes", [1, 2])
+async def test_reloads_and_a_drain_drop_no_request(nursery, manager, tmp_path, processes):
     old, new = [await start_worker(nursery, "none") for _ in range(2)]
     (port,), path = free_ports(1), tmp_path / "warmroute.toml"
     client = Client(nursery, f"http://127.0.0.1:{port}")
     path.write_text(f'worker_urls = ["{old.url}"]')
     command = warmroute("serve", "--config", path, "--port", port, "--admin-port", 0)
+    command += ["--gateway-processes", str(processes)]
 
     async with manager.start(command) as daemon:
 
@@ -118,13 +59,15 @@ async def test_reloads_and_a_drain_drop_no_request(nursery, manager, tmp_path):
         assert await daemon.wait() == 0
 
 
-async def test_a_socket_activated_restart_refuses_nobody(nursery, manager):
+@pytest.mark.parametrize("processes", [1, 2])
+async def test_a_socket_activated_restart_refuses_nobody(nursery, manager, processes):
     worker = await start_worker(nursery, "none")
     with socket.create_server(("127.0.0.1", 0)) as held:
         url = f"http://127.0.0.1:{held.getsockname()[1]}"
         client, replies = Client(nursery, url), []
         command = [sys.executable, "-c", ACTIVATE, str(held.fileno())]
         command += warmroute("serve", "--admin-port", 0, "--worker-urls", worker.url)
+        command += ["--gateway-processes", str(processes)]
 
         async def newcomer():
             replies.append(await Client(nursery, url, timeout=90).chat("during the restart"))

@@ -15,13 +15,13 @@ def test_growth_survives_a_restart_and_a_missed_reading():
 def test_rates_and_percentiles_follow_the_gateway():
     metrics, trends = Metrics(), Trends()
     metrics.first_token("old", 100)
-    trends.gateway.add(0, gateway_counts(metrics))
+    trends.gateway.add(0, gateway_counts(metrics.families()))
     for status in [200] * 6 + [400, 499, 429, 503]:
         metrics.request_ended("/generate", "m", status, 1)
     metrics.broken_responses.labels("cut").inc()
     for seconds in [0.07] * 95 + [3] * 5:
         metrics.first_token("m", seconds)
-    trends.gateway.add(2, gateway_counts(metrics))
+    trends.gateway.add(2, gateway_counts(metrics.families()))
     trends.plot(2, running=4, queued=1)
     [point] = trends.points
     assert (point.requests, point.errors, point.running, point.queued) == (5, 1.5, 4, 1)

@@ -1,0 +1,78 @@
+"""What the core process and its gateway processes say to each other, beyond requests' messages."""
+
+from typing import TYPE_CHECKING
+
+from msgspec import Struct
+
+import messages
+from messages.address import Address, Reply
+from messages.config import Config
+from messages.fleet import Fleet, ModelPools, Worker
+
+if TYPE_CHECKING:  # it imports this module
+    import messages.inboxes
+
+
+class Welcome(Struct, frozen=True, kw_only=True):
+    """The first message to a gateway process."""
+
+    config: Config
+    key_seed: int
+    first_id: int  # of its attempts and tickets, far from any other process's
+    was_ready: bool  # `min_initial_workers` has been met before
+    selector: "Address[messages.inboxes.SelectorInbox]"
+    limiter: "Address[messages.inboxes.LimiterInbox]"
+
+
+class Reconfigured(Struct, frozen=True):
+    config: Config
+
+
+class ChangedPools(Struct, frozen=True):
+    pools: ModelPools  # without its targets
+    targets: list[tuple[int, int]]  # worker ids and ranks
+
+
+class FleetChange(Struct, frozen=True):
+    """How the fleet differs from the last one sent. None stands for something that has gone."""
+
+    workers: dict[int, Worker | None]
+    models: dict[str, ChangedPools | None]
+    rest: Fleet  # without workers and models
+
+
+class MetricFamily(Struct, frozen=True, array_like=True):
+    name: str
+    meaning: str
+    kind: str
+    samples: list[tuple[str, dict[str, str], float]]  # name, labels and value
+
+
+class GatewayReport(Struct, frozen=True, kw_only=True):
+    metrics: list[MetricFamily] = []
+    tokenizers: dict[str, str] = {}  # their states, by model
+    changing_heads: dict[str, str] = {}  # remedies, by cause
+    closed_connections: int = 0  # of those that it was handed
+    was_ready: bool = False
+
+
+class InspectGateway(Struct, frozen=True):
+    reply: Reply[GatewayReport]
+
+
+class InspectReadiness(Struct, frozen=True):
+    reply: Reply[str | None]  # why it is not ready
+
+
+class HandOver(Struct, frozen=True):
+    """This and the next two are answered when the `Gateway` method of the same name returns."""
+
+    reply: Reply[None]
+
+
+class SeeOut(Struct, frozen=True):
+    reply: Reply[None]
+
+
+class Drain(Struct, frozen=True):
+    reply: Reply[None]

@@ -1,0 +1,212 @@
+"""The gateway processes, as the core sees them: it runs them, and deals connections to them."""
+
+import os
+import signal
+import socket
+import subprocess
+import sys
+import time
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import partial
+from itertools import count
+from typing import Any
+
+import structlog
+import trio
+
+from actors.runtime.failure import ActorFailure
+from actors.runtime.replies import NoAnswer, ask
+from messages.processes import (
+    Drain,
+    GatewayReport,
+    HandOver,
+    InspectGateway,
+    InspectReadiness,
+    SeeOut,
+)
+from router.gateway.reports import Reports
+from router.multiprocess.core_end import CoreEnd
+from router.multiprocess.protocol import RELEASE
+from router.tree import Core, Run
+
+log = structlog.get_logger()
+
+_IDS_A_PROCESS = 2**40
+_START_SECS = 60.0
+_REPORT_EVERY_SECS = 1.0
+_ANSWER_SECS = 2.0
+_MISSED_REPORTS = 5  # in a row, and the process is taken to hang
+_EXIT_SECS = 3.0
+_HOLD_SECS, _RETRY_SECS = 10.0, 0.01  # for a connection that no process can take yet
+
+
+@dataclass
+class _Process:
+    link: CoreEnd
+    connections: socket.socket  # carries their descriptors
+    handed: int = 0
+    closed: int = 0
+    impaired: bool = False  # late with its report, or loading tokenizers
+
+
+class GatewayProcesses:
+    """Stands in for the `Gateway` in the core process."""
+
+    def __init__(self, core: Core, reports: Reports) -> None:
+        self._core = core
+        self._reports = reports
+        self._running: dict[int, _Process] = {}
+        self._first_ids = count(_IDS_A_PROCESS, _IDS_A_PROCESS)
+        self._was_ready = False
+        self._draining = False
+        self._held = 0
+
+    def actors(self) -> list[Run]:
+        numbers = range(1, self._core.config.value.gateway_processes + 1)
+        return [partial(self._run, number) for number in numbers]
+
+    @property
+    def answering(self) -> bool:
+        return bool(self._running)
+
+    async def started(self) -> None:
+        with trio.move_on_after(_START_SECS):
+            while len(self._running) < self._core.config.value.gateway_processes:
+                await trio.sleep(0.05)
+
+    async def serve(self, listeners: Sequence[trio.abc.Listener[Any]]) -> None:
+        await trio.serve_listeners(self._deal, list(listeners))
+
+    async def unready_reason(self) -> str | None:
+        reasons = await self._ask_all(InspectReadiness, 2 * _ANSWER_SECS)
+        return next(filter(None, reasons), None) if reasons else "No gateway process is answering."
+
+    async def hand_over(self) -> None:
+        await self._ask_all(HandOver, _ANSWER_SECS)
+
+    async def see_out(self) -> None:
+        while self._held:  # for _HOLD_SECS at most
+            await trio.sleep(_RETRY_SECS)
+        await self._ask_all(SeeOut, self._core.config.value.request_timeout_secs + _EXIT_SECS)
+
+    async def drain(self) -> None:
+        self._draining = True
+        await self._ask_all(Drain, self._core.config.value.shutdown_grace_period_secs + _EXIT_SECS)
+
+    async def _ask_all(self, question: Callable[[Any], object], timeout: float) -> list[Any]:
+        answers: list[Any] = []
+
+        async def ask_one(process: _Process) -> None:
+            with suppress(NoAnswer):
+                answers.append(await ask(process.link.peer, question, timeout))
+
+        async with trio.open_nursery() as nursery:
+            for process in self._running.values():
+                nursery.start_soon(ask_one, process)
+        return answers
+
+    async def _deal(self, stream: trio.SocketStream) -> None:
+        """Hand a connection to the process that has fewest. Our descriptor closes on return."""
+        if self._hand(stream) or self._held >= self._core.config.value.max_connections:
+            return
+        self._held += 1
+        try:
+            with trio.move_on_after(_HOLD_SECS):
+                while not self._hand(stream):
+                    await trio.sleep(_RETRY_SECS)
+        finally:
+            self._held -= 1
+
+    def _hand(self, stream: trio.SocketStream) -> bool:
+        running = self._running.values()
+        for process in sorted(running, key=lambda p: (p.impaired, p.handed - p.closed, p.handed)):
+            with suppress(OSError):  # it is behind, or has just died
+                socket.send_fds(process.connections, [b"."], [stream.socket.fileno()])
+                process.handed += 1
+                return True
+        return False
+
+    async def _run(self, number: int) -> None:
+        """The actor `gateway_process:N`. It fails when its process ends."""
+        if self._draining:
+            await trio.sleep_forever()
+        messages, their_messages = socket.socketpair()
+        connections, their_connections = socket.socketpair()
+        with messages, connections:
+            connections.setblocking(False)
+            with their_messages, their_connections:
+                program = await _start(
+                    number, [their_messages.fileno(), their_connections.fileno()]
+                )
+            try:
+                log.info("gateway process started", process=number, pid=program.pid)
+                link = CoreEnd(messages, self._core, next(self._first_ids), self._was_ready)
+                await self._attend(number, _Process(link, connections))
+            finally:
+                await _stop(program, messages)
+        raise _failure(program)
+
+    async def _attend(self, number: int, process: _Process) -> None:
+        try:
+            async with trio.open_nursery() as nursery:
+                nursery.start_soon(process.link.follow)
+                nursery.start_soon(self._watch, number, process)
+                await process.link.run()
+                nursery.cancel_scope.cancel()
+        finally:
+            self._running.pop(number, None)
+            self._core.gateway_processes.pop(number, None)
+            self._reports.retire(number)
+            process.link.release_all()
+
+    async def _watch(self, number: int, process: _Process) -> None:
+        missed, patience = 0, _START_SECS / _MISSED_REPORTS
+        while missed < _MISSED_REPORTS:
+            try:
+                report: GatewayReport = await ask(process.link.peer, InspectGateway, patience)
+            except NoAnswer:
+                missed, process.impaired = missed + 1, True
+                continue
+            missed, patience = 0, _ANSWER_SECS
+            self._reports.note(number, report)
+            process.closed = report.closed_connections
+            process.impaired = "loading" in report.tokenizers.values()
+            self._was_ready |= report.was_ready
+            self._running[number] = process
+            self._core.gateway_processes[number] = process.link.peer
+            await trio.sleep(_REPORT_EVERY_SECS)
+        raise ActorFailure("unresponsive", "the process stopped answering, and was killed")
+
+
+async def _start(number: int, descriptors: list[int]) -> trio.Process:
+    clock_offset = trio.current_time() - time.perf_counter()
+    arguments = map(str, (number, RELEASE, clock_offset, *descriptors))
+    # It imports what this process would, and leaves systemd and the terminal to this one.
+    environment = os.environ | {"PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))}
+    environment.pop("NOTIFY_SOCKET", None)
+    return await trio.lowlevel.open_process(
+        [sys.executable, "-P", "-m", "router.multiprocess", *arguments],
+        stdin=subprocess.DEVNULL,
+        pass_fds=descriptors,
+        env=environment,
+        start_new_session=True,
+    )
+
+
+async def _stop(program: trio.Process, messages: socket.socket) -> None:
+    """It exits by itself when its link closes, unless it hangs."""
+    messages.close()
+    with trio.move_on_after(_EXIT_SECS, shield=True):
+        await program.wait()
+    program.kill()
+    with trio.move_on_after(_EXIT_SECS, shield=True):
+        await program.wait()
+
+
+def _failure(program: trio.Process) -> ActorFailure:
+    if (status := program.returncode or 0) < 0:
+        cause = signal.strsignal(-status)
+        return ActorFailure("killed", f"process {program.pid} got signal {-status} ({cause})")
+    return ActorFailure("exited", f"process {program.pid} exited with {status}; see the log")

@@ -1,0 +1,3 @@
+from tests.support.systemd import manager
+
+__all__ = ["manager"]

@@ -1,0 +1,179 @@
+"""SIGUSR2: a successor takes the ports, while the old daemon finishes its streams."""
+
+import os
+import signal
+from contextlib import asynccontextmanager, suppress
+
+import pytest
+import trio
+
+from router.sim.engine import Fault
+from router.sim.rank import SimRank
+from tests.support.client import Client
+from tests.support.cluster import start_worker
+from tests.support.command import children_of, free_ports, has_ended, warmroute
+from tests.support.systemd import hold_a_chat
+from tests.support.waiting import eventually
+
+CHAT = "/v1/chat/completions"
+STREAMS, LONG = 200, 12
+
+
+@asynccontextmanager
+async def daemon_with(nursery, manager, path):
+    ports = free_ports(2)
+    command = warmroute("serve", "--config", path, "--port", ports[0], "--admin-port", ports[1])
+    async with manager.start(command) as daemon:
+        daemon.client, daemon.admin = (Client(nursery, f"http://127.0.0.1:{p}") for p in ports)
+        daemon.successors = []
+        await daemon.ready(daemon.client)
+        try:
+            yield daemon
+        finally:
+            for pid in {*daemon.successors, *children_of(daemon.process.pid)}:
+                with suppress(ProcessLookupError):
+                    os.kill(pid, signal.SIGKILL)
+
+
+async def upgrade(manager, daemon):
+    os.kill([daemon.process.pid, *daemon.successors][-1], signal.SIGUSR2)
+    named = await eventually(lambda: [x for x in manager.heard if x.startswith("MAINPID=")], 90)
+    daemon.successors.append(int(named[0].partition("=")[2]))
+    await manager.hears(named[0])
+    await manager.hears("READY=1")
+
+
+@pytest.fixture
+def flowing(monkeypatch):
+    """Until this is set, an answer of LONG tokens stops after its first."""
+    event, progress = trio.Event(), SimRank.progress
+
+    async def gated(rank, job, seen):
+        if job.max_tokens == LONG and seen:
+            await event.wait()
+        return min(await progress(rank, job, seen), seen + 1)
+
+    monkeypatch.setattr(SimRank, "progress", gated)
+    return event
+
+
+@pytest.mark.parametrize("processes", [1, 2])
+async def test_open_streams_and_steady_traffic_lose_nothing(
+    nursery, manager, tmp_path, flowing, processes
+):
+    worker = await start_worker(nursery, "none", speed=100)
+    # The grace period is for stopping: it must not cut a stream here.
+    settings = f"gateway_processes = {processes}\nshutdown_grace_period_secs = 0"
+    (path := tmp_path / "warmroute.toml").write_text(f'worker_urls = ["{worker.url}"]\n{settings}')
+    begun, ended, steady = [], [], []
+
+    async def stream(client):
+        async with client.open("POST", CHAT, client.chat_body("hi", max_tokens=LONG)) as reply:
+            begun.append(await reply.read(events=1))
+            await reply.read()
+        await client.chat("The connection was promised keep-alive.")
+        ended.append(reply.usage["completion_tokens"])
+
+    async def keep_asking(client, headers):
+        for _ in range(5000):
+            steady.append(await client.chat("steady", headers))
+            if len(ended) == STREAMS:
+                return
+            await trio.sleep(0.02)
+
+    async with daemon_with(nursery, manager, path) as daemon:
+        async with trio.open_nursery() as clients:
+            for _ in range(STREAMS):
+                clients.start_soon(stream, Client(nursery, daemon.client.url, timeout=150))
+            for headers in ({}, {"connection": "close"}):
+                clients.start_soon(keep_asking, Client(nursery, daemon.client.url), headers)
+            await eventually(lambda: len(begun) == STREAMS)
+            await upgrade(manager, daemon)
+            before = len(steady)
+            await eventually(lambda: len(steady) > before + 20)
+            assert daemon.process.returncode is None and not ended
+            flowing.set()
+        assert ended == [LONG] * STREAMS
+        assert await daemon.wait() == 0
+        assert "STOPPING=1" not in manager.heard
+        await manager.hears("WATCHDOG=1")
+        await daemon.client.chat("hello")
+
+
+async def test_workers_sessions_and_stored_responses_carry_over(nursery, manager, tmp_path):
+    workers = [await start_worker(nursery, "none") for _ in range(4)]
+    listed = f'worker_urls = ["{workers[0].url}", "{workers[1].url}"]'
+    (path := tmp_path / "warmroute.toml").write_text(f'{listed}\npolicy = "round_robin"')
+    async with daemon_with(nursery, manager, path) as daemon:
+        client, admin = daemon.client, daemon.admin
+
+        async def fleet():
+            return {w["url"]: w["status"] for w in (await admin.get("/workers")).json["workers"]}
+
+        async def is_fleet(*statuses):
+            return await fleet() == dict(zip((w.url for w in workers), statuses, strict=True))
+
+        async def sessions(names):
+            return {x: (await client.chat("hi", {"x-session-id": x})).worker for x in names}
+
+        async def respond():
+            stored.append(await Client(nursery, client.url).post("/v1/responses", asked))
+
+        for worker in workers[2:]:
+            await admin.post("/workers", {"url": worker.url})
+        listed = (await admin.get("/workers")).json["workers"]
+        [first] = (each["id"] for each in listed if each["url"] == workers[0].url)
+        await admin.request("PATCH", f"/workers/{first}", {"draining": True})
+        await eventually(lambda: is_fleet("draining", "ready", "ready", "ready"))
+        placed, stored, asked = await sessions("abcde"), [], {"input": "a", "max_output_tokens": 2}
+        await respond()
+        release = trio.Event()  # one more is stored only after the upgrade, by the old daemon
+        for worker in workers:
+            worker.engine.faults.append(Fault(hold=release))
+        nursery.start_soon(respond)
+        await eventually(lambda: not all(worker.engine.faults for worker in workers))
+        for worker in workers:
+            worker.engine.faults.clear()
+
+        await upgrade(manager, daemon)
+        release.set()
+        assert await daemon.wait() == 0
+        await upgrade(manager, daemon)
+        await eventually(lambda: has_ended(daemon.successors[0]))
+        assert await is_fleet("draining", "ready", "ready", "ready")
+        assert await sessions("edcba") == placed
+        assert len(stored) == 2
+        for made in stored * 3:
+            found = await client.get(f"/v1/responses/{made.json['id']}")
+            assert (found.status, found.worker) == (200, made.worker)
+
+
+async def test_a_successor_that_fails_changes_nothing(nursery, manager, tmp_path):
+    worker = await start_worker(nursery, "none")
+    (path := tmp_path / "warmroute.toml").write_text(good := f'worker_urls = ["{worker.url}"]')
+    async with daemon_with(nursery, manager, path) as daemon:
+        finish = await hold_a_chat(nursery, daemon.client, worker)
+        path.write_text("queue_sise = 1")
+        daemon.process.send_signal(signal.SIGUSR2)
+        await eventually(lambda: any("upgrade failed" in each for each in manager.heard))
+        assert "queue_sise: unknown key" in daemon.output
+        await finish()
+        assert (await daemon.admin.request("PATCH", "/workers/1", {"labels": {}})).status == 200
+        path.write_text(good)
+        await upgrade(manager, daemon)
+        assert await daemon.wait() == 0
+
+
+async def test_edits_wait_for_an_upgrade_and_a_stop_ends_it(nursery, manager, tmp_path):
+    worker = await start_worker(nursery, "none")
+    (path := tmp_path / "warmroute.toml").write_text(f'worker_urls = ["{worker.url}"]')
+    async with daemon_with(nursery, manager, path) as daemon:
+        path.write_text("")  # without a worker, the successor is never ready
+        daemon.process.send_signal(signal.SIGUSR2)
+        [successor] = await eventually(lambda: children_of(daemon.process.pid))
+        refused = await daemon.admin.request("DELETE", "/workers/1")
+        assert (refused.status, refused.json["error"]["code"]) == (503, "upgrading")
+        await daemon.client.chat("hello")
+        daemon.process.terminate()
+        assert await daemon.wait() == 0
+        await eventually(lambda: has_ended(successor))
