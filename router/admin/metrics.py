@@ -125,6 +125,8 @@ def _tally(known: Iterable[str], seen: Iterable[str]) -> dict[str, int]:
 def _daemon_families(admin: Admin, answers: dict[str, Any]) -> Iterator[MetricFamily]:
     answering = {name: float(answer is not None) for name, answer in answers.items()}
     yield _gauge("actor_answering", "Whether the actor answered this scrape.", answering, "actor")
+    meaning = "Gateway processes that are serving; 0 if one process does everything."
+    yield _gauge("gateway_processes", meaning, len(admin.core.gateway_processes))
     damaged = bool(admin.state and admin.state.problem)
     yield _gauge("state_file_damaged", "Whether a state file was found unusable.", damaged)
 

@@ -24,7 +24,8 @@ def _kinds(*inboxes: object) -> list[type]:
     """The messages of these inboxes, and the answers to those that are questions."""
     kinds = [kind for inbox in inboxes for kind in get_args(inbox)]
     hints = (hint for kind in kinds for hint in get_type_hints(kind).values())
-    answers = [get_args(hint)[0] for hint in hints if get_origin(hint) is Reply]
+    replies = (each for hint in hints for each in (hint, *get_args(hint)))  # some are optional
+    answers = [get_args(reply)[0] for reply in replies if get_origin(reply) is Reply]
     kinds += (each for answer in answers for each in (answer, *get_args(answer)))
     return [kind for kind in dict.fromkeys([*kinds, Granted, NoneType]) if isinstance(kind, type)]
 

@@ -16,9 +16,9 @@ class Entrant(NamedTuple):
     framework: str = "vllm"
 
 
-def _warmroute(workers, log):
+def _warmroute(workers, log, flags=()):
     # It finds each engine's publisher by itself, if there is one.
-    return peers.warmroute("--worker-urls", *(worker.url for worker in workers), log=log)
+    return peers.warmroute(*flags, "--worker-urls", *(worker.url for worker in workers), log=log)
 
 
 def _smg(flags, workers, log):
@@ -65,6 +65,7 @@ def _dynamo_entrant(**settings):
 
 ENTRANTS = {
     "warmroute": Entrant("tokens", _warmroute),
+    "warmroute-2": Entrant("tokens", partial(_warmroute, flags=("--gateway-processes", 2))),
     "warmroute-text": Entrant("text", _warmroute),
     "vllm-router": Entrant("tokens", partial(_vllm_router, "--policy kv_aware")),
     "dynamo": _dynamo_entrant(),

@@ -9,12 +9,13 @@ import json
 import math
 import os
 import random
+import signal
 import socket
 import subprocess
 import sys
 import tempfile
 from collections import Counter, defaultdict
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from itertools import cycle
 from pathlib import Path
 
@@ -25,7 +26,7 @@ from actors.runtime.failure import first_cause
 from router.http.client import HttpError
 from router.sim.tokenizer import OUTPUT_TEXT
 from tests.support.client import Client
-from tests.support.command import warmroute
+from tests.support.command import children_of, has_ended, warmroute
 from tests.support.waiting import eventually
 
 FEEDS = ("bridge", "bridge", "zmq", "none")
@@ -73,15 +74,19 @@ class Process:
                 await self.process.wait()
 
     def usage(self):
-        """Resident MiB and open descriptors."""
-        folder = Path(f"/proc/{self.process.pid}")
-        pages = int((folder / "statm").read_text().split()[1])
-        return pages * os.sysconf("SC_PAGE_SIZE") / 2**20, len(os.listdir(folder / "fd"))
+        """Resident MiB and open descriptors, its children's included."""
+        pages = descriptors = 0
+        for pid in (self.process.pid, *children_of(self.process.pid)):
+            with suppress(OSError):  # it has just been killed
+                pages += int(Path(f"/proc/{pid}/statm").read_text().split()[1])
+                descriptors += len(os.listdir(f"/proc/{pid}/fd"))
+        return pages * os.sysconf("SC_PAGE_SIZE") / 2**20, descriptors
 
 
 class Soak:
-    def __init__(self, requests, folder, held, seed):
+    def __init__(self, requests, folder, held, seed, gateway_processes):
         self.requests = requests
+        self._gateway_processes = gateway_processes
         self.outcomes = Counter()
         self.kills = Counter()
         self.problems = []
@@ -91,7 +96,7 @@ class Soak:
         self._folder = folder
         self._held = held
         self._random = random.Random(seed)
-        self._outages = defaultdict(list)  # by URL: when the kill began, and when it was over
+        self._outages = defaultdict(list)  # by victim: when each kill began, and was over
         self._sent = 0
         self._unharmed = {"engine", "bridge", "actor"}
 
@@ -134,7 +139,10 @@ class Soak:
         port, admin_port = self._port(), self._port()
         # The table of sessions must fill early, for its growth not to pass for a leak.
         lines = [f"port = {port}", f"admin_port = {admin_port}", "max_sessions = 256"]
-        lines.append("health_check_interval_secs = 1")
+        lines += [
+            "health_check_interval_secs = 1",
+            f"gateway_processes = {self._gateway_processes}",
+        ]
         lines += ["max_json_values = 20_000", f"max_payload_size = {2**21}"]
         for number, feed in enumerate(FEEDS):
             ports = {name: self._port() for name in ("port", "events_port", "replay_port")}
@@ -186,8 +194,7 @@ class Soak:
                 if reply.status != 200:
                     return self._failed(reply)
                 if stream and "error" in reply.events[-1]:
-                    ended, outages = trio.current_time(), self._outages[reply.worker]
-                    if any(began < over and start < ended for start, over in outages):
+                    if self._met_outage(began, reply.worker):
                         return "streams cut by their engine's death"
                     return self._failed(reply.events[-1])
                 if not hangs_up:
@@ -195,17 +202,27 @@ class Soak:
                         return self._failed(reply)
                     return "streamed" if stream else "not streamed"
         except HttpError as error:
-            return self._failed(error)
+            return self._cut(began, error)
         return "hung up"
 
     async def _bad_request(self):
         body, headers, status = self._random.choice(REFUSED)
+        began = trio.current_time()
         try:
             async with self.client.open("POST", "/v1/chat/completions", body, headers) as reply:
                 await reply.read()
         except HttpError as error:
-            return self._failed(error)
+            return self._cut(began, error)
         return "refused, as they must be" if reply.status == status else self._failed(reply)
+
+    def _met_outage(self, began, name):
+        ended = trio.current_time()
+        return any(began < over and start < ended for start, over in self._outages[name])
+
+    def _cut(self, began, error):
+        if self._met_outage(began, "gateway_process"):
+            return "cut by their gateway process's death"
+        return self._failed(error)
 
     def _failed(self, evidence):
         self.problems.append(f"a request failed: {evidence!r}")
@@ -242,10 +259,27 @@ class Soak:
                 with trio.move_on_after(self._random.uniform(0.2, 1)):
                     await over.wait()
                     return
+                if kind == "gateway_process":
+                    await self._kill_gateway_process()
+                    continue
                 order = {"name": self._random.choice(choices)}
                 if (await self.admin.post("/supervisor/restart", order)).status == 202:
                     self.kills[kind] += 1
             self._unharmed.discard("actor")
+
+    async def _kill_gateway_process(self):
+        pid = self._random.choice(children_of(self.router.process.pid))
+        self._outages["gateway_process"].append(outage := [trio.current_time(), math.inf])
+        os.kill(pid, signal.SIGKILL)
+        await eventually(lambda: has_ended(pid))
+        outage[1] = trio.current_time() + 0.1  # for the clients to see their connections close
+        self.kills["gateway_process"] += 1
+
+        async def all_serve():
+            await trio.sleep(0.25)
+            return (await self._metrics())["gateway_processes"] == self._gateway_processes
+
+        await eventually(all_serve, timeout=120)
 
     async def _wait_until_live(self, urls):
         async def after_a_pause():
@@ -319,9 +353,11 @@ class Soak:
         print(f"{self._sent:>8} requests {memory:7.1f} MiB {descriptors:4} descriptors", flush=True)
 
 
-async def soak(requests, folder, *, max_secs, seed=0, memory_growth=MEMORY_GROWTH):
+async def soak(
+    requests, folder, *, max_secs, seed=0, memory_growth=MEMORY_GROWTH, gateway_processes=2
+):
     with ExitStack() as held:
-        run = Soak(requests, folder, held, seed)
+        run = Soak(requests, folder, held, seed, gateway_processes)
         with trio.move_on_after(max_secs) as limit:
             async with trio.open_nursery() as nursery:
                 await run.run(nursery)
@@ -337,12 +373,11 @@ def main():
     parser.add_argument("--requests", type=int, default=100_000)
     parser.add_argument("--max-secs", type=float, default=1800)
     parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--gateway-processes", type=int, default=2)
     arguments = parser.parse_args()
     folder = Path(tempfile.mkdtemp(prefix="warmroute-soak-"))
     print(f"Logs: {folder}", flush=True)
-    run = trio.run(
-        lambda: soak(arguments.requests, folder, max_secs=arguments.max_secs, seed=arguments.seed)
-    )
+    run = trio.run(lambda: soak(folder=folder, **vars(arguments)))
     totals = {"requests": run.outcomes.total(), "failed": 0, **run.outcomes}
     kills = {f"kills: {kind}": count for kind, count in run.kills.items()}
     for name, value in (totals | kills | run.figures).items():

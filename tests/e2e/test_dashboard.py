@@ -38,7 +38,7 @@ async def test_a_crash_appears_live_and_markup_stays_text(nursery, tmp_path, mon
         await browser.sees("#crashes", "drill")
         assert "All is well" in await browser.text("#findings")
 
-        monkeypatch.setattr(cluster.core._caller, "announce", fail)
+        monkeypatch.setattr(cluster.core.caller, "announce", fail)
         for _ in range(3):
             cluster.core.gateway.deliver(Announce())
         await browser.sees("#findings", f"Crash loop in gateway ValueError: {MARKUP}")

@@ -18,6 +18,7 @@ from router.sim.engine import Fault
 from tests.support.client import Client, document
 from tests.support.cluster import Cluster, start_cluster, start_worker
 from tests.support.command import children_of, free_ports, has_ended, running, warmroute
+from tests.support.replicas import replica, running_in_all, sees
 from tests.support.systemd import hold_a_chat
 from tests.support.waiting import eventually
 
@@ -180,7 +181,9 @@ async def test_they_follow_the_fleet_and_the_configuration(nursery):
     await cluster.settled([added])
     for client in clients:
         assert (await client.chat("hi", model="other")).worker == added.url
+        assert (await client.get("/v1/models/unknown")).status == 404  # asks the trackers
         assert added.engine.received[-1].body["seed"] == 2**70
+    assert not any(actor.restarts for actor in (await cluster.actors()).values())
     await cluster.admin.request("DELETE", f"/workers/{number}")
     await cluster.daemon.reload(replace(cluster.config, api_key="new"))
 
@@ -230,6 +233,23 @@ async def test_an_odd_request_is_answered_as_by_one_process(nursery, fields, hea
         async with cluster.client.open("POST", CHAT, body, headers) as reply:
             statuses.append(reply.status)
     assert statuses[0] == statuses[1] != 500
+
+
+async def test_they_combine_with_a_cluster(nursery, store):
+    workers = [await start_worker(nursery, "none") for _ in range(2)]
+    first, second = [
+        await replica(nursery, store.url, workers, gateway_processes=2, policy="round_robin")
+        for _ in range(2)
+    ]
+    await sees(first.admin, "live", "live")
+    session = {"x-session-id": "s"}
+    async with first.client.open(
+        "POST", CHAT, first.client.chat_body("hi", max_tokens=50_000), session
+    ) as reply:
+        await running_in_all(second.admin, 1)
+        for _ in range(2):
+            assert (await second.client.chat("hi", session)).worker == reply.worker
+    await running_in_all(second.admin, 0)
 
 
 async def test_they_do_the_tls(nursery, tmp_path):

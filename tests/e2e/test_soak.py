@@ -9,5 +9,5 @@ async def test_a_short_soak(tmp_path):
     assert run.problems == []
     assert min(run.outcomes[kind] for kind in ("streamed", "not streamed", "hung up")) > 50
     assert run.outcomes["refused, as they must be"] > 10
-    actors = {"registry", "selector", "indexer", "load_tracker", "subscriber"}
+    actors = {"registry", "selector", "indexer", "load_tracker", "subscriber", "gateway_process"}
     assert run.kills.keys() >= {"engine", "bridge", *actors}

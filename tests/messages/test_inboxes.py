@@ -66,7 +66,7 @@ def examples(info, field=""):
             return [np.arange(2)]
         case inspect.AnyType() if field in FREE_FORM:
             return [["free", 1]]
-    plain = {"Int": 1, "Float": 0.5, "Str": "text", "Bool": True, "None": None, "Bytes": b"b"}
+    plain = {"Int": 1, "Float": 1.0, "Str": "text", "Bool": True, "None": None, "Bytes": b"b"}
     return [plain[type(info).__name__.removesuffix("Type")]]  # anything else is not data
 
 

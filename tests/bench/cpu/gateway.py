@@ -27,6 +27,7 @@ def load(router, secs=2, size=_CHAT_BYTES):
         raise Invalid(f"{router.name} answered without its workers, or not at all: {summary}")
     return {
         "cpu": used["cpu"] / used["requests"] * 1e6,
+        "core": used["core_cpu"] / used["requests"] * 1e6,
         "rate": summary["requests"] / summary["secs"],
         "p99": summary["p99_ms"],
         "workers": used["workers_cpu"] / used["secs"] * 100,
@@ -73,7 +74,10 @@ def _stream(router, streams, pace, secs=2):
     rig.wait_until(lambda: not workers.counts()["streams"], f"{router.name} to close streams", 20)
     if summary["bytes"] < sent * len(EVENT):
         raise Invalid(f"{router.name} fell behind its streams: {sent} chunks, {summary}")
-    return {"cpu": used["cpu"] / used["chunks"] * 1e6}
+    return {
+        "cpu": used["cpu"] / used["chunks"] * 1e6,
+        "core": used["core_cpu"] / used["secs"] * 100,
+    }
 
 
 def chunk(repeats):
@@ -83,6 +87,26 @@ def chunk(repeats):
         samples = interleaved(runs, repeats)
     smg = median(samples["smg", "cpu"])
     yield from _each(samples, "cpu", "CPU a chunk", "µs", "<=", smg, "(smg)")
+
+
+def processes(repeats):
+    """The loads of `request` and `chunk`, on two gateway processes and on one process"""
+    with rig.router(OURS, FEW) as one, rig.router(OURS, FEW, processes=2) as two:
+        load(one, secs=1), load(two, secs=1)
+        requests = interleaved({1: partial(load, one), 2: partial(load, two)}, repeats)
+        runs = {1: partial(_stream, one, 200, 50), 2: partial(_stream, two, 200, 50)}
+        chunks = interleaved(runs, repeats)
+        window = Window(two)
+        time.sleep(4)
+        idle = window.close()
+    for work, samples, times in (("request", requests, 1.4), ("chunk", chunks, 1.1)):
+        limit = "<=", times * median(samples[1, "cpu"]), f"({times} x one process)"
+        yield Figure(f"CPU a {work}: one process", samples[1, "cpu"], "µs")
+        yield Figure(f"CPU a {work}: the core and two gateways", samples[2, "cpu"], "µs", *limit)
+    yield Figure("CPU a request: the core alone", requests[2, "core"], "µs", "<", 200)
+    # Those 10,000 chunks a second should leave the core as idle as it is without them.
+    yield Figure("the core, under the chunks", chunks[2, "core"], "% core")
+    yield Figure("the core, idle", [idle["core_cpu"] / idle["secs"] * 100], "% core")
 
 
 def fleet(repeats):

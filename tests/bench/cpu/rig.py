@@ -136,14 +136,14 @@ class Router:
 
 
 @contextmanager
-def router(name, size, *, feeds=False, tokenizer=None, module="router"):
+def router(name, size, *, feeds=False, tokenizer=None, module="router", processes=1):
     """Gives the router once it can use all of its workers."""
     log, admin_port = OUTPUT / f"{name}-{next(_serial)}.log", peers.free_port()
     with instant_workers(size) as workers:
         if name == OURS:
             port = peers.free_port()
             command = [sys.executable, "-m", module, "serve", "--port", port]
-            command += ["--admin-port", admin_port, "--config"]
+            command += ["--gateway-processes", processes, "--admin-port", admin_port, "--config"]
             start = peers.serving([*command, workers.config_file(feeds, tokenizer)], port, log)
         elif name == "smg":
             # Its default limits are below 4,000 workers joining and 5,000 open streams.
@@ -209,5 +209,6 @@ class Window:
         pid, workers = self._router.pid, self._router.workers
         counts = workers.counts()
         counts.update(cpu=cpu_secs(pid), secs=time.monotonic())
+        counts.update(core_cpu=time.clock_gettime(~pid << 3 | 2))
         counts.update(workers_cpu=peers.cpu_secs(workers.pid))
         return counts

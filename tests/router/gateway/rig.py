@@ -124,7 +124,7 @@ class Rig:
                 blamed.append((worker.id, proven))
                 super().blame(worker, proven=proven)
 
-        self.core.attempt = lambda: Noting(self.core._caller)
+        self.core.attempt = lambda: Noting(self.core.caller)
         self._told, self.worker_of = [], {}
         for name in ("offer", "deliver"):
             setattr(self.core.selector, name, self._noting(getattr(self.core.selector, name)))
@@ -132,7 +132,7 @@ class Rig:
     def _noting(self, send):
         def note(message):
             self._told.append(message)
-            for attempt in self.core._caller.open:
+            for attempt in self.core.caller.open:
                 if attempt.booked:
                     self.worker_of[attempt.id] = attempt.booked.worker_id
             return send(message)
