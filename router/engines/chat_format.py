@@ -141,7 +141,8 @@ def text_parts(content: Any) -> Any:
 
 def for_template(message: Json, content: Any) -> Json:
     """Templates are given tool calls whose arguments are parsed."""
-    message = without_nulls(message) | {"content": content}
+    message = without_nulls(message) if None in message.values() else message.copy()
+    message["content"] = content
     if calls := message.pop("tool_calls", None):
         message["tool_calls"] = list(map(_with_parsed_arguments, calls))
     return message

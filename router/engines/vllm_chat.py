@@ -231,8 +231,11 @@ def _with_reasoning(message: Json) -> Json:
 
 def _message(given: Json, takes_parts: bool) -> Json:
     role, content = given["role"], given.get("content")
-    if len(given) == 2 and type(content) is str and not takes_parts and role != "system":
-        return given
+    if type(content) is str and (role == "tool" or not (takes_parts or role == "system")):
+        if len(given) == 2:
+            return given
+        if "reasoning" not in given and "reasoning_content" not in given:
+            return for_template(given, content)
     if isinstance(content, list) and content and _is_reference(content[0]):
         texts = [part["name"] for part in content]
         return for_template(given, content if takes_parts else "\n".join(texts))

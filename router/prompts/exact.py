@@ -22,6 +22,7 @@ from router.prompts.cooldowns import Cooldowns
 from router.prompts.flatten import FlatPrompt
 from router.prompts.remote import RemoteTokenizer
 from router.prompts.shape import shape_of
+from router.prompts.splicing import Splicer, is_worth_splicing
 from router.prompts.token_sources import TokenSources, token_sources
 from router.prompts.tokenizers import Tokenizers
 from router.prompts.turn_cache import Recall, chain_in_pieces
@@ -32,6 +33,7 @@ if TYPE_CHECKING:
 
 T = TypeVar("T")
 Chains = dict[int, list[int]]
+KeysOf = Callable[[bytes, int, int], list[int]]  # as `chain`
 Exact = tuple[bytes, Chains, int]  # the engine's tokens, their block keys, and the request's shape
 
 INLINE_BYTES = 2**18  # well under a millisecond of hashing; more goes to a thread
@@ -103,10 +105,17 @@ class ExactTokens:
             request, shape = await self._soon(
                 found, _remote_request, found, body, sources, known.traits, recall
             )
-            if tokens := await self._remote.tokenize(
-                sources.workers, sources.turn, request, deadline
-            ):
-                return tokens, await self._chains(tokens, sources.pools, root), shape
+            tokenize = partial(
+                self._remote.tokenize, sources.workers, sources.turn, deadline=deadline
+            )
+            if is_worth_splicing(request, found.length):
+                splicer = await self._soon(found, Splicer, request, recall, root)
+                tokens = await splicer.tokens(tokenize)
+            else:
+                tokens = await tokenize(request)
+            if tokens:
+                keys_of = partial(chain_in_pieces, recall=recall)
+                return tokens, await self._chains(tokens, sources.pools, root, keys_of), shape
         except Inexact:
             raise
         except UnknownShape:
@@ -125,10 +134,12 @@ class ExactTokens:
                 _tokenize, *args, abandon_on_cancel=True, limiter=self._tokenizing
             )
 
-    async def _chains(self, tokens: bytes, pools: ModelPools, root: int) -> Chains:
+    async def _chains(
+        self, tokens: bytes, pools: ModelPools, root: int, keys_of: KeysOf = chain
+    ) -> Chains:
         if len(tokens) <= _INLINE_BLOCKS * TOKEN_BYTES * min(pools.block_sizes, default=math.inf):
-            return _chained(tokens, pools, root)
-        return await self.in_thread(_chained, tokens, pools, root)
+            return _chained(tokens, pools, root, keys_of)
+        return await self.in_thread(_chained, tokens, pools, root, keys_of)
 
     async def _soon(self, found: FlatPrompt, work: Callable[..., T], *args: object) -> T:
         if found.length <= INLINE_BYTES:
@@ -168,12 +179,7 @@ def _tokenize(
     return tokens, chains, shape_of(found.form, body, recall)
 
 
-def _chained(
-    tokens: bytes,
-    pools: ModelPools,
-    root: int,
-    keys_of: Callable[[bytes, int, int], list[int]] = chain,
-) -> Chains:
+def _chained(tokens: bytes, pools: ModelPools, root: int, keys_of: KeysOf) -> Chains:
     return {
         size: keys_of(tokens[: _MAX_BLOCKS * size * TOKEN_BYTES], size * TOKEN_BYTES, root)
         for size in pools.block_sizes

@@ -1,7 +1,6 @@
 """Remembers what was worked out from each piece of a chat, so that a further turn costs its end.
 
-An entry is found by a hash of all that it was made from, so it is never stale, and a process that
-lacks it only works longer.
+An entry is found by a hash of what it was made from, so a process that lacks it only works longer.
 """
 
 from array import array

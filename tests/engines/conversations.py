@@ -138,3 +138,18 @@ def codex(special_tools=True):
             "store": False,
             "prompt_cache_key": "one",
         }
+
+
+def long_tool_loop():
+    """Over 64 kB, in few tokens: a rule of 64 dashes is one."""
+    tools = [{"type": "function", "function": _reader() | {"parameters": PATH}}]
+    function = {"name": "read_file", "arguments": '{"path": "parser.py"}'}
+    step = [
+        {
+            "role": "assistant",
+            "tool_calls": [{"id": "c", "type": "function", "function": function}],
+        },
+        {"role": "tool", "tool_call_id": "c", "content": SOURCE},
+    ]
+    for messages in _growing([{"role": "user", "content": TASK + "-" * 66_000}], *[step] * 5):
+        yield {"messages": messages, "tools": tools}

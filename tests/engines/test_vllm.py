@@ -63,8 +63,9 @@ def cached_as_predicted(clients, api, body, stream=False):
         ("chat", conversations.chat),
         ("messages", conversations.claude_code),
         ("responses", conversations.codex),
+        ("chat", conversations.long_tool_loop),
     ],
-    ids=["chat", "claude_code", "codex"],
+    ids=["chat", "claude_code", "codex", "long_tool_loop"],
 )
 def test_predictions_equal_cached_tokens(tmp_path, servers, models, api, conversation):
     with routing(tmp_path, servers, models) as (router, clients):
