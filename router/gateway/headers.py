@@ -104,12 +104,15 @@ _HINTS: dict[str, tuple[str, Callable[[str], object], str | None]] = {
     "x-warmroute-strict-priority": ("strict_priority", _integer, "allow_priority_headers"),
     "x-warmroute-class": ("queue_class", _name, "allow_priority_headers"),
 }
+_HINT_HEADERS = frozenset(_HINTS)
 
 
 def routing_hints(headers: Headers, config: Config) -> dict[str, Any]:
     """Fields of `Request` by name, and `stated_tokens`."""
     hints: dict[str, Any] = {}
-    for header in headers.keys() & _HINTS.keys():
+    if _HINT_HEADERS.isdisjoint(headers):
+        return hints
+    for header in _HINT_HEADERS.intersection(headers):
         field, read, setting = _HINTS[header]
         if headers[header] and (setting is None or getattr(config, setting)):
             try:

@@ -6,7 +6,7 @@ from typing import Any
 import msgspec
 import numpy as np
 from msgspec import Raw
-from xxhash import xxh3_64_intdigest
+from xxhash import xxh3_64_intdigest, xxh3_128_digest
 
 from router.gateway.body import abridged
 from router.gateway.large_json import MAX_JSON_DEPTH, QUICK_BRACKETS, brackets_in, check_depth
@@ -28,7 +28,9 @@ def parse_conversation(body: bytes, field: str, recall: Recall) -> dict[str, Any
     rest = body[:start] + body[end:]
     spare = QUICK_BRACKETS - _brackets(rest, QUICK_BRACKETS)
     parsed: dict[str, Any] = _decoded(rest)
-    check_depth(parsed)
+    recall.get(
+        ("shallow", xxh3_128_digest(rest)), _shallow, parsed
+    )  # tools nest, and seldom change
     salts = msgspec.json.encode([parsed.get("cache_salt"), parsed.get("extra_key")])
     turns = parsed[field] = Turns(messages, xxh3_64_intdigest(salts), _decoded)
     for stretch in turns.stretches:
@@ -48,6 +50,11 @@ def _offset(part: Raw, body: bytes) -> int:
     """A `Raw` is a view of the bytes that it was decoded from."""
     inner, outer = (np.frombuffer(each, np.uint8).ctypes.data for each in (part, body))
     return inner - outer
+
+
+def _shallow(parsed: dict[str, Any]) -> bytes:
+    check_depth(parsed)
+    return b""
 
 
 def _checked(stretch: Stretch, most_brackets: int) -> bytes:

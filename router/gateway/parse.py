@@ -22,7 +22,7 @@ from router.prompts.turn_cache import TurnCache
 MAX_FIELDS = 1024  # at the top of a body, where they are listed and edited
 
 _ALWAYS_QUICK_BYTES = 2**17
-_LONG_CHAT_BYTES = 2**16  # a shorter one is quicker to decode whole
+_LONG_CHAT_BYTES = 2**16  # a shorter one is quicker to decode whole, and has nothing to abridge
 _FORM_MODEL = re.compile(
     rb'; name="?model"?\r\n(?:[^\r\n]{1,200}\r\n){0,4}\r\n([^\r\n]{1,512})\r\n'
 )
@@ -36,6 +36,8 @@ async def parse_body(
     """For routing only: long base64 strings are abridged, and a long chat's list is `Turns`."""
     if endpoint.body == "form":
         return await sized_for(body, _form_model, body)
+    if len(body) < min(_LONG_CHAT_BYTES, max_values):
+        return _json_object(body, max_values, False)
     if large := len(body) > LARGE_BYTES:
         body = await aside(abridged, body)
     if endpoint.turns_field and _LONG_CHAT_BYTES <= len(body) <= min(LARGE_BYTES, max_values):

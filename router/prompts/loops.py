@@ -29,17 +29,18 @@ class Passage(NamedTuple):
 
 
 def passages(
-    place: int, indexes: bool, items: Any, variables: list[Any], caller: Callable[..., str]
+    place: int, looks_at: list[str], items: Any, variables: list[Any], caller: Callable[..., str]
 ) -> Iterator[Passage | str]:
-    """What a rewritten loop yields. `caller` renders one item; `indexes` if it finds neighbours."""
-    # An index into anything else, such as a table, need not find a neighbour.
-    for_all = _digest([place, variables]) if type(items) is list else None
+    """What a rewritten loop yields. `caller` renders one item; see `_lookups` for `looks_at`."""
+    for_all = None
+    if type(items) is list:  # an index into anything else need not find a neighbour
+        for_all = _digest([place, variables, items[:1] if "first" in looks_at else None])
     items = list(items)
     for start in range(0, len(items), _PASSAGE_ITEMS):
         end = min(start + _PASSAGE_ITEMS, len(items))
         render = partial(_render, items, range(start, end), caller)
         # Before the first item, `messages[loop.index0 - 1]` finds the last.
-        before = items[start - 1] if start or indexes else None
+        before = items[start - 1] if start or "neighbour" in looks_at else None
         digest = for_all and _digest([for_all, start, end, before, items[start : end + 1]])
         yield Passage(digest, render) if digest else render()
 
@@ -109,7 +110,7 @@ def _variables(loop: nodes.For, in_macros: list[nodes.Node]) -> set[str] | None:
     if any(isinstance(node, _UNSAFE) or _is_random(node) for node in inside):
         return None
     covered = [node.node for node in inside if isinstance(node, nodes.Getattr) and _position(node)]
-    covered += _neighbours(loop)
+    covered += (name for _, name in _lookups(loop))
     others = {
         node.name
         for node in inside
@@ -137,27 +138,33 @@ def _looped(loop: nodes.For) -> str | None:
     return loop.iter.name if isinstance(loop.iter, nodes.Name) else None
 
 
-def _neighbours(loop: nodes.For, parent: nodes.Node | None = None) -> Iterator[nodes.Expr]:
-    """Each `messages` in `messages[loop.index0 - 1]` or `messages[loop.index0 + 1]`."""
+def _lookups(loop: nodes.For, parent: nodes.Node | None = None) -> Iterator[tuple[str, nodes.Expr]]:
+    """Each `messages` in `messages[0]`, or in `messages[loop.index0 ± 1]`, with what it finds."""
     for node in parent.iter_child_nodes() if parent else loop.body:
         match node:
             case nodes.For():
                 continue  # `loop` is another one there
-            case nodes.Getitem(
-                node=nodes.Name(name=name) as whole,
-                arg=nodes.Add(left=at, right=nodes.Const(value=1))
-                | nodes.Sub(left=at, right=nodes.Const(value=1)),
-            ) if name == _looped(loop) and _position(at) == "index0":
-                yield whole
-        yield from _neighbours(loop, node)
+            case nodes.Getitem(node=nodes.Name(name=name) as items) if name == _looped(loop):
+                if found := _found_by(node.arg):
+                    yield found, items
+        yield from _lookups(loop, node)
+
+
+def _found_by(index: nodes.Expr) -> str | None:
+    match index:
+        case nodes.Const(value=0):
+            return "first"
+        case nodes.Add(right=nodes.Const(value=1)) | nodes.Sub(right=nodes.Const(value=1)):
+            return "neighbour" if _position(index.left) == "index0" else None
+    return None
 
 
 def _as_call(loop: nodes.For, place: int, names: list[str]) -> nodes.Node:
     """`With` reads the items in the loop's own scope, and the variables in one within it."""
     assert isinstance(loop.target, nodes.Name)
     variables = nodes.List([nodes.Name(name, "load") for name in names])
-    indexes = any(_neighbours(loop))
-    given = [nodes.Const(place), nodes.Const(indexes), nodes.Name(_ITEMS, "load"), variables]
+    looks_at = nodes.Const([found for found, _ in _lookups(loop)])
+    given = [nodes.Const(place), looks_at, nodes.Name(_ITEMS, "load"), variables]
     call = nodes.Call(nodes.EnvironmentAttribute("passages"), given, [], None, None)
     each = [nodes.Name(loop.target.name, "param"), nodes.Name("loop", "param")]
     block = nodes.CallBlock(call, each, [], loop.body)

@@ -176,6 +176,7 @@ async def test_only_the_end_is_decoded_and_only_for_the_same_tenant_and_salt(mon
         *(b'"\xff"', b'"\\ud800"', b"NaN", b"1e999", b"", b'"\n"', b"{]", b"1]} {[1"),
         *(b"[" * depth + b"]" * depth for depth in (126, 127, 5000)),
         *(b"[]," * 50_000 + b"1", b"[%b1]" % (b"[]," * 50_000), b'1],"messages":[2,3'),
+        *(b'1],"tools":' + b"[" * depth + b"]" * (depth - 1) for depth in (127, 128)),
     ],
     ids=lambda odd: f"{odd[:9]}{len(odd)}",
 )

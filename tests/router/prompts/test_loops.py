@@ -21,6 +21,7 @@ IN_PASSAGES = [
         "{{ loop.previtem.n if loop.previtem }}{{ loop.nextitem is defined and loop.nextitem.n }}"
     ),
     each("{{ messages[loop.index0 - 1].n }}{{ loop.last or messages[loop.index0 + 1].n }}"),
+    each("{{ messages[0].n }}"),
     each("{{ show(m) }}", "{% macro show(x) %}{{ x.n }}{{ style }}{% endmacro %}"),
     each("{{ n }}{% set n = m.n %}{{ n }}", "{% set n = messages[-1].n %}"),
     each("{% for c in m.content %}{{ loop.index }}{{ c }}{% endfor %}{{ loop.index }}"),
