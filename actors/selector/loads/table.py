@@ -1,6 +1,7 @@
 """The selector's table of loads: one row for each target, one numpy column for each measure."""
 
 import math
+from collections import deque
 from functools import cached_property
 from itertools import count
 
@@ -9,7 +10,7 @@ import numpy as np
 from actors.selector.loads.reference_time import ReferenceClock, stepped_secs
 from actors.selector.pressure.contexts import Contexts
 from actors.selector.pressure.occupancy import Occupancy
-from messages.fleet import Fleet, ModelPools, Worker
+from messages.fleet import Fleet, ModelPools, Target, Worker
 from messages.load import Ended, Load, Prefill
 from messages.routing import Booked, Column, Exclusion, Finished, Mask, Rows
 
@@ -17,6 +18,7 @@ _POOL_EVIDENCE = 3.0  # observations before a worker's own speed counts as much 
 _DOUBT_PER_TURN = 0.5
 _SPEED_REFRESH_SECS = 0.05
 _MASKS_KEPT = 256
+_EARLIER_FLEETS_KEPT = 4
 _VERDICT_SECS = 2.0  # a trial that ended in an error keeps its place while the blame is settled
 
 
@@ -97,12 +99,13 @@ class ModelRows:
         self.targets = targets
         self.rows: Rows = np.array([target.row for target in targets], dtype=np.intp)
         self.is_whole_table = bool(np.array_equal(self.rows, np.arange(table_size)))
-        self.positions = {target: position for position, target in enumerate(targets)}
+        self.positions = dict(zip(targets, count()))
         self.available: dict[object, tuple[Rows, tuple[Exclusion, ...]]] = {}  # by kind of leg
         self.speeds_at = self.speeds_kept_until = -math.inf
         self.zeros = self._routed = self._routed_when_chosen = np.zeros(len(targets))
         self.zeros.flags.writeable = False
         self._labelled: dict[str, Mask] = {}
+        self._earlier: deque[tuple[tuple[Target, ...], Rows]] = deque(maxlen=_EARLIER_FLEETS_KEPT)
 
     @cached_property
     def reads_shared_store(self) -> Mask:
@@ -132,6 +135,17 @@ class ModelRows:
         self._routed = routed
         missed: Column = (total - self._routed_when_chosen) / len(routed)
         return missed
+
+    def positions_among(self, earlier: tuple[Target, ...]) -> Rows:
+        """Where each target stood in an earlier fleet, or -1. All requests under way will ask."""
+        for targets, positions in self._earlier:
+            if targets is earlier:
+                return positions
+        old = {(t.worker.id, t.worker.incarnation, t.rank): i for i, t in enumerate(earlier)}
+        names = ((t.worker.id, t.worker.incarnation, t.rank) for t in self.pools.targets)
+        positions = np.array([old.get(name, -1) for name in names], dtype=np.intp)
+        self._earlier.append((earlier, positions))
+        return positions
 
     def labelled(self, label: str) -> Mask:
         """Which targets carry "name" or "name=value"."""
@@ -180,17 +194,20 @@ class Table:
         for worker in fleet.workers.values():
             targets = self.targets[worker.id] = old_targets.pop(worker.id, [])
             if not targets or targets[0].worker is not worker:
+                served = bool(targets) and _serves(targets[0])
                 _fit_ranks(targets, worker)
+                self.available_workers += _serves(targets[0]) - served
                 revised += targets
             for target in targets:
                 old_rows.append(target.row)
                 target.row = len(old_rows) - 1
         for worker_id, targets in old_targets.items():
             self._note_condition(Load(worker_id=worker_id))
+            self.available_workers -= _serves(targets[0])
             for target in targets:
                 target.row = -1
         self._data[:, -1] = _BLANK_ROW
-        self._set_data(np.ascontiguousarray(self._data[:, [*old_rows, -1]]))
+        self._set_data(self._data.take([*old_rows, -1], axis=1))
         for target in revised:
             facts = target.worker.facts
             self.cells[Col.WORKER_ID][target.row] = target.worker.id
@@ -205,7 +222,6 @@ class Table:
             for name, pools in fleet.models.items()
         }
         self.contexts = {name: self.contexts.get(name) or Contexts() for name in fleet.models}
-        self.available_workers = sum(_serves(targets[0]) for targets in self.targets.values())
 
     def target(self, worker_id: int, rank: int) -> TargetState | None:
         targets = self.targets.get(worker_id, ())

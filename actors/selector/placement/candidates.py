@@ -45,6 +45,7 @@ class ListedLoads(Struct):
     active_tokens: list[float]
     backlog_secs: list[float]
     overdue_secs: list[float]
+    cached: list[float]
 
 
 class _TableColumn:
@@ -130,7 +131,8 @@ class Candidates:
                 backlog[index], overdue[index] = behind[index] * slowness[index], now - at
         if self._waiting_secs is not None:
             backlog = list(map(add, backlog, self._select(self._waiting_secs).tolist()))
-        return ListedLoads(capacity, chosen, slowness, running, active, backlog, overdue)
+        cached = self._select(self._overlaps.device).tolist()
+        return ListedLoads(capacity, chosen, slowness, running, active, backlog, overdue, cached)
 
     @property
     def backlog_secs(self) -> Column:

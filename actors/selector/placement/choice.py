@@ -10,7 +10,7 @@ import structlog
 from msgspec import Struct
 
 from actors.selector.catalogue import parts_of
-from actors.selector.placement.candidates import FEW, Candidates, Listed
+from actors.selector.placement.candidates import FEW, Candidates, Listed, ListedLoads
 from actors.selector.policy import (
     Booking,
     Cheapest,
@@ -33,7 +33,7 @@ class Choice(Struct):
     terms: dict[str, Column]
     cost: Column | None
     filtered: tuple[Exclusion, ...] = ()
-    listed_terms: dict[str, Listed] | None = None  # in place of `terms`, among a few candidates
+    listed: tuple[ListedLoads, dict[str, Listed]] | None = None  # has the terms, if it is set
 
 
 class PluginFailures(Counter[str]):
@@ -73,7 +73,7 @@ class Chooser:
 
     def _run_listed(self, request: Request, candidates: Candidates) -> Choice | None:
         """`_run` for the common case, in plain numbers. None if this is not that case."""
-        if not self._listing or len(candidates._positions) > FEW or candidates.leg.surveys:
+        if not self._listing or len(candidates._positions) > FEW or not candidates.leg.books:
             return None
         if request.constraints and request.constraints.preferred_labels:
             return None
@@ -84,7 +84,7 @@ class Chooser:
         for term in others:
             cost = tuple(map(add, cost, term))
         chosen = picker.pick_listed(cost, loads.last_chosen)
-        return Choice(candidates, chosen, self.name, {}, None, (), terms)
+        return Choice(candidates, chosen, self.name, {}, None, (), (loads, terms))
 
     def _run(self, request: Request, candidates: Candidates) -> Choice:
         policy, filtered = self.policy, []

@@ -1,12 +1,11 @@
 """Records a choice, cheaply enough to do so for every request."""
 
 import struct
-from itertools import chain
 from typing import Any
 
 import numpy as np
 
-from actors.selector.placement.candidates import FEW
+from actors.selector.placement.candidates import Listed, ListedLoads
 from actors.selector.placement.choice import Choice
 from actors.selector.waiting import Waiting
 from messages.routing import Column, Decision, Exclusion, Rows
@@ -18,6 +17,9 @@ _FURTHER_FACTS = (
     *("prefill_tokens", "active_tokens"),
 )
 
+# A `Decision`'s fields from `candidates` to `cached_tokens`.
+_Figures = tuple[Rows, int, tuple[str, ...], tuple[str, ...], bytes, int, int]
+
 
 def refused(entry: Waiting, code: str, now: float) -> Decision:
     return _decision(entry, now, code, *entry.ruled_out)
@@ -26,35 +28,39 @@ def refused(entry: Waiting, code: str, now: float) -> Decision:
 def decided(
     entry: Waiting, choice: Choice, chosen: int, excluded: tuple[Exclusion, ...], now: float
 ) -> Decision:
-    candidates, books, terms = choice.candidates, entry.route.leg.books, choice.terms
-    positions, cached = candidates._positions, candidates.cached
-    winner = positions.item(chosen)
-    best_cached, held = int(cached.item(cached.argmax())), int(cached.item(chosen))
-    columns = [cached, candidates.running]
-    if not books:
-        columns += [getattr(candidates, name) for name in _FURTHER_FACTS]
-    columns += terms.values()
-    if books and len(positions) > FEW:
-        ranking = choice.cost if terms and choice.cost is not None else candidates.running - cached
+    books, targets = entry.route.leg.books, choice.candidates._model.pools.targets
+    figures = (
+        _of_lists(choice, *choice.listed, chosen)
+        if choice.listed
+        else _of_columns(choice, chosen, books)
+    )
+    return _decision(entry, now, choice.basis, targets, excluded + choice.filtered, *figures)
+
+
+def _of_lists(
+    choice: Choice, loads: ListedLoads, terms: dict[str, Listed], chosen: int
+) -> _Figures:
+    positions, cached = choice.candidates._positions, loads.cached
+    numbers = cached + loads.running
+    for term in terms.values():
+        numbers += term
+    packed = struct.pack(f"{len(numbers)}d", *numbers)
+    best, held = int(max(cached)), int(cached[chosen])
+    return positions, positions.item(chosen), _FACTS, tuple(terms), packed, best, held
+
+
+def _of_columns(choice: Choice, chosen: int, books: bool) -> _Figures:
+    candidates, terms = choice.candidates, choice.terms
+    positions, cached, running = candidates._positions, candidates.cached, candidates.running
+    winner, further = positions.item(chosen), () if books else _FURTHER_FACTS
+    best, held = int(cached.item(cached.argmax())), int(cached.item(chosen))
+    columns = [cached, running, *(getattr(candidates, name) for name in further), *terms.values()]
+    if books and len(positions) > 2 * _LEADING:
+        ranking = choice.cost if terms and choice.cost is not None else running - cached
         leading = _leading(ranking, chosen)
         positions, columns = positions[leading], [column[leading] for column in columns]
-    figures = b"".join([column.astype(float, copy=False).tobytes() for column in columns])
-    if listed := choice.listed_terms:
-        figures += struct.pack(f"{len(listed) * len(positions)}d", *chain(*listed.values()))
-    return _decision(
-        entry,
-        now,
-        choice.basis,
-        candidates._model.pools.targets,
-        excluded + choice.filtered,
-        positions,
-        winner,
-        _FACTS if books else _FACTS + _FURTHER_FACTS,
-        tuple(listed or terms),
-        figures,
-        best_cached,
-        held,
-    )
+    packed = np.array(columns, float).tobytes()
+    return positions, winner, _FACTS + further, tuple(terms), packed, best, held
 
 
 def _decision(entry: Waiting, now: float, basis: str, *outcome: Any) -> Decision:

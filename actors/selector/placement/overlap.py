@@ -164,8 +164,7 @@ def _aligned(overlaps: Overlaps, model: ModelRows) -> Overlaps:
     targets = model.pools.targets
     if overlaps.targets is targets:
         return overlaps
-    old = {(t.worker.id, t.worker.incarnation, t.rank): i for i, t in enumerate(overlaps.targets)}
-    source = [old.get((t.worker.id, t.worker.incarnation, t.rank), -1) for t in targets]
+    source = model.positions_among(overlaps.targets)
 
     def moved(column: Column | None) -> Column | None:
         return None if column is None else np.append(column, 0.0)[source]

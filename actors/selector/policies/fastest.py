@@ -117,7 +117,7 @@ class TimeCost(ListScorer):
         terms = {"decoding": tuple(map(_decoding, running, active, slowness))}
         if not candidates.leg.prefills:
             return terms
-        cached: list[float] = _usable(candidates).tolist()
+        cached: list[float] = _usable(candidates).tolist() if candidates.tiered else loads.cached
         if (matched := max(cached)) and self._hot_prefix(
             request, candidates, matched, terms["decoding"]
         ):

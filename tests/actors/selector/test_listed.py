@@ -3,12 +3,15 @@
 from collections import Counter
 from random import Random
 
-import pytest
+import numpy as np
 
 from actors.selector.placement.choice import Chooser
+from actors.selector.placement.explain import decided
+from actors.selector.waiting import Waiting
+from messages.config import Config
 from messages.fleet import WorkerFacts
 from messages.load import Speed
-from messages.routing import Leg, Overlaps
+from messages.routing import Leg, Overlaps, Route
 from tests.actors.selector.policies.pool import Pool
 from tests.actors.selector.rig import prompt
 
@@ -39,22 +42,25 @@ def play(seed):
     assert not rig.selector.placement.plugin_failures
 
 
-def test_both_ways_give_the_same_terms_and_choice(monkeypatch):
+def test_both_ways_give_the_same_choice_and_explanation(monkeypatch):
     run_listed, seen, pairs = Chooser._run_listed, Counter(), []
 
     def both(self, request, candidates):
+        entry = Waiting(Route(1, request, candidates.leg, None), 0, Config())
         choice = run_listed(self, request, candidates)
-        seen.update(choice.listed_terms.keys() if choice else ["left to the columns"])
+        seen.update(choice.listed[1].keys() if choice else ["left to the columns"])
         if choice:
-            pairs.append((choice, self._run(request, candidates)))
+            expected = self._run(request, candidates)
             candidates._reads_load = candidates._reads_cache = True
+            pairs.append([decided(entry, each, each.chosen, (), 0) for each in (choice, expected)])
         return choice
 
     monkeypatch.setattr(Chooser, "_run_listed", both)
     for seed in range(8):
         play(seed)
     for choice, expected in pairs:
-        assert (choice.chosen, list(choice.listed_terms)) == (expected.chosen, list(expected.terms))
-        for name, term in choice.listed_terms.items():
-            assert term == pytest.approx(expected.terms[name].tolist(), rel=1e-12)
+        assert (choice.chosen, choice.term_names) == (expected.chosen, expected.term_names)
+        assert choice.cached_tokens == expected.cached_tokens
+        assert choice.best_cached_tokens == expected.best_cached_tokens
+        assert np.allclose(np.frombuffer(choice.figures), np.frombuffer(expected.figures), 1e-12, 0)
     assert seen.keys() == {"decoding", "prefill", "evictions", "backlog", "left to the columns"}
