@@ -12,7 +12,7 @@ from xxhash import xxh3_64_intdigest
 SLICE_KEYS = 2048  # the work between two checkpoints: a millisecond or two
 SHARDS = 256  # one dict of millions of keys would stall the loop whenever it grew
 LOW_BITS = SHARDS - 1
-_BLOCK_BYTES = 160  # a key and its share of a dict under churn
+_BLOCK_BYTES = 168  # a key, and its share of a dict under churn when that has just doubled
 _SET_BYTES = 240  # a holder set, apart from the digits of its mask
 
 Span = tuple[int, int]  # a mask of targets, and how many blocks in a row they hold

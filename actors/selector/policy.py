@@ -77,8 +77,8 @@ class ListScorer(Scorer):
 
     def score_listed(
         self, request: Request, candidates: Candidates, loads: ListedLoads
-    ) -> dict[str, Listed] | None:
-        """The terms of `score`, or None to leave this request to it."""
+    ) -> dict[str, Listed]:
+        """The same terms as `score` gives."""
         raise NotImplementedError
 
 

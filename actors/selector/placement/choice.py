@@ -78,8 +78,7 @@ class Chooser:
         if request.constraints and request.constraints.preferred_labels:
             return None
         (scorer, picker), loads = self._listing, candidates._listed()
-        if not (terms := scorer.score_listed(request, candidates, loads)):
-            return None
+        terms = scorer.score_listed(request, candidates, loads)
         cost, *others = terms.values()
         for term in others:
             cost = tuple(map(add, cost, term))

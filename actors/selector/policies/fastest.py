@@ -1,6 +1,7 @@
 """The default: the target where the request costs the least time, its own and that of others."""
 
 from itertools import repeat
+from operator import sub
 from typing import TypeVar
 
 import numpy as np
@@ -32,7 +33,7 @@ _NEAR_TIE = 0.02
 _MAIN_SHARE = 0.75  # of the running requests
 _CROWDING_WEIGHT = 10.0  # a whole answer loses this much more than the decoding term charges
 
-T = TypeVar("T", float, Column)  # the usual terms take one candidate's numbers, or all of them
+T = TypeVar("T", float, Column)  # the formulas take one candidate's numbers, or all of them
 
 
 def _decoding(running: T, active_tokens: T, slowness: T) -> T:
@@ -51,6 +52,10 @@ def _evictions(harm: T, own_secs: T | float, pool: T | float) -> T:
 def _backlog(backlog_secs: T, overdue_secs: T) -> T:
     """A first token that is late is likely to be later still."""
     return backlog_secs + 0.5 * overdue_secs
+
+
+def _excess(active_tokens: T, prompt_tokens: int, capacity: T) -> T:
+    return active_tokens + prompt_tokens - capacity * _FULL
 
 
 class _Prefix:
@@ -99,8 +104,8 @@ class TimeCost(ListScorer):
                 saved = _prefill(copied, running, slowness, pool) - terms["prefill"]
                 terms["hot_prefix"] = np.maximum(saved, -prefix.lost_secs)
         capacity = candidates.kv_capacity
-        if _may_fill(active.item(active.argmax()) + tokens, capacity.item(capacity.argmin())):
-            excess = active + tokens - capacity * _FULL
+        if _excess(active.item(active.argmax()), tokens, capacity.item(capacity.argmin())) > 0:
+            excess = _excess(active, tokens, capacity)
             if excess[excess.argmax()] > 0:
                 # Running requests may share the cached part, so only the rest surely needs room.
                 terms["kv_full"] = np.clip(excess, 0, tokens - cached) * _SECS_PER_EXCESS_TOKEN
@@ -108,30 +113,39 @@ class TimeCost(ListScorer):
 
     def score_listed(
         self, request: Request, candidates: Candidates, loads: ListedLoads
-    ) -> dict[str, Listed] | None:
-        """It leaves the rare terms to `score`: a full cache, and a hot prefix."""
+    ) -> dict[str, Listed]:
+        """`score`, line for line."""
         tokens, self._scored = request.prompt.tokens, None
         running, active, slowness = loads.running, loads.active_tokens, loads.slowness
-        if _may_fill(max(active) + tokens, min(loads.kv_capacity)):
-            return None
-        terms = {"decoding": tuple(map(_decoding, running, active, slowness))}
-        if not candidates.leg.prefills:
-            return terms
         cached: list[float] = _usable(candidates).tolist() if candidates.tiered else loads.cached
-        if (matched := max(cached)) and self._hot_prefix(
-            request, candidates, matched, terms["decoding"]
-        ):
-            return None
-        pool = slowness
-        if request.streamed:
-            pool = [len(slowness) / sum([1 / each for each in slowness])] * len(slowness)
-        own = [prefill_secs(tokens, matched)] * len(cached)
-        if matched and min(cached) < matched:
-            own = list(map(prefill_secs, repeat(tokens), cached))
-        terms["prefill"] = tuple(map(_prefill, own, running, slowness, pool))
-        if candidates.is_long and any(harm := candidates.eviction_harm.tolist()):
-            terms["evictions"] = tuple(map(_evictions, harm, own, pool))
-        terms["backlog"] = tuple(map(_backlog, loads.backlog_secs, loads.overdue_secs))
+        terms = {"decoding": tuple(map(_decoding, running, active, slowness))}
+        if candidates.leg.prefills:
+            pool = slowness
+            if request.streamed:
+                pool = [len(slowness) / sum([1 / each for each in slowness])] * len(slowness)
+            matched = max(cached)
+            least = prefill_secs(tokens, matched)
+            own = [least if each == matched else prefill_secs(tokens, each) for each in cached]
+            terms["prefill"] = tuple(map(_prefill, own, running, slowness, pool))
+            if candidates.is_long and any(harm := candidates.eviction_harm.tolist()):
+                terms["evictions"] = tuple(map(_evictions, harm, own, pool))
+            terms["backlog"] = tuple(map(_backlog, loads.backlog_secs, loads.overdue_secs))
+            if prefix := self._hot_prefix(request, candidates, matched, terms["decoding"]):
+                copy, floor = min(prefix.tokens, matched), -prefix.lost_secs
+                with_copy = prefill_secs(tokens, copy)
+                copied = [
+                    secs if each >= copy else with_copy
+                    for secs, each in zip(own, cached, strict=True)
+                ]
+                saved = map(sub, map(_prefill, copied, running, slowness, pool), terms["prefill"])
+                terms["hot_prefix"] = tuple([each if each > floor else floor for each in saved])
+        if _excess(max(active), tokens, min(loads.kv_capacity)) > 0:
+            excess = list(map(_excess, active, repeat(tokens), loads.kv_capacity))
+            if max(excess) > 0:
+                terms["kv_full"] = tuple(
+                    min(max(over, 0), tokens - each) * _SECS_PER_EXCESS_TOKEN
+                    for over, each in zip(excess, cached, strict=True)
+                )
         return terms
 
     def _hot_prefix(
@@ -173,10 +187,6 @@ class TimeCost(ListScorer):
             prefix.running -= 1
             if not prefix.running:
                 del self._prefixes[prefix.key]
-
-
-def _may_fill(most_tokens: float, least_capacity: float) -> bool:
-    return most_tokens > least_capacity * _FULL
 
 
 def _prefix_key(request: Request, matched_tokens: float) -> int | None:

@@ -1,6 +1,5 @@
 """Among a few candidates the default policy works on plain numbers, and must choose alike."""
 
-from collections import Counter
 from random import Random
 
 import numpy as np
@@ -19,6 +18,7 @@ from tests.actors.selector.rig import prompt
 def play(seed):
     """Conversations that return, on uneven workers, some of which are out at times."""
     random, rig, calls = Random(seed), Pool("fastest", []), []
+    topics = 30 if seed % 2 else 2
     facts = WorkerFacts(kv_capacity_tokens=random.choice([None, 60_000, 200_000]))
     workers = [rig.add(facts, kv_events="ws://feed") for _ in range(random.randint(1, 16))]
     for _ in range(300):
@@ -29,7 +29,7 @@ def play(seed):
         held = [random.choice([0, 0, 128, size // 2]) for _ in workers]
         overlaps = Overlaps(rig.fleet.models["m"].targets, rig.announced(held).device)
         call = rig.ask(
-            prompt(size, random.choice([0, size // 2, size]), topic=random.randrange(30)),
+            prompt(size, random.choice([0, size // 2, size]), topic=random.randrange(topics)),
             overlaps=random.choice([None, overlaps]),
             leg=Leg(prefills=random.random() < 0.9),
             streamed=random.random() < 0.7,
@@ -43,12 +43,11 @@ def play(seed):
 
 
 def test_both_ways_give_the_same_choice_and_explanation(monkeypatch):
-    run_listed, seen, pairs = Chooser._run_listed, Counter(), []
+    run_listed, pairs = Chooser._run_listed, []
 
     def both(self, request, candidates):
         entry = Waiting(Route(1, request, candidates.leg, None), 0, Config())
         choice = run_listed(self, request, candidates)
-        seen.update(choice.listed[1].keys() if choice else ["left to the columns"])
         if choice:
             expected = self._run(request, candidates)
             candidates._reads_load = candidates._reads_cache = True
@@ -63,4 +62,5 @@ def test_both_ways_give_the_same_choice_and_explanation(monkeypatch):
         assert choice.cached_tokens == expected.cached_tokens
         assert choice.best_cached_tokens == expected.best_cached_tokens
         assert np.allclose(np.frombuffer(choice.figures), np.frombuffer(expected.figures), 1e-12, 0)
-    assert seen.keys() == {"decoding", "prefill", "evictions", "backlog", "left to the columns"}
+    seen = {name for choice, _ in pairs for name in choice.term_names}
+    assert seen == {"decoding", "prefill", "evictions", "backlog", "hot_prefix", "kv_full"}
