@@ -35,23 +35,26 @@ class Waiter(Timer):
     """A place for one task to sleep."""
 
     _task: Task | None = None
+    _expired = False
 
     async def wait(self) -> bool:
         """Sleep until `wake` is called. False means that the deadline came first."""
         self.start()
-        self._task = trio.lowlevel.current_task()
+        self._task, self._expired = trio.lowlevel.current_task(), False
         try:
             await trio.lowlevel.wait_task_rescheduled(self._stop_waiting)
         finally:
             self._among.discard(self)
-        return trio.current_time() < self.deadline
+        return not self._expired or trio.current_time() < self.deadline
 
     def wake(self) -> None:
         if task := self._task:
             self._task = None
             trio.lowlevel.reschedule(task)
 
-    expire = wake
+    def expire(self) -> None:
+        self._expired = True
+        self.wake()
 
     def _stop_waiting(self, _: object) -> Abort:
         self._task = None

@@ -51,7 +51,7 @@ class Exchange:
         self._present = present
         self._config = config
         self._chunked = version == "1.1"
-        self._head = b""  # held back to share a packet with the first chunk
+        self._held = b""  # the head, or the last chunk, which shares a packet with what follows
 
     def interrupt(self) -> None:
         """Cancel the handler, as if the client had left. It may still answer, under a shield."""
@@ -93,14 +93,20 @@ class Exchange:
         """Begin a response of unknown length. The head leaves with the first write, even of b""."""
         self.keep_alive &= self._chunked
         framing = "transfer-encoding: chunked\r\n" if self._chunked else ""
-        self._head = self._begin(status, headers, framing)
+        self._held = self._begin(status, headers, framing)
 
-    def write(self, data: bytes) -> bool:
-        """Send without waiting. After False, `flush` before writing more."""
+    def write(self, data: bytes, more: bool = False) -> bool:
+        """Send without waiting. After False, `flush` before writing more.
+
+        With `more`, it leaves with the next write, which must follow soon.
+        """
         if data and self._chunked:
             data = b"%x\r\n%b\r\n" % (len(data), data)
-        if self._head:
-            data, self._head = self._head + data, b""
+        if more:
+            self._held += data
+            return True
+        if self._held:
+            data, self._held = self._held + data, b""
         return not data or self._link.write(data)
 
     async def flush(self) -> None:
@@ -111,10 +117,11 @@ class Exchange:
             await self.flush()
 
     async def end(self, data: bytes = b"") -> None:
-        self.write(data)
+        self.write(data, more=True)
         self.finished = True
         if self._chunked:
-            self._link.write(b"0\r\n\r\n")
+            self._held += b"0\r\n\r\n"
+        self.write(b"")
         await self.flush()
 
     def _begin(self, status: int, headers: Mapping[str, str], framing: str) -> bytes:

@@ -38,6 +38,7 @@ class Link(Waiter, ABC):
     def __init__(self, stream: trio.abc.Stream) -> None:
         self.stream = stream
         self.closed = False
+        self.read_at = 0.0  # trio's time, when `received` was last called
         self._unsent: deque[bytes | memoryview] = deque()
         self._resumed: trio.Event | None = None  # exists while reading is paused
         self._fd = -1  # stays so unless the reactor reads this link
@@ -119,7 +120,8 @@ class Link(Waiter, ABC):
             self.close()
             self.ended(error)
 
-    def _deliver(self, data: bytes) -> None:
+    def _deliver(self, data: bytes, now: float) -> None:
+        self.read_at = now
         try:
             if data:
                 self.received(data)
@@ -129,23 +131,14 @@ class Link(Waiter, ABC):
             _log.exception("connection failed")
             self._end("an internal error")
 
-    def _read_now(self) -> None:
-        try:
-            data = os.read(self._fd, _READ_SIZE)
-        except BlockingIOError:
-            return
-        except OSError as error:
-            self._end(error.strerror or "a socket error")
-        else:
-            self._deliver(data)
-
     async def _read_in_task(self) -> None:
         try:
             while not self.closed:
                 if self._resumed is not None:
                     await self._resumed.wait()
                 else:
-                    self._deliver(bytes(await self.stream.receive_some(_READ_SIZE)))
+                    data = bytes(await self.stream.receive_some(_READ_SIZE))
+                    self._deliver(data, trio.current_time())
         except Exception as error:  # anything that left a system task would end the process
             self._end(str(error.__cause__ or error) or "the connection broke")
 
@@ -177,15 +170,28 @@ class _Reactor:
         if not self._epoll.closed:
             self._epoll.unregister(fd)
 
+    def _read_each(self, ready: list[tuple[int, int]]) -> list[tuple[Link, bytes]]:
+        """All reads come before any callback: work of one kind is cheaper together."""
+        arrivals = []
+        for fd, _ in ready:
+            if link := self._watched.get(fd):
+                try:
+                    arrivals.append((link, os.read(fd, _READ_SIZE)))
+                except BlockingIOError:
+                    pass
+                except OSError as error:
+                    link._end(error.strerror or "a socket error")
+        return arrivals
+
     async def _read(self) -> None:
         reads, counting_until, busy = 0, 0.0, False
         with self._epoll as epoll:
             while True:
                 began = trio.current_time()
                 ready = epoll.poll(0, _READS_A_TURN)
-                for fd, _ in ready:
-                    if link := self._watched.get(fd):
-                        link._read_now()
+                for link, data in self._read_each(ready):
+                    if not link.closed:
+                        link._deliver(data, began)
                 reads += len(ready)
                 if began >= counting_until:
                     busy = reads >= _BUSY_READS and len(self._watched) >= _BUSY_LINKS

@@ -134,6 +134,7 @@ class _Connection(Link):
         if self._ahead and not self._exchanges:
             ahead, self._ahead = bytes(self._ahead), bytearray()
             self.resume()
+            self.read_at = trio.current_time()
             self.received(ahead)
         if self._exchanges:
             await trio.lowlevel.checkpoint()  # a pipelining client must not hog the thread
@@ -230,7 +231,7 @@ class _Connection(Link):
     def on_message_begin(self) -> None:
         self._in_head = True
         self._target, self._headers, self._head_size = b"", {}, 0
-        self.deadline = trio.current_time() + self._config.value.client_head_timeout_secs
+        self.deadline = self.read_at + self._config.value.client_head_timeout_secs
 
     def on_url(self, part: bytes) -> None:
         self._target += part

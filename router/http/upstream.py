@@ -53,7 +53,8 @@ class Upstream(Link):
         self._buffered = 0
         self._overhead = 0  # bytes read since the last byte of a body
         self._wanted = 0
-        self._forward: Callable[[], None] | None = None
+        self._copying: tuple[Exchange, Callable[[bytes], bytes]] | None = None
+        self._blocked = False  # the client has not taken all that was copied
 
     async def ask(self, head: bytes, body: Body, deadline: float) -> None:
         """Send a request, and wait for the head of its response."""
@@ -110,32 +111,32 @@ class Upstream(Link):
         """Pass the rest of the body through `inspect` to the client.
 
         The reading task does the copying. This one wakes only when the client cannot take more
-        at once, and the worker is not read again until it has.
+        at once, and the worker is not read again until it has. The last part waits for the caller
+        to `end` the response.
         """
-        blocked = False
-
-        def forward() -> None:
-            nonlocal blocked
-            if not exchange.write(inspect(self.take())):
-                blocked = True
-                self.pause()
-                self.wake()
-
-        self._forward = forward
+        self._copying, self._blocked = (exchange, inspect), False
         try:
             self.resume()
-            forward()
-            while blocked or not self.complete:
-                if blocked:
-                    blocked, since = False, trio.current_time()
+            self._forward(self.take())
+            while self._blocked or not self.complete:
+                if self._blocked:
+                    self._blocked, since = False, trio.current_time()
                     await exchange.flush()
                     self.deadline += trio.current_time() - since  # not the worker's delay
-                    if not blocked:
+                    if not self._blocked:
                         self.resume()
                 else:
                     await self._await_more()
         finally:
-            self._forward = None
+            self._copying = None
+
+    def _forward(self, data: bytes) -> None:
+        assert self._copying
+        exchange, inspect = self._copying
+        if not exchange.write(inspect(data), more=self.complete):
+            self._blocked = True
+            self.pause()
+            self.wake()
 
     def release(self) -> None:
         self._pool(self)
@@ -147,7 +148,7 @@ class Upstream(Link):
 
     def abandon(self, reason: str) -> None:
         """Fail a response that is awaited, unless it is being copied to a client already."""
-        if not (self.complete or self._forward):
+        if not (self.complete or self._copying):
             self.heard = True  # so that it is not taken for a stale connection, and tried again
             self._fail(reason)
 
@@ -165,12 +166,12 @@ class Upstream(Link):
         except (httptools.HttpParserError, httptools.HttpParserUpgrade):
             self._fail("the response is not valid HTTP")
         if self._idle_timeout is not None:
-            self.deadline = trio.current_time() + self._idle_timeout
+            self.deadline = self.read_at + self._idle_timeout
         if self._overhead:
             if self._overhead > _MAX_HEAD_BYTES:
                 self._fail("the response's head is too large")
-        elif self._forward:
-            self._forward()
+        elif self._copying:
+            self._forward(self.take())
         elif self._buffered >= self._wanted:
             self.wake()
             if self._buffered > _READ_AHEAD_BYTES:

@@ -29,7 +29,7 @@ class WorkerResponse(Protocol):
         """From now on, each arrival moves the deadline on."""
 
     async def copy_to(self, exchange: Exchange, inspect: Callable[[bytes], bytes]) -> None:
-        """Pass the rest of the body through `inspect` to the client, as fast as it reads."""
+        """Pass the rest of the body through `inspect` to the client. The caller must `end` it."""
 
     def release(self) -> None:
         """Let go of it, once. That cancels the request if the response is not complete."""
