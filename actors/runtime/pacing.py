@@ -5,6 +5,7 @@ connect or drop at once would stop every stream until the last of them was serve
 held, as a lock is: an actor that stalls or crashes delays no other.
 """
 
+import math
 import select
 from contextlib import suppress
 
@@ -13,6 +14,10 @@ from trio.lowlevel import ParkingLot, RunVar
 
 USE_EPOLL = hasattr(select, "epoll")
 STEPS_A_TURN = 16  # each takes up to about a millisecond
+# Waking costs more than a heartbeat does, so many feeds that bring nothing else are read in rounds.
+MANY_READERS = 300
+ROUND_SECS = 0.2
+_ATTENTIVE_SECS = 10.0
 
 
 async def take_turn() -> None:
@@ -29,15 +34,21 @@ async def wait_readable(fd: int) -> None:
         await take_turn()
 
 
+def stay_attentive() -> None:
+    """Something that matters was read, so for a while nothing waits for a round."""
+    _Pacer.current().attentive_until = trio.current_time() + _ATTENTIVE_SECS
+
+
 _current: RunVar["_Pacer"] = RunVar("pacer")
 
 
 class _Pacer:
     def __init__(self) -> None:
+        self.attentive_until = -math.inf
         self._steps_left = STEPS_A_TURN
         self._line = ParkingLot()
         self._readers: dict[int, ParkingLot] = {}
-        self._epoll: select.epoll | None = None
+        self._epolls: tuple[select.epoll, select.epoll] | None = None
         self._releasing = False
 
     @classmethod
@@ -62,21 +73,29 @@ class _Pacer:
         self._steps_left, self._releasing = STEPS_A_TURN, False
 
     async def wait_readable(self, fd: int) -> None:
-        if self._epoll is None:
-            self._epoll = select.epoll()
-            trio.lowlevel.spawn_system_task(self._wake_readers, self._epoll)
-        self._epoll.register(fd, select.EPOLLIN | select.EPOLLONESHOT)
+        if self._epolls is None:
+            self._epolls = select.epoll(), select.epoll()
+            trio.lowlevel.spawn_system_task(self._wake_readers, *self._epolls)
+        readable, hung_up = self._epolls
+        readable.register(fd, select.EPOLLIN | select.EPOLLONESHOT)
+        hung_up.register(fd, select.EPOLLRDHUP)
         self._readers[fd] = reader = ParkingLot()
         try:
             await reader.park()
         finally:
             del self._readers[fd]
-            if not self._epoll.closed:
-                self._epoll.unregister(fd)
+            if not readable.closed:
+                readable.unregister(fd)
+                hung_up.unregister(fd)
 
-    async def _wake_readers(self, epoll: "select.epoll") -> None:
-        with epoll:
+    async def _wake_readers(self, readable: "select.epoll", hung_up: "select.epoll") -> None:
+        with readable, hung_up:
             while True:
-                await trio.lowlevel.wait_readable(epoll.fileno())
-                for fd, _ in epoll.poll(0, STEPS_A_TURN):
+                await trio.lowlevel.wait_readable(readable.fileno())
+                ready = readable.poll(0, STEPS_A_TURN)
+                for fd, _ in ready:
                     self._readers[fd].unpark()
+                quiet = len(ready) < STEPS_A_TURN and trio.current_time() > self.attentive_until
+                if quiet and len(self._readers) >= MANY_READERS:
+                    with trio.move_on_after(ROUND_SECS):
+                        await trio.lowlevel.wait_readable(hung_up.fileno())

@@ -7,7 +7,7 @@ from msgspec.structs import replace
 
 from actors.runtime.failure import ActorFailure, first_cause, open_helpers
 from actors.runtime.mailbox import Mailbox
-from actors.runtime.pacing import take_turn
+from actors.runtime.pacing import stay_attentive, take_turn
 from actors.runtime.snapshots import Published
 from actors.subscriber.backlog import Backlog
 from actors.subscriber.feed import EngineFeed, Follower
@@ -195,6 +195,7 @@ class _Subscriber:
             self._registry.deliver(FeedBlockSize(worker.id, worker.incarnation, source.block_size))
         lag_secs = 0.0
         if events := [Cleared(), *update.events] if update.seq == 0 else update.events:
+            stay_attentive()
             started = trio.current_time() - self._held_secs
             await self.send(events)
             lag_secs = round(source.lag_secs + trio.current_time() - started, 3)

@@ -16,7 +16,7 @@ from trio_websocket import (
 )
 
 from actors.runtime.failure import ActorFailure, open_helpers
-from actors.runtime.pacing import take_turn, wait_readable
+from actors.runtime.pacing import ROUND_SECS, stay_attentive, take_turn, wait_readable
 from actors.runtime.tls import client_context
 from actors.subscriber.feed import key_fingerprint
 from messages.cache import MAX_KEYS_PER_EVENT, Cleared
@@ -93,6 +93,7 @@ async def read_bridge(
     try:
         async with open_helpers() as nursery:
             with trio.move_on_after(config.connect_timeout_secs) as connecting:
+                stay_attentive()
                 stream = await _connect(host, port, tls)
                 connection = await wrap_client_stream(
                     nursery,
@@ -108,6 +109,8 @@ async def read_bridge(
             checker = FeedChecker(await _receive(connection, config.connect_timeout_secs), seed)
             while True:
                 message = await _receive(connection, checker.patience)
+                if checker.patience < 10 * ROUND_SECS:  # a round would pass for silence
+                    stay_attentive()
                 await await_room()
                 await handle(checker.read(message))
                 del message  # or each idle feed would keep its last

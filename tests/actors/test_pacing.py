@@ -7,7 +7,7 @@ import trio
 import trio.testing
 
 from actors.runtime import pacing
-from actors.runtime.pacing import STEPS_A_TURN, take_turn, wait_readable
+from actors.runtime.pacing import STEPS_A_TURN, stay_attentive, take_turn, wait_readable
 
 TASKS = 200
 
@@ -74,3 +74,31 @@ async def test_tasks_that_stall_or_are_cancelled_hold_up_no_other(nursery, autoj
     await trio.lowlevel.checkpoint()
     await take_turn()
     assert trio.current_time() == 0
+
+
+@pytest.mark.skipif(not pacing.USE_EPOLL, reason="needs epoll")
+@pytest.mark.parametrize("news", ["heartbeat", "event", "hang-up"])
+async def test_only_a_quiet_fleets_heartbeats_wait_for_a_round(monkeypatch, mock_clock, news):
+    monkeypatch.setattr(pacing, "MANY_READERS", 1)
+    ours, theirs = socket.socketpair()
+    reads = []
+
+    async def read():
+        while b"" not in reads:
+            await wait_readable(ours.fileno())
+            reads.append(ours.recv(1))
+
+    with ours, theirs:
+        async with trio.open_nursery() as nursery:
+            nursery.start_soon(read)
+            if news == "event":
+                stay_attentive()
+            theirs.send(b"x")
+            await trio.testing.wait_all_tasks_blocked()
+            theirs.close() if news == "hang-up" else theirs.send(b"y")
+            await trio.testing.wait_all_tasks_blocked()
+            assert len(reads) == (1 if news == "heartbeat" else 2)
+            mock_clock.jump(pacing.ROUND_SECS)
+            await trio.testing.wait_all_tasks_blocked()
+            assert len(reads) == 2
+            nursery.cancel_scope.cancel()
