@@ -18,6 +18,7 @@ from messages.load import (
 )
 
 WorkerStatus = Literal["pending", "ready", "degraded", "unhealthy", "asleep", "draining"]
+Lifecycle = Literal["incomplete", "schedulable", "unschedulable", "draining"]
 
 
 class WorkerView(Struct, frozen=True, kw_only=True):
@@ -53,6 +54,13 @@ class WorkerView(Struct, frozen=True, kw_only=True):
     prediction_accuracy: float | None
     spec: dict[str, Any]  # the settings that were given, without the secret ones
     secrets: tuple[str, ...]  # the names of those
+    # Some of the same in Dynamo's words. `warmroute status` may ask a router that lacks them.
+    worker_id: int = 0
+    endpoint: str = ""
+    model_name: str | None = None
+    routing_group: str = ""
+    lifecycle: Lifecycle = "incomplete"
+    not_schedulable_reasons: tuple[str, ...] = ()
 
 
 class WorkerList(Struct, frozen=True):

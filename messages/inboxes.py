@@ -49,7 +49,9 @@ SelectorInbox = (
     | upgrade.SharedBindings
     | fleet.Changed
 )
-IndexerInbox = routing.Route | routing.Routed | cache.InspectIndex | cache.DumpIndex
+IndexerInbox = (
+    routing.Route | routing.Routed | routing.StillRunning | cache.InspectIndex | cache.DumpIndex
+)
 IndexerEventsInbox = cache.CacheEvents  # apart, so that a flood of events delays no query
 TrackerInbox = load.Activity | load.FeedStatus | load.Rediscover | load.Republish | routing.Blamed
 SubscriberInbox = cache.Resynchronise

@@ -7,7 +7,7 @@ from msgspec import Struct
 from messages.address import Reply
 from messages.findings import Finding
 from messages.fleet import WorkerFacts
-from messages.routing import Booked, HoldReason, Outcome, Usage
+from messages.routing import Booked, HoldReason, Outcome, Prompt, Usage
 
 Health = Literal["pending", "ready", "unhealthy", "asleep"]
 BreakerState = Literal["closed", "open", "half_open"]
@@ -149,8 +149,17 @@ class InspectSelector(Struct, frozen=True):
     request_id: str | None = None  # list only this one as waiting
 
 
+class Branch(Struct, frozen=True):
+    """A prompt of a session's, and the target that it was sent to."""
+
+    model: str
+    worker_id: int
+    rank: int
+    prompt: Prompt
+
+
 class InspectLineage(Struct, frozen=True):
-    reply: Reply[list[list[int]]]  # branches of stand-in block keys, each from the root
+    reply: Reply[list[Branch]]
     session: str
 
 

@@ -73,6 +73,7 @@ class Request(Struct, frozen=True, kw_only=True):
     queue_class: str | None = None
     max_wait_secs: float | None = None  # shortens queue_timeout_secs
     expected_output_tokens: int | None = None
+    stated_cached_tokens: int | None = None  # on its pinned target; booked in the index's place
     overrides: dict[str, float] = {}  # policy settings for this request alone
 
 
@@ -233,6 +234,14 @@ class Routed(Struct, frozen=True):
     rank: int
     rough: list[int]
     tokens_per_rough_block: float
+    attempt: int = 0  # its blocks are not evicted until it has ended; 0 for one that has
+    ended: list[int] = []  # attempts, since the model's last `Routed`
+
+
+class StillRunning(Struct, frozen=True):
+    """Selector to indexer, now and then: every other attempt has ended."""
+
+    attempts: frozenset[int]
 
 
 class FirstToken(Struct, frozen=True):

@@ -61,6 +61,7 @@ class SelectBody(PromptBody, frozen=True, kw_only=True):
     expected_output_tokens: Small | None = None
     priority_jump: Weight | None = None
     strict_priority: Small | None = None
+    queue_class: Name | None = None
     session_id: Name | None = None
     pinned_worker: PinnedWorker | None = None
     allowed_worker_ids: Annotated[frozenset[CountOrZero], Meta(max_length=65536)] | None = None
@@ -165,9 +166,17 @@ class Readiness(Struct, frozen=True):
     workers: list[dict[str, Any]]
 
 
+class BranchHolder(Struct, frozen=True):
+    worker_id: int
+    dp_rank: int
+    endpoint: str
+    cached_tokens: int
+
+
 class Lineage(Struct, frozen=True):
     session_id: str
     branches: list[list[int]]
+    holders: list[BranchHolder]  # one for each branch
 
 
 # The reservations actor.

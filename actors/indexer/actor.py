@@ -18,7 +18,7 @@ from messages.cache import CacheEvents, Cleared, DumpIndex, HeldBlocks, InspectI
 from messages.config import Config
 from messages.fleet import Changed, Fleet
 from messages.inboxes import IndexerInbox, SelectorInbox
-from messages.routing import Route, Routed
+from messages.routing import Route, Routed, StillRunning
 
 _MESSAGE_WORK = 16  # what any message costs, in keys
 _SETTLE_SECS = 1.0  # an idle indexer follows a changing fleet no more often than this
@@ -131,6 +131,8 @@ class _Indexer:
             case Routed():
                 self._index.record(query, trio.current_time())
                 return _MESSAGE_WORK + len(query.rough)
+            case StillRunning():
+                self._index.release_others(query.attempts, trio.current_time())
             case InspectIndex():
                 answer(query.reply, self._index.status(self._model))
             case DumpIndex():

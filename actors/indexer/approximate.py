@@ -24,24 +24,37 @@ class _Run(Struct, gc=False):
     used_at: float
 
 
+class _Running(Struct, gc=False):
+    """The prompt of an open request. All of its blocks are in the run `serial`, or later ones."""
+
+    packed: bytes
+    block_tokens: float
+    serial: int
+
+
 class _History:
     """One target's blocks in order of use, kept by the run so that reuse costs nothing per key.
 
     Keys are chained, so a prompt can only share the heads of runs. It takes them over, which leaves
     every block older than its parent: trimming the oldest run from its end never makes a hole.
+
+    As in an engine, an open request's blocks are not evicted, and age from its end. Its prompt is
+    simply used again whenever eviction comes near it, and when it ends.
     """
 
     def __init__(self) -> None:
         self.runs: dict[int, _Run] = {}  # by serial number, so oldest first
         self.tokens = 0.0
         self.estimated_bytes = 0
-        self.expires = False
+        self.capacity: int | None = None  # without one, runs expire
+        self.running: dict[int, _Running] = {}  # by attempt, in the order of their serial numbers
+        self._newest_idle = 0  # all later runs are those of open requests
         self._starts: dict[int, int] = {}  # a run's first key to its serial number
         self._oldest = self._newest = 0
 
-    def use(self, keys: list[int], packed: bytes, block_tokens: float, now: float) -> None:
-        """Make `keys` the newest run."""
-        known = 0
+    def use(self, packed: bytes, block_tokens: float, now: float, attempt: int) -> None:
+        """Make these keys the newest run. `attempt` is 0 unless its request is open."""
+        keys, known = unpacked(packed), 0
         while known < len(keys) and (serial := self._starts.pop(keys[known], 0)):
             run = self.runs[serial]
             theirs = unpacked(run.packed)
@@ -55,6 +68,21 @@ class _History:
         self.runs[self._newest] = _Run(packed, block_tokens, now)
         self.tokens += len(keys) * block_tokens
         self.estimated_bytes += _RUN_BYTES + len(packed)
+        if attempt:
+            self.running.pop(attempt, None)
+            self.running[attempt] = _Running(packed, block_tokens, self._newest)
+        else:
+            self._newest_idle = self._newest
+
+    def has_idle_runs(self) -> bool:
+        return bool(self.runs and self.oldest() and self._oldest <= self._newest_idle)
+
+    def endangered(self) -> int:
+        """An open attempt that may have blocks in the oldest run, or else 0."""
+        for attempt, prompt in self.running.items():
+            self.oldest()
+            return attempt if prompt.serial <= self._oldest else 0
+        return 0
 
     def oldest(self) -> _Run:
         if run := self.runs.get(self._oldest):
@@ -95,6 +123,7 @@ class ApproximateIndex:
         self.table = SegmentTable()
         self.retired: list[int] = []  # bits that wait for `purge`
         self.expiring_since = inf  # no block that can expire was last used before this
+        self.running: dict[int, int] = {}  # the bit of each open attempt's target
         self._histories: dict[int, _History] = {}  # by bit
         self._history_bytes = 0
 
@@ -106,24 +135,31 @@ class ApproximateIndex:
         self.retired += self.bits.arrange(positions)
 
     def record(
-        self, holder: Holder, keys: list[int], block_tokens: float, capacity: int | None, now: float
+        self,
+        holder: Holder,
+        keys: list[int],
+        block_tokens: float,
+        capacity: int | None,
+        now: float,
+        attempt: int = 0,
     ) -> None:
         bit, packed = self.bits.claim(holder), array("Q", keys).tobytes()
         history = self._histories.get(bit)
         if history is None:
             history = self._histories[bit] = _History()
-        self._history_bytes -= history.estimated_bytes
-        history.use(keys, packed, block_tokens, now)
-        self._history_bytes += history.estimated_bytes
+        history.capacity = capacity
+        if attempt:
+            self.release(attempt, now)  # another replica's may be heard of twice
+            self.running[attempt] = bit
+        self._use(bit, packed, block_tokens, now, attempt)
         self.table.add(keys, packed, 1 << bit)
-        history.expires = not capacity
-        if not capacity:
-            self.expiring_since = min(self.expiring_since, history.oldest().used_at)
-            return
-        allowance = len(keys) + SLICE_KEYS  # a capacity that has shrunk is met over several calls
-        while allowance > 0 and (excess := history.tokens - capacity) > 1e-3:
-            blocks = ceil(excess / max(history.oldest().block_tokens, 1e-3))
-            allowance -= self._trim(bit, min(blocks, allowance))
+        self._make_room(bit, len(keys), now)
+
+    def release(self, attempt: int, now: float) -> None:
+        if bit := self.running.pop(attempt, 0):
+            prompt = self._histories[bit].running.pop(attempt)
+            self._use(bit, prompt.packed, prompt.block_tokens, now, 0)
+            self._make_room(bit, len(prompt.packed) // KEY_BYTES, now)
 
     def clear(self, holder: Holder) -> None:
         if holder in self.bits.of:
@@ -133,17 +169,17 @@ class ApproximateIndex:
         spans = self.table.spans(keys)
         return self.bits.leading_tokens(spans, block_tokens) if spans else None
 
-    def expire(self, cutoff: float) -> Iterator[None]:
+    def expire(self, cutoff: float, now: float) -> Iterator[None]:
         """Drop what was last used by `cutoff`, on the targets whose capacity is unknown."""
         self.expiring_since = inf
         work = 0
         for bit, history in list(self._histories.items()):
-            while history.expires and history.runs:
+            while not history.capacity and history.runs:
                 used_at = history.oldest().used_at
                 if used_at > cutoff:
                     self.expiring_since = min(self.expiring_since, used_at)
                     break
-                work += self._trim(bit, SLICE_KEYS) + _RUN_WORK
+                work += self._evict(bit, SLICE_KEYS, now) + _RUN_WORK
                 if work >= SLICE_KEYS:
                     work = 0
                     yield
@@ -174,8 +210,38 @@ class ApproximateIndex:
             del self._histories[bit]
             self.bits.release(bit)
 
+    def _use(self, bit: int, packed: bytes, block_tokens: float, now: float, attempt: int) -> None:
+        history = self._histories[bit]
+        self._history_bytes -= history.estimated_bytes
+        history.use(packed, block_tokens, now, attempt)
+        self._history_bytes += history.estimated_bytes
+
+    def _make_room(self, bit: int, added: int, now: float) -> None:
+        """Open requests may exceed the capacity."""
+        history = self._histories[bit]
+        if not (capacity := history.capacity):
+            self.expiring_since = min(self.expiring_since, history.oldest().used_at)
+            return
+        allowance = added + SLICE_KEYS  # a capacity that has shrunk is met over several calls
+        while allowance > 0 and (excess := history.tokens - capacity) > 1e-3:
+            if not history.has_idle_runs():
+                return
+            blocks = ceil(excess / max(history.oldest().block_tokens, 1e-3))
+            allowance -= self._evict(bit, min(blocks, allowance), now)
+
+    def _evict(self, bit: int, limit: int, now: float) -> int:
+        """Trim the oldest run, or first move an open request's blocks out of it."""
+        history = self._histories[bit]
+        if not (attempt := history.endangered()):
+            return self._trim(bit, limit)
+        prompt = history.running[attempt]
+        self._use(bit, prompt.packed, prompt.block_tokens, now, attempt)
+        return 0
+
     def _trim(self, bit: int, limit: int) -> int:
         history = self._histories[bit]
+        while attempt := history.endangered():  # the memory budget, and a purge, spare nobody
+            del history.running[attempt], self.running[attempt]
         self._history_bytes -= history.estimated_bytes
         keys, kept = history.trim(limit)
         self._history_bytes += history.estimated_bytes

@@ -1,6 +1,6 @@
 """One model's exact and approximate indexes, kept in step with its targets and within a budget."""
 
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 from itertools import count
 from math import inf
 from typing import Literal, assert_never
@@ -70,12 +70,18 @@ class Index:
         return Overlaps(self.targets, approximate, *self._exact.match(prompt.chains))
 
     def record(self, routed: Routed, now: float) -> None:
+        for attempt in routed.ended:
+            self._approximate.release(attempt, now)
         holder = (routed.worker_id, routed.incarnation, routed.rank)
         position = self._positions.get(holder)
         if position is not None and routed.rough:
             capacity = self.targets[position].worker.facts.kv_capacity_tokens
-            block_tokens = routed.tokens_per_rough_block
-            self._approximate.record(holder, routed.rough, block_tokens, capacity, now)
+            keys, block_tokens = routed.rough, routed.tokens_per_rough_block
+            self._approximate.record(holder, keys, block_tokens, capacity, now, routed.attempt)
+
+    def release_others(self, running: Container[int], now: float) -> None:
+        for attempt in [each for each in self._approximate.running if each not in running]:
+            self._approximate.release(attempt, now)
 
     def apply(self, worker_id: int, incarnation: int, event: CacheEvent) -> None:
         match event:
@@ -112,7 +118,7 @@ class Index:
             chores.setdefault("purge approximate", self._approximate.purge())
         if now >= self._expiry_at():
             self._expired_at = now
-            chores.setdefault("expire", self._approximate.expire(now - self.ttl_secs))
+            chores.setdefault("expire", self._approximate.expire(now - self.ttl_secs, now))
         if over_budget:
             chores.setdefault("shed", self._shed())
         for name, chore in list(chores.items()):

@@ -8,8 +8,9 @@ from typing import Any, get_args
 import msgspec
 
 from actors.runtime.snapshots import Published
+from actors.selector.classifier import Classifier, FleetClassifier
 from actors.selector.policies import BUILT_IN
-from actors.selector.policy import AnyPolicyType, Classifier, Input, Part, Policy, PolicyType
+from actors.selector.policy import AnyPolicyType, Input, Part, Policy, PolicyType
 from messages.config import Config, ModelSettings, Role, Settings
 
 POLICY_GROUP = "warmroute.policies"
@@ -40,13 +41,13 @@ def build_policy(config: Config, model: str, role: Role) -> Policy:
     return policy
 
 
-def build_classifier(config: Config) -> Classifier | None:
+def build_classifier(config: Config) -> Classifier | FleetClassifier | None:
     if config.classifier is None:
         return None
     installed = _installed(CLASSIFIER_GROUP)
     if config.classifier not in installed:
         raise ValueError(_unknown("classifier", config.classifier, list(installed)))
-    classifier: Classifier = _load(installed[config.classifier])
+    classifier: Classifier | FleetClassifier = _load(installed[config.classifier])
     if not callable(classifier):
         raise ValueError(f"classifier {config.classifier!r} is not callable")
     return classifier

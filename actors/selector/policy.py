@@ -8,6 +8,7 @@ import numpy as np
 from msgspec import Struct
 from numpy.typing import DTypeLike, NDArray
 
+from actors.selector.classifier import Classifier, FleetClassifier, FleetView, RankView
 from actors.selector.placement.candidates import Candidates, Input, Listed, ListedLoads
 from messages.config import Config, Settings, about
 from messages.fleet import Target
@@ -21,6 +22,8 @@ __all__ = [
     "Column",
     "Config",
     "Filter",
+    "FleetClassifier",
+    "FleetView",
     "Input",
     "Mask",
     "PerTarget",
@@ -28,6 +31,7 @@ __all__ = [
     "Policy",
     "PolicyType",
     "Progress",
+    "RankView",
     "Refusal",
     "Request",
     "Sampled",
@@ -42,8 +46,6 @@ __all__ = [
 
 S = TypeVar("S", bound=Settings)
 T = TypeVar("T", float, Column)
-
-Classifier = Callable[[Request], Request | Refusal]
 
 
 class Part:

@@ -158,8 +158,10 @@ class Selector:
                 self.admission.arrive(route, now)
         if now >= self.admission.due_at:
             self.admission.serve_queue(now)
+        self.bookings.recorder.settle(now)
         if now >= self._swept_at + _SWEEP_SECS:
             self._swept_at = now
+            self.bookings.recorder.reconcile(self.table.models)
             # No request lives this long, so its release was lost in a crash.
             oldest = now - 2 * self.placement.config.request_timeout_secs
             for booking in [x for x in self.bookings.by_attempt.values() if x.booked.at < oldest]:

@@ -17,6 +17,7 @@ _ATTEMPT = {"attempt": "integer"}
 _QUERIES = {  # by path
     "/explain": {"route": "string"},
     "/loads": {"model_name": "string", "routing_group": "string"},
+    "/workers": {"model_name": "string", "routing_group": "string"},
     "/dump": {"max_blocks": "integer"},
     "/reservations/<id>": _ATTEMPT,
     "/reservations/<id>/prefill_complete": _ATTEMPT,
@@ -62,6 +63,7 @@ def document(operations: list[Operation]) -> dict[str, Any]:
             + [
                 {"name": name, "in": "query", "schema": {"type": kind}}
                 for name, kind in _QUERIES.get(operation.path, {}).items()
+                if operation.name != "add_worker"
             ],
             "responses": {
                 str(operation.status): {"description": "Success.", **content(operation.response)},

@@ -5,6 +5,7 @@ from functools import partial
 from typing import Literal, TypeVar, cast
 
 from msgspec.structs import replace
+from quart import request as http_request
 
 from actors.reservations import MAX_RESERVATIONS
 from actors.runtime.replies import ask
@@ -33,6 +34,8 @@ from router.admin.selection_views import api, rows_of, survey
 __all__ = ["api"]
 
 T = TypeVar("T")
+
+_CLASS_HEADER = "x-dynamo-meta-policy-class"
 
 _PROBLEMS: dict[Problem, tuple[int, str]] = {
     "reservation_exists": (409, "a reservation with that selection_id is open"),
@@ -90,7 +93,9 @@ async def create_reservation(admin: Admin, body: ReservationBody) -> Selected:
         request = replace(request, expected_output_tokens=body.expected_output_tokens)
     if body.track_prefill_tokens is not None:
         leg = replace(leg, prefills=body.track_prefill_tokens)
-    if body.effective_prefill_tokens == 0:
+    if (uncached := body.effective_prefill_tokens) is not None:
+        request = replace(request, stated_cached_tokens=max(0, request.prompt.tokens - uncached))
+    if uncached == 0:
         leg = replace(leg, prefills=False)
     selection = replace(selection, request=request, leg=leg)
     return _reserved(body, selection, await _reserve(admin, selection))
@@ -131,6 +136,7 @@ async def _asked(admin: Admin, body: SelectBody, name: str) -> tuple[Request, Le
         session=body.session_id,
         priority_jump=max(0.0, body.priority_jump or 0.0),
         strict_priority=body.strict_priority or 0,
+        queue_class=body.queue_class or http_request.headers.get(_CLASS_HEADER, "")[:512] or None,
         expected_output_tokens=body.expected_output_tokens or None,
     )
     return request, leg

@@ -13,10 +13,11 @@ from quart.typing import ResponseTypes
 from actors.runtime.replies import ask
 from messages.cache import DumpIndex, HeldBlocks
 from messages.fleet import Target
-from messages.load import InspectLineage, InspectSelector, SelectorStatus
-from messages.routing import DECODE_BLOCKS, Booking, Decision, Leg, Prompt, Request
+from messages.load import Branch, InspectLineage, InspectSelector, SelectorStatus
+from messages.routing import DECODE_BLOCKS, Booking, Constraints, Decision, Leg, Prompt, Request
 from messages.selection import (
     DEFAULT,
+    BranchHolder,
     IndexDump,
     InspectOutput,
     Lineage,
@@ -182,13 +183,35 @@ async def get_ready(admin: Admin) -> Readiness:
 
 @api.operation("GET", "/sessions/<path:id>/lineage")
 async def get_lineage(admin: Admin, id: str) -> Lineage:
-    """A session's prefixes: branches of block keys, each from the root."""
+    """A session's prefixes, each from the root and as far as its worker still holds it."""
     if not admin.core.config.value.session_lineage:
         raise ApiError(404, "lineage_off", "lineages are kept only with session_lineage = true")
-    branches: list[list[int]] = await ask(admin.core.selector, partial(InspectLineage, session=id))
+    branches: list[Branch] = await ask(admin.core.selector, partial(InspectLineage, session=id))
     if not branches:
         raise ApiError(404, "session_not_found", "no lineage is known for that session")
-    return Lineage(id, branches)
+    lineage = Lineage(id, [], [])
+    for branch in branches:
+        if (row := await _holder_of(admin, branch)) and (keys := _held_keys(branch.prompt, row)):
+            worker = row.target.worker
+            lineage.branches.append(keys)
+            lineage.holders.append(BranchHolder(worker.id, branch.rank, worker.url, row.disk))
+    return lineage
+
+
+async def _holder_of(admin: Admin, branch: Branch) -> Row | None:
+    worker = admin.core.fleet.value.workers.get(branch.worker_id)
+    if worker is None or branch.model not in worker.facts.models:
+        return None
+    pin = Constraints(pinned_worker=worker.id, pinned_rank=branch.rank)
+    request = Request(id="", model=branch.model, prompt=branch.prompt, constraints=pin)
+    return next(iter(rows_of(await survey(admin, request, Leg(role=worker.role)))), None)
+
+
+def _held_keys(prompt: Prompt, row: Row) -> list[int]:
+    """An engine caches whole blocks, so the end of a prompt that is held whole may be missing."""
+    if row.disk and row.disk + (row.target.worker.facts.block_size or 1) > prompt.tokens:
+        return prompt.rough
+    return prompt.rough[: round(row.disk / (prompt.tokens_per_rough_block or 1))]
 
 
 async def _unavailable(response: ResponseTypes) -> ResponseTypes:

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import structlog
 import trio
 from msgspec import UNSET, UnsetType, defstruct
+from quart import request
 
 from actors.runtime.replies import ask
 from messages.address import Reply
@@ -15,10 +16,18 @@ from messages.config import WorkerSpec
 from messages.fleet import AddWorker, EditRefusal, RemoveWorker, UpdateWorker, Worker
 from messages.inboxes import RegistryInbox
 from messages.load import InspectSelector, Load, SelectorStatus, WorkerLoad
+from messages.selection import DEFAULT
 from router.admin.api import Admin, AdminApi, ApiError
+from router.admin.dynamo_workers import (
+    is_dynamos,
+    lifecycle_of,
+    read_dynamos,
+    routing_group_of,
+    settings_from,
+)
 from router.config.convert import convert, convert_values
 from router.config.schema import settings_of, stated
-from router.config.workers import checked_new_worker, checked_worker, secrets_of
+from router.config.workers import checked_new_worker, checked_worker, secrets_of, worker_url
 
 log = structlog.get_logger()
 api = AdminApi("workers")
@@ -37,21 +46,36 @@ _PATCHABLE = _SPEC | settings_of(defstruct("Drain", [("draining", bool)]))
 
 @api.operation("GET", "/workers")
 async def list_workers(admin: Admin) -> WorkerList:
-    """Every worker, in the order of their ids."""
+    """The workers, in the order of their ids. The query may give `model_name`, `routing_group`."""
+    model, group = request.args.get("model_name", DEFAULT), request.args.get("routing_group")
     loads = await _loads(admin)
     views = []
     for _, worker in sorted(admin.core.fleet.value.workers.items()):
+        if model not in (DEFAULT, *worker.facts.models):
+            continue
+        if group not in (None, routing_group_of(worker)):
+            continue
         views.append(view_of(standing_of(worker, loads)))
         if len(views) % _VIEWS_PER_SLICE == 0:
             await trio.lowlevel.checkpoint()
     return WorkerList(views)
 
 
-@api.operation("POST", "/workers", status=201)
-async def add_worker(admin: Admin, body: WorkerSpec) -> WorkerView:
-    """Add a worker. It is pending until its engine answers."""
-    _require_sealing(admin, body)
-    worker = await _order(admin, partial(AddWorker, checked_new_worker(body)))
+@api.operation("POST", "/workers", status=201, documented_body=WorkerSpec)
+async def add_worker(admin: Admin, body: dict[str, Any]) -> WorkerView:
+    """Add a worker. It is pending until its engine answers.
+
+    A body in Dynamo's shape, with an `endpoint`, changes that worker if it is known.
+    """
+    if is_dynamos(body):
+        given, fleet = read_dynamos(body), admin.core.fleet.value
+        url = worker_url(given.endpoint or "", "endpoint")
+        if known := next((each for each in fleet.workers.values() if each.url == url), None):
+            return await update_worker(admin, known.id, body)
+        body = settings_from(given, fleet.next_worker_id, None)
+    spec = convert(body, WorkerSpec)
+    _require_sealing(admin, spec)
+    worker = await _order(admin, partial(AddWorker, checked_new_worker(spec)))
     log.info("worker added through the API", worker=worker.url)
     return view_of(standing_of(worker, {}))
 
@@ -67,6 +91,8 @@ async def update_worker(admin: Admin, id: int, body: dict[str, Any]) -> WorkerVi
     """Replace the given settings; null restores a default. `draining` stops new requests."""
     loads = await _loads(admin)  # first, so that a failure here changes nothing
     current = _find(admin, id).spec
+    if is_dynamos(body):
+        body = settings_from(read_dynamos(body), id, _find(admin, id))
     given = {name: value for name, value in body.items() if value is not None or name not in _SPEC}
     draining = convert_values(given, _PATCHABLE, "").get("draining")
     merged = {
@@ -152,6 +178,12 @@ def view_of(standing: Standing) -> WorkerView:
         prediction_accuracy=load.prediction_accuracy,
         spec={name: value for name, value in spec.items() if not _SPEC[name].shape.secret},
         secrets=secrets_of(worker.spec),
+        worker_id=worker.id,
+        endpoint=worker.url,
+        model_name=next(iter(facts.models), None),
+        routing_group=routing_group_of(worker),
+        lifecycle=lifecycle_of(status, standing.available),
+        not_schedulable_reasons=() if standing.available else (load.last_error or status,),
     )
 
 

@@ -22,12 +22,14 @@ def report_of(metrics: Metrics, prompts: Prompts) -> GatewayReport:
     """This process's own."""
     approximated = "Requests that were routed without a feed's overlaps, although there is a feed."
     changing = "Requests with a line at the head of the prompt that is new every time."
-    lookups = prompts.shared_cache.lookups
+    store = prompts.shared_cache
     families = [
         *metrics.families(),
         _counter("approximated_requests", approximated, prompts.approximated, "cause"),
         _counter("changing_head_requests", changing, prompts.changing_heads.requests, "cause"),
-        _counter("shared_cache_lookups", "Questions to Mooncake stores.", lookups, "result"),
+        _counter("shared_cache_lookups", "Questions to Mooncake stores.", store.lookups, "result"),
+        store.seconds.family("shared_cache_lookup_seconds", "Time to hash a prompt and to ask."),
+        store.hit_rates.family("shared_cache_hit_rate", "The share of a prompt's pages found."),
         _counter("log_lines_dropped", "Lines lost to a slow log reader.", logs.writer().dropped),
     ]
     return GatewayReport(

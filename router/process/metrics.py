@@ -7,7 +7,7 @@ from itertools import accumulate, islice
 from typing import Any
 
 from msgspec.structs import replace
-from prometheus_client import CollectorRegistry, Counter, Gauge
+from prometheus_client import CollectorRegistry, Counter, Gauge, Metric
 from prometheus_client.core import CounterMetricFamily, HistogramMetricFamily
 from prometheus_client.registry import Collector
 
@@ -61,6 +61,20 @@ class Timings:
         self.counts[bisect_left(self._bounds, seconds)] += 1
         self.total += seconds
 
+    def buckets(self) -> list[tuple[str, int]]:
+        bounds = [*(str(float(bound)) for bound in self._bounds), "+Inf"]
+        return list(zip(bounds, accumulate(self.counts), strict=True))
+
+    def family(self, name: str, meaning: str) -> MetricFamily:
+        """As a histogram without labels."""
+        made = HistogramMetricFamily(f"warmroute_{name}", meaning, self.buckets(), self.total)
+        return _plain(made)
+
+
+def _plain(metric: Metric) -> MetricFamily:
+    samples = [(sample.name, sample.labels, sample.value) for sample in metric.samples]
+    return MetricFamily(metric.name, metric.documentation, metric.type, samples)
+
 
 class _Histogram(Collector):
     """The library's own takes two locks for each value, and a request has four or five."""
@@ -84,10 +98,8 @@ class _Histogram(Collector):
 
     def collect(self) -> Iterator[HistogramMetricFamily]:
         family = HistogramMetricFamily(self._name, self._meaning, labels=self._labels)
-        bounds = [*(str(float(bound)) for bound in self._bounds), "+Inf"]
         for values, timings in list(self._children.items()):
-            buckets = list(zip(bounds, accumulate(timings.counts), strict=True))
-            family.add_metric(values, buckets, timings.total)
+            family.add_metric(values, timings.buckets(), timings.total)
         yield family
 
 
@@ -166,9 +178,7 @@ class Metrics(Collector):
         )
 
     def families(self) -> Iterator[MetricFamily]:
-        for each in self.registry.collect():
-            samples = [(sample.name, sample.labels, sample.value) for sample in each.samples]
-            yield MetricFamily(each.name, each.documentation, each.type, samples)
+        return map(_plain, self.registry.collect())
 
     def request_ended(self, route: str, model: str, status: int, seconds: float) -> None:
         model = self._model_label(model)

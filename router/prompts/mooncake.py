@@ -14,6 +14,7 @@ import trio
 from actors.blockkeys import TOKEN_BYTES
 from messages.config import SharedCache
 from router.http.client import HttpClient, HttpError
+from router.process.metrics import Timings
 from router.process.threads import in_thread
 from router.prompts.cooldowns import Cooldowns
 
@@ -25,6 +26,8 @@ _INLINE_PAGES = 1024  # about a millisecond of hashing
 _MOST_PAGES = 2**18
 _REST_SECS = 1.0  # after a failure, so that a dead store does not delay every request
 _WARN_EVERY_SECS = 60.0
+_SECONDS_BUCKETS = (0.0005, 0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 1)
+_SHARE_BUCKETS = (0, 0.1, 0.2, 0.3, 0.4, 0.5, 0.6, 0.7, 0.8, 0.9, 1)
 
 log = structlog.get_logger()
 
@@ -67,6 +70,8 @@ async def _hash_in_time(store: SharedCache, tokens: bytes) -> list[bytes] | None
 class Mooncake:
     def __init__(self, client: HttpClient) -> None:
         self.lookups: Counter[str] = Counter(hit=0, miss=0, failed=0, skipped=0)
+        self.seconds = Timings(_SECONDS_BUCKETS)  # of those that reached the store, or failed to
+        self.hit_rates = Timings(_SHARE_BUCKETS)  # of those that it answered
         self._client = client
         self._resting, self._warned = Cooldowns(_REST_SECS), Cooldowns(_WARN_EVERY_SECS)
 
@@ -74,6 +79,7 @@ class Mooncake:
         """Never raises, and gives the hashing and then the store `timeout_secs` each."""
         if len(tokens) < store.page_size * TOKEN_BYTES:
             return ()
+        began = trio.current_time()
         if not self._resting.allows(store) or (pages := await _hash_in_time(store, tokens)) is None:
             self.lookups["skipped"] += 1
             return ()
@@ -85,6 +91,10 @@ class Mooncake:
         except* (HttpError, trio.TooSlowError) as errors:
             self._failed(store, str(errors.exceptions[0]) or "no answer within timeout_secs")
         self.lookups["failed" if runs is None else "hit" if runs else "miss"] += 1
+        self.seconds.observe(trio.current_time() - began)
+        if runs is not None and pages:
+            held = sum(end - start for start, end in runs)
+            self.hit_rates.observe(held / (len(pages) * store.page_size))
         return runs or ()
 
     async def _find(self, store: SharedCache, pages: list[bytes]) -> Runs:

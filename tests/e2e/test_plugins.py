@@ -5,6 +5,7 @@ import re
 import shlex
 import sys
 import tomllib
+from functools import cache
 from pathlib import Path
 
 import pytest
@@ -116,6 +117,22 @@ async def test_a_faulty_plugin_is_counted_and_requests_go_by_load(nursery, fault
 
     await eventually(is_counted)
     assert (await cluster.actors())["selector"].restarts == 0
+
+
+async def test_the_manuals_classifier_sees_the_fleet(nursery, tmp_path, monkeypatch):
+    (source,) = [x for x in re.findall(r"```python\n(.*?)```", MANUAL, re.S) if "fits_a_cache" in x]
+    install(tmp_path, "fits", source, {"warmroute.classifiers": {"fits": "fits:fits_a_cache"}})
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.setattr(catalogue, "_installed", cache(catalogue._installed.__wrapped__))
+    cluster = await start_cluster(nursery, "none", "none", classifier="fits")
+    await cluster.client.chat(document("a", 2000))
+    for worker_id, capacity in ((1, 512), (2, 1024)):
+        patch = {"kv_capacity_tokens": capacity}
+        await cluster.admin.request("PATCH", f"/workers/{worker_id}", patch)
+    body = cluster.client.chat_body(document("a", 2000))
+    refused = await cluster.client.post("/v1/chat/completions", body)
+    assert refused.status == 400
+    assert refused.json["error"]["message"] == "The largest cache holds 1024 tokens."
 
 
 def test_a_plugin_that_cannot_load_matters_only_where_it_is_used(faulty):

@@ -132,3 +132,7 @@ async def test_the_store_earns_credit_beyond_the_device(nursery, policy, term):
     assert (await cluster.client.post("/v1/completions", body)).status == 200
     metrics = (await cluster.admin.get("/metrics")).body
     assert b'warmroute_shared_cache_lookups_total{result="failed"} 1.0' in metrics
+    # Two lookups found nothing, two found 8 of 10 pages, and one failed.
+    assert b'warmroute_shared_cache_hit_rate_bucket{le="0.7"} 2.0' in metrics
+    assert b'warmroute_shared_cache_hit_rate_bucket{le="0.8"} 4.0' in metrics
+    assert b"warmroute_shared_cache_lookup_seconds_count 5.0" in metrics

@@ -1,14 +1,18 @@
 """What is settled once for a request, before it is placed: its stored response and its class."""
 
 import math
+from weakref import WeakKeyDictionary
 
 import msgspec
 from msgspec.structs import replace
 
 from actors.selector.catalogue import build_classifier
+from actors.selector.classifier import FleetClassifier, FleetView, fleet_view
+from actors.selector.loads.table import ModelRows
 from actors.selector.placement.placement import Placement
 from actors.selector.waiting import DEFAULT_CLASS, Waiting
 from messages.config import Config
+from messages.fleet import ModelPools
 from messages.routing import Constraints, Refusal, Request
 
 _UNKNOWN_RESPONSE = Refusal("model_not_found", "No worker is known to hold that response.")
@@ -18,6 +22,7 @@ class Intake:
     def __init__(self, placement: Placement) -> None:
         self._placement = placement
         self._classifier = build_classifier(placement.config)
+        self._views = WeakKeyDictionary[ModelRows, tuple[ModelPools, FleetView]]()
 
     def prepare(self, entry: Waiting, now: float) -> Refusal | None:
         """Follow a stored response to its worker, and let the classifier have its say."""
@@ -28,7 +33,10 @@ class Intake:
             request = followed
         if self._classifier and not entry.route.leg.surveys:
             try:
-                classified = self._classifier(request)
+                if isinstance(self._classifier, FleetClassifier):
+                    classified = self._classifier(request, self._view_of(request.model))
+                else:
+                    classified = self._classifier(request)
                 if isinstance(classified, Refusal):
                     return Refusal("request_rejected", str(classified.message))
                 stated, request = request.max_wait_secs, _checked(classified, request, config)
@@ -46,6 +54,14 @@ class Intake:
         if entry.route.leg.books and entry.route.leg.prefills:
             entry.turn = self._placement.turn_of(request, now)
         return None
+
+    def _view_of(self, name: str) -> FleetView:
+        if (model := self._placement.table.models.get(name)) is None:
+            return fleet_view(())
+        known = self._views.get(model)
+        if known is None or known[0] is not model.pools:
+            known = self._views[model] = model.pools, fleet_view(model.pools.targets)
+        return known[1]
 
     def _follow(self, request: Request, response_id: str) -> Request | Refusal:
         responses = self._placement.responses

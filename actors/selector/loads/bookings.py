@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from itertools import islice
 from operator import attrgetter
 
+from actors.selector.loads.recorder import Recorder
 from actors.selector.loads.reference_time import stepped_secs
 from actors.selector.loads.table import Col, Table, TargetState
 from actors.selector.placement.affinity import Binding
@@ -37,6 +38,7 @@ class Bookings:
     def __init__(self, table: Table) -> None:
         self.by_attempt: dict[int, OpenBooking] = {}
         self.in_flight = PrefixesInFlight()
+        self.recorder = Recorder(table, self.by_attempt)
         self.slots_taken = 0  # towards max_concurrent_requests
         self.running: Counter[str] = Counter()  # by model
         self.repeating: Counter[str] = Counter()
@@ -93,6 +95,7 @@ class Bookings:
             self.in_flight.drop(attempt)
         self._table.release(booking.target, booking.booked, finished.at)
         self._tell_tracker(booking, finished)
+        self.recorder.ended(booking.booked, finished.at)
         if self._table.trials:
             self._table.end_trial(booking.target, finished)
         self._count(booking.booked, -1)

@@ -142,7 +142,7 @@ def overlap_of(
 def _corrected(
     guessed: Column, table: Table, model: ModelRows, turn: Turn, previous: Context
 ) -> Column:
-    """The approximate index ages a prompt from its start, but an engine from its answer's end."""
+    """The approximate index knows nothing of answers, which take room in an engine's cache too."""
     target = table.target(*previous.target)
     if target is None or (position := model.positions.get(target)) is None:
         return guessed

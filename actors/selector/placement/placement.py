@@ -35,7 +35,6 @@ from messages.routing import (
     Refusal,
     Request,
     Route,
-    Routed,
 )
 
 _NEARLY_FREE_SECS = 0.02
@@ -233,6 +232,8 @@ class Placement:
         request, leg, worker = route.request, route.leg, target.worker
         prompt, block_size = request.prompt, worker.facts.block_size
         credited = min(int(overlap.disk.item(position)), prompt.tokens)
+        if request.stated_cached_tokens is not None:
+            credited = request.stated_cached_tokens
         announced = None
         if overlap.announced is not None and worker.subscriber:
             announced = _reportable(int(overlap.announced[position]), prompt.tokens, block_size)
@@ -301,12 +302,10 @@ class Placement:
             if opened.session:
                 self.replicas.bound("session", opened.session, now)
         if config.session_lineage and route.request.session and prompt.rough:
-            self.lineages.record(route.request.session, prompt.rough)
+            self.lineages.record(route.request.session, route.request, worker, rank)
         if prompt.rough and (indexer := proposal.model.pools.indexer):
             per_block = prompt.tokens_per_rough_block
-            indexer.queries.offer(
-                Routed(worker.id, worker.incarnation, rank, prompt.rough, per_block)
-            )
+            self.bookings.recorder.sent(indexer, opened.booked, worker, prompt.rough, per_block)
             if route.leg.prefills:
                 cached_blocks = (
                     proposal.overlap.device.item(proposal.position) / per_block if per_block else 0

@@ -32,7 +32,7 @@ from messages.cluster import (
 )
 from messages.config import Config
 from messages.fleet import Fleet, Worker
-from messages.routing import Booked, Finished, FirstToken, Prompt, Routed, Usage
+from messages.routing import Booked, Finished, FirstToken, Prompt, Usage
 
 _TIMELY_SECS = 0.25  # a booking that is heard of later says nothing about its worker's speed
 _MAX_BOOKINGS = 2**17  # of one replica
@@ -205,9 +205,7 @@ class Replicas:
         self._bookings.open(booking, opened.prefilling, now)
         rough, per_block = opened.rough, opened.tokens_per_rough_block
         if rough and per_block and (indexer := model.pools.indexer):
-            indexer.queries.offer(
-                Routed(worker.id, worker.incarnation, opened.rank, rough, per_block)
-            )
+            self._bookings.recorder.sent(indexer, booked, worker, rough, per_block)
             if opened.prefilling:
                 cached_blocks = (opened.prompt_tokens - opened.uncached_tokens) / per_block
                 self._bookings.in_flight.add(booked.attempt, target, rough, cached_blocks)

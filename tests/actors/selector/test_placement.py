@@ -195,7 +195,7 @@ def test_a_lineage_grows_in_place_and_forks():
     rig = Rig(1, session_lineage=True)
     for given in (prompt(128, 128), prompt(256, 256), prompt(64, 64), prompt(192, 128)):
         rig.ask(given, session="s")
-    trunk, fork = rig.selector.placement.lineages.of("s")
+    trunk, fork = (each.prompt.rough for each in rig.selector.placement.lineages.of("s"))
     assert (len(trunk), len(fork), trunk[:2] == fork[:2], trunk[2] == fork[2]) == (
         4,
         3,

@@ -105,7 +105,8 @@ def test_a_remote_prefix_is_in_flight_and_reaches_the_index(pair):
     a, b = pair
     first = a.ask(prompt(1280, shared=1280))
     exchange(a, b)
-    (routed,) = b.fleet.models["m"].indexer.queries.pending()
+    told = b.fleet.models["m"].indexer.queries.pending()
+    (routed,) = (each for each in told if isinstance(each, Routed))
     assert isinstance(routed, Routed) and (routed.worker_id, len(routed.rough)) == (
         first.worker,
         20,
