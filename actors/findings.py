@@ -13,6 +13,10 @@ class Cause(Enum):
     unhealthy = "Check the engine, its URL and its api_key. It rejoins once it answers."
     cache_unused = "Turn on the engine's prefix cache."
     capacity_unknown = "Set the worker's kv_capacity_tokens to the size of one rank's KV cache."
+    transfers_failing = (
+        "Check every worker's kv_p2p, that the engines reach each other there, and that they "
+        "have the same PYTHONHASHSEED."
+    )
 
     # Its feed.
     no_feed = "For exact routing, run warmroute bridge beside the engine and set kv_events."

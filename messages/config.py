@@ -50,6 +50,9 @@ class WorkerSpec(Settings, frozen=True, kw_only=True):
     kv_connector: Annotated[
         Literal["nixl", "mooncake"], about("How a vLLM prefill worker hands over its KV.")
     ] = "nixl"
+    kv_p2p: Annotated[
+        Name | None, about("Its p2p KV tier, tcp://HOST:PORT. Turns on transfer hints for it.")
+    ] = None
     sampling_defaults: Annotated[
         dict[Name, Any], about("Body fields to add where the client left them out.")
     ] = {}
@@ -158,6 +161,12 @@ class Config(Settings, frozen=True, kw_only=True):
     local_prefill_max_share: Annotated[
         Fraction, about("It does so only for a smaller share of the prompt than this.")
     ] = 0.7
+
+    # Transfer hints
+    p2p_tokens_per_sec: Annotated[
+        Annotated[float, Meta(ge=1, le=1e12)],
+        about("How fast a worker with kv_p2p copies KV from another."),
+    ] = 100_000
 
     # Prompts and index
     tokenize_timeout_secs: Annotated[

@@ -46,6 +46,7 @@ class WorkerFacts(Struct, frozen=True, kw_only=True):
     prefixes_adapters: bool = False  # requests name an adapter as `base:adapter`
     reads_shared_store: bool = True  # it can load KV from its model's `shared_cache`
     decodes_alone: bool = True  # as a decode worker, it can answer without a prefill worker
+    takes_transfer_hints: bool = False  # it can copy KV from a peer, once it has `kv_p2p`
 
 
 class Worker(Struct, frozen=True, kw_only=True):
@@ -87,6 +88,7 @@ class ModelPools(Struct, frozen=True, kw_only=True):
     pools: dict[str, dict[Role, tuple[int, ...]]]  # framework, role, positions in `targets`
     block_sizes: tuple[int, ...] = ()  # of the workers with a feed; empty: do not tokenize
     indexer: IndexerAddress | None = None  # None when no policy of this model reads the cache
+    has_p2p: bool = False  # some worker has `kv_p2p`
 
 
 class StoredWorker(Struct, frozen=True):

@@ -6,7 +6,7 @@ from messages.address import Reply
 from messages.config import Role
 from messages.fleet import Target
 from messages.load import CachePressure, WaitingRequest
-from messages.routing import Decision, HoldReason
+from messages.routing import Decision, HoldReason, TransferHint
 
 
 class Record(Struct, frozen=True):
@@ -87,6 +87,7 @@ class ExplainedDecision(DecisionSummary, frozen=True, kw_only=True):
     candidates: list[Candidate]  # the leading ones: the chosen, then the cheapest
     excluded: list[Excluded]
     refusal: str | None = None  # in a dry run, what the client would be told
+    transfer_hint: TransferHint | None = None
 
 
 class DecisionList(Struct, frozen=True):

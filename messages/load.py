@@ -92,6 +92,7 @@ class Load(Struct, frozen=True, kw_only=True):
     feed: FeedStatus | None = None
     feed_trusted: bool = False
     doubted_shapes: frozenset[int] = frozenset()  # prompts for which the feed is not believed
+    transfers_fail: bool = False  # its replies show that transfer hints bring it nothing
     degraded: Finding | None = None
     predicted_cached_tokens: int = 0  # both summed over the replies that reported a figure
     reported_cached_tokens: int = 0

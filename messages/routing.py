@@ -62,6 +62,7 @@ class Request(Struct, frozen=True, kw_only=True):
     tenant: str = ""  # the name of the client's key; sessions and stored responses are its own
     streamed: bool = False  # the caller will report the first token
     generates: bool = True  # False for embeddings and the like, which are never held back
+    takes_hint: bool = False  # the caller can pass a `TransferHint` on with it
     session: str | None = None
     agent: Agent | None = None
     body_bytes: int = 0  # what the gateway keeps of it while it waits
@@ -85,6 +86,18 @@ class Overlaps(Struct, frozen=True):
     device: Column | None = None
     host: Column | None = None  # on the device or the host; None: same as `device`
     disk: Column | None = None  # on any tier; None: same as `host`
+    host_alone: Column | None = None  # what a peer could copy; only if a worker has `kv_p2p`
+
+
+class TransferHint(Struct, frozen=True):
+    """The peer from which the chosen worker should copy more of the prompt."""
+
+    worker_id: int
+    url: str
+    rank: int
+    host: str  # where that rank serves its host tier
+    port: int
+    tokens: int  # beyond those that the chosen worker holds
 
 
 class Exclusion(Struct, frozen=True):
@@ -117,6 +130,7 @@ class Decision(Struct, frozen=True):
     cached_tokens: int = 0  # what the chosen one held
     session: str | None = None  # as in `Agent`
     held_for: HoldReason | None = None  # if it waited: cache pressure, or else the last reason
+    hint: TransferHint | None = None
 
     @property
     def facts(self) -> dict[str, Column]:
@@ -151,6 +165,7 @@ class Booked(Struct, frozen=True, kw_only=True):
     remote: bool = False  # another replica's
     shape: int = 0  # as in `Prompt`
     guessed: bool = False  # `work` may be far off, so it teaches nothing about the worker
+    hinted_tokens: int = 0  # that it was told to copy from a peer
 
 
 class Booking(Struct, frozen=True, kw_only=True):
@@ -163,6 +178,7 @@ class Booking(Struct, frozen=True, kw_only=True):
     progress_every: int = 0  # report `Progress` after this many tokens; 0: never
     decision: Decision | None = None  # only when nothing was booked
     booked: Booked | None = None  # only when something was; for `Announced`
+    hint: TransferHint | None = None
 
 
 RefusalCode = Literal[

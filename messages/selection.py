@@ -7,7 +7,7 @@ from msgspec import Meta, Struct
 from messages.address import Reply
 from messages.cache import HeldBlocks
 from messages.config import CountOrZero, Fraction, Name, NonNegative
-from messages.routing import Booking, Leg, Request
+from messages.routing import Booking, Leg, Request, TransferHint
 
 DEFAULT = "default"
 
@@ -105,6 +105,8 @@ class Selected(Struct, frozen=True, kw_only=True, omit_defaults=True):
     block_size: int
     effective_prefill_tokens: int
     overlap: Overlap | None = None
+    transfer_hint: TransferHint | None = None
+    request_fields: dict[str, Any] | None = None  # to add to the request's body, for that hint
     attempt: int | None = None  # this and the rest: only for a reservation
     sequence_hashes: list[int] | None = None
     isl_tokens: int | None = None

@@ -1,6 +1,7 @@
 """What the feeds say that each target holds."""
 
 from collections.abc import Iterator
+from functools import reduce
 
 import numpy as np
 
@@ -55,6 +56,12 @@ class ExactIndex:
                 faster.append(table)
             columns.append(best)
         return columns
+
+    def match_host_alone(self, chains: dict[int, list[int]]) -> Column | None:
+        spans = self.tables["host"].spans
+        found = (self.bits.leading_tokens(spans(keys), size) for size, keys in chains.items())
+        columns = [column for column in found if column is not None]
+        return reduce(np.maximum, columns) if columns else None
 
     def refresh(self, chains: dict[int, list[int]]) -> None:
         for table in self.tables.values():

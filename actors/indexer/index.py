@@ -31,6 +31,7 @@ class Index:
         self.targets: tuple[Target, ...] = ()
         self.shed_blocks = 0
         self._applied_blocks = 0
+        self._has_p2p = False
         self._layout: tuple[list[int], list[int], list[int]] = ([], [], [])
         self._positions: dict[Holder, int] = {}
         self._exact = ExactIndex()
@@ -48,6 +49,7 @@ class Index:
         if targets is self.targets:
             return
         self.targets = targets
+        self._has_p2p = any(target.worker.spec.kv_p2p for target in targets)
         layout = (
             [target.worker.id for target in targets],
             [target.worker.incarnation for target in targets],
@@ -67,7 +69,10 @@ class Index:
         if self._exact.estimated_bytes > self.budget_bytes * _CROWDED:
             # A popular prefix is among the oldest entries, and no event would bring it back.
             self._exact.refresh(prompt.chains)
-        return Overlaps(self.targets, approximate, *self._exact.match(prompt.chains))
+        columns = self._exact.match(prompt.chains)
+        if self._has_p2p:
+            columns.append(self._exact.match_host_alone(prompt.chains))
+        return Overlaps(self.targets, approximate, *columns)
 
     def record(self, routed: Routed, now: float) -> None:
         for attempt in routed.ended:

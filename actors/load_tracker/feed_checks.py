@@ -39,6 +39,7 @@ class FeedChecks:
     def __init__(self) -> None:
         self.feed: FeedStatus | None = None
         self.predictions = Doubt()
+        self.transfers = Doubt()
         self.predicted_tokens = 0
         self.reported_tokens = 0
         self.silent_from: float | None = None  # when the feed's silence stops being lag
@@ -70,6 +71,11 @@ class FeedChecks:
         if booking.guessed:
             return
         predicted = booking.feed_cached_tokens
+        if booking.hinted_tokens:  # the reply then tells of the copy, and not of the feed
+            if usage.cached_tokens is not None:
+                held = max(predicted or 0, booking.in_flight_tokens)
+                self.transfers.check(usage.cached_tokens < held + booking.hinted_tokens / 2)
+            return
         if usage.cached_tokens is not None:
             expected = booking.prompt_tokens - booking.uncached_tokens
             by_feed = booking.shape not in self.doubted_shapes

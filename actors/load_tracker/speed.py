@@ -40,7 +40,7 @@ class PrefillSpeed:
         work = booking.work + prefill.decoding_secs
         last_at, last_work = self._last_first_token.get(booking.rank, (-math.inf, 0.0))
         self._last_first_token[booking.rank] = at, work
-        if booking.guessed or prefill.behind_unstreamed:
+        if booking.guessed or booking.hinted_tokens or prefill.behind_unstreamed:
             return
         waited, took = last_at - booking.at, at - booking.at
         alone = self._overhead + self.slowness * work

@@ -98,6 +98,7 @@ class WorkerState:
             feed=feed,
             feed_trusted=feed is not None and feed.state == "live" and degraded is None,
             doubted_shapes=feed_checks.doubted_shapes,
+            transfers_fail=feed_checks.transfers.raised and bool(self.worker.spec.kv_p2p),
             degraded=degraded,
             predicted_cached_tokens=feed_checks.predicted_tokens,
             reported_cached_tokens=feed_checks.reported_tokens,
@@ -128,6 +129,7 @@ def is_news(old: Load, new: Load) -> bool:
     return (
         (old.health, old.breaker, old.responsive) != (new.health, new.breaker, new.responsive)
         or (old.degraded, old.doubted_shapes) != (new.degraded, new.doubted_shapes)
+        or old.transfers_fail != new.transfers_fail
         or old.feed is not new.feed
         or was.queues != now.queues
         or abs(now.slowness / was.slowness - 1) > _NOTABLE_SPEED

@@ -216,6 +216,7 @@ class Roster:
             },
             block_sizes=tuple(sorted(block_sizes)) if indexer else (),
             indexer=indexer,
+            has_p2p=any(worker.spec.kv_p2p for worker in workers),
         )
 
 

@@ -9,6 +9,7 @@ from msgspec import Struct
 from numpy.typing import DTypeLike, NDArray
 
 from actors.selector.classifier import Classifier, FleetClassifier, FleetView, RankView
+from actors.selector.loads.reference_time import T, prefill_secs
 from actors.selector.placement.candidates import Candidates, Input, Listed, ListedLoads
 from messages.config import Config, Settings, about
 from messages.fleet import Target
@@ -37,6 +38,7 @@ __all__ = [
     "Sampled",
     "Scorer",
     "Settings",
+    "T",
     "Target",
     "about",
     "least_loaded",
@@ -45,7 +47,6 @@ __all__ = [
 ]
 
 S = TypeVar("S", bound=Settings)
-T = TypeVar("T", float, Column)
 
 
 class Part:
@@ -162,11 +163,6 @@ def least_loaded(candidates: Candidates, among: Mask | None = None) -> int:
     """Fewest running, then fewest routed so far, then first."""
     running = candidates.running if among is None else np.where(among, candidates.running, np.inf)
     return int(np.where(running == running.min(), candidates.routed, np.inf).argmin())
-
-
-def prefill_secs(prompt_tokens: int, cached: T) -> T:
-    """Time to prefill on the reference engine: linear, plus attention over the context."""
-    return (prompt_tokens - cached) * ((32e-6 + 0.525e-9 * prompt_tokens) + 0.525e-9 * cached)
 
 
 def sample(candidates: Candidates, cost: Column, temperature: float) -> int:

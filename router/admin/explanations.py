@@ -175,6 +175,7 @@ def explain(record: Record) -> ExplainedDecision:
             Excluded(reason, count, [_named(target) for target in examples])
             for reason, count, examples in record.excluded
         ],
+        transfer_hint=decision.hint,
     )
 
 

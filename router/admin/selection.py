@@ -30,6 +30,7 @@ from messages.selection import (
 from router.admin.api import Admin, ApiError
 from router.admin.selection_bodies import choose, invalid, number_in_query, request_of
 from router.admin.selection_views import api, rows_of, survey
+from router.engines import engine_for
 
 __all__ = ["api"]
 
@@ -181,7 +182,9 @@ def _granted(result: T | Problem) -> T:
 
 
 def _selected(selection: Selection, booking: Booking) -> Selected:
-    request = selection.request
+    request, hint = selection.request, booking.hint
+    engine = engine_for(booking.worker.facts.framework)
+    spared = booking.credited_tokens + (hint.tokens if hint else 0)
     return Selected(
         selection_id=request.id or None,
         model_name=request.model,
@@ -190,7 +193,9 @@ def _selected(selection: Selection, booking: Booking) -> Selected:
         dp_rank=booking.rank,
         endpoint=booking.worker.url,
         block_size=booking.worker.facts.block_size or DEFAULT_BLOCK_SIZE,
-        effective_prefill_tokens=request.prompt.tokens - booking.credited_tokens,
+        effective_prefill_tokens=request.prompt.tokens - spared,
+        transfer_hint=hint,
+        request_fields=engine.with_hint({}, hint) if hint else None,
     )
 
 

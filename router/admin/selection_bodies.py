@@ -82,6 +82,7 @@ async def request_of(admin: Admin, body: PromptBody, name: str = "") -> tuple[Re
         prompt=prompt,
         adapter=adapter,
         streamed=True,  # `prefill_complete` stands for the first token
+        takes_hint=pools.has_p2p,
         constraints=constraints,
         overrides={setting: value for setting, value in overrides.items() if value is not None},
     )

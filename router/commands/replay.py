@@ -70,6 +70,8 @@ _VIRTUAL_ONLY = (
     "cache_wait_secs",
     "block_size",
     "kv_capacity_tokens",
+    "host_capacity_tokens",
+    "p2p_tokens_per_sec",
     "attention_cost",
     "decode_cost",
 )
@@ -121,6 +123,11 @@ class ReplaySettings(Settings, frozen=True, kw_only=True):
     ] = ()
     block_size: Annotated[Count, about("Tokens in a KV block.")] = _ENGINE.block_size
     kv_capacity_tokens: Annotated[Count, about("Each one's KV cache.")] = _ENGINE.kv_capacity_tokens
+    host_capacity_tokens: Annotated[CountOrZero, about("Each one's host tier.")] = 0
+    p2p_tokens_per_sec: Annotated[
+        Annotated[float, Meta(ge=1, le=1e12)] | None,
+        about("Turns on transfer hints; the engines copy from each other at this rate."),
+    ] = None
     attention_cost: Annotated[_Factor, about("Scales the cost of attention in their prefill.")] = 1
     decode_cost: Annotated[_Factor, about("Scales the cost of their decoding steps.")] = 1
 
@@ -246,6 +253,8 @@ def _check(settings: ReplaySettings, given: set[str]) -> None:
         unused["workload"] = "cannot go with --trace"
     else:
         unused |= dict.fromkeys(("skip", "timestamp_unit"), "needs --trace")
+    if not settings.url and not (settings.host_capacity_tokens and settings.prompts == "tokens"):
+        unused["p2p_tokens_per_sec"] = "needs --host-capacity-tokens, and prompts as tokens"
     if settings.agents:
         unused |= dict.fromkeys(_OPEN_LOOP_ONLY, "cannot go with --agents")
     else:
@@ -270,6 +279,8 @@ def _engines(settings: ReplaySettings, workload: Workload) -> list[EngineSetting
             speed=speeds[number % len(speeds)],
             block_size=settings.block_size,
             kv_capacity_tokens=settings.kv_capacity_tokens,
+            host_capacity_tokens=settings.host_capacity_tokens,
+            p2p_tokens_per_sec=settings.p2p_tokens_per_sec,
             attention_cost=settings.attention_cost,
             decode_cost=settings.decode_cost,
             events=settings.prompts == "tokens",
@@ -301,6 +312,8 @@ def _configs(settings: ReplaySettings) -> list[Config]:
     base = load_config(argparse.Namespace(config=path, prefill=[], decode=[]))
     if settings.cache_wait_secs is not None:
         base = replace(base, cache_wait_secs=settings.cache_wait_secs)
+    if settings.p2p_tokens_per_sec:
+        base = replace(base, p2p_tokens_per_sec=settings.p2p_tokens_per_sec)
     configs = [replace(base, policy=name, models={}) for name in settings.policies or _COMPARED]
     try:
         for config in configs:

@@ -29,6 +29,8 @@ def checked_worker(spec: WorkerSpec, key: str = "") -> WorkerSpec:
         _split(spec.kv_events, ("ws", "wss", *_ZEROMQ), subkey(key, "kv_events"))
     if spec.kv_replay:
         _split(spec.kv_replay, _ZEROMQ, subkey(key, "kv_replay"))
+    if spec.kv_p2p:
+        _split(spec.kv_p2p, ("tcp",), subkey(key, "kv_p2p"))
     if not _is_json(spec.sampling_defaults, _MAX_NESTING):
         raise ConfigError(
             subkey(key, "sampling_defaults"),
@@ -36,7 +38,7 @@ def checked_worker(spec: WorkerSpec, key: str = "") -> WorkerSpec:
         )
     feeds = {
         name: re.sub(r"^\w+", lambda scheme: scheme[0].lower(), text)
-        for name in ("kv_events", "kv_replay")
+        for name in ("kv_events", "kv_replay", "kv_p2p")
         if (text := getattr(spec, name))
     }
     framework = spec.framework and respelled(spec.framework, ENGINES)

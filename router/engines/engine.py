@@ -1,10 +1,12 @@
 """Any OpenAI-compatible server. The other engines add what they can tell beyond this."""
 
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from actors.probe import NotReady, ProbeFailed
 from messages.fleet import WorkerFacts
 from messages.load import RankLoad
+from messages.routing import TransferHint
 from router.engines.chat_format import ChatFormat
 from router.engines.client import EngineClient, NotOffered, as_table
 from router.engines.handoff import Handoff
@@ -26,7 +28,8 @@ class Engine:
     # What its 500s say when they mean something else, each with the status that it stands for.
     misreported_errors: tuple[tuple[bytes, int], ...] = ()
     chat_format: ChatFormat = VllmChat()  # most servers follow vLLM
-    prefixes_adapters = reads_shared_store = False  # these three are as in `WorkerFacts`
+    # These four are as in `WorkerFacts`.
+    prefixes_adapters = reads_shared_store = takes_transfer_hints = False
     decodes_alone = True
     handoff: type[Handoff] | None = None  # without one, its workers cannot form pairs
     calls_encoders = False  # itself, so that the router need not
@@ -80,6 +83,10 @@ class Engine:
     def rank_fields(self, rank: int) -> dict[str, Any]:
         """Body fields that choose a rank, beside the x-data-parallel-rank header."""
         return {}
+
+    def with_hint(self, fields: Mapping[str, Any], hint: TransferHint) -> dict[str, Any]:
+        """These body fields, and those that have it copy a prefix from the hint's peer."""
+        raise NotImplementedError  # unless it `takes_transfer_hints`
 
     def error_status(self, status: int, error: bytes) -> int:
         """The status that an error's body or event stands for: 400 if the request is at fault."""

@@ -84,6 +84,7 @@ class HttpProbe:
             prefixes_adapters=engine.prefixes_adapters,
             reads_shared_store=engine.reads_shared_store,
             decodes_alone=engine.decodes_alone,
+            takes_transfer_hints=engine.takes_transfer_hints,
         )
 
     async def check_health(self, stalled: bool = False) -> None:

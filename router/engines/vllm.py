@@ -1,8 +1,13 @@
 """vLLM tells its shape through metric labels, and its publishers at /kv_event_sources."""
 
+import secrets
+from collections.abc import Mapping
+from typing import Any
+
 from actors.probe import Asleep, ProbeFailed
 from messages.fleet import EventSource, WorkerFacts
 from messages.load import RankLoad
+from messages.routing import TransferHint
 from router.engines.client import (
     MAX_BLOCK_SIZE,
     MAX_RANKS,
@@ -20,11 +25,21 @@ from router.engines.vllm_handoff import VllmHandoff
 class Vllm(Engine):
     failing_paths = ("/health",)  # its core has died
     handoff = VllmHandoff
+    takes_transfer_hints = True
     events_flag = f"--kv-events-config '{{\"enable_kv_cache_events\":true,{EVENT_SOCKETS}}}'"
     usage_flag = "--enable-prompt-tokens-details"
 
     def kept_of_billing(self, text: str) -> str:
         return text.partition("\n")[2]
+
+    def with_hint(self, fields: Mapping[str, Any], hint: TransferHint) -> dict[str, Any]:
+        source = {
+            "remote_host": hint.host,
+            "remote_port": hint.port,
+            "kv_request_id": secrets.token_hex(16),  # not the request's id, which a client chooses
+        }
+        hand_off = as_table(fields.get("kv_transfer_params"))  # of a prefill leg
+        return {**fields, "kv_transfer_params": hand_off | {"remote_kv_source": source}}
 
     async def cache_is_off(self, client: EngineClient, role: str) -> Advice | None:
         settings = samples(await client.metrics(), "vllm:cache_config_info")

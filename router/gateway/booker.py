@@ -139,6 +139,9 @@ class Booker:
             if booking.worker.id in self._tried and not self._repeats:
                 attempt.finish("cancelled")  # a booking held through a pause would count as work
                 return ONLY_TRIED
+            if booking.hint and leg.books:
+                self._metrics.transfer_hints.inc()
+                self._metrics.hinted_tokens.inc(booking.hint.tokens)
         return booking
 
 

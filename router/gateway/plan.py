@@ -10,7 +10,7 @@ from messages.fleet import Worker
 from messages.routing import Prompt, Request
 from router.apis import Endpoint
 from router.engines import engine_for
-from router.engines.handoff import connecting_field
+from router.engines.handoff import connecting_field, is_one_sequence
 from router.gateway.agents import agent_of
 from router.gateway.body import sized_for
 from router.gateway.headers import forwardable, routing_hints
@@ -94,6 +94,7 @@ async def make_plan(
     tenant = key.name if key else ""
     parsed: dict[str, Any] = {}
     model, adapter, prompt, legs, salt = "", None, _NO_PROMPT, TO_OWNER, None
+    takes_hint = False
     if endpoint.body != "none":
         parsed = await parse_body(
             endpoint, body, config.max_json_values, prompts.turn_cache, tenant
@@ -108,6 +109,11 @@ async def make_plan(
             await rediscovery.look_for(name)
         pools, adapter = find_model(parsed, core.fleet.value, config.models)
         model, legs, prompt = pools.name, PLAIN, _UNREAD_PROMPT
+        if pools.has_p2p:
+            if field := connecting_field(parsed):  # or a client could write a hint of its own
+                message = f"This router does not take {field!r} for a model with kv_p2p workers."
+                raise RefusalError(400, "kv_transfer_not_allowed", message)
+            takes_hint = endpoint.hands_over and is_one_sequence(parsed)
         if has_roles(pools):
             legs = await sized_for(body, legs_by_role, pools, endpoint, with_turns_decoded(parsed))
         headers.setdefault("content-type", "application/json")
@@ -151,6 +157,7 @@ async def make_plan(
             body_bytes=len(body),
             streamed=streamed,
             generates=endpoint.generates,
+            takes_hint=takes_hint,
             follows_response=stored_id or endpoint.api.follows(parsed),
             expected_output_tokens=_output_limit(parsed),
             **hints,

@@ -92,6 +92,8 @@ class Sender(Struct, frozen=True):
         # A plain reply has no deadline but the whole request's, which the gateway keeps.
         patience = config.first_byte_timeout_secs if answers_soon or plan.answers_soon else math.inf
         deadline = trio.current_time() + patience + extra_secs
+        if booking.hint:
+            changes = engine_for(booking.worker.facts.framework).with_hint(changes, booking.hint)
         try:
             transport = self.transports.to(booking.worker.url)
             response = await transport.send(plan, booking, self.retries, changes, deadline)

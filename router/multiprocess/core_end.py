@@ -95,6 +95,7 @@ class CoreEnd(Link):
                 credited_tokens=message.credited_tokens,
                 queued_secs=message.queued_secs,
                 progress_every=message.progress_every,
+                hint=message.hint,
             )
         elif isinstance(message, Refusal):
             message = replace(message, decision=None)

@@ -142,6 +142,16 @@ class Metrics(Collector):
             ("way",),
             registry=registry,
         )
+        self.transfer_hints = Counter(
+            "warmroute_transfer_hints_total",
+            "Attempts whose worker was told to copy a prefix from a peer.",
+            registry=registry,
+        )
+        self.hinted_tokens = Counter(
+            "warmroute_transfer_hint_tokens_total",
+            "The tokens that they were told to copy.",
+            registry=registry,
+        )
         self.broken_responses = Counter(
             "warmroute_broken_responses_total",
             "Responses that failed after the client had their first byte.",

@@ -48,6 +48,7 @@ def _describe(worker: SimWorker) -> dict[str, str | None]:
     return {
         "url": worker.url,
         "kv_events": worker.spec.kv_events,
+        "kv_p2p": worker.spec.kv_p2p,
         "publisher": worker.events if published else None,
         "replay": worker.replay if published else None,
     }

@@ -16,6 +16,7 @@ from router.http.server import Exchange, HttpServer
 from router.http.wire import JSON
 from router.sim.dialects import GENERATING, Chat, Completion, Dialect, Generate, Json, Responses
 from router.sim.handoff import Handoffs, ReceivingScheduler, TransferFailed
+from router.sim.p2p import P2pTier, open_p2p_ports
 from router.sim.pooling import POOLING
 from router.sim.publisher import Publisher, open_publishers
 from router.sim.rank import SimRank
@@ -87,6 +88,11 @@ class SimEngine:
             if self.settings.role == "prefill":
                 side = await trio.open_tcp_listeners(self.settings.bootstrap_port, host="127.0.0.1")
                 ports["bootstrap_port"] = stack.enter_context(side[0].socket).getsockname()[1]
+            p2p_ports = []
+            if self.settings.p2p_tokens_per_sec:
+                opening = open_p2p_ports(self.settings.p2p_port, self.settings.ranks)
+                p2p_ports = stack.enter_context(opening)
+                ports["p2p_port"] = p2p_ports[0].socket.getsockname()[1]
             if self.settings.events:
                 self.publishers = stack.enter_context(open_publishers(self.settings))
                 first = self.publishers[0]
@@ -99,8 +105,11 @@ class SimEngine:
             self._stored.clear()
             self._started_at, self.asleep = time.time(), False
             self._handoffs = Handoffs(settings)
+            self._p2p = P2pTier() if p2p_ports else None
             async with trio.open_nursery() as nursery:
                 nursery.start_soon(self._handoffs.serve, side)
+                if self._p2p:
+                    nursery.start_soon(self._p2p.serve, self.ranks, p2p_ports)
                 for rank in self.ranks:
                     if settings.role == "decode":
                         rank.scheduler = ReceivingScheduler(settings)
@@ -238,6 +247,8 @@ class SimEngine:
                 added = await running.enter_async_context(
                     self._handoffs.leg(request, received.rank)
                 )
+                if self._p2p:
+                    await self._p2p.follow_hint(request, rank)
             except TransferFailed as error:
                 raise EngineError(500, str(error)) from None
             except _ODD_BODY as error:

@@ -83,6 +83,8 @@ class SimWorker:
                 kv_connector=settings.kv_connector,
                 bootstrap_port=settings.bootstrap_port or None,
             )
+        if settings.p2p_tokens_per_sec:
+            spec = replace(spec, kv_p2p=f"tcp://127.0.0.1:{settings.p2p_port}")
         if self.feed == "bridge":
             return replace(spec, kv_events=f"ws://127.0.0.1:{self._bridge_port}")
         if self.feed == "zmq":

@@ -10,7 +10,7 @@ import msgspec
 import trio
 import zmq
 
-from router.sim.scheduler import AllCleared, BlocksRemoved, BlocksStored, KvEvent
+from router.sim.scheduler import AllCleared, BlocksRemoved, BlocksStored, HostChanged, KvEvent
 from router.sim.settings import EngineSettings
 from router.sim.tokenizer import unpack
 
@@ -39,8 +39,13 @@ class Publisher:
         self._kept = deque[list[bytes]](maxlen=settings.replay_batches)
 
     def publish(self, events: list[KvEvent]) -> None:
-        batch = [time.time(), [self._on_the_wire(event) for event in events], self._rank]
-        self.send(msgspec.msgpack.encode(batch))
+        sent: list[dict[str, Any]] = []
+        for event in events:
+            if isinstance(event, HostChanged):
+                sent += self._offloads(event)
+            else:
+                sent.append(self._on_the_wire(event))
+        self.send(msgspec.msgpack.encode([time.time(), sent, self._rank]))
 
     def send(self, payload: bytes) -> None:
         frames = [_TOPIC, self.sequence.to_bytes(8), payload]
@@ -63,7 +68,15 @@ class Publisher:
                 self._replay.send_multipart([client, b"", *frames])
             await trio.lowlevel.checkpoint()
 
-    def _on_the_wire(self, event: KvEvent) -> dict[str, Any]:
+    def _offloads(self, event: HostChanged) -> Iterator[dict[str, Any]]:
+        """These name blocks by hash alone."""
+        untold: dict[str, Any] = {"parent_block_hash": None, "token_ids": [], "block_size": 0}
+        untold["lora_id"] = None
+        for kind, keys, more in (("Removed", event.removed, {}), ("Stored", event.stored, untold)):
+            if hashes := list(map(self._hash, keys)):
+                yield {"type": f"Block{kind}", "block_hashes": hashes, "medium": "CPU", **more}
+
+    def _on_the_wire(self, event: BlocksStored | BlocksRemoved | AllCleared) -> dict[str, Any]:
         if isinstance(event, AllCleared):
             return {"type": "AllBlocksCleared"}
         common = {"block_hashes": list(map(self._hash, event.keys)), "medium": "GPU"}

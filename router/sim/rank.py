@@ -1,12 +1,14 @@
 """Drives one scheduler on trio's clock, real or mock. It uses no socket."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Awaitable, Callable, Iterator
 from contextlib import contextmanager
 
 import trio
 
 from router.sim.scheduler import Job, KvEvent, Scheduler
 from router.sim.settings import EngineSettings
+
+_LOOK_UP_SECS = 0.02
 
 
 class SimRank:
@@ -24,6 +26,7 @@ class SimRank:
         self._publish = publish
         self._alarm = trio.CancelScope()
         self._listeners: dict[Job, trio.Event] = {}
+        self._link_free_at = 0.0
 
     async def run(self) -> None:
         while True:
@@ -51,6 +54,24 @@ class SimRank:
             self._listeners[job] = reported = trio.Event()
             await reported.wait()
         return job.generated
+
+    async def copy_from_peer(self, job: Job, ask: Callable[[list[int]], Awaitable[int]]) -> None:
+        """Before `generating`. `ask` is the peer's `copy_to_peer`."""
+        held = self.scheduler.blocks_held(job)
+        if copied := await ask(job.keys[held:]):
+            job.copied = held + copied
+
+    async def copy_to_peer(self, keys: list[int]) -> int:
+        """How many leading blocks it has sent. Copies take turns on its link, and use no GPU."""
+        host, settings = self.scheduler.host, self.scheduler.settings
+        if not (host and settings.p2p_tokens_per_sec):
+            return 0
+        await trio.sleep(_LOOK_UP_SECS)
+        blocks = host.leading(keys)
+        secs = blocks * settings.block_size / settings.p2p_tokens_per_sec
+        self._link_free_at = max(self._link_free_at, trio.current_time()) + secs
+        await trio.sleep_until(self._link_free_at)
+        return blocks
 
     def reset_cache(self) -> bool:
         cleared = self.scheduler.reset_cache()

@@ -14,6 +14,7 @@ from msgspec import Struct
 
 from actors.blockkeys import TOKEN_BYTES, chain, root_key
 from router.sim.cache import PrefixCache
+from router.sim.host_tier import HostTier
 from router.sim.settings import EngineSettings
 from router.sim.tokenizer import OUTPUT_TOKEN
 
@@ -22,6 +23,7 @@ STEP_SECS = 8e-3
 PREFILL_TOKEN_SECS = 32e-6
 ATTENTION_PAIR_SECS = 1.05e-9
 DECODE_CONTEXT_TOKEN_SECS = 50e-9
+HOST_LOAD_TOKEN_SECS = 3e-6  # 128 KiB over PCIe
 
 
 class Job(Struct, eq=False):
@@ -36,6 +38,7 @@ class Job(Struct, eq=False):
     cached_tokens: int = 0
     generated: int = 0  # as last reported
     keys: list[int] = []  # a sender that has hashed the prompt may give these too
+    copied: int = 0  # leading keys that it has, with those that a peer has sent
     filled: int = 0  # leading keys that it holds in the cache
     prefilled: int = 0
     first_step: int = 0  # the step that gave its first token
@@ -61,11 +64,16 @@ class BlocksRemoved(Struct, frozen=True):
     keys: list[int]
 
 
+class HostChanged(Struct, frozen=True):
+    stored: list[int]
+    removed: list[int]
+
+
 class AllCleared(Struct, frozen=True):
     pass
 
 
-KvEvent = BlocksStored | BlocksRemoved | AllCleared
+KvEvent = BlocksStored | BlocksRemoved | HostChanged | AllCleared
 
 
 class Scheduler:
@@ -74,6 +82,8 @@ class Scheduler:
     def __init__(self, settings: EngineSettings) -> None:
         self.settings = settings
         self.cache = PrefixCache(settings.kv_capacity_tokens // settings.block_size)
+        host_blocks = settings.host_capacity_tokens // settings.block_size
+        self.host = HostTier(host_blocks) if host_blocks else None
         self.waiting = deque[Job]()
         self.wake_at = math.inf  # the end of the steps under way
         self.progressed: list[Job] = []
@@ -93,6 +103,7 @@ class Scheduler:
         self._step = 0  # steps completed
         self._run_started_at = 0.0
         self._run_steps = 0
+        self._loaded_tokens = 0  # from the host tier, for the step that is being scheduled
 
     @property
     def running(self) -> int:
@@ -112,10 +123,18 @@ class Scheduler:
                 f"and the request needs {needed}."
             )
 
-    def submit(self, job: Job, now: float) -> None:
-        self.check(job)
+    def blocks_held(self, job: Job) -> int:
+        """The leading ones, on either tier."""
+        self._hash(job)
+        return max(len(self.cache.match(job.keys)), self.host.leading(job.keys) if self.host else 0)
+
+    def _hash(self, job: Job) -> None:
         block_bytes = self.settings.block_size * TOKEN_BYTES
         job.keys = job.keys or chain(job.tokens, block_bytes, root_key(job.adapter, job.salt))
+
+    def submit(self, job: Job, now: float) -> None:
+        self.check(job)
+        self._hash(job)
         self.advance(now)
         self.waiting.append(job)
         self._reconsider(now)
@@ -133,6 +152,8 @@ class Scheduler:
 
     def reset_cache(self) -> bool:
         if cleared := self.cache.clear():
+            if self.host:
+                self.host.clear()
             self.batches.append([AllCleared()])
         return cleared
 
@@ -181,7 +202,8 @@ class Scheduler:
             self._fill(job, job.tokens, job.prefilled // self.settings.block_size)
             budget -= count
             job = self._admit() if budget else None
-        return secs
+        loaded, self._loaded_tokens = self._loaded_tokens, 0
+        return secs + loaded * HOST_LOAD_TOKEN_SECS
 
     def _admit(self) -> Job | None:
         if not self.waiting:
@@ -193,9 +215,12 @@ class Scheduler:
             return None
         if evicted:
             self._events.append(BlocksRemoved(evicted))
-        job.filled = len(matched)
+        job.filled = held = len(matched)
+        if self.host:
+            held = max(held, self.host.leading(job.keys), job.copied)
+            self._loaded_tokens += (held - job.filled) * size
         # The last prompt token is always computed, for its logits.
-        job.prefilled = job.cached_tokens = min(job.filled, (job.prompt_tokens - 1) // size) * size
+        job.prefilled = job.cached_tokens = min(held, (job.prompt_tokens - 1) // size) * size
         self.prompt_tokens_total += job.prompt_tokens
         self.cached_tokens_total += job.cached_tokens
         self._prefilling.append(self.waiting.popleft())
@@ -217,6 +242,9 @@ class Scheduler:
             self._events.append(
                 BlocksStored(job.keys[start:end], parent, covered, job.adapter, job.salt)
             )
+        if self.host and end >= job.prompt_tokens // self.settings.block_size:
+            # Once the prompt is whole, and again with the answer.
+            self._events.append(HostChanged(*self.host.store(job.keys[:end])))
 
     def _end_run(self) -> None:
         self._step += self._run_steps

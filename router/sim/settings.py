@@ -2,7 +2,18 @@
 
 from typing import Annotated, Literal
 
-from messages.config import Count, Name, NonNegative, Port, Positive, Ranks, Role, Settings, about
+from messages.config import (
+    Count,
+    CountOrZero,
+    Name,
+    NonNegative,
+    Port,
+    Positive,
+    Ranks,
+    Role,
+    Settings,
+    about,
+)
 
 
 class EngineSettings(Settings, frozen=True, kw_only=True):
@@ -14,6 +25,10 @@ class EngineSettings(Settings, frozen=True, kw_only=True):
     ranks: Annotated[Ranks, about("Data-parallel ranks, each with its own cache.")] = 1
     block_size: Annotated[Count, about("Tokens in a KV block.")] = 64
     kv_capacity_tokens: Annotated[Count, about("KV cache size of one rank.")] = 1_228_800
+    host_capacity_tokens: Annotated[CountOrZero, about("The size of its host tier.")] = 0
+    p2p_tokens_per_sec: Annotated[
+        Positive | None, about("Gives it a p2p tier, which sends to peers at this rate.")
+    ] = None
     speed: Annotated[Positive, about("How many times faster than the reference engine.")] = 1
     attention_cost: Annotated[NonNegative, about("Scales the cost of attention in prefill.")] = 1
     decode_cost: Annotated[Positive, about("Scales the cost of a decoding step.")] = 1
@@ -23,5 +38,6 @@ class EngineSettings(Settings, frozen=True, kw_only=True):
     replay_batches: Annotated[Count, about("Event batches kept for replay.")] = 10_000
     port: Annotated[Port, about("The HTTP port; 0 picks a free one.")] = 0
     bootstrap_port: Annotated[Port, about("A prefill engine's second port; 0 picks one.")] = 0
+    p2p_port: Annotated[Port, about("Rank 0's p2p tier; 0 picks a free port.")] = 0
     events_port: Annotated[Port, about("Rank 0's publisher; 0 picks a free port.")] = 0
     replay_port: Annotated[Port, about("Rank 0's replay socket; 0 picks a free port.")] = 0

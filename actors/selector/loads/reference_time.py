@@ -1,8 +1,11 @@
 """How long the reference engine would take, so that a worker's own times can be compared."""
 
 import math
+from typing import TypeVar
 
-from messages.routing import Booked
+from messages.routing import Booked, Column
+
+T = TypeVar("T", float, Column)
 
 STEP_SECS = 8e-3  # to decode one token on the reference engine,
 STEP_SECS_PER_TOKEN = 50e-9  # and more for each token of context that is active there
@@ -12,6 +15,11 @@ STEP_SECS_PER_TOKEN = 50e-9  # and more for each token of context that is active
 _CONTEXT_SHARE = 0.5
 _MOST_SURPRISE = 4.0
 _WORK_PER_STEP = 0.35  # a chunk of some 8,192 tokens
+
+
+def prefill_secs(prompt_tokens: int, cached: T) -> T:
+    """Time to prefill on the reference engine: linear, plus attention over the context."""
+    return (prompt_tokens - cached) * ((32e-6 + 0.525e-9 * prompt_tokens) + 0.525e-9 * cached)
 
 
 def stepped_secs(work: float, active_tokens: float) -> float:
@@ -44,7 +52,7 @@ class ReferenceClock:
         self._change_active(-booking.prompt_tokens, now)
         token_secs, prefilled = self._marks.pop(booking.attempt)
         took = now - booking.at
-        if not output_tokens or took <= 0 or booking.guessed:
+        if not output_tokens or took <= 0 or booking.guessed or booking.hinted_tokens:
             return None
         active = max(0.0, self._token_secs - token_secs) / took
         step = STEP_SECS + active * STEP_SECS_PER_TOKEN * _CONTEXT_SHARE

@@ -112,6 +112,12 @@ class ModelRows:
         return np.array([t.worker.facts.reads_shared_store for t in self.pools.targets])
 
     @cached_property
+    def transfers_kv(self) -> Mask:
+        """Which targets take transfer hints, and may be named in them."""
+        workers = (target.worker for target in self.pools.targets)
+        return np.array([bool(w.spec.kv_p2p) and w.facts.takes_transfer_hints for w in workers])
+
+    @cached_property
     def context_tokens(self) -> Column | None:
         """The longest sequence that each target takes; None if they are all alike."""
         windows = [t.worker.facts.context_tokens or math.inf for t in self.pools.targets]
@@ -167,6 +173,7 @@ class Table:
         self.contexts: dict[str, Contexts] = {}  # by model
         self.available_workers = 0
         self.open_breakers: set[int] = set()  # worker ids, here and below
+        self.failing_transfers: set[int] = set()
         self.doubted_shapes: dict[int, frozenset[int]] = {}
         self.trials: dict[int, dict[int, float]] = {}  # of the half open: when each attempt ends
         self._speeds_changed_at = -math.inf
@@ -250,6 +257,9 @@ class Table:
         self.open_breakers.discard(worker_id)
         if load.breaker == "open":
             self.open_breakers.add(worker_id)
+        self.failing_transfers.discard(worker_id)
+        if load.transfers_fail:
+            self.failing_transfers.add(worker_id)
         if load.breaker == "half_open":
             self.trials.setdefault(worker_id, {})
         else:

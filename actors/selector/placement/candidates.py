@@ -169,6 +169,23 @@ class Candidates:
         return self._overlap(np.zeros(len(self._model.targets)) if shared is None else shared)
 
     @property
+    def may_transfer(self) -> bool:
+        """Whether any target would be told to copy a part of the prompt from a peer."""
+        return self._overlaps.transfers is not None
+
+    @property
+    def transfer_tokens(self) -> Column:
+        """Prompt tokens, beyond `cached_with_disk`, that a transfer hint would bring."""
+        transfers = self._overlaps.transfers
+        return self._overlap(transfers.tokens if transfers else self._model.zeros)
+
+    @property
+    def transfer_secs(self) -> Column:
+        """How long copying them would take."""
+        transfers = self._overlaps.transfers
+        return self._overlap(transfers.secs if transfers else self._model.zeros)
+
+    @property
     def tiered(self) -> bool:
         """Whether any slower tier, or a shared store, holds a part of the prompt."""
         return self._overlaps.disk is not self._overlaps.device or self._overlaps.shared is not None

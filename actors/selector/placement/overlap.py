@@ -7,6 +7,7 @@ import numpy as np
 from msgspec import Struct
 
 from actors.selector.loads.table import Col, ModelRows, Table, TargetState
+from actors.selector.placement.transfer import Transfers, transfers_of
 from actors.selector.pressure.contexts import Turn
 from actors.selector.pressure.returns import Context
 from messages.routing import Column, Mask, Overlaps, Prompt
@@ -28,6 +29,7 @@ class Overlap(Struct):
     announced: Column | None  # what feeds say on any tier, trusted or not; None without tokens
     in_flight: dict[TargetState, float]
     shared: Column | None = None  # beyond the device, in a store that they share
+    transfers: Transfers | None = None  # beyond every tier, on a peer
 
 
 class PrefixesInFlight:
@@ -100,7 +102,9 @@ def overlap_of(
     overlaps: Overlaps | None,
     in_flight: PrefixesInFlight,
     turn: Turn,
+    p2p_tokens_per_sec: float | None = None,
 ) -> Overlap:
+    """Without `p2p_tokens_per_sec`, nothing is copied from a peer."""
     size = len(model.targets)
     overlaps = _aligned(overlaps, model) if overlaps else Overlaps(model.pools.targets)
     device = np.zeros(size) if overlaps.approximate is None else overlaps.approximate
@@ -136,7 +140,11 @@ def overlap_of(
         host = device if untiered else np.maximum(host, device)
         disk = device if untiered else np.maximum(disk, device)
     shared = _shared(model, prompt, device) if prompt.shared_runs else None
-    return Overlap(device, host, disk, exact, announced, coming, shared)
+    transfers = None
+    if p2p_tokens_per_sec and overlaps.host_alone is not None and exact is not None:
+        offered = overlaps.host_alone * exact
+        transfers = transfers_of(table, model, prompt.tokens, offered, disk, p2p_tokens_per_sec)
+    return Overlap(device, host, disk, exact, announced, coming, shared, transfers)
 
 
 def _corrected(
@@ -170,4 +178,4 @@ def _aligned(overlaps: Overlaps, model: ModelRows) -> Overlaps:
         return None if column is None else np.append(column, 0.0)[source]
 
     columns = (overlaps.approximate, overlaps.device, overlaps.host, overlaps.disk)
-    return Overlaps(targets, *map(moved, columns))
+    return Overlaps(targets, *map(moved, (*columns, overlaps.host_alone)))

@@ -6,6 +6,7 @@ from random import Random
 
 import numpy as np
 from msgspec import Struct
+from msgspec.structs import replace
 
 from actors.runtime.replies import answer
 from actors.selector.catalogue import build_policy, policy_name
@@ -58,7 +59,10 @@ class Proposal(Struct):
 
     def work(self, prompt_tokens: int) -> float:
         """The prefill that is left to do there, on the reference engine."""
-        return prefill_secs(prompt_tokens, self.overlap.disk.item(self.position))
+        held = self.overlap.disk.item(self.position)
+        if transfers := self.overlap.transfers:
+            held += transfers.tokens.item(self.position)
+        return prefill_secs(prompt_tokens, held)
 
 
 class Placement:
@@ -163,8 +167,16 @@ class Placement:
         route = entry.route
         request, leg = route.request, route.leg
         self.table.refresh_speeds(model, now)
+        # A retry gets no hint, since the copy may be what failed.
+        hinted = request.takes_hint and request.generates and leg.prefills and not leg.tried
         overlap = overlap_of(
-            self.table, model, request.prompt, route.overlaps, self.bookings.in_flight, entry.turn
+            self.table,
+            model,
+            request.prompt,
+            route.overlaps,
+            self.bookings.in_flight,
+            entry.turn,
+            self.config.p2p_tokens_per_sec if hinted else None,
         )
         if self.replicas:
             ahead = self.replicas.contention.with_unseen_work(model, ahead)
@@ -244,6 +256,12 @@ class Placement:
         decision = explain.decided(
             entry, proposal.choice, proposal.chosen, proposal.eligible.excluded, now
         )
+        hint, spared = None, credited
+        if overlap.transfers and (hint := overlap.transfers.hint(position)):
+            decision = replace(decision, hint=hint)
+            if copied := int(overlap.transfers.tokens.item(position)):
+                spared += copied
+                predicted = _reportable(spared, prompt.tokens, block_size)
         tracks_output = proposal.chooser.policy.tracks_output
         booked = Booked(
             attempt=route.attempt,
@@ -253,8 +271,8 @@ class Placement:
             at=now,
             prompt_tokens=prompt.tokens,
             counted=prompt.counted,
-            uncached_tokens=prompt.tokens - credited,
-            work=prefill_secs(prompt.tokens, float(credited)) if leg.prefills else 0.0,
+            uncached_tokens=prompt.tokens - spared,
+            work=prefill_secs(prompt.tokens, float(spared)) if leg.prefills else 0.0,
             streamed=request.streamed and leg.prefills,
             holds_slot=not leg.admitted,
             repeats=proposal.eligible.repeats,
@@ -262,6 +280,7 @@ class Placement:
             in_flight_tokens=int(overlap.in_flight.get(target, 0)),
             shape=prompt.shape,
             guessed=route.skipped_indexer or _is_misstated(prompt),
+            hinted_tokens=hint.tokens if hint else 0,
         )
         booking = Booking(
             attempt=route.attempt,
@@ -273,6 +292,7 @@ class Placement:
             progress_every=(block_size or DEFAULT_BLOCK_SIZE) if tracks_output else 0,
             decision=None if leg.books else decision,
             booked=booked if leg.books else None,
+            hint=hint,
         )
         if not (answer(route.reply, booking) and leg.books):
             return None

@@ -87,7 +87,8 @@ class TimeCost(ListScorer):
     def score(self, request: Request, candidates: Candidates) -> dict[str, Column]:
         tokens, self._scored = request.prompt.tokens, None
         running, slowness = candidates.running, candidates.slowness
-        active, cached = candidates.active_tokens, _usable(candidates)
+        active, tiered = candidates.active_tokens, candidates.tiered
+        cached = _usable(candidates) if tiered else candidates.cached
         terms = {"decoding": _decoding(running, active, slowness)}
         if candidates.leg.prefills:
             # Unstreamed, only the answer's end counts, and that gains by shunning slow workers.
@@ -96,6 +97,8 @@ class TimeCost(ListScorer):
             all_alike = not matched or matched == cached.item(cached.argmin())
             own = prefill_secs(tokens, matched) if all_alike else prefill_secs(tokens, cached)
             terms["prefill"] = _prefill(own, running, slowness, pool)
+            if tiered and candidates.may_transfer:
+                terms["transfer"] = candidates.transfer_secs
             if candidates.is_long and (harm := candidates.eviction_harm)[harm.argmax()]:
                 terms["evictions"] = _evictions(harm, own, pool)
             terms["backlog"] = _backlog(candidates.backlog_secs, candidates.overdue_secs)
@@ -117,7 +120,8 @@ class TimeCost(ListScorer):
         """`score`, line for line."""
         tokens, self._scored = request.prompt.tokens, None
         running, active, slowness = loads.running, loads.active_tokens, loads.slowness
-        cached: list[float] = _usable(candidates).tolist() if candidates.tiered else loads.cached
+        tiered = candidates.tiered
+        cached: list[float] = _usable(candidates).tolist() if tiered else loads.cached
         terms = {"decoding": tuple(map(_decoding, running, active, slowness))}
         if candidates.leg.prefills:
             pool = slowness
@@ -127,6 +131,8 @@ class TimeCost(ListScorer):
             least = prefill_secs(tokens, matched)
             own = [least if each == matched else prefill_secs(tokens, each) for each in cached]
             terms["prefill"] = tuple(map(_prefill, own, running, slowness, pool))
+            if tiered and candidates.may_transfer:
+                terms["transfer"] = tuple(candidates.transfer_secs.tolist())
             if candidates.is_long and any(harm := candidates.eviction_harm.tolist()):
                 terms["evictions"] = tuple(map(_evictions, harm, own, pool))
             terms["backlog"] = tuple(map(_backlog, loads.backlog_secs, loads.overdue_secs))
@@ -203,6 +209,8 @@ def _usable(candidates: Candidates) -> Column:
     if not candidates.tiered:
         return device
     host, disk = candidates.cached_with_host, candidates.cached_with_disk
+    if candidates.may_transfer:  # a copy arrives on the host tier
+        host = host + candidates.transfer_tokens
     # Each token counts once, on the fastest tier that has it.
     shared = np.maximum(host, device + candidates.shared_beyond_device)
     slower: Column = _SHARED_CREDIT * (shared - host) + _DISK_CREDIT * (disk - shared).clip(0)

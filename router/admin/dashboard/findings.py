@@ -101,6 +101,10 @@ def _workers(survey: Survey) -> Iterator[Finding]:
         title = _workers_are(workers, "routed approximately")
         detail = "Without a KV-event feed, a cache is inferred from what was sent there."
         yield Cause.no_feed(detail, level="info", title=title, subject="no_feed")
+    if workers := [each for each in survey.workers if each.condition.load.transfers_fail]:
+        urls = [each.worker.url for each in workers]
+        detail = f"{_some(urls)}: most replies show that the hinted prefix was computed again."
+        yield Cause.transfers_failing(detail, title=_workers_are(workers, "not copying from peers"))
 
 
 def _cluster(survey: Survey) -> Iterator[Finding]:

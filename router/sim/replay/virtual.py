@@ -15,7 +15,7 @@ from actors.blockkeys import ROUGH_BLOCK_BYTES, TOKEN_BYTES, chain, root_key
 from actors.runtime.mailbox import Mailbox
 from actors.runtime.snapshots import Published
 from actors.subscriber.actor import Reporter
-from messages.cache import MAX_KEYS_PER_EVENT, CacheEvent, CacheEvents, Removed, Stored
+from messages.cache import MAX_KEYS_PER_EVENT, CacheEvent, CacheEvents, Removed, Stored, Tier
 from messages.config import Config, WorkerSpec
 from messages.fleet import Fleet, ModelPools, Worker, WorkerFacts
 from messages.inboxes import SubscriberInbox
@@ -25,7 +25,7 @@ from router.sim.rank import SimRank
 from router.sim.replay.agents import ClosedLoop, Send
 from router.sim.replay.results import Record, Result
 from router.sim.replay.trace import TOKENS_PER_ID, Row, arrivals
-from router.sim.scheduler import AllCleared, BlocksStored, Job, KvEvent
+from router.sim.scheduler import BlocksRemoved, BlocksStored, HostChanged, Job, KvEvent
 from router.sim.settings import EngineSettings
 from router.tree import Core, Run
 
@@ -54,6 +54,7 @@ class _Engine:
             models=(self.settings.model,),
             block_size=self.settings.block_size,
             kv_capacity_tokens=self.settings.kv_capacity_tokens,
+            takes_transfer_hints=True,
         )
 
     async def check_health(self, stalled: bool = False) -> None:
@@ -90,13 +91,19 @@ class _Engine:
 
 
 def _as_cache_events(batch: list[KvEvent]) -> list[CacheEvent]:
+    changes: list[tuple[type[Stored | Removed], Tier, list[int]]] = []
+    for event in batch:
+        match event:  # nothing here resets a cache
+            case BlocksStored():
+                changes.append((Stored, "device", event.keys))
+            case BlocksRemoved():
+                changes.append((Removed, "device", event.keys))
+            case HostChanged():
+                changes += (Removed, "host", event.removed), (Stored, "host", event.stored)
     return [
-        (Stored if isinstance(event, BlocksStored) else Removed)(
-            0, "device", event.keys[start : start + MAX_KEYS_PER_EVENT]
-        )
-        for event in batch
-        if not isinstance(event, AllCleared)  # nothing here resets a cache
-        for start in range(0, len(event.keys), MAX_KEYS_PER_EVENT)
+        kind(0, tier, keys[start : start + MAX_KEYS_PER_EVENT])
+        for kind, tier, keys in changes
+        for start in range(0, len(keys), MAX_KEYS_PER_EVENT)
     ]
 
 
@@ -104,7 +111,11 @@ class _SimulatedCore(Core):
     def __init__(self, config: Config, engines: list[EngineSettings], seed: int) -> None:
         self.engines = {f"http://engine-{n}": _Engine(each) for n, each in enumerate(engines, 1)}
         workers = tuple(
-            WorkerSpec(url=url, kv_events="ws://feed" if engine.settings.events else "off")
+            WorkerSpec(
+                url=url,
+                kv_events="ws://feed" if engine.settings.events else "off",
+                kv_p2p="tcp://p2p:5710" if engine.settings.p2p_tokens_per_sec else None,
+            )
             for url, engine in self.engines.items()
         )
         config = replace(config, workers=workers, worker_urls=())
@@ -187,9 +198,8 @@ class _Gateway:
         core, streamed, number = self._core, self._streamed, next(self._numbers)
         began, hop = trio.current_time(), _HOP_SECS + number * _SKEW_SECS
         job = Job(_stand_in_tokens(row), row.max_tokens)
-        prompt, keys = _prompt(
-            row, job.tokens, core.fleet.value.models[self._model], self._rough_tokens
-        )
+        pools = core.fleet.value.models[self._model]
+        prompt, keys = _prompt(row, job.tokens, pools, self._rough_tokens)
         first_token_at, queued, worker = math.inf, math.inf, ""
 
         def failed(error: str) -> Result:
@@ -198,7 +208,13 @@ class _Gateway:
 
         with trio.move_on_at(until) as run, core.attempt() as attempt:
             booking = await attempt.select(
-                Request(id=str(number), model=self._model, prompt=prompt, streamed=streamed)
+                Request(
+                    id=str(number),
+                    model=self._model,
+                    prompt=prompt,
+                    streamed=streamed,
+                    takes_hint=pools.has_p2p,
+                )
             )
             if isinstance(booking, Refusal):
                 return failed(booking.code)
@@ -212,6 +228,8 @@ class _Gateway:
             except ValueError:
                 attempt.finish("declined")
                 return failed("longer than the engine's KV cache")
+            if booking.hint:
+                await rank.copy_from_peer(job, core.engines[booking.hint.url].rank.copy_to_peer)
             with rank.generating(job):
                 if streamed:
                     await rank.progress(job, 0)

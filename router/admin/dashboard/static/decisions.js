@@ -65,6 +65,8 @@ const pastAttempts = (attempts) => attempts.map((attempt, at) =>
       attempt.chosen && ["Decided by", attempt.basis],
       ["Prompt tokens", count(attempt.prompt_tokens)],
       attempt.chosen && ["Best cached", count(attempt.best_cached_tokens)],
+      attempt.transfer_hint && ["Told to copy",
+        `${count(attempt.transfer_hint.tokens)} tokens from ${named(attempt.transfer_hint)}`],
       ["Queued", seconds(attempt.queued_secs)],
       attempt.held_for && ["Why it waited", whyWaiting(attempt.held_for)],
     ]),
