@@ -121,7 +121,7 @@ class Attempt:
             pools = self._caller.fleet.value.models.get(request.model)
             indexer = pools and pools.indexer
             if use_indexer and indexer and indexer.queries.offer(route):
-                patience = _INDEXER_DEADLINE_SECS
+                patience = _INDEXER_DEADLINE_SECS + indexer.remote_secs
             elif self._selector.offer(replace(route, skipped_indexer=True) if indexer else route):
                 patience = _SELECTOR_DEADLINE_SECS
             else:

@@ -93,6 +93,19 @@ class Cause(Enum):
     replica_silent = "Unless it was stopped, check it and its way to the store."
     replica_lagging = "Check the CPU of the replicas and the store, and the network between them."
 
+    # A remote index.
+    index_down = "Check the router at indexer_url. It is used again as soon as it answers."
+    index_slow = "Check the CPU of the router at indexer_url, or raise indexer_timeout_secs."
+    index_unauthorised = "Set indexer_token to that router's admin_read_token."
+    index_incompatible = "Point indexer_url at the admin port of a router of this release."
+    index_chained = "Point indexer_url at a router that reads the feeds itself."
+    index_key_mismatch = "Give both routers the same file as shared_key_path."
+    index_lacks_workers = (
+        "Give the router at indexer_url the same workers, spelled alike and with their kv_events, "
+        "and a policy that reads the cache."
+    )
+    remote_index = "Check the router at indexer_url and its CPU, or raise indexer_timeout_secs."
+
     def __call__(
         self, detail: str, *values: object, level: Level = "warning", **more: str
     ) -> Finding:

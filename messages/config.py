@@ -176,6 +176,13 @@ class Config(Settings, frozen=True, kw_only=True):
         Positive, about("Life of approximate entries where a worker's capacity is unknown.")
     ] = 600
     index_memory_mb: Annotated[Count, about("The memory budget of all indexes together.")] = 2048
+    indexer_url: Annotated[
+        Name | None, about("Take overlaps from the router with this admin port, and read no feed.")
+    ] = None
+    indexer_token: Annotated[Secret | None, about("That router's admin_read_token.")] = None
+    indexer_timeout_secs: Annotated[
+        Annotated[float, Meta(gt=0, le=10)], about("Route approximately when it takes longer.")
+    ] = 0.1
 
     # Admission
     max_concurrent_requests: Annotated[Count | None, about("Requests running in all.")] = None
@@ -262,6 +269,9 @@ class Config(Settings, frozen=True, kw_only=True):
     api_key: Annotated[Secret | None, about("A key that clients must present.")] = None
     client_keys: Annotated[tuple[ClientKey, ...], about("Named keys, with limits.")] = ()
     admin_token: Annotated[Secret | None, about("Guards the admin port.")] = None
+    admin_read_token: Annotated[
+        Secret | None, about("Opens only the admin routes that change nothing.")
+    ] = None
     allow_kv_transfer_fields: Annotated[
         bool, about("Pass on clients' kv_transfer_params and kv_hints; engines dial out for them.")
     ] = True

@@ -57,6 +57,7 @@ class Worker(Struct, frozen=True, kw_only=True):
     facts: WorkerFacts  # `discovered` and the feed's shape, overridden by `spec`
     discovered: WorkerFacts | None = None
     feed_block_size: int | None = None
+    remote_feed: bool = False  # the router at `indexer_url` reads its feed
     draining: bool = False
     tracker: "Address[messages.inboxes.TrackerInbox]"
     subscriber: "Address[messages.inboxes.SubscriberInbox] | None" = None  # None without a feed
@@ -80,6 +81,7 @@ class Target(Struct, frozen=True):
 class IndexerAddress(Struct, frozen=True):
     queries: "Address[messages.inboxes.IndexerInbox]"
     events: "Address[messages.inboxes.IndexerEventsInbox]"
+    remote_secs: float = 0.0  # how much longer a route may take, for a remote index
 
 
 class ModelPools(Struct, frozen=True, kw_only=True):
@@ -151,6 +153,13 @@ class FeedBlockSize(Struct, frozen=True):
     worker_id: int
     incarnation: int
     block_size: int
+
+
+class RemoteFeed(Struct, frozen=True):
+    """Whether the router at `indexer_url` reads a worker's feed."""
+
+    worker_id: int
+    exists: bool
 
 
 class Changed(Struct, frozen=True):

@@ -78,6 +78,7 @@ class DecisionSummary(Struct, frozen=True, kw_only=True):
     chosen: NamedTarget | None  # None if it was refused
     cached_tokens: int  # held by the chosen target
     best_cached_tokens: int
+    index_fallback: bool  # the remote index did not answer, so those two are guesses
     session: str | None  # a keyed hash of a coding agent's conversation id
     held_for: HoldReason | None  # why it waited
 

@@ -29,6 +29,7 @@ RegistryInbox = (
     | fleet.MergeWorkers
     | fleet.Discovered
     | fleet.FeedBlockSize
+    | fleet.RemoteFeed
     | fleet.Changed
 )
 SelectorInbox = (
@@ -50,10 +51,16 @@ SelectorInbox = (
     | fleet.Changed
 )
 IndexerInbox = (
-    routing.Route | routing.Routed | routing.StillRunning | cache.InspectIndex | cache.DumpIndex
+    routing.Route
+    | routing.MatchKeys
+    | routing.Routed
+    | routing.StillRunning
+    | cache.InspectIndex
+    | cache.DumpIndex
 )
 IndexerEventsInbox = cache.CacheEvents  # apart, so that a flood of events delays no query
 TrackerInbox = load.Activity | load.FeedStatus | load.Rediscover | load.Republish | routing.Blamed
+RemoteIndexInbox = routing.Route
 SubscriberInbox = cache.Resynchronise
 GatewayInbox = routing.Announce | routing.Abandon | routing.InspectSilence
 GatewayProcessInbox = (

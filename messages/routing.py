@@ -128,6 +128,7 @@ class Decision(Struct, frozen=True):
     figures: bytes = b""  # a column of doubles for each of those names, in their order
     best_cached_tokens: int = 0  # the most that any candidate held
     cached_tokens: int = 0  # what the chosen one held
+    index_fallback: bool = False  # as in `Route`
     session: str | None = None  # as in `Agent`
     held_for: HoldReason | None = None  # if it waited: cache pressure, or else the last reason
     hint: TransferHint | None = None
@@ -240,6 +241,14 @@ class Route(Struct, frozen=True):
     overlaps: Overlaps | None = None
     refreshes: bool = False  # the selector asking again, for a request in its queue
     skipped_indexer: bool = False  # it was late, so `overlaps` is missing
+    index_fallback: bool = False  # the remote index did not answer, so `overlaps` are all guesses
+
+
+class MatchKeys(Struct, frozen=True):
+    """Asks an indexer for the exact overlaps of other routers' prompts."""
+
+    prompts: list[dict[int, list[int]]]  # each as `Prompt.chains`
+    reply: Reply[list[Overlaps]]
 
 
 class Routed(Struct, frozen=True):

@@ -31,6 +31,7 @@ from router.multiprocess.processes import GatewayProcesses
 from router.process.listeners import Port, load_certificate
 from router.process.metrics import Metrics
 from router.prompts import Prompts
+from router.remote_index import use_remote_index
 from router.storage.state_file import StateFile
 from router.tree import Core
 from router.upgrade import Predecessor, hand_to_successor
@@ -45,6 +46,8 @@ RESTART_SETTINGS = (
     "gateway_processes",
     "reuse_port",
     "cluster",
+    "indexer_url",
+    "indexer_timeout_secs",
     "shared_key_path",
     "state_dir",
     "tls_cert_path",
@@ -201,6 +204,7 @@ async def serve(
             cluster = join_cluster(
                 core, config.cluster, f"{socket.gethostname()}:{admin_port.number}"
             )
+        index = use_remote_index(core, client, config.indexer_url) if config.indexer_url else None
         reports = Reports(metrics, prompts, core.gateway_processes)
         admin = Admin(core, prompts, reports, state)
         sampler = Sampler(admin)
@@ -208,10 +212,10 @@ async def serve(
         gateway: Gateway | GatewayProcesses
         if config.gateway_processes > 1:
             gateway = GatewayProcesses(core, reports)
-            actors = partial(core.run, None, sampler.run, cluster, gateway.actors())
+            actors = partial(core.run, None, sampler.run, cluster, gateway.actors(), index)
         else:
             gateway = Gateway(core, client, prompts, metrics)
-            actors = partial(core.run, gateway.transports, sampler.run, cluster)
+            actors = partial(core.run, gateway.transports, sampler.run, cluster, (), index)
         daemon = Daemon(core, gateway, gateway_port, admin_port, tls, activated)
 
         async with trio.open_nursery() as nursery:

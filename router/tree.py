@@ -3,6 +3,7 @@
     supervisor
     ├── registry, selector, limiter, reservations   (essential)
     ├── gateway, historian, sampler, cluster
+    ├── remote_index                                (with indexer_url, in place of the subscribers)
     ├── gateway_process:N                           (if there are several)
     ├── source:N                                    (each WorkerSource that has an actor)
     ├── indexer:MODEL                               (essential)
@@ -37,6 +38,7 @@ from messages.address import Address
 from messages.cluster import ClusterStatus, Membership
 from messages.config import Config, WorkerSpec
 from messages.fleet import Fleet, Worker
+from messages.remote_index import RemoteIndexStatus
 from messages.supervision import Start, StartIndexer, StartTracker
 from router.storage.shared_key import SharedKey, load_shared_key
 
@@ -95,6 +97,7 @@ class Core(CoreAccess):
         self.historian = Mailbox[inboxes.HistorianInbox](1024)
         self.sampler = Mailbox[inboxes.SamplerInbox](256)
         self.cluster_inbox = Mailbox[inboxes.ClusterInbox](256)  # summaries make up for a loss
+        self.remote_index_inbox = Mailbox[inboxes.RemoteIndexInbox](16384)
         self.gateway_processes: dict[int, Address[inboxes.GatewayProcessInbox]] = {}  # running
         self.config.watch(self.selector)
         self.fleet.watch(self.selector)
@@ -103,6 +106,7 @@ class Core(CoreAccess):
         self.handing_over = False  # to a successor, which would not hear of an edit
         self.membership: Membership | None = None  # `join_cluster` sets these two
         self.cluster: Published[ClusterStatus] | None = None
+        self.remote_index: Published[RemoteIndexStatus] | None = None  # `use_remote_index` sets it
         self.reads_cache = CacheReaders(self.config)
         self._probe_for = probe_for
         self._store = store
@@ -114,12 +118,14 @@ class Core(CoreAccess):
         sampler: Run | None = None,
         cluster: Run | None = None,
         gateway_processes: Sequence[Run] = (),
+        remote_index: Run | None = None,
     ) -> None:
         """Run until cancelled, or until an essential actor's crash loop raises `CrashLoop`."""
         fleet, config, callers = self.fleet, self.config, (self.gateway, self.reservations)
         for source in self.sources:
             source.latest.watch(self.registry)
-        workers = (self.reads_cache, self.sources, self._store)
+        remote_secs = config.value.indexer_timeout_secs if remote_index else 0.0
+        workers = (self.reads_cache, self.sources, self._store, remote_secs)
         registry = partial(run_registry, self.registry, fleet, config, self.supervisor, *workers)
         seeds = (self._seed, self.key.seed)
         selector = partial(
@@ -152,6 +158,9 @@ class Core(CoreAccess):
         if cluster:
             rule = _FOR_EVER | {"max_backoff": 2.0}
             permanent.append(_spec("cluster", cluster, self.cluster_inbox, **rule))
+        if remote_index:  # requests pass through it, so it is back soon
+            rule = _FOR_EVER | {"max_backoff": 0.1}
+            permanent.append(_spec("remote_index", remote_index, self.remote_index_inbox, **rule))
         await Supervisor(self.supervisor, self._started_by).run(permanent)
 
     def _started_by(self, order: Start) -> Iterator[ChildSpec]:
@@ -159,7 +168,8 @@ class Core(CoreAccess):
         fleet, config = self.fleet, self.config
         if isinstance(order, StartIndexer):
             queries, events = _inbox(order.address.queries), _inbox(order.address.events)
-            run = partial(run_indexer, order.model, queries, events, fleet, config, self.selector)
+            onward = self.remote_index_inbox if self.remote_index else self.selector
+            run = partial(run_indexer, order.model, queries, events, fleet, config, onward)
             yield _spec(f"indexer:{order.model}", run, queries, events)
             return
         worker = order.worker
@@ -169,7 +179,7 @@ class Core(CoreAccess):
             tracker = LoadTracker(worker, inbox, self._probe_for, fleet, config, *peers)
             yield _spec(f"worker:{worker.id}", None, worker=worker.url)
             yield _spec(f"load_tracker:{worker.id}", tracker.run, inbox, **below)
-        elif worker.subscriber:
+        elif worker.subscriber and not self.remote_index:
             flag = _inbox(worker.subscriber)
             yield _spec(f"subscriber:{worker.id}", self.subscriber(worker, flag), flag, **below)
 

@@ -17,8 +17,8 @@ from messages.address import Address
 from messages.cache import CacheEvents, Cleared, DumpIndex, HeldBlocks, InspectIndex, Resynchronise
 from messages.config import Config
 from messages.fleet import Changed, Fleet
-from messages.inboxes import IndexerInbox, SelectorInbox
-from messages.routing import Route, Routed, StillRunning
+from messages.inboxes import IndexerInbox
+from messages.routing import MatchKeys, Prompt, Route, Routed, StillRunning
 
 _MESSAGE_WORK = 16  # what any message costs, in keys
 _SETTLE_SECS = 1.0  # an idle indexer follows a changing fleet no more often than this
@@ -33,8 +33,9 @@ async def run_indexer(
     events: Mailbox[CacheEvents],
     fleet: Published[Fleet],
     config: Published[Config],
-    selector: Address[SelectorInbox],
+    selector: Address[Route],
 ) -> None:
+    """With a remote index, its actor stands in as `selector`, and passes the routes on."""
     pools = fleet.value.models.get(model)
     if pools and events.accepted > events.depth:  # a predecessor took events, and they are lost
         for target in pools.targets:
@@ -56,7 +57,7 @@ class _Indexer:
     _model: str
     _fleet: Published[Fleet]
     _config: Published[Config]
-    _selector: Address[SelectorInbox]
+    _selector: Address[Route]
 
     def __post_init__(self) -> None:
         self._index = Index(0, 0.0)
@@ -128,6 +129,10 @@ class _Indexer:
                 self._selector.deliver(replace(query, overlaps=self._index.match(prompt)))
                 looked_up = len(prompt.rough) + sum(map(len, prompt.chains.values()))
                 return _MESSAGE_WORK + looked_up // 8
+            case MatchKeys():
+                prompts = (Prompt(tokens=0, chains=chains) for chains in query.prompts)
+                answer(query.reply, list(map(self._index.match, prompts)))
+                return SLICE_KEYS
             case Routed():
                 self._index.record(query, trio.current_time())
                 return _MESSAGE_WORK + len(query.rough)

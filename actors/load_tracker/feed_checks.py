@@ -153,6 +153,8 @@ class FeedChecks:
         return None
 
     def _silence(self, feed: FeedStatus, now: float) -> str | None:
+        if feed.state == "connecting":  # as while a remote index is away
+            return None
         if self.silent_from is not None and now >= self.silent_from:
             return "The engine serves new prompts but publishes no KV events."
         if feed.state == "live" and feed.heard_ranks:

@@ -23,6 +23,7 @@ from messages.fleet import (
     FeedBlockSize,
     Fleet,
     MergeWorkers,
+    RemoteFeed,
     StoredWorker,
     Worker,
 )
@@ -53,9 +54,10 @@ async def run_registry(
     reads_cache: Callable[[str], bool],
     sources: Sequence[WorkerSource],
     store: WorkerStore | None,
+    remote_index_secs: float = 0.0,
 ) -> None:
     # After a crash the last snapshot still holds every id, address and discovered fact.
-    roster, started_at = Roster(fleet.value, reads_cache), time.time()
+    roster, started_at = Roster(fleet.value, reads_cache, remote_index_secs), time.time()
     listed, origins = listed_by(sources), {source.origin for source in sources}
     _follow(roster, listed.values())
     loaded = await store.load() if store else []
@@ -98,7 +100,7 @@ async def run_registry(
         if refusal := await _save_changes(store, before, roster):
             # An edit that a restart would forget is refused whole. The cluster keeps its own.
             answers = [(reply, refusal) for reply, _ in answers]
-            roster = Roster(fleet.value, reads_cache)
+            roster = Roster(fleet.value, reads_cache, remote_index_secs)
             _learn(roster, batch, fresh, started_at)
         merged = [each.reply for each in batch if isinstance(each, MergeWorkers)]
 
@@ -128,6 +130,8 @@ def _learn(
                 roster.discovered(message.worker_id, message.facts)
             case FeedBlockSize():
                 roster.saw_block_size(message.worker_id, message.incarnation, message.block_size)
+            case RemoteFeed():
+                roster.saw_remote_feed(message.worker_id, message.exists)
             case Changed():
                 _follow(roster, fresh)
             case _:

@@ -29,8 +29,11 @@ from messages.supervision import Start, StartIndexer, StartSubscriber, StartTrac
 class Roster:
     """Edits on top of a snapshot. Nothing outside sees them until `commit`."""
 
-    def __init__(self, fleet: Fleet, reads_cache: Callable[[str], bool]) -> None:
+    def __init__(
+        self, fleet: Fleet, reads_cache: Callable[[str], bool], remote_index_secs: float = 0.0
+    ) -> None:
         self._reads_cache = reads_cache  # whether a model's policies do
+        self._remote_index_secs = remote_index_secs  # its deadline; 0 without one
         self._workers = dict(fleet.workers)
         self._ids_by_url = {worker.url: worker.id for worker in fleet.workers.values()}
         self._models = dict(fleet.models)
@@ -95,6 +98,10 @@ class Roster:
         worker = self._workers.get(worker_id)
         if worker and worker.incarnation == incarnation and worker.feed_block_size != block_size:
             self.revise(worker, feed_block_size=block_size)
+
+    def saw_remote_feed(self, worker_id: int, exists: bool) -> None:
+        if (worker := self._workers.get(worker_id)) and worker.remote_feed != exists:
+            self.revise(worker, remote_feed=exists)
 
     def follow(self, listed: Iterable[Listed]) -> list[Worker]:
         """Add or revise these workers, and follow any change of policy. `retire` does the rest."""
@@ -169,7 +176,8 @@ class Roster:
         new = replace(old, **changes)
         new = replace(new, facts=_effective_facts(new))
         cached_models = [model for model in new.facts.models if self._reads_cache(model)]
-        wants_feed = bool(cached_models) and _has_feed(new)
+        has_feed = _has_remote_feed if self._remote_index_secs else _has_feed
+        wants_feed = bool(cached_models) and has_feed(new)
         had_feed = old.subscriber is not None
         if wants_feed != had_feed or _cache_identity(new) != _cache_identity(old):
             new = replace(new, incarnation=old.incarnation + 1, feed_block_size=None)
@@ -194,7 +202,7 @@ class Roster:
             indexer = None
         elif indexer is None:
             # When these are full, requests go straight to the selector, and subscribers wait.
-            indexer = IndexerAddress(queries=Mailbox(16384), events=Mailbox(64))
+            indexer = IndexerAddress(Mailbox(16384), Mailbox(64), self._remote_index_secs)
             self._orders.append(StartIndexer(model, indexer))
             for worker in workers:
                 if worker.subscriber and worker.id not in self._fresh_feeds:
@@ -238,6 +246,10 @@ def _has_feed(worker: Worker) -> bool:
     if worker.spec.kv_events is None:
         return bool(worker.facts.event_sources)
     return worker.spec.kv_events != "off"
+
+
+def _has_remote_feed(worker: Worker) -> bool:
+    return worker.remote_feed and worker.spec.kv_events != "off"
 
 
 def _cache_identity(worker: Worker) -> tuple[object, ...]:

@@ -28,6 +28,8 @@ Handler = TypeVar("Handler", bound=Callable[..., Awaitable[Any]])
 
 _ANSWER_SECS = 2.0
 
+reading_views: set[Callable[..., object]] = set()
+
 
 @dataclass(frozen=True, eq=False)
 class Admin:
@@ -78,9 +80,18 @@ class AdminApi(Blueprint):
         self.operations: list[Operation] = []
 
     def operation(
-        self, method: str, path: str, *, status: int = 200, documented_body: Any = None
+        self,
+        method: str,
+        path: str,
+        *,
+        status: int = 200,
+        documented_body: Any = None,
+        only_reads: bool = False,
     ) -> Callable[[Handler], Handler]:
-        """The handler takes the `Admin`, the path's parameters and, if it names one, a `body`."""
+        """The handler takes the `Admin`, the path's parameters and, if it names one, a `body`.
+
+        `only_reads` opens it to `admin_read_token`, as every GET is.
+        """
 
         def declare(handler: Handler) -> Handler:
             hints = get_type_hints(handler, include_extras=True)
@@ -96,6 +107,8 @@ class AdminApi(Blueprint):
 
             name, description = handler.__name__, " ".join((handler.__doc__ or "").split())
             self.add_url_rule(path, name, view, methods=[method], strict_slashes=False)
+            if only_reads:
+                reading_views.add(view)
             body = documented_body or body_type
             self.operations.append(
                 Operation(method, path, name, description, body, hints["return"], status)

@@ -8,7 +8,16 @@ from quart_trio import QuartTrio
 from werkzeug.exceptions import HTTPException, MethodNotAllowed
 
 from actors.runtime.replies import NoAnswer
-from router.admin import dashboard, explanations, metrics, openapi, selection, status, workers
+from router.admin import (
+    dashboard,
+    explanations,
+    index,
+    metrics,
+    openapi,
+    selection,
+    status,
+    workers,
+)
 from router.admin.api import Admin, ApiError
 from router.admin.dashboard.sampler import Sampler
 from router.admin.guard import guard, token_matches
@@ -17,7 +26,7 @@ from router.http.wire import RefusalError
 
 log = structlog.get_logger()
 
-API_MODULES = (workers, status, explanations, metrics, selection, openapi)
+API_MODULES = (workers, status, explanations, metrics, selection, index, openapi)
 
 
 class _App(QuartTrio):

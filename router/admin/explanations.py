@@ -145,6 +145,7 @@ def summarise(record: Record) -> DecisionSummary:
         chosen=None if row is None else _named(record.candidates[row]),
         cached_tokens=decision.cached_tokens,
         best_cached_tokens=decision.best_cached_tokens,
+        index_fallback=decision.index_fallback,
         session=decision.session,
         held_for=decision.held_for,
     )

@@ -8,7 +8,7 @@ from typing import TypeVar
 from quart import current_app
 from quart.wrappers.base import BaseRequestWebsocket
 
-from router.admin.api import ApiError, current_admin
+from router.admin.api import ApiError, current_admin, reading_views
 from router.process.listeners import is_loopback
 
 View = TypeVar("View", bound=Callable[..., object])
@@ -23,16 +23,24 @@ def public(view: View) -> View:
 
 
 def token_matches(presented: str) -> bool:
-    token = current_admin().core.config.value.admin_token
-    return not token or hmac.compare_digest(presented.encode(errors="replace"), token.encode())
+    """Whether it may read."""
+    config = current_admin().core.config.value
+    tokens = (config.admin_token, config.admin_read_token)
+    return not config.admin_token or any(_is(presented, token) for token in tokens)
+
+
+def _is(presented: str, token: str | None) -> bool:
+    if not token:
+        return False
+    return hmac.compare_digest(presented.encode(errors="replace"), token.encode())
 
 
 def guard(caller: BaseRequestWebsocket) -> None:
     headers = caller.headers
     host = headers.get("Host", "").lower()
     # Without a token, a page whose name resolves to loopback would count as the same site.
-    has_token = current_admin().core.config.value.admin_token
-    if not has_token and not is_loopback(re.sub(r":\d+$", "", host)):
+    admin_token = current_admin().core.config.value.admin_token
+    if not admin_token and not is_loopback(re.sub(r":\d+$", "", host)):
         raise ApiError(403, "foreign_host", "without an admin_token, Host must be a loopback name")
 
     origin = headers.get("Origin")
@@ -45,7 +53,13 @@ def guard(caller: BaseRequestWebsocket) -> None:
     ):
         raise ApiError(403, "cross_site_request", "the admin port refuses cross-site requests")
 
-    if current_app.view_functions.get(caller.endpoint or "") not in _public_views:
-        scheme, _, presented = headers.get("Authorization", "").partition(" ")
-        if not token_matches(presented.strip() if scheme.lower() == "bearer" else ""):
-            raise ApiError(401, "invalid_admin_token", "send the admin token as a bearer token")
+    view = current_app.view_functions.get(caller.endpoint or "")
+    if view in _public_views or not admin_token:
+        return
+    scheme, _, presented = headers.get("Authorization", "").partition(" ")
+    presented = presented.strip() if scheme.lower() == "bearer" else ""
+    if not token_matches(presented):
+        raise ApiError(401, "invalid_admin_token", "send the admin token as a bearer token")
+    only_reads = caller.method in ("GET", "HEAD") or view in reading_views
+    if not (only_reads or _is(presented, admin_token)):
+        raise ApiError(403, "read_only_token", "this token may only read; send the admin token")

@@ -127,6 +127,11 @@ def _daemon_families(admin: Admin, answers: dict[str, Any]) -> Iterator[MetricFa
     yield _gauge("actor_answering", "Whether the actor answered this scrape.", answering, "actor")
     meaning = "Gateway processes that are serving; 0 if one process does everything."
     yield _gauge("gateway_processes", meaning, len(admin.core.gateway_processes))
+    index = admin.core.remote_index  # without one, these have no sample
+    in_use: Any = index.value.state == "live" if index else {}
+    yield _gauge("remote_index_up", "Whether the remote index is in use.", in_use)
+    lacking: Any = index.value.unindexed_workers if index else {}
+    yield _gauge("remote_index_lacking_workers", "Workers that it does not cover.", lacking)
     damaged = bool(admin.state and admin.state.problem)
     yield _gauge("state_file_damaged", "Whether a state file was found unusable.", damaged)
 

@@ -115,13 +115,13 @@ async def get_loads(admin: Admin) -> list[PartitionLoads]:
     return partitions
 
 
-@api.operation("POST", "/potential_loads")
+@api.operation("POST", "/potential_loads", only_reads=True)
 async def potential_loads(admin: Admin, body: PromptBody) -> list[PotentialLoad]:
     """What each available rank would owe if it were given this prompt."""
     return await _loads_with(admin, *await request_of(admin, body))
 
 
-@api.operation("POST", "/overlap_scores")
+@api.operation("POST", "/overlap_scores", only_reads=True)
 async def overlap_scores(admin: Admin, body: PromptBody) -> OverlapScores:
     """The prompt's leading blocks that each available rank holds. The tiers are cumulative."""
     request, leg = await request_of(admin, body)

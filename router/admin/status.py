@@ -1,4 +1,4 @@
-"""/queue, /supervisor and /cluster: who waits here, the actors, and the fellow replicas."""
+"""/queue, /supervisor, /cluster and /remote_index: who waits, the actors, and other routers."""
 
 from functools import partial
 
@@ -6,6 +6,7 @@ from actors.runtime.replies import ask
 from messages.admin import QueueView, RestartActor
 from messages.cluster import ClusterStatus
 from messages.load import InspectSelector, SelectorStatus
+from messages.remote_index import RemoteIndexStatus
 from messages.supervision import InspectSupervisor, RestartChild, SupervisorStatus
 from router.admin.api import Admin, AdminApi, ApiError
 
@@ -39,3 +40,11 @@ async def get_cluster(admin: Admin) -> ClusterStatus:
     if admin.core.cluster is None:
         raise ApiError(404, "no_cluster", "this router runs alone; [cluster] url is not set")
     return admin.core.cluster.value
+
+
+@api.operation("GET", "/remote_index")
+async def get_remote_index(admin: Admin) -> RemoteIndexStatus:
+    """Whether the router at `indexer_url` answers, and what is wrong with it."""
+    if admin.core.remote_index is None:
+        raise ApiError(404, "no_remote_index", "this router has no indexer_url")
+    return admin.core.remote_index.value

@@ -17,6 +17,7 @@ from actors.findings import cache_pressure, worker_finding
 from actors.runtime.snapshots import Published
 from messages.admin import ErrorResponse, QueueView, WorkerList, WorkerView
 from messages.config import Config
+from messages.remote_index import RemoteIndexStatus
 from messages.supervision import ActorStatus, SupervisorStatus
 from router.commands.terminal import counted, print_lines, printable, table
 from router.config.convert import ConfigError, convert, expand
@@ -55,19 +56,19 @@ def run(arguments: argparse.Namespace) -> int:
     config = replace(config, ca_cert_path=trusted)
     load_certificate(Config(ca_cert_path=trusted))
     url = worker_url(arguments.url, "url") if arguments.url else _admin_url(config)
-    workers, tree, queue = trio.run(_fetch, config, url, token or config.admin_token)
+    workers, tree, queue, index = trio.run(_fetch, config, url, token or config.admin_token)
 
     state = "ok"
     if not any(worker.available for worker in workers):
         state = "down"
-    elif any(_troubles(workers, tree.actors)):
+    elif any(_troubles(workers, tree.actors)) or (index and index.findings):
         state = "impaired"
     if arguments.json:
         report = {"version": _JSON_VERSION, "status": state, "workers": workers}
-        report |= msgspec.structs.asdict(tree) | {"queue": queue}
+        report |= msgspec.structs.asdict(tree) | {"queue": queue, "remote_index": index}
         print(json.dumps(msgspec.to_builtins(report), indent=2))
     else:
-        print_lines(_lines(state, workers, tree.actors, queue))
+        print_lines(_lines(state, workers, tree.actors, queue, index))
     return EXIT_STATUSES[state]
 
 
@@ -86,7 +87,7 @@ def _admin_url(config: Config) -> str:
 
 async def _fetch(
     config: Config, url: str, token: str | None
-) -> tuple[list[WorkerView], SupervisorStatus, QueueView | None]:
+) -> tuple[list[WorkerView], SupervisorStatus, QueueView | None, RemoteIndexStatus | None]:
     client = HttpClient(Published(config))
     headers = {"authorization": f"Bearer {token}"} if token else {}
 
@@ -113,8 +114,11 @@ async def _fetch(
         queue = None
         with suppress(OSError):  # a router that has not been restarted since an upgrade lacks it
             queue = await get("/queue", QueueView)
+        index = None
+        if any(actor.kind == "remote_index" for actor in tree.actors):
+            index = await get("/remote_index", RemoteIndexStatus)
         nursery.cancel_scope.cancel()
-    return fleet.workers, tree, queue
+    return fleet.workers, tree, queue, index
 
 
 def _troubles(workers: list[WorkerView], actors: list[ActorStatus]) -> Iterator[str]:
@@ -139,11 +143,20 @@ def _troubles(workers: list[WorkerView], actors: list[ActorStatus]) -> Iterator[
 
 
 def _lines(
-    state: str, workers: list[WorkerView], actors: list[ActorStatus], queue: QueueView | None
+    state: str,
+    workers: list[WorkerView],
+    actors: list[ActorStatus],
+    queue: QueueView | None,
+    index: RemoteIndexStatus | None,
 ) -> Iterator[str]:
     available = sum(worker.available for worker in workers)
     requests = counted(sum(worker.in_flight for worker in workers), "request")
     yield f"{state}: {available} of {counted(len(workers), 'worker')} available, {requests} open"
+    if index:
+        yield f"The remote index at {index.url} is {index.state}."
+        for finding in index.findings:
+            yield f"{finding.title}: {finding.detail}"
+            yield f"  {finding.remedy}"
     yield from _troubles(workers, actors)
     yield ""
     headings = "ID URL STATUS ROLE MODELS OPEN KV FEED BREAKER PREDICTED REPORTED"

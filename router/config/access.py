@@ -24,6 +24,8 @@ def gateway_users(config: Config, hosts: Sequence[str]) -> str:
 
 
 def admin_users(config: Config) -> str:
+    if config.admin_read_token:
+        return "holders of admin_token, and to read, of admin_read_token"
     return "holders of admin_token" if config.admin_token else "anyone on this host"
 
 
@@ -57,6 +59,8 @@ def _local(hosts: Sequence[str]) -> bool:
 def _secrets(config: Config) -> Iterator[tuple[str, str | None]]:
     yield "api_key", config.api_key
     yield "admin_token", config.admin_token
+    yield "admin_read_token", config.admin_read_token
+    yield "indexer_token", config.indexer_token
     yield "cluster.password", config.cluster.password if config.cluster else None
     for i, client in enumerate(config.client_keys):
         yield f"client_keys[{i}].key", client.key

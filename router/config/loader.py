@@ -97,6 +97,7 @@ def checked_config(config: Config, *more_workers: tuple[str, WorkerSpec]) -> Con
         config,
         workers=tuple(workers.values()),
         worker_urls=(),
+        indexer_url=config.indexer_url and _indexer_url(config.indexer_url),
         policy_settings=_checked_policy_table(config, ""),
         **_policy_names(config),
         models={
@@ -231,8 +232,18 @@ def _checked_policy_table(owner: Config | ModelSettings, key: str) -> dict[str, 
     return convert_values(owner.policy_settings, policy_settings(), subkey(key, "policy_settings"))
 
 
+def _indexer_url(text: str) -> str:
+    if not text.lower().startswith(("http://", "https://")):
+        raise ConfigError("indexer_url", "must start with http:// or https://")
+    if "@" in text:
+        raise ConfigError("indexer_url", "must not hold credentials; use indexer_token")
+    return worker_url(text, "indexer_url")
+
+
 def _check_combinations(config: Config) -> None:
     require_admin_token(config, config.admin_host)
+    if config.admin_read_token and config.admin_token in (None, config.admin_read_token):
+        raise ConfigError("admin_read_token", "needs an admin_token that differs from it")
     if config.port == config.admin_port != 0 and config.host == config.admin_host:
         raise ConfigError("admin_port", f"must differ from port ({config.port})")
     if config.cluster:

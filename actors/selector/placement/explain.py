@@ -77,6 +77,7 @@ def _decision(entry: Waiting, now: float, basis: str, *outcome: Any) -> Decision
         now - entry.arrived,
         basis,
         *outcome,
+        index_fallback=route.index_fallback,
         session=request.agent.session if request.agent else None,
         held_for="cache_pressure" if entry.was_held else entry.held_for,
     )

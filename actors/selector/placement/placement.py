@@ -166,13 +166,14 @@ class Placement:
     ) -> Proposal | Refusal:
         route = entry.route
         request, leg = route.request, route.leg
+        prompt = replace(request.prompt, chains={}) if route.index_fallback else request.prompt
         self.table.refresh_speeds(model, now)
         # A retry gets no hint, since the copy may be what failed.
         hinted = request.takes_hint and request.generates and leg.prefills and not leg.tried
         overlap = overlap_of(
             self.table,
             model,
-            request.prompt,
+            prompt,
             route.overlaps,
             self.bookings.in_flight,
             entry.turn,
@@ -298,6 +299,8 @@ class Placement:
             return None
         if route.skipped_indexer:
             self.approximated["indexer_late"] += 1
+        elif route.index_fallback:
+            self.approximated["remote_index"] += 1
         elif prompt.chains and prompt.shape in target.load.doubted_shapes:
             self.approximated["shape_mispredicted"] += 1
         opened = OpenBooking(booked, target, proposal.chooser)

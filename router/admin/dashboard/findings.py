@@ -24,13 +24,14 @@ _MOST_FINDINGS = 12
 _MISMATCHES = ("key_mismatch", "version_mismatch")
 _APPROXIMATED: dict[str, tuple[Level, str]] = {
     "indexer_late": ("warning", "Requests were routed without the index, which answered late"),
+    "remote_index": ("warning", "Requests were routed without the remote index"),
     "shape_mispredicted": ("info", "Some kinds of request are routed approximately"),
 }
 
 
 def findings(survey: Survey) -> list[Finding]:
     """The gravest first."""
-    checks = (_service, _workers, _cluster, _crashes, _traffic, _caches, _parts)
+    checks = (_service, _workers, _cluster, _remote_index, _crashes, _traffic, _caches, _parts)
     found = [finding for check in checks for finding in islice(check(survey), _MOST_FINDINGS)]
     return sorted(found, key=lambda finding: get_args(Level).index(finding.level))[:_MOST_FINDINGS]
 
@@ -94,6 +95,8 @@ def _workers(survey: Survey) -> Iterator[Finding]:
         state = f"degraded: {cause.replace('_', ' ')}" if status == "degraded" else cause
         search = cause if status == "degraded" else status
         yield replace(finding, title=_workers_are(workers, state), detail=detail, subject=search)
+    if _remote_index(survey):  # which says why workers have no feed
+        return
     indexed = {name for name, pools in survey.fleet.models.items() if pools.indexer}
     ready = [each for each in survey.workers if each.status == "ready"]
     feedless = [each for each in ready if not each.worker.subscriber]
@@ -133,6 +136,10 @@ def _cluster(survey: Survey) -> Iterator[Finding]:
     if count := cluster.unshared_workers:
         detail = f"{count:,} from the state file have secrets, which are never stored in clear."
         yield Cause.unshared_workers(detail, title="Some workers are not shared")
+
+
+def _remote_index(survey: Survey) -> tuple[Finding, ...]:
+    return survey.remote_index.findings if survey.remote_index else ()
 
 
 def _crashes(survey: Survey) -> Iterator[Finding]:
@@ -206,6 +213,8 @@ def _parts(survey: Survey) -> Iterator[Finding]:
             detail = f"{count:,.0f} blocks were dropped in the last minute, so hits are missed."
             yield Cause.index_shedding(detail, title=f"The index of {name} is over its budget")
         elif count and kind == "approximated":
+            if name == "remote_index" and _remote_index(survey):
+                continue
             level, title = _APPROXIMATED[name]
             yield Cause[name](
                 f"Requests in the last minute: {count:,.0f}.", level=level, title=title

@@ -143,6 +143,7 @@ class Sampler:
             changing_heads=gateway.changing_heads,
             state_problem=admin.state.problem if admin.state else None,
             cluster=admin.core.cluster.value if admin.core.cluster else None,
+            remote_index=admin.core.remote_index.value if admin.core.remote_index else None,
             lately=self._trends.gateway.growth(LATELY_SECS)[0]
             | self._trends.routing.growth(LATELY_SECS)[0],
         )

@@ -7,6 +7,7 @@ from messages.cluster import ClusterStatus
 from messages.config import Config
 from messages.fleet import Fleet
 from messages.load import SelectorStatus
+from messages.remote_index import RemoteIndexStatus
 from messages.supervision import SupervisorStatus
 from router.admin.workers import Standing
 
@@ -30,4 +31,5 @@ class Survey:
     changing_heads: Mapping[str, str] = field(default_factory=dict)  # remedies, by cause
     state_problem: str | None = None
     cluster: ClusterStatus | None = None
+    remote_index: RemoteIndexStatus | None = None
     lately: Mapping[str | float, float] = field(default_factory=dict)  # counts of the last minute

@@ -2,6 +2,7 @@
 
 import pytest
 
+from actors.blockkeys import chain, pack_tokens
 from messages.config import QueueClass
 from tests.router.admin.test_selection import TOKENS, free, loads, post
 from tests.support.client import document
@@ -26,6 +27,25 @@ async def test_a_direct_booking_takes_the_callers_cached_tokens(nursery):
         await post(cluster, "/reservations", 201, **body, effective_prefill_tokens=stated)
         assert (await loads(cluster))[0][0] == booked
         assert await free(cluster, "r") == 200
+
+
+async def test_a_running_requests_blocks_stay_in_the_approximate_index(nursery):
+    cluster = await start_cluster(nursery, "none", engine={"kv_capacity_tokens": 512})
+
+    async def crowd_out():
+        for first in range(2000, 7000, 1000):
+            body = {"token_ids": list(range(first, first + 256)), "selection_id": "other"}
+            await post(cluster, "/select_and_reserve", **body)
+            await free(cluster, "other")
+        return (await post(cluster, "/select", token_ids=TOKENS))["overlap"]["gpu"]
+
+    await post(cluster, "/select_and_reserve", token_ids=TOKENS, selection_id="long")
+    await post(cluster, "/reservations/long/prefill_complete")
+    await crowd_out()
+    (dump,) = (await cluster.admin.get("/dump")).json.values()
+    assert set(chain(pack_tokens(TOKENS), 256, 0)) <= set(dump["events"][0]["keys"])
+    await free(cluster, "long")
+    assert await crowd_out() == 0
 
 
 async def test_a_worker_is_added_changed_listed_and_removed_in_dynamos_words(nursery):

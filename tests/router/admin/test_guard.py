@@ -1,8 +1,14 @@
 """Who may use the admin port, and that one bad connection harms no other."""
 
+import re
+
+import pytest
 import trio
 import trio.testing
 
+from messages.config import Config
+from router.config.convert import ConfigError
+from router.config.loader import checked_config
 from tests.support.cluster import start_cluster
 
 UPGRADE = {
@@ -44,6 +50,31 @@ async def test_without_a_token_only_local_pages_and_programs_are_served(nursery)
         ({"Origin": "http://site.example", **UPGRADE}, 403),
     ]:
         assert await status(cluster, headers) == expected, headers
+
+
+async def test_the_read_token_opens_only_what_changes_nothing(nursery):
+    cluster = await start_cluster(nursery, "none", admin_token="all", admin_read_token="read")
+    reader = {"authorization": "Bearer read"}
+    paths = (await cluster.admin.get("/openapi.json", reader)).json["paths"]
+    opened = set()
+    for path, methods in paths.items():
+        for method in map(str.upper, methods):
+            reply = await cluster.admin.request(method, re.sub("{.*}", "1", path), b"", reader)
+            assert reply.status != 401
+            if reply.status == 403:
+                assert (method != "GET", reply.json["error"]["code"]) == (True, "read_only_token")
+            elif method != "GET":
+                opened.add(path)
+    assert opened == {"/index/overlaps", "/overlap_scores", "/potential_loads"}
+    assert (await cluster.admin.get("/metrics", reader)).status == 200
+    writer = {"authorization": "Bearer all"}
+    assert (await cluster.admin.request("DELETE", "/workers/1", b"", writer)).status == 200
+
+
+@pytest.mark.parametrize("admin_token", [None, "read"])
+def test_a_read_token_that_would_guard_nothing_is_refused(admin_token):
+    with pytest.raises(ConfigError, match="needs an admin_token that differs"):
+        checked_config(Config(admin_token=admin_token, admin_read_token="read"))
 
 
 async def test_with_a_token_every_route_needs_it_and_any_host_will_do(nursery):

@@ -67,6 +67,7 @@ const pastAttempts = (attempts) => attempts.map((attempt, at) =>
       attempt.chosen && ["Best cached", count(attempt.best_cached_tokens)],
       attempt.transfer_hint && ["Told to copy",
         `${count(attempt.transfer_hint.tokens)} tokens from ${named(attempt.transfer_hint)}`],
+      attempt.index_fallback && ["Cached tokens", "Guessed: the remote index did not answer"],
       ["Queued", seconds(attempt.queued_secs)],
       attempt.held_for && ["Why it waited", whyWaiting(attempt.held_for)],
     ]),
