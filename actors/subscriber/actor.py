@@ -9,7 +9,7 @@ from actors.runtime.failure import ActorFailure, first_cause, open_helpers
 from actors.runtime.mailbox import Mailbox
 from actors.runtime.pacing import stay_attentive, take_turn
 from actors.runtime.snapshots import Published
-from actors.subscriber.backlog import Backlog
+from actors.subscriber.backlog import Backlog, portions
 from actors.subscriber.feed import EngineFeed, Follower
 from actors.subscriber.websocket import read_bridge
 from actors.subscriber.zeromq import event_sources
@@ -197,7 +197,8 @@ class _Subscriber:
         if events := [Cleared(), *update.events] if update.seq == 0 else update.events:
             stay_attentive()
             started = trio.current_time() - self._held_secs
-            await self.send(events)
+            for portion in portions(events):
+                await self.send(portion)
             lag_secs = round(source.lag_secs + trio.current_time() - started, 3)
         self._stored_blocks += sum(len(each.keys) for each in events if isinstance(each, Stored))
         baseline = self._baseline = self._baseline or source

@@ -11,9 +11,11 @@ import trio
 from trio.lowlevel import ParkingLot, RunVar
 
 from actors.runtime.pacing import STEPS_A_TURN
+from messages.cache import MAX_KEYS_PER_EVENT, CacheEvent, Cleared
 
 MOST_SENDING = 32
 _RECHECK_SECS = 0.002
+_KEYS_AN_EVENT = 4  # what an event without keys takes in memory
 
 _backlogs: RunVar[WeakValueDictionary[tuple[str, ...], "Backlog"] | None] = RunVar("backlogs")
 
@@ -57,3 +59,14 @@ class Backlog:
             else:
                 await trio.sleep(_RECHECK_SECS)
         self._releasing = False
+
+
+def portions(events: list[CacheEvent]) -> Iterator[list[CacheEvent]]:
+    """An indexer's mailbox counts messages, so each must be small for it to bound memory."""
+    start = keys = 0
+    for at, event in enumerate(events):
+        if keys >= MAX_KEYS_PER_EVENT:
+            yield events[start:at]
+            start, keys = at, 0
+        keys += _KEYS_AN_EVENT + (0 if isinstance(event, Cleared) else len(event.keys))
+    yield events[start:]
