@@ -98,7 +98,7 @@ def _index_of(size):
         _fill(router, _BLOCKS, size)
         _check_holds(router, _BLOCKS)
         yield pause("filling, with scrapes", "<=", 50)
-        os.kill(router.pid, signal.SIGUSR2)
+        os.kill(router.pid, signal.SIGALRM)
         time.sleep(0.5)
         yield pause("a full collection", "<=", 50)
         router.workers.publish(blocks=_BLOCKS // size, feeds=1, snapshot=True)

@@ -1,6 +1,6 @@
 """`warmroute`, with a stopwatch on its event loop.
 
-SIGUSR1 writes the longest turn since the last such signal to the file $PAUSE_FILE. SIGUSR2 runs
+SIGUSR1 writes the longest turn since the last such signal to the file $PAUSE_FILE. SIGALRM runs
 a full garbage collection. SIGWINCH writes how many frozen objects are garbage, which the daemon
 itself never looks for.
 """
@@ -29,7 +29,7 @@ class Stopwatch(trio.abc.Instrument):
     def after_io_wait(self, timeout):
         self._began = time.thread_time()
         while self.signals:
-            if (order := self.signals.pop(0)) == signal.SIGUSR2:
+            if (order := self.signals.pop(0)) == signal.SIGALRM:
                 gc.collect()
                 self.before_io_wait(0)
             elif order == signal.SIGUSR1:
@@ -49,7 +49,7 @@ def _write(figure):
 
 if __name__ == "__main__":
     stopwatch = Stopwatch()
-    for each in (signal.SIGUSR1, signal.SIGUSR2, signal.SIGWINCH):
+    for each in (signal.SIGUSR1, signal.SIGALRM, signal.SIGWINCH):
         signal.signal(each, lambda number, _: stopwatch.signals.append(number))
     trio.run = partial(trio.run, instruments=[stopwatch])
     runpy.run_module("router", run_name="__main__")
