@@ -31,7 +31,7 @@ test: $(VENV)/installed-dev
 	$(BIN)/python -m pytest -n 2 $(ARGS)
 
 test-llamacpp test-vllm: test-%: $(VENV)/installed-dev $(ENGINES)/model/model.gguf $(ENGINES)/%/installed
-	WARMROUTE_TEST_ENGINES=$(abspath $(ENGINES)) $(BIN)/python -m pytest tests/engines/test_$*.py $(ARGS)
+	WARMROUTE_TEST_ENGINES=$(abspath $(ENGINES)) $(BIN)/python -m pytest tests/engines/test_$**.py $(ARGS)
 
 soak: $(VENV)/installed-dev
 	$(BIN)/python -m tests.bench.soak $(ARGS)

@@ -5,10 +5,14 @@ The gateway and the normaliser must agree on these, so the scheme is part of the
 
 import sys
 from array import array
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
+from typing import Any
 
+import msgspec
 import numpy as np
 from xxhash import xxh3_64_intdigest
+
+from messages.media import MediaSpan
 
 TOKEN_BYTES = 4
 ROUGH_BLOCK_BYTES = 256  # 64 token ids, or about as many tokens of text
@@ -40,3 +44,33 @@ def chain(data: bytes, block_bytes: int, parent: int) -> list[int]:
     keys.extend(map(xxh3_64_intdigest, blocks, keys))  # each new key is read back as the next seed
     del keys[0]
     return keys
+
+
+def chain_with_extras(
+    data: bytes, block_bytes: int, parent: int, extras: Sequence[list[Any] | None]
+) -> list[int]:
+    """`extras` says, for each block, what it holds that its tokens do not tell."""
+    keys = []
+    for start, extra in zip(range(0, len(data), block_bytes), extras, strict=False):
+        if extra:
+            parent = xxh3_64_intdigest(b"media:" + msgspec.msgpack.encode(extra), parent)
+        keys.append(parent := xxh3_64_intdigest(data[start : start + block_bytes], parent))
+    return keys
+
+
+def media_extras(spans: Sequence[MediaSpan], block_size: int, blocks: int) -> list[list[Any]]:
+    """For each block, the items that it touches, each with its start less the block's."""
+    extras: list[list[Any]] = [[] for _ in range(blocks)]
+    for offset, length, identifier in spans:
+        for block in range(offset // block_size, min(-(-(offset + length) // block_size), blocks)):
+            extras[block].append((identifier, offset - block * block_size))
+    return extras
+
+
+def chain_with_media(
+    data: bytes, block_bytes: int, parent: int, spans: Sequence[MediaSpan]
+) -> list[int]:
+    if not spans:
+        return chain(data, block_bytes, parent)
+    extras = media_extras(spans, block_bytes // TOKEN_BYTES, len(data) // block_bytes)
+    return chain_with_extras(data, block_bytes, parent, extras)

@@ -172,6 +172,9 @@ class Config(Settings, frozen=True, kw_only=True):
     tokenize_timeout_secs: Annotated[
         Positive, about("Route by text when tokenizing takes longer.")
     ] = 1
+    render_timeout_secs: Annotated[
+        NonNegative, about("The same for a worker's rendering of new media. 0: never ask for it.")
+    ] = 2
     cache_ttl_secs: Annotated[
         Positive, about("Life of approximate entries where a worker's capacity is unknown.")
     ] = 600

@@ -7,6 +7,7 @@ from msgspec import Meta, Struct
 from messages.address import Reply
 from messages.cache import HeldBlocks
 from messages.config import CountOrZero, Fraction, Name, NonNegative
+from messages.media import Features
 from messages.routing import Booking, Leg, Request, TransferHint
 
 DEFAULT = "default"
@@ -31,11 +32,13 @@ class Overrides(Body, frozen=True, kw_only=True):
 
 
 class PromptBody(Body, frozen=True, kw_only=True):
-    """A prompt is `token_ids`, or `sequence_hashes` with `isl_tokens`."""
+    """A prompt is `token_ids`, or `sequence_hashes` with `isl_tokens`, or a `chat`."""
 
     model_name: Name = DEFAULT
     routing_group: Name = DEFAULT
     token_ids: Annotated[list[Small], Meta(min_length=1, max_length=2**22)] | None = None
+    features: Features | None = None  # the media among `token_ids`
+    chat: dict[str, Any] | None = None  # a body for /v1/chat/completions
     block_hashes: Hashes | None = None
     sequence_hashes: Hashes | None = None
     isl_tokens: Annotated[int, Meta(gt=0, lt=2**31)] | None = None

@@ -3,9 +3,8 @@
 from typing import Any
 
 import msgspec
-from xxhash import xxh3_64_intdigest
 
-from actors.blockkeys import TOKEN_BYTES, chain, pack_tokens, root_key
+from actors.blockkeys import TOKEN_BYTES, chain, chain_with_extras, pack_tokens, root_key
 from messages.feed import EngineEvent, EngineStored
 
 # What undecodable bytes, or fields of the wrong shape, raise here.
@@ -92,13 +91,7 @@ def block_keys(event: EngineStored, parent: int | None, seed: int) -> list[int]:
         parent = root_key(adapter, salt, seed)
     if not any(extras):
         return chain(data, size, parent)
-    keys = []
-    for start, media in zip(range(0, len(data), size), extras, strict=True):
-        if media:
-            parent = xxh3_64_intdigest(b"media:" + msgspec.msgpack.encode(media), parent)
-        [parent] = chain(data[start : start + size], size, parent)
-        keys.append(parent)
-    return keys
+    return chain_with_extras(data, size, parent, extras)
 
 
 def _pack(tokens: list[int]) -> bytes:

@@ -79,11 +79,13 @@ async def create_reservation(admin: Admin, body: ReservationBody) -> Selected:
     if not (name := body.reservation_id or body.selection_id):
         raise invalid("give a selection_id or a reservation_id")
     if body.worker_id is not None:
-        request, leg = await request_of(admin, body, name)
+        request, leg = await request_of(
+            admin, body, name, Constraints(pinned_worker=body.worker_id)
+        )
         selection = Selection(
             _pinned(request, body.worker_id, body.dp_rank), leg, body.routing_group
         )
-    elif body.token_ids or body.isl_tokens or body.dp_rank is not None:
+    elif body.token_ids or body.isl_tokens or body.chat or body.dp_rank is not None:
         raise invalid("a reservation with a prompt or a dp_rank needs a worker_id")
     else:
         selection = _granted(
@@ -121,19 +123,17 @@ async def free_reservation(admin: Admin, id: str) -> Done:
 
 
 async def _asked(admin: Admin, body: SelectBody, name: str) -> tuple[Request, Leg]:
-    request, leg = await request_of(admin, body, name)
     taints, pin = body.routing_constraints or Taints(), body.pinned_worker
-    of_group = request.constraints.required_labels if request.constraints else ()
     constraints = Constraints(
         pinned_worker=pin.worker_id if pin else None,
         pinned_rank=pin.dp_rank if pin else None,
         allowed_workers=body.allowed_worker_ids,
-        required_labels=(*of_group, *taints.required_taints),
+        required_labels=taints.required_taints,
         preferred_labels=taints.preferred_taints,
     )
+    request, leg = await request_of(admin, body, name, constraints)
     request = replace(
         request,
-        constraints=None if constraints == Constraints() else constraints,
         session=body.session_id,
         priority_jump=max(0.0, body.priority_jump or 0.0),
         strict_priority=body.strict_priority or 0,

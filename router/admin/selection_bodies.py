@@ -3,6 +3,7 @@
 import math
 from typing import get_args
 
+from msgspec.structs import replace
 from quart import request as http_request
 
 from actors.attempt import Attempt
@@ -11,10 +12,12 @@ from messages.fleet import ModelPools
 from messages.routing import DEFAULT_BLOCK_SIZE, Booking, Constraints, Leg, Prompt, Refusal, Request
 from messages.selection import DEFAULT, Overrides, PromptBody
 from router.admin.api import Admin, ApiError
+from router.engines.rendering import spans_of
 from router.gateway.refusals import REFUSAL_STATUS
 
 GROUP_LABEL = "routing_group"
 
+_ANYWHERE = Constraints()
 _STATUS = REFUSAL_STATUS | {"queue_timeout": 429}  # as Dynamo answers
 _ROLES: dict[str, Role] = {role: role for role in get_args(Role)} | {DEFAULT: "regular"}
 
@@ -59,14 +62,16 @@ def group_of(routing_group: str) -> tuple[Role, Constraints | None]:
     return "regular", Constraints(required_labels=(f"{GROUP_LABEL}={routing_group}",))
 
 
-async def request_of(admin: Admin, body: PromptBody, name: str = "") -> tuple[Request, Leg]:
+async def request_of(
+    admin: Admin, body: PromptBody, name: str = "", asked: Constraints = _ANYWHERE
+) -> tuple[Request, Leg]:
     pools, adapter = model_named(admin, body.model_name)
     adapter = body.lora_name or adapter
-    if body.token_ids is not None:
-        fields = {"prompt": body.token_ids, "cache_salt": body.cache_salt}
-        prompt = await admin.prompts.read("/v1/completions", fields, pools, adapter=adapter)
-    else:
-        prompt = _hashed_prompt(body, pools)
+    role, group = group_of(body.routing_group)
+    if group:
+        asked = replace(asked, required_labels=group.required_labels + asked.required_labels)
+    constraints = None if asked == _ANYWHERE else asked
+    prompt = await _prompt_of(admin, body, pools, adapter, constraints)
     given = body.router_config_override or Overrides()
     overrides = {
         "router_kv_overlap_score_credit": given.overlap_score_credit,
@@ -74,7 +79,6 @@ async def request_of(admin: Admin, body: PromptBody, name: str = "") -> tuple[Re
         "router_temperature": given.router_temperature,
         "shared_cache_multiplier": given.shared_cache_multiplier,
     }
-    role, constraints = group_of(body.routing_group)
     prefills = given.track_prefill_tokens
     request = Request(
         id=name,
@@ -97,10 +101,36 @@ async def choose(attempt: Attempt, request: Request, leg: Leg) -> Booking:
     return answer
 
 
+async def _prompt_of(
+    admin: Admin,
+    body: PromptBody,
+    pools: ModelPools,
+    adapter: str | None,
+    constraints: Constraints | None,
+) -> Prompt:
+    if body.features and body.token_ids is None:
+        raise invalid("features needs token_ids")
+    if body.chat is not None:
+        if body.token_ids or body.sequence_hashes or not body.chat.get("messages"):
+            raise invalid("chat needs messages, and goes without token_ids and sequence_hashes")
+        chat = {"cache_salt": body.cache_salt} | body.chat
+        return await admin.prompts.read(
+            "/v1/chat/completions", chat, pools, adapter=adapter, constraints=constraints
+        )
+    if body.token_ids is None:
+        return _hashed_prompt(body, pools)
+    try:
+        spans = spans_of(body.features, len(body.token_ids)) if body.features else []
+    except ValueError as error:
+        raise invalid(str(error)) from None
+    fields = {"prompt": body.token_ids, "cache_salt": body.cache_salt}
+    return await admin.prompts.read_rendered(fields, spans, pools, adapter)
+
+
 def _hashed_prompt(body: PromptBody, pools: ModelPools) -> Prompt:
     hashes, tokens = body.sequence_hashes, body.isl_tokens
     if hashes is None or tokens is None:
-        raise invalid("give token_ids, or sequence_hashes and isl_tokens")
+        raise invalid("give token_ids, or sequence_hashes and isl_tokens, or chat")
     if body.block_hashes is not None and len(body.block_hashes) != len(hashes):
         raise invalid("block_hashes and sequence_hashes must have the same length")
     if min(hashes, default=0) < -(2**63) or max(hashes, default=0) >= 2**64:

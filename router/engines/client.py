@@ -52,10 +52,12 @@ class EngineClient:
     async def get_json(self, path: str) -> Any:
         return self._parse(path, await self.get(path, _MAX_METADATA_BYTES))
 
-    async def post_json(self, path: str, body: dict[str, Any]) -> Any:
+    async def post(self, path: str, body: bytes) -> bytes:
         headers = {**self._headers, "content-type": "application/json"}
-        reply = await self._ask("POST", path, msgspec.json.encode(body), headers, _MAX_BULK_BYTES)
-        return self._parse(path, reply)
+        return await self._ask("POST", path, body, headers, _MAX_BULK_BYTES)
+
+    async def post_json(self, path: str, body: dict[str, Any]) -> Any:
+        return self._parse(path, await self.post(path, msgspec.json.encode(body)))
 
     async def first_json(self, *paths: str) -> Any:
         """The answer of the first of `paths` that is offered, else None."""

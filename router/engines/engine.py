@@ -31,6 +31,7 @@ class Engine:
     # These four are as in `WorkerFacts`.
     prefixes_adapters = reads_shared_store = takes_transfer_hints = False
     decodes_alone = True
+    render_fields: Mapping[str, Any] = {}  # to ask ROUTE/render with; empty if it has none
     handoff: type[Handoff] | None = None  # without one, its workers cannot form pairs
     calls_encoders = False  # itself, so that the router need not
     id_field: str | None = None  # holds the client's own ids, which a retry may not repeat

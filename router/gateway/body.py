@@ -1,14 +1,12 @@
 """Reads and edits parts of a JSON body without decoding or copying the rest."""
 
 import json
-import re
 from collections.abc import Callable, Mapping
 from typing import Any, TypeVar
 
 import msgspec
 import trio
 from msgspec import UNSET, Raw, Struct
-from xxhash import xxh3_128_hexdigest
 
 from router.gateway.large_json import LargeJson
 from router.http.wire import Body
@@ -21,10 +19,6 @@ Changes = Mapping[str, Any]  # top-level fields; UNSET removes one
 LARGE_BYTES = 2**20  # a larger body is worked on in a thread, and never copied
 MEDIA_TYPES = ("image_url", "video_url", "audio_url", "input_audio")
 
-_BLOB_BYTES = 65536
-_BLOB = re.compile(rb'"data(?::[\w.+/-]{1,99};base64,|": ?")(?=[\w+/\\]{%d})' % _BLOB_BYTES)
-_BACKSLASH = ord("\\")
-_SEARCH_BYTES = 2**20  # at a time, since no other thread runs meanwhile
 _THREADS = 2
 
 _limiter = trio.lowlevel.RunVar[trio.CapacityLimiter | None]("large bodies", default=None)
@@ -49,25 +43,6 @@ async def aside(work: Callable[..., T], *args: object) -> T:
     if (limiter := _limiter.get()) is None:
         _limiter.set(limiter := trio.CapacityLimiter(_THREADS))
     return await in_thread(work, *args, limiter=limiter)
-
-
-def abridged(body: bytes) -> bytes:
-    """Put a digest in the place of each long base64 string. Routing needs only its identity."""
-    if len(body) < _BLOB_BYTES:
-        return body
-    view, kept, searched = memoryview(body), 0, 0
-    parts: list[bytes | memoryview] = []
-    while searched < len(body):
-        if not (blob := _BLOB.search(body, searched, searched + _SEARCH_BYTES + 2 * _BLOB_BYTES)):
-            searched += _SEARCH_BYTES
-            continue
-        if (end := body.find(b'"', blob.end())) < 0:
-            break
-        searched = end
-        if _BACKSLASH not in (body[blob.start() - 1], body[end - 1]):  # else it is quoted in text
-            parts += view[kept : blob.end()], xxh3_128_hexdigest(view[blob.end() : end]).encode()
-            kept = end
-    return b"".join((*parts, view[kept:])) if parts else body
 
 
 def edited(body: bytes, fields: frozenset[str], changes: Changes) -> Body:

@@ -8,8 +8,8 @@ import numpy as np
 from msgspec import Raw
 from xxhash import xxh3_64_intdigest, xxh3_128_digest
 
-from router.gateway.body import abridged
 from router.gateway.large_json import MAX_JSON_DEPTH, QUICK_BRACKETS, brackets_in, check_depth
+from router.prompts.blobs import abridged
 from router.prompts.turn_cache import Recall
 from router.prompts.turns import Stretch, Turns
 

@@ -5,7 +5,7 @@ from contextlib import suppress
 from typing import Any
 
 from router.apis import Endpoint
-from router.gateway.body import LARGE_BYTES, abridged, aside, sized_for
+from router.gateway.body import LARGE_BYTES, aside, sized_for
 from router.gateway.known_turns import parse_conversation
 from router.gateway.large_json import (
     MAX_JSON_DEPTH,
@@ -17,6 +17,7 @@ from router.gateway.large_json import (
     too_deep,
 )
 from router.http.wire import RefusalError
+from router.prompts.blobs import abridged
 from router.prompts.turn_cache import TurnCache
 
 MAX_FIELDS = 1024  # at the top of a body, where they are listed and edited

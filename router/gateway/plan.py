@@ -131,6 +131,7 @@ async def make_plan(
             adapter=adapter,
             stated_tokens=stated_tokens,
             constraints=hints.get("constraints"),
+            original=body,
         )
         if metrics:
             metrics.prompt_seconds.observe(perf_counter() - began)

@@ -19,6 +19,9 @@ class Cooldowns:
     def __contains__(self, key: Hashable) -> bool:
         return key in self._until
 
+    def is_on(self, key: Hashable) -> bool:
+        return self._until.get(key, 0.0) > trio.current_time()
+
     def allows(self, key: Hashable) -> bool:
         """When a cooldown is over, one caller may try, and the next cooldown begins."""
         return key not in self._until or self.once(key)

@@ -39,13 +39,13 @@ Exact = tuple[bytes, Chains, int]  # the engine's tokens, their block keys, and 
 INLINE_BYTES = 2**18  # well under a millisecond of hashing; more goes to a thread
 _INLINE_BLOCKS = 4096
 _MAX_TOKENIZED_BYTES = 16 * 2**20  # some four million tokens
-_MAX_REMOTE_BYTES = 2 * 2**20  # more would stall the worker, and parsing its answer stall us
+MAX_REMOTE_BYTES = 2 * 2**20  # more would stall the worker, and parsing its answer stall us
 _MAX_BLOCKS = 2**20  # in one chain
 _THREADS = 4
 _MAX_WAITING = 256  # for a tokenizer thread; more could not be served in time
 _MAX_MODELS = 1024
 _WARN_EVERY_SECS = 60.0
-CAUSES = ("opaque", "unknown_shape", "extra_key", "too_large", "tokenize_failed")
+CAUSES = ("opaque", "unknown_shape", "extra_key", "too_large", "tokenize_failed", "render_failed")
 
 log = structlog.get_logger()
 
@@ -100,7 +100,7 @@ class ExactTokens:
         try:
             if local and not known.disagreement and (found.form == "text" or local.has_template):
                 return await self._locally(deadline, local, found, body, sources, root, recall)
-            if found.length > _MAX_REMOTE_BYTES:
+            if found.length > MAX_REMOTE_BYTES:
                 raise Inexact("too_large")
             request, shape = await self._soon(
                 found, _remote_request, found, body, sources, known.traits, recall

@@ -11,6 +11,7 @@ import msgspec
 from xxhash import xxh3_64_intdigest, xxh3_128_digest, xxh3_128_hexdigest
 
 from actors.blockkeys import ROUGH_BLOCK_BYTES, TOKEN_BYTES, chain, pack_tokens
+from messages.media import MAX_MEDIA
 from router.engines.chat_format import BILLING_LINE
 from router.prompts.changing_heads import OPENING_CHARACTERS
 from router.prompts.turn_cache import Recall
@@ -25,10 +26,14 @@ _HEAD_CHARACTERS = 1024
 _MEDIA_BYTES = 512 * TOKEN_BYTES  # a guess at the tokens of one image or clip
 _ITEM_COST = 256  # visiting an item takes about as long as hashing this many bytes
 _MAX_ITEMS_COST = 2**18 * _ITEM_COST
-_MAX_MEDIA = 4096
 _MAX_DEPTH = 8
 _MAX_HASHED_BYTES = 16 * 2**20
 
+_FORMS: dict[str, Form] = {
+    "/chat/completions": "chat",
+    "/messages": "messages",
+    "/responses": "responses",
+}
 _PROMPT_FIELDS = ("prompt", "input", "text", "input_ids", "token_ids", "content", "texts", "inputs")
 _PAIR_FIELDS = ("query", "queries", "text_1", "data_1", "documents", "items", "text_2", "data_2")
 _MEDIA_FIELDS = ("image_data", "video_data", "audio_data", "prompt_embeds", "input_embeds")
@@ -46,6 +51,10 @@ _TEXT_FIELDS = (
     *("text", "refusal", "content", "output", "tool_name"),
 )
 _CALL_FIELDS = ("tool_calls", "arguments", "input", "tool")
+MEDIA_TYPES = (
+    *("image_url", "video_url", "audio_url", "input_audio"),
+    *("image", "input_image"),  # in the messages and the responses API
+)
 # A part of any other type counts as media, which errs towards giving no credit.
 _TEXT_TYPES = (
     *("text", "input_text", "output_text", "refusal", "message"),
@@ -105,6 +114,13 @@ def flatten(
     if flat.unread:
         flat.add_unread(found, recall)
     return found
+
+
+def conversation_form(path: str, body: dict[str, Any]) -> Form | None:
+    """The form that a conversation would have without its media, unless that is opaque too."""
+    if any(map(body.get, _UNUSUAL_FIELDS)):
+        return None
+    return next((form for end, form in _FORMS.items() if path.endswith(end)), None)
 
 
 def _find(path: str, body: dict[str, Any], flat: "_Flattener") -> FlatPrompt:
@@ -210,7 +226,7 @@ class _Flattener:
             found.characters += added.characters
             media += added.media
             items_cost += added.items_cost
-            if media > _MAX_MEDIA or items_cost > _MAX_ITEMS_COST:
+            if media > MAX_MEDIA or items_cost > _MAX_ITEMS_COST:
                 raise ValueError("too many items for a prompt")
         found.size = found.length
         if media:
@@ -265,7 +281,7 @@ class _Flattener:
     def add_media(self, identity: Any) -> None:
         self.spend(2**30)  # it may hold megabytes, so it is never hashed under a budget
         self.media += 1
-        if self.media > _MAX_MEDIA:
+        if self.media > MAX_MEDIA:
             raise ValueError("too many media for a prompt")
         # As long as its tokens would be, so that the text before it is not credited with them.
         digest = xxh3_128_hexdigest(_json(identity))

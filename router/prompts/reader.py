@@ -4,12 +4,14 @@ import math
 from collections import Counter
 from typing import Any
 
+from msgspec.structs import replace
 from xxhash import xxh3_64_intdigest
 
-from actors.blockkeys import ROUGH_BLOCK_BYTES, TOKEN_BYTES, root_key
+from actors.blockkeys import ROUGH_BLOCK_BYTES, TOKEN_BYTES, chain_with_media, pack_tokens, root_key
 from actors.runtime.snapshots import Published
 from messages.config import Config
 from messages.fleet import ModelPools
+from messages.media import MediaSpan
 from messages.routing import Constraints, Prompt
 from router.engines import engine_for
 from router.engines.chat_format import Json
@@ -18,6 +20,7 @@ from router.http.client import HttpClient
 from router.prompts.changing_heads import ChangingHeads
 from router.prompts.exact import CAUSES, INLINE_BYTES, Chains, ExactTokens, Inexact
 from router.prompts.flatten import TooLarge, flatten
+from router.prompts.media import MediaTokens, chains_of
 from router.prompts.mooncake import Mooncake, Runs
 from router.prompts.token_sources import excludes_any, token_sources
 from router.prompts.turn_cache import Recall, TurnCache
@@ -32,6 +35,7 @@ class Prompts:
         self._seed = seed
         self.turn_cache = TurnCache()
         self._exact = ExactTokens(config, client)
+        self._media = MediaTokens(config, client, self._exact)
         self.changing_heads = ChangingHeads()
         self.shared_cache = Mooncake(client)
         # Requests that were placed by rough blocks although a feed could have used their tokens.
@@ -57,12 +61,37 @@ class Prompts:
         adapter: str | None = None,
         stated_tokens: int | None = None,
         constraints: Constraints | None = None,
+        original: bytes = b"",
     ) -> Prompt:
-        """Never raises: judging a body is for the engine, so an odd one is routed by load."""
+        """Never raises: judging a body is for the engine, so an odd one is routed by load.
+
+        `original` is the body as it was sent, if `body` was abridged.
+        """
         if path.endswith(NO_PREFILL):
             return Prompt(tokens=1)
         with self.turn_cache.recalling(tenant) as recall:
-            return await self._read(path, body, pools, adapter, stated_tokens, constraints, recall)
+            return await self._read(
+                path, body, pools, adapter, stated_tokens, constraints, original, recall
+            )
+
+    async def read_rendered(
+        self, body: Json, spans: list[MediaSpan], pools: ModelPools, adapter: str | None
+    ) -> Prompt:
+        """`body` is a completion of token ids, among which the media lie."""
+        prompt = await self.read("/v1/completions", body, pools, adapter=adapter)
+        if pools.indexer is None or not spans:
+            return prompt
+
+        def with_media() -> Prompt:
+            tokens, root = pack_tokens(body["prompt"]), self._root(body, adapter)
+            return replace(
+                prompt,
+                chains=chains_of(tokens, spans, pools.block_sizes, root),
+                rough=chain_with_media(tokens, ROUGH_BLOCK_BYTES, root, spans),
+                shared_runs=(),
+            )
+
+        return await self._exact.in_thread(with_media)
 
     async def _read(
         self,
@@ -72,6 +101,7 @@ class Prompts:
         adapter: str | None,
         stated_tokens: int | None,
         constraints: Constraints | None,
+        original: bytes,
         recall: Recall,
     ) -> Prompt:
         root = None if pools.indexer is None else self._root(body, adapter)
@@ -102,7 +132,12 @@ class Prompts:
             try:
                 if _option(body, "extra_key"):  # it separates caches, but no feed names it
                     raise Inexact("extra_key")
-                packed, chains, shape = await self._exact.of(found, body, sources, root, recall)
+                if found.form == "opaque":
+                    store = None  # it hashes media in a way that is not known
+                    exact = self._media.of(path, found, body, original, sources, root, recall)
+                else:
+                    exact = self._exact.of(found, body, sources, root, recall)
+                packed, chains, shape = await exact
             except Inexact as inexact:
                 self.approximated[inexact.args[0]] += 1
             else:

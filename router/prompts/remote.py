@@ -1,8 +1,8 @@
-"""Tokens from a worker's /tokenize, for models without a tokenizer of their own here."""
+"""Tokens from a worker: for models without a tokenizer of their own here, and for media."""
 
-from collections.abc import Sequence
+from collections.abc import Awaitable, Callable, Sequence
 from itertools import count
-from typing import Any
+from typing import Any, TypeVar
 
 import structlog
 import trio
@@ -14,6 +14,8 @@ from router.engines.client import Declined, EngineClient, NotOffered
 from router.http.client import HttpClient
 from router.prompts.cooldowns import Cooldowns
 
+T = TypeVar("T")
+
 _ATTEMPTS = 2
 _REST_SECS = 10.0
 _REST_NOT_OFFERED_SECS = 600.0
@@ -23,8 +25,9 @@ log = structlog.get_logger()
 
 
 class RemoteTokenizer:
-    def __init__(self, client: HttpClient) -> None:
+    def __init__(self, client: HttpClient, job: str = "tokenize") -> None:
         self._client = client
+        self._job = job
         self._resting = Cooldowns(_REST_SECS)  # by worker and incarnation
 
     async def tokenize(
@@ -35,6 +38,22 @@ class RemoteTokenizer:
         deadline: float,
     ) -> bytes | None:
         """Packed tokens from the next worker in `turn`, or None if there are none in time."""
+        return await self.ask(
+            workers, turn, lambda client, name: engine_tokens(client, name, request), deadline
+        )
+
+    def may_ask(self, workers: Sequence[Worker]) -> bool:
+        return not all(self._resting.is_on((each.id, each.incarnation)) for each in workers)
+
+    async def ask(
+        self,
+        workers: Sequence[Worker],
+        turn: "count[int]",
+        question: Callable[[EngineClient, str], Awaitable[T]],
+        deadline: float,
+        blames: bool = True,
+    ) -> T | None:
+        """`question` gets the worker's framework. Unless it `blames`, a failure rests nobody."""
         for attempt in range(min(_ATTEMPTS, len(workers))):
             remaining = deadline - trio.current_time()
             if remaining <= 0 or (worker := self._next(workers, turn)) is None:
@@ -43,16 +62,17 @@ class RemoteTokenizer:
             key = (worker.id, worker.incarnation)
             try:
                 with trio.fail_at(deadline):
-                    packed = await engine_tokens(client, worker.facts.framework, request)
+                    answer = await question(client, worker.facts.framework)
                 self._resting.end(key)
-                return packed
+                return answer
             except Declined:
                 self._resting.end(key)
                 break  # every worker would say the same
             except NotAsked:
                 break
             except (ProbeFailed, trio.TooSlowError) as error:
-                if attempt == 0 or trio.current_time() < deadline:  # else it had too little time
+                had_time = attempt == 0 or trio.current_time() < deadline
+                if had_time and (blames or isinstance(error, NotOffered)):
                     self._rest(worker, error)
         return None
 
@@ -65,7 +85,7 @@ class RemoteTokenizer:
 
     def _rest(self, worker: Worker, error: Exception) -> None:
         if (key := (worker.id, worker.incarnation)) not in self._resting:
-            log.warning("tokenize failed", worker=worker.url, error=str(error) or "timed out")
+            log.warning(f"{self._job} failed", worker=worker.url, error=str(error) or "timed out")
             self._resting.begin(key, 0)  # a first failure may be the body's fault
         if isinstance(error, NotOffered):
             self._resting.begin(key, _REST_NOT_OFFERED_SECS)

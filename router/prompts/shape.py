@@ -11,7 +11,7 @@ from xxhash import xxh32_intdigest
 
 from router.engines.chat_format import Json
 from router.engines.client import as_tables
-from router.prompts.flatten import Form
+from router.prompts.flatten import MEDIA_TYPES, Form
 from router.prompts.turn_cache import Recall
 from router.prompts.turns import Stretch, Turns
 
@@ -27,6 +27,7 @@ _FEATURES = {
     **dict.fromkeys(("tool_addition", "tool_removal"), "tool changes"),
     **dict.fromkeys(("reasoning", "reasoning_content", "reasoning_effort"), "reasoning"),
     **dict.fromkeys(("thinking", "redacted_thinking", "output_config"), "reasoning"),
+    **dict.fromkeys(MEDIA_TYPES, "media"),
     **{
         word: word
         for word in (

@@ -42,6 +42,15 @@ class Recall:
         self._used.append((key, value))
         return value
 
+    def peek(self, key: Hashable) -> bytes | None:
+        """It does not count as a use."""
+        return self._find(key)
+
+    def put(self, key: Hashable, value: bytes) -> None:
+        """In place of any earlier value. Only for trio's thread."""
+        self._cache.forget(self._tenant, key)
+        self._cache.keep(self._tenant, [(key, value)])
+
     def all_of(self, keys: Sequence[Hashable]) -> list[bytes] | None:
         values = [value for value in map(self._find, keys) if value is not None]
         if len(values) < len(keys):
@@ -76,6 +85,11 @@ class TurnCache:
         self._held[tenant] += added
         self.bytes += added
         self._make_room()
+
+    def forget(self, tenant: str, key: Hashable) -> None:
+        if (value := self._entries.get(tenant, OrderedDict()).pop(key, None)) is not None:
+            self._held[tenant] -= len(value) + _ENTRY_BYTES
+            self.bytes -= len(value) + _ENTRY_BYTES
 
     def _make_room(self) -> None:
         while self.bytes > self._max_bytes:

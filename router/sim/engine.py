@@ -24,6 +24,7 @@ from router.sim.reports import Process, report
 from router.sim.scheduler import Job
 from router.sim.settings import EngineSettings
 from router.sim.tokenizer import unpack
+from router.sim.vision import Images, features_of
 
 _SERVER_LIMITS = Config(client_keep_alive_secs=5)  # as the real engines
 _WAKE_POLL_SECS = 0.05
@@ -67,6 +68,7 @@ class SimEngine:
         self.ranks: list[SimRank] = []
         self.publishers: list[Publisher] = []
         self.received = deque[Received](maxlen=remember)  # the latest, for tests
+        self.rendered = deque[Json](maxlen=remember)  # likewise
         self.faults = deque[Fault]()  # each inference request takes the first
         self.healthy = True  # False makes health probes answer 503
         self.asleep = False  # as vLLM after POST /sleep: healthy, but new requests wait
@@ -155,6 +157,10 @@ class SimEngine:
                 tokens = self._tokenize(_parse(body))
                 limit = self.ranks[0].scheduler.max_context
                 return {"count": len(tokens), "max_model_len": limit, "tokens": tokens}
+            case "POST", "/v1/chat/completions/render" if self.settings.image_tokens:
+                self.rendered.append(chat := _parse(body))
+                job = self._read(Chat, chat, "").jobs[0]
+                return {"token_ids": unpack(job.tokens), "features": features_of(job)}
             case "POST", "/v1/messages/count_tokens":
                 counted = self._read(GENERATING["/v1/messages"], _parse(body), "")
                 return {"input_tokens": counted.jobs[0].prompt_tokens}
@@ -200,11 +206,19 @@ class SimEngine:
         try:
             if dialect is Responses and (previous := body.get("previous_response_id")):
                 body = body | {"input": self._recall(previous)[1] + Responses.items(body)}
-            return dialect(
+            images = None
+            if dialect is Chat and self.settings.image_tokens:
+                images = Images(body, self.settings.image_tokens)
+                body = images.chat
+            request = dialect(
                 body, self.settings.model, self._adapter(body), request_id, self.settings.framework
             )
+            if images:
+                for job in request.jobs:
+                    images.locate(job)
         except _ODD_BODY as error:
             raise _invalid(error) from None
+        return request
 
     def _adapter(self, body: Json) -> str | None:
         settings = self.settings

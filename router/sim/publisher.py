@@ -98,9 +98,11 @@ class Publisher:
             return {"cache_salt": event.salt} if event.salt else {}
         adapter = [event.adapter] if event.adapter else []
         salt = [event.salt] if event.salt and event.parent is None else []
+        extras = [adapter + media for media in event.media or [[]] * len(event.keys)]
+        extras[0] += salt
         return {
             "lora_id": self._settings.adapters.index(event.adapter) + 1 if event.adapter else None,
-            "extra_keys": [adapter + salt or None] + [adapter or None] * (len(event.keys) - 1),
+            "extra_keys": [each or None for each in extras],
             "group_idx": 0,
             "kv_cache_spec_kind": "full_attention",
         }

@@ -9,10 +9,12 @@ import heapq
 import math
 from bisect import bisect_left
 from collections import deque
+from typing import Any
 
 from msgspec import Struct
 
-from actors.blockkeys import TOKEN_BYTES, chain, root_key
+from actors.blockkeys import TOKEN_BYTES, chain, chain_with_media, media_extras, root_key
+from messages.media import MediaSpan
 from router.sim.cache import PrefixCache
 from router.sim.host_tier import HostTier
 from router.sim.settings import EngineSettings
@@ -27,13 +29,14 @@ HOST_LOAD_TOKEN_SECS = 3e-6  # 128 KiB over PCIe
 
 
 class Job(Struct, eq=False):
-    """One sequence. Its sender gives the first five fields; the scheduler keeps the rest."""
+    """One sequence. Its sender gives the first six fields; the scheduler keeps the rest."""
 
     tokens: bytes  # the prompt, from `pack_tokens`
     max_tokens: int  # exactly this many are generated
     streamed: bool = False  # also report progress between the first token and the last
     adapter: str | None = None
     salt: str | None = None
+    media: list[MediaSpan] = []
 
     cached_tokens: int = 0
     generated: int = 0  # as last reported
@@ -58,6 +61,7 @@ class BlocksStored(Struct, frozen=True):
     tokens: bytes
     adapter: str | None
     salt: str | None
+    media: list[list[Any]] = []  # by block, if the prompt has any
 
 
 class BlocksRemoved(Struct, frozen=True):
@@ -130,7 +134,8 @@ class Scheduler:
 
     def _hash(self, job: Job) -> None:
         block_bytes = self.settings.block_size * TOKEN_BYTES
-        job.keys = job.keys or chain(job.tokens, block_bytes, root_key(job.adapter, job.salt))
+        root = root_key(job.adapter, job.salt)
+        job.keys = job.keys or chain_with_media(job.tokens, block_bytes, root, job.media)
 
     def submit(self, job: Job, now: float) -> None:
         self.check(job)
@@ -239,8 +244,9 @@ class Scheduler:
             size = self.settings.block_size * TOKEN_BYTES
             parent = job.keys[start - 1] if start else None
             covered = tokens[start * size : end * size]
+            media = media_extras(job.media, size // TOKEN_BYTES, end)[start:] if job.media else []
             self._events.append(
-                BlocksStored(job.keys[start:end], parent, covered, job.adapter, job.salt)
+                BlocksStored(job.keys[start:end], parent, covered, job.adapter, job.salt, media)
             )
         if self.host and end >= job.prompt_tokens // self.settings.block_size:
             # Once the prompt is whole, and again with the answer.
@@ -287,8 +293,11 @@ class Scheduler:
         # No request can contain the output before now, so its blocks are cached in one go.
         tokens = job.tokens + OUTPUT_TOKEN * (job.generated - 1)
         size = self.settings.block_size * TOKEN_BYTES
-        parent = job.keys[-1] if job.keys else root_key(job.adapter, job.salt)
-        job.keys += chain(tokens[len(job.keys) * size :], size, parent)
+        root = root_key(job.adapter, job.salt)
+        if job.media:
+            job.keys = chain_with_media(tokens, size, root, job.media)
+        else:
+            job.keys += chain(tokens[len(job.keys) * size :], size, (job.keys or [root])[-1])
         self._fill(job, tokens, len(job.keys))
         self.cache.release(job.keys, self._blocks_for(job))
 

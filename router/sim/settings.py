@@ -29,6 +29,9 @@ class EngineSettings(Settings, frozen=True, kw_only=True):
     p2p_tokens_per_sec: Annotated[
         Positive | None, about("Gives it a p2p tier, which sends to peers at this rate.")
     ] = None
+    image_tokens: Annotated[
+        CountOrZero, about("Makes it a vision model that renders chats, with this many an image.")
+    ] = 0
     speed: Annotated[Positive, about("How many times faster than the reference engine.")] = 1
     attention_cost: Annotated[NonNegative, about("Scales the cost of attention in prefill.")] = 1
     decode_cost: Annotated[Positive, about("Scales the cost of a decoding step.")] = 1

@@ -3,6 +3,8 @@
 import pytest
 from msgspec.structs import replace
 
+from tests.e2e.test_remote_index import TOKENS as ADMIN_TOKENS
+from tests.e2e.test_remote_index import in_use, start_replica
 from tests.support.client import Client
 from tests.support.cluster import Cluster, start_cluster, start_worker
 from tests.support.waiting import eventually
@@ -120,3 +122,14 @@ async def test_copies_that_bring_nothing_become_a_finding(nursery):
 
     await eventually(is_noticed)
     assert (await load()).feed_trusted
+
+
+async def test_a_replica_with_a_remote_index_gives_hints(nursery):
+    index = await start_cluster(nursery, "bridge", "bridge", engine=P2P, **ADMIN_TOKENS)
+    holder = index.served(await complete(index, None))
+    [other] = [worker for worker in index.workers if worker is not holder]
+    replica = await start_replica(nursery, index, allow_pin_headers=True)
+    await in_use(replica)
+    pin = {"x-warmroute-pin-worker": str(replica.registered(other).id)}
+    reply = await replica.client.post("/v1/completions", {"prompt": prompt(), "max_tokens": 1}, pin)
+    assert (reply.worker, reply.cached_tokens) == (other.url, TOKENS)

@@ -15,6 +15,7 @@ INSTALLED = Path(os.environ.get("WARMROUTE_TEST_ENGINES", ""))
 MODEL = "small"
 MODEL_FOLDER = INSTALLED / "model"
 TEMPLATE = Path(__file__).with_name("template.jinja")
+TEXT_MODEL = ("--model", MODEL_FOLDER, "--chat-template", TEMPLATE)
 
 
 def get(url):
@@ -68,6 +69,10 @@ class Server:
                 os.killpg(process.pid, signal.SIGKILL)
             process.wait()
 
+    def logged(self, text):
+        """How many times."""
+        return self._log.read_text(errors="replace").count(text)
+
     def wait_ready(self, path="/health"):
         def answers():
             assert self._process.poll() is None, self._log.read_text(errors="replace")[-4000:]
@@ -83,6 +88,7 @@ class Router(Server):
         flags = ("--port", port, "--admin-port", admin_port, "--config", path)
         # Quick to notice a change, and patient with an engine that shares its cores.
         pace = ("--health-check-interval-secs", 1, "--tokenize-timeout-secs", 30)
+        pace += ("--render-timeout-secs", 30)
         super().__init__(folder, "router", port, warmroute("serve", *flags, *pace))
         self._admin_url = f"http://127.0.0.1:{admin_port}"
 
@@ -105,7 +111,7 @@ def llamacpp(folder):
     return Server(folder, "llamacpp", port, command)
 
 
-def vllm_and_bridge(folder):
+def vllm_and_bridge(folder, model=TEXT_MODEL):
     port, replay_port, bridge_port = free_ports(3)
     source, replay = f"ipc://{folder}/events", f"tcp://127.0.0.1:{replay_port}"
     events = {
@@ -117,7 +123,7 @@ def vllm_and_bridge(folder):
     command = [
         # `vllm serve` does not start in the CPU build.
         *(INSTALLED / "vllm/bin/python", "-m", "vllm.entrypoints.openai.api_server"),
-        *("--model", MODEL_FOLDER, "--served-model-name", MODEL, "--chat-template", TEMPLATE),
+        *(*model, "--served-model-name", MODEL),
         *("--host", "127.0.0.1", "--port", port, "--dtype", "float32", "--enforce-eager"),
         *("--max-model-len", 4096, "--max-num-seqs", 4, "--block-size", 32),
         *("--kv-cache-memory-bytes", 10**9, "--kv-events-config", json.dumps(events)),

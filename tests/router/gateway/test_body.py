@@ -1,11 +1,13 @@
 import json
 
+import msgspec
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from msgspec import UNSET
 
-from router.gateway.body import abridged, edited
+from router.gateway.body import edited
+from router.prompts.blobs import abridged, restored
 
 NAMES = st.sampled_from(["a", "b", 'q"}', "é", "\ud800"])
 VALUES = st.recursive(
@@ -47,3 +49,13 @@ def test_only_media_is_abridged_and_it_keeps_its_identity():
         assert len(result["url"]) + len(result["source"]["data"]) < 100
         assert min(len(result["text"]), len(result["plain"])) > 70_000
     assert first["url"] != other["url"] and first["source"] != other["source"]
+
+
+def test_an_abridged_blob_can_be_put_back_but_not_multiplied():
+    blobs = [{"url": "data:image/png;base64," + "A" * 70_000}, {"data": "B" * 70_000}]
+    original = json.dumps([*blobs, {"data": "0" * 32}]).encode()
+    short = json.loads(abridged(original))
+    for kept in (slice(0, 3), slice(1, 2)):
+        text = restored(msgspec.json.encode(short[kept]), original, 2**20)
+        assert json.loads(text) == json.loads(original)[kept]
+    assert restored(msgspec.json.encode(short * 100), original, 2**20) is None

@@ -55,7 +55,7 @@ async def test_what_cannot_be_restated_is_counted_by_cause(nursery):
         prompt = await prompts.read(path, body, pool)
         assert prompt.rough and not prompt.chains
         assert prompts.approximated - before == {cause: 1}
-    assert server.paths == ["/tokenize"]
+    assert server.paths == ["/tokenize", "/v1/chat/completions/render"]
 
 
 async def test_a_shape_follows_features_and_not_turns_or_text(nursery):

@@ -8,9 +8,9 @@ import pytest
 
 from router.apis import find_endpoint
 from router.gateway import known_turns
-from router.gateway.body import abridged
 from router.gateway.parse import parse_body, read_json_object
 from router.http.wire import RefusalError
+from router.prompts.blobs import abridged
 from router.prompts.local import LocalTokenizer
 from router.prompts.turn_cache import TurnCache
 from router.prompts.turns import Turns, with_turns_decoded

@@ -62,10 +62,10 @@ async def test_a_hung_worker_delays_two_requests(nursery):
     assert len(server.paths) <= 2
 
 
-async def test_nothing_is_asked_without_a_feed_or_for_media(nursery):
+async def test_nothing_is_asked_without_a_feed(nursery):
     [server], pool = await fleet(nursery, TOKENIZED)
-    await reader().read(CHAT, BODY, pools(pool.targets[0].worker))
-    await reader().read(CHAT, chat([{"type": "image_url", "image_url": {"url": "data:,"}}]), pool)
+    for body in (BODY, chat([{"type": "image_url", "image_url": {"url": "data:,"}}])):
+        await reader().read(CHAT, body, pools(pool.targets[0].worker))
     assert server.paths == []
 
 
