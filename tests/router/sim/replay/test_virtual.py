@@ -51,6 +51,19 @@ def test_events_tell_the_router_what_was_evicted():
     assert last.worker != first.worker
 
 
+def test_a_turn_copies_its_prefix_from_a_busy_worker():
+    ids = [*range(40)]
+    rows = [Row(0, 20_480, 1, ids), Row(10_000, 102_400, 1, [*ids, *range(100, 260)])]
+    rows.append(Row(10_100, 20_992, 1, [*ids, 300]))
+
+    def last(**p2p):
+        return replay(rows, [EngineSettings(host_capacity_tokens=2**20, **p2p)] * 2)[-1]
+
+    computed, copied = last(), last(p2p_tokens_per_sec=100_000)
+    assert (computed.cached_tokens, copied.cached_tokens) == (0, 20_480)
+    assert 0.2048 < copied.first_token_secs < computed.first_token_secs / 2
+
+
 def test_attention_and_decoding_can_cost_more():
     def times(**costs):
         (result,) = replay([Row(0, 51_200, 500, [*range(100)])], [EngineSettings(**costs)])
