@@ -79,6 +79,10 @@ class ModelSettings(Settings, frozen=True, kw_only=True):
     decode_policy: Annotated[Name | None, about("Policy for decode workers.")] = None
     policy_settings: Annotated[dict[str, Any], about("Overrides the global table.")] = {}
     shared_cache: Annotated[SharedCache | None, about("A Mooncake store behind SGLang.")] = None
+    shares: Annotated[
+        Annotated[dict[Name, Fraction], Meta(max_length=16)],
+        about("Canaries: the share of conversations for the workers with each label."),
+    ] = {}
 
 
 class ClientKey(Settings, frozen=True, kw_only=True):
@@ -126,6 +130,7 @@ class Config(Settings, frozen=True, kw_only=True):
     worker_urls: Annotated[tuple[Name, ...], about("Workers that need no other setting.")] = ()
     workers: Annotated[tuple[WorkerSpec, ...], about("The workers.")] = ()
     models: Annotated[dict[Name, ModelSettings], about("Settings by model name.")] = {}
+    aliases: Annotated[dict[Name, Name], about("Further names, each with its model.")] = {}
     min_initial_workers: Annotated[Count, about("Workers to wait for before being ready.")] = 1
     state_dir: Annotated[
         Name | None, about("Keeps workers added through the API; else $STATE_DIRECTORY.")

@@ -5,6 +5,7 @@ from typing import Literal
 from msgspec import Struct
 
 from messages.address import Reply
+from messages.canaries import Side
 from messages.findings import Finding
 from messages.fleet import WorkerFacts
 from messages.routing import Booked, HoldReason, Outcome, Prompt, Usage
@@ -142,6 +143,7 @@ class SelectorStatus(Struct, frozen=True, kw_only=True):
     cache_holds: dict[str, int] = {}  # by how they ended
     approximated: dict[str, int] = {}  # bookings made without a feed's overlaps, by cause
     workers: dict[int, WorkerLoad]  # empty unless asked for
+    sides: list[Side] = []  # of the models with `shares`; they come with `workers`
 
 
 class InspectSelector(Struct, frozen=True):

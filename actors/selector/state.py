@@ -106,6 +106,10 @@ class Selector:
                 self._close(message)
                 self.admission.recheck_soon(now)
             case FirstToken():
+                if (comparison := self.placement.comparison).shares:
+                    comparison.first_token(
+                        self.bookings.by_attempt.get(message.attempt), message.at
+                    )
                 self.bookings.prefilled(message.attempt, message.at)
                 if self.replicas:
                     self.replicas.prefilled(message)
@@ -187,6 +191,8 @@ class Selector:
         if not (booking := self.bookings.close(finished)):
             self.admission.drop(finished.attempt, "client_left")
             return
+        if self.placement.comparison.shares:
+            self.placement.comparison.ended(booking, finished)
         if self.replicas:
             self.replicas.closed(finished)
         if not (queue.by_attempt or booking.target.worker.subscriber):

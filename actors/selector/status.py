@@ -41,6 +41,7 @@ def status_of(
         cache_holds=dict(admission.cache_holds),
         approximated=dict(placement.approximated),
         workers=_worker_loads(table, now) if with_workers else {},
+        sides=placement.comparison.sides() if with_workers else [],
     )
 
 

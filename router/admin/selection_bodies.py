@@ -45,6 +45,7 @@ def model_named(admin: Admin, name: str) -> tuple[ModelPools, str | None]:
     fleet = admin.core.fleet.value
     if not fleet.models:
         raise ApiError(503, "no_available_workers", "no worker is ready")
+    name = admin.core.config.value.aliases.get(name, name)
     if name == DEFAULT and len(fleet.models) == 1:
         name = next(iter(fleet.models))
     model, adapter = (

@@ -14,6 +14,7 @@ from typing import Any
 from msgspec.structs import replace
 
 from actors.selector import check_policies, policy_settings_types
+from messages.canaries import REST
 from messages.config import CONFIG_VERSION, ClusterSettings, Config, ModelSettings, WorkerSpec
 from router.config import text
 from router.config.convert import ConfigError, convert, convert_values, expand, respelled, subkey
@@ -23,9 +24,9 @@ from router.config.store import store_address
 from router.config.workers import checked_new_worker, worker_url
 from router.process.listeners import is_loopback
 
-_OTHER_FLAGS = {"config", "prefill", "decode", "help"}
+_OTHER_FLAGS = {"config", "prefill", "decode", "model_alias", "help"}
 _BARE_MODEL_HEADER = re.compile(
-    r"""\s*\[models\.([^"'\]]*[/:@ ][^"'\]]*?)(\.policy_settings|\.shared_cache)?]"""
+    r"""\s*\[models\.([^"'\]]*[/:@ ][^"'\]]*?)(\.policy_settings|\.shared_cache|\.shares)?]"""
 )
 
 
@@ -53,6 +54,13 @@ def add_config_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--decode", action="append", default=[], metavar="URL", help="A decode worker. Repeatable."
     )
+    parser.add_argument(
+        "--model-alias",
+        action="append",
+        default=[],
+        metavar="ALIAS=MODEL",
+        help="A further name for a model. Repeatable.",
+    )
     add_flags(parser, "settings", _config_flags())
     add_flags(parser, "cluster", _cluster_flags())
     add_flags(parser, "policy settings", _policy_flags())
@@ -70,6 +78,8 @@ def load_config(
     for name, value in given_flags(arguments, _cluster_flags()).items():
         if isinstance(table := data.setdefault("cluster", {}), dict):
             table[name.removeprefix("cluster_")] = value
+    if isinstance(table := data.setdefault("aliases", {}), dict):
+        table |= dict(map(_alias, arguments.model_alias))
     config = convert(expand(data, environment), Config)
 
     legs = [("--prefill", _prefill(words)) for words in arguments.prefill]
@@ -106,6 +116,7 @@ def checked_config(config: Config, *more_workers: tuple[str, WorkerSpec]) -> Con
         },
     )
     _check_combinations(config)
+    _check_aliases(config)
     try:
         check_policies(config)
     except ValueError as error:
@@ -188,6 +199,13 @@ def _refuse_split_model_names(models: dict[str, Any]) -> None:
             raise ConfigError(subkey("models", name), _quoting_hint(".".join(parts)))
 
 
+def _refuse_split_aliases(aliases: dict[str, Any]) -> None:
+    """Likewise, gpt-4.1 = "..." is a table "gpt-4"."""
+    for name, model in aliases.items():
+        if isinstance(model, dict):
+            raise ConfigError(subkey("aliases", name), 'put a name with a dot in quotes: "gpt-4.1"')
+
+
 def _refuse_misplaced_keys(data: dict[str, Any]) -> None:
     """In TOML a key belongs to the table above it, which catches people out."""
     top_level = settings_of(Config)
@@ -195,6 +213,9 @@ def _refuse_misplaced_keys(data: dict[str, Any]) -> None:
         raise ConfigError(name, "belongs in the [policy_settings] table")
     tables = [("policy_settings", data.get("policy_settings"), policy_settings())]
     tables.append(("cluster", data.get("cluster"), settings_of(ClusterSettings)))
+    if isinstance(aliases := data.get("aliases"), dict):
+        _refuse_split_aliases(aliases)
+        tables.append(("aliases", aliases, {}))
     if isinstance(workers := data.get("workers"), list):
         tables += [(f"workers[{i}]", w, settings_of(WorkerSpec)) for i, w in enumerate(workers)]
     if isinstance(models := data.get("models"), dict):
@@ -213,7 +234,28 @@ def _prefill(words: list[str]) -> dict[str, Any]:
     return {"url": words[0], "role": "prefill", "bootstrap_port": port}
 
 
+def _alias(text: str) -> tuple[str, str]:
+    alias, _, model = (part.strip() for part in text.partition("="))
+    if not (alias and model):
+        raise ConfigError("--model-alias", f"takes ALIAS=MODEL, not {text!r}")
+    return alias, model
+
+
+def _check_aliases(config: Config) -> None:
+    for alias, model in config.aliases.items():
+        if model in config.aliases:
+            raise ConfigError(subkey("aliases", alias), f"{model!r} is an alias too; name a model")
+        if alias in config.models:
+            raise ConfigError(
+                subkey("models", alias), f"is an alias; put its settings under {model!r}"
+            )
+
+
 def _checked_model(model: ModelSettings, key: str) -> ModelSettings:
+    if (total := sum(model.shares.values())) > 1 + 1e-9:
+        raise ConfigError(f"{key}.shares", f"add up to {total:g}, which is more than 1")
+    if REST in model.shares:
+        raise ConfigError(f"{key}.shares", f"leave out {REST!r}: the rest get what is left")
     if store := model.shared_cache:
         store = replace(store, url=worker_url(store.url, f"{key}.shared_cache.url"))
     table = _checked_policy_table(model, key)

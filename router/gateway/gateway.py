@@ -166,7 +166,7 @@ class Gateway:
             request.key_name = key.name
             exchange.tenant = key.name if self._keys.several else None
         if lists_models:
-            await answer_models(exchange, self._rediscovery)
+            await answer_models(exchange, self._rediscovery, core.config.value)
             return
         if exchange.headers.get("upgrade", "").lower() == "websocket":
             message = "The router serves no websockets; use HTTP."

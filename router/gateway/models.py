@@ -1,6 +1,6 @@
 """The names that are served: which a request means, their cards, and looking for new ones."""
 
-from collections.abc import Container
+from collections.abc import Mapping
 from contextlib import suppress
 from typing import Any
 from urllib.parse import unquote
@@ -10,6 +10,7 @@ import trio
 
 from actors.runtime.replies import NoAnswer, ask
 from actors.runtime.snapshots import Published
+from messages.config import Config
 from messages.fleet import Fleet, ModelPools, Worker, WorkerFacts
 from messages.load import Rediscover
 from router.apis import require_get
@@ -30,7 +31,7 @@ def serves(fleet: Fleet, name: str) -> bool:
 
 
 def find_model(
-    parsed: dict[str, Any], fleet: Fleet, configured: Container[str] = ()
+    parsed: dict[str, Any], fleet: Fleet, config: Config
 ) -> tuple[ModelPools, str | None]:
     """The pools that serve a request, and the adapter that it names."""
     name, lora_path = parsed.get("model"), parsed.get("lora_path")
@@ -50,7 +51,7 @@ def find_model(
         return pools, adapter
     if not fleet.models:
         raise RefusalError(503, "no_available_workers", "No worker has reported a model yet.")
-    if name in configured:
+    if name in config.models or name in config.aliases.values():
         raise RefusalError(503, "no_available_workers", f"No worker serves {name!r} at present.")
     raise not_served(fleet, name)
 
@@ -62,7 +63,7 @@ def not_served(fleet: Fleet, name: str) -> RefusalError:
     return RefusalError(404, "model_not_found", message)
 
 
-def model_cards(fleet: Fleet) -> dict[str, dict[str, Any]]:
+def model_cards(fleet: Fleet, aliases: Mapping[str, str]) -> dict[str, dict[str, Any]]:
     """One card for each name: the first worker's, else a plain one. An alias has its model's."""
     listed = {
         str(card.get("id")): card
@@ -70,11 +71,15 @@ def model_cards(fleet: Fleet) -> dict[str, dict[str, Any]]:
         for card in worker.facts.model_cards
     }
     plain = {"id": "", "object": "model", "created": 0, "owned_by": "warmroute"}
-    return {
+    cards = {
         name: plain
         | (listed.get(name) or listed.get(fleet.aliases.get(name, ""), {}))
         | {"id": name}
         for name in sorted({*fleet.models, *fleet.adapters, *fleet.aliases})
+    }
+    served = {name: card for name, card in cards.items() if name not in aliases}
+    return served | {
+        name: cards[model] | {"id": name} for name, model in aliases.items() if model in cards
     }
 
 
@@ -126,11 +131,11 @@ class Rediscovery:
                 await trio.sleep(0.005)  # the registry is about to publish them
 
 
-async def answer_models(exchange: Exchange, rediscovery: Rediscovery) -> None:
+async def answer_models(exchange: Exchange, rediscovery: Rediscovery, config: Config) -> None:
     require_get(exchange)
     if name := unquote(exchange.path.removeprefix(MODELS_PATH).removeprefix("/")):
-        await rediscovery.look_for(name)
-    cards = model_cards(fleet := rediscovery.fleet.value)
+        await rediscovery.look_for(config.aliases.get(name, name))
+    cards = model_cards(fleet := rediscovery.fleet.value, config.aliases)
     if name and name not in cards:
         raise not_served(fleet, name)
     content = cards[name] if name else {"object": "list", "data": list(cards.values())}

@@ -5,7 +5,7 @@ from contextlib import suppress
 from typing import Any
 
 from router.apis import Endpoint
-from router.gateway.body import LARGE_BYTES, aside, sized_for
+from router.gateway.body import LARGE_BYTES, aside, edited, sized_for
 from router.gateway.known_turns import parse_conversation
 from router.gateway.large_json import (
     MAX_JSON_DEPTH,
@@ -58,11 +58,24 @@ async def read_json_object(body: bytes, max_values: int) -> dict[str, Any]:
     return _json_object(body, max_values, False)
 
 
+def with_model(endpoint: Endpoint, body: bytes, model: str) -> bytes:
+    """The same body, which named another model."""
+    if endpoint.body == "form" and (field := _form_field(body)):
+        view = memoryview(body)
+        return b"".join((view[: field.start(1)], model.encode(), view[field.end(1) :]))
+    parts = edited(body, frozenset({"model"}), {"model": model})
+    return parts if isinstance(parts, bytes) else b"".join(parts)
+
+
 def _form_model(body: bytes) -> dict[str, Any]:
+    return {"model": field[1].decode(errors="replace")} if (field := _form_field(body)) else {}
+
+
+def _form_field(body: bytes) -> re.Match[bytes] | None:
     for start in range(0, len(body), _FORM_STEP_BYTES):  # other threads run between the steps
         if field := _FORM_MODEL.search(body, start, start + _FORM_STEP_BYTES + _FORM_FIELD_BYTES):
-            return {"model": field[1].decode(errors="replace")}
-    return {}
+            return field
+    return None
 
 
 def _json_object(body: bytes, max_values: int, large: bool) -> dict[str, Any]:

@@ -17,7 +17,8 @@ from router.gateway.headers import forwardable, routing_hints
 from router.gateway.isolation import isolating, salt_for
 from router.gateway.legs import PLAIN, TO_OWNER, Legs, has_roles, legs_by_role
 from router.gateway.models import Rediscovery, find_model
-from router.gateway.parse import parse_body
+from router.gateway.opening import opening_of
+from router.gateway.parse import parse_body, with_model
 from router.http.wire import Headers, RefusalError
 from router.process.metrics import Metrics
 from router.prompts import Prompts
@@ -105,9 +106,12 @@ async def make_plan(
             message = f"This router does not take {field!r} (allow_kv_transfer_fields)."
             raise RefusalError(400, "kv_transfer_not_allowed", message)
         name = parsed.get("model")
+        if config.aliases and isinstance(name, str) and name in config.aliases:
+            name = parsed["model"] = config.aliases[name]
+            body = await sized_for(body, with_model, endpoint, body, name)
         if rediscovery and name and isinstance(name, str) and name not in core.fleet.value.models:
             await rediscovery.look_for(name)
-        pools, adapter = find_model(parsed, core.fleet.value, config.models)
+        pools, adapter = find_model(parsed, core.fleet.value, config)
         model, legs, prompt = pools.name, PLAIN, _UNREAD_PROMPT
         if pools.has_p2p:
             if field := connecting_field(parsed):  # or a client could write a hint of its own
@@ -135,6 +139,9 @@ async def make_plan(
         )
         if metrics:
             metrics.prompt_seconds.observe(perf_counter() - began)
+    opening = None
+    if endpoint.turns_field and model in config.models and config.models[model].shares:
+        opening = opening_of(parsed.get(endpoint.turns_field), core.key.seed)
     streamed = endpoint.generates and parsed.get("stream") is True
     return Plan(
         endpoint=endpoint,
@@ -155,6 +162,7 @@ async def make_plan(
             adapter=adapter,
             tenant=tenant,
             agent=agent_of(head.headers, tenant, core.key.seed),
+            opening=opening,
             body_bytes=len(body),
             streamed=streamed,
             generates=endpoint.generates,

@@ -68,10 +68,10 @@ class Timings:
     def family(self, name: str, meaning: str) -> MetricFamily:
         """As a histogram without labels."""
         made = HistogramMetricFamily(f"warmroute_{name}", meaning, self.buckets(), self.total)
-        return _plain(made)
+        return plain(made)
 
 
-def _plain(metric: Metric) -> MetricFamily:
+def plain(metric: Metric) -> MetricFamily:
     samples = [(sample.name, sample.labels, sample.value) for sample in metric.samples]
     return MetricFamily(metric.name, metric.documentation, metric.type, samples)
 
@@ -188,7 +188,7 @@ class Metrics(Collector):
         )
 
     def families(self) -> Iterator[MetricFamily]:
-        return map(_plain, self.registry.collect())
+        return map(plain, self.registry.collect())
 
     def request_ended(self, route: str, model: str, status: int, seconds: float) -> None:
         model = self._model_label(model)

@@ -17,7 +17,10 @@ class Eligible:
 
     __slots__ = ("_model", "_surveys", "_table", "excluded", "positions", "refusal", "repeats")
 
-    def __init__(self, table: Table, model: ModelRows, request: Request, leg: Leg) -> None:
+    def __init__(
+        self, table: Table, model: ModelRows, request: Request, leg: Leg, closed: Mask | None = None
+    ) -> None:
+        """`closed` marks the targets whose label has a share of 0."""
         self._table = table
         self._model = model
         self._surveys = leg.surveys
@@ -32,6 +35,10 @@ class Eligible:
         elif request.constraints:
             self._constrain(request.constraints)
         if self.refusal or leg.surveys:
+            return
+        if closed is not None and not self._insist(~closed[self.positions], "share_is_zero"):
+            message = f"The available workers for {request.model!r} all have a share of 0."
+            self.refusal = Refusal("no_available_workers", message)
             return
         if (windows := model.context_tokens) is not None:
             # What fits nowhere goes to the longest window, whose engine gives the error.

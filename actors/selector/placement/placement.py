@@ -12,7 +12,7 @@ from actors.runtime.replies import answer
 from actors.selector.catalogue import build_policy, policy_name
 from actors.selector.loads.bookings import Bookings, OpenBooking
 from actors.selector.loads.table import Col, ModelRows, Table, TargetState
-from actors.selector.placement import explain
+from actors.selector.placement import canaries, explain
 from actors.selector.placement.affinity import Binding, Bindings
 from actors.selector.placement.candidates import Candidates
 from actors.selector.placement.choice import Choice, Chooser, PluginFailures, fall_back
@@ -32,6 +32,7 @@ from messages.routing import (
     Booking,
     Column,
     Decision,
+    Mask,
     Prompt,
     Refusal,
     Request,
@@ -74,6 +75,7 @@ class Placement:
         self.responses = Bindings(key_seed)
         self.replicas: Replicas | None = None
         self.lineages = Lineages()
+        self.comparison = canaries.Comparison(self.table, config)
         self.plugin_failures = PluginFailures()
         self.approximated = Counter[str]()
         self._random = random
@@ -83,6 +85,7 @@ class Placement:
     def configure(self, config: Config) -> None:
         old, self.config = self.config, config
         self._limits = overload_limits(config)
+        self.comparison.configure(config)
         if _policy_settings(old) != _policy_settings(config):
             self._choosers.clear()
 
@@ -98,9 +101,13 @@ class Placement:
                 return Refusal("no_available_workers", f"{request.model!r} has no worker left.")
             return Refusal("model_not_found", f"No worker serves the model {request.model!r}.")
         session = self._session(route, now) if request.session else None
+        closed = side = None
+        if self.comparison.shares and not leg.surveys and (shares := self._shares(request)):
+            closed = canaries.closed(model, shares)
+            side = canaries.members(model, shares, canaries.side_of(request, shares))
         while True:
-            eligible = Eligible(self.table, model, request, leg)
-            refusal = self._narrow(eligible, request.model, session, now)
+            eligible = Eligible(self.table, model, request, leg, closed)
+            refusal = self._narrow(eligible, request.model, session, side, now)
             proposal = refusal or self._choose(entry, model, eligible, now, ahead)
             if isinstance(proposal, Proposal):
                 return proposal
@@ -115,8 +122,10 @@ class Placement:
         hard = self.config.session_affinity == "hard" and self._session(route, now)
         limits = request.constraints
         windows = model.context_tokens if model else None
+        shares = self._shares(request) if self.comparison.shares else None
         return (
             (request.model, request.adapter, route.leg),
+            canaries.side_of(request, shares) if shares else None,
             hard and (hard.worker_id, hard.rank),
             limits and (limits.pinned_worker, limits.pinned_rank),
             limits and (limits.allowed_workers, limits.required_labels),
@@ -137,13 +146,20 @@ class Placement:
         turn = contexts.arrived(prompt.rough, block_tokens, request.agent, now)
         return turn if scale == 1 else turn._replace(scale=scale)
 
+    def _shares(self, request: Request) -> canaries.Shares:
+        """Empty if the model has no canary, or if the request has named its worker or its side."""
+        shares, asked = self.comparison.shares.get(request.model, {}), request.constraints
+        if asked and (asked.pinned_worker is not None or shares.keys() & asked.required_labels):
+            return {}
+        return shares
+
     def _session(self, route: Route, now: float) -> Binding | None:
         if not route.request.session or self.config.session_affinity == "off":
             return None
         return self.sessions.get(_session_name(route), now - self.config.session_ttl_secs)
 
     def _narrow(
-        self, eligible: Eligible, model: str, session: Binding | None, now: float
+        self, eligible: Eligible, model: str, session: Binding | None, side: Mask | None, now: float
     ) -> Refusal | None:
         if eligible.refusal:
             return eligible.refusal
@@ -155,6 +171,8 @@ class Placement:
             eligible.avoid(self.table.on_trial(trials, now), "breaker_half_open")
         if session and self.config.session_affinity == "hard":
             eligible.prefer_target(session.worker_id, session.rank, "session_elsewhere")
+        if side is not None:  # a busy side is waited for, or the shares would not hold under load
+            eligible.prefer(side[eligible.positions], "other_side")
         if self._limits and not eligible.shed_overloaded(self._limits):
             return OVERLOADED
         if session:

@@ -21,6 +21,7 @@ from messages.history import HistoryTotals, InspectHistory, Recall, Record
 from messages.load import InspectSelector, SelectorStatus
 from messages.supervision import InspectSupervisor, SupervisorStatus
 from router.admin.api import Admin, inquire
+from router.admin.dashboard.canaries import SideTrends
 from router.admin.dashboard.findings import LATELY_SECS, as_shown, findings
 from router.admin.dashboard.survey import Survey, held_requests
 from router.admin.dashboard.tables import ActorTree, Json, fleet_summary, pressure_summary
@@ -59,6 +60,7 @@ class Sampler:
         self._admin = admin
         self._trends = Trends()
         self._totals = FleetTotals()
+        self._sides = SideTrends()
         self._messages: tuple[float, dict[str, int]] = (0.0, {})
 
     async def run(self) -> None:
@@ -115,6 +117,7 @@ class Sampler:
         if history:
             counts.update(asdict(history).items())
         if selector:
+            self._sides.add(now, selector.sides)
             self._totals.add([worker.load for worker in selector.workers.values()])
             counts.update(self._totals.totals.items())
             counts.update((f"plugin:{name}", n) for name, n in selector.plugin_failures.items())
@@ -153,6 +156,7 @@ class Sampler:
             "policy": survey.config.policy,
             "fleet": fleet_summary(survey),
             "pressure": pressure_summary(selector) if selector else None,
+            "sides": self._sides.rows(),
             "cluster": survey.cluster,
             "crashes": supervisor.crashes[-_CRASHES_SHOWN:] if supervisor else [],
         }

@@ -185,3 +185,26 @@ def test_names_may_be_typed_in_any_case(tmp_path):
     [worker] = config.workers
     assert (worker.role, worker.framework, worker.kv_events) == ("decode", "llamacpp", "off")
     assert worker.labels == {"version": "2", "spot": "true"}
+
+
+def test_aliases_come_from_the_file_and_from_flags(tmp_path):
+    flags = "--model-alias", "b=org/new", "--model-alias", "c = org/name"
+    config = load(tmp_path, '[aliases]\na = "org/name"\nb = "org/old"', *flags)
+    assert config.aliases == {"a": "org/name", "b": "org/new", "c": "org/name"}
+    assert "takes ALIAS=MODEL" in refusal(tmp_path, "", "--model-alias", "b")
+
+
+@pytest.mark.parametrize(
+    ("text", "expected"),
+    [
+        ('aliases = { a = "b", b = "c" }', "'b' is an alias too"),
+        ('[aliases]\ngpt-4.1 = "m"', "in quotes"),
+        ('[aliases]\na = "m"\npolicy = "fastest"', "belongs above"),
+        ('aliases.a = "m"\nmodels.a.policy = "fastest"', "put its settings under 'm'"),
+        ("models.m.shares = { a = 0.6, b = 0.6 }", "add up to 1.2"),
+        ("models.m.shares = { a = 5 }", "models.m.shares"),
+        ("models.m.shares = { rest = 0.9 }", "leave out 'rest'"),
+    ],
+)
+def test_bad_aliases_and_shares_are_refused_with_the_reason(tmp_path, text, expected):
+    assert expected in refusal(tmp_path, text)

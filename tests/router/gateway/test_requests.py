@@ -234,3 +234,15 @@ async def test_a_stored_response_is_followed_to_its_worker():
         ):
             assert response.headers["x-warmroute-worker"] == owner
         assert (await rig.fetch("GET", "/v1/responses/resp_2")).status == 404
+
+
+async def test_an_alias_is_replaced_in_a_form_and_in_a_large_body():
+    worker = Worker(facts=WorkerFacts(models=("m",), adapters={"tuned": "m"}))
+    form = b'--b\r\nContent-Disposition: form-data; name="model"\r\n\r\n%b\r\n--b--\r\n'
+    async with running(worker, aliases={"whisper-1": "m", "ours": "tuned"}) as rig:
+        await rig.fetch("POST", "/v1/audio/transcriptions", form % b"whisper-1")
+        await rig.post(model="ours", user="x" * 2**21)
+        assert rig.told(Route)[-1].request.adapter == "tuned"
+    assert worker.requests[0].body == form % b"m"
+    sent = json.loads(worker.requests[1].body)
+    assert (sent["model"], len(sent["user"])) == ("tuned", 2**21)

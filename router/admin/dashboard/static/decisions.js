@@ -8,6 +8,8 @@ import { whyWaiting, workingSet } from "./pressure.js";
 const TONES = ["blue", "warm", "violet", "teal", "red", "grey"];
 const REASONS = {
   session_elsewhere: "the session is bound to another worker",
+  other_side: "the conversation belongs to another side (shares)",
+  share_is_zero: "its label has a share of 0",
   failed_this_request: "already failed this request",
   label_missing: "lacks a required label",
   adapter_missing: "does not list the adapter",

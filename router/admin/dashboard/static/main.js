@@ -1,5 +1,6 @@
 // The connection, the page's state, and what the controls do.
 
+import { sides } from "./canaries.js";
 import { charts } from "./charts.js";
 import { replicas, store } from "./cluster.js";
 import { decisions, explanation } from "./decisions.js";
@@ -93,6 +94,8 @@ function render() {
   byId("waiting").style.minHeight = `${byId("waiting").offsetHeight}px`;
   show(byId("pools"), pools(board));
   show(byId("workers"), workers(board));
+  byId("canaries").hidden = !board.sides.length;
+  show(byId("sides"), sides(board.sides));
   byId("cluster").hidden = !board.cluster;
   show(byId("store"), board.cluster && store(board.cluster));
   show(byId("replicas"), board.cluster && replicas(board.cluster));

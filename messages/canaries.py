@@ -1,0 +1,31 @@
+"""How each side of a model with `shares` has fared."""
+
+from typing import get_args
+
+from msgspec import Struct, field
+
+from messages.routing import Outcome
+
+REST = "rest"  # the side of the workers that have none of the labels
+LATENCY_BOUNDS = (0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 120, 300, 1800)
+
+
+class Latencies(Struct):
+    counts: list[int] = field(default_factory=lambda: [0] * (len(LATENCY_BOUNDS) + 1))
+    total_secs: float = 0.0
+
+
+class Tally(Struct):
+    attempts: dict[Outcome, int] = field(
+        default_factory=lambda: dict.fromkeys(get_args(Outcome), 0)
+    )
+    first_token: Latencies = field(default_factory=Latencies)
+    duration: Latencies = field(default_factory=Latencies)  # of those that succeeded
+
+
+class Side(Struct, frozen=True, kw_only=True):
+    model: str
+    name: str  # a label, or `REST`
+    share: float
+    available_workers: int
+    tally: Tally
