@@ -299,3 +299,6 @@ class Config(Settings, frozen=True, kw_only=True):
         about("The least severe lines that are logged."),
     ] = "info"
     log_format: Annotated[Literal["console", "json"], about("The form of log lines.")] = "console"
+    access_log: Annotated[
+        Name | None, about("A file that gets a JSON line for every request; '-': standard output.")
+    ] = None

@@ -52,6 +52,7 @@ class GatewayReport(Struct, frozen=True, kw_only=True):
     metrics: list[MetricFamily] = []
     tokenizers: dict[str, str] = {}  # their states, by model
     changing_heads: dict[str, str] = {}  # remedies, by cause
+    access_log_problem: str | None = None  # why its lines are being lost
     closed_connections: int = 0  # of those that it was handed
     was_ready: bool = False
 

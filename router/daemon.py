@@ -22,6 +22,7 @@ from router.admin.app import create_app
 from router.admin.dashboard.sampler import Sampler
 from router.admin.server import serve_admin
 from router.config import access
+from router.config.convert import ConfigError
 from router.config.loader import checked_config, require_admin_token
 from router.engines import HttpProbe
 from router.gateway import Gateway
@@ -29,6 +30,7 @@ from router.gateway.reports import Reports
 from router.http.client import HttpClient
 from router.multiprocess.processes import GatewayProcesses
 from router.process.listeners import Port, load_certificate
+from router.process.log_file import why_unwritable
 from router.process.metrics import Metrics
 from router.prompts import Prompts
 from router.remote_index import use_remote_index
@@ -130,6 +132,8 @@ class Daemon:
         for host in self._admin_port.hosts:
             require_admin_token(config, host)
         await trio.to_thread.run_sync(load_certificate, config, self._tls)
+        if config.access_log != running.access_log:
+            await trio.to_thread.run_sync(_require_access_log, config)
         self.core.config.publish(config)
         self.log_access(running)
         if kept:
@@ -168,6 +172,11 @@ class Daemon:
         return isinstance(self.gateway, Gateway) or self.gateway.answering
 
 
+def _require_access_log(config: Config) -> None:
+    if config.access_log and (reason := why_unwritable(config.access_log)):
+        raise ConfigError("access_log", f"{config.access_log} cannot be written: {reason}")
+
+
 async def serve(
     config: Config,
     *,
@@ -180,6 +189,7 @@ async def serve(
     activated = predecessor.socket_activated if predecessor else "gateway" in sockets
     config = checked_config(config)
     tls = load_certificate(config)
+    _require_access_log(config)
     state = StateFile.open(config)
     with ExitStack() as ports:
         gateway_port = await Port.open(

@@ -26,6 +26,11 @@ class Endpoint(Struct, frozen=True):
     stores: bool = False  # its response has an id by which later requests name it
 
 
+def text_in(*fields: str) -> re.Pattern[bytes]:
+    """Finds the text of one of these fields, once in each event that has any."""
+    return re.compile(rb'"(?:%b)": ?"((?:[^"\\\n]++|\\.)++)".*' % "|".join(fields).encode())
+
+
 class Api:
     """Streams are followed by searching their bytes.
 
@@ -34,6 +39,7 @@ class Api:
 
     prefix: str | None = None  # errors on paths under it come in this API's envelope
     content = re.compile(rb"^data:", re.MULTILINE)  # events before the first of these only open
+    generated = text_in("content", "text", "reasoning", "reasoning_content", "arguments")
     last_event = re.compile(rb"\[DONE\]\r?\n")
     finish: re.Pattern[bytes] | None = None  # shows a stream whole that lacks its last event
 

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 import msgspec
 
 from messages.routing import Usage
-from router.apis.api import Api, Endpoint, named_event
+from router.apis.api import Api, Endpoint, named_event, text_in
 from router.apis.usage import token_counts, usage_from
 from router.http.wire import Headers, RefusalError
 
@@ -24,6 +24,7 @@ _ERROR_TYPES = {
 class Messages(Api):
     prefix = "/v1/messages"
     content = re.compile(rb'"type": ?"content_block_delta"')
+    generated = text_in("text", "thinking", "partial_json")
     last_event = re.compile(rb'"type": ?"message_stop"')
 
     def endpoints(self) -> Iterator[Endpoint]:

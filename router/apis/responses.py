@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from functools import partial
 from typing import Any
 
-from router.apis.api import Api, Endpoint, named_event
+from router.apis.api import Api, Endpoint, named_event, text_in
 from router.apis.usage import response_id
 from router.http.wire import Headers, RefusalError
 
@@ -16,6 +16,7 @@ _SEQUENCE_NUMBER = re.compile(rb'"sequence_number": ?(\d{1,10})\b')
 class Responses(Api):
     prefix = "/v1/responses"
     content = re.compile(rb'"type": ?"response\.[\w.]+\.delta"')
+    generated = text_in("delta")
     last_event = re.compile(rb'"type": ?"response\.(?:completed|incomplete|cancelled|failed)"')
 
     def endpoints(self) -> Iterator[Endpoint]:

@@ -11,6 +11,8 @@ TAIL_BYTES = 4096
 
 _SECTIONS = (b'"usage"', b'"meta_info"', b'"timings"')
 _COUNT = re.compile(rb'"(\w{1,32})":\s*(\d{1,10})\b')
+_USAGE = re.compile(rb'"usage":\s*(\{(?:[^{}]++|\{[^{}]*+\})*+\})')
+_USAGES_READ = 8  # at each end of a read; a client can have a reply repeat any number of them
 _ID = re.compile(rb'"id":\s*"([\w-]{1,256})"')
 
 Counts = dict[bytes, bytes]
@@ -39,6 +41,14 @@ def usage_from(counts: Counts) -> Usage | None:
     cached = first(b"cached_tokens", b"cache_read_input_tokens", b"cache_n")
     output = first(b"completion_tokens", b"output_tokens", b"predicted_n")
     return None if prompt is cached is output is None else Usage(prompt, cached, output)
+
+
+def usages_in(reply: bytes) -> list[Usage | None]:
+    """From each whole `usage` object, wherever it stands."""
+    if not (found := _USAGE.findall(reply)):
+        return found
+    del found[_USAGES_READ:-_USAGES_READ]
+    return [usage_from(dict(_COUNT.findall(each))) for each in found]
 
 
 def response_id(reply: bytes) -> str | None:

@@ -1,6 +1,7 @@
 """Phase three: send the plan to workers until a response comes that cannot be retried."""
 
 import random
+from collections.abc import Callable
 
 import trio
 from msgspec.structs import replace
@@ -26,6 +27,8 @@ from router.tree import CoreAccess
 
 _NO_ENCODER = ("no_available_workers", "workers_filtered_out", "worker_failed", "worker_timeout")
 
+OnSend = Callable[[Booking, Booking | None], None]  # who is to answer, and who prefills for it
+
 
 class Dispatcher:
     def __init__(self, core: CoreAccess, client: HttpClient, metrics: Metrics) -> None:
@@ -35,7 +38,7 @@ class Dispatcher:
         self._metrics = metrics
         self._erring: set[int] = set()  # workers that have served nothing since their last error
 
-    async def dispatch(self, plan: Plan, attempt: Attempt) -> Answer:
+    async def dispatch(self, plan: Plan, attempt: Attempt, on_send: OnSend | None = None) -> Answer:
         """The caller finishes `attempt`, and releases the answer's response."""
         if encoders := plan.legs.encoders:
             await self._encode(plan, encoders, attempt)
@@ -49,6 +52,8 @@ class Dispatcher:
             retries, suspects, stalled_before = 0, Suspects(), False
             refusal: Refusal | None = None
             while True:
+                if on_send:
+                    on_send(booking, prefill.booking)
                 sender = Sender(self.transports, config, plan, retries)
                 if prefill.booking:
                     result = await Pair(sender, prefill, attempt).run(self._client)

@@ -14,11 +14,12 @@ from router.apis import find_endpoint, require_get
 from router.gateway.cors import allow_origin, answer_preflight, is_preflight
 from router.gateway.dispatch import Dispatcher
 from router.gateway.keys import Keys
+from router.gateway.meter import Meter
 from router.gateway.models import MODELS_PATH, Rediscovery, answer_models
 from router.gateway.open_request import OpenRequest
 from router.gateway.plan import make_plan
 from router.gateway.relay import Relay, error_in_place_of_stream
-from router.gateway.request_log import CLIENT_LEFT, RequestLog
+from router.gateway.request_log import CLIENT_LEFT, PROBES, RequestLog
 from router.http.client import HttpClient
 from router.http.compression import inflated
 from router.http.link import LinkError
@@ -28,7 +29,6 @@ from router.process.metrics import Metrics
 from router.prompts import Prompts
 from router.tree import CoreAccess
 
-_PROBES = ("/health", "/readiness")
 _FAREWELL_SECS = 1.0
 _HANDOVER_SECS = 0.25
 _LAST_IDLE_SECS = 2.0
@@ -122,7 +122,7 @@ class Gateway:
             exchange.keep_alive = False
         if "origin" in exchange.headers:
             allow_origin(exchange, self._core.config.value)
-        if exchange.path in _PROBES and not is_preflight(exchange):
+        if exchange.path in PROBES and not is_preflight(exchange):
             await self._answer_probe(exchange)
             return
         request = OpenRequest(exchange, self._core.config.value.request_timeout_secs)
@@ -192,9 +192,11 @@ class Gateway:
         )
         request.model, request.streamed = plan.request.model, plan.request.streamed
         request.keep_alive_in_queue = core.config.value.keep_alive_in_queue
+        if self._log.readers and endpoint.prefills:
+            request.meter = Meter(endpoint, plan.request.prompt)
         with core.attempt() as attempt:
             request.attempt, attempt.on_wait = attempt, request.note_wait
-            answer = await self._dispatcher.dispatch(plan, attempt)
+            answer = await self._dispatcher.dispatch(plan, attempt, request.note_send)
             try:
                 metrics.released_bytes += len(plan.body)
                 del plan  # nothing is retried from here on, and a stream may last for minutes

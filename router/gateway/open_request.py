@@ -1,6 +1,7 @@
 """A request that the gateway has not finished with."""
 
 import math
+from datetime import UTC, datetime, timedelta
 from typing import TYPE_CHECKING
 
 import trio
@@ -8,11 +9,13 @@ import trio
 from actors.attempt import Attempt
 from actors.runtime.deadlines import Timer
 from messages.limits import Leave
-from messages.routing import Queued
+from messages.requests import FinishedRequest
+from messages.routing import Booking, Queued, Usage
 from router.apis import api_for
 from router.gateway import keep_alive
 from router.gateway.headers import request_id
 from router.gateway.keep_alive import KeepAlive
+from router.gateway.meter import Meter
 from router.http.exchange import Exchange
 from router.http.wire import RefusalError, WorkerError
 
@@ -24,7 +27,10 @@ class OpenRequest(Timer):
     """How to stop it, and what has become known of it."""
 
     streamed = False
-    refusal_status = 0
+    refusal_status = attempts = 0
+    queued_secs = 0.0
+    predicted_cached_tokens: int | None = None
+    meter: Meter | None = None
     keep_alive_in_queue = False
     keep_alive: KeepAlive | None = None  # set once the response has begun without a worker
     _waiting_since = _held_since = _keep_alive_at = math.inf
@@ -71,10 +77,16 @@ class OpenRequest(Timer):
     def use_envelope(self) -> None:
         self.exchange.error_body = api_for(self.exchange.path).error_body
 
+    def note_send(self, booking: Booking, prefill: Booking | None) -> None:
+        self.attempts += 1
+        self.worker = booking.worker.url
+        self.predicted_cached_tokens = (prefill or booking).cached_tokens
+
     def note_wait(self, queued: Queued | None) -> None:
         """Learn that it waits in the selector's queue, or, with None, that it no longer does."""
         now = trio.current_time()
         if queued is None:
+            self.queued_secs += max(now - self._waiting_since, 0)
             self._times_out_at += max(now - self._held_since, 0)
             self._waiting_since = self._held_since = self._keep_alive_at = math.inf
         else:
@@ -103,6 +115,41 @@ class OpenRequest(Timer):
             self.attempt.finish("declined")
             self.attempt.blame(booking.worker, proven=False)
         self.interrupt()
+
+    def finished(self, status: int, seconds: float) -> FinishedRequest:
+        relay, meter, error = self.relay, self.meter, self.refusal
+        if relay:
+            error = relay.failure_code or error
+        if not (error or (relay.delivered if relay else self.exchange.status)):
+            error = "internal_error" if status == 500 else "client_left"
+        # Without an answer, an engine worked on it unless the attempts failed.
+        worked = relay.status < 400 if relay else error in ("client_left", "request_timeout")
+        used, estimated = Usage(), False
+        if meter and self.attempts and worked:
+            used, estimated = meter.used(self.predicted_cached_tokens or 0)
+        first_token = relay.first_token_secs if relay else None
+        return FinishedRequest(
+            time=datetime.now(UTC) - timedelta(seconds=seconds),
+            id=self.id,
+            key=self.key_name,
+            method=self.exchange.method,
+            route=self.route,
+            model=self.model or None,
+            streamed=self.streamed,
+            status=status,
+            error=error,
+            worker=self.worker,
+            attempts=self.attempts,
+            queue_secs=round(self.queued_secs, 6),
+            first_token_secs=first_token and round(first_token, 6),
+            duration_secs=round(seconds, 6),
+            predicted_prompt_tokens=meter.prompt_tokens if meter else None,
+            predicted_cached_tokens=self.predicted_cached_tokens,
+            prompt_tokens=used.prompt_tokens,
+            cached_tokens=used.cached_tokens,
+            completion_tokens=used.output_tokens,
+            estimated=estimated,
+        )
 
     def close(self) -> None:
         self.stop()

@@ -33,6 +33,10 @@ class Relay:
         metrics: Metrics,
     ) -> None:
         self.failure: str | None = None  # why the response went wrong after it had begun
+        self.failure_code: str | None = None
+        self.first_token_secs: float | None = None
+        self.status = answer.status
+        self._meter = request.meter if answer.status < 400 else None
         self._endpoint, self._model, self._began = endpoint, request.model, request.began
         self._awaits_token = answer.status == 200
         self._exchange = exchange = request.exchange
@@ -55,6 +59,11 @@ class Relay:
             self._headers["x-warmroute-cached-tokens"] = str(prefilled_by.cached_tokens)
         if answer.prefill:
             self._headers["x-warmroute-prefill-worker"] = answer.prefill.worker.url
+
+    @property
+    def delivered(self) -> bool:
+        """Clients hang up as soon as they have a stream's last event."""
+        return self._exchange.finished or bool(self._events and self._events.ended)
 
     async def run(self) -> None:
         response = self._answer.response
@@ -89,7 +98,7 @@ class Relay:
         if self._events and self._events.ended:
             await self._exchange.end()
             return
-        self.failure = str(reason)
+        self.failure, self.failure_code = str(reason), reason.code
         self._metrics.broken_responses.labels(reason.code).inc()
         if self._events:
             await self._exchange.end(self._events.error_events(reason))
@@ -97,12 +106,17 @@ class Relay:
     def _inspect_body(self, data: bytes) -> bytes:
         if self._awaits_id:
             self._look_for_id(data)
+        if self._meter:
+            self._meter.read_body(data)
         self._tail = self._tail[-TAIL_BYTES:] + data[-TAIL_BYTES:]
         return data
 
     def _finish_body(self) -> None:
         usage = self._endpoint.api.usage(b"", self._tail)
         self._attempt.finish(self._answer.outcome, usage)
+        if self._meter:
+            self._meter.note(usage)
+            self._meter.saw_end = True
 
     async def _relay_events(self, events: EventStream) -> None:
         if not self._exchange.status:  # else keep-alives have begun the response
@@ -121,6 +135,9 @@ class Relay:
                 self._finish_with_error(error)
             elif events.ended:
                 self._attempt.finish("ok", events.usage())
+            if self._meter:
+                self._meter.note(events.usage())
+                self._meter.saw_end = events.ended
         if not events.ended and not error:
             raise HttpError("the stream ended before its last event")
         await self._exchange.end(rest)
@@ -133,6 +150,7 @@ class Relay:
         if status in FAULTS and self._answer.status == 200 and self._endpoint.prefills:
             self._attempt.blame(booking.worker, proven=False)
         self.failure = f"The worker sent an error event with status {status}."
+        self.failure_code = "worker_error"
         self._metrics.broken_responses.labels("worker_error").inc()
 
     def _inspect_events(self, data: bytes) -> bytes:
@@ -145,7 +163,8 @@ class Relay:
             self._look_for_id(data)
         if self._awaits_token and events.generating:
             self._awaits_token = False
-            self._metrics.first_token(self._model, trio.current_time() - self._began)
+            self.first_token_secs = trio.current_time() - self._began
+            self._metrics.first_token(self._model, self.first_token_secs)
             self._attempt.first_token()
             self._answer.response.expect_bytes_every(self._config.idle_timeout_secs)
         if (every := self._answer.booking.progress_every) and events.generating:
@@ -153,8 +172,10 @@ class Relay:
             if self._chunks - self._reported_chunks >= every:
                 self._reported_chunks = self._chunks
                 self._attempt.progress(self._chunks)
+        if self._meter:
+            self._meter.read_events(data)
         self._passes_through = not (
-            self._awaits_id or self._awaits_token or every or self._answer.amend
+            self._awaits_id or self._awaits_token or every or self._answer.amend or self._meter
         )
         return self._answer.amend(data) if self._answer.amend else data
 

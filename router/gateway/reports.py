@@ -31,11 +31,13 @@ def report_of(metrics: Metrics, prompts: Prompts) -> GatewayReport:
         store.seconds.family("shared_cache_lookup_seconds", "Time to hash a prompt and to ask."),
         store.hit_rates.family("shared_cache_hit_rate", "The share of a prompt's pages found."),
         _counter("log_lines_dropped", "Lines lost to a slow log reader.", logs.writer().dropped),
+        _counter("access_log_lines_dropped", "Lines not written.", metrics.access_log.dropped),
     ]
     return GatewayReport(
         metrics=families,
         tokenizers=prompts.status(),
         changing_heads=prompts.changing_heads.remedies(),
+        access_log_problem=metrics.access_log.problem,
     )
 
 
@@ -79,4 +81,5 @@ class Reports:
             metrics=summed([*(f for report in reports for f in report.metrics), *self._retired]),
             tokenizers=dict(sorted(tokenizers, key=lambda each: each[1] != "loaded")),  # worst last
             changing_heads=dict(each for r in reports for each in r.changing_heads.items()),
+            access_log_problem=next(filter(None, (r.access_log_problem for r in reports)), None),
         )

@@ -1,16 +1,19 @@
-"""Counts each request, and logs those that fail, up to a number for each client."""
+"""Counts each request, passes on its record, and logs failures, up to a number for each client."""
 
 from collections import Counter
+from collections.abc import Callable
 
 import structlog
 import trio
 
 from actors.runtime.snapshots import Published
 from messages.config import Config
+from messages.requests import FinishedRequest
 from router.gateway.open_request import OpenRequest
 from router.process.metrics import Metrics
 
 CLIENT_LEFT = 499
+PROBES = ("/health", "/readiness")
 
 _LINES = 20  # for one key and status
 _PERIOD_SECS = 10.0
@@ -22,11 +25,27 @@ class RequestLog:
     def __init__(self, config: Published[Config], metrics: Metrics) -> None:
         self._config, self._metrics = config, metrics
         self._counts = Counter[tuple[str | None, int]]()
+        self._configured: Config | None = None
+        self._readers: list[Callable[[FinishedRequest], None]] = []
+
+    @property
+    def readers(self) -> list[Callable[[FinishedRequest], None]]:
+        """What wants each request's record. With none, no record is made and no token counted."""
+        if (config := self._config.value) is not self._configured:
+            self._configured, self._readers = config, []
+            self._metrics.access_log.write_to(config.access_log)
+            if config.access_log:
+                self._readers.append(self._metrics.access_log.write)
+        return self._readers
 
     def report(self, request: OpenRequest, status: int) -> None:
         seconds = trio.current_time() - request.began
         if request.counted:
             self._metrics.request_ended(request.route, request.model, status, seconds)
+        if (readers := self.readers) and request.exchange.path not in PROBES:
+            finished = request.finished(status, seconds)
+            for read in readers:
+                read(finished)
         if request.keep_alive and request.refusal:  # the client has a 200, and an error event
             self._metrics.broken_responses.labels(request.refusal).inc()
             status = request.refusal_status

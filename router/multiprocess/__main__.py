@@ -48,7 +48,7 @@ async def _serve(messages: socket.socket, connections: socket.socket) -> None:
 
 def _exit(status: int) -> NoReturn:
     """At once: no request can go on without the core, and a thread may be busy for long."""
-    logs.writer().flush()
+    logs.flush_all()
     os._exit(status)
 
 

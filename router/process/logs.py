@@ -7,6 +7,7 @@ import os
 import queue
 import re
 import threading
+import time
 from contextlib import suppress
 from datetime import UTC, datetime
 from functools import cache, partial
@@ -22,9 +23,13 @@ _FLUSH_SECS = 2.0
 _PRIORITIES = {"debug": 7, "info": 6, "warning": 4, "error": 3, "critical": 2}
 _BARE = re.compile(r"[\w.:/@+\[\]-]+", re.ASCII)
 
+_writers: list["LineWriter"] = []
+
 
 class LineWriter:
     """Drops and counts lines once too many wait, as when nobody reads the pipe."""
+
+    pause_secs = 0.0  # between two writes
 
     def __init__(self, descriptor: int, capacity: int = _WAITING_LINES) -> None:
         self.dropped = 0
@@ -32,6 +37,7 @@ class LineWriter:
         self._capacity = capacity
         self._lines: queue.SimpleQueue[str | threading.Event] = queue.SimpleQueue()
         threading.Thread(target=self._write_lines, name="log writer", daemon=True).start()
+        _writers.append(self)
 
     def write(self, line: str) -> None:
         if self._lines.qsize() < self._capacity:
@@ -50,21 +56,30 @@ class LineWriter:
             # All that waits goes in one write: each write costs a wait for the interpreter.
             items = [self._lines.get()]
             items += [self._lines.get() for _ in range(self._lines.qsize())]
-            text = "".join(f"{item}\n" for item in items if isinstance(item, str))
-            data = memoryview(text.encode(errors="replace"))
-            with suppress(OSError):
-                while data:
-                    data = data[os.write(self._descriptor, data) :]
+            if text := "".join(f"{item}\n" for item in items if isinstance(item, str)):
+                self._put_out(text.encode(errors="replace"))
             for item in items:
                 if isinstance(item, threading.Event):
                     item.set()
+            if text and self.pause_secs:
+                time.sleep(self.pause_secs)
+
+    def _put_out(self, lines: bytes) -> None:
+        data = memoryview(lines)
+        with suppress(OSError):
+            while data:
+                data = data[os.write(self._descriptor, data) :]
 
 
 @cache
 def writer() -> LineWriter:
-    lines = LineWriter(_STDERR)
-    atexit.register(lines.flush)
-    return lines
+    return LineWriter(_STDERR)
+
+
+@atexit.register
+def flush_all() -> None:
+    for each in reversed(_writers):  # the others may yet log to the first
+        each.flush()
 
 
 def configure_logs(level: str = "info", form: str = "console") -> None:
@@ -88,13 +103,13 @@ def configure_logs(level: str = "info", form: str = "console") -> None:
 def render(_logger: object, _method: str, event: EventDict, *, form: str, journal: bool) -> str:
     level, message = event.pop("level"), str(event.pop("event", ""))
     fields = {key: _plain(value) for key, value in event.items() if value is not None}
-    time = datetime.now(UTC).isoformat(timespec="milliseconds").replace("+00:00", "Z")
+    now = datetime.now(UTC).isoformat(timespec="milliseconds").replace("+00:00", "Z")
     priority = f"<{_PRIORITIES[level]}>" if journal else ""
     if form == "json":
-        return priority + json.dumps({"time": time, "level": level, "event": message} | fields)
+        return priority + json.dumps({"time": now, "level": level, "event": message} | fields)
     traceback = str(fields.pop("exception", "")).splitlines()
     words = [_escaped(message), *(f"{key}={_quoted(value)}" for key, value in fields.items())]
-    head = (priority or f"{time} {level:<7} ") + " ".join(words)
+    head = (priority or f"{now} {level:<7} ") + " ".join(words)
     return "\n".join([head, *(f"{priority}  | {_escaped(line)}" for line in traceback)])
 
 

@@ -12,6 +12,7 @@ from prometheus_client.core import CounterMetricFamily, HistogramMetricFamily
 from prometheus_client.registry import Collector
 
 from messages.processes import MetricFamily
+from router.process.access_log import AccessLog
 
 MAX_SERIES = 512  # in one family
 _MAX_MODELS = 256
@@ -166,6 +167,7 @@ class Metrics(Collector):
             "Bytes of request bodies that count towards max_total_payload_size.",
             registry=registry,
         )
+        self.access_log = AccessLog()
         self._models: set[str] = set()
         # Plain numbers, for what every request changes.
         self.released_bytes = 0

@@ -203,6 +203,8 @@ def _caches(survey: Survey) -> Iterator[Finding]:
 def _parts(survey: Survey) -> Iterator[Finding]:
     if survey.state_problem:
         yield Cause.state_file(survey.state_problem, title="The state file could not be used")
+    if survey.access_log_problem:
+        yield Cause.access_log(survey.access_log_problem, title="The access log is losing lines")
     for model, state in survey.tokenizers.items():
         if state.startswith("failed"):
             title = f"The tokenizer of {model} failed"

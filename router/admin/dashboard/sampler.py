@@ -145,6 +145,7 @@ class Sampler:
             tokenizers=gateway.tokenizers,
             changing_heads=gateway.changing_heads,
             state_problem=admin.state.problem if admin.state else None,
+            access_log_problem=gateway.access_log_problem,
             cluster=admin.core.cluster.value if admin.core.cluster else None,
             remote_index=admin.core.remote_index.value if admin.core.remote_index else None,
             lately=self._trends.gateway.growth(LATELY_SECS)[0]

@@ -30,6 +30,7 @@ class Survey:
     tokenizers: Mapping[str, str] = field(default_factory=dict)
     changing_heads: Mapping[str, str] = field(default_factory=dict)  # remedies, by cause
     state_problem: str | None = None
+    access_log_problem: str | None = None
     cluster: ClusterStatus | None = None
     remote_index: RemoteIndexStatus | None = None
     lately: Mapping[str | float, float] = field(default_factory=dict)  # counts of the last minute

@@ -1,0 +1,31 @@
+"""What became of a request: a line of the access log, and the source of the usage counts."""
+
+from datetime import datetime
+
+from msgspec import Struct
+
+
+class FinishedRequest(Struct, frozen=True, kw_only=True):
+    """Never a prompt or a secret. The names are public, and docs/operations.md explains each."""
+
+    time: datetime  # when its head arrived
+    id: str
+    key: str | None = None  # the name of the client's key
+    method: str
+    route: str
+    model: str | None = None
+    streamed: bool = False
+    status: int  # as sent; 499 if the client left before one
+    error: str | None = None  # the code of the router's refusal, or of what cut the response short
+    worker: str | None = None  # the last one that it was sent to
+    attempts: int = 0
+    queue_secs: float = 0.0
+    first_token_secs: float | None = None  # only streams show one
+    duration_secs: float
+    predicted_prompt_tokens: int | None = None
+    predicted_cached_tokens: int | None = None
+    # What it used. All three are None if no engine worked on it.
+    prompt_tokens: int | None = None  # the cached ones included
+    cached_tokens: int | None = None
+    completion_tokens: int | None = None
+    estimated: bool = False  # those three are the router's, for want of the engine's

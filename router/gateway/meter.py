@@ -1,0 +1,70 @@
+"""Finds out how many tokens a request used: from the engine's counts, or else by an estimate."""
+
+from messages.routing import Prompt, Usage
+from router.apis import Endpoint
+from router.apis.usage import TAIL_BYTES, usages_in
+
+_PROMPT_CHARACTERS_A_TOKEN = 4
+_OUTPUT_BYTES_A_TOKEN = 5  # generous, so that it matters only where a chunk holds several tokens
+
+
+class Meter:
+    """Sees all of a response. A request has one only if something wants its counts."""
+
+    def __init__(self, endpoint: Endpoint, prompt: Prompt) -> None:
+        self.prompt_tokens = prompt.tokens  # the router's figure
+        if prompt.stated_tokens is not None and not prompt.counted:  # a client may understate it
+            self.prompt_tokens = max(prompt.tokens, prompt.characters // _PROMPT_CHARACTERS_A_TOKEN)
+        self.saw_end = False
+        self._generates = endpoint.generates
+        self._find_text = endpoint.api.generated.findall
+        self._reported = Usage()
+        self._chunks = self._text_bytes = 0
+        self._overlap = b""
+
+    def read_events(self, events: bytes) -> bool:
+        """Take whole events, and say whether any of them has counts."""
+        for text in self._find_text(events):
+            self._chunks += 1
+            self._text_bytes += len(text)
+        return self._read(events)
+
+    def read_body(self, part: bytes) -> None:
+        """Counts may stand anywhere: llama.cpp puts them before its embeddings."""
+        self._read(self._overlap + part[:TAIL_BYTES])
+        if len(part) > TAIL_BYTES:
+            self._read(part)
+        self._overlap = (self._overlap + part[-TAIL_BYTES:])[-TAIL_BYTES:]
+
+    def note(self, usage: Usage | None) -> None:
+        """The highest figures stand: a reply may repeat lower ones that its client made up."""
+        if usage:
+            old = self._reported
+            self._reported = Usage(
+                _higher(old.prompt_tokens, usage.prompt_tokens),
+                _higher(old.cached_tokens, usage.cached_tokens),
+                _higher(old.output_tokens, usage.output_tokens),
+            )
+
+    def used(self, predicted_cached: int) -> tuple[Usage, bool]:
+        """The tokens, and whether they are an estimate."""
+        reported = self._reported
+        prompt, cached = reported.prompt_tokens, reported.cached_tokens
+        output = reported.output_tokens
+        is_whole = self.saw_end and (output is not None or not self._generates)
+        estimated = prompt is None or not is_whole
+        if prompt is None:
+            prompt, cached = self.prompt_tokens, predicted_cached
+        if estimated and self._chunks > (output or 0):
+            output = max(self._chunks, self._text_bytes // _OUTPUT_BYTES_A_TOKEN)
+        return Usage(prompt, cached and min(cached, prompt), output), estimated
+
+    def _read(self, data: bytes) -> bool:
+        found = usages_in(data)
+        for usage in found:
+            self.note(usage)
+        return bool(found)
+
+
+def _higher(one: int | None, other: int | None) -> int | None:
+    return other if one is None else max(one, other or 0)
