@@ -78,6 +78,7 @@ class Attempt:
         "on_wait",
         "prefilled",
         "queued",
+        "reply",
     )
 
     def __init__(self, caller: Caller) -> None:
@@ -88,6 +89,7 @@ class Attempt:
         self.id = 0  # 0 while there is nothing to release
         self.booking: Booking | None = None
         self.prefilled = False
+        self.reply: str | None = None  # as in `Finished`
         self.queued: Queued | None = None  # while it waits in the selector's queue
         self.on_wait: Callable[[Queued | None], None] | None = None  # told of changes to that
 
@@ -174,7 +176,7 @@ class Attempt:
             return
         if self._answers is not None:
             self._answers.close()  # the selector cannot book from now on, but it may have
-        self._selector.deliver(Finished(self.id, outcome, trio.current_time(), usage))
+        self._selector.deliver(Finished(self.id, outcome, trio.current_time(), usage, self.reply))
         self.hand_over()
 
     def hand_over(self) -> None:
@@ -183,3 +185,4 @@ class Attempt:
         if self.queued:
             self._note_wait(None)
         self.id, self.booking, self._answers, self.prefilled = 0, None, None, False
+        self.reply = None

@@ -1,8 +1,11 @@
-"""The historian: keeps the latest routing decisions, so that any of them can be explained."""
+"""The historian: keeps routing decisions and their outcomes, so that they can be explained."""
 
-from collections import deque
+import math
+from collections import OrderedDict, defaultdict, deque
+from collections.abc import Iterable
 from contextlib import suppress
-from itertools import islice
+from heapq import nlargest
+from itertools import chain, islice
 from typing import assert_never
 
 import trio
@@ -10,12 +13,23 @@ from msgspec.structs import replace
 
 from actors.runtime.mailbox import Mailbox
 from actors.runtime.replies import NoAnswer, answer, ask
+from actors.runtime.snapshots import Published
 from messages.address import Address
-from messages.history import CollectDecisions, HistoryTotals, InspectHistory, Recall, Record
+from messages.config import Config
+from messages.history import (
+    CollectDecisions,
+    HistoryTotals,
+    InspectHistory,
+    Recall,
+    Record,
+    RoutingEvent,
+)
 from messages.inboxes import HistorianInbox, SelectorInbox
-from messages.routing import Decision
+from messages.routing import UNSENT, Decision, Finished, FirstToken
 
 RECORDS_KEPT = 4096
+NOTABLE_KEPT = 1024  # of each kind
+_RUNNING_KEPT = 32768
 _EXAMPLES = 4
 _FEW = 64
 _FILING_SECS = 1.0
@@ -43,15 +57,42 @@ def chosen_row(decision: Decision) -> int | None:
     return positions.index(decision.chosen)
 
 
+class _Entry:
+    __slots__ = ("decision", "end", "first_token_at", "kept")
+
+    def __init__(self, kept: Record | Decision) -> None:
+        self.kept = kept
+        self.decision = kept.decision if isinstance(kept, Record) else kept
+        self.first_token_at: float | None = None
+        self.end: Finished | None = None
+
+    def record(self) -> Record:
+        record = self.kept if isinstance(self.kept, Record) else condense(self.kept)
+        return replace(record, first_token_at=self.first_token_at, end=self.end)
+
+
 class History:
-    def __init__(self, size: int = RECORDS_KEPT) -> None:
+    """The latest attempts, those still running, and for longer those that went badly."""
+
+    def __init__(self, size: int = RECORDS_KEPT, slow_secs: float = math.inf) -> None:
         self.totals = HistoryTotals()
-        self._records: deque[tuple[str, Record | Decision]] = deque(maxlen=size)
+        self.slow_secs = slow_secs
+        self._latest = deque[_Entry](maxlen=size)
+        self._running = OrderedDict[int, _Entry]()  # by attempt
+        # By what went badly, so that one client's flood of errors pushes out no slow request.
+        self._notable = defaultdict[str, deque[_Entry]](lambda: deque(maxlen=NOTABLE_KEPT))
+        self._retried = OrderedDict[str, str]()  # by request: how its last attempt went badly
 
     def file(self, decision: Decision) -> None:
         # Most are never asked for, so only those that would keep a large fleet alive are condensed.
         kept = condense(decision) if len(decision.targets) > _FEW else decision
-        self._records.append((decision.request_id, kept))
+        self._latest.append(entry := _Entry(kept))
+        if decision.chosen is None:
+            self._notable["refused"].append(entry)
+        else:
+            self._running[decision.attempt] = entry
+            if len(self._running) > _RUNNING_KEPT:
+                self._running.popitem(last=False)
         totals, tokens = self.totals, decision.prompt_tokens
         if decision.held_for != "cache_pressure":
             totals.decisions += 1
@@ -61,13 +102,45 @@ class History:
             totals.best_cached_tokens += min(decision.best_cached_tokens, tokens)
             totals.chosen_cached_tokens += min(decision.cached_tokens, tokens)
 
+    def first_token(self, token: FirstToken) -> None:
+        if (entry := self._running.get(token.attempt)) and entry.first_token_at is None:
+            entry.first_token_at = token.at
+
+    def finished(self, end: Finished) -> None:
+        if not (entry := self._running.pop(end.attempt, None)):
+            return
+        entry.end, decision = end, entry.decision
+        if end.reply == UNSENT:
+            return
+        if end.outcome in ("failed", "declined"):
+            self._notable[end.outcome].append(entry)
+            self._retried[decision.request_id] = end.outcome
+            if len(self._retried) > NOTABLE_KEPT:
+                self._retried.popitem(last=False)
+        elif self._retried and (kind := self._retried.pop(decision.request_id, None)):
+            self._notable[kind].append(entry)
+        elif (entry.first_token_at or end.at) - decision.at + decision.queued_secs > self.slow_secs:
+            self._notable["slow"].append(entry)
+
     def recall(self, limit: int, request_id: str | None = None) -> list[Record]:
-        # A scan on each rare question is cheaper than an index kept up for every request.
-        found = (kept for name, kept in reversed(self._records) if request_id in (None, name))
-        return [k if isinstance(k, Record) else condense(k) for k in islice(found, limit)]
+        entries: Iterable[_Entry] = reversed(self._latest)
+        if request_id is not None:
+            # A scan on each rare question is cheaper than an index kept up for every request.
+            known = chain(self._latest, self._running.values(), *self._notable.values())
+            found = dict.fromkeys(each for each in known if each.decision.request_id == request_id)
+            entries = sorted(found, key=lambda each: each.decision.at)[::-1]
+        sent = (each for each in entries if not (each.end and each.end.reply == UNSENT))
+        return [entry.record() for entry in islice(sent, limit)]
+
+    def recall_notable(self, limit: int) -> list[Record]:
+        latest = (islice(reversed(entries), limit) for entries in self._notable.values())
+        found = nlargest(limit, chain(*latest), key=lambda each: each.decision.at)
+        return [entry.record() for entry in found]
 
 
-async def run_historian(inbox: Mailbox[HistorianInbox], selector: Address[SelectorInbox]) -> None:
+async def run_historian(
+    inbox: Mailbox[HistorianInbox], selector: Address[SelectorInbox], config: Published[Config]
+) -> None:
     """It collects decisions in bulk, so that no request pays for a message to it."""
     history = History()
     while True:
@@ -75,12 +148,20 @@ async def run_historian(inbox: Mailbox[HistorianInbox], selector: Address[Select
         with trio.move_on_after(_FILING_SECS):
             question = await inbox.receive()
         with suppress(NoAnswer):
-            decisions: list[Decision] = await ask(selector, CollectDecisions, _FILING_SECS)
-            for number, decision in enumerate(decisions, 1):
-                history.file(decision)
+            events: list[RoutingEvent] = await ask(selector, CollectDecisions, _FILING_SECS)
+            history.slow_secs = config.value.slow_request_secs
+            for number, event in enumerate(events, 1):
+                if isinstance(event, Decision):
+                    history.file(event)
+                elif isinstance(event, Finished):
+                    history.finished(event)
+                else:
+                    history.first_token(event)
                 if number % 256 == 0:
                     await trio.lowlevel.checkpoint()
         match question:
+            case Recall(notable=True):
+                answer(question.reply, history.recall_notable(question.limit))
             case Recall():
                 answer(question.reply, history.recall(question.limit, question.request_id))
             case InspectHistory():

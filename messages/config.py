@@ -298,6 +298,10 @@ class Config(Settings, frozen=True, kw_only=True):
         Literal["debug", "info", "warning", "error"],
         about("The least severe lines that are logged."),
     ] = "info"
+    slow_request_secs: Annotated[
+        Positive, about("A request whose first token takes longer keeps its explanation longer.")
+    ] = 5
+    metrics_by_worker: Annotated[bool, about("Add metrics for each of up to 256 workers.")] = False
     log_format: Annotated[Literal["console", "json"], about("The form of log lines.")] = "console"
     access_log: Annotated[
         Name | None, about("A file that gets a JSON line for every request; '-': standard output.")

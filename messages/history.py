@@ -1,12 +1,16 @@
 """What the historian keeps of decisions, and the explanations that are made from it."""
 
+from typing import Literal
+
 from msgspec import Struct
 
 from messages.address import Reply
 from messages.config import Role
 from messages.fleet import Target
 from messages.load import CachePressure, WaitingRequest
-from messages.routing import Decision, HoldReason, TransferHint
+from messages.routing import Decision, Finished, FirstToken, HoldReason, Outcome, TransferHint
+
+RoutingEvent = Decision | FirstToken | Finished
 
 
 class Record(Struct, frozen=True):
@@ -16,6 +20,8 @@ class Record(Struct, frozen=True):
     candidates: list[Target]  # in the order of its columns
     excluded: list[tuple[str, int, list[Target]]]  # a reason, how many, and the first few
     targets: int  # how many the model had
+    first_token_at: float | None = None
+    end: Finished | None = None
 
 
 class HistoryTotals(Struct, kw_only=True):
@@ -34,6 +40,7 @@ class Recall(Struct, frozen=True):
     reply: Reply[list[Record]]
     limit: int
     request_id: str | None = None
+    notable: bool = False  # only those of slow, failed and refused requests
 
 
 class InspectHistory(Struct, frozen=True):
@@ -41,9 +48,9 @@ class InspectHistory(Struct, frozen=True):
 
 
 class CollectDecisions(Struct, frozen=True):
-    """Historian to selector: hand over those made since the last time."""
+    """Historian to selector: hand over those made since the last time, and what came of any."""
 
-    reply: Reply[list[Decision]]
+    reply: Reply[list[RoutingEvent]]
 
 
 class NamedTarget(Struct, frozen=True):
@@ -65,6 +72,18 @@ class Excluded(Struct, frozen=True):
     examples: list[NamedTarget]
 
 
+class AttemptOutcome(Struct, frozen=True, kw_only=True):
+    """Times count from the decision. Tokens are the engine's own figures, if it gave them."""
+
+    result: Outcome | Literal["running"]
+    reply: str | None = None  # the worker's status, or "timeout" or "connection"
+    first_token_secs: float | None = None
+    duration_secs: float | None = None
+    prompt_tokens: int | None = None
+    cached_tokens: int | None = None
+    output_tokens: int | None = None
+
+
 class DecisionSummary(Struct, frozen=True, kw_only=True):
     """One attempt, or one leg, of a request."""
 
@@ -81,6 +100,7 @@ class DecisionSummary(Struct, frozen=True, kw_only=True):
     index_fallback: bool  # the remote index did not answer, so those two are guesses
     session: str | None  # a keyed hash of a coding agent's conversation id
     held_for: HoldReason | None  # why it waited
+    outcome: AttemptOutcome | None  # None if it was refused, or is a dry run
 
 
 class ExplainedDecision(DecisionSummary, frozen=True, kw_only=True):

@@ -5,10 +5,10 @@ from typing import Literal
 from msgspec import Struct
 
 from messages.address import Reply
-from messages.canaries import Side
 from messages.findings import Finding
 from messages.fleet import WorkerFacts
 from messages.routing import Booked, HoldReason, Outcome, Prompt, Usage
+from messages.tallies import Side, Tally
 
 Health = Literal["pending", "ready", "unhealthy", "asleep"]
 BreakerState = Literal["closed", "open", "half_open"]
@@ -144,6 +144,7 @@ class SelectorStatus(Struct, frozen=True, kw_only=True):
     approximated: dict[str, int] = {}  # bookings made without a feed's overlaps, by cause
     workers: dict[int, WorkerLoad]  # empty unless asked for
     sides: list[Side] = []  # of the models with `shares`; they come with `workers`
+    tallies: dict[int, Tally] = {}  # by worker, likewise, if `metrics_by_worker` is set
 
 
 class InspectSelector(Struct, frozen=True):

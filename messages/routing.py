@@ -109,7 +109,7 @@ class Exclusion(Struct, frozen=True):
 HoldReason = Literal["overload", "cache_pressure", "late_binding"]
 
 
-class Decision(Struct, frozen=True):
+class Decision(Struct, frozen=True, tag=True):
     """Why one attempt went where it did. Few are asked for, so its figures stay packed."""
 
     request_id: str
@@ -270,7 +270,7 @@ class StillRunning(Struct, frozen=True):
     attempts: frozenset[int]
 
 
-class FirstToken(Struct, frozen=True):
+class FirstToken(Struct, frozen=True, tag=True):
     attempt: int
     at: float
 
@@ -298,11 +298,15 @@ class Usage(Struct, frozen=True):
     output_tokens: int | None = None
 
 
-class Finished(Struct, frozen=True):
+UNSENT = "unsent"  # the `reply` of a booking that was given back unused
+
+
+class Finished(Struct, frozen=True, tag=True):
     attempt: int
     outcome: Outcome
     at: float
     usage: Usage | None = None
+    reply: str | None = None  # the worker's status, or "timeout" or "connection"
 
 
 class Blamed(Struct, frozen=True):

@@ -138,7 +138,7 @@ class Core(CoreAccess):
         gateway = partial(
             run_gateway_inbox, self.gateway, self.caller, connections, self.gateway_processes
         )
-        historian = partial(run_historian, self.historian, self.selector)
+        historian = partial(run_historian, self.historian, self.selector, self.config)
         permanent = [
             _spec("registry", registry, self.registry),
             _spec("selector", selector, self.selector),

@@ -92,6 +92,7 @@ class Selector:
             self.admission.recheck_soon(now)
         if fleet is not self.table.fleet:
             self.table.sync(fleet)
+            self.placement.tallies.follow_fleet()
             self.admission.recheck_soon(now)
         self.bookings.advance(now)
 
@@ -106,10 +107,9 @@ class Selector:
                 self._close(message)
                 self.admission.recheck_soon(now)
             case FirstToken():
-                if (comparison := self.placement.comparison).shares:
-                    comparison.first_token(
-                        self.bookings.by_attempt.get(message.attempt), message.at
-                    )
+                self.admission.decisions.append(message)
+                if (tallies := self.placement.tallies).is_on:
+                    tallies.first_token(self.bookings.by_attempt.get(message.attempt), message.at)
                 self.bookings.prefilled(message.attempt, message.at)
                 if self.replicas:
                     self.replicas.prefilled(message)
@@ -191,8 +191,9 @@ class Selector:
         if not (booking := self.bookings.close(finished)):
             self.admission.drop(finished.attempt, "client_left")
             return
-        if self.placement.comparison.shares:
-            self.placement.comparison.ended(booking, finished)
+        self.admission.decisions.append(finished)
+        if self.placement.tallies.is_on:
+            self.placement.tallies.ended(booking, finished)
         if self.replicas:
             self.replicas.closed(finished)
         if not (queue.by_attempt or booking.target.worker.subscriber):

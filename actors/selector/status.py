@@ -41,7 +41,8 @@ def status_of(
         cache_holds=dict(admission.cache_holds),
         approximated=dict(placement.approximated),
         workers=_worker_loads(table, now) if with_workers else {},
-        sides=placement.comparison.sides() if with_workers else [],
+        sides=placement.tallies.sides() if with_workers else [],
+        tallies=placement.tallies.workers() if with_workers else {},
     )
 
 

@@ -13,6 +13,7 @@ from actors.historian import chosen_row, condense
 from actors.runtime.replies import ask
 from messages.fleet import Target, Worker
 from messages.history import (
+    AttemptOutcome,
     Candidate,
     DecisionList,
     DecisionSummary,
@@ -48,8 +49,14 @@ class _Head(Struct):
 
 @api.operation("GET", "/explanations")
 async def list_decisions(admin: Admin) -> DecisionList:
-    """The latest 100 decisions, newest first."""
-    records: list[Record] = await ask(admin.core.historian, partial(Recall, limit=_LISTED))
+    """The latest 100 decisions, newest first.
+
+    With `notable=true` in the query, those of slow, failed and refused requests.
+    """
+    if (notable := request.args.get("notable", "false")) not in ("true", "false"):
+        raise ApiError(400, "invalid_request", "notable must be true or false")
+    question = partial(Recall, limit=_LISTED, notable=notable == "true")
+    records: list[Record] = await ask(admin.core.historian, question)
     return DecisionList([summarise(record) for record in records])
 
 
@@ -126,7 +133,7 @@ async def _dry_run(
         result = await attempt.select(asked, leg)
     if result.decision is None:  # the selector did not answer
         raise ApiError(503, "router_unavailable", "the selector is not answering")
-    explained = explain(condense(result.decision))
+    explained = replace(explain(condense(result.decision)), outcome=None)
     if isinstance(result, Refusal):
         return replace(explained, refusal=result.message), None
     return explained, result.worker
@@ -148,6 +155,18 @@ def summarise(record: Record) -> DecisionSummary:
         index_fallback=decision.index_fallback,
         session=decision.session,
         held_for=decision.held_for,
+        outcome=None if row is None else _outcome(record),
+    )
+
+
+def _outcome(record: Record) -> AttemptOutcome:
+    began, first_token_at, end = record.decision.at, record.first_token_at, record.end
+    return AttemptOutcome(
+        result=end.outcome if end else "running",
+        reply=end.reply if end else None,
+        first_token_secs=None if first_token_at is None else max(0.0, first_token_at - began),
+        duration_secs=max(0.0, end.at - began) if end else None,
+        **asdict(end.usage) if end and end.usage else {},
     )
 
 

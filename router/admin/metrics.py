@@ -1,6 +1,6 @@
 """/metrics: the gateway's instruments, and what the actors say when asked.
 
-Workers are counted and summed, never labelled, since there is no limit to their number.
+Here workers are counted and summed, since there is no limit to their number.
 """
 
 from collections import Counter
@@ -12,21 +12,20 @@ from typing import Any, TypeVar, get_args
 
 import trio
 from prometheus_client import Metric, generate_latest
-from prometheus_client.core import HistogramMetricFamily
 from quart import Response, current_app
 
 from messages.address import Address
 from messages.admin import WorkerStatus
 from messages.cache import IndexStatus, InspectIndex
-from messages.canaries import LATENCY_BOUNDS, Side
 from messages.cluster import ClusterStatus, ReplicaState
 from messages.fleet import Fleet
 from messages.load import BreakerState, InspectSelector, Load, SelectorStatus
 from messages.processes import MetricFamily
 from messages.supervision import InspectSupervisor, SupervisorStatus
 from router.admin.api import Admin, AdminApi, inquire
+from router.admin.tally_metrics import side_families, worker_families
 from router.admin.workers import standing_of
-from router.process.metrics import MAX_SERIES, Timings, family, plain, summed
+from router.process.metrics import MAX_SERIES, family, summed
 
 M = TypeVar("M")
 
@@ -109,7 +108,8 @@ async def get_metrics(admin: Admin) -> Response:
         totals = current_app.extensions.setdefault("fleet_totals", FleetTotals())
         scrape.families += _selector_families(answers["selector"], fleet, totals)
         scrape.families += _pressure_families(answers["selector"])
-        scrape.families += _canary_families(answers["selector"].sides)
+        scrape.families += side_families(answers["selector"].sides)
+        scrape.families += worker_families(answers["selector"], fleet)
         causes = answers["selector"].approximated  # the gateway has causes of its own
         scrape.families.append(_counter("approximated_requests", "", causes, "cause"))
     scrape.families += _index_families([a for a in answers.values() if isinstance(a, IndexStatus)])
@@ -200,30 +200,6 @@ def _pressure_families(status: SelectorStatus) -> Iterator[MetricFamily]:
         yield _gauge(name, meaning, values, "model")
     ended = dict.fromkeys(_HOLD_OUTCOMES, 0) | status.cache_holds
     yield _counter("cache_holds", "Holds of cold prompts, by how they ended.", ended, "outcome")
-
-
-def _canary_families(sides: list[Side]) -> Iterator[MetricFamily]:
-    by_side, labels = {(side.model, side.name): side for side in sides}, ("model", "side")
-    shares = {key: side.share for key, side in by_side.items()}
-    yield _gauge("side_share", "A side's configured share of conversations.", shares, *labels)
-    workers = {key: side.available_workers for key, side in by_side.items()}
-    yield _gauge("side_workers_available", "A side's available workers.", workers, *labels)
-    attempts = {
-        (*key, outcome): count
-        for key, side in by_side.items()
-        for outcome, count in side.tally.attempts.items()
-    }
-    yield _counter("side_attempts", "Attempts, by how they ended.", attempts, *labels, "outcome")
-    for name, field, meaning in (
-        ("side_time_to_first_token_seconds", "first_token", "From booking to first token."),
-        ("side_duration_seconds", "duration", "From booking to the end of a whole answer."),
-    ):
-        histogram = HistogramMetricFamily(f"warmroute_{name}", meaning, labels=labels)
-        for key, side in islice(by_side.items(), MAX_SERIES):
-            timings, latencies = Timings(LATENCY_BOUNDS), getattr(side.tally, field)
-            timings.counts = latencies.counts
-            histogram.add_metric(key, timings.buckets(), latencies.total_secs)
-        yield plain(histogram)
 
 
 def _index_families(indexes: list[IndexStatus]) -> Iterator[MetricFamily]:

@@ -16,6 +16,7 @@ _PARAMETER = re.compile(r"<(?:(\w+):)?(\w+)>")
 _ATTEMPT = {"attempt": "integer"}
 _QUERIES = {  # by path
     "/explain": {"route": "string"},
+    "/explanations": {"notable": "boolean"},
     "/loads": {"model_name": "string", "routing_group": "string"},
     "/workers": {"model_name": "string", "routing_group": "string"},
     "/dump": {"max_blocks": "integer"},

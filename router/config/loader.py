@@ -14,8 +14,8 @@ from typing import Any
 from msgspec.structs import replace
 
 from actors.selector import check_policies, policy_settings_types
-from messages.canaries import REST
 from messages.config import CONFIG_VERSION, ClusterSettings, Config, ModelSettings, WorkerSpec
+from messages.tallies import REST
 from router.config import text
 from router.config.convert import ConfigError, convert, convert_values, expand, respelled, subkey
 from router.config.flags import add_flags, given_flags

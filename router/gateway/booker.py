@@ -6,7 +6,7 @@ from msgspec.structs import replace
 
 from actors.attempt import Attempt
 from messages.config import Config
-from messages.routing import Booking, Constraints, Leg, Outcome, Refusal, Request
+from messages.routing import UNSENT, Booking, Constraints, Leg, Outcome, Refusal, Request
 from router.engines import engine_for
 from router.gateway.legs import PLAIN, Choice
 from router.gateway.plan import Plan
@@ -137,6 +137,7 @@ class Booker:
             seconds = perf_counter() - began - booking.queued_secs
             self._metrics.select_seconds.observe(max(seconds, 0))
             if booking.worker.id in self._tried and not self._repeats:
+                attempt.reply = UNSENT
                 attempt.finish("cancelled")  # a booking held through a pause would count as work
                 return ONLY_TRIED
             if booking.hint and leg.books:

@@ -60,6 +60,8 @@ class Dispatcher:
                 else:
                     result = await sender.send(booking)
                 worker, outcome = result.booking.worker, result.outcome
+                if result.booking is attempt.booking:
+                    attempt.reply = _reason(result)
                 if isinstance(result, Silence):
                     if outcome == "cancelled":
                         raise RefusalError(503, "router_unavailable", result.message)

@@ -21,13 +21,18 @@ _ROUTING_BUCKETS = (0.0001, 0.00025, 0.0005, 0.001, 0.0025, 0.005, 0.01, 0.025, 
 
 
 def family(
-    kind: str, name: str, meaning: str, values: float | Mapping[Any, float], *labels: str
+    kind: str,
+    name: str,
+    meaning: str,
+    values: float | Mapping[Any, float],
+    *labels: str,
+    most: int = MAX_SERIES,
 ) -> MetricFamily:
     """`values` is a number, or numbers by a label's value, or by a tuple of them."""
     made = MetricFamily(f"warmroute_{name}", meaning, kind, [])
     sample = made.name + ("_total" if kind == "counter" else "")
     series = values if isinstance(values, Mapping) else {(): values}
-    for key, value in islice(series.items(), MAX_SERIES):
+    for key, value in islice(series.items(), most):
         parts = key if isinstance(key, tuple) else (key,)
         made.samples.append((sample, dict(zip(labels, parts, strict=True)), float(value)))
     return made

@@ -17,7 +17,8 @@ from actors.selector.placement import explain
 from actors.selector.placement.placement import OVERLOADED, Placement, Proposal, best_overlap
 from actors.selector.waiting import Waiting
 from messages.config import Config
-from messages.routing import Column, Decision, Leg, Queued, Refusal, Route
+from messages.history import RoutingEvent
+from messages.routing import Column, Leg, Queued, Refusal, Route
 
 _STUCK_PER_PASS = 32  # of one pool; those further back take turns
 _REFRESHES_PER_PASS = 32
@@ -25,7 +26,7 @@ _REFRESHES_PER_PASS = 32
 _PAUSE_PER_PROPOSAL_SECS, _PAUSE_PER_ENTRY_SECS = 2.5e-4, 1e-5
 _STALE_OVERLAP_SECS = 1.0
 _RECHECK_SECS = 0.25
-_DECISIONS_KEPT = 8192
+_EVENTS_KEPT = 32768  # three a request
 
 _AT_CAPACITY = Refusal("workers_overloaded", "The router is at max_concurrent_requests.")
 _SHUTTING_DOWN = Refusal("shutting_down", "The router is shutting down.")
@@ -39,7 +40,7 @@ class Admission:
         self.cache_holds = Counter[str]()  # by how they ended
         self.due_at = math.inf  # when `serve_queue` next has something to do
         self._placement = placement
-        self.decisions = deque[Decision](maxlen=_DECISIONS_KEPT)  # until the historian asks
+        self.decisions = deque[RoutingEvent](maxlen=_EVENTS_KEPT)  # until the historian asks
         self.intake = Intake(placement)
         self._rested_at = -math.inf
         self.closed = False

@@ -19,6 +19,7 @@ from actors.selector.placement.choice import Choice, Chooser, PluginFailures, fa
 from actors.selector.placement.eligibility import Eligible, overload_limits, sequence_tokens
 from actors.selector.placement.lineage import Lineages
 from actors.selector.placement.overlap import Overlap, overlap_of
+from actors.selector.placement.tallies import Tallies
 from actors.selector.policy import prefill_secs
 from actors.selector.pressure.contexts import SHORT, Turn
 from actors.selector.pressure.occupancy import LONG_PROMPT_TOKENS
@@ -75,7 +76,7 @@ class Placement:
         self.responses = Bindings(key_seed)
         self.replicas: Replicas | None = None
         self.lineages = Lineages()
-        self.comparison = canaries.Comparison(self.table, config)
+        self.tallies = Tallies(self.table, config)
         self.plugin_failures = PluginFailures()
         self.approximated = Counter[str]()
         self._random = random
@@ -85,7 +86,7 @@ class Placement:
     def configure(self, config: Config) -> None:
         old, self.config = self.config, config
         self._limits = overload_limits(config)
-        self.comparison.configure(config)
+        self.tallies.configure(config)
         if _policy_settings(old) != _policy_settings(config):
             self._choosers.clear()
 
@@ -102,7 +103,7 @@ class Placement:
             return Refusal("model_not_found", f"No worker serves the model {request.model!r}.")
         session = self._session(route, now) if request.session else None
         closed = side = None
-        if self.comparison.shares and not leg.surveys and (shares := self._shares(request)):
+        if self.tallies.shares and not leg.surveys and (shares := self._shares(request)):
             closed = canaries.closed(model, shares)
             side = canaries.members(model, shares, canaries.side_of(request, shares))
         while True:
@@ -122,7 +123,7 @@ class Placement:
         hard = self.config.session_affinity == "hard" and self._session(route, now)
         limits = request.constraints
         windows = model.context_tokens if model else None
-        shares = self._shares(request) if self.comparison.shares else None
+        shares = self._shares(request) if self.tallies.shares else None
         return (
             (request.model, request.adapter, route.leg),
             canaries.side_of(request, shares) if shares else None,
@@ -148,7 +149,7 @@ class Placement:
 
     def _shares(self, request: Request) -> canaries.Shares:
         """Empty if the model has no canary, or if the request has named its worker or its side."""
-        shares, asked = self.comparison.shares.get(request.model, {}), request.constraints
+        shares, asked = self.tallies.shares.get(request.model, {}), request.constraints
         if asked and (asked.pinned_worker is not None or shares.keys() & asked.required_labels):
             return {}
         return shares

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from itertools import accumulate
 from typing import Any
 
-from messages.canaries import LATENCY_BOUNDS, Side
+from messages.tallies import LATENCY_BOUNDS, Side
 from router.admin.dashboard.trends import SPAN_SECS, Counts, Window, percentile
 
 _SIDES_SHOWN = 24

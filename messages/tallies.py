@@ -1,4 +1,4 @@
-"""How each side of a model with `shares` has fared."""
+"""How attempts have fared on each side of a model with `shares`, and on each worker."""
 
 from typing import get_args
 
@@ -7,6 +7,7 @@ from msgspec import Struct, field
 from messages.routing import Outcome
 
 REST = "rest"  # the side of the workers that have none of the labels
+MOST_WORKERS_TALLIED = 256
 LATENCY_BOUNDS = (0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 120, 300, 1800)
 
 
