@@ -2,6 +2,7 @@
 
 from enum import Enum, unique
 
+from messages.config import WorkerSpec
 from messages.findings import Finding, Level
 from messages.load import CachePressure
 
@@ -41,6 +42,10 @@ class Cause(Enum):
         "Give the engine a replay_endpoint and start the bridge with --replay before traffic, or "
         "reset the engine's prefix cache."
     )
+    feed_joined_late = (
+        "Over gRPC an engine may keep no history. It mends as the cache turns over, or when the "
+        "engine's prefix cache is reset."
+    )
     block_size_mismatch = "Remove the worker's block_size, or set it to {}."
     cache_not_indexable = (
         'Set the worker\'s kv_events to "off": this model is routed approximately.'
@@ -57,6 +62,8 @@ class Cause(Enum):
         "Set the model's tokenizer and chat_template to those the engine uses, or "
         "remove both to use the engine's /tokenize."
     )
+    tokenizer_differs = "Remove the model's tokenizer, so that its gRPC workers' own is used."
+    no_chat_template = "Set the model's chat_template: gRPC workers take no chat without one."
     api_miscounted = "Such requests will be routed approximately. Other requests are not affected."
     shape_mispredicted = "The engine tokenizes them otherwise than predicted. Run warmroute check."
     cache_pressure = "Add about {} to end the waiting, or run fewer agents at once."
@@ -121,7 +128,9 @@ def block_size_mismatch(configured: int | None, real: int | None) -> Finding | N
     return Cause.block_size_mismatch(detail, real)
 
 
-def missed_events(rank: int) -> Finding:
+def missed_events(rank: int, worker: WorkerSpec) -> Finding:
+    if worker.transport == "grpc" and not worker.kv_events:
+        return Cause.feed_joined_late(f"Rank {rank} had cached blocks before the router listened.")
     return Cause.feed_incomplete(f"Events of rank {rank} were missed and cannot be replayed.")
 
 

@@ -25,7 +25,9 @@ class NotAsked(ProbeFailed):
 class EngineProbe(Protocol):
     """Bound to one worker. Each call has its own deadline and raises only `ProbeFailed`."""
 
-    restarts: int  # grows whenever a call shows that the engine's process has ended or is new
+    @property
+    def restarts(self) -> int:
+        """Grows whenever a call shows that the engine's process has ended or is new."""
 
     async def discover(self) -> WorkerFacts:
         """Succeeds only if the engine can serve. Cheap when repeated on an unchanged engine."""

@@ -19,6 +19,7 @@ Ranks = Annotated[int, Meta(gt=0, le=1024)]
 Labels = Annotated[dict[Name, Annotated[str, Meta(max_length=512)]], Meta(max_length=64)]
 
 Role = Literal["regular", "prefill", "decode", "encode"]
+Transport = Literal["http", "grpc"]
 QueueOrder = Literal["shortest_first", "first_come"]
 
 
@@ -31,7 +32,7 @@ class Settings(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
 
 
 class WorkerSpec(Settings, frozen=True, kw_only=True):
-    url: Annotated[Name, about("The engine's base URL.")]
+    url: Annotated[Name, about("The engine's base URL: http(s):// or grpc(s)://.")]
     kv_events: Annotated[
         Name | None,
         about("A bridge (ws://, wss://), a ZeroMQ publisher (tcp://, ipc://), or 'off'."),
@@ -57,6 +58,10 @@ class WorkerSpec(Settings, frozen=True, kw_only=True):
         dict[Name, Any], about("Body fields to add where the client left them out.")
     ] = {}
 
+    @property
+    def transport(self) -> Transport:
+        return "grpc" if self.url.startswith("grpc") else "http"
+
 
 class SharedCache(Settings, frozen=True, kw_only=True):
     url: Annotated[Name, about("The Mooncake master's HTTP metrics port: http://HOST:9003.")]
@@ -74,6 +79,12 @@ class SharedCache(Settings, frozen=True, kw_only=True):
 class ModelSettings(Settings, frozen=True, kw_only=True):
     tokenizer: Annotated[Name | None, about("A hub name or a folder.")] = None
     chat_template: Annotated[Name | None, about("The file given to the engines, if any.")] = None
+    tool_parser: Annotated[
+        Name | None, about("For gRPC workers: hermes or none; by default, the template tells.")
+    ] = None
+    reasoning_parser: Annotated[
+        Name | None, about("For gRPC workers: think or none; by default, the template tells.")
+    ] = None
     policy: Annotated[Name | None, about("Overrides the global policy.")] = None
     prefill_policy: Annotated[Name | None, about("Policy for prefill workers.")] = None
     decode_policy: Annotated[Name | None, about("Policy for decode workers.")] = None

@@ -6,7 +6,7 @@ from msgspec import Struct
 
 import messages
 from messages.address import Address, Reply
-from messages.config import Role, WorkerSpec
+from messages.config import Role, Transport, WorkerSpec
 
 if TYPE_CHECKING:  # it imports this module
     import messages.inboxes
@@ -19,12 +19,22 @@ EditKind = Literal["added", "configured", "removed"]
 
 
 class EventSource(Struct, frozen=True):
-    """Where one rank publishes KV events over ZeroMQ."""
+    """Where one rank publishes KV events over ZeroMQ, or a gRPC worker's URL for all ranks."""
 
     rank: int
     endpoint: str
     replay_endpoint: str | None = None
     topic: str = ""
+
+
+class TokenFacts(Struct, frozen=True, kw_only=True):
+    """What the router must know of a model to speak to its worker in tokens, as over gRPC."""
+
+    tokenizer: str = ""  # the worker's name for it
+    vocabulary: int | None = None  # its size
+    eos_tokens: tuple[int, ...] = ()
+    sampling_defaults: dict[str, Any] = {}  # the model's own
+    constrains_after_reasoning: bool = False  # else structured output starts at the first token
 
 
 class WorkerFacts(Struct, frozen=True, kw_only=True):
@@ -43,6 +53,7 @@ class WorkerFacts(Struct, frozen=True, kw_only=True):
     event_sources: tuple[EventSource, ...] = ()
     role: Role | None = None
     bootstrap_port: int | None = None
+    tokens: TokenFacts | None = None  # only of a gRPC worker
     prefixes_adapters: bool = False  # requests name an adapter as `base:adapter`
     reads_shared_store: bool = True  # it can load KV from its model's `shared_cache`
     decodes_alone: bool = True  # as a decode worker, it can answer without a prefill worker
@@ -67,6 +78,10 @@ class Worker(Struct, frozen=True, kw_only=True):
         return self.spec.url
 
     @property
+    def transport(self) -> Transport:
+        return self.spec.transport
+
+    @property
     def role(self) -> Role:
         return self.facts.role or "regular"
 
@@ -89,6 +104,7 @@ class ModelPools(Struct, frozen=True, kw_only=True):
     targets: tuple[Target, ...]  # columns of overlaps follow this order
     pools: dict[str, dict[Role, tuple[int, ...]]]  # framework, role, positions in `targets`
     block_sizes: tuple[int, ...] = ()  # of the workers with a feed; empty: do not tokenize
+    has_grpc: bool = False
     indexer: IndexerAddress | None = None  # None when no policy of this model reads the cache
     has_p2p: bool = False  # some worker has `kv_p2p`
 

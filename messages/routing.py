@@ -7,7 +7,7 @@ from msgspec import Struct
 from numpy.typing import NDArray
 
 from messages.address import Reply
-from messages.config import Role
+from messages.config import Role, Transport
 from messages.fleet import Target, Worker
 
 Column = NDArray[np.float64]
@@ -219,6 +219,7 @@ class Leg(Struct, frozen=True, kw_only=True):
 
     role: Role = "regular"
     frameworks: tuple[str, ...] | None = None
+    transport: Transport | None = None
     tried: frozenset[int] = frozenset()  # workers to use only if no other is available
     prefills: bool = True  # False for a decode leg that receives its KV
     admitted: bool = False  # a further leg of a request that has its concurrency slot

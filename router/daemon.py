@@ -24,7 +24,7 @@ from router.admin.server import serve_admin
 from router.config import access
 from router.config.convert import ConfigError
 from router.config.loader import checked_config, require_admin_token
-from router.engines import HttpProbe
+from router.engines import probe_for, subscribe
 from router.gateway import Gateway
 from router.gateway.reports import Reports
 from router.http.client import HttpClient
@@ -203,8 +203,9 @@ async def serve(
         for host in admin_port.hosts:
             require_admin_token(config, host)
 
-        core: Core = Core(config, lambda spec: HttpProbe(client, core.config, spec), state)
+        core: Core = Core(config, lambda spec: probe_for(client, core.config, spec), state)
         client = HttpClient(core.config)
+        core.subscribe = partial(subscribe, client)
         prompts = Prompts(core.config, client, core.key.seed)
         metrics = Metrics()
         cluster = None
@@ -231,7 +232,7 @@ async def serve(
         async with trio.open_nursery() as nursery:
             nursery.start_soon(actors)
             nursery.start_soon(client.run)
-            nursery.start_soon(prompts.run)
+            nursery.start_soon(prompts.run, core.fleet)
             await daemon.actors_answer(_START_SECS)  # the stored workers are in the fleet by then
             if isinstance(gateway, GatewayProcesses):
                 await gateway.started()

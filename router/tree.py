@@ -33,6 +33,7 @@ from actors.runtime.snapshots import Published
 from actors.runtime.supervisor import ChildSpec, Supervisor
 from actors.selector import CacheReaders, run_selector
 from actors.subscriber import run_subscriber
+from actors.subscriber.stream import Subscribe
 from messages import inboxes
 from messages.address import Address
 from messages.cluster import ClusterStatus, Membership
@@ -108,6 +109,7 @@ class Core(CoreAccess):
         self.cluster: Published[ClusterStatus] | None = None
         self.remote_index: Published[RemoteIndexStatus] | None = None  # `use_remote_index` sets it
         self.reads_cache = CacheReaders(self.config)
+        self.subscribe: Subscribe | None = None  # to the KV events of gRPC workers
         self._probe_for = probe_for
         self._store = store
         self._seed = seed  # makes the policies' random choices repeatable
@@ -185,9 +187,8 @@ class Core(CoreAccess):
 
     def subscriber(self, worker: Worker, inbox: Mailbox[inboxes.SubscriberInbox]) -> Run:
         """The replay has simulated feeds in its place."""
-        return partial(
-            run_subscriber, worker, inbox, self.fleet, self.config, self.registry, self.key.seed
-        )
+        peers = (self.fleet, self.config, self.registry)
+        return partial(run_subscriber, worker, inbox, *peers, self.key.seed, self.subscribe)
 
 
 def _spec(name: str, run: Run | None, *mailboxes: Mailbox[Any], **rule: Any) -> ChildSpec:

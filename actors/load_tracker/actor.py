@@ -182,13 +182,14 @@ class LoadTracker:
     def _has_stand_in(self) -> bool:
         """Without one, a request is better off waiting for an engine that may only be slow.
 
-        A retry keeps to its framework, so a worker of another cannot stand in.
+        A retry keeps to its framework and transport, so a worker of another cannot stand in.
         """
         worker, models = self._worker(), self._fleet.value.models
         return all(
             any(
                 other.id != worker.id
                 and (other.role, other.facts.framework) == (worker.role, worker.facts.framework)
+                and other.transport == worker.transport
                 and not other.draining
                 for other in (target.worker for target in models[model].targets)
             )

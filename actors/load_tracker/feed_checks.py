@@ -149,7 +149,7 @@ class FeedChecks:
             )
             return Cause.predictions_contradicted(detail.format(*self._cached_counts))
         if feed.incomplete_ranks and not self.predictions.dispelled:
-            return missed_events(feed.incomplete_ranks[0])
+            return missed_events(feed.incomplete_ranks[0], worker.spec)
         return None
 
     def _silence(self, feed: FeedStatus, now: float) -> str | None:

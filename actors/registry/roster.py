@@ -223,6 +223,7 @@ class Roster:
                 for framework, roles in pools.items()
             },
             block_sizes=tuple(sorted(block_sizes)) if indexer else (),
+            has_grpc=any(worker.transport == "grpc" for worker in workers),
             indexer=indexer,
             has_p2p=any(worker.spec.kv_p2p for worker in workers),
         )
@@ -255,7 +256,9 @@ def _has_remote_feed(worker: Worker) -> bool:
 def _cache_identity(worker: Worker) -> tuple[object, ...]:
     spec, facts = worker.spec, worker.facts
     source = (spec.kv_events, spec.kv_replay, spec.kv_events_token)
-    return (source if spec.kv_events else facts.event_sources, facts.models, facts.ranks)
+    # A gRPC worker's subscriber speaks its framework's service, with its key.
+    caller = (facts.framework, spec.api_key) if worker.transport == "grpc" else None
+    return (source if spec.kv_events else facts.event_sources, facts.models, facts.ranks, caller)
 
 
 def _not_found(worker_id: int) -> EditRefusal:

@@ -5,14 +5,16 @@ import ssl
 from functools import lru_cache
 
 
-def client_context(ca_path: str | None) -> ssl.SSLContext:
-    """Trusts the system's authorities, and those in the file."""
-    return _trusting(ca_path, os.stat(ca_path).st_mtime_ns if ca_path else 0)
+def client_context(ca_path: str | None, protocol: str | None = None) -> ssl.SSLContext:
+    """Trusts the system's authorities, and those in the file. `protocol` is offered by ALPN."""
+    return _trusting(ca_path, os.stat(ca_path).st_mtime_ns if ca_path else 0, protocol)
 
 
-@lru_cache(maxsize=2)  # a fleet shares one, since each holds all of the system's authorities
-def _trusting(ca_path: str | None, modified_at: int) -> ssl.SSLContext:
+@lru_cache(maxsize=4)  # a fleet shares one, since each holds all of the system's authorities
+def _trusting(ca_path: str | None, modified_at: int, protocol: str | None) -> ssl.SSLContext:
     context = ssl.create_default_context()
+    if protocol:
+        context.set_alpn_protocols([protocol])
     if ca_path:
         context.load_verify_locations(ca_path)
     return context

@@ -10,7 +10,8 @@ from actors.runtime.mailbox import Mailbox
 from actors.runtime.pacing import stay_attentive, take_turn
 from actors.runtime.snapshots import Published
 from actors.subscriber.backlog import Backlog, portions
-from actors.subscriber.feed import EngineFeed, Follower
+from actors.subscriber.feed import EngineFeed, Feed, Follower
+from actors.subscriber.stream import StreamFeed, Subscribe
 from actors.subscriber.websocket import read_bridge
 from actors.subscriber.zeromq import event_sources
 from messages.address import Address
@@ -34,9 +35,13 @@ async def run_subscriber(
     config: Published[Config],
     registry: Address[RegistryInbox],
     seed: int = 0,
+    subscribe: Subscribe | None = None,
 ) -> None:
-    """Runs until cancelled, or until the feed fails with `ActorFailure`."""
-    subscriber = _Subscriber(worker, inbox, fleet, config, registry, seed)
+    """Runs until cancelled, or until the feed fails with `ActorFailure`.
+
+    `subscribe` reads a worker that serves its events itself.
+    """
+    subscriber = _Subscriber(worker, inbox, fleet, config, registry, seed, subscribe)
     detail = SUBSCRIBER_STOPPED
     try:
         await subscriber.run()
@@ -101,6 +106,7 @@ class _Subscriber:
         config: Published[Config],
         registry: Address[RegistryInbox],
         seed: int,
+        subscribe: Subscribe | None,
     ) -> None:
         self.reporter = Reporter(worker.tracker)
         self._worker = worker
@@ -109,6 +115,7 @@ class _Subscriber:
         self._config = config
         self._registry = registry
         self._seed = seed
+        self._subscribe = subscribe
         self._baseline: SourceStatus | None = None  # a bridge counts from its own start
         self._block_size: int | None = None
         self._stored_blocks = 0
@@ -153,8 +160,12 @@ class _Subscriber:
         await self._backlog.wait()
         self._held_secs = trio.current_time() - started
 
-    async def _follow_engine(self, endpoint: str) -> None:
-        worker = self._worker
+    def _engine_feed(self, endpoint: str) -> Feed:
+        worker, seed = self._worker, self._seed
+        block_size = worker.feed_block_size or worker.facts.block_size
+        if self._subscribe and worker.transport == "grpc" and not endpoint:
+            spec, facts = worker.spec, worker.facts
+            return StreamFeed(self._subscribe, spec, facts, seed=seed, block_size=block_size)
         sources = list(worker.facts.event_sources)
         if endpoint:
             try:
@@ -163,8 +174,10 @@ class _Subscriber:
                 raise ActorFailure("misconfigured", str(error)) from None
         if not sources:
             raise ActorFailure("misconfigured", "the worker has no source of KV events")
-        block_size = worker.feed_block_size or worker.facts.block_size
-        feed = EngineFeed(sources, seed=self._seed, block_size=block_size)
+        return EngineFeed(sources, seed=seed, block_size=block_size)
+
+    async def _follow_engine(self, endpoint: str) -> None:
+        feed = self._engine_feed(endpoint)
         with feed.follow() as follower:
             async with open_helpers() as nursery:
                 nursery.start_soon(feed.run, self._config.value.connect_timeout_secs)

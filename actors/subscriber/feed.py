@@ -6,7 +6,7 @@ from contextlib import contextmanager
 from functools import partial
 from itertools import chain
 from math import inf
-from typing import Literal
+from typing import Any, Literal
 from weakref import proxy
 
 import trio
@@ -102,32 +102,19 @@ class Follower:
         return self.take()
 
 
-class EngineFeed:
-    def __init__(
-        self,
-        sources: Sequence[EventSource],
-        *,
-        seed: int = 0,
-        block_size: int | None = None,
-        max_blocks: int = MAX_BLOCKS,
-    ) -> None:
+class Feed:
+    """A subclass reads the ranks' events from somewhere, and publishes what they change."""
+
+    def __init__(self, ranks: list[Normaliser]) -> None:
         self.followers: list[Follower] = []
-        self._readers = [
-            RankReader(
-                source,
-                Normaliser(source.rank, seed=seed, block_size=block_size, max_blocks=max_blocks),
-                partial(EngineFeed._publish, proxy(self)),  # a cycle might be frozen
-            )
-            for source in sources
-        ]
+        self._ranks = ranks
         self._starting = True
 
     async def run(self, connect_timeout: float) -> None:
-        async with trio.open_nursery() as nursery:
-            for reader in self._readers:
-                nursery.start_soon(reader.run)
-            await trio.sleep(connect_timeout)
-            self._publish([])
+        raise NotImplementedError
+
+    def status(self) -> SourceStatus:
+        raise NotImplementedError
 
     @contextmanager
     def follow(self) -> Iterator[Follower]:
@@ -138,32 +125,66 @@ class EngineFeed:
         finally:
             self.followers.remove(follower)
 
+    def _status(self, **of_source: Any) -> SourceStatus:
+        ranks = self._ranks
+        return SourceStatus(
+            block_size=max((rank.block_size or 0 for rank in ranks), default=0) or None,
+            incomplete_ranks=tuple(rank.rank for rank in ranks if rank.incomplete),
+            malformed_events=sum(rank.malformed for rank in ranks),
+            unusable_cache=next(filter(None, (rank.unusable_cache for rank in ranks)), None),
+            **of_source,
+        )
+
+    def _snapshot(self) -> Iterator[CacheEvent]:
+        # A list, so that every rank is copied now.
+        return chain.from_iterable([rank.snapshot() for rank in self._ranks])
+
+    def _publish(self, events: list[CacheEvent]) -> None:
+        self._starting = False
+        for follower in self.followers:
+            follower.push(events)
+
+
+class EngineFeed(Feed):
+    """From each rank's ZeroMQ publisher."""
+
+    def __init__(
+        self,
+        sources: Sequence[EventSource],
+        *,
+        seed: int = 0,
+        block_size: int | None = None,
+        max_blocks: int = MAX_BLOCKS,
+    ) -> None:
+        self._readers = [
+            RankReader(
+                source,
+                Normaliser(source.rank, seed=seed, block_size=block_size, max_blocks=max_blocks),
+                partial(EngineFeed._publish, proxy(self)),  # a cycle might be frozen
+            )
+            for source in sources
+        ]
+        super().__init__([reader.normaliser for reader in self._readers])
+
+    async def run(self, connect_timeout: float) -> None:
+        async with trio.open_nursery() as nursery:
+            for reader in self._readers:
+                nursery.start_soon(reader.run)
+            await trio.sleep(connect_timeout)
+            self._publish([])
+
     def status(self) -> SourceStatus:
         readers = self._readers
-        ranks = [reader.normaliser for reader in readers]
         away = [reader.source.endpoint for reader in readers if reader.state == "away"]
         state: Literal["connecting", "syncing", "live", "down"] = "live"
         if len(away) == len(readers):
             state = "connecting" if self._starting else "down"
         elif any(reader.state == "syncing" for reader in readers):
             state = "syncing"
-        return SourceStatus(
+        return self._status(
             state=state,
             detail=f"no publisher at {', '.join(away)}"[:256] if away else "",
-            block_size=max((rank.block_size or 0 for rank in ranks), default=0) or None,
             heard_ranks=tuple(each.source.rank for each in readers if each.sequencer.expected),
-            incomplete_ranks=tuple(rank.rank for rank in ranks if rank.incomplete),
-            malformed_events=sum(rank.malformed for rank in ranks),
             gaps=sum(reader.sequencer.gaps for reader in readers),
             lag_secs=max((reader.lag_secs for reader in readers), default=0.0),
-            unusable_cache=next(filter(None, (rank.unusable_cache for rank in ranks)), None),
         )
-
-    def _snapshot(self) -> Iterator[CacheEvent]:
-        # A list, so that every rank is copied now.
-        return chain.from_iterable([reader.normaliser.snapshot() for reader in self._readers])
-
-    def _publish(self, events: list[CacheEvent]) -> None:
-        self._starting = False
-        for follower in self.followers:
-            follower.push(events)

@@ -64,12 +64,15 @@ class Normaliser:
 
     def apply(self, payload: bytes) -> list[CacheEvent]:
         """Apply a batch. Whatever cannot be read is counted and skipped."""
-        changes: list[CacheEvent] = []
         try:
             self.sent_at, events = read_batch(payload)
         except MALFORMED:
             self.malformed += 1
-            return changes
+            return []
+        return self.apply_events(events)
+
+    def apply_events(self, events: list[Any]) -> list[CacheEvent]:
+        changes: list[CacheEvent] = []
         for event in events:
             try:
                 self._apply(event, changes)

@@ -72,6 +72,13 @@ def _of_rank(endpoint: str, rank: int) -> str:
     return f"tcp://[{host}]:{port + rank}" if ":" in host else f"tcp://{host}:{port + rank}"
 
 
+async def free_litter(normaliser: Normaliser) -> None:
+    """Freeing millions of blocks at once would stall the loop, also when it is cancelled."""
+    while normaliser.litter:
+        normaliser.litter.pop()
+        await trio.lowlevel.cancel_shielded_checkpoint()
+
+
 class RankReader:
     """Follows a publisher through its restarts. Calls `publish` after any change."""
 
@@ -104,14 +111,8 @@ class RankReader:
                         if self.state != "away":
                             self.state = "away"
                             self._publish(self.sequencer.restart())
-                        await self._free_litter()
+                        await free_litter(self.normaliser)
             await trio.sleep(_RECONNECT_SECS)
-
-    async def _free_litter(self) -> None:
-        """Freeing millions of blocks at once would stall the loop, also when it is cancelled."""
-        while self.normaliser.litter:
-            self.normaliser.litter.pop()
-            await trio.lowlevel.cancel_shielded_checkpoint()
 
     async def _read_until_disconnected(self, socket: Socket, monitor: Socket) -> None:
         async with trio.open_nursery() as nursery:
@@ -128,7 +129,7 @@ class RankReader:
         self.state = "live"
         self._publish([])
         while True:
-            await self._free_litter()
+            await free_litter(self.normaliser)
             frames = await _receive(socket)
             if not (batch := self._batch(frames)):
                 continue
@@ -156,7 +157,7 @@ class RankReader:
                     return
                 if batch := self._batch(frames):
                     self._publish(self.sequencer.apply(*batch))
-                    await self._free_litter()
+                    await free_litter(self.normaliser)
 
     def _batch(self, frames: list[bytes]) -> tuple[int, bytes] | None:
         """Every generation's live and replayed messages end in the sequence and the payload."""

@@ -91,11 +91,12 @@ async def explain_request(admin: Admin) -> Explanation:
         leg = Leg(
             role=choice.role, frameworks=choice.frameworks, prefills=not choice.paired, books=False
         )
-        asked = choice.confine(plan.request)
+        asked, leg = choice.confine(plan.request), replace(leg, transport=plan.transport)
         explained, worker = await _dry_run(admin, asked, leg)
         attempts.append(explained)
         if worker and choice.paired:
             leg = Leg(role="prefill", frameworks=(worker.facts.framework,), books=False)
+            leg = replace(leg, transport=worker.transport)
             explained, worker = await _dry_run(admin, unpinned(asked), leg)
             attempts.append(explained)
         if worker:

@@ -22,7 +22,7 @@ from messages.supervision import ActorStatus, SupervisorStatus
 from router.commands.terminal import counted, print_lines, printable, table
 from router.config.convert import ConfigError, convert, expand
 from router.config.loader import read_toml
-from router.config.workers import worker_url
+from router.config.workers import HTTP, worker_url
 from router.http.client import HttpClient, HttpError
 from router.process.listeners import listener_url, load_certificate
 
@@ -55,7 +55,7 @@ def run(arguments: argparse.Namespace) -> int:
     trusted = arguments.ca_cert_path or config.ca_cert_path or config.tls_cert_path
     config = replace(config, ca_cert_path=trusted)
     load_certificate(Config(ca_cert_path=trusted))
-    url = worker_url(arguments.url, "url") if arguments.url else _admin_url(config)
+    url = worker_url(arguments.url, "url", HTTP) if arguments.url else _admin_url(config)
     workers, tree, queue, index = trio.run(_fetch, config, url, token or config.admin_token)
 
     state = "ok"

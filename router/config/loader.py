@@ -21,7 +21,8 @@ from router.config.convert import ConfigError, convert, convert_values, expand, 
 from router.config.flags import add_flags, given_flags
 from router.config.schema import Setting, settings_of
 from router.config.store import store_address
-from router.config.workers import checked_new_worker, worker_url
+from router.config.workers import HTTP, checked_new_worker, worker_url
+from router.outputs import OFF, REASONING_PARSERS, TOOL_PARSERS
 from router.process.listeners import is_loopback
 
 _OTHER_FLAGS = {"config", "prefill", "decode", "model_alias", "help"}
@@ -257,7 +258,10 @@ def _checked_model(model: ModelSettings, key: str) -> ModelSettings:
     if REST in model.shares:
         raise ConfigError(f"{key}.shares", f"leave out {REST!r}: the rest get what is left")
     if store := model.shared_cache:
-        store = replace(store, url=worker_url(store.url, f"{key}.shared_cache.url"))
+        store = replace(store, url=worker_url(store.url, f"{key}.shared_cache.url", HTTP))
+    for name, parsers in (("tool_parser", TOOL_PARSERS), ("reasoning_parser", REASONING_PARSERS)):
+        if getattr(model, name) not in (None, OFF, *parsers):
+            raise ConfigError(f"{key}.{name}", f"must be one of: {', '.join([*parsers, OFF])}")
     table = _checked_policy_table(model, key)
     return replace(model, policy_settings=table, shared_cache=store, **_policy_names(model))
 
@@ -279,7 +283,7 @@ def _indexer_url(text: str) -> str:
         raise ConfigError("indexer_url", "must start with http:// or https://")
     if "@" in text:
         raise ConfigError("indexer_url", "must not hold credentials; use indexer_token")
-    return worker_url(text, "indexer_url")
+    return worker_url(text, "indexer_url", HTTP)
 
 
 def _check_combinations(config: Config) -> None:

@@ -12,8 +12,11 @@ from messages.config import WorkerSpec
 from router.config.convert import ConfigError, respelled, subkey
 from router.config.schema import settings_of, stated
 from router.engines import ENGINES
+from router.engines.grpc import SERVICES
+from router.engines.grpc.sampling import SAMPLING_FIELDS, sampling_in
 
-_DEFAULT_PORTS = {"http": 80, "https": 443}
+HTTP = ("http", "https")
+_DEFAULT_PORTS = {"http": 80, "https": 443, "grpc": 80, "grpcs": 443}
 _ZEROMQ = ("tcp", "ipc")
 _HOST = re.compile(r"[a-z0-9_][a-z0-9_.-]*|[0-9a-f:.]+(%[\w.-]+)?")
 _MAX_NESTING = 16
@@ -43,6 +46,8 @@ def checked_worker(spec: WorkerSpec, key: str = "") -> WorkerSpec:
     }
     framework = spec.framework and respelled(spec.framework, ENGINES)
     spec = replace(spec, url=url, framework=framework, **feeds)
+    if spec.transport == "grpc":
+        _check_grpc(spec, key)
     if problem := conflict(spec):
         raise ConfigError(subkey(key, problem[0]), problem[1])
     return spec
@@ -56,14 +61,28 @@ def checked_new_worker(spec: WorkerSpec, key: str = "") -> WorkerSpec:
     return spec
 
 
+def _check_grpc(spec: WorkerSpec, key: str) -> None:
+    if urlsplit(spec.url).path:
+        raise ConfigError(subkey(key, "url"), "takes no path for gRPC: write grpc://HOST:PORT")
+    if spec.framework and spec.framework not in SERVICES:
+        raise ConfigError(subkey(key, "framework"), f"must be {' or '.join(SERVICES)} for gRPC")
+    key = subkey(key, "sampling_defaults")
+    if others := sorted(spec.sampling_defaults.keys() - SAMPLING_FIELDS):
+        raise ConfigError(key, f"gRPC has no sampling field {others[0]!r}")
+    try:
+        sampling_in(spec.sampling_defaults)
+    except ValueError as error:
+        raise ConfigError(key, str(error)) from None
+
+
 def secrets_of(spec: WorkerSpec) -> tuple[str, ...]:
     """The names of the secret settings that it has."""
     return tuple(name for name in stated(spec) if settings_of(WorkerSpec)[name].shape.secret)
 
 
-def worker_url(text: str, key: str) -> str:
+def worker_url(text: str, key: str, schemes: tuple[str, ...] = tuple(_DEFAULT_PORTS)) -> str:
     """One spelling for each engine, so that duplicates show."""
-    parts = _split(text, tuple(_DEFAULT_PORTS), key)
+    parts = _split(text, schemes, key)
     host = f"[{parts.hostname}]" if ":" in str(parts.hostname) else parts.hostname
     port = "" if parts.port in (None, _DEFAULT_PORTS[parts.scheme]) else f":{parts.port}"
     path = re.sub(r"(/+v1)*/*$", "", parts.path)

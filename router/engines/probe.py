@@ -1,25 +1,28 @@
 """The load tracker's view of one worker: which engine it is, and what that engine tells."""
 
 import math
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
-from typing import Any
+from collections.abc import AsyncIterator, Iterator
+from contextlib import AbstractAsyncContextManager, contextmanager, suppress
+from typing import TYPE_CHECKING, Any
 
 import trio
 from msgspec.structs import replace
 
 from actors.blockkeys import pack_tokens
-from actors.probe import Asleep, NotAsked, ProbeFailed
+from actors.probe import Asleep, EngineProbe, NotAsked, ProbeFailed
 from actors.runtime.pacing import take_turn
 from actors.runtime.snapshots import Published
 from messages.config import Config, WorkerSpec
 from messages.fleet import ANONYMOUS, WorkerFacts
 from messages.load import RankLoad
-from router.engines.catalogue import ENGINES, engine_for
+from router.engines.catalogue import ENGINES, engine_for, with_engine_facts
 from router.engines.client import EngineClient
 from router.engines.engine import Engine
 from router.engines.model_cards import context_tokens, read_cards
 from router.http.client import HttpClient
+
+if TYPE_CHECKING:
+    from actors.subscriber.stream import Batch
 
 # Details change only with a restart, and this catches one that no probe noticed.
 _DETAILS_TTL_SECS = 600.0
@@ -32,6 +35,23 @@ async def engine_tokens(client: EngineClient, framework: str, request: dict[str,
         return pack_tokens(tokens)
     except (TypeError, OverflowError):
         raise ProbeFailed("/tokenize answered with something other than token ids") from None
+
+
+def probe_for(client: HttpClient, config: Published[Config], spec: WorkerSpec) -> EngineProbe:
+    if spec.transport == "http":
+        return HttpProbe(client, config, spec)
+    from router.engines.grpc.probe import GrpcProbe
+
+    return GrpcProbe(client, config, spec)
+
+
+def subscribe(
+    client: HttpClient, spec: WorkerSpec, framework: str, timeout: float
+) -> "AbstractAsyncContextManager[AsyncIterator[Batch]]":
+    """To the KV events of a gRPC worker that has been discovered."""
+    from router.engines.grpc import events
+
+    return events.subscribe(client, spec, framework, timeout)
 
 
 class HttpProbe:
@@ -65,12 +85,11 @@ class HttpProbe:
                 self._forget()
             await take_turn()
             details = await self._describe()
-        cards, engine = self._cards, engine_for(self._framework)
+        cards = self._cards
         adapters = {card["id"]: card["parent"] for card in cards if "parent" in card}
         models = tuple(card["id"] for card in cards if "parent" not in card)
         return replace(
-            details,
-            framework=self._framework,
+            with_engine_facts(details, self._framework),
             models=self._spec.models or models,
             adapters=adapters,
             aliases={
@@ -81,10 +100,6 @@ class HttpProbe:
             },
             context_tokens=context_tokens(cards) or details.context_tokens,
             model_cards=tuple(cards),
-            prefixes_adapters=engine.prefixes_adapters,
-            reads_shared_store=engine.reads_shared_store,
-            decodes_alone=engine.decodes_alone,
-            takes_transfer_hints=engine.takes_transfer_hints,
         )
 
     async def check_health(self, stalled: bool = False) -> None:

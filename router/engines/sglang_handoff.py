@@ -25,7 +25,8 @@ class SglangHandoff(Handoff):
         super().__init__(prefill, batch)
         ranks = prefill.worker.facts.ranks
         # It expects a room's remainder to be the prefill rank.
-        room = secrets.randbelow(2**62 // ranks) * ranks + prefill.rank
+        rooms = 2**31 - (batch + 1) * ranks if prefill.worker.transport == "grpc" else 2**62
+        room = secrets.randbelow(rooms // ranks) * ranks + prefill.rank
         self._fields = {
             "bootstrap_host": [self.host] * batch or self.host,
             "bootstrap_port": [self.port] * batch or self.port,

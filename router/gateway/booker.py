@@ -5,7 +5,7 @@ from time import perf_counter
 from msgspec.structs import replace
 
 from actors.attempt import Attempt
-from messages.config import Config
+from messages.config import Config, Transport
 from messages.routing import UNSENT, Booking, Constraints, Leg, Outcome, Refusal, Request
 from router.engines import engine_for
 from router.gateway.legs import PLAIN, Choice
@@ -16,7 +16,8 @@ ONLY_TRIED = Refusal("retry_budget_exhausted", "Only workers that failed this re
 
 # Refusals after which another choice may serve; the earlier, the more worth reporting.
 _ONLY_THIS_CHOICE = ("retry_budget_exhausted", "workers_filtered_out", "no_available_workers")
-_FIRST_LEG = Leg()
+_TRANSPORTS: tuple[Transport, ...] = ("http", "grpc")
+_FIRST_LEGS = {each: Leg(transport=each) for each in (None, *_TRANSPORTS)}
 
 
 class Booker:
@@ -36,6 +37,7 @@ class Booker:
         self._metrics = metrics
         self._tried: frozenset[int] = frozenset()
         self._framework: str | None = None
+        self._transport = plan.transport
         self._repeats = False
 
     def failed(self, failed: Booking, outcome: Outcome) -> None:
@@ -43,6 +45,7 @@ class Booker:
         self._main.finish("declined" if failed.worker.id in self._tried else outcome)
         self._tried |= {failed.worker.id}
         self._framework = failed.worker.facts.framework
+        self._transport = failed.worker.transport
 
     async def book_avoiding(self, workers: set[int]) -> Booking | Refusal:
         """As if these had failed the request too."""
@@ -56,7 +59,7 @@ class Booker:
         """Without `repeats`, the answer is `ONLY_TRIED` rather than a worker that has failed."""
         self._repeats = repeats
         if self._legs is PLAIN and not self._tried:
-            return await self._select(self._main, self._request, _FIRST_LEG)
+            return await self._select(self._main, self._request, _FIRST_LEGS[self._transport])
         refusals = []
         for choice in self._legs.choices:
             frameworks = choice.frameworks
@@ -64,7 +67,8 @@ class Booker:
                 if frameworks and self._framework not in frameworks:
                     continue
                 frameworks = (self._framework,)
-            found = await self._book(choice, Leg(role=choice.role, frameworks=frameworks))
+            leg = Leg(role=choice.role, frameworks=frameworks, transport=self._transport)
+            found = await self._book(choice, leg)
             if isinstance(found, Booking) or found.code not in _ONLY_THIS_CHOICE:
                 return found
             refusals.append(found)
@@ -79,7 +83,13 @@ class Booker:
         elif self._config.conditional_disaggregation and (warm := await self._book_warm(leg)):
             found, name = warm, "prefill_skipped"
         else:
-            found, name = await self._book_pair(choice.confine(self._request), leg), "pair"
+            request = choice.confine(self._request)
+            found, name = await self._book_pair(request, leg), "pair"
+            # The decode worker that was chosen may be the one without a partner on its transport.
+            for transport in () if leg.transport else _TRANSPORTS:
+                if isinstance(found, Refusal) and found.code in _ONLY_THIS_CHOICE:
+                    other = await self._book_pair(request, replace(leg, transport=transport))
+                    found = other if isinstance(other, Booking) else found
         if isinstance(found, Booking) and self._legs.by_role:
             self._metrics.attempts_by_role.labels(name).inc()
         return found
@@ -89,12 +99,14 @@ class Booker:
         request = replace(unpinned(asked), streamed=True)
         frameworks = leg.frameworks or ()
         while True:
-            receiving = Leg(role="decode", frameworks=frameworks, prefills=False)
+            receiving = replace(leg, frameworks=frameworks, prefills=False)
             decode = await self._select(self._main, asked, receiving)
             if isinstance(decode, Refusal):
                 return decode
-            framework = decode.worker.facts.framework
-            sending = Leg(role="prefill", frameworks=(framework,), admitted=True)
+            framework, transport = decode.worker.facts.framework, decode.worker.transport
+            sending = Leg(
+                role="prefill", frameworks=(framework,), transport=transport, admitted=True
+            )
             prefill = await self._select(self._prefill, request, sending)
             if isinstance(prefill, Booking):
                 return decode

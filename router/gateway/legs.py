@@ -30,10 +30,13 @@ class Choice(Struct, frozen=True):
     def confine(self, request: Request) -> Request:
         if self.workers is None:
             return request
-        constraints = request.constraints or Constraints()
-        asked = constraints.allowed_workers
-        allowed = self.workers if asked is None else self.workers & asked
-        return replace(request, constraints=replace(constraints, allowed_workers=allowed))
+        return replace(request, constraints=narrowed(request.constraints, self.workers))
+
+
+def narrowed(constraints: Constraints | None, workers: frozenset[int]) -> Constraints:
+    constraints = constraints or Constraints()
+    asked = constraints.allowed_workers
+    return replace(constraints, allowed_workers=workers if asked is None else workers & asked)
 
 
 class Legs(Struct, frozen=True):

@@ -1,11 +1,11 @@
 """Phase two: reduce a request to what an attempt needs. The parsed body ends here."""
 
 from time import perf_counter
-from typing import Any, Protocol
+from typing import TYPE_CHECKING, Any, Protocol
 
 from msgspec import Struct
 
-from messages.config import ClientKey
+from messages.config import ClientKey, Transport
 from messages.fleet import Worker
 from messages.routing import Prompt, Request
 from router.apis import Endpoint
@@ -24,6 +24,9 @@ from router.process.metrics import Metrics
 from router.prompts import Prompts
 from router.prompts.turns import with_turns_decoded
 from router.tree import CoreAccess
+
+if TYPE_CHECKING:
+    from router.gateway.tokenized import Tokenized
 
 _OUTPUT_LIMITS = (
     "max_completion_tokens",
@@ -56,6 +59,12 @@ class Plan(Struct, frozen=True, kw_only=True, weakref=True):
     salt: str | None  # set if its key's cache is isolated
     request: Request
     legs: Legs
+    tokenized: "Tokenized | None" = None  # set if gRPC workers can take it
+
+    @property
+    def transport(self) -> Transport | None:
+        """The one that it is confined to."""
+        return None if self.tokenized else "http"
 
     def changes_for(self, worker: Worker) -> dict[str, Any]:
         """The fields that this worker's settings and engine add to the client's."""
@@ -96,6 +105,7 @@ async def make_plan(
     parsed: dict[str, Any] = {}
     model, adapter, prompt, legs, salt = "", None, _NO_PROMPT, TO_OWNER, None
     takes_hint = False
+    tokenized, tokens, tokenizing_secs = None, b"", 0.0
     if endpoint.body != "none":
         parsed = await parse_body(
             endpoint, body, config.max_json_values, prompts.turn_cache, tenant
@@ -120,6 +130,14 @@ async def make_plan(
             takes_hint = endpoint.hands_over and is_one_sequence(parsed)
         if has_roles(pools):
             legs = await sized_for(body, legs_by_role, pools, endpoint, with_turns_decoded(parsed))
+        if pools.has_grpc:
+            from router.gateway.grpc_plan import plan_for_grpc
+
+            began, asked = perf_counter(), hints.get("constraints")
+            tokenized, tokens, hints["constraints"] = await plan_for_grpc(
+                endpoint, parsed, pools, adapter, key, asked, config, prompts
+            )
+            tokenizing_secs = perf_counter() - began
         headers.setdefault("content-type", "application/json")
     fields = frozenset(parsed)
     if endpoint.prefills:
@@ -136,9 +154,10 @@ async def make_plan(
             stated_tokens=stated_tokens,
             constraints=hints.get("constraints"),
             original=body,
+            known=tokens,
         )
         if metrics:
-            metrics.prompt_seconds.observe(perf_counter() - began)
+            metrics.prompt_seconds.observe(perf_counter() - began + tokenizing_secs)
     opening = None
     if endpoint.turns_field and model in config.models and config.models[model].shares:
         opening = opening_of(parsed.get(endpoint.turns_field), core.key.seed)
@@ -155,6 +174,7 @@ async def make_plan(
         holds_opening=streamed and parsed.get("background") is not True,
         salt=salt,
         legs=legs,
+        tokenized=tokenized,
         request=Request(
             id=request_id,
             model=model,

@@ -43,7 +43,7 @@ class HttpClient:
         self._idle_since: dict[Upstream, float] = {}  # oldest first
         self._idle: dict[str, dict[Upstream, None]] = {}  # the same, by origin
         self._connections = WeakSet[Upstream]()
-        self._tls: tuple[Config, ssl.SSLContext] | None = None
+        self._tls: dict[str | None, tuple[Config, ssl.SSLContext]] = {}  # by protocol
         self._loading_tls = trio.CapacityLimiter(1)
 
     async def run(self) -> None:
@@ -102,7 +102,8 @@ class HttpClient:
         reused = self._reuse(origin)
         while True:
             if not (upstream := reused):
-                self._connections.add(upstream := await self._connect(origin, deadline))
+                upstream = Upstream(await self.dial(origin, deadline), origin, self.release)
+                self._connections.add(upstream)
             upstream.worker = worker
             try:
                 await upstream.ask(head, body, deadline)
@@ -162,21 +163,24 @@ class HttpClient:
             del self._idle[upstream.origin]
         return upstream
 
-    async def _connect(self, origin: str, deadline: float) -> Upstream:
+    async def dial(
+        self, origin: str, deadline: float, protocol: str | None = None
+    ) -> trio.abc.Stream:
+        """A new connection, outside the pool. Over TLS it asks for `protocol`."""
         place = _locate(origin)
         try:
-            context = await self._tls_context() if place.encrypted else None
+            context = await self._tls_context(protocol) if place.encrypted else None
             limit = trio.current_time() + self._config.value.connect_timeout_secs
             with trio.move_on_at(min(deadline, limit)):
                 stream = await _open(place)
                 try:
                     if context is None:
-                        return Upstream(stream, origin, self.release)
+                        return stream
                     secured = trio.SSLStream(
                         stream, context, server_hostname=place.host, https_compatible=True
                     )
                     await secured.do_handshake()
-                    return Upstream(secured, origin, self.release)
+                    return secured
                 except BaseException:
                     stream.socket.close()
                     raise
@@ -186,15 +190,15 @@ class HttpClient:
             raise kind(f"cannot connect: {cause}") from None
         raise HttpTimeout("timed out connecting")
 
-    async def _tls_context(self) -> ssl.SSLContext:
+    async def _tls_context(self, protocol: str | None) -> ssl.SSLContext:
         async with self._loading_tls:  # reading the system's certificates is slow: do it once
             config = self._config.value
-            if self._tls is None or self._tls[0] is not config:
-                self._tls = (
+            if protocol not in self._tls or self._tls[protocol][0] is not config:
+                self._tls[protocol] = (
                     config,
-                    await trio.to_thread.run_sync(client_context, config.ca_cert_path),
+                    await trio.to_thread.run_sync(client_context, config.ca_cert_path, protocol),
                 )
-            return self._tls[1]
+            return self._tls[protocol][1]
 
 
 class _Place(NamedTuple):

@@ -136,7 +136,7 @@ class GatewayEnd(Link):
         if self._tls:
             listener = trio.SSLListener(listener, self._tls, https_compatible=True)
         self._nursery.start_soon(client.run)
-        self._nursery.start_soon(self._prompts.run)
+        self._nursery.start_soon(self._prompts.run, core.fleet)
         self._nursery.start_soon(self._gateway.serve, [listener])
         self._nursery.start_soon(
             run_gateway_inbox, self._inbox, caller, self._gateway.transports, {}

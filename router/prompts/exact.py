@@ -12,7 +12,7 @@ import trio
 from actors.blockkeys import TOKEN_BYTES, chain
 from actors.runtime.snapshots import Published
 from messages.config import Config
-from messages.fleet import ModelPools
+from messages.fleet import Fleet, ModelPools
 from router.engines import engine_for
 from router.engines.chat_format import Json, Traits, UnknownShape
 from router.http.client import HttpClient
@@ -57,7 +57,7 @@ class Inexact(Exception):
 class ExactTokens:
     def __init__(self, config: Published[Config], client: HttpClient) -> None:
         self._config = config
-        self._tokenizers = Tokenizers(config)
+        self.tokenizers = Tokenizers(config, client)
         self._remote = RemoteTokenizer(client)
         self._sources: dict[str, TokenSources] = {}
         self._calibrator = Calibrator(client)
@@ -66,17 +66,19 @@ class ExactTokens:
         self._hashing = trio.CapacityLimiter(2)
         self._warned = Cooldowns(_WARN_EVERY_SECS)
 
-    async def run(self) -> None:
+    async def run(self, fleet: Published[Fleet] | None) -> None:
         async with trio.open_nursery() as nursery:
             nursery.start_soon(self._calibrator.run)
-            await self._tokenizers.run()
+            if fleet:
+                nursery.start_soon(self.tokenizers.of_workers.run, fleet)
+            await self.tokenizers.run()
 
     def status(self) -> dict[str, str]:
-        """By model with a configured tokenizer: "loading", "loaded" or "failed: <reason>"."""
-        return self._tokenizers.status() | {
+        """By model with a tokenizer here: "loading", "loaded" or "failed: <reason>"."""
+        return self.tokenizers.status() | {
             known.model: f"failed: {known.disagreement}"
             for known in self._calibrator.disputed()
-            if known.local is self._tokenizers.get(known.model)
+            if known.local is self.tokenizers.get(known.model)
         }
 
     async def of(
@@ -90,7 +92,7 @@ class ExactTokens:
             return found.data, await self._chains(found.data, sources.pools, root), 0
         deadline = trio.current_time() + self._config.value.tokenize_timeout_secs
         model = sources.pools.name
-        local = self._tokenizers.get(model)
+        local = self.tokenizers.get(model)
         known = self._calibrator.get(model, sources.framework, local)
         if local or found.form in ("messages", "responses"):
             # A client that pins an odd worker must not make it speak for the rest.
@@ -99,7 +101,8 @@ class ExactTokens:
             self._calibrator.refresh(known, samplers.workers)
         try:
             if local and not known.disagreement and (found.form == "text" or local.has_template):
-                return await self._locally(deadline, local, found, body, sources, root, recall)
+                arguments = (local, found, body, sources, root, recall)
+                return await self.tokenizing(deadline, _tokenize, *arguments)
             if found.length > MAX_REMOTE_BYTES:
                 raise Inexact("too_large")
             request, shape = await self._soon(
@@ -126,13 +129,27 @@ class ExactTokens:
                 log.warning("routed by text", model=model, cause=type(error).__name__)
         raise Inexact("tokenize_failed")
 
-    async def _locally(self, deadline: float, *args: object) -> Exact:
+    async def keyed(
+        self,
+        tokens: bytes,
+        found: FlatPrompt,
+        body: Json,
+        pools: ModelPools,
+        root: int,
+        recall: Recall,
+    ) -> Exact:
+        """For a prompt that has been tokenized already."""
+        chains = await self._chains(tokens, pools, root, partial(chain_in_pieces, recall=recall))
+        if found.form not in ("text", "chat"):
+            return tokens, chains, 0
+        return tokens, chains, await self._soon(found, shape_of, found.form, body, recall)
+
+    async def tokenizing(self, deadline: float, work: Callable[..., T], *args: object) -> T:
+        """In one of the tokenizers' threads. Raises `trio.TooSlowError`."""
         if self._tokenizing.statistics().tasks_waiting >= _MAX_WAITING:
             raise trio.TooSlowError
         with trio.fail_at(deadline):
-            return await in_thread(
-                _tokenize, *args, abandon_on_cancel=True, limiter=self._tokenizing
-            )
+            return await in_thread(work, *args, abandon_on_cancel=True, limiter=self._tokenizing)
 
     async def _chains(
         self, tokens: bytes, pools: ModelPools, root: int, keys_of: KeysOf = chain

@@ -2,7 +2,7 @@
 
 import json
 import secrets
-from functools import partial
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +12,7 @@ from tokenizers import Tokenizer
 from actors.blockkeys import pack_tokens
 from messages.fleet import ANONYMOUS
 from router.engines.chat_format import Json
+from router.outputs.vocabulary import Vocabulary
 from router.prompts.markers import PieceEncoder, choose_marker
 from router.prompts.template import ChatTemplate
 from router.prompts.turn_cache import Recall
@@ -57,6 +58,10 @@ class LocalTokenizer:
     def has_own_template(self) -> bool:
         """One that came with the tokenizer, and that the operator did not choose."""
         return self.has_template and not self._template_files
+
+    @cached_property
+    def vocabulary(self) -> Vocabulary:
+        return Vocabulary(self._tokenizer)
 
     def is_outdated(self) -> bool:
         """Whether its files have changed since they were read."""

@@ -10,7 +10,7 @@ from xxhash import xxh3_64_intdigest
 from actors.blockkeys import ROUGH_BLOCK_BYTES, TOKEN_BYTES, chain_with_media, pack_tokens, root_key
 from actors.runtime.snapshots import Published
 from messages.config import Config
-from messages.fleet import ModelPools
+from messages.fleet import Fleet, ModelPools
 from messages.media import MediaSpan
 from messages.routing import Constraints, Prompt
 from router.engines import engine_for
@@ -22,6 +22,7 @@ from router.prompts.exact import CAUSES, INLINE_BYTES, Chains, ExactTokens, Inex
 from router.prompts.flatten import TooLarge, flatten
 from router.prompts.media import MediaTokens, chains_of
 from router.prompts.mooncake import Mooncake, Runs
+from router.prompts.required import RequiredTokens
 from router.prompts.token_sources import excludes_any, token_sources
 from router.prompts.turn_cache import Recall, TurnCache
 
@@ -36,13 +37,15 @@ class Prompts:
         self.turn_cache = TurnCache()
         self._exact = ExactTokens(config, client)
         self._media = MediaTokens(config, client, self._exact)
+        self.required = RequiredTokens(self._exact, self.turn_cache, seed)
         self.changing_heads = ChangingHeads()
         self.shared_cache = Mooncake(client)
         # Requests that were placed by rough blocks although a feed could have used their tokens.
         self.approximated = Counter(dict.fromkeys(CAUSES, 0))
 
-    async def run(self) -> None:
-        await self._exact.run()
+    async def run(self, fleet: Published[Fleet] | None = None) -> None:
+        """With a `fleet`, it also fetches the tokenizers of gRPC workers."""
+        await self._exact.run(fleet)
 
     @property
     def ready(self) -> bool:
@@ -62,6 +65,7 @@ class Prompts:
         stated_tokens: int | None = None,
         constraints: Constraints | None = None,
         original: bytes = b"",
+        known: bytes = b"",  # the first prompt's packed tokens, if they have been made already
     ) -> Prompt:
         """Never raises: judging a body is for the engine, so an odd one is routed by load.
 
@@ -71,7 +75,7 @@ class Prompts:
             return Prompt(tokens=1)
         with self.turn_cache.recalling(tenant) as recall:
             return await self._read(
-                path, body, pools, adapter, stated_tokens, constraints, original, recall
+                path, body, pools, adapter, stated_tokens, constraints, original, known, recall
             )
 
     async def read_rendered(
@@ -102,6 +106,7 @@ class Prompts:
         stated_tokens: int | None,
         constraints: Constraints | None,
         original: bytes,
+        known: bytes,
         recall: Recall,
     ) -> Prompt:
         root = None if pools.indexer is None else self._root(body, adapter)
@@ -120,6 +125,7 @@ class Prompts:
         if found.opening:
             self.changing_heads.observe(found.opening, pools.name, sources.framework)
         first = found.length // TOKEN_BYTES if found.form == "ids" else None
+        first = len(known) // TOKEN_BYTES or first
         chains: Chains = {}
         shared_runs: Runs = ()
         # The store's hashes for a salt or an adapter start otherwise, in a way that is not known.
@@ -132,7 +138,9 @@ class Prompts:
             try:
                 if _option(body, "extra_key"):  # it separates caches, but no feed names it
                     raise Inexact("extra_key")
-                if found.form == "opaque":
+                if known:
+                    exact = self._exact.keyed(known, found, body, pools, root, recall)
+                elif found.form == "opaque":
                     store = None  # it hashes media in a way that is not known
                     exact = self._media.of(path, found, body, original, sources, root, recall)
                 else:

@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from messages.fleet import ANONYMOUS, ModelPools, Worker
 from messages.routing import Constraints
+from router.prompts.grpc_pool import GrpcPool, grpc_pool
 
 
 class TokenSources(NamedTuple):
@@ -14,6 +15,7 @@ class TokenSources(NamedTuple):
     framework: str  # the commonest among those with a feed, whose tokens must be matched
     workers: tuple[Worker, ...]  # of that framework, and not draining
     turn: "count[int]"
+    grpc: GrpcPool | None = None
 
 
 def token_sources(
@@ -22,11 +24,14 @@ def token_sources(
     everyone: Iterable[Worker] = {each.worker.id: each.worker for each in pools.targets}.values()
     if constraints:
         everyone = [worker for worker in everyone if _allows(constraints, worker)]
+    everyone = [worker for worker in everyone if worker.transport == "http"] or everyone
     fed = [worker for worker in everyone if worker.subscriber is not None] or everyone
     frameworks = Counter(w.facts.framework for w in [w for w in fed if not w.draining] or fed)
     commonest = max(frameworks, key=frameworks.__getitem__, default=ANONYMOUS)
     workers = tuple(w for w in fed if w.facts.framework == commonest and not w.draining)
-    return TokenSources(pools, commonest, workers, turn)
+    asked = tuple(w for w in workers if w.transport == "http")  # gRPC has no /tokenize
+    grpc = grpc_pool(pools) if pools.has_grpc and not constraints else None
+    return TokenSources(pools, commonest, asked, turn, grpc)
 
 
 def excludes_any(constraints: Constraints) -> bool:

@@ -7,12 +7,15 @@ import trio
 
 from actors.runtime.snapshots import Published
 from messages.config import Config
+from router.http.client import HttpClient
+from router.prompts.worker_tokenizers import WorkerTokenizers
 
 if TYPE_CHECKING:
     from router.prompts.local import LocalTokenizer
 
 _LOAD_TIMEOUT_SECS = 120.0
 _RETRY_SECS = 300.0
+_AWAIT_SECS = 30.0
 
 log = structlog.get_logger()
 
@@ -23,7 +26,8 @@ class _Source(NamedTuple):
 
 
 class Tokenizers:
-    def __init__(self, config: Published[Config]) -> None:
+    def __init__(self, config: Published[Config], client: HttpClient) -> None:
+        self.of_workers = WorkerTokenizers(config, client)
         self._config = config
         self._loaded: dict[_Source, LocalTokenizer] = {}
         self._failed: dict[_Source, str] = {}
@@ -31,10 +35,21 @@ class Tokenizers:
 
     def get(self, model: str) -> "LocalTokenizer | None":
         source = self._source(model)
-        return self._loaded.get(source) if source else None
+        return self._loaded.get(source) if source else self.of_workers.get(model)
 
     def status(self) -> dict[str, str]:
-        return {model: self._state(source) for model, source in self._sources().items()}
+        configured = {model: self._state(source) for model, source in self._sources().items()}
+        return self.of_workers.status() | configured
+
+    async def awaited(self, model: str, patient: bool) -> "LocalTokenizer | str":
+        """For a request that cannot go on without it. Text says why there is none."""
+        deadline = trio.current_time() + _AWAIT_SECS
+        while not (local := self.get(model)):
+            state = self.status().get(model, "loading")
+            if state != "loading" or not patient or trio.current_time() > deadline:
+                return state
+            await trio.sleep(0.05)
+        return local
 
     async def run(self) -> None:
         with self._config.changes() as reloads:

@@ -3,6 +3,7 @@
 import secrets
 import time
 from collections import deque
+from collections.abc import Callable
 from contextlib import AsyncExitStack, ExitStack
 from typing import Any
 
@@ -21,7 +22,7 @@ from router.sim.pooling import POOLING
 from router.sim.publisher import Publisher, open_publishers
 from router.sim.rank import SimRank
 from router.sim.reports import Process, report
-from router.sim.scheduler import Job
+from router.sim.scheduler import Job, KvEvent
 from router.sim.settings import EngineSettings
 from router.sim.tokenizer import unpack
 from router.sim.vision import Images, features_of
@@ -33,7 +34,7 @@ _RESPONSES = "/v1/responses/"
 _TEXT = {"content-type": "text/plain; charset=utf-8"}
 _EVENT_STREAM = {"content-type": "text/event-stream; charset=utf-8"}
 _ERROR_TYPES = {400: "BadRequestError", 401: "AuthenticationError", 404: "NotFoundError"}
-_ODD_BODY = (KeyError, TypeError, ValueError, AttributeError, OverflowError, RecursionError)
+ODD_BODY = (KeyError, TypeError, ValueError, AttributeError, OverflowError, RecursionError)
 
 
 class Fault(Struct, frozen=True, kw_only=True):
@@ -95,15 +96,12 @@ class SimEngine:
                 opening = open_p2p_ports(self.settings.p2p_port, self.settings.ranks)
                 p2p_ports = stack.enter_context(opening)
                 ports["p2p_port"] = p2p_ports[0].socket.getsockname()[1]
-            if self.settings.events:
+            if self.settings.events and not self.settings.grpc:
                 self.publishers = stack.enter_context(open_publishers(self.settings))
                 first = self.publishers[0]
                 ports |= {"events_port": first.port, "replay_port": first.replay_port}
             settings = self.settings = msgspec.structs.replace(self.settings, **ports)
-            self.ranks = [
-                SimRank(settings, self.publishers[rank].publish if settings.events else None)
-                for rank in range(settings.ranks)
-            ]
+            self.ranks = [SimRank(settings, self._publisher(n)) for n in range(settings.ranks)]
             self._stored.clear()
             self._started_at, self.asleep = time.time(), False
             self._handoffs = Handoffs(settings)
@@ -119,7 +117,13 @@ class SimEngine:
                 for publisher in self.publishers:
                     nursery.start_soon(publisher.serve_replay)
                 task_status.started()
-                await HttpServer(self._handle, Published(_SERVER_LIMITS)).serve(listeners)
+                await self._listen(listeners)
+
+    def _publisher(self, rank: int) -> Callable[[list[KvEvent]], None] | None:
+        return self.publishers[rank].publish if self.settings.events else None
+
+    async def _listen(self, listeners: list[trio.SocketListener]) -> None:
+        await HttpServer(self._handle, Published(_SERVER_LIMITS)).serve(listeners)
 
     async def _handle(self, exchange: Exchange) -> None:
         body = await exchange.read_body()
@@ -216,7 +220,7 @@ class SimEngine:
             if images:
                 for job in request.jobs:
                     images.locate(job)
-        except _ODD_BODY as error:
+        except ODD_BODY as error:
             raise _invalid(error) from None
         return request
 
@@ -265,7 +269,7 @@ class SimEngine:
                     await self._p2p.follow_hint(request, rank)
             except TransferFailed as error:
                 raise EngineError(500, str(error)) from None
-            except _ODD_BODY as error:
+            except ODD_BODY as error:
                 raise _invalid(error) from None
             try:
                 for job in request.jobs:

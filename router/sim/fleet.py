@@ -48,8 +48,13 @@ class SimWorker:
     def __init__(
         self, nursery: trio.Nursery, settings: EngineSettings, feed: Feed, remember: int = 0
     ) -> None:
-        self.feed = feed
-        self.engine = SimEngine(replace(settings, events=feed != "none"), remember)
+        self.feed: Feed | Literal["grpc"] = feed
+        kind = SimEngine
+        if settings.grpc:
+            from router.sim.grpc_engine import GrpcEngine  # it needs an extra
+
+            self.feed, kind = "none" if feed == "none" else "grpc", GrpcEngine
+        self.engine = kind(replace(settings, events=feed != "none"), remember)
         self.server = Service(nursery, self.engine.serve)
         self.bridge = Service(nursery, self._run_bridge)
         self._bridge_port = 0

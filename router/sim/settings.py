@@ -20,6 +20,7 @@ class EngineSettings(Settings, frozen=True, kw_only=True):
     model: Annotated[Name, about("The model's name.")] = "sim"
     adapters: Annotated[tuple[Name, ...], about("The LoRA adapters' names.")] = ()
     framework: Annotated[Literal["vllm", "sglang"], about("The engine to imitate.")] = "vllm"
+    grpc: Annotated[bool, about("Serve gRPC, and KV events over it, in place of HTTP.")] = False
     role: Annotated[Role, about("Its part in disaggregated serving.")] = "regular"
     kv_connector: Annotated[Literal["nixl", "mooncake"], about("vLLM's hand-off.")] = "nixl"
     ranks: Annotated[Ranks, about("Data-parallel ranks, each with its own cache.")] = 1
@@ -39,7 +40,7 @@ class EngineSettings(Settings, frozen=True, kw_only=True):
     api_key: Annotated[Name | None, about("A key that requests must present.")] = None
     events: Annotated[bool, about("Publish KV events on ZeroMQ.")] = True
     replay_batches: Annotated[Count, about("Event batches kept for replay.")] = 10_000
-    port: Annotated[Port, about("The HTTP port; 0 picks a free one.")] = 0
+    port: Annotated[Port, about("Its port; 0 picks a free one.")] = 0
     bootstrap_port: Annotated[Port, about("A prefill engine's second port; 0 picks one.")] = 0
     p2p_port: Annotated[Port, about("Rank 0's p2p tier; 0 picks a free port.")] = 0
     events_port: Annotated[Port, about("Rank 0's publisher; 0 picks a free port.")] = 0

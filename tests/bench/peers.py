@@ -34,8 +34,9 @@ def free_port():
         return probe.getsockname()[1]
 
 
-def smg(worker_urls, *flags, log):
-    program = [install("smg") / "smg", "launch", "--disable-tokenizer-autoload"]
+def smg(worker_urls, *flags, log, tokenizes=False):
+    program = [install("smg") / "smg", "launch"]
+    program += [] if tokenizes else ["--disable-tokenizer-autoload"]
     return _rust_router([*program, "--log-level", "warn", *flags], worker_urls, log)
 
 

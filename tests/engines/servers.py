@@ -16,6 +16,14 @@ MODEL = "small"
 MODEL_FOLDER = INSTALLED / "model"
 TEMPLATE = Path(__file__).with_name("template.jinja")
 TEXT_MODEL = ("--model", MODEL_FOLDER, "--chat-template", TEMPLATE)
+_VLLM_ENVIRONMENT = {
+    "VLLM_NO_USAGE_STATS": "1",
+    "HF_HUB_OFFLINE": "1",
+    "VLLM_HOST_IP": "127.0.0.1",
+    "GLOO_SOCKET_IFNAME": "lo",
+    "VLLM_CPU_OMP_THREADS_BIND": "nobind",
+    "OMP_NUM_THREADS": "1",
+}
 
 
 def get(url):
@@ -73,12 +81,12 @@ class Server:
         """How many times."""
         return self._log.read_text(errors="replace").count(text)
 
-    def wait_ready(self, path="/health"):
-        def answers():
-            assert self._process.poll() is None, self._log.read_text(errors="replace")[-4000:]
-            return get(self.url + path) is not None
+    def is_running(self):
+        assert self._process.poll() is None, self._log.read_text(errors="replace")[-4000:]
+        return True
 
-        wait_until(answers, timeout=600)
+    def wait_ready(self, path="/health"):
+        wait_until(lambda: self.is_running() and get(self.url + path) is not None, timeout=600)
 
 
 class Router(Server):
@@ -111,6 +119,29 @@ def llamacpp(folder):
     return Server(folder, "llamacpp", port, command)
 
 
+def _vllm_flags(port, events):
+    return [
+        *("--served-model-name", MODEL, "--enable-prefix-caching"),
+        *("--host", "127.0.0.1", "--port", port, "--dtype", "float32", "--enforce-eager"),
+        *("--max-model-len", 4096, "--max-num-seqs", 4, "--block-size", 32),
+        *("--kv-cache-memory-bytes", 10**9, "--kv-events-config", json.dumps(events)),
+    ]
+
+
+def vllm_over_grpc(folder, *flags):
+    [port] = free_ports(1)
+    events = {"enable_kv_cache_events": True, "publisher": "zmq"}
+    command = [
+        *(INSTALLED / "vllm/bin/python", "-m", "vllm.entrypoints.launchers.grpc_server"),
+        *("--model", MODEL_FOLDER, *flags),
+        *_vllm_flags(port, events | {"endpoint": f"ipc://{folder}/grpc-events"}),
+    ]
+    # A warm-up would fill the cache before the router can listen.
+    return Server(
+        folder, "vllm", port, command, _VLLM_ENVIRONMENT | {"SMG_VLLM_SERVICER_WARMUP": "off"}
+    )
+
+
 def vllm_and_bridge(folder, model=TEXT_MODEL):
     port, replay_port, bridge_port = free_ports(3)
     source, replay = f"ipc://{folder}/events", f"tcp://127.0.0.1:{replay_port}"
@@ -123,23 +154,11 @@ def vllm_and_bridge(folder, model=TEXT_MODEL):
     command = [
         # `vllm serve` does not start in the CPU build.
         *(INSTALLED / "vllm/bin/python", "-m", "vllm.entrypoints.openai.api_server"),
-        *(*model, "--served-model-name", MODEL),
-        *("--host", "127.0.0.1", "--port", port, "--dtype", "float32", "--enforce-eager"),
-        *("--max-model-len", 4096, "--max-num-seqs", 4, "--block-size", 32),
-        *("--kv-cache-memory-bytes", 10**9, "--kv-events-config", json.dumps(events)),
-        *("--enable-prefix-caching", "--enable-prompt-tokens-details"),
+        *(*model, *_vllm_flags(port, events), "--enable-prompt-tokens-details"),
         *("--enable-auto-tool-choice", "--tool-call-parser", "hermes"),
     ]
-    environment = {
-        "VLLM_NO_USAGE_STATS": "1",
-        "HF_HUB_OFFLINE": "1",
-        "VLLM_HOST_IP": "127.0.0.1",
-        "GLOO_SOCKET_IFNAME": "lo",
-        "VLLM_CPU_OMP_THREADS_BIND": "nobind",
-        "OMP_NUM_THREADS": "1",
-    }
     bridge = warmroute("bridge", "--source", source, "--replay", replay, "--port", bridge_port)
     return (
-        Server(folder, "vllm", port, command, environment),
+        Server(folder, "vllm", port, command, _VLLM_ENVIRONMENT),
         Server(folder, "bridge", bridge_port, bridge),
     )

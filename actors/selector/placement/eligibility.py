@@ -125,7 +125,7 @@ def _available(
     model: ModelRows, leg: Leg, adapter: str | None
 ) -> tuple[Rows, tuple[Exclusion, ...]]:
     """Remembered until the fleet or a worker's availability changes."""
-    kind = (leg.role, leg.frameworks, adapter)
+    kind = (leg.role, leg.frameworks, leg.transport, adapter)
     if known := model.available.get(kind):
         return known
     pooled = sorted(
@@ -144,6 +144,8 @@ def _available(
     for position in pooled:
         target = model.targets[position]
         reason = None if target.usable else target.unavailable
+        if leg.transport not in (None, model.pools.targets[position].worker.transport):
+            reason = "other_transport"
         by_reason["adapter_missing" if position in lacking else reason].append(position)
     positions = np.array(by_reason.pop(None, []), dtype=np.intp)
     excluded = tuple(Exclusion(str(why), np.array(out)) for why, out in by_reason.items())

@@ -6,12 +6,11 @@ from collections.abc import Callable
 import trio
 
 from actors.runtime.failure import ActorFailure, first_cause
-from actors.subscriber.feed import EngineFeed
+from actors.subscriber.feed import Feed
 from actors.subscriber.websocket import read_bridge
 from messages.cache import Stored
 from messages.config import Config, WorkerSpec
 from messages.feed import SourceStatus, Update
-from messages.fleet import EventSource
 
 _MAX_KEYS = 1_000_000
 
@@ -33,10 +32,7 @@ class Listener:
         except* ActorFailure as group:
             self._fail(group)
 
-    async def follow_engine(
-        self, sources: list[EventSource], block_size: int | None, config: Config
-    ) -> None:
-        feed = EngineFeed(sources, seed=self._seed, block_size=block_size)
+    async def follow_engine(self, feed: Feed, config: Config) -> None:
         try:
             with feed.follow() as follower:
                 async with trio.open_nursery() as nursery:

@@ -18,11 +18,15 @@ class Trial(NamedTuple):
     rank: int
     prompt: str
     cached_tokens: int | None  # as reported for the second request
+    tokens: bytes = b""  # packed, in place of `prompt`
+
+
+def trial_length(facts: WorkerFacts) -> int:
+    return min(2 * (facts.block_size or _USUAL_BLOCK_SIZE) + 32, _MAX_WORDS)
 
 
 async def run_trial(client: HttpClient, spec: WorkerSpec, facts: WorkerFacts, rank: int) -> Trial:
-    words = min(2 * (facts.block_size or _USUAL_BLOCK_SIZE) + 32, _MAX_WORDS)
-    prompt = " ".join(str(random.randrange(100, 1000)) for _ in range(words))
+    prompt = " ".join(str(random.randrange(100, 1000)) for _ in range(trial_length(facts)))
     body: dict[str, Any] = {"model": facts.models[0], "prompt": prompt, "max_tokens": 1}
     headers = {}
     if facts.ranks > 1:

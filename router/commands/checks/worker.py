@@ -2,18 +2,21 @@
 
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import partial
 
 import trio
 from msgspec.structs import replace
 
 from actors.blockkeys import TOKEN_BYTES, chain, root_key
 from actors.findings import Cause, block_size_mismatch, missed_events
-from actors.probe import ProbeFailed
+from actors.probe import EngineProbe, ProbeFailed
 from actors.runtime.snapshots import Published
 from actors.selector import reads_cache
 from actors.selector.catalogue import build_policy
+from actors.subscriber.feed import EngineFeed
+from actors.subscriber.stream import StreamFeed
 from actors.subscriber.zeromq import event_sources
-from messages.config import Config, WorkerSpec
+from messages.config import Config, ModelSettings, WorkerSpec
 from messages.findings import Finding
 from messages.fleet import WorkerFacts
 from router.commands.checks.apis import check_apis
@@ -22,7 +25,7 @@ from router.commands.checks.report import Report
 from router.commands.checks.tokens import Tokenizers, check_tokens
 from router.commands.checks.trial import ANSWER_SECS, Trial, run_trial
 from router.commands.terminal import counted
-from router.engines import HttpProbe, engine_for, engine_tokens
+from router.engines import engine_for, engine_tokens, probe_for, subscribe
 from router.engines.client import EngineClient
 from router.engines.engine import Engine
 from router.http.client import HttpClient
@@ -49,7 +52,7 @@ class WorkerCheck:
 
     async def run(self) -> None:
         found, spec = self.found, self._spec
-        probe = HttpProbe(self._client, Published(self._config), spec)
+        probe = probe_for(self._client, Published(self._config), spec)
         try:
             told = await probe.discover()
         except ProbeFailed as failure:
@@ -62,6 +65,8 @@ class WorkerCheck:
         )
         found.ok("engine", _describe(facts))
         await self._check_load(probe)
+        if self._is_grpc:
+            await self._check_grpc_tokenizers()
         models = [model for model in facts.models if reads_cache(self._config, model)]
         if not models:
             found.ok("feed", "Not needed: the policy does not read the cache.")
@@ -74,14 +79,22 @@ class WorkerCheck:
                 await self._try_ranks(1)
             return
         await self._check_feed(caches)
-        for model in models[:_MAX_MODELS]:
+        for model in () if self._is_grpc else models[:_MAX_MODELS]:
             local = self._tokenizers.get(model)
             agrees = await check_tokens(self._api, facts.framework, model, local, found)
             if agrees and self._may_infer:
                 patient = EngineClient(self._client, spec, ANSWER_SECS)
                 await check_apis(patient, facts.framework, model, local, found)
 
-    async def _check_load(self, probe: HttpProbe) -> None:
+    async def _check_grpc_tokenizers(self) -> None:
+        from router.commands.checks.grpc import check_tokenizer
+
+        worker = (self._client, self._spec, self.facts.framework)
+        for model in self.facts.models[:_MAX_MODELS]:
+            settings = self._config.models.get(model, ModelSettings())
+            await check_tokenizer(*worker, model, settings, self._tokenizers.get(model), self.found)
+
+    async def _check_load(self, probe: EngineProbe) -> None:
         try:
             ranks = await probe.read_load()
         except ProbeFailed as failure:
@@ -106,6 +119,8 @@ class WorkerCheck:
 
     async def _check_caching(self) -> bool:
         """False if the engine says that its prefix cache is off."""
+        if self._is_grpc:  # which does not tell
+            return True
         with suppress(ProbeFailed):
             if advice := await self._engine.cache_is_off(self._api, self._role):
                 remedy, flag = advice
@@ -117,6 +132,10 @@ class WorkerCheck:
     @property
     def _engine(self) -> Engine:
         return engine_for(self.facts.framework)
+
+    @property
+    def _is_grpc(self) -> bool:
+        return self._spec.transport == "grpc"
 
     @property
     def _may_infer(self) -> bool:
@@ -140,9 +159,12 @@ class WorkerCheck:
     async def _try_ranks(self, ranks: int) -> list[Trial]:
         if not self._may_infer:
             return []
+        run = run_trial
+        if self._is_grpc:
+            from router.commands.checks.grpc import run_trial as run
         try:
             trials = [
-                await run_trial(self._client, self._spec, self.facts, rank)
+                await run(self._client, self._spec, self.facts, rank)
                 for rank in range(min(ranks, _MAX_TRIED_RANKS))
             ]
         except ProbeFailed as failure:
@@ -165,6 +187,12 @@ class WorkerCheck:
         async with trio.open_nursery() as nursery:
             if (where := spec.kv_events or "").startswith(("ws://", "wss://")):
                 nursery.start_soon(listener.follow_bridge, spec, self._config)
+            elif self._is_grpc and not where:
+                where, events = spec.url, partial(subscribe, self._client)
+                stream = StreamFeed(
+                    events, spec, facts, seed=self._seed, block_size=facts.block_size
+                )
+                nursery.start_soon(listener.follow_engine, stream, self._config)
             else:
                 sources = list(facts.event_sources)
                 try:
@@ -174,7 +202,8 @@ class WorkerCheck:
                     self.found.error("feed", Cause.feed_misconfigured(str(error)))
                     return
                 where = sources[0].endpoint
-                nursery.start_soon(listener.follow_engine, sources, facts.block_size, self._config)
+                feed = EngineFeed(sources, seed=self._seed, block_size=facts.block_size)
+                nursery.start_soon(listener.follow_engine, feed, self._config)
                 if not sources[0].replay_endpoint:
                     self._report_no_replay()
             await listener.until(lambda: listener.status.state in ("live", "down"), _SYNC_SECS)
@@ -218,7 +247,7 @@ class WorkerCheck:
         if status.malformed_events:
             found.warning("feed", f"{counted(status.malformed_events, 'event')} did not parse.")
         if status.incomplete_ranks:
-            found.warning("feed", missed_events(status.incomplete_ranks[0]))
+            found.warning("feed", missed_events(status.incomplete_ranks[0], self._spec))
         if len(found.all) == before:
             proof = ", and announced a new prompt's blocks" if trials else ""
             found.ok("feed", f"{where} is live{proof}.")
@@ -227,9 +256,9 @@ class WorkerCheck:
         """The first rank whose trial the feed does not show."""
         root = root_key(None, None, self._seed)
         for trial in trials:
-            tokens, request = b"", {"model": self.facts.models[0], "prompt": trial.prompt}
+            tokens, request = trial.tokens, {"model": self.facts.models[0], "prompt": trial.prompt}
             with suppress(ProbeFailed):  # then any block will do
-                tokens = await engine_tokens(self._api, self.facts.framework, request)
+                tokens = tokens or await engine_tokens(self._api, self.facts.framework, request)
 
             def announced(rank: int = trial.rank, tokens: bytes = tokens) -> bool:
                 size, stored = listener.status.block_size, listener.stored[rank]

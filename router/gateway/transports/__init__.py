@@ -10,13 +10,22 @@ class Transports:
 
     def __init__(self, client: HttpClient) -> None:
         http = HttpTransport(client)
+        self._client = client
         self._by_scheme: dict[str, Transport] = {"http": http, "https": http}
 
     def to(self, worker_url: str) -> Transport:
-        return self._by_scheme[worker_url.partition(":")[0].lower()]
+        if (scheme := worker_url.partition(":")[0].lower()) not in self._by_scheme:
+            from router.gateway.transports.grpc import GrpcTransport  # it needs an extra
+
+            self._by_scheme["grpc"] = self._by_scheme["grpcs"] = GrpcTransport(self._client)
+        return self._by_scheme[scheme]
 
     def abandon(self, worker: str, reason: str) -> None:
-        self.to(worker).abandon(worker, reason)
+        if self._was_used(worker):
+            self.to(worker).abandon(worker, reason)
 
     def silent_secs(self, worker: str) -> float | None:
-        return self.to(worker).silent_secs(worker)
+        return self.to(worker).silent_secs(worker) if self._was_used(worker) else None
+
+    def _was_used(self, worker_url: str) -> bool:
+        return worker_url.partition(":")[0].lower() in self._by_scheme

@@ -19,7 +19,7 @@ from tests.bench import peers
 from tests.bench.cpu import rig
 from tests.bench.cpu.agent_turns import agent
 from tests.bench.cpu.flood import flood
-from tests.bench.cpu.gateway import chunk, fleet, idle, processes, request, scaling, streams
+from tests.bench.cpu.gateway import chunk, fleet, grpc, idle, processes, request, scaling, streams
 from tests.bench.cpu.index import feed, index
 from tests.bench.cpu.selection import select
 from tests.bench.cpu.tokenizing import turn
@@ -29,6 +29,7 @@ ROWS = {
     for row in (
         request,
         chunk,
+        grpc,
         processes,
         fleet,
         select,

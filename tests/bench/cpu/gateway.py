@@ -1,5 +1,6 @@
 """The rows that load the gateway: requests, chunks, large fleets and open streams."""
 
+import json
 import signal
 import socket
 import time
@@ -32,6 +33,7 @@ def load(router, secs=2, size=_CHAT_BYTES):
         "p99": summary["p99_ms"],
         "workers": used["workers_cpu"] / used["secs"] * 100,
         "probes": used["probes"] / used["secs"],
+        "prompt_tokens": used["prompt_tokens"] / used["requests"],
         "connects": used["connects"] / used["requests"],
     }
 
@@ -87,6 +89,29 @@ def chunk(repeats):
         samples = interleaved(runs, repeats)
     smg = median(samples["smg", "cpu"])
     yield from _each(samples, "cpu", "CPU a chunk", "µs", "<=", smg, "(smg)")
+
+
+def grpc(repeats):
+    """The loads of `request` and `chunk` on gRPC workers, so with tokenizing and detokenizing"""
+    with rig.router(OURS, FEW, grpc=True) as ours, rig.router("smg", FEW, grpc=True) as smg:
+        for router in (ours, smg):
+            rig.wait_until(partial(_answers, router), f"{router.name}'s tokenizer", 60)
+        requests = interleaved(_warm_loads((ours, smg)), repeats)
+        runs = {router.name: partial(_stream, router, 200, 50) for router in (ours, smg)}
+        tokens = interleaved(runs, repeats)
+    for work, samples in (("request", requests), ("token", tokens)):
+        limit = "<=", 2 * median(samples["smg", "cpu"]), "(2 x smg)"
+        yield Figure(f"CPU a {work}: {OURS}", samples[OURS, "cpu"], "µs", *limit)
+        yield Figure(f"CPU a {work}: smg", samples["smg", "cpu"], "µs")
+    for name in (OURS, "smg"):
+        yield Figure(f"tokens in a prompt: {name}", requests[name, "prompt_tokens"], "")
+
+
+def _answers(router):
+    try:
+        return b" word" in rig.call(f"{router.url}/v1/chat/completions", json.loads(rig.chat(200)))
+    except Invalid:
+        return False
 
 
 def processes(repeats):

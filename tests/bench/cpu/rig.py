@@ -93,9 +93,10 @@ def program(*command, **options):
 class Workers:
     urls: list[str]
     pid: int
+    stats_url: str | None = None  # if the workers do not speak HTTP
 
     def counts(self):
-        return Counter(json.loads(call(f"{self.urls[0]}/stats")))
+        return Counter(json.loads(call(f"{self.stats_url or self.urls[0]}/stats")))
 
     def publish(self, **order):
         call(f"{self.urls[0]}/publish", order)
@@ -114,6 +115,13 @@ class Workers:
 def instant_workers(size):
     with program(sys.executable, "-m", "tests.bench.cpu.workers", size) as process:
         yield Workers(json.loads(process.stdout.readline()), process.pid)
+
+
+@contextmanager
+def grpc_workers(size):
+    with program(sys.executable, "-m", "tests.bench.cpu.grpc_workers", size) as process:
+        *urls, stats_url = json.loads(process.stdout.readline())
+        yield Workers(urls, process.pid, stats_url)
 
 
 @dataclass
@@ -136,10 +144,10 @@ class Router:
 
 
 @contextmanager
-def router(name, size, *, feeds=False, tokenizer=None, module="router", processes=1):
+def router(name, size, *, feeds=False, tokenizer=None, module="router", processes=1, grpc=False):
     """Gives the router once it can use all of its workers."""
     log, admin_port = OUTPUT / f"{name}-{next(_serial)}.log", peers.free_port()
-    with instant_workers(size) as workers:
+    with (grpc_workers if grpc else instant_workers)(size) as workers:
         if name == OURS:
             port = peers.free_port()
             command = [sys.executable, "-m", module, "serve", "--port", port]
@@ -148,7 +156,8 @@ def router(name, size, *, feeds=False, tokenizer=None, module="router", processe
         elif name == "smg":
             # Its default limits are below 4,000 workers joining and 5,000 open streams.
             limits = ("--job-queue-capacity", 2 * MANY, "--max-concurrent-requests", 0)
-            start = peers.smg(workers.urls, "--policy", "cache_aware", *limits, log=log)
+            flags = ("--policy", "cache_aware", *limits)
+            start = peers.smg(workers.urls, *flags, log=log, tokenizes=grpc)
         else:
             start = peers.vllm_router(workers.urls, "--policy", "cache_aware", log=log)
         with start as (url, process):

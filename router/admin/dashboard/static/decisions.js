@@ -12,6 +12,7 @@ const REASONS = {
   share_is_zero: "its label has a share of 0",
   failed_this_request: "already failed this request",
   label_missing: "lacks a required label",
+  other_transport: "cannot take this request over its transport",
   adapter_missing: "does not list the adapter",
 };
 

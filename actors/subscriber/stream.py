@@ -1,0 +1,92 @@
+"""A feed that the worker itself serves as one stream, as over gRPC.
+
+Its server puts each rank's batches in order, and ends the stream rather than leave a gap.
+"""
+
+import time
+from collections.abc import AsyncIterator, Callable
+from contextlib import AbstractAsyncContextManager
+from typing import Any, NamedTuple
+
+from actors.runtime.failure import ActorFailure
+from actors.runtime.pacing import stay_attentive, take_turn
+from actors.subscriber.feed import Feed
+from actors.subscriber.normaliser import Normaliser
+from actors.subscriber.zeromq import free_litter
+from messages.config import WorkerSpec
+from messages.feed import SourceStatus
+from messages.fleet import WorkerFacts
+
+
+class Batch(NamedTuple):
+    rank: int
+    sent_at: float  # Unix time
+    events: list[dict[str, Any]]  # as engines publish them
+    has_forerunners: bool  # the engine had published something before what this batch covers
+    is_snapshot: bool = False
+
+
+# Takes a worker, its framework and the seconds to connect in. It fails with `ActorFailure`.
+Subscribe = Callable[[WorkerSpec, str, float], AbstractAsyncContextManager[AsyncIterator[Batch]]]
+
+
+class StreamFeed(Feed):
+    def __init__(
+        self,
+        subscribe: Subscribe,
+        spec: WorkerSpec,
+        facts: WorkerFacts,
+        *,
+        seed: int = 0,
+        block_size: int | None = None,
+    ) -> None:
+        super().__init__(
+            [Normaliser(rank, seed=seed, block_size=block_size) for rank in range(facts.ranks)]
+        )
+        self._subscribe, self._spec, self._framework = subscribe, spec, facts.framework
+        self._live = False
+        self._heard: set[int] = set()
+        self._lag_secs = 0.0
+
+    async def run(self, connect_timeout: float) -> None:
+        try:
+            async with self._subscribe(self._spec, self._framework, connect_timeout) as batches:
+                self._live = True
+                self._publish([])
+                async for batch in batches:
+                    stay_attentive()
+                    await take_turn()
+                    self.apply(batch)
+                    await self._free_litter()
+            raise ActorFailure("lost", "the worker ended its stream of KV events")
+        finally:
+            for rank in self._ranks:
+                rank.clear()
+            await self._free_litter()
+
+    def apply(self, batch: Batch) -> None:
+        if not 0 <= batch.rank < len(self._ranks):
+            self._ranks[0].malformed += 1
+            self._publish([])
+            return
+        rank = self._ranks[batch.rank]
+        if batch.rank not in self._heard:
+            self._heard.add(batch.rank)
+            rank.incomplete = batch.has_forerunners
+        changes = rank.apply_events(batch.events)
+        if batch.is_snapshot:  # it opens with a clear, which says nothing of the engine's cache
+            rank.incomplete |= batch.has_forerunners
+        lag = time.time() - batch.sent_at
+        self._lag_secs = lag if 0 < lag < 86400 else 0.0
+        self._publish(changes)
+
+    def status(self) -> SourceStatus:
+        return self._status(
+            state="live" if self._live else "connecting",
+            heard_ranks=tuple(sorted(self._heard)),
+            lag_secs=self._lag_secs,
+        )
+
+    async def _free_litter(self) -> None:
+        for rank in self._ranks:
+            await free_litter(rank)

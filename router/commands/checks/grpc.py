@@ -1,0 +1,83 @@
+"""What is checked otherwise, or only, for a gRPC worker. Import it once the worker has answered."""
+
+import random
+import secrets
+from contextlib import closing
+
+from actors.blockkeys import pack_tokens
+from actors.findings import Cause
+from messages.config import ModelSettings, WorkerSpec
+from messages.fleet import WorkerFacts
+from router.commands.checks.report import Report
+from router.commands.checks.trial import ANSWER_SECS, Trial, trial_length
+from router.engines.grpc import service_for
+from router.engines.grpc.client import GrpcClient
+from router.engines.grpc.sampling import Generation
+from router.http.client import HttpClient
+from router.outputs import REASONING_PARSERS, TOOL_PARSERS, parser_for
+from router.prompts.local import LocalTokenizer
+from router.prompts.samples import SAMPLES, difference, reason
+from router.prompts.worker_tokenizers import fetch_tokenizer
+
+
+async def run_trial(client: HttpClient, spec: WorkerSpec, facts: WorkerFacts, rank: int) -> Trial:
+    service, cached = service_for(facts.framework), None
+    tokens = pack_tokens(random.randrange(32, 127) for _ in range(trial_length(facts)))
+    asked = Generation({"max_tokens": 1}, rank=rank if facts.ranks > 1 else None)
+    with closing(GrpcClient(client, spec, ANSWER_SECS)) as asking:
+        for _ in range(2):
+            request = service.generate(f"check-{secrets.token_hex(8)}", asked, {}, 0)
+            method = service.method("Generate")
+            async with asking.replies(method, service.prompt(tokens) + request) as replies:
+                async for reply in replies:
+                    cached = service.messages.GenerateResponse.FromString(
+                        reply
+                    ).complete.cached_tokens
+    return Trial(rank, "", cached, tokens)
+
+
+async def check_tokenizer(
+    client: HttpClient,
+    spec: WorkerSpec,
+    framework: str,
+    model: str,
+    settings: ModelSettings,
+    configured: LocalTokenizer | None,
+    found: Report,
+) -> None:
+    try:
+        own = await fetch_tokenizer(client, spec, framework, settings.chat_template)
+    except Exception as error:  # the libraries raise all kinds
+        if not configured:
+            detail = f"{model}: the worker gives no tokenizer that loads: {reason(error)}"
+            found.error("tokens", Cause.no_tokens(detail))
+            return
+        found.ok("tokens", f"{model}: the configured tokenizer is used; the worker gives none.")
+        local = configured
+    else:
+        local = configured or own
+        if configured and (differs := _text_difference(configured, own, framework)):
+            detail = f"{model}: the tokenizer disagrees with the worker's own: {differs}."
+            found.error("tokens", Cause.tokenizer_differs(detail))
+        else:
+            which = "the tokenizer agrees with" if configured else "the router will use"
+            found.ok("tokens", f"{model}: {which} the worker's own tokenizer.")
+    if not local.has_template:
+        found.warning("outputs", Cause.no_chat_template(f"{model} has no chat template."))
+        return
+    template = local.template_for({"tools": True}).traits.source
+    names = []
+    for parsers, chosen in (
+        (TOOL_PARSERS, settings.tool_parser),
+        (REASONING_PARSERS, settings.reasoning_parser),
+    ):
+        parser = parser_for(parsers, chosen, template)
+        names.append(next((name for name in parsers if parsers[name] is parser), "none"))
+    found.ok("outputs", "{}: the tool parser is {}, the reasoning parser {}.".format(model, *names))
+
+
+def _text_difference(ours: LocalTokenizer, theirs: LocalTokenizer, framework: str) -> str | None:
+    for sample in SAMPLES.values():
+        if "prompt" in sample:
+            return difference(ours, framework, sample, theirs.encode(sample["prompt"], True))
+    return None

@@ -1,0 +1,66 @@
+"""A tokenizer as replies need it: from tokens to text."""
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from tokenizers import CompiledTokenizer
+
+CONTEXT_TOKENS = 16  # of a prompt's end, which can change how the answer's start is decoded
+
+# A stream decodes all since its last whole character at each step, and a model can be made to
+# write nothing but broken ones.
+_MOST_UNDECODED = 256
+
+
+class Vocabulary:
+    def __init__(self, tokenizer: "CompiledTokenizer") -> None:
+        self.tokenizer = tokenizer
+        added = tokenizer.added_tokens.items()
+        self._special = {token.content: id for id, token in added if token.special}
+        self._hidden: dict[tuple[str, ...], frozenset[int]] = {}
+        self._anchor = tokenizer.encode("a", add_special_tokens=False).ids[-1:]
+        self._anchor_length = len(self.text(self._anchor))
+
+    def special_but(self, markers: tuple[str, ...]) -> frozenset[int]:
+        if markers not in self._hidden:
+            ids = (id for text, id in self._special.items() if text not in markers)
+            self._hidden[markers] = frozenset(ids)
+        return self._hidden[markers]
+
+    def text(self, tokens: Sequence[int]) -> str:
+        return self.tokenizer.decode(tokens, skip_special_tokens=False)
+
+    def token(self, token: int) -> str:
+        """As it reads within a text: some decoders drop a first token's leading space."""
+        return self.text([*self._anchor, token])[self._anchor_length :]
+
+
+class Detokenizer:
+    """One choice's text, in whole characters. `hidden` tokens have none."""
+
+    __slots__ = ("_hidden", "_stream", "_undecoded", "_vocabulary")
+
+    def __init__(self, vocabulary: Vocabulary, context: list[int], hidden: frozenset[int]) -> None:
+        self._vocabulary, self._hidden = vocabulary, hidden
+        shown = [token for token in context if token not in hidden]
+        self._stream = vocabulary.tokenizer.decode_stream(shown)
+        self._undecoded: list[int] = []
+
+    def step(self, tokens: list[int]) -> str:
+        if not self._hidden.isdisjoint(tokens):
+            tokens = [token for token in tokens if token not in self._hidden]
+        if text := tokens and self._stream.step(tokens):
+            if self._undecoded:
+                self._undecoded = []
+            return text
+        self._undecoded += tokens
+        if len(self._undecoded) <= _MOST_UNDECODED:
+            return ""
+        self._stream = self._vocabulary.tokenizer.decode_stream()
+        return self.rest()
+
+    def rest(self) -> str:
+        """The text of what ends within a character, which shows as U+FFFD."""
+        undecoded, self._undecoded = self._undecoded, []
+        return self._vocabulary.text(undecoded) if undecoded else ""

@@ -1,0 +1,347 @@
+"""gRPC workers as members of a fleet: discovery, feeds, retries, pairs, and HTTP beside them."""
+
+import subprocess
+import sys
+from io import BytesIO
+from zipfile import ZipFile
+
+import pytest
+import trio
+from msgspec.structs import replace
+
+from messages.config import ClientKey, ModelSettings, WorkerSpec
+from router.commands.checks import check_fleet
+from router.config.convert import ConfigError
+from router.config.workers import checked_worker
+from router.grpc.connection import STREAM_WINDOW
+from router.sim.engine import Fault
+from tests.support.client import Client, document
+from tests.support.cluster import CONFIG, Cluster, start_worker
+from tests.support.command import free_ports, running, warmroute
+from tests.support.grpc import last_request, route, start_grpc_worker
+from tests.support.waiting import eventually
+
+either_service = pytest.mark.parametrize("framework", ["vllm", "sglang"])
+IMAGE = [{"type": "image_url", "image_url": {"url": "data:image/png;base64,AAAA"}}]
+NOT_CARRIED = {
+    "cache_salt": ("/v1/completions", {"prompt": "a", "cache_salt": "s"}),
+    "echo": ("/v1/completions", {"prompt": "a", "echo": True}),
+    "adapter": ("/v1/completions", {"prompt": "a", "lora_path": "tuned"}),
+    "image_url": ("/v1/chat/completions", {"messages": [{"role": "user", "content": IMAGE}]}),
+    "/v1/responses": ("/v1/responses", {"input": "a"}),
+    "/tokenize": ("/tokenize", {"prompt": "a"}),
+}
+
+
+async def shown(cluster):
+    return (await cluster.admin.get("/workers")).json["workers"]
+
+
+@either_service
+async def test_discovery_and_events_make_predictions_exact_on_each_rank(nursery, framework):
+    workers = [await start_grpc_worker(nursery, framework=framework, ranks=2) for _ in range(2)]
+    cluster = await route(nursery, *workers)
+    facts = cluster.registered(workers[0]).facts
+    assert (facts.framework, facts.models, facts.ranks) == (framework, ("sim",), 2)
+    assert (facts.block_size, facts.kv_capacity_tokens) == (16, 131072)
+    assert (await cluster.client.get("/v1/models")).json["data"][0]["max_model_len"] == 131072
+
+    places = {}
+    for turn in range(2):
+        for name in "abcdef":
+            reply = await cluster.client.chat(document(name, 500))
+            await cluster.settled()
+            place = reply.worker, cluster.served(reply).engine.received[-1].rank
+            assert places.setdefault(name, place) == place
+            assert reply.predicted_tokens == reply.cached_tokens >= turn * 2000
+    assert {rank for _, rank in places.values()} == {0, 1}
+    assert {each["status"] for each in await shown(cluster)} == {"ready"}
+
+
+async def test_a_worker_stays_pending_until_it_answers_and_rejoins_after_a_restart(nursery):
+    worker = await start_grpc_worker(nursery, api_key="secret")
+    await worker.server.stop()
+    cluster = Cluster(nursery, [worker])
+    await cluster.start_router()
+
+    async def is_pending():
+        [view] = await shown(cluster)
+        return view["status"] == "pending" and "cannot connect" in str(view)
+
+    await eventually(is_pending)
+    for _ in range(2):
+        await worker.server.start()
+        await cluster.settled()
+        assert (await cluster.client.chat(document("a", 100))).predicted_tokens == 0
+        await cluster.settled()
+        await worker.server.stop()
+        await cluster.feed_lost(worker)
+
+
+async def test_lost_events_clear_the_worker_and_a_late_start_is_a_finding(nursery):
+    worker = await start_grpc_worker(nursery)
+    cluster = await route(nursery, worker)
+    await cluster.client.chat(document("a", 100))
+    await cluster.settled()
+    worker.engine.lose_events()
+
+    async def is_shown():
+        await cluster.client.chat(document(f"{trio.current_time()}", 50))
+        return "feed_joined_late" in str(await shown(cluster))
+
+    await eventually(is_shown)
+    worker.engine.ranks[0].reset_cache()
+    await cluster.settled()
+
+
+async def test_a_worker_without_events_has_no_feed(nursery):
+    worker = await start_grpc_worker(nursery, feed="none")
+    cluster = await route(nursery, worker)
+    assert cluster.registered(worker).subscriber is None
+    await cluster.client.chat(document("a", 500))
+    assert (await cluster.client.chat(document("a", 500))).predicted_tokens > 1500
+
+
+async def test_what_grpc_cannot_carry_is_refused_by_name_or_goes_to_http(nursery):
+    worker = await start_grpc_worker(nursery, framework="sglang")
+    cluster = await route(nursery, worker)
+    cases = NOT_CARRIED | {"seed": ("/v1/completions", {"prompt": "a", "seed": 1})}
+    for cause, request in cases.items():
+        error = (await cluster.client.post(*request)).json["error"]
+        assert error["code"] == "not_supported_over_grpc" and cause in error["message"]
+    assert not worker.engine.received
+
+    http = await start_worker(nursery, "none", adapters=("tuned",))
+    mixed = await route(nursery, worker, http, policy="round_robin")
+    for request in [*cases.values()] * 2:
+        reply = await mixed.client.post(*request)
+        assert (reply.status, reply.worker) == (200, http.url)
+
+    async def both_serve():
+        fields = {"echo": False, "user": "me", "best_of": None}
+        return len({(await mixed.client.chat("Hi", **fields)).worker for _ in range(2)}) == 2
+
+    await eventually(both_serve)
+
+
+async def test_an_isolated_key_never_reaches_a_worker_that_would_drop_its_salt(nursery):
+    worker = await start_grpc_worker(nursery)
+    keys = (ClientKey(name="a", key="secret-a", isolate_cache=True),)
+    client = (await route(nursery, worker, client_keys=keys)).client
+    reply = await client.post("/v1/completions", {"prompt": "a"}, {"x-api-key": "secret-a"})
+    assert reply.status == 400 and "isolate_cache" in reply.json["error"]["message"]
+
+
+@pytest.mark.parametrize("fault", [Fault(status=503), Fault(status=500), Fault(cut_after_tokens=0)])
+async def test_a_retry_keeps_its_framework_and_transport_and_has_a_fresh_id(nursery, fault):
+    first, second = [await start_grpc_worker(nursery) for _ in range(2)]
+    others = await start_worker(nursery), await start_grpc_worker(nursery, framework="sglang")
+    cluster = await route(nursery, first, *others, second, policy="round_robin")
+    first.engine.faults.append(fault)
+
+    async def retried():
+        reply = await cluster.client.chat("Hello", {"x-request-id": "mine"})
+        return not first.engine.faults and reply
+
+    reply = await eventually(retried)
+    assert (reply.worker, reply.text) == (second.url, " sim" * 4)
+    failed, served = last_request(first), last_request(second)
+    assert failed.pop("request_id") != served.pop("request_id")
+    assert failed == served
+
+
+async def test_a_clients_error_is_not_retried_and_a_cut_stream_ends_with_an_error(nursery):
+    worker = await start_grpc_worker(nursery)
+    client = (await route(nursery, worker)).client
+    worker.engine.faults += Fault(status=400), Fault(cut_after_tokens=2)
+    refused = await client.post("/v1/chat/completions", client.chat_body("Hi"))
+    assert (refused.status, refused.json["error"]["message"]) == (400, "An injected fault.")
+    cut = await client.chat("Hi")
+    assert (cut.text, cut.events[-1]["error"]["code"]) == (" sim sim", "worker_failed")
+    assert len(worker.engine.received) == 2
+
+
+@pytest.mark.parametrize("stream", [True, False])
+async def test_hanging_up_aborts_the_generation(nursery, stream):
+    worker = await start_grpc_worker(nursery, speed=1)
+    cluster = await route(nursery, worker)
+    async with trio.open_nursery() as asking:
+        asking.start_soon(lambda: cluster.client.chat("Hi", stream=stream, max_tokens=100_000))
+        await eventually(lambda: worker.engine.in_flight)
+        asking.cancel_scope.cancel()
+    await cluster.settled()
+
+
+@pytest.mark.parametrize("stream", [True, False])
+@pytest.mark.parametrize(
+    "engine",
+    [{}, {"kv_connector": "mooncake"}, {"framework": "sglang"}],
+    ids=["nixl", "mooncake", "sglang"],
+)
+async def test_pairs_hand_over_within_one_transport(nursery, engine, stream):
+    prefill, decode = [
+        await start_grpc_worker(nursery, role=role, ranks=2, **engine)
+        for role in ("prefill", "decode")
+    ]
+    partnerless = await start_worker(nursery, "none", role="decode", **engine)
+    cluster = await route(nursery, partnerless, prefill, decode)
+
+    async def is_served():  # once the tokenizer is in
+        body = cluster.client.chat_body("Hi")
+        reply = await cluster.client.post("/v1/chat/completions", body)
+        return reply.headers.get("x-warmroute-worker") == decode.url
+
+    await eventually(is_served)
+    for name in "abcd":
+        reply = await cluster.client.chat(document(name, 100), stream=stream, stop="x")
+        assert (reply.worker, reply.text) == (decode.url, " sim" * 4)
+        assert reply.headers["x-warmroute-prefill-worker"] == prefill.url
+        assert reply.cached_tokens == reply.usage["prompt_tokens"] - 1  # it was handed over
+        assert b"kv_transfer_params" not in reply.body
+
+
+async def test_a_configured_tokenizer_is_used_in_place_of_the_workers(nursery, tmp_path):
+    worker = await start_grpc_worker(nursery)
+    ZipFile(BytesIO(worker.engine.archive)).extractall(tmp_path)
+    (tmp_path / "chat_template.jinja").write_text("Q: {{ messages[0].content }}")
+    worker.engine.archive = b"no archive"
+
+    client = (await route(nursery, worker)).client
+    error = (await client.post("/v1/completions", {"prompt": "a"})).json["error"]
+    assert error["code"] == "tokenizer_unavailable" and "not a zip file" in error["message"]
+
+    models = {"sim": ModelSettings(tokenizer=str(tmp_path))}
+    await (await route(nursery, worker, models=models)).client.chat("Hi")
+    assert bytes(last_request(worker)["tokenized"]["input_ids"]) == b"Q: Hi"
+
+
+async def test_a_worker_that_does_not_tell_is_taken_for_sglang(nursery):
+    worker = await start_grpc_worker(nursery, framework="sglang")
+    answer = worker.engine._answer
+
+    async def reticent(call):
+        call.method = call.method.replace("Info", "Unknown")
+        await answer(call)
+
+    await worker.server.stop()
+    worker.engine._answer = reticent
+    await worker.server.start()
+    cluster = await route(nursery, worker, workers=(replace(worker.spec, models=("sim",)),))
+    assert cluster.registered(worker).facts.framework == "sglang"
+    assert (await cluster.client.chat("Hi")).text == " sim" * 4
+
+
+async def test_an_http_port_is_named_as_the_mistake(nursery):
+    http = await start_worker(nursery, "none")
+    spec = WorkerSpec(url=http.url.replace("http", "grpc"))
+    cluster = Cluster(nursery, [], workers=(spec,))
+    await cluster.start_router()
+
+    async def is_named():
+        return "is this its HTTP port?" in str(await shown(cluster))
+
+    await eventually(is_named)
+
+
+async def test_gateway_processes_serve_grpc_workers(nursery):
+    workers = [await start_grpc_worker(nursery) for _ in range(2)]
+    cluster = await route(nursery, *workers, gateway_processes=2)
+    first = await cluster.client.chat(document("a", 500))
+    await cluster.settled()
+    for _ in range(4):  # each on a new connection, which either process may get
+        again = await Client(nursery, cluster.daemon.url).chat(document("a", 500))
+        assert (again.worker, again.text) == (first.worker, " sim" * 4)
+        assert again.predicted_tokens == again.cached_tokens > 1900
+
+
+async def test_without_the_extra_a_worker_says_what_to_install(nursery):
+    worker, (port, admin_port) = await start_grpc_worker(nursery), free_ports(2)
+    hidden = "import sys; sys.modules['smg_grpc_proto'] = sys.modules['google'] = None"
+    command = [sys.executable, "-c", f"{hidden}; import router.cli; router.cli.main()", "serve"]
+    flags = ["--port", str(port), "--admin-port", str(admin_port), "--worker-urls", worker.url]
+    async with running(command + flags) as program:
+        await eventually(lambda: "pip install 'warmroute[grpc]'" in program.output)
+        reply = await Client(nursery, f"http://127.0.0.1:{port}").post("/v1/completions", {})
+        assert reply.status == 503 and "Traceback" not in program.output
+
+
+def test_the_daemon_loads_no_protobuf_for_http_workers():
+    loaded = "import sys, router.cli, router.daemon; print(*sys.modules)"
+    modules = subprocess.check_output([sys.executable, "-c", loaded], text=True).split()
+    assert "router.daemon" in modules
+    assert not [name for name in modules if name.startswith(("google", "smg", "router.grpc"))]
+
+
+async def test_a_client_that_does_not_read_stalls_no_other_and_loses_nothing(nursery):
+    worker = await start_grpc_worker(nursery, speed=10_000, tokens_per_chunk=64)
+    cluster = await route(nursery, worker)
+    client, tokens = cluster.client, 6000
+    body = client.chat_body("Hi", max_tokens=tokens, logprobs=True, top_logprobs=20)
+    async with client.open("POST", "/v1/chat/completions", body) as slow:
+        [connection] = (
+            cluster.daemon.gateway.transports.to(worker.url)._channel(worker.url).connections
+        )
+        [call] = connection.calls.values()
+        await eventually(lambda: call.paused and call.owed > STREAM_WINDOW - 1000)
+        assert (await client.chat("Hello", max_tokens=500)).text == " sim" * 500
+        assert list(connection.calls.values()) == [call] and call.paused
+        assert (await slow.read()).text == " sim" * tokens
+
+
+async def test_a_silent_worker_times_out_and_an_unhealthy_one_leaves(nursery):
+    stuck, other = [await start_grpc_worker(nursery) for _ in range(2)]
+    cluster = await route(nursery, stuck, other, policy="round_robin", first_byte_timeout_secs=1)
+    stuck.engine.faults.append(Fault(hold=trio.Event()))
+    assert {(await cluster.client.chat("Hi")).worker for _ in range(2)} >= {other.url}
+    assert not stuck.engine.faults
+    stuck.engine.healthy = False
+
+    async def has_left():
+        return [each["available"] for each in await shown(cluster)] == [False, True]
+
+    await eventually(has_left)
+
+
+@either_service
+async def test_check_tries_a_grpc_worker_and_status_shows_it(nursery, framework):
+    worker = await start_grpc_worker(nursery, framework=framework, ranks=2, api_key="key")
+    findings = await check_fleet(replace(CONFIG, workers=(worker.spec,)), passive=False)
+    topics = ("engine", "load", "tokens", "outputs", "cache", "feed")
+    assert [(each.title, each.level) for each in findings] == [(topic, "ok") for topic in topics]
+    assert "the tool parser is hermes, the reasoning parser think" in findings[3].detail
+    assert "announced a new prompt" in findings[-1].detail
+    assert [request.rank for request in worker.engine.received] == [0, 0, 1, 1]
+
+    for rank in worker.engine.ranks:
+        rank.reset_cache()
+    cluster = await route(nursery, worker)
+    status = warmroute("status", "--url", cluster.daemon.admin_url)
+    printed = await trio.run_process(status, capture_stdout=True, check=False)
+    assert worker.url in printed.stdout.decode()
+
+
+async def test_check_names_a_wrong_key_a_missing_feed_and_a_missing_tokenizer(nursery):
+    worker = await start_grpc_worker(nursery, feed="none", api_key="key")
+    worker.engine.archive = b""
+
+    async def problems(spec):
+        findings = await check_fleet(replace(CONFIG, workers=(spec,)), passive=True)
+        return {each.cause: each.detail for each in findings if each.level != "ok"}
+
+    assert list(await problems(worker.spec)) == ["no_tokens", "no_publisher"]
+    assert "api_key" in (await problems(replace(worker.spec, api_key="wrong")))["unreachable"]
+
+
+@pytest.mark.parametrize(
+    ("settings", "cause"),
+    [
+        ({"url": "grpc://a:1/path"}, "takes no path"),
+        ({"framework": "llamacpp"}, "must be vllm or sglang"),
+        ({"sampling_defaults": {"echo": True}}, "no sampling field 'echo'"),
+        ({"sampling_defaults": {"top_p": 2}}, "top_p"),
+    ],
+)
+def test_settings_that_grpc_cannot_honour_are_errors(settings, cause):
+    assert checked_worker(WorkerSpec(url="GRPCS://Gpu1:443/")).url == "grpcs://gpu1"
+    with pytest.raises(ConfigError, match=cause):
+        checked_worker(WorkerSpec(**{"url": "grpc://a:1"} | settings))
