@@ -309,7 +309,7 @@ def _rows(settings: ReplaySettings, workload: Workload, fleet_speed: float) -> l
 
 def _configs(settings: ReplaySettings) -> list[Config]:
     path = Path(settings.config) if settings.config else None
-    base = load_config(argparse.Namespace(config=path, prefill=[], decode=[]))
+    base = load_config(argparse.Namespace(config=path, prefill=[], decode=[], model_alias=[]))
     if settings.cache_wait_secs is not None:
         base = replace(base, cache_wait_secs=settings.cache_wait_secs)
     if settings.p2p_tokens_per_sec:
