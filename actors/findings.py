@@ -72,7 +72,7 @@ class Cause(Enum):
 
     # The router.
     no_answer = "Check the router's CPU and log."
-    no_workers = "Add one with --worker-urls, [[workers]] in the configuration, or POST /workers."
+    no_workers = "Add one with --worker-urls, [[workers]], [[discovery]], or POST /workers."
     too_few_workers = "Add workers here, or through the admin API."
     none_available = "Bring an engine back, resume a drained worker, or add one."
     crash = "The supervisor restarts it. Its last error is under Supervision."
@@ -87,6 +87,16 @@ class Cause(Enum):
     gateway_open = "To close it, set api_key above the file's first [table]."
     admin_open = "Set admin_token."
     secret_unexpanded = "To read it from the environment, write ${{NAME}}."
+    state_unwritten = "Make room on the disk, or mend state_dir. The router keeps trying."
+
+    # A source of workers.
+    source_file = "Correct the file. To replace it safely, write another and rename that."
+    source_dns = "Check the name and the resolver, and that some engine is registered under it."
+    source_kubernetes = "Check the API server, and the kubernetes table under [[discovery]]."
+    source_forbidden = (
+        "Give the router a valid token that may list and watch that namespace's pods."
+    )
+    source_too_large = "Narrow it down, or split it into several sources."
 
     # A cluster.
     store_down = (

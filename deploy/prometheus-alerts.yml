@@ -143,6 +143,20 @@ groups:
         annotations:
           summary: "The plugin {{ $labels.plugin }} fails."
           description: Search the log for "plugin failed".
+      - alert: WarmrouteDiscoveryFailing
+        expr: warmroute_discovery_up == 0
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.source }} is failing, so its list of workers is stale."
+          description: Run warmroute status for the cause.
+      - alert: WarmrouteStateFileUnwritten
+        expr: warmroute_state_file_unwritten == 1
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: The state file cannot be written, so a restart would lose ids and draining.
+          description: Check the disk and state_dir.
       - alert: WarmrouteStateFileDamaged
         expr: warmroute_state_file_damaged == 1
         labels: {severity: warning}

@@ -63,6 +63,24 @@ class WorkerSpec(Settings, frozen=True, kw_only=True):
         return "grpc" if self.url.startswith("grpc") else "http"
 
 
+class KubernetesPods(Settings, frozen=True, kw_only=True):
+    namespace: Annotated[Name | None, about("The pods' namespace; else the router's own.")] = None
+    selector: Annotated[Name, about("A label selector, as for kubectl get pods -l.")]
+    port: Annotated[Annotated[int, Meta(gt=0, le=65535)], about("The engine's port in a pod.")]
+    server: Annotated[Name | None, about("The API server's URL, outside a pod.")] = None
+    token_path: Annotated[Name | None, about("A file with a bearer token for it.")] = None
+    ca_cert_path: Annotated[Name | None, about("The CA of its certificate.")] = None
+
+
+class DiscoverySettings(WorkerSpec, frozen=True, kw_only=True):
+    """One source, and the settings of the workers that it finds."""
+
+    url: Annotated[Name, about("With kubernetes, each pod's URL.")] = "http://{host}:{port}"
+    file: Annotated[Name | None, about("A JSON file that lists workers.")] = None
+    dns: Annotated[Name | None, about("A URL; each address of its host is a worker.")] = None
+    kubernetes: Annotated[KubernetesPods | None, about("Pods, each of which is a worker.")] = None
+
+
 class SharedCache(Settings, frozen=True, kw_only=True):
     url: Annotated[Name, about("The Mooncake master's HTTP metrics port: http://HOST:9003.")]
     page_size: Annotated[Count, about("The engines' --page-size.")]
@@ -140,11 +158,12 @@ class Config(Settings, frozen=True, kw_only=True):
     # Fleet
     worker_urls: Annotated[tuple[Name, ...], about("Workers that need no other setting.")] = ()
     workers: Annotated[tuple[WorkerSpec, ...], about("The workers.")] = ()
+    discovery: Annotated[tuple[DiscoverySettings, ...], about("Sources of more workers.")] = ()
     models: Annotated[dict[Name, ModelSettings], about("Settings by model name.")] = {}
     aliases: Annotated[dict[Name, Name], about("Further names, each with its model.")] = {}
     min_initial_workers: Annotated[Count, about("Workers to wait for before being ready.")] = 1
     state_dir: Annotated[
-        Name | None, about("Keeps workers added through the API; else $STATE_DIRECTORY.")
+        Name | None, about("Keeps workers' ids, draining and API edits; else $STATE_DIRECTORY.")
     ] = None
 
     # Routing
@@ -282,6 +301,9 @@ class Config(Settings, frozen=True, kw_only=True):
         2_000_000
     )
     max_connections: Annotated[Count, about("Open client connections.")] = 16384
+    shutdown_delay_secs: Annotated[
+        NonNegative, about("On SIGTERM, be unready but keep serving for this long.")
+    ] = 0
     shutdown_grace_period_secs: Annotated[NonNegative, about("Time to drain on SIGTERM.")] = 180
 
     # Security

@@ -6,7 +6,7 @@ from msgspec import Struct
 
 import messages
 from messages.address import Address, Reply
-from messages.config import Role, Transport, WorkerSpec
+from messages.config import Count, Role, Transport, WorkerSpec
 
 if TYPE_CHECKING:  # it imports this module
     import messages.inboxes
@@ -14,7 +14,7 @@ if TYPE_CHECKING:  # it imports this module
 SUBSCRIBER_STOPPED = "the subscriber was stopped"  # why a feed is down, when that is on purpose
 ANONYMOUS = "anonymous"
 
-Origin = Literal["config", "api"]
+Origin = Literal["config", "api", "file", "dns", "kubernetes"]
 EditKind = Literal["added", "configured", "removed"]
 
 
@@ -69,7 +69,9 @@ class Worker(Struct, frozen=True, kw_only=True):
     discovered: WorkerFacts | None = None
     feed_block_size: int | None = None
     remote_feed: bool = False  # the router at `indexer_url` reads its feed
-    draining: bool = False
+    draining: bool = False  # for either of the next two reasons
+    drained: bool = False  # by an operator
+    withdrawn: bool = False  # by its source, as a terminating pod is
     tracker: "Address[messages.inboxes.TrackerInbox]"
     subscriber: "Address[messages.inboxes.SubscriberInbox] | None" = None  # None without a feed
 
@@ -118,6 +120,18 @@ class StoredWorker(Struct, frozen=True):
     changed_at: float = 0.0  # Unix time, in a cluster
 
 
+class Identity(Struct, frozen=True, omit_defaults=True):
+    id: Count
+    draining: bool = False  # by an operator
+
+
+class Identities(Struct, frozen=True):
+    """What a worker keeps through a restart or an upgrade, whichever source lists it."""
+
+    next_id: Count = 1
+    by_url: dict[str, Identity] = {}
+
+
 class Fleet(Struct, frozen=True, kw_only=True):
     """An immutable snapshot. A model's `ModelPools` is the same object until it changes."""
 
@@ -127,6 +141,12 @@ class Fleet(Struct, frozen=True, kw_only=True):
     aliases: dict[str, str] = {}  # a further name in a request to its model
     next_worker_id: int = 1
     edits: dict[str, StoredWorker] = {}  # by URL; the same object until it changes
+    awaited: dict[str, Identity] = {}  # the last daemon's workers that no source has listed yet
+    departed: dict[str, float] = {}  # names whose last worker left, to when they are forgotten
+
+    def has_just_lost(self, name: str, now: float) -> bool:
+        """`now` is Unix time."""
+        return now < self.departed.get(name, 0.0)
 
 
 class EditRefusal(Struct, frozen=True):

@@ -18,6 +18,7 @@ SupervisorInbox = (
     supervision.StartTracker
     | supervision.StartSubscriber
     | supervision.StartIndexer
+    | supervision.StartSource
     | supervision.StopChild
     | supervision.RestartChild
     | supervision.InspectSupervisor
@@ -69,6 +70,7 @@ GatewayProcessInbox = (
     | processes.FleetChange
     | processes.InspectGateway
     | processes.InspectReadiness
+    | processes.GoUnready
     | processes.HandOver
     | processes.SeeOut
     | processes.Drain

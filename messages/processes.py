@@ -65,6 +65,10 @@ class InspectReadiness(Struct, frozen=True):
     reply: Reply[str | None]  # why it is not ready
 
 
+class GoUnready(Struct, frozen=True):
+    """The router is about to stop."""
+
+
 class HandOver(Struct, frozen=True):
     """This and the next two are answered when the `Gateway` method of the same name returns."""
 

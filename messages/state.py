@@ -1,13 +1,13 @@
-"""The state file: workers added through the admin API."""
+"""The state file: workers added through the admin API, and every worker's id and draining."""
 
 from typing import Any
 
 from msgspec import Struct
 
 from messages.config import NonNegative
-from messages.fleet import EditKind
+from messages.fleet import EditKind, Identities
 
-STATE_VERSION = 1
+STATE_VERSION = 2
 
 
 class Versioned(Struct, frozen=True):
@@ -25,3 +25,4 @@ class SavedWorker(Struct, frozen=True, forbid_unknown_fields=True, omit_defaults
 
 class State(Versioned, frozen=True, forbid_unknown_fields=True):
     workers: list[SavedWorker]
+    identities: Identities = Identities()  # since version 2

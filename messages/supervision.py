@@ -55,7 +55,13 @@ class StartIndexer(Struct, frozen=True):
     address: IndexerAddress
 
 
-Start = StartTracker | StartSubscriber | StartIndexer
+class StartSource(Struct, frozen=True):
+    """Replaces the earlier one of that number, if there is one."""
+
+    number: int
+
+
+Start = StartTracker | StartSubscriber | StartIndexer | StartSource
 
 
 class StopChild(Struct, frozen=True):

@@ -10,6 +10,7 @@ from msgspec import Struct
 
 from messages.address import Address
 from messages.cluster import Bound
+from messages.fleet import Identities
 from messages.state import SavedWorker
 
 
@@ -39,5 +40,6 @@ class Handover(Struct, frozen=True, kw_only=True, omit_defaults=True):
     """One line of JSON on the link, in either direction."""
 
     workers: list[SavedWorker] = []
+    identities: Identities | None = None  # in the old daemon's first line
     bindings: SharedBindings | None = None
     step: Literal["ready", "go"] | None = None  # the successor says the first, and hears the second

@@ -24,6 +24,7 @@ from router.admin.server import serve_admin
 from router.config import access
 from router.config.convert import ConfigError
 from router.config.loader import checked_config, require_admin_token
+from router.discovery import Discovery
 from router.engines import probe_for, subscribe
 from router.gateway import Gateway
 from router.gateway.reports import Reports
@@ -71,6 +72,7 @@ class Daemon:
     _admin_port: Port
     _tls: ssl.SSLContext | None
     _socket_activated: bool
+    _discovery: Discovery
     _admin_life: trio.CancelScope = field(default_factory=trio.CancelScope)
 
     @property
@@ -82,8 +84,9 @@ class Daemon:
         return self._admin_port.url
 
     async def serve_gateway(self, discovered: bool) -> None:
-        inherited = self._socket_activated and self.core.fleet.value.workers
-        if not discovered and (self.core.config.value.reuse_port or inherited):
+        config = self.core.config.value
+        inherited = self._socket_activated and (self.core.fleet.value.workers or config.discovery)
+        if not discovered and (config.reuse_port or inherited):
             # Those who waited through a restart would be refused before workers are discovered.
             await self.discover(_DISCOVERY_SECS)
         port = self._gateway_port  # a gateway process does its own TLS
@@ -112,6 +115,8 @@ class Daemon:
         self._admin_life.deadline = trio.current_time() + _LAST_ADMIN_SECS
 
     async def _some_unprobed(self) -> bool:
+        if any(source.state == "starting" for source in self.core.sources):
+            return True
         with suppress(NoAnswer):
             status: SelectorStatus = await ask(
                 self.core.selector, partial(InspectSelector, workers=True)
@@ -135,6 +140,7 @@ class Daemon:
         if config.access_log != running.access_log:
             await trio.to_thread.run_sync(_require_access_log, config)
         self.core.config.publish(config)
+        self.core.use_sources(self._discovery.sources_for(config.discovery))
         self.log_access(running)
         if kept:
             log.warning("some changes need a restart", settings=", ".join(kept))
@@ -151,6 +157,9 @@ class Daemon:
 
     async def drain(self) -> None:
         """Finish the open requests, within the grace period."""
+        if delay := self.core.config.value.shutdown_delay_secs:
+            self.gateway.go_unready()  # load balancers take a while to notice
+            await trio.sleep(delay)
         if self._socket_activated or self.core.config.value.reuse_port:
             # systemd keeps the socket open, so newcomers can wait for the next process.
             self._gateway_port.pause()
@@ -204,6 +213,10 @@ async def serve(
             require_admin_token(config, host)
 
         core: Core = Core(config, lambda spec: probe_for(client, core.config, spec), state)
+        if predecessor:
+            core.fleet.publish(await predecessor.first_fleet())
+        discovery = Discovery()
+        core.use_sources(discovery.sources_for(config.discovery))
         client = HttpClient(core.config)
         core.subscribe = partial(subscribe, client)
         prompts = Prompts(core.config, client, core.key.seed)
@@ -227,7 +240,7 @@ async def serve(
         else:
             gateway = Gateway(core, client, prompts, metrics)
             actors = partial(core.run, gateway.transports, sampler.run, cluster, (), index)
-        daemon = Daemon(core, gateway, gateway_port, admin_port, tls, activated)
+        daemon = Daemon(core, gateway, gateway_port, admin_port, tls, activated, discovery)
 
         async with trio.open_nursery() as nursery:
             nursery.start_soon(actors)

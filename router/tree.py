@@ -5,7 +5,7 @@
     ├── gateway, historian, sampler, cluster
     ├── remote_index                                (with indexer_url, in place of the subscribers)
     ├── gateway_process:N                           (if there are several)
-    ├── source:N                                    (each WorkerSource that has an actor)
+    ├── source:N                                    (each [[discovery]] table)
     ├── indexer:MODEL                               (essential)
     └── worker:ID
         ├── load_tracker:ID
@@ -17,6 +17,7 @@ The daemon, the replay and the benchmarks all run this tree.
 
 from collections.abc import Awaitable, Callable, Iterator, Sequence
 from functools import partial
+from itertools import zip_longest
 from typing import Any, TypeVar, cast
 
 from actors.attempt import Attempt, Caller
@@ -26,7 +27,7 @@ from actors.indexer import run_indexer
 from actors.limiter import run_limiter
 from actors.load_tracker import LoadTracker
 from actors.probe import EngineProbe
-from actors.registry import WorkerSource, WorkerStore, run_registry
+from actors.registry import Registry, WorkerSource, WorkerStore
 from actors.reservations import run_reservations
 from actors.runtime.mailbox import Mailbox
 from actors.runtime.snapshots import Published
@@ -38,9 +39,9 @@ from messages import inboxes
 from messages.address import Address
 from messages.cluster import ClusterStatus, Membership
 from messages.config import Config, WorkerSpec
-from messages.fleet import Fleet, Worker
+from messages.fleet import Changed, Fleet, Worker
 from messages.remote_index import RemoteIndexStatus
-from messages.supervision import Start, StartIndexer, StartTracker
+from messages.supervision import Start, StartIndexer, StartSource, StartTracker, StopChild
 from router.storage.shared_key import SharedKey, load_shared_key
 
 T = TypeVar("T")
@@ -102,9 +103,10 @@ class Core(CoreAccess):
         self.gateway_processes: dict[int, Address[inboxes.GatewayProcessInbox]] = {}  # running
         self.config.watch(self.selector)
         self.fleet.watch(self.selector)
+        self.config.watch(self.registry)
 
         self.sources = [WorkerSource("config", self.config)]  # the first to list a worker owns it
-        self.handing_over = False  # to a successor, which would not hear of an edit
+        self._handing_over = False
         self.membership: Membership | None = None  # `join_cluster` sets these two
         self.cluster: Published[ClusterStatus] | None = None
         self.remote_index: Published[RemoteIndexStatus] | None = None  # `use_remote_index` sets it
@@ -113,6 +115,28 @@ class Core(CoreAccess):
         self._probe_for = probe_for
         self._store = store
         self._seed = seed  # makes the policies' random choices repeatable
+
+    @property
+    def handing_over(self) -> bool:
+        """To a successor, which would not hear of an edit or of a new worker's id."""
+        return self._handing_over
+
+    @handing_over.setter
+    def handing_over(self, value: bool) -> None:
+        self._handing_over = value
+        self.registry.deliver(Changed())
+
+    def use_sources(self, sources: Sequence[WorkerSource]) -> None:
+        """These follow the configuration file. Only those that are new in their place start."""
+        for number, (old, new) in enumerate(zip_longest(self.sources[1:], sources), 1):
+            if new is None:
+                self.supervisor.deliver(StopChild(f"source:{number}"))
+            elif new is not old:
+                new.latest.watch(self.registry)
+                self.supervisor.deliver(StartSource(number))
+            if new is not old:
+                self.registry.deliver(Changed())
+        self.sources[1:] = sources
 
     async def run(
         self,
@@ -124,11 +148,9 @@ class Core(CoreAccess):
     ) -> None:
         """Run until cancelled, or until an essential actor's crash loop raises `CrashLoop`."""
         fleet, config, callers = self.fleet, self.config, (self.gateway, self.reservations)
-        for source in self.sources:
-            source.latest.watch(self.registry)
         remote_secs = config.value.indexer_timeout_secs if remote_index else 0.0
-        workers = (self.reads_cache, self.sources, self._store, remote_secs)
-        registry = partial(run_registry, self.registry, fleet, config, self.supervisor, *workers)
+        workers = (self.reads_cache, self.sources, self._store, lambda: self.handing_over)
+        registry = Registry(self.registry, fleet, config, self.supervisor, *workers, remote_secs)
         seeds = (self._seed, self.key.seed)
         selector = partial(
             run_selector, self.selector, fleet, config, callers, *seeds, self.membership
@@ -142,16 +164,13 @@ class Core(CoreAccess):
         )
         historian = partial(run_historian, self.historian, self.selector, self.config)
         permanent = [
-            _spec("registry", registry, self.registry),
+            _spec("registry", registry.run, self.registry),
             _spec("selector", selector, self.selector),
             _spec("limiter", limiter, self.limiter),
             _spec("reservations", reservations, self.reservations),
             _spec("gateway", gateway, self.gateway, **_FOR_EVER),
             _spec("historian", historian, self.historian, **_FOR_EVER),
         ]
-        for number, source in enumerate(self.sources):
-            if source.run:
-                permanent.append(_spec(f"source:{number}", source.run, **_FOR_EVER))
         for number, run in enumerate(gateway_processes, 1):
             rule = _FOR_EVER | {"max_backoff": 2.0}
             permanent.append(_spec(f"gateway_process:{number}", run, **rule))
@@ -166,8 +185,12 @@ class Core(CoreAccess):
         await Supervisor(self.supervisor, self._started_by).run(permanent)
 
     def _started_by(self, order: Start) -> Iterator[ChildSpec]:
-        """The actors that come and go with models and workers, on the registry's orders."""
+        """The actors that come and go with sources, models and workers."""
         fleet, config = self.fleet, self.config
+        if isinstance(order, StartSource):
+            if order.number < len(self.sources):  # or a later reload has removed it
+                yield _spec(f"source:{order.number}", self.sources[order.number].run, **_FOR_EVER)
+            return
         if isinstance(order, StartIndexer):
             queries, events = _inbox(order.address.queries), _inbox(order.address.events)
             onward = self.remote_index_inbox if self.remote_index else self.selector

@@ -3,7 +3,6 @@
 import os
 import socket
 import sys
-import time
 from collections.abc import AsyncIterator, Mapping
 from contextlib import suppress
 from functools import partial
@@ -13,10 +12,10 @@ import msgspec
 import structlog
 import trio
 
+from actors.registry.roster import identities_of
 from actors.runtime.mailbox import Mailbox
-from actors.runtime.replies import ask
-from messages.config import WorkerSpec
-from messages.fleet import Fleet, MergeWorkers, StoredWorker
+from actors.runtime.replies import NoAnswer, ask
+from messages.fleet import Fleet, MergeWorkers
 from messages.upgrade import Handover, Inheritance, ShareBindings, SharedBindings
 from router.process import systemd
 from router.process.listeners import Port
@@ -43,6 +42,16 @@ class _Handover:
         self.stepped = trio.Event()
         self._stream = trio.SocketStream(trio.socket.from_stdlib_socket(sock))
         self._outbox = Mailbox[Handover | SharedBindings](0, _BATCHES)
+        self._unread = b""
+
+    async def peek(self) -> Handover:
+        """The first line, which `run` will hear too."""
+        with suppress(trio.BrokenResourceError):
+            async for data in self._stream:
+                self._unread += data
+                if b"\n" in data:
+                    return msgspec.json.decode(self._unread.partition(b"\n")[0], type=Handover)
+        raise UpgradeError("the old daemon ended before it had handed over")
 
     def say(self, line: Handover) -> None:
         self._outbox.deliver(line)
@@ -71,12 +80,14 @@ class _Handover:
             self.stepped.set()
 
     async def _lines(self) -> AsyncIterator[Handover]:
-        unread = b""
         with suppress(trio.BrokenResourceError):
-            async for data in self._stream:
-                *lines, unread = (unread + data).split(b"\n")
+            while True:
+                *lines, self._unread = self._unread.split(b"\n")
                 for line in lines:
                     yield msgspec.json.decode(line, type=Handover)
+                if not (data := await self._stream.receive_some()):
+                    return
+                self._unread += data
 
     async def _write(self) -> None:
         with suppress(trio.BrokenResourceError):
@@ -96,9 +107,15 @@ async def hand_to_successor(
     """It has started once the successor has the ports, and then goes on sharing bindings."""
     if os.getpid() == 1:
         raise UpgradeError("this is a container's first process, whose exit would end the new one")
+    try:  # once it has answered, the fleet holds the last id that this daemon deals
+        await ask(core.registry, partial(MergeWorkers, []), _MERGE_SECS)
+    except NoAnswer:
+        raise UpgradeError("the registry does not answer") from None
+    fleet = core.fleet.value
+    identities = identities_of(fleet.workers.values(), fleet.awaited, fleet.next_worker_id)
     ours, theirs = socket.socketpair()
     handover = _Handover(ours)
-    handover.say(Handover(workers=list(map(saved, _edits(core.fleet.value)))))
+    handover.say(Handover(workers=list(map(saved, fleet.edits.values())), identities=identities))
     with theirs:
         inheritance = Inheritance(
             link=theirs.fileno(),
@@ -150,16 +167,6 @@ async def _start(inheritance: Inheritance) -> trio.Process:
         raise UpgradeError(f"the new daemon cannot be started: {error}") from None
 
 
-def _edits(fleet: Fleet) -> list[StoredWorker]:
-    """What the admin API has done to the workers, which there may be no state file to tell."""
-    drained = {
-        worker.url: StoredWorker(WorkerSpec(url=worker.url), True, "configured", time.time())
-        for worker in fleet.workers.values()
-        if worker.draining
-    }
-    return list((drained | fleet.edits).values())
-
-
 class Predecessor:
     """The daemon that started this one."""
 
@@ -175,6 +182,13 @@ class Predecessor:
     def find(cls) -> Self | None:
         text = os.environ.pop(_VARIABLE, None)
         return cls(msgspec.json.decode(text, type=Inheritance)) if text else None
+
+    async def first_fleet(self) -> Fleet:
+        """For the registry to start from, so that every worker keeps its id."""
+        with trio.move_on_after(_MERGE_SECS):
+            known = (await self._handover.peek()).identities
+            return Fleet(next_worker_id=known.next_id, awaited=known.by_url) if known else Fleet()
+        raise UpgradeError("the old daemon did not say which workers it has")
 
     async def inherit(self, core: Core, task_status: trio.TaskStatus[None]) -> None:
         """It has started once the workers and the bindings are here."""

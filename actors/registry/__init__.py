@@ -3,6 +3,7 @@
 import math
 import time
 from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
 from typing import Protocol, assert_never
 
 import structlog
@@ -22,123 +23,183 @@ from messages.fleet import (
     EditRefusal,
     FeedBlockSize,
     Fleet,
+    Identities,
     MergeWorkers,
+    Origin,
     RemoteFeed,
     StoredWorker,
     Worker,
 )
 from messages.inboxes import RegistryInbox, SupervisorInbox
 
-__all__ = ["WorkerSource", "WorkerStore", "run_registry"]
+__all__ = ["Registry", "WorkerSource", "WorkerStore"]
 
 log = structlog.get_logger()
 
 # Every reader pays for a snapshot by the size of the fleet, so large fleets get them less often.
 _PAUSE_SECS_PER_WORKER = 50e-6
+_DISCOVERY_HANDOVER_SECS = 1.0
+_AWAITED_SECS = 60.0  # and for as long as some source has yet to answer
+_SAVE_AGAIN_SECS = 5.0
+
+_Answers = list[tuple[Reply[Worker | EditRefusal], Worker | EditRefusal]]
 
 
 class WorkerStore(Protocol):
-    """Keeps the workers that were added through the API."""
+    """Keeps the workers that were added through the API, and every worker's identity."""
+
+    identities: Identities  # as last loaded or saved
 
     async def load(self) -> list[StoredWorker]: ...
 
-    async def save(self, workers: list[StoredWorker]) -> None:
+    async def save(self, workers: list[StoredWorker], identities: Identities) -> None:
         """Raises OSError."""
 
 
-async def run_registry(
-    inbox: Mailbox[RegistryInbox],
-    fleet: Published[Fleet],
-    config: Published[Config],
-    supervisor: Address[SupervisorInbox],
-    reads_cache: Callable[[str], bool],
-    sources: Sequence[WorkerSource],
-    store: WorkerStore | None,
-    remote_index_secs: float = 0.0,
-) -> None:
-    # After a crash the last snapshot still holds every id, address and discovered fact.
-    roster, started_at = Roster(fleet.value, reads_cache, remote_index_secs), time.time()
-    listed, origins = listed_by(sources), {source.origin for source in sources}
-    _follow(roster, listed.values())
-    loaded = await store.load() if store else []
-    for stored in loaded:
-        api_edits.merge(roster, stored, started_at)
-    await _save_changes(store, loaded, roster)
-    answers: list[tuple[Reply[Worker | EditRefusal], Worker | EditRefusal]] = []
-    merged: list[Reply[None]] = []
-    # The workers that a source drops serve until the listed ones answer, or until then.
-    handover_ends = -math.inf
-    while True:
-        patient = trio.current_time() < handover_ends
-        if handover_ends < math.inf and roster.retire(listed, origins, patient=patient):
-            handover_ends = math.inf
-        if roster.changed:
-            snapshot, orders = roster.commit()
-            fleet.publish(snapshot)
-            for order in orders:
-                supervisor.deliver(order)
-        for reply, result in answers:
-            answer(reply, result)
-        for waiting in merged:
-            answer(waiting, None)
-        await trio.sleep(_PAUSE_SECS_PER_WORKER * len(fleet.value.workers))
+@dataclass(eq=False)
+class Registry:
+    _inbox: Mailbox[RegistryInbox]
+    _fleet: Published[Fleet]
+    _config: Published[Config]
+    _supervisor: Address[SupervisorInbox]
+    _reads_cache: Callable[[str], bool]
+    _sources: Sequence[WorkerSource]  # a reload may change it, and then `Changed` arrives
+    _store: WorkerStore | None
+    _handing_over: Callable[[], bool]  # to a successor, which deals the ids and writes the file
+    _remote_index_secs: float = 0.0
 
-        answers = []
+    async def run(self) -> None:
+        await self._start()
+        answers: _Answers = []
         batch: list[RegistryInbox] = []
-        with trio.move_on_at(handover_ends):
-            batch += await inbox.batch()
-        fresh = []
-        if any(isinstance(message, Changed) for message in batch):
-            fresh = relisted(listed, listed := listed_by(sources))
-            handover_ends = trio.current_time() + config.value.health_check_timeout_secs
-        before = roster.stored(time.time())
-        _learn(roster, batch, fresh, started_at)
-        for edit in batch:
-            if isinstance(edit, api_edits.Edit):
-                now = time.time() if config.value.cluster else None
-                answers.append((edit.reply, api_edits.apply(roster, edit, now)))
-        if refusal := await _save_changes(store, before, roster):
+        while True:
+            if self._roster.changed:
+                snapshot, orders = self._roster.commit(time.time())
+                self._fleet.publish(snapshot)
+                for order in orders:
+                    self._supervisor.deliver(order)
+            for reply, result in answers:
+                answer(reply, result)
+            for message in batch:
+                if isinstance(message, MergeWorkers):
+                    answer(message.reply, None)
+            await trio.sleep(_PAUSE_SECS_PER_WORKER * len(self._fleet.value.workers))
+            batch = []
+            with trio.move_on_at(self._next_duty()):
+                batch += await self._inbox.batch()
+            answers = await self._handle(batch)
+
+    async def _start(self) -> None:
+        # After a crash the last snapshot still holds every id, address and discovered fact.
+        self._roster, self._started_at = self._last_roster(), time.time()
+        self._awaited_until = trio.current_time() + _AWAITED_SECS
+        self._save_at = math.inf
+        loaded = await self._store.load() if self._store else []
+        if self._store:
+            self._roster.resume(self._store.identities)
+        self._listed: dict[str, Listed] = {}
+        self._followed = self._config.value
+        # The workers that a source drops serve until its listed ones answer, or until then.
+        self._handovers: dict[Origin, float] = {}
+        self._follow(self._relist())
+        for stored in loaded:
+            api_edits.merge(self._roster, stored, self._started_at)
+        self._retire()
+        await self._save(loaded)
+
+    def _last_roster(self) -> Roster:
+        return Roster(self._fleet.value, self._reads_cache, self._remote_index_secs)
+
+    def _next_duty(self) -> float:
+        awaiting = self._roster.awaited and self._awaited_until > trio.current_time()
+        awaited_until = self._awaited_until if awaiting else math.inf
+        return min(self._save_at, awaited_until, *self._handovers.values())
+
+    async def _handle(self, batch: list[RegistryInbox]) -> _Answers:
+        fresh = self._relist() if any(isinstance(each, Changed) for each in batch) else None
+        before = self._roster.stored(time.time())
+        self._learn(batch, fresh)
+        now = time.time() if self._config.value.cluster else None
+        answers = [
+            (edit.reply, api_edits.apply(self._roster, edit, now))
+            for edit in batch
+            if isinstance(edit, api_edits.Edit)
+        ]
+        if refusal := await self._save(before):
             # An edit that a restart would forget is refused whole. The cluster keeps its own.
             answers = [(reply, refusal) for reply, _ in answers]
-            roster = Roster(fleet.value, reads_cache, remote_index_secs)
-            _learn(roster, batch, fresh, started_at)
-        merged = [each.reply for each in batch if isinstance(each, MergeWorkers)]
+            self._roster = self._last_roster()
+            self._learn(batch, fresh)
+        if self._retire():
+            await self._save(self._roster.stored(time.time()))
+        return answers
 
+    def _relist(self) -> list[Listed]:
+        config, now = self._config.value, trio.current_time()
+        reloaded, self._followed = config is not self._followed, config
+        listed = listed_by(self._sources)
+        if self._handing_over():
+            listed = {url: each for url, each in listed.items() if self._roster.find(url)}
+        for origin in {worker.origin for worker in self._fleet.value.workers.values()} - {"api"}:
+            if origin != "config":
+                self._handovers.setdefault(origin, now + _DISCOVERY_HANDOVER_SECS)
+            elif reloaded or not self._listed:
+                self._handovers[origin] = now + config.health_check_timeout_secs
+        before, self._listed = self._listed, listed
+        return relisted(before, listed, reloaded)
 
-async def _save_changes(
-    store: WorkerStore | None, before: list[StoredWorker], roster: Roster
-) -> EditRefusal | None:
-    try:
-        if store and (after := roster.stored(time.time())) != before:
-            await store.save(after)
-    except OSError as error:
-        log.error("state file not written", error=str(error))
-        return EditRefusal("state_not_saved", f"The state file was not written: {error}")
-    return None
+    def _follow(self, listed: Iterable[Listed]) -> None:
+        for worker in self._roster.follow(listed):
+            api_edits.hand_over(self._roster, worker)
 
+    def _learn(self, batch: list[RegistryInbox], fresh: list[Listed] | None) -> None:
+        """All but the API's edits, which alone can be refused."""
+        roster = self._roster
+        if fresh is not None:
+            self._follow(fresh)
+        for message in batch:
+            match message:
+                case MergeWorkers():
+                    for edit in message.edits:  # the cluster offers a skipped one again
+                        if edit.kind != "added" or not self._handing_over():
+                            api_edits.merge(roster, edit, self._started_at)
+                case Discovered():
+                    roster.discovered(message.worker_id, message.facts)
+                case FeedBlockSize():
+                    worker_id, incarnation = message.worker_id, message.incarnation
+                    roster.saw_block_size(worker_id, incarnation, message.block_size)
+                case RemoteFeed():
+                    roster.saw_remote_feed(message.worker_id, message.exists)
+                case _:
+                    if not isinstance(message, api_edits.Edit | Changed):
+                        assert_never(message)
 
-def _learn(
-    roster: Roster, batch: list[RegistryInbox], fresh: list[Listed], started_at: float
-) -> None:
-    """All but the API's edits, which alone can be refused."""
-    for message in batch:
-        match message:
-            case MergeWorkers():
-                for edit in message.edits:
-                    api_edits.merge(roster, edit, started_at)
-            case Discovered():
-                roster.discovered(message.worker_id, message.facts)
-            case FeedBlockSize():
-                roster.saw_block_size(message.worker_id, message.incarnation, message.block_size)
-            case RemoteFeed():
-                roster.saw_remote_feed(message.worker_id, message.exists)
-            case Changed():
-                _follow(roster, fresh)
-            case _:
-                if not isinstance(message, api_edits.Edit):
-                    assert_never(message)
+    def _retire(self) -> bool:
+        """Let go of the workers that no source lists. True if that may have changed any."""
+        now, states = trio.current_time(), {source.state for source in self._sources}
+        handovers, awaited = len(self._handovers), self._roster.awaited
+        for origin, ends in list(self._handovers.items()):
+            if now < ends and "starting" in states:
+                continue  # a new source may list them
+            if self._roster.retire(self._listed, {origin}, patient=now < ends):
+                del self._handovers[origin]
+        if awaited and now >= self._awaited_until and states <= {"live"}:
+            self._roster.stop_awaiting()
+        return len(self._handovers) < handovers or self._roster.awaited is not awaited
 
-
-def _follow(roster: Roster, listed: Iterable[Listed]) -> None:
-    for worker in roster.follow(listed):
-        api_edits.hand_over(roster, worker)
+    async def _save(self, before: list[StoredWorker]) -> EditRefusal | None:
+        """Identities that cannot be written refuse nothing, so a full disk stops no drain."""
+        failed_before, self._save_at = self._save_at < math.inf, math.inf
+        if not self._store or self._handing_over():
+            return None
+        edits, identities = self._roster.stored(time.time()), self._roster.identities()
+        try:
+            if failed_before or edits != before or identities != self._store.identities:
+                await self._store.save(edits, identities)
+        except OSError as error:
+            if edits != before or not failed_before:
+                log.error("state file not written", error=str(error))
+            self._save_at = trio.current_time() + _SAVE_AGAIN_SECS
+            if edits != before:
+                return EditRefusal("state_not_saved", f"The state file was not written: {error}")
+        return None

@@ -26,9 +26,9 @@ def apply(roster: Roster, edit: Edit, now: float | None) -> Worker | EditRefusal
     # Later than the edit that it replaces, whatever the clock of that one's author said.
     at = 0.0 if now is None else max(now, known.changed_at + 0.001 if known else 0)
     if stays and worker.origin == "api":
-        edits[worker.url] = StoredWorker(worker.spec, worker.draining, "added", at)
+        edits[worker.url] = StoredWorker(worker.spec, worker.drained, "added", at)
     elif stays and now is not None:
-        edits[worker.url] = StoredWorker(bare, worker.draining, "configured", at)
+        edits[worker.url] = StoredWorker(bare, worker.drained, "configured", at)
     elif now is not None:
         edits[worker.url] = StoredWorker(bare, False, "removed", at)
     return worker
@@ -48,9 +48,9 @@ def merge(roster: Roster, edit: StoredWorker, started_at: float) -> None:
         if worker.origin == "api" or edit.changed_at > started_at:
             roster.remove(worker.id)
     elif worker.origin == "api" and edit.kind == "added":
-        roster.revise(worker, spec=edit.spec, draining=edit.draining)
+        roster.revise(worker, spec=edit.spec, drained=edit.draining)
     else:
-        hand_over(roster, roster.revise(worker, draining=edit.draining))
+        hand_over(roster, roster.revise(worker, drained=edit.draining))
 
 
 def hand_over(roster: Roster, worker: Worker) -> None:

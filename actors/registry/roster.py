@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Container, Iterable
+from itertools import islice
 from typing import Any
 
 from msgspec.structs import replace
@@ -15,6 +16,8 @@ from messages.config import Role, WorkerSpec
 from messages.fleet import (
     EditRefusal,
     Fleet,
+    Identities,
+    Identity,
     IndexerAddress,
     ModelPools,
     Origin,
@@ -24,6 +27,10 @@ from messages.fleet import (
     WorkerFacts,
 )
 from messages.supervision import Start, StartIndexer, StartSubscriber, StartTracker, StopChild
+
+_DEPARTED_SECS = 900.0  # long enough for a replacement to load its model
+_MOST_DEPARTED = 1024
+_MOST_AWAITED = 100_000
 
 
 class Roster:
@@ -39,6 +46,9 @@ class Roster:
         self._models = dict(fleet.models)
         self._next_id = fleet.next_worker_id
         self.edits = self._published_edits = fleet.edits
+        self.awaited = self._published_awaited = fleet.awaited
+        self._departed = fleet.departed
+        self._leaving_names: set[str] = set()
         self._stale_models: set[str] = set()
         self._fresh_feeds: set[int] = set()  # workers whose subscriber has yet to start
         self._orders: list[Start | StopChild] = []
@@ -47,11 +57,31 @@ class Roster:
     def find(self, url: str) -> Worker | None:
         return self._workers.get(self._ids_by_url.get(url, 0))
 
-    def add(self, spec: WorkerSpec, origin: Origin, draining: bool = False) -> Worker | EditRefusal:
+    def resume(self, earlier: Identities) -> None:
+        """Go on from the state file, unless a predecessor or the last snapshot knows better."""
+        if self._next_id == 1:
+            self.awaited = dict(islice(earlier.by_url.items(), _MOST_AWAITED))
+        self._next_id = max(self._next_id, earlier.next_id)
+        self.changed = True
+
+    def stop_awaiting(self) -> None:
+        self.awaited, self.changed = {}, True
+
+    def identities(self) -> Identities:
+        return identities_of(self._workers.values(), self.awaited, self._next_id)
+
+    def add(
+        self, spec: WorkerSpec, origin: Origin, drained: bool = False, withdrawn: bool = False
+    ) -> Worker | EditRefusal:
         if spec.url in self._ids_by_url:
             message = f"{spec.url} is already worker {self._ids_by_url[spec.url]}."
             return EditRefusal("worker_exists", message)
-        worker_id, self._next_id = self._next_id, self._next_id + 1
+        if spec.url in self.awaited:
+            if self.awaited is self._published_awaited:
+                self.awaited = dict(self.awaited)
+            worker_id = self.awaited.pop(spec.url).id
+        else:
+            worker_id, self._next_id = self._next_id, self._next_id + 1
         self._ids_by_url[spec.url] = worker_id
         worker = Worker(
             id=worker_id,
@@ -59,7 +89,8 @@ class Roster:
             spec=spec,
             origin=origin,
             facts=WorkerFacts(),
-            draining=draining,
+            drained=drained,
+            withdrawn=withdrawn,
             tracker=Mailbox(4096, 64),  # when full, an observation is lost
         )
         self._orders.append(StartTracker(worker))
@@ -77,8 +108,8 @@ class Roster:
             return EditRefusal("invalid_worker", ": ".join(problem))
         if spec.url != worker.url:
             return EditRefusal("invalid_worker", "A worker's url cannot change: add a new worker.")
-        draining = worker.draining if draining is None else draining
-        return self.revise(worker, spec=spec, draining=draining)
+        drained = worker.drained if draining is None else draining
+        return self.revise(worker, spec=spec, drained=drained)
 
     def remove(self, worker_id: int) -> Worker | EditRefusal:
         worker = self._workers.pop(worker_id, None)
@@ -87,6 +118,8 @@ class Roster:
         del self._ids_by_url[worker.url]
         self._orders.append(StopChild(f"worker:{worker_id}"))
         self._stale_models.update(worker.facts.models)
+        facts = worker.facts
+        self._leaving_names.update(facts.models, facts.aliases, _adapters_of(facts))
         self.changed = True
         return worker
 
@@ -108,12 +141,12 @@ class Roster:
         wanted = {each.spec.url: each for each in listed}
         for worker in list(self._workers.values()):
             if each := wanted.pop(worker.url, None):
-                self.revise(worker, spec=each.spec, origin=each.origin)
+                self.revise(worker, spec=each.spec, origin=each.origin, withdrawn=each.withdrawn)
             else:
                 self.revise(worker)
         for url, each in wanted.items():
-            edit = self.edits.get(url)
-            self.add(each.spec, each.origin, bool(edit and edit.draining))
+            known = self.edits.get(url) or self.awaited.get(url)
+            self.add(each.spec, each.origin, bool(known and known.draining), each.withdrawn)
         self._stale_models.update(self._models)
         self.changed = True
         return list(self._workers.values())
@@ -121,11 +154,15 @@ class Roster:
     def retire(self, listed: Container[str], origins: Container[Origin], *, patient: bool) -> bool:
         """Remove the workers of these origins that are not listed. False if that must wait."""
         theirs = [worker for worker in self._workers.values() if worker.origin in origins]
-        if patient and any(w.url in listed and w.discovered is None for w in theirs):
+        dropped = [worker for worker in theirs if worker.url not in listed]
+        if dropped and patient and any(w.url in listed and w.discovered is None for w in theirs):
             return False
-        for worker in theirs:
-            if worker.url not in listed:
-                self.remove(worker.id)
+        for worker in dropped:
+            self.remove(worker.id)
+            if worker.origin != "config" and (edit := self.edits.get(worker.url)) and edit.draining:
+                # The next machine to get this address is another worker, on every replica.
+                undone = replace(edit, draining=False, changed_at=edit.changed_at + 0.001)
+                self.own_edits()[worker.url] = undone
         return True
 
     def stored(self, now: float) -> list[StoredWorker]:
@@ -140,7 +177,7 @@ class Roster:
         self.changed = True
         return self.edits
 
-    def commit(self) -> tuple[Fleet, list[Start | StopChild]]:
+    def commit(self, now: float = 0.0) -> tuple[Fleet, list[Start | StopChild]]:
         """The new snapshot, and the orders to give the supervisor once it is published."""
         members: defaultdict[str, list[Worker]] = defaultdict(list)
         adapters: dict[str, tuple[str, str]] = {}
@@ -151,12 +188,11 @@ class Roster:
                     aliases[alias] = model
             for model in worker.facts.models:
                 members[model].append(worker)
-            for adapter, base in worker.facts.adapters.items():
-                if base in worker.facts.models:
-                    prefix = f"{base}:" if worker.facts.prefixes_adapters else ""
-                    adapters[prefix + adapter] = (base, adapter)
+            if worker.facts.adapters:
+                adapters |= _adapters_of(worker.facts)
         for model in sorted(self._stale_models):
             self._repool(model, members[model])
+        self._note_departures({*self._models, *aliases, *adapters}, now)
         fleet = Fleet(
             workers=dict(self._workers),
             models=dict(self._models),
@@ -164,8 +200,10 @@ class Roster:
             aliases=aliases,
             next_worker_id=self._next_id,
             edits=self.edits,
+            awaited=self.awaited,
+            departed=self._departed,
         )
-        self._published_edits = self.edits
+        self._published_edits, self._published_awaited = self.edits, self.awaited
         orders, self._orders = self._orders, []
         self._stale_models.clear()
         self._fresh_feeds.clear()
@@ -174,7 +212,7 @@ class Roster:
 
     def revise(self, old: Worker, **changes: Any) -> Worker:
         new = replace(old, **changes)
-        new = replace(new, facts=_effective_facts(new))
+        new = replace(new, facts=_effective_facts(new), draining=new.drained or new.withdrawn)
         cached_models = [model for model in new.facts.models if self._reads_cache(model)]
         has_feed = _has_remote_feed if self._remote_index_secs else _has_feed
         wants_feed = bool(cached_models) and has_feed(new)
@@ -192,6 +230,11 @@ class Roster:
         self._stale_models.update(old.facts.models, new.facts.models)
         self.changed = True
         return new
+
+    def _note_departures(self, served: set[str], now: float) -> None:
+        departed = self._departed | dict.fromkeys(self._leaving_names, now + _DEPARTED_SECS)
+        kept = [(name, end) for name, end in departed.items() if end > now and name not in served]
+        self._departed, self._leaving_names = dict(kept[-_MOST_DEPARTED:]), set()
 
     def _repool(self, model: str, workers: list[Worker]) -> None:
         old = self._models.pop(model, None)
@@ -227,6 +270,21 @@ class Roster:
             indexer=indexer,
             has_p2p=any(worker.spec.kv_p2p for worker in workers),
         )
+
+
+def identities_of(
+    workers: Iterable[Worker], awaited: dict[str, Identity], next_id: int
+) -> Identities:
+    return Identities(next_id, {w.url: Identity(w.id, w.drained) for w in workers} | awaited)
+
+
+def _adapters_of(facts: WorkerFacts) -> dict[str, tuple[str, str]]:
+    """By the name in a request."""
+    return {
+        (f"{base}:{adapter}" if facts.prefixes_adapters else adapter): (base, adapter)
+        for adapter, base in facts.adapters.items()
+        if base in facts.models
+    }
 
 
 def _effective_facts(worker: Worker) -> WorkerFacts:

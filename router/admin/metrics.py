@@ -25,6 +25,7 @@ from messages.supervision import InspectSupervisor, SupervisorStatus
 from router.admin.api import Admin, AdminApi, inquire
 from router.admin.tally_metrics import side_families, worker_families
 from router.admin.workers import standing_of
+from router.discovery import statuses_of
 from router.process.metrics import MAX_SERIES, family, summed
 
 M = TypeVar("M")
@@ -137,6 +138,13 @@ def _daemon_families(admin: Admin, answers: dict[str, Any]) -> Iterator[MetricFa
     yield _gauge("remote_index_lacking_workers", "Workers that it does not cover.", lacking)
     damaged = bool(admin.state and admin.state.problem)
     yield _gauge("state_file_damaged", "Whether a state file was found unusable.", damaged)
+    unwritten = bool(admin.state and admin.state.write_error)
+    yield _gauge("state_file_unwritten", "Whether the state file's last write failed.", unwritten)
+    sources = statuses_of(admin.core.sources)
+    up = {each.name: float(each.state == "live") for each in sources}
+    yield _gauge("discovery_up", "Whether a source of workers answers.", up, "source")
+    listed = {each.name: each.workers for each in sources}
+    yield _gauge("discovery_workers", "Workers in a source's last good list.", listed, "source")
 
 
 def cluster_families(status: ClusterStatus) -> Iterator[MetricFamily]:

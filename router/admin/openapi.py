@@ -2,7 +2,8 @@
 
 import re
 from importlib.metadata import version
-from typing import Any
+from types import UnionType
+from typing import Any, get_args
 
 import msgspec
 from quart import Response, current_app
@@ -14,11 +15,14 @@ api = AdminApi("openapi")
 
 _PARAMETER = re.compile(r"<(?:(\w+):)?(\w+)>")
 _ATTEMPT = {"attempt": "integer"}
-_QUERIES = {  # by path
+_QUERIES = {  # by the operation's name, else by path
+    "add_worker": {},
+    "update_worker_by_url": {"url": "string"},
+    "remove_worker_by_url": {"url": "string"},
     "/explain": {"route": "string"},
     "/explanations": {"notable": "boolean"},
     "/loads": {"model_name": "string", "routing_group": "string"},
-    "/workers": {"model_name": "string", "routing_group": "string"},
+    "/workers": {"url": "string", "model_name": "string", "routing_group": "string"},
     "/dump": {"max_blocks": "integer"},
     "/reservations/<id>": _ATTEMPT,
     "/reservations/<id>/prefill_complete": _ATTEMPT,
@@ -35,9 +39,14 @@ async def get_openapi(admin: Admin) -> dict[str, Any]:
     return document([operation for each in apis for operation in each.operations])
 
 
+def _alternatives(kind: Any) -> tuple[Any, ...]:
+    """msgspec describes no union of structs without tags."""
+    return get_args(kind) if isinstance(kind, UnionType) else (kind,)
+
+
 def document(operations: list[Operation]) -> dict[str, Any]:
     used = [ErrorResponse, *(kind for each in operations for kind in (each.request, each.response))]
-    types = [kind for kind in used if kind not in (None, Response)]
+    types = [each for kind in used if kind not in (None, Response) for each in _alternatives(kind)]
     schemas, components = msgspec.json.schema_components(
         types, ref_template="#/components/schemas/{name}"
     )
@@ -45,10 +54,13 @@ def document(operations: list[Operation]) -> dict[str, Any]:
     def content(kind: Any) -> dict[str, Any]:
         if kind is Response:
             return {"content": {"text/plain": {"schema": {"type": "string"}}}}
-        return {"content": {"application/json": {"schema": schemas[types.index(kind)]}}}
+        first, *others = (schemas[types.index(each)] for each in _alternatives(kind))
+        schema = {"oneOf": [first, *others]} if others else first
+        return {"content": {"application/json": {"schema": schema}}}
 
     paths: dict[str, dict[str, Any]] = {}
     for operation in operations:
+        query = _QUERIES.get(operation.name, _QUERIES.get(operation.path, {}))
         entry = {
             "operationId": operation.name,
             "description": operation.description,
@@ -63,8 +75,7 @@ def document(operations: list[Operation]) -> dict[str, Any]:
             ]
             + [
                 {"name": name, "in": "query", "schema": {"type": kind}}
-                for name, kind in _QUERIES.get(operation.path, {}).items()
-                if operation.name != "add_worker"
+                for name, kind in query.items()
             ],
             "responses": {
                 str(operation.status): {"description": "Success.", **content(operation.response)},

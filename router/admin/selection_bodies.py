@@ -1,6 +1,7 @@
 """Turns the selection API's bodies into the selector's terms, and asks it."""
 
 import math
+import time
 from typing import get_args
 
 from msgspec.structs import replace
@@ -51,6 +52,8 @@ def model_named(admin: Admin, name: str) -> tuple[ModelPools, str | None]:
     model, adapter = (
         (name, None) if name in fleet.models else fleet.adapters.get(name, (name, None))
     )
+    if fleet.has_just_lost(name, time.time()):
+        raise ApiError(503, "no_available_workers", f"no worker serves {name!r} at present")
     if model not in fleet.models:
         raise ApiError(404, "model_not_found", f"no worker serves the model_name {name!r}")
     return fleet.models[model], adapter

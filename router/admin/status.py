@@ -1,14 +1,16 @@
-"""/queue, /supervisor, /cluster and /remote_index: who waits, the actors, and other routers."""
+"""Who waits, the actors, the sources of workers, and other routers."""
 
 from functools import partial
 
 from actors.runtime.replies import ask
 from messages.admin import QueueView, RestartActor
 from messages.cluster import ClusterStatus
+from messages.discovery import SourceList
 from messages.load import InspectSelector, SelectorStatus
 from messages.remote_index import RemoteIndexStatus
 from messages.supervision import InspectSupervisor, RestartChild, SupervisorStatus
 from router.admin.api import Admin, AdminApi, ApiError
+from router.discovery import statuses_of
 
 api = AdminApi("status")
 
@@ -32,6 +34,12 @@ async def restart_actor(admin: Admin, body: RestartActor) -> RestartActor:
     if not await ask(admin.core.supervisor, partial(RestartChild, body.name, "operator")):
         raise ApiError(404, "actor_not_found", f"no actor named {body.name!r} can be restarted")
     return body
+
+
+@api.operation("GET", "/discovery")
+async def get_discovery(admin: Admin) -> SourceList:
+    """Each source of workers under [[discovery]], and what is wrong with it."""
+    return SourceList(statuses_of(admin.core.sources))
 
 
 @api.operation("GET", "/cluster")

@@ -45,8 +45,13 @@ _PATCHABLE = _SPEC | settings_of(defstruct("Drain", [("draining", bool)]))
 
 
 @api.operation("GET", "/workers")
-async def list_workers(admin: Admin) -> WorkerList:
-    """The workers, in the order of their ids. The query may give `model_name`, `routing_group`."""
+async def list_workers(admin: Admin) -> WorkerList | WorkerView:
+    """The workers, in the order of their ids. The query may give `model_name`, `routing_group`.
+
+    With `url`, the answer is that one worker.
+    """
+    if "url" in request.args:
+        return await get_worker(admin, _id_by_url(admin))
     model, group = request.args.get("model_name", DEFAULT), request.args.get("routing_group")
     loads = await _loads(admin)
     views = []
@@ -116,6 +121,18 @@ async def remove_worker(admin: Admin, id: int) -> WorkerView:
     worker = await _order(admin, partial(RemoveWorker, id))
     log.info("worker removed through the API", worker=worker.url)
     return view_of(standing_of(worker, loads))
+
+
+@api.operation("PATCH", "/workers", documented_body=_WorkerPatch)
+async def update_worker_by_url(admin: Admin, body: dict[str, Any]) -> WorkerView:
+    """Change the worker that `url` names, as by its id."""
+    return await update_worker(admin, _id_by_url(admin), body)
+
+
+@api.operation("DELETE", "/workers")
+async def remove_worker_by_url(admin: Admin) -> WorkerView:
+    """Remove the worker that `url` names, as by its id."""
+    return await remove_worker(admin, _id_by_url(admin))
 
 
 class Standing(NamedTuple):
@@ -201,6 +218,16 @@ def _find(admin: Admin, worker_id: int) -> Worker:
     if worker := admin.core.fleet.value.workers.get(worker_id):
         return worker
     raise ApiError(404, "worker_not_found", f"there is no worker {worker_id}")
+
+
+def _id_by_url(admin: Admin) -> int:
+    if len(given := request.args.getlist("url")) != 1:
+        raise ApiError(400, "invalid_request", "name one worker: /workers?url=URL or /workers/ID")
+    url = worker_url(given[0].strip(), "url")
+    for worker in admin.core.fleet.value.workers.values():
+        if worker.url == url:
+            return worker.id
+    raise ApiError(404, "worker_not_found", f"there is no worker {url}")
 
 
 async def _loads(admin: Admin) -> dict[int, WorkerLoad]:

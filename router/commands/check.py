@@ -7,8 +7,11 @@ from collections.abc import Iterator
 from functools import partial
 
 import trio
+from msgspec.structs import replace
 
 from actors.findings import Cause
+from actors.registry.sources import listed_by
+from messages.config import Config
 from messages.findings import Finding
 from router.commands import raise_descriptor_limit
 from router.commands.checks import check_fleet
@@ -16,6 +19,7 @@ from router.commands.checks.report import Report
 from router.commands.terminal import counted, print_lines
 from router.config import access
 from router.config.loader import add_config_arguments, load_config
+from router.discovery import Discovery, list_once, statuses_of
 from router.process.listeners import load_certificate
 from router.process.logs import configure_logs
 from router.storage.shared_key import load_shared_key
@@ -43,7 +47,11 @@ def run(arguments: argparse.Namespace) -> int:
     found = Report("configuration")
     workers = len(config.workers)
     found.ok("settings", f"Valid: {counted(workers, 'worker')}, policy {config.policy}.")
-    if workers < config.min_initial_workers:
+    if config.discovery and not arguments.offline:
+        config = _with_discovered(config, found)
+    if len(config.workers) < config.min_initial_workers and not (
+        config.discovery and arguments.offline
+    ):
         detail = (
             f"The router is unready until it has {counted(config.min_initial_workers, 'worker')}."
         )
@@ -66,6 +74,23 @@ def run(arguments: argparse.Namespace) -> int:
         summary = f"{counted(levels['error'], 'error')}, {counted(levels['warning'], 'warning')}."
         print_lines([*_lines(findings), summary])
     return int(failed)
+
+
+def _with_discovered(config: Config, found: Report) -> Config:
+    sources = Discovery().sources_for(config.discovery)
+    trio.run(list_once, sources)
+    for status in statuses_of(sources):
+        if status.finding:
+            found.error("discovery", status.finding)
+        else:
+            found.ok("discovery", f"{status.place} lists {counted(status.workers, 'worker')}.")
+    configured = {spec.url for spec in config.workers}
+    more = (
+        each.spec
+        for url, each in listed_by(sources).items()
+        if url not in configured and not each.withdrawn
+    )
+    return replace(config, workers=(*config.workers, *more))
 
 
 def _json(finding: Finding) -> dict[str, object]:

@@ -75,7 +75,9 @@ async def _serve(config: Config, load: Callable[[], Config]) -> None:
                     nursery.start_soon(_upgrade, daemon, nursery, upgrading)
 
             upgrading.cancel()
-            log.info("draining", at_most_secs=daemon.core.config.value.shutdown_grace_period_secs)
+            config = daemon.core.config.value
+            longest = config.shutdown_delay_secs + config.shutdown_grace_period_secs
+            log.info("draining", at_most_secs=longest)
             systemd.notify("STOPPING=1", "STATUS=Draining")
             nursery.start_soon(_drain, daemon, nursery.cancel_scope)
             while await anext(signals) != signal.SIGINT:

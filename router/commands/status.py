@@ -17,6 +17,7 @@ from actors.findings import cache_pressure, worker_finding
 from actors.runtime.snapshots import Published
 from messages.admin import ErrorResponse, QueueView, WorkerList, WorkerView
 from messages.config import Config
+from messages.discovery import SourceList, SourceStatus
 from messages.remote_index import RemoteIndexStatus
 from messages.supervision import ActorStatus, SupervisorStatus
 from router.commands.terminal import counted, print_lines, printable, table
@@ -56,19 +57,25 @@ def run(arguments: argparse.Namespace) -> int:
     config = replace(config, ca_cert_path=trusted)
     load_certificate(Config(ca_cert_path=trusted))
     url = worker_url(arguments.url, "url", HTTP) if arguments.url else _admin_url(config)
-    workers, tree, queue, index = trio.run(_fetch, config, url, token or config.admin_token)
+    token = token or config.admin_token or ""
+    workers, tree, queue, index, sources = trio.run(_fetch, config, url, token)
 
     state = "ok"
     if not any(worker.available for worker in workers):
         state = "down"
-    elif any(_troubles(workers, tree.actors)) or (index and index.findings):
+    elif (
+        any(_troubles(workers, tree.actors))
+        or (index and index.findings)
+        or any(source.finding for source in sources)
+    ):
         state = "impaired"
     if arguments.json:
         report = {"version": _JSON_VERSION, "status": state, "workers": workers}
         report |= msgspec.structs.asdict(tree) | {"queue": queue, "remote_index": index}
+        report["discovery"] = sources
         print(json.dumps(msgspec.to_builtins(report), indent=2))
     else:
-        print_lines(_lines(state, workers, tree.actors, queue, index))
+        print_lines(_lines(state, workers, tree.actors, queue, index, sources))
     return EXIT_STATUSES[state]
 
 
@@ -87,7 +94,13 @@ def _admin_url(config: Config) -> str:
 
 async def _fetch(
     config: Config, url: str, token: str | None
-) -> tuple[list[WorkerView], SupervisorStatus, QueueView | None, RemoteIndexStatus | None]:
+) -> tuple[
+    list[WorkerView],
+    SupervisorStatus,
+    QueueView | None,
+    RemoteIndexStatus | None,
+    list[SourceStatus],
+]:
     client = HttpClient(Published(config))
     headers = {"authorization": f"Bearer {token}"} if token else {}
 
@@ -117,8 +130,11 @@ async def _fetch(
         index = None
         if any(actor.kind == "remote_index" for actor in tree.actors):
             index = await get("/remote_index", RemoteIndexStatus)
+        sources = []
+        if any(actor.kind == "source" for actor in tree.actors):
+            sources = (await get("/discovery", SourceList)).sources
         nursery.cancel_scope.cancel()
-    return fleet.workers, tree, queue, index
+    return fleet.workers, tree, queue, index, sources
 
 
 def _troubles(workers: list[WorkerView], actors: list[ActorStatus]) -> Iterator[str]:
@@ -148,13 +164,15 @@ def _lines(
     actors: list[ActorStatus],
     queue: QueueView | None,
     index: RemoteIndexStatus | None,
+    sources: list[SourceStatus],
 ) -> Iterator[str]:
     available = sum(worker.available for worker in workers)
     requests = counted(sum(worker.in_flight for worker in workers), "request")
     yield f"{state}: {available} of {counted(len(workers), 'worker')} available, {requests} open"
     if index:
         yield f"The remote index at {index.url} is {index.state}."
-        for finding in index.findings:
+    for finding in (*(index.findings if index else ()), *(each.finding for each in sources)):
+        if finding:
             yield f"{finding.title}: {finding.detail}"
             yield f"  {finding.remedy}"
     yield from _troubles(workers, actors)
@@ -162,6 +180,10 @@ def _lines(
     headings = "ID URL STATUS ROLE MODELS OPEN KV FEED BREAKER PREDICTED REPORTED"
     yield from table(headings.split(), map(_worker_row, workers))
     yield ""
+    if sources:
+        rows = ((each.name, each.origin, each.place, each.state, each.workers) for each in sources)
+        yield from table(["SOURCE", "KIND", "PLACE", "STATE", "WORKERS"], rows)
+        yield ""
     if queue and queue.pressure:
         yield from _queue_lines(queue)
     kinds: dict[str, list[ActorStatus]] = {}

@@ -6,6 +6,7 @@ from collections.abc import Iterator, Sequence
 from actors.findings import Cause
 from messages.config import Config
 from messages.findings import Finding
+from router.config.discovery import worker_settings
 from router.config.workers import secrets_of
 from router.process.listeners import is_loopback
 
@@ -41,6 +42,11 @@ def risks(config: Config, hosts: Sequence[str], before: Config | None = None) ->
                 f"The gateway is open: the api_key under the worker {keyed.url} is sent to that "
                 "worker, and is not asked of clients."
             )
+        if any(source.api_key for source in config.discovery):
+            yield Cause.gateway_open(
+                "The gateway is open: the api_key under [[discovery]] is sent to the workers that "
+                "it finds, and is not asked of clients."
+            )
     elif not config.admin_token:
         yield Cause.admin_open(
             "Clients need a key, but anyone on this host can change the workers through the "
@@ -64,6 +70,9 @@ def _secrets(config: Config) -> Iterator[tuple[str, str | None]]:
     yield "cluster.password", config.cluster.password if config.cluster else None
     for i, client in enumerate(config.client_keys):
         yield f"client_keys[{i}].key", client.key
+    for i, source in enumerate(config.discovery):
+        for name in secrets_of(worker_settings(source)):
+            yield f"discovery[{i}].{name}", getattr(source, name)
     for spec in config.workers:
         for name in secrets_of(spec):
             yield f"{name} of the worker {spec.url}", getattr(spec, name)

@@ -14,10 +14,18 @@ from typing import Any
 from msgspec.structs import replace
 
 from actors.selector import check_policies, policy_settings_types
-from messages.config import CONFIG_VERSION, ClusterSettings, Config, ModelSettings, WorkerSpec
+from messages.config import (
+    CONFIG_VERSION,
+    ClusterSettings,
+    Config,
+    DiscoverySettings,
+    ModelSettings,
+    WorkerSpec,
+)
 from messages.tallies import REST
 from router.config import text
 from router.config.convert import ConfigError, convert, convert_values, expand, respelled, subkey
+from router.config.discovery import checked_discovery
 from router.config.flags import add_flags, given_flags
 from router.config.schema import Setting, settings_of
 from router.config.store import store_address
@@ -108,6 +116,7 @@ def checked_config(config: Config, *more_workers: tuple[str, WorkerSpec]) -> Con
         config,
         workers=tuple(workers.values()),
         worker_urls=(),
+        discovery=checked_discovery(config.discovery),
         indexer_url=config.indexer_url and _indexer_url(config.indexer_url),
         policy_settings=_checked_policy_table(config, ""),
         **_policy_names(config),
@@ -217,8 +226,9 @@ def _refuse_misplaced_keys(data: dict[str, Any]) -> None:
     if isinstance(aliases := data.get("aliases"), dict):
         _refuse_split_aliases(aliases)
         tables.append(("aliases", aliases, {}))
-    if isinstance(workers := data.get("workers"), list):
-        tables += [(f"workers[{i}]", w, settings_of(WorkerSpec)) for i, w in enumerate(workers)]
+    for name, struct in (("workers", WorkerSpec), ("discovery", DiscoverySettings)):
+        if isinstance(listed := data.get(name), list):
+            tables += [(f"{name}[{i}]", each, settings_of(struct)) for i, each in enumerate(listed)]
     if isinstance(models := data.get("models"), dict):
         _refuse_split_model_names(models)
         tables += [(subkey("models", n), m, settings_of(ModelSettings)) for n, m in models.items()]

@@ -39,6 +39,7 @@ class Gateway:
         self, core: CoreAccess, client: HttpClient, prompts: Prompts, metrics: Metrics
     ) -> None:
         self.draining = False
+        self._unready = False
         self._keeps_alive = True
         self._core = core
         self._prompts = prompts
@@ -64,6 +65,11 @@ class Gateway:
             nursery.start_soon(self._server.serve, listeners)
             nursery.start_soon(self._rediscovery.run)
             nursery.start_soon(self._log.run)
+
+    def go_unready(self) -> None:
+        """Serve as before, but fail /readiness, and make clients connect anew."""
+        self._unready = True
+        self._end_keep_alive()
 
     async def hand_over(self) -> None:
         """Make clients connect anew, to the socket's next owner, and refuse none meanwhile."""
@@ -98,7 +104,7 @@ class Gateway:
 
     async def unready_reason(self) -> str | None:
         """Why /readiness answers 503, or None if it answers 200."""
-        if self.draining:
+        if self.draining or self._unready:
             return "The router is shutting down."
         try:
             status: SelectorStatus = await ask(self._core.selector, InspectSelector, timeout=2)

@@ -119,4 +119,5 @@ def _share_of(config: Config) -> Config:
         max_total_payload_size=-(-config.max_total_payload_size // processes),
         workers=(),
         worker_urls=(),
+        discovery=(),
     )

@@ -23,6 +23,7 @@ from messages.inboxes import GatewayInbox, GatewayProcessInbox
 from messages.processes import (
     Drain,
     FleetChange,
+    GoUnready,
     HandOver,
     InspectGateway,
     InspectReadiness,
@@ -112,6 +113,8 @@ class GatewayEnd(Link):
                 answer(reply, report)
             case InspectReadiness(reply):
                 self._nursery.start_soon(_answer_with, reply, self._gateway.unready_reason)
+            case GoUnready():
+                self._gateway.go_unready()
             case HandOver(reply):
                 self._nursery.start_soon(_answer_with, reply, self._gateway.hand_over)
             case SeeOut(reply):

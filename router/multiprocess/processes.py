@@ -21,6 +21,7 @@ from actors.runtime.replies import NoAnswer, ask
 from messages.processes import (
     Drain,
     GatewayReport,
+    GoUnready,
     HandOver,
     InspectGateway,
     InspectReadiness,
@@ -60,7 +61,7 @@ class GatewayProcesses:
         self._running: dict[int, _Process] = {}
         self._first_ids = count(_IDS_A_PROCESS, _IDS_A_PROCESS)
         self._was_ready = False
-        self._draining = False
+        self._unready = self._draining = False
         self._held = 0
 
     def actors(self) -> list[Run]:
@@ -82,6 +83,11 @@ class GatewayProcesses:
     async def unready_reason(self) -> str | None:
         reasons = await self._ask_all(InspectReadiness, 2 * _ANSWER_SECS)
         return next(filter(None, reasons), None) if reasons else "No gateway process is answering."
+
+    def go_unready(self) -> None:
+        self._unready = True
+        for process in self._running.values():
+            process.link.peer.deliver(GoUnready())
 
     async def hand_over(self) -> None:
         await self._ask_all(HandOver, _ANSWER_SECS)
@@ -174,6 +180,8 @@ class GatewayProcesses:
             process.closed = report.closed_connections
             process.impaired = "loading" in report.tokenizers.values()
             self._was_ready |= report.was_ready
+            if self._unready and number not in self._running:
+                process.link.peer.deliver(GoUnready())
             self._running[number] = process
             self._core.gateway_processes[number] = process.link.peer
             await trio.sleep(_REPORT_EVERY_SECS)

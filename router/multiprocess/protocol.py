@@ -40,7 +40,7 @@ def change_between(old: Fleet, new: Fleet) -> FleetChange:
     change = FleetChange(
         dict.fromkeys(old.workers.keys() - new.workers.keys()),
         dict.fromkeys(old.models.keys() - new.models.keys()),
-        replace(new, workers={}, models={}, edits={}),
+        replace(new, workers={}, models={}, edits={}, awaited={}),
     )
     for worker in new.workers.values():
         if worker is not old.workers.get(worker.id):

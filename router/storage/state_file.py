@@ -1,4 +1,4 @@
-"""Keeps the workers that were added through the admin API, across restarts and `kill -9`."""
+"""Keeps the admin API's workers, and all workers' identities, across restarts and `kill -9`."""
 
 import os
 import time
@@ -10,7 +10,7 @@ import structlog
 import trio
 
 from messages.config import Config, WorkerSpec
-from messages.fleet import StoredWorker
+from messages.fleet import Identities, StoredWorker
 from messages.state import STATE_VERSION, SavedWorker, State, Versioned
 from router.config import text
 from router.config.convert import ConfigError, convert
@@ -26,6 +26,9 @@ class StateFile:
     def __init__(self, folder: Path) -> None:
         self.path = folder / "workers.json"
         self.problem: str | None = None  # why the file was last found unusable
+        self.write_error: str | None = None  # until a write succeeds
+        self.identities = Identities()
+        self._version = STATE_VERSION  # of the file on disk
         self._known_good: bytes | None = None
         self._unread = False
 
@@ -50,19 +53,25 @@ class StateFile:
             log.error("state file unusable", problem=self.problem)
             return []
 
-    async def save(self, workers: list[StoredWorker]) -> None:
-        await trio.to_thread.run_sync(self._write, workers)
+    async def save(self, workers: list[StoredWorker], identities: Identities) -> None:
+        try:
+            await trio.to_thread.run_sync(self._write, workers, identities)
+        except OSError as error:
+            self.write_error = str(error)
+            raise
+        self.identities, self.write_error = identities, None
 
     def _read(self) -> list[StoredWorker]:
         try:
             data = text.read_bytes(self.path)
-            workers = _parse(data)
+            state = _parse(data)
+            workers = [restored(w, f"workers[{i}].spec") for i, w in enumerate(state.workers)]
         except FileNotFoundError:
             return []
         except (ValueError, RecursionError) as error:
             self._set_aside(str(error))
             return []
-        self._known_good = data
+        self._known_good, self._version, self.identities = data, state.version, state.identities
         return workers
 
     def _set_aside(self, reason: str) -> None:
@@ -79,22 +88,27 @@ class StateFile:
         except (OSError, ValueError):
             return True
 
-    def _write(self, workers: list[StoredWorker]) -> None:
+    def _write(self, workers: list[StoredWorker], identities: Identities) -> None:
         if self._unread and self.path.exists():  # it may hold workers that would be lost
             raise OSError(f"{self.problem}; mend that, and restart the registry or the router")
         self._unread = False
         if self._changed_by_others():
             self._read()  # sets it aside if it is damaged
-        state = State(STATE_VERSION, [saved(worker) for worker in workers])
+        if self._version < STATE_VERSION and self._known_good:  # for a return to that release
+            self._replace(Path(f"{self.path}.v{self._version}"), self._known_good)
+        state = State(STATE_VERSION, [saved(worker) for worker in workers], identities)
         data = msgspec.json.format(msgspec.json.encode(state)) + b"\n"
+        self._replace(self.path, data)
+        self._known_good, self._version = data, STATE_VERSION
+
+    def _replace(self, path: Path, data: bytes) -> None:
         draft = self.path.with_suffix(".tmp")
         draft.unlink(missing_ok=True)
         with open(draft, "xb", opener=lambda path, flags: os.open(path, flags, 0o600)) as file:
             file.write(data)
             file.flush()
             os.fsync(file.fileno())
-        draft.replace(self.path)
-        self._known_good = data
+        draft.replace(path)
         folder = os.open(self.path.parent, os.O_RDONLY)
         try:
             os.fsync(folder)  # makes the rename durable
@@ -102,13 +116,16 @@ class StateFile:
             os.close(folder)
 
 
-def _parse(data: bytes) -> list[StoredWorker]:
+def _parse(data: bytes) -> State:
     document = text.decode(data)
     version = msgspec.json.decode(document, type=Versioned).version
-    if version != STATE_VERSION:
-        raise ValueError(f"it has version {version}, and this release reads {STATE_VERSION}")
-    workers = msgspec.json.decode(document, type=State).workers
-    return [restored(worker, f"workers[{i}].spec") for i, worker in enumerate(workers)]
+    if not 1 <= version <= STATE_VERSION:
+        raise ValueError(f"it has version {version}, and this release reads 1 to {STATE_VERSION}")
+    state = msgspec.json.decode(document, type=State)
+    ids = [identity.id for identity in state.identities.by_url.values()]
+    if len(set(ids)) < len(ids) or max(ids, default=0) >= state.identities.next_id:
+        raise ValueError("the ids in identities must all differ, and be below next_id")
+    return state
 
 
 def saved(worker: StoredWorker) -> SavedWorker:

@@ -1,5 +1,4 @@
 from functools import partial
-from types import SimpleNamespace
 
 import pytest
 import trio
@@ -12,10 +11,12 @@ from actors.registry.sources import WorkerSource, listed_by
 from actors.runtime.replies import ask
 from actors.runtime.snapshots import Published
 from messages.config import Config, WorkerSpec
+from messages.discovery import Listing
 from messages.fleet import (
     AddWorker,
     EventSource,
     Fleet,
+    Identities,
     RemoveWorker,
     StoredWorker,
     UpdateWorker,
@@ -138,10 +139,12 @@ class Down:
 
 
 class FullDisk:
+    identities = Identities()
+
     async def load(self):
         return [StoredWorker(WorkerSpec(url="http://stored"), draining=True)]
 
-    async def save(self, workers):
+    async def save(self, workers, identities):
         raise OSError("No space left on device")
 
 
@@ -173,13 +176,13 @@ async def test_draining_a_configured_worker_needs_no_disk(nursery, autojump_cloc
 @pytest.mark.parametrize("at_start", [True, False])
 async def test_a_worker_that_the_file_takes_over_is_no_longer_stored(nursery, tmp_path, at_start):
     store = StateFile(tmp_path)
-    await store.save([StoredWorker(OLD)])
+    await store.save([StoredWorker(OLD)], Identities())
     core = Core(Config(workers=(OLD,) * at_start), lambda spec: Down(), store)
     nursery.start_soon(core.run)
     if not at_start:
         await eventually(lambda: urls(core))
         core.config.publish(Config(workers=(OLD,)))
-    await eventually(lambda: OLD.url not in store.path.read_text())
+    await eventually(lambda: '"spec"' not in store.path.read_text())
     await eventually(lambda: urls(core) == [OLD.url])
 
 
@@ -219,11 +222,11 @@ async def test_a_dropped_worker_serves_until_its_successor_answers_or_a_deadline
 
 
 async def test_a_further_source_shares_the_fleet_with_the_file(nursery, autojump_clock):
-    found, runs = Published(SimpleNamespace(workers=())), []
+    found, runs = Published(Listing()), []
 
     async def discover():
         if not runs:
-            found.publish(SimpleNamespace(workers=(OLD, NEW)))
+            found.publish(Listing((OLD, NEW), state="live"))
         runs.append(trio.current_time())
         raise OSError("its server is down")
 
@@ -232,7 +235,7 @@ async def test_a_further_source_shares_the_fleet_with_the_file(nursery, autojump
         return {worker.url: worker.origin for worker in core.fleet.value.workers.values()}
 
     core = Core(Config(workers=(OLD,)), lambda spec: Slow(0))
-    core.sources.append(WorkerSource("dns", found, discover))
+    core.use_sources([WorkerSource("dns", found, discover)])
     nursery.start_soon(core.run)
     assert await origins() == {OLD.url: "config", NEW.url: "dns"}
     await ask(core.supervisor, partial(RestartChild, "registry", "drill"))
@@ -242,5 +245,5 @@ async def test_a_further_source_shares_the_fleet_with_the_file(nursery, autojump
     core.config.publish(Config())
     assert await origins() == {OLD.url: "dns"}  # a reload brings back only the file's workers
     assert list(core.fleet.value.workers) == [1]
-    found.publish(SimpleNamespace(workers=(NEW,)))
+    found.publish(Listing((replace(NEW, ranks=2),), state="live"))  # its own entry has changed
     assert await origins() == {NEW.url: "dns"}

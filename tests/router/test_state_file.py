@@ -4,7 +4,7 @@ import os
 import pytest
 
 from messages.config import Config, WorkerSpec
-from messages.fleet import StoredWorker
+from messages.fleet import Identities, StoredWorker
 from router.config import text
 from router.storage.state_file import StateFile
 
@@ -21,12 +21,12 @@ def set_aside(folder):
 async def test_workers_come_back_from_a_private_versioned_file(tmp_path):
     store = StateFile(tmp_path)
     assert await store.load() == []
-    await store.save(WORKERS)
+    await store.save(WORKERS, Identities())
     assert await StateFile(tmp_path).load() == WORKERS
     assert os.listdir(tmp_path) == ["workers.json"]
     assert store.path.stat().st_mode & 0o777 == 0o600
     saved = json.loads(store.path.read_bytes())
-    assert saved["version"] == 1
+    assert saved["version"] == 2
     assert saved["workers"][1] == {"spec": {"url": "http://b"}, "draining": True}
 
 
@@ -36,7 +36,7 @@ async def test_workers_come_back_from_a_private_versioned_file(tmp_path):
         b"",
         b'{"version": 1, "workers": [{"sp',
         b"\xff\x00\xfe",
-        b'{"version": 2, "workers": []}',
+        b'{"version": 3, "workers": []}',
         b'{"version": 1, "workers": [{"spec": {"url": "nowhere"}}]}',
     ],
 )
@@ -46,7 +46,7 @@ async def test_a_damaged_file_is_set_aside_each_time(tmp_path, damaged):
     assert await store.load() == []
     assert "set aside" in store.problem
     store.path.write_bytes(damaged)  # while the daemon runs
-    await store.save(WORKERS)
+    await store.save(WORKERS, Identities())
     assert set_aside(tmp_path) == [damaged, damaged]
     assert await store.load() == WORKERS
 
@@ -56,12 +56,12 @@ async def test_a_failed_save_leaves_the_old_file(tmp_path, monkeypatch):
         raise OSError("no space")
 
     store = StateFile(tmp_path)
-    await store.save(WORKERS)
+    await store.save(WORKERS, Identities())
     with monkeypatch.context() as patch, pytest.raises(OSError, match="no space"):
         patch.setattr(os, "fsync", disk_full)
-        await store.save([])
+        await store.save([], Identities())
     assert await store.load() == WORKERS
-    await store.save([])
+    await store.save([], Identities())
     assert await store.load() == []
 
 
@@ -78,17 +78,17 @@ async def test_a_file_that_cannot_be_read_is_neither_set_aside_nor_replaced(tmp_
         raise OSError(24, "Too many open files")
 
     running, starting = StateFile(tmp_path), StateFile(tmp_path)
-    await running.save(WORKERS)
+    await running.save(WORKERS, Identities())
     with monkeypatch.context() as patch:
         patch.setattr(text, "read_bytes", no_descriptor)
         with pytest.raises(OSError, match="Too many"):
-            await running.save([])
+            await running.save([], Identities())
         assert await starting.load() == []
     with pytest.raises(OSError, match=r"Too many.*restart"):
-        await starting.save([])
+        await starting.save([], Identities())
     assert os.listdir(tmp_path) == ["workers.json"]
     assert await starting.load() == WORKERS
-    await starting.save([])
+    await starting.save([], Identities())
 
 
 async def test_a_stored_worker_whose_url_is_now_refused_still_loads(tmp_path):

@@ -205,6 +205,10 @@ def _parts(survey: Survey) -> Iterator[Finding]:
         yield Cause.state_file(survey.state_problem, title="The state file could not be used")
     if survey.access_log_problem:
         yield Cause.access_log(survey.access_log_problem, title="The access log is losing lines")
+    if survey.state_write_error:
+        detail = f"A restart would lose the latest ids and draining: {survey.state_write_error}"
+        yield Cause.state_unwritten(detail, title="The state file cannot be written")
+    yield from (source.finding for source in survey.sources if source.finding)
     for model, state in survey.tokenizers.items():
         if state.startswith("failed"):
             title = f"The tokenizer of {model} failed"

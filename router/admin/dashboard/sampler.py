@@ -29,6 +29,7 @@ from router.admin.dashboard.trends import Trends, gateway_counts
 from router.admin.explanations import summarise
 from router.admin.metrics import FleetTotals
 from router.admin.workers import standing_of
+from router.discovery import statuses_of
 
 _TICK_SECS = 1.0
 _WATCHED_SECS = 3.0  # after a page last asked
@@ -146,6 +147,8 @@ class Sampler:
             changing_heads=gateway.changing_heads,
             state_problem=admin.state.problem if admin.state else None,
             access_log_problem=gateway.access_log_problem,
+            state_write_error=admin.state.write_error if admin.state else None,
+            sources=statuses_of(admin.core.sources),
             cluster=admin.core.cluster.value if admin.core.cluster else None,
             remote_index=admin.core.remote_index.value if admin.core.remote_index else None,
             lately=self._trends.gateway.growth(LATELY_SECS)[0]

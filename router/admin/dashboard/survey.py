@@ -1,10 +1,11 @@
 """One look at the whole router, from which the findings and the tables are made."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
 from messages.cluster import ClusterStatus
 from messages.config import Config
+from messages.discovery import SourceStatus
 from messages.fleet import Fleet
 from messages.load import SelectorStatus
 from messages.remote_index import RemoteIndexStatus
@@ -31,6 +32,8 @@ class Survey:
     changing_heads: Mapping[str, str] = field(default_factory=dict)  # remedies, by cause
     state_problem: str | None = None
     access_log_problem: str | None = None
+    state_write_error: str | None = None
+    sources: Sequence[SourceStatus] = ()
     cluster: ClusterStatus | None = None
     remote_index: RemoteIndexStatus | None = None
     lately: Mapping[str | float, float] = field(default_factory=dict)  # counts of the last minute

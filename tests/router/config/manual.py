@@ -8,6 +8,8 @@ from messages.config import (
     ClientKey,
     ClusterSettings,
     Config,
+    DiscoverySettings,
+    KubernetesPods,
     ModelSettings,
     QueueClass,
     SharedCache,
@@ -36,7 +38,7 @@ def table(heads, rows):
     return "".join("| " + " | ".join(c.replace("|", "\\|") for c in row) + " |\n" for row in lines)
 
 
-def struct_table(struct, flags=False, restart=()):
+def struct_table(struct, flags=False, restart=(), only=None):
     rows = [
         [
             f"`{setting.flag if flags else name}`",
@@ -44,6 +46,7 @@ def struct_table(struct, flags=False, restart=()):
             setting.shape.description + (" Needs a restart." if name in restart else ""),
         ]
         for name, setting in settings_of(struct).items()
+        if only is None or name in only
     ]
     return table(["Flag" if flags else "Key", "Default", "Values", "Meaning"], rows)
 
@@ -62,6 +65,8 @@ def filled(page):
     tables = {
         "top": struct_table(Config, restart=RESTART_SETTINGS),
         "workers": struct_table(WorkerSpec),
+        "discovery": struct_table(DiscoverySettings, only=DiscoverySettings.__annotations__),
+        "kubernetes": struct_table(KubernetesPods),
         "models": struct_table(ModelSettings),
         "shared_cache": struct_table(SharedCache),
         "policies": policy_table(),

@@ -2,8 +2,10 @@ from dataclasses import replace
 
 import pytest
 
+from actors.findings import Cause
 from messages.cluster import ClusterStatus, ReplicaStatus
 from messages.config import Config
+from messages.discovery import SourceStatus
 from messages.findings import Finding
 from messages.load import CachePressure, WaitingRequest
 from router.admin.dashboard.findings import as_shown, findings
@@ -115,3 +117,12 @@ def test_workers_with_one_cause_share_a_finding():
     assert finding.title == "4,000 workers are degraded: feed silent"
     assert finding.detail == "http://gpu1 (and 3,999 more): No events."
     assert (finding.remedy, as_shown(finding)["search"]) == ("Add the flag.", "feed_silent")
+
+
+def test_a_failing_source_and_an_unwritten_state_file_are_shown():
+    finding = Cause.source_dns("the name does not resolve", title="A source of workers is failing")
+    source = SourceStatus(
+        name="source:1", origin="dns", place="http://a", state="failing", workers=0, finding=finding
+    )
+    found = findings(survey(sources=[source], state_write_error="No space left on device"))
+    assert [each.cause for each in found] == ["no_workers", "state_unwritten", "source_dns"]
