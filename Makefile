@@ -5,13 +5,14 @@ ENGINES ?= $(VENV)/engines
 CONDA ?= micromamba
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt --editable
 
-.PHONY: help install demo test test-llamacpp test-vllm lint format docs bench bench-routing bench-cluster bench-agents soak
+.PHONY: help install demo test test-llamacpp test-vllm test-kubernetes lint format docs bench bench-routing bench-cluster bench-agents soak
 
 help:
 	@echo "make demo     run the router with a simulated fleet (flags go in ARGS)"
 	@echo "make test     run the tests (pytest's flags go in ARGS)"
 	@echo "make test-llamacpp  install llama.cpp and a small model, and test against them"
 	@echo "make test-vllm      the same with vLLM on the CPU"
+	@echo "make test-kubernetes  install kube-apiserver and etcd, and test against them"
 	@echo "make soak     send 100,000 requests while killing workers, bridges and actors"
 	@echo "make lint     check style, types and imports"
 	@echo "make format   format the code"
@@ -34,6 +35,9 @@ test-llamacpp test-vllm: test-%: $(VENV)/installed-dev $(ENGINES)/model/model.gg
 	WARMROUTE_TEST_ENGINES=$(abspath $(ENGINES)) $(BIN)/python -m pytest tests/engines/test_$**.py $(ARGS)
 
 test-vllm: $(ENGINES)/vllm/installed-grpc
+
+test-kubernetes: $(VENV)/installed-dev $(ENGINES)/kubernetes/installed
+	WARMROUTE_TEST_KUBERNETES=$(abspath $(ENGINES))/kubernetes $(BIN)/python -m pytest tests/kubernetes $(ARGS)
 
 soak: $(VENV)/installed-dev
 	$(BIN)/python -m tests.bench.soak $(ARGS)
@@ -81,6 +85,12 @@ $(ENGINES)/llamacpp/installed:
 	@command -v $(CONDA) >/dev/null || \
 		{ echo "llama.cpp comes from conda-forge: install micromamba, or set CONDA" >&2; exit 1; }
 	$(CONDA) create --quiet --yes --prefix $(abspath $(@D)) --channel conda-forge 'llama.cpp=9222=cpu*'
+	@touch $@
+
+$(ENGINES)/kubernetes/installed:
+	@command -v $(CONDA) >/dev/null || \
+		{ echo "Kubernetes comes from conda-forge: install micromamba, or set CONDA" >&2; exit 1; }
+	$(CONDA) create --quiet --yes --prefix $(abspath $(@D)) --channel conda-forge kubernetes-server=1.34.3 etcd=3.4.16
 	@touch $@
 
 # vLLM needs none of the three that go, and they fail to import beside PyTorch's CPU build.

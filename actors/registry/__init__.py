@@ -190,7 +190,10 @@ class Registry:
     async def _save(self, before: list[StoredWorker]) -> EditRefusal | None:
         """Identities that cannot be written refuse nothing, so a full disk stops no drain."""
         failed_before, self._save_at = self._save_at < math.inf, math.inf
-        if not self._store or self._handing_over():
+        if not self._store:
+            return None
+        if self._handing_over():  # if that fails, the file is ours again
+            self._save_at = trio.current_time() + _SAVE_AGAIN_SECS
             return None
         edits, identities = self._roster.stored(time.time()), self._roster.identities()
         try:

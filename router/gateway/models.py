@@ -51,7 +51,8 @@ def find_model(
         return pools, adapter
     if not fleet.models:
         raise RefusalError(503, "no_available_workers", "No worker has reported a model yet.")
-    if name in config.models or name in config.aliases.values():
+    expected = name in config.models or name in config.aliases.values()
+    if expected or fleet.has_just_lost(name, time.time()):
         raise RefusalError(503, "no_available_workers", f"No worker serves {name!r} at present.")
     raise not_served(fleet, name)
 

@@ -17,6 +17,7 @@ from messages.fleet import (
     EventSource,
     Fleet,
     Identities,
+    Identity,
     RemoveWorker,
     StoredWorker,
     UpdateWorker,
@@ -247,3 +248,66 @@ async def test_a_further_source_shares_the_fleet_with_the_file(nursery, autojump
     assert list(core.fleet.value.workers) == [1]
     found.publish(Listing((replace(NEW, ranks=2),), state="live"))  # its own entry has changed
     assert await origins() == {NEW.url: "dns"}
+
+
+def discovering(nursery, store=None):
+    found = Published(Listing())
+    core = Core(Config(), lambda spec: Slow(600 if spec == NEW else 0), store)
+    core.use_sources([WorkerSource("kubernetes", found, trio.sleep_forever)])
+    nursery.start_soon(core.run)
+
+    async def after(*workers, withdrawn=(), secs=2):
+        found.publish(Listing(workers, frozenset(withdrawn), "live"))
+        await trio.sleep(secs)
+        return {w.url: (w.id, w.draining) for w in core.fleet.value.workers.values()}
+
+    return core, after
+
+
+async def test_a_busy_source_drops_a_worker_soon_though_another_is_silent(nursery, autojump_clock):
+    _, after = discovering(nursery)
+    await after(OLD, NEW)
+    for number in range(4):
+        fleet = await after(NEW, WorkerSpec(url=f"http://w{number}"), secs=0.3)
+    assert OLD.url not in fleet
+
+
+async def test_a_source_and_an_operator_each_end_only_their_own_drain(nursery, autojump_clock):
+    core, after = discovering(nursery)
+    assert await after(OLD, withdrawn=[OLD.url]) == {OLD.url: (1, True)}
+    assert (await ask(core.registry, partial(UpdateWorker, 1, draining=False))).draining
+    assert await after(OLD) == {OLD.url: (1, False)}
+    await ask(core.registry, partial(UpdateWorker, 1, draining=True))
+    await after(OLD, withdrawn=[OLD.url])
+    assert await after(OLD) == {OLD.url: (1, True)}
+
+
+async def test_no_id_is_dealt_while_a_successor_may_deal_it(nursery, autojump_clock):
+    core, after = discovering(nursery)
+    await after(OLD)
+    core.handing_over = True
+    assert await after(OLD, NEW) == {OLD.url: (1, False)}
+    core.handing_over = False
+    await trio.sleep(1)
+    assert urls(core) == [OLD.url, NEW.url]
+
+
+async def test_an_identity_waits_for_its_source_and_then_lapses(nursery, autojump_clock):
+    store = FullDisk()
+    store.identities = Identities(9, {OLD.url: Identity(7, True), NEW.url: Identity(8, True)})
+    _, after = discovering(nursery, store)
+    await trio.sleep(600)
+    assert (await after(OLD))[OLD.url] == (7, True)
+    assert (await after(OLD, NEW))[NEW.url] == (10, False)
+
+
+def test_a_model_that_lost_its_last_worker_is_remembered_for_a_while():
+    roster = roster_for()
+    facts = replace(VLLM, adapters={"sql": "m"})
+    first, last = join(roster, "a"), join(roster, "b", facts)
+    roster.remove(first)
+    assert not roster.commit(0)[0].departed
+    roster.remove(last)
+    fleet, _ = roster.commit(0)
+    assert fleet.has_just_lost("m", 60) and fleet.has_just_lost("sql", 60)
+    assert not fleet.has_just_lost("m", 3600)

@@ -5,6 +5,7 @@ from pathlib import Path
 
 import pytest
 
+from tests.kubernetes.server import manifests
 from tests.router.config.test_loader import load
 
 DEPLOY = Path(__file__).parents[2] / "deploy"
@@ -52,3 +53,15 @@ def test_systemd_waits_out_the_drain(tmp_path, unit):
     config = load(tmp_path, (DEPLOY / "warmroute.toml").read_text())
     patience = re.search(r"^TimeoutStopSec=(\d+)", (DEPLOY / unit).read_text(), re.M)
     assert int(patience[1]) > config.shutdown_grace_period_secs
+
+
+def test_the_routers_pod_has_its_secrets_and_waits_out_the_drain(tmp_path):
+    found = {(each["kind"], each["metadata"]["name"]): each for each in manifests()}
+    pod = found["Deployment", "warmroute"]["spec"]["template"]["spec"]
+    [router] = pod["containers"]
+    secrets = {e["name"]: str(e["valueFrom"]["secretKeyRef"].values()) for e in router["env"]}
+    config = load(tmp_path, found["ConfigMap", "warmroute"]["data"]["warmroute.toml"], **secrets)
+    assert "warmroute-read" in config.admin_read_token  # a secret that holds nothing else
+    assert [each["containerPort"] for each in router["ports"]] == [config.port, config.admin_port]
+    longest = config.shutdown_delay_secs + config.shutdown_grace_period_secs
+    assert pod["terminationGracePeriodSeconds"] > longest

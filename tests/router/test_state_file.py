@@ -21,8 +21,10 @@ def set_aside(folder):
 async def test_workers_come_back_from_a_private_versioned_file(tmp_path):
     store = StateFile(tmp_path)
     assert await store.load() == []
-    await store.save(WORKERS, Identities())
-    assert await StateFile(tmp_path).load() == WORKERS
+    identities = Identities(9, {"http://a": Identity(7), "http://c": Identity(2, draining=True)})
+    await store.save(WORKERS, identities)
+    again = StateFile(tmp_path)
+    assert (await again.load(), again.identities) == (WORKERS, identities)
     assert os.listdir(tmp_path) == ["workers.json"]
     assert store.path.stat().st_mode & 0o777 == 0o600
     saved = json.loads(store.path.read_bytes())
@@ -36,6 +38,7 @@ async def test_workers_come_back_from_a_private_versioned_file(tmp_path):
         b"",
         b'{"version": 1, "workers": [{"sp',
         b"\xff\x00\xfe",
+        b'{"version": 2, "workers": [], "identities": {"by_url": {"http://a": {"id": 1}}}}',
         b'{"version": 3, "workers": []}',
         b'{"version": 1, "workers": [{"spec": {"url": "nowhere"}}]}',
     ],

@@ -98,7 +98,8 @@ class Placement:
         request, leg = route.request, route.leg
         model = self.table.models.get(request.model)
         if model is None:
-            if leg.tried or leg.admitted or now > entry.arrived:
+            was_served = request.model in self.table.fleet.departed
+            if was_served or leg.tried or leg.admitted or now > entry.arrived:
                 return Refusal("no_available_workers", f"{request.model!r} has no worker left.")
             return Refusal("model_not_found", f"No worker serves the model {request.model!r}.")
         session = self._session(route, now) if request.session else None

@@ -119,7 +119,11 @@ async def test_workers_sessions_and_stored_responses_carry_over(nursery, manager
         async def respond():
             stored.append(await Client(nursery, client.url).post("/v1/responses", asked))
 
-        for worker in workers[2:]:
+        async def ids():
+            return {w["url"]: w["id"] for w in (await admin.get("/workers")).json["workers"]}
+
+        for worker in (*workers[2:], workers[2]):  # it leaves a gap in the ids
+            await admin.request("DELETE", f"/workers?url={worker.url}")
             await admin.post("/workers", {"url": worker.url})
         listed = (await admin.get("/workers")).json["workers"]
         [first] = (each["id"] for each in listed if each["url"] == workers[0].url)
@@ -141,6 +145,7 @@ async def test_workers_sessions_and_stored_responses_carry_over(nursery, manager
         await upgrade(manager, daemon)
         await eventually(lambda: has_ended(daemon.successors[0]))
         assert await is_fleet("draining", "ready", "ready", "ready")
+        assert await ids() == {w.url: n for w, n in zip(workers, (1, 2, 5, 4), strict=True)}
         assert await sessions("edcba") == placed
         assert len(stored) == 2
         for made in stored * 3:
