@@ -1,5 +1,6 @@
 """The names that are served: which a request means, their cards, and looking for new ones."""
 
+import time
 from collections.abc import Mapping
 from contextlib import suppress
 from typing import Any

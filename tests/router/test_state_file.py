@@ -4,7 +4,7 @@ import os
 import pytest
 
 from messages.config import Config, WorkerSpec
-from messages.fleet import Identities, StoredWorker
+from messages.fleet import Identities, Identity, StoredWorker
 from router.config import text
 from router.storage.state_file import StateFile
 
