@@ -55,7 +55,7 @@ def document(operations: list[Operation]) -> dict[str, Any]:
         if kind is Response:
             return {"content": {"text/plain": {"schema": {"type": "string"}}}}
         first, *others = (schemas[types.index(each)] for each in _alternatives(kind))
-        schema = {"oneOf": [first, *others]} if others else first
+        schema = {"anyOf": [first, *others]} if others else first
         return {"content": {"application/json": {"schema": schema}}}
 
     paths: dict[str, dict[str, Any]] = {}

@@ -133,7 +133,7 @@ async def test_the_openapi_document_is_whole(nursery):
     assert schemas["WorkerSpec"]["required"] == ["url"]
     operations = [each for path in reply.json["paths"].values() for each in path.values()]
     queries = {p["name"] for each in operations for p in each["parameters"] if p["in"] == "query"}
-    assert queries == set(re.findall(r'(?:args\.get|number_in_query)\("(\w+)"', admin_source()))
+    assert queries == set(re.findall(r'(?:args\.get\w*|number_in_query)\("(\w+)"', admin_source()))
     assert schemas["WorkerPatch"]["properties"].keys() == {
         *schemas["WorkerSpec"]["properties"],
         "draining",
