@@ -138,6 +138,7 @@ class Registry:
         config, now = self._config.value, trio.current_time()
         reloaded, self._followed = config is not self._followed, config
         listed = listed_by(self._sources)
+        self._states = {source.state for source in self._sources}  # as of these very lists
         if self._handing_over():
             listed = {url: each for url, each in listed.items() if self._roster.find(url)}
         for origin in {worker.origin for worker in self._fleet.value.workers.values()} - {"api"}:
@@ -176,7 +177,7 @@ class Registry:
 
     def _retire(self) -> bool:
         """Let go of the workers that no source lists. True if that may have changed any."""
-        now, states = trio.current_time(), {source.state for source in self._sources}
+        now, states = trio.current_time(), self._states
         handovers, awaited = len(self._handovers), self._roster.awaited
         for origin, ends in list(self._handovers.items()):
             if now < ends and "starting" in states:

@@ -9,7 +9,7 @@ from msgspec.structs import replace
 from messages.config import DiscoverySettings, WorkerSpec
 from router.config.convert import ConfigError, convert, subkey
 from router.config.schema import settings_of, stated
-from router.config.workers import checked_new_worker, worker_url
+from router.config.workers import HTTP, checked_new_worker, worker_url
 
 _MOST_SOURCES = 64
 _MOST_LABELS = 64  # as `Labels` allows
@@ -31,9 +31,7 @@ def _checked(source: DiscoverySettings, key: str) -> DiscoverySettings:
     if source.dns:
         source = replace(source, dns=worker_url(source.dns, subkey(key, "dns")))
     if (pods := source.kubernetes) and pods.server:
-        if not pods.server.lower().startswith(("https://", "http://")):
-            raise ConfigError(f"{key}.kubernetes.server", "must start with https:// or http://")
-        server = worker_url(pods.server, f"{key}.kubernetes.server")
+        server = worker_url(pods.server, f"{key}.kubernetes.server", HTTP)
         source = replace(source, kubernetes=replace(pods, server=server))
     found_worker(source, {"url": source.dns or url_at(source.url, "example", 8000)}, key)
     return source
@@ -52,7 +50,7 @@ def found_worker(source: DiscoverySettings, entry: Any, key: str = "") -> Worker
     """The entry's own settings go over those beside the source. Raises `ConfigError`."""
     own = convert(entry, WorkerSpec, key)
     parts = urlsplit(worker_url(own.url, subkey(key, "url")))
-    port = parts.port or (443 if parts.scheme == "https" else 80)
+    port = parts.port or (443 if parts.scheme.endswith("s") else 80)
     shared = _filled(stated(worker_settings(source)), parts.hostname or "", port)
     labels = shared.get("labels", {}) | own.labels
     return checked_new_worker(convert(shared | entry | {"labels": labels}, WorkerSpec, key), key)
