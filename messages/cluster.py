@@ -18,6 +18,8 @@ MAX_REPLICAS = 256
 
 Time = Annotated[float, Meta(ge=-1e12, le=1e12)]
 Key = Annotated[int, Meta(ge=0)]
+Amount = Annotated[float, Meta(ge=0, le=1e30)]
+Topic = Literal["replicas", "limits", "workers"]  # the store's channels
 BindingKind = Literal["session", "response"]
 
 
@@ -84,6 +86,33 @@ class Batch(Struct, frozen=True, array_like=True):
     seq: CountOrZero
     at: Time
     items: list[Item]
+
+
+class KeyUse(Struct, frozen=True, array_like=True):
+    """What one client key holds on the sender, and what it has used."""
+
+    key: Key  # a hash of its name
+    open: CountOrZero
+    asking: CountOrZero  # requests that are yet to be admitted or refused
+    reserved: CountOrZero  # tokens, with those that are yet to be granted
+    new_requests: CountOrZero  # since the sender's last report
+    new_tokens: CountOrZero
+    request_debt: Amount  # of all replicas, as far as the sender knows
+    token_debt: Amount
+
+
+class KeyReport(Struct, frozen=True, array_like=True):
+    """Limiter to cluster actor, and on to every limiter. It has a channel of its own."""
+
+    seq: CountOrZero
+    keys: list[KeyUse]
+
+
+class HeardOfKeys(Struct, frozen=True):
+    """Cluster actor to limiter."""
+
+    replica: int | None  # None for this one
+    report: KeyReport
 
 
 class Membership(Struct, frozen=True):

@@ -122,6 +122,15 @@ class ClientKey(Settings, frozen=True, kw_only=True):
     max_concurrent_requests: Annotated[Count | None, about("The most requests open at once.")] = (
         None
     )
+    tokens_per_minute: Annotated[Count | None, about("Prompt and completion tokens.")] = None
+    models: Annotated[
+        tuple[Name, ...] | None, about("The models and adapters that it may use; else all.")
+    ] = None
+    priority: Annotated[
+        Annotated[int, Meta(gt=-(10**9), lt=10**9)] | None,
+        about("Higher goes first in the queue; other requests have 0."),
+    ] = None
+    queue_class: Annotated[Name | None, about("The queue class of its requests.")] = None
     isolate_cache: Annotated[bool, about("Share no cached prompt with other keys.")] = False
 
 
@@ -309,6 +318,9 @@ class Config(Settings, frozen=True, kw_only=True):
     # Security
     api_key: Annotated[Secret | None, about("A key that clients must present.")] = None
     client_keys: Annotated[tuple[ClientKey, ...], about("Named keys, with limits.")] = ()
+    count_usage: Annotated[
+        bool | None, about("Count tokens by key and model. Unless given: on with client_keys.")
+    ] = None
     admin_token: Annotated[Secret | None, about("Guards the admin port.")] = None
     admin_read_token: Annotated[
         Secret | None, about("Opens only the admin routes that change nothing.")

@@ -87,7 +87,7 @@ ReservationsInbox = (
     | selection.InspectOutput
     | routing.Announce
 )
-LimiterInbox = limits.Enter | limits.Leave
+LimiterInbox = limits.Enter | limits.Reserve | limits.Leave | cluster.HeardOfKeys
 HistorianInbox = history.Recall | history.InspectHistory
-ClusterInbox = cluster.Batch
+ClusterInbox = cluster.Batch | cluster.KeyReport
 SamplerInbox = supervision.Watching

@@ -155,7 +155,9 @@ class Core(CoreAccess):
         selector = partial(
             run_selector, self.selector, fleet, config, callers, *seeds, self.membership
         )
-        limiter = partial(run_limiter, self.limiter, config)
+        limiter = partial(
+            run_limiter, self.limiter, config, self.cluster, self.cluster_inbox, self.key.seed
+        )
         reservations = partial(
             run_reservations, self.reservations, config, Caller(fleet, self.selector)
         )

@@ -1,4 +1,4 @@
-"""The cluster actor: the one connection to the store. No request ever waits for it."""
+"""The cluster actor: the one connection to the store. Only a key's limits wait for it."""
 
 import time
 from collections.abc import AsyncIterator, Callable, Mapping, Sequence
@@ -19,9 +19,9 @@ from actors.runtime.mailbox import Mailbox
 from actors.runtime.replies import NoAnswer, ask
 from actors.runtime.snapshots import Published
 from messages.address import Address
-from messages.cluster import HEARTBEAT_SECS, SILENCE_SECS, Batch, ClusterStatus
+from messages.cluster import HEARTBEAT_SECS, SILENCE_SECS, Batch, ClusterStatus, KeyReport, Topic
 from messages.fleet import Changed, Fleet, MergeWorkers
-from messages.inboxes import RegistryInbox, SelectorInbox
+from messages.inboxes import ClusterInbox, LimiterInbox, RegistryInbox, SelectorInbox
 
 __all__ = ["Cluster", "Replicas", "Store"]
 
@@ -30,15 +30,16 @@ log = structlog.get_logger()
 _COMPARE_EVERY_SECS = 5.0  # even if nobody announced a change
 _PAUSE_SECS_PER_WORKER = 200e-6
 _RECORDS_PER_SLICE = 20
+_TOPICS: dict[type, Topic] = {Batch: "replicas", KeyReport: "limits"}
 
 
 class Store(Protocol):
     """One connection. Every call has a deadline, and fails with `ActorFailure`."""
 
-    async def publish(self, messages: Sequence[bytes]) -> None: ...
+    async def publish(self, messages: Sequence[tuple[Topic, bytes]]) -> None: ...
 
-    def messages(self) -> AsyncIterator[bytes | None]:
-        """What any replica publishes, this one included. None: the workers have changed."""
+    def messages(self) -> AsyncIterator[tuple[Topic, bytes]]:
+        """What any replica publishes, this one included. "workers" says only that they changed."""
 
     async def read_workers(self) -> Mapping[bytes, bytes]: ...
 
@@ -52,11 +53,12 @@ class Cluster:
     _connect: Callable[[], AbstractAsyncContextManager[Store]]
     _replicas: Replicas
     _records: Records
-    _inbox: Mailbox[Batch]
+    _inbox: Mailbox[ClusterInbox]
     _status: Published[ClusterStatus]
     _fleet: Published[Fleet]
     _selector: Address[SelectorInbox]
     _registry: Address[RegistryInbox]
+    _limiter: Address[LimiterInbox]
 
     def __post_init__(self) -> None:
         self._workers = SharedWorkers(self._records)
@@ -89,12 +91,16 @@ class Cluster:
 
     async def _send(self, store: Store) -> None:
         while True:
-            await store.publish([self._replicas.write(each) for each in await self._inbox.batch()])
+            batch, write = await self._inbox.batch(), self._replicas.write
+            await store.publish([(_TOPICS[type(each)], write(each)) for each in batch])
 
     async def _receive(self, store: Store) -> None:
-        async for message in store.messages():
-            if message is None:
+        async for topic, message in store.messages():
+            if topic == "workers":
                 self._stale_workers.offer(Changed())
+            elif topic == "limits":
+                if of_keys := self._replicas.read_keys(message):
+                    self._limiter.offer(of_keys)
             elif heard := self._replicas.read(message, trio.current_time()):
                 self._selector.offer(heard)  # if it is refused, the selector sees a gap
             elif self._replicas.round_trip > SILENCE_SECS:

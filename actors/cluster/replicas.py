@@ -1,6 +1,7 @@
 """Writes this replica's messages, reads everyone's, and knows who is there. No I/O."""
 
 import math
+from contextlib import suppress
 from dataclasses import dataclass
 
 import msgspec
@@ -12,6 +13,8 @@ from messages.cluster import (
     Batch,
     Envelope,
     Heard,
+    HeardOfKeys,
+    KeyReport,
     ReplicaState,
     ReplicaStatus,
     Summary,
@@ -25,6 +28,7 @@ _UNREADABLE = (msgspec.DecodeError, UnicodeError, RecursionError)
 _encode = msgspec.msgpack.Encoder().encode
 _decode_envelope = msgspec.msgpack.Decoder(Envelope).decode
 _decode_batch = msgspec.msgpack.Decoder(Batch).decode
+_decode_report = msgspec.msgpack.Decoder(KeyReport).decode
 
 
 @dataclass(slots=True)
@@ -47,7 +51,7 @@ class Replicas:
         self._fingerprint = key_fingerprint
         self._known: dict[int, _Replica] = {}
 
-    def write(self, batch: Batch) -> bytes:
+    def write(self, batch: Batch | KeyReport) -> bytes:
         self.sent += 1
         body = msgspec.Raw(_encode(batch))
         return _encode(Envelope(CLUSTER_VERSION, self._replica, self.name, self._fingerprint, body))
@@ -67,6 +71,16 @@ class Replicas:
             sender.heard_at = now
         except _UNREADABLE:
             pass
+        self.skipped += 1
+        return None
+
+    def read_keys(self, message: bytes) -> HeardOfKeys | None:
+        self.received += 1
+        with suppress(*_UNREADABLE):
+            envelope = _decode_envelope(message)
+            if (envelope.version, envelope.key_fingerprint) == (CLUSTER_VERSION, self._fingerprint):
+                replica = None if envelope.replica == self._replica else envelope.replica
+                return HeardOfKeys(replica, _decode_report(envelope.batch))
         self.skipped += 1
         return None
 

@@ -23,6 +23,7 @@ class Endpoint(Struct, frozen=True):
     generates: bool = False
     takes_sampling_defaults: bool = False  # sampling fields are at the top of its body
     hands_over: bool = False  # a prefill worker can compute its prompt for a decode worker
+    usage_on_request: bool = False  # its streams have counts only with `stream_options`
     stores: bool = False  # its response has an id by which later requests name it
 
 

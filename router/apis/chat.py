@@ -18,6 +18,7 @@ class Chat(Api):
                 generates=True,
                 takes_sampling_defaults=True,
                 hands_over=True,
+                usage_on_request=True,
             )
         yield Endpoint("/v1/embeddings", self)
         yield Endpoint("/v1/audio/speech", self)

@@ -8,10 +8,11 @@ import re
 from messages.routing import Usage
 
 TAIL_BYTES = 4096
+USAGE_OBJECT = rb"\{(?:[^{}]++|\{[^{}]*+\})*+\}"  # a pattern; it may hold objects of details
 
 _SECTIONS = (b'"usage"', b'"meta_info"', b'"timings"')
 _COUNT = re.compile(rb'"(\w{1,32})":\s*(\d{1,10})\b')
-_USAGE = re.compile(rb'"usage":\s*(\{(?:[^{}]++|\{[^{}]*+\})*+\})')
+_USAGE = re.compile(rb'"usage":\s*(%b)' % USAGE_OBJECT)
 _USAGES_READ = 8  # at each end of a read; a client can have a reply repeat any number of them
 _ID = re.compile(rb'"id":\s*"([\w-]{1,256})"')
 

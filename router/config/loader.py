@@ -14,6 +14,7 @@ from typing import Any
 from msgspec.structs import replace
 
 from actors.selector import check_policies, policy_settings_types
+from actors.selector.waiting import DEFAULT_CLASS
 from messages.config import (
     CONFIG_VERSION,
     ClusterSettings,
@@ -320,5 +321,8 @@ def _check_combinations(config: Config) -> None:
             raise ConfigError(f"client_keys[{i}].key", "repeats api_key or an earlier key")
         if client.burst and not client.requests_per_second:
             raise ConfigError(f"client_keys[{i}].burst", "needs requests_per_second")
+        if client.queue_class not in (None, DEFAULT_CLASS, *config.queue_classes):
+            problem = f"there is no [{subkey('queue_classes', str(client.queue_class))}]"
+            raise ConfigError(f"client_keys[{i}].queue_class", problem)
         names.add(client.name)
         keys.add(client.key)

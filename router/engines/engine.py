@@ -1,7 +1,7 @@
 """Any OpenAI-compatible server. The other engines add what they can tell beyond this."""
 
 from collections.abc import Mapping
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 from actors.probe import NotReady, ProbeFailed
 from messages.fleet import WorkerFacts
@@ -33,6 +33,9 @@ class Engine:
     decodes_alone = True
     render_fields: Mapping[str, Any] = {}  # to ask ROUTE/render with; empty if it has none
     handoff: type[Handoff] | None = None  # without one, its workers cannot form pairs
+    # Where a chat's stream gets counts: "unasked", or with `include_usage`, in a chunk of their
+    # own. OpenAI's way also gives every other chunk a field.
+    stream_usage: Literal["unasked", "last_chunk", "every_chunk"] = "every_chunk"
     calls_encoders = False  # itself, so that the router need not
     id_field: str | None = None  # holds the client's own ids, which a retry may not repeat
     # The flags that `check` advises, for KV events, for `cached_tokens` and for load reports.

@@ -22,6 +22,7 @@ class LlamaCpp(Engine):
         (b"Jinja Exception", 400),  # the template refuses the conversation
         (b"is too large to process", 400),  # for an embedding
     )
+    stream_usage = "unasked"  # as `timings`, which asking would move to the hidden chunk
     load_flag = "--metrics"
 
     def kept_of_billing(self, text: str) -> str:

@@ -48,6 +48,7 @@ class Sglang(Engine):
     chat_format = SglangChat()
     handoff = SglangHandoff
     calls_encoders = True
+    stream_usage = "last_chunk"
     id_field = "rid"  # it refuses the id of an attempt that it is still aborting
     events_flag = f"--kv-events-config '{{{EVENT_SOCKETS}}}'"
     usage_flag = "--enable-cache-report"

@@ -27,6 +27,7 @@ class Vllm(Engine):
     failing_paths = ("/health",)  # its core has died
     handoff = VllmHandoff
     takes_transfer_hints = True
+    stream_usage = "last_chunk"
     render_fields = MappingProxyType({"mm_payload": "none"})  # or it sends the tensors too
     events_flag = f"--kv-events-config '{{\"enable_kv_cache_events\":true,{EVENT_SOCKETS}}}'"
     usage_flag = "--enable-prompt-tokens-details"

@@ -172,7 +172,7 @@ class Gateway:
             request.key_name = key.name
             exchange.tenant = key.name if self._keys.several else None
         if lists_models:
-            await answer_models(exchange, self._rediscovery, core.config.value)
+            await answer_models(exchange, self._rediscovery, core.config.value, key)
             return
         if exchange.headers.get("upgrade", "").lower() == "websocket":
             message = "The router serves no websockets; use HTTP."
@@ -198,13 +198,17 @@ class Gateway:
         )
         request.model, request.streamed = plan.request.model, plan.request.streamed
         request.keep_alive_in_queue = core.config.value.keep_alive_in_queue
-        if self._log.readers and endpoint.prefills:
-            request.meter = Meter(endpoint, plan.request.prompt)
+        limits_tokens = key and key.tokens_per_minute
+        if endpoint.prefills and (limits_tokens or self._log.readers or plan.stream_options):
+            request.meter = meter = Meter(endpoint, plan.request.prompt, plan.reserved_output)
+            if limits_tokens and request.ticket:
+                await self._keys.reserve(request.ticket, meter.prompt_tokens + plan.reserved_output)
         with core.attempt() as attempt:
             request.attempt, attempt.on_wait = attempt, request.note_wait
             answer = await self._dispatcher.dispatch(plan, attempt, request.note_send)
             try:
                 metrics.released_bytes += len(plan.body)
+                hides_usage = plan.asks_usage_of(answer.booking.worker)
                 del plan  # nothing is retried from here on, and a stream may last for minutes
                 self._server.bodies.release(exchange)
                 request.worker = answer.booking.worker.url
@@ -214,7 +218,7 @@ class Gateway:
                         raise error_in_place_of_stream(answer)
                     await request.keep_alive.finish()
                 request.relay = Relay(
-                    request, endpoint, answer, attempt, core.config.value, metrics
+                    request, endpoint, answer, attempt, core.config.value, metrics, hides_usage
                 )
                 await request.relay.run()
             finally:
@@ -230,11 +234,12 @@ class Gateway:
     def _close(self, request: OpenRequest, status: int) -> None:
         self._open.remove(request)
         request.close()
-        if request.ticket:
-            self._keys.leave(request.ticket)
         if self.draining and not self._open:
             self._drained.set()
-        self._log.report(request, status)
+        finished = self._log.report(request, status)
+        if request.ticket:
+            meter = request.meter
+            self._keys.leave(request.ticket, meter.charge(finished) if meter and finished else 0)
 
     def _refused(self, exchange: Exchange, refusal: RefusalError) -> None:
         allow_origin(exchange, self._core.config.value)

@@ -3,18 +3,22 @@
 import hashlib
 import math
 import secrets
+from collections.abc import Callable
 from functools import partial
 
 import trio
 
 from actors.runtime.replies import NoAnswer, ask
+from messages.address import Reply
 from messages.config import ClientKey, Config
-from messages.limits import Enter, Leave, Limited
+from messages.limits import Enter, Leave, Limited, Reserve
 from router.http.wire import Headers, RefusalError
 from router.tree import CoreAccess
 
 _LIMITER_DEADLINE_SECS = 2.0
 _LATE_LEAVE_SECS = 0.1
+
+_Question = Callable[[Reply[Limited | None]], Enter | Reserve]
 
 
 class Keys:
@@ -44,26 +48,31 @@ class Keys:
 
     def ticket(self, key: ClientKey) -> Leave | None:
         """For a key with limits: `enter` with this, and always `leave` with it."""
-        if key.requests_per_second or key.max_concurrent_requests:
+        if key.requests_per_second or key.max_concurrent_requests or key.tokens_per_minute:
             return Leave(next(self._core.caller.ids), key.name)
         return None
 
     async def enter(self, ticket: Leave) -> None:
-        limited = await self._ask_limiter(ticket)
-        is_full = limited and limited.code == "concurrency_limit_exceeded"
-        if is_full and self._core.config.value.gateway_processes > 1:
+        await self._claim(partial(Enter, ticket.ticket, ticket.key_name))
+
+    async def reserve(self, ticket: Leave, tokens: int) -> None:
+        await self._claim(partial(Reserve, ticket.ticket, ticket.key_name, tokens))
+
+    def leave(self, ticket: Leave, tokens: int) -> None:
+        self._core.limiter.deliver(Leave(ticket.ticket, ticket.key_name, tokens))
+
+    async def _claim(self, question: _Question) -> None:
+        limited, config = await self._ask_limiter(question), self._core.config.value
+        is_full = limited and limited.code != "rate_limit_exceeded"
+        if is_full and (config.gateway_processes > 1 or config.cluster):
             # The client may have seen a request end before another process has reported that.
             await trio.sleep(_LATE_LEAVE_SECS)
-            limited = await self._ask_limiter(ticket)
+            limited = await self._ask_limiter(question)
         if limited:
             pause = str(math.ceil(min(limited.retry_after_secs, 86400)))
             raise RefusalError(429, limited.code, limited.message, {"retry-after": pause})
 
-    def leave(self, ticket: Leave) -> None:
-        self._core.limiter.deliver(ticket)
-
-    async def _ask_limiter(self, ticket: Leave) -> Limited | None:
-        question = partial(Enter, ticket.ticket, ticket.key_name)
+    async def _ask_limiter(self, question: _Question) -> Limited | None:
         try:
             return await ask(self._core.limiter, question, _LIMITER_DEADLINE_SECS)
         except NoAnswer:

@@ -1,5 +1,6 @@
 """Finds out how many tokens a request used: from the engine's counts, or else by an estimate."""
 
+from messages.requests import FinishedRequest
 from messages.routing import Prompt, Usage
 from router.apis import Endpoint
 from router.apis.usage import TAIL_BYTES, usages_in
@@ -11,11 +12,12 @@ _OUTPUT_BYTES_A_TOKEN = 5  # generous, so that it matters only where a chunk hol
 class Meter:
     """Sees all of a response. A request has one only if something wants its counts."""
 
-    def __init__(self, endpoint: Endpoint, prompt: Prompt) -> None:
+    def __init__(self, endpoint: Endpoint, prompt: Prompt, reserved_output: int) -> None:
         self.prompt_tokens = prompt.tokens  # the router's figure
         if prompt.stated_tokens is not None and not prompt.counted:  # a client may understate it
             self.prompt_tokens = max(prompt.tokens, prompt.characters // _PROMPT_CHARACTERS_A_TOKEN)
         self.saw_end = False
+        self._reserved_output = reserved_output
         self._generates = endpoint.generates
         self._find_text = endpoint.api.generated.findall
         self._reported = Usage()
@@ -58,6 +60,15 @@ class Meter:
         if estimated and self._chunks > (output or 0):
             output = max(self._chunks, self._text_bytes // _OUTPUT_BYTES_A_TOKEN)
         return Usage(prompt, cached and min(cached, prompt), output), estimated
+
+    def charge(self, request: FinishedRequest) -> int:
+        """What counts towards its key's limit."""
+        if request.prompt_tokens is None:
+            return 0
+        output = request.completion_tokens
+        if output is None and not request.streamed:  # there was no way to watch it grow
+            output = self._reserved_output
+        return request.prompt_tokens + (output or 0)
 
     def _read(self, data: bytes) -> bool:
         found = usages_in(data)

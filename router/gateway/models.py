@@ -11,10 +11,11 @@ import trio
 
 from actors.runtime.replies import NoAnswer, ask
 from actors.runtime.snapshots import Published
-from messages.config import Config
+from messages.config import ClientKey, Config
 from messages.fleet import Fleet, ModelPools, Worker, WorkerFacts
 from messages.load import Rediscover
 from router.apis import require_get
+from router.gateway.allowance import may_use
 from router.http.exchange import Exchange
 from router.http.wire import JSON, RefusalError
 
@@ -133,11 +134,14 @@ class Rediscovery:
                 await trio.sleep(0.005)  # the registry is about to publish them
 
 
-async def answer_models(exchange: Exchange, rediscovery: Rediscovery, config: Config) -> None:
+async def answer_models(
+    exchange: Exchange, rediscovery: Rediscovery, config: Config, key: ClientKey | None
+) -> None:
     require_get(exchange)
     if name := unquote(exchange.path.removeprefix(MODELS_PATH).removeprefix("/")):
         await rediscovery.look_for(config.aliases.get(name, name))
     cards = model_cards(fleet := rediscovery.fleet.value, config.aliases)
+    cards = {each: card for each, card in cards.items() if may_use(key, each, fleet, config)}
     if name and name not in cards:
         raise not_served(fleet, name)
     content = cards[name] if name else {"object": "list", "data": list(cards.values())}

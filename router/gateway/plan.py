@@ -12,6 +12,7 @@ from router.apis import Endpoint
 from router.engines import engine_for
 from router.engines.handoff import connecting_field, is_one_sequence
 from router.gateway.agents import agent_of
+from router.gateway.allowance import output_to_reserve, place_in_queue, require_models
 from router.gateway.body import sized_for
 from router.gateway.headers import forwardable, routing_hints
 from router.gateway.isolation import isolating, salt_for
@@ -19,8 +20,10 @@ from router.gateway.legs import PLAIN, TO_OWNER, Legs, has_roles, legs_by_role
 from router.gateway.models import Rediscovery, find_model
 from router.gateway.opening import opening_of
 from router.gateway.parse import parse_body, with_model
+from router.gateway.stream_usage import options_with_usage
 from router.http.wire import Headers, RefusalError
 from router.process.metrics import Metrics
+from router.process.token_counts import counts_usage
 from router.prompts import Prompts
 from router.prompts.turns import with_turns_decoded
 from router.tree import CoreAccess
@@ -60,11 +63,17 @@ class Plan(Struct, frozen=True, kw_only=True, weakref=True):
     request: Request
     legs: Legs
     tokenized: "Tokenized | None" = None  # set if gRPC workers can take it
+    stream_options: dict[str, bool] | None = None  # set if only the router wants a stream's counts
+    reserved_output: int = 0  # tokens to set aside, if its key has a limit on them
 
     @property
     def transport(self) -> Transport | None:
         """The one that it is confined to."""
         return None if self.tokenized else "http"
+
+    def asks_usage_of(self, worker: Worker) -> bool:
+        wanted = self.stream_options is not None and self.request.streamed
+        return wanted and engine_for(worker.facts.framework).stream_usage != "unasked"
 
     def changes_for(self, worker: Worker) -> dict[str, Any]:
         """The fields that this worker's settings and engine add to the client's."""
@@ -74,6 +83,8 @@ class Plan(Struct, frozen=True, kw_only=True, weakref=True):
             if not given.isdisjoint(_OUTPUT_LIMITS):  # they are one setting under several names
                 given = given.union(_OUTPUT_LIMITS)
             changes = {name: value for name, value in defaults.items() if name not in given}
+        if self.stream_options and self.asks_usage_of(worker):
+            changes["stream_options"] = self.stream_options
         if self.salt:
             engine = engine_for(worker.facts.framework)
             isolating_fields = engine.isolating_fields(self.endpoint.name, self.salt)
@@ -97,6 +108,8 @@ async def make_plan(
 ) -> Plan:
     began, config = perf_counter(), core.config.value
     hints = routing_hints(head.headers, config)
+    if key:
+        place_in_queue(key, hints)
     stated_tokens = hints.pop("stated_tokens", None)
     if not (head.query.isascii() and head.query.isprintable()):
         raise RefusalError(400, "malformed_request", "The query must be percent-encoded.")
@@ -104,8 +117,8 @@ async def make_plan(
     tenant = key.name if key else ""
     parsed: dict[str, Any] = {}
     model, adapter, prompt, legs, salt = "", None, _NO_PROMPT, TO_OWNER, None
-    takes_hint = False
     tokenized, tokens, tokenizing_secs = None, b"", 0.0
+    takes_hint = False
     if endpoint.body != "none":
         parsed = await parse_body(
             endpoint, body, config.max_json_values, prompts.turn_cache, tenant
@@ -122,6 +135,8 @@ async def make_plan(
         if rediscovery and name and isinstance(name, str) and name not in core.fleet.value.models:
             await rediscovery.look_for(name)
         pools, adapter = find_model(parsed, core.fleet.value, config)
+        if key and key.models is not None:
+            require_models(key, parsed, pools.name, core.fleet.value, config)
         model, legs, prompt = pools.name, PLAIN, _UNREAD_PROMPT
         if pools.has_p2p:
             if field := connecting_field(parsed):  # or a client could write a hint of its own
@@ -162,6 +177,11 @@ async def make_plan(
     if endpoint.turns_field and model in config.models and config.models[model].shares:
         opening = opening_of(parsed.get(endpoint.turns_field), core.key.seed)
     streamed = endpoint.generates and parsed.get("stream") is True
+    stream_options, reserved_output = None, 0
+    if key and key.tokens_per_minute and endpoint.generates:
+        reserved_output = min(output_to_reserve(parsed, _OUTPUT_LIMITS), key.tokens_per_minute)
+    if streamed and endpoint.usage_on_request and (reserved_output or counts_usage(config)):
+        stream_options = options_with_usage(parsed.get("stream_options"))
     return Plan(
         endpoint=endpoint,
         method=head.method,
@@ -175,6 +195,8 @@ async def make_plan(
         salt=salt,
         legs=legs,
         tokenized=tokenized,
+        stream_options=stream_options,
+        reserved_output=reserved_output,
         request=Request(
             id=request_id,
             model=model,

@@ -9,12 +9,15 @@ from actors.attempt import Attempt
 from messages.config import Config
 from router.apis import Endpoint
 from router.apis.usage import TAIL_BYTES, response_id
+from router.engines import engine_for
 from router.engines.client import as_name, as_table
 from router.gateway.blame import FAULTS
 from router.gateway.cors import without_cors
 from router.gateway.events import EventStream
+from router.gateway.meter import Meter
 from router.gateway.open_request import OpenRequest
 from router.gateway.send import Answer, event_status
+from router.gateway.stream_usage import without_usage_chunk, without_usage_fields
 from router.http.client import HttpError, HttpTimeout
 from router.http.wire import RefusalError, WorkerError, end_to_end
 from router.process.metrics import Metrics
@@ -31,12 +34,18 @@ class Relay:
         attempt: Attempt,
         config: Config,
         metrics: Metrics,
+        hides_usage: bool,
     ) -> None:
         self.failure: str | None = None  # why the response went wrong after it had begun
         self.failure_code: str | None = None
         self.first_token_secs: float | None = None
         self.status = answer.status
         self._meter = request.meter if answer.status < 400 else None
+        self._hides_usage = hides_usage  # the router asked for it, and the client did not
+        self._hides_fields = (
+            hides_usage
+            and engine_for(answer.booking.worker.facts.framework).stream_usage == "every_chunk"
+        )
         self._endpoint, self._model, self._began = endpoint, request.model, request.began
         self._awaits_token = answer.status == 200
         self._exchange = exchange = request.exchange
@@ -126,6 +135,8 @@ class Relay:
         try:
             await self._answer.response.copy_to(self._exchange, self._inspect_events)
             rest = events.finish()
+            if self._meter:
+                rest = self._metered(self._meter, rest)
         except HttpError:
             if not events.ended and not events.error():
                 raise
@@ -173,11 +184,16 @@ class Relay:
                 self._reported_chunks = self._chunks
                 self._attempt.progress(self._chunks)
         if self._meter:
-            self._meter.read_events(data)
+            data = self._metered(self._meter, data)
         self._passes_through = not (
             self._awaits_id or self._awaits_token or every or self._answer.amend or self._meter
         )
         return self._answer.amend(data) if self._answer.amend else data
+
+    def _metered(self, meter: Meter, events: bytes) -> bytes:
+        if meter.read_events(events) and self._hides_usage:
+            events = without_usage_chunk(events)
+        return without_usage_fields(events) if self._hides_fields else events
 
     def _look_for_id(self, data: bytes) -> None:
         if stored := response_id(data):

@@ -11,6 +11,7 @@ from messages.config import Config
 from messages.requests import FinishedRequest
 from router.gateway.open_request import OpenRequest
 from router.process.metrics import Metrics
+from router.process.token_counts import counts_usage
 
 CLIENT_LEFT = 499
 PROBES = ("/health", "/readiness")
@@ -30,22 +31,29 @@ class RequestLog:
 
     @property
     def readers(self) -> list[Callable[[FinishedRequest], None]]:
-        """What wants each request's record. With none, no record is made and no token counted."""
+        """What wants each request's record. With none, the request path makes none."""
         if (config := self._config.value) is not self._configured:
             self._configured, self._readers = config, []
             self._metrics.access_log.write_to(config.access_log)
+            if counts_usage(config):
+                self._readers.append(self._metrics.tokens.add)
             if config.access_log:
                 self._readers.append(self._metrics.access_log.write)
         return self._readers
 
-    def report(self, request: OpenRequest, status: int) -> None:
-        seconds = trio.current_time() - request.began
+    def report(self, request: OpenRequest, status: int) -> FinishedRequest | None:
+        """Gives the request's record, if it had a meter or there are readers."""
+        seconds, finished = trio.current_time() - request.began, None
         if request.counted:
             self._metrics.request_ended(request.route, request.model, status, seconds)
-        if (readers := self.readers) and request.exchange.path not in PROBES:
+        if ((readers := self.readers) or request.meter) and request.exchange.path not in PROBES:
             finished = request.finished(status, seconds)
             for read in readers:
                 read(finished)
+        self._log_outcome(request, status, seconds)
+        return finished
+
+    def _log_outcome(self, request: OpenRequest, status: int, seconds: float) -> None:
         if request.keep_alive and request.refusal:  # the client has a 200, and an error event
             self._metrics.broken_responses.labels(request.refusal).inc()
             status = request.refusal_status

@@ -76,7 +76,7 @@ class CoreEnd(Link):
             case Enter():
                 self._tickets.add(Leave(message.ticket, message.key_name))
             case Leave():
-                self._tickets.discard(message)
+                self._tickets.discard(Leave(message.ticket, message.key_name))
         return message
 
     def send(self, addressee: int, verb: int, message: object) -> bool:

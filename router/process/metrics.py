@@ -13,6 +13,7 @@ from prometheus_client.registry import Collector
 
 from messages.processes import MetricFamily
 from router.process.access_log import AccessLog
+from router.process.token_counts import TokenCounts
 
 MAX_SERIES = 512  # in one family
 _MAX_MODELS = 256
@@ -172,6 +173,8 @@ class Metrics(Collector):
             "Bytes of request bodies that count towards max_total_payload_size.",
             registry=registry,
         )
+        self.tokens = TokenCounts()
+        registry.register(self.tokens)
         self.access_log = AccessLog()
         self._models: set[str] = set()
         # Plain numbers, for what every request changes.

@@ -26,6 +26,7 @@ from router.admin.dashboard.findings import LATELY_SECS, as_shown, findings
 from router.admin.dashboard.survey import Survey, held_requests
 from router.admin.dashboard.tables import ActorTree, Json, fleet_summary, pressure_summary
 from router.admin.dashboard.trends import Trends, gateway_counts
+from router.admin.dashboard.usage import usage_summary
 from router.admin.explanations import summarise
 from router.admin.metrics import FleetTotals
 from router.admin.workers import standing_of
@@ -161,6 +162,7 @@ class Sampler:
             "fleet": fleet_summary(survey),
             "pressure": pressure_summary(selector) if selector else None,
             "sides": self._sides.rows(),
+            "usage": usage_summary(survey.config, gateway.metrics),
             "cluster": survey.cluster,
             "crashes": supervisor.crashes[-_CRASHES_SHOWN:] if supervisor else [],
         }

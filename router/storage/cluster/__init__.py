@@ -35,5 +35,6 @@ def join_cluster(core: Core, settings: ClusterSettings, default_name: str) -> Ru
         core.fleet,
         core.selector,
         core.registry,
+        core.limiter,
     )
     return actor.run

@@ -17,7 +17,7 @@ from coredis.exceptions import AuthenticationError, AuthorizationError, RedisErr
 
 from actors.runtime.failure import ActorFailure, first_cause
 from actors.subscriber.websocket import tls_context
-from messages.cluster import CLUSTER_VERSION
+from messages.cluster import CLUSTER_VERSION, Topic
 from router.config.store import StoreAddress
 
 _ANSWER_SECS = 2.0
@@ -28,9 +28,14 @@ logging.getLogger("coredis").propagate = False  # each failure is logged once, b
 class RedisStore:
     def __init__(self, address: StoreAddress, namespace: str, key_fingerprint: str) -> None:
         self._address = address
-        # Channels span databases. This one has no version, so that mismatches are noticed.
-        self._channel = f"{namespace}:{address.database}:replicas".encode()
         self._workers = f"{namespace}:v{CLUSTER_VERSION}:{key_fingerprint}:workers".encode()
+        # Channels span databases. The first has no version, so that mismatches are noticed.
+        self._channels: dict[Topic, bytes] = {
+            "replicas": f"{namespace}:{address.database}:replicas".encode(),
+            "limits": f"{namespace}:{address.database}:limits".encode(),
+            "workers": self._workers,
+        }
+        self._topics = {channel: topic for topic, channel in self._channels.items()}
 
     @asynccontextmanager
     async def connect(self, ca_path: str | None, timeout: float) -> AsyncIterator["RedisStore"]:
@@ -47,19 +52,19 @@ class RedisStore:
         async with trio.open_nursery() as nursery:
             with self._failures("refused"), trio.fail_after(timeout):
                 await nursery.start(self._connection.run)
-                self._connection.send_command(b"SUBSCRIBE", self._channel, self._workers)
+                self._connection.send_command(b"SUBSCRIBE", *self._topics)
                 # Success is a push, and a refusal would pass for the next command's answer.
                 await self._call([b"PING"])
             yield self
 
-    async def publish(self, messages: Sequence[bytes]) -> None:
-        await self._call(*([b"PUBLISH", self._channel, message] for message in messages))
+    async def publish(self, messages: Sequence[tuple[Topic, bytes]]) -> None:
+        await self._call(*([b"PUBLISH", self._channels[topic], data] for topic, data in messages))
 
-    async def messages(self) -> AsyncIterator[bytes | None]:
+    async def messages(self) -> AsyncIterator[tuple[Topic, bytes]]:
         with self._failures("lost"):
             async for kind, channel, message in self._connection.push_messages:
-                if kind == b"message" and isinstance(message, bytes):
-                    yield message if channel == self._channel else None
+                if kind == b"message" and isinstance(message, bytes) and isinstance(channel, bytes):
+                    yield self._topics[channel], message
 
     async def read_workers(self) -> Mapping[bytes, bytes]:
         records: dict[bytes, bytes] = (await self._call([b"HGETALL", self._workers]))[0]

@@ -8,6 +8,7 @@ import { byId, clock, h, plural, show } from "./dom.js";
 import { headline, pools, findings, workers } from "./fleet.js";
 import { waiting, workingSets } from "./pressure.js";
 import { crashes, lastError, shownActors, tree } from "./supervision.js";
+import { usage } from "./usage.js";
 
 const PROTOCOL_VERSION = 1;
 const BAD_TOKEN = 4401;
@@ -96,6 +97,8 @@ function render() {
   show(byId("workers"), workers(board));
   byId("canaries").hidden = !board.sides.length;
   show(byId("sides"), sides(board.sides));
+  byId("usage").hidden = !board.usage;
+  show(byId("tokens"), board.usage && usage(board.usage));
   byId("cluster").hidden = !board.cluster;
   show(byId("store"), board.cluster && store(board.cluster));
   show(byId("replicas"), board.cluster && replicas(board.cluster));

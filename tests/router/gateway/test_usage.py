@@ -1,0 +1,142 @@
+"""Counting tokens, on replies in the shapes that engines give."""
+
+import json
+import random
+
+import pytest
+import trio
+
+from messages.config import ClientKey
+from messages.fleet import WorkerFacts
+from messages.requests import FinishedRequest
+from router.process.token_counts import MAX_ROWS, TokenCounts
+from tests.router.gateway.rig import CHAT, DONE, SSE, TOKEN, Worker, replies, running, streams
+from tests.support.client import Client
+from tests.support.waiting import eventually
+
+KEYS = (ClientKey(name="team", key="k"),)
+AUTH = {"authorization": "Bearer k"}
+COUNTS = b'{"prompt_tokens":9,"completion_tokens":2,"prompt_tokens_details":{"cached_tokens":8}}'
+USAGE = b'data: {"id":"c","choices":[],"usage":%b}\n\n' % COUNTS
+
+
+def engine(name, script):
+    return Worker(script, facts=WorkerFacts(models=("m",), framework=name))
+
+
+async def counted(rig, prompt, cached, completion, estimated=False):
+    def check():
+        for name in ("tokens_total", "estimated_tokens_total"):
+            kinds = ("prompt", "cached", "completion")
+            found = [rig.metric(name, key="team", model="m", kind=kind) for kind in kinds]
+            expected = [prompt, cached, completion]
+            assert found == (expected if estimated or name == "tokens_total" else [None] * 3)
+        return True
+
+    await eventually(check, timeout=5)
+
+
+@pytest.mark.parametrize("blank", [b"\n\n", b"\r\n\r\n"])
+async def test_the_chunk_that_the_router_asked_for_is_hidden_however_it_arrives(blank):
+    quoted = json.dumps({"choices": [{"delta": {"content": USAGE.decode()}}]}).encode()
+    shown = (TOKEN + b"data: %b\n\n" % quoted).replace(b"\n\n", blank)
+    last, chance = DONE.replace(b"\n\n", blank), random.Random(1)
+    stream = shown + USAGE.replace(b"\n\n", blank) + last
+
+    async def in_pieces(exchange):
+        exchange.start(200, SSE)
+        cuts = sorted(chance.sample(range(len(stream)), chance.randrange(6)))
+        for start, end in zip([0, *cuts], [*cuts, None], strict=True):
+            await exchange.send(stream[start:end])
+            await trio.sleep(0.001)
+        await exchange.end()
+
+    async with running(worker := engine("vllm", in_pieces), client_keys=KEYS) as rig:
+        for _ in range(50):
+            assert (await rig.post(headers=AUTH, stream=True)).body == shown + last
+        await counted(rig, 450, 400, 100)
+    sent = b'{"model": "m", "stream": true,"stream_options":{"include_usage":true}}'
+    assert {seen.body for seen in worker.requests} == {sent}
+
+
+async def test_an_engine_that_marks_every_chunk_has_the_marks_removed():
+    marked = TOKEN.replace(b"]}", b'],"usage":null}')
+    leading = TOKEN.replace(b'{"choices"', b'{"usage":%b,"choices"' % COUNTS)
+    async with running(Worker(streams(marked, leading, DONE)), client_keys=KEYS) as rig:
+        assert (await rig.post(headers=AUTH, stream=True)).body == TOKEN * 2 + DONE
+        await counted(rig, 9, 8, 2)
+
+
+@pytest.mark.parametrize(
+    ("settings", "fields"),
+    [
+        ({"client_keys": KEYS}, {"stream": True, "stream_options": {"include_usage": True}}),
+        ({"client_keys": KEYS}, {"stream": True, "stream_options": "odd"}),
+        ({"client_keys": KEYS}, {}),
+        ({"client_keys": KEYS, "count_usage": False}, {"stream": True}),
+        ({"api_key": "k"}, {"stream": True}),
+        ({"access_log": "/dev/null"}, {"stream": True}),
+    ],
+)
+async def test_otherwise_both_bodies_pass_unchanged(settings, fields):
+    async with running(worker := Worker(streams(TOKEN, USAGE, DONE)), **settings) as rig:
+        assert (await rig.post(headers=AUTH, **fields)).body == TOKEN + USAGE + DONE
+        is_on = settings == {"client_keys": KEYS}
+        assert bool(rig.metric("tokens_total", key="team", model="m", kind="prompt")) == is_on
+    assert worker.requests[0].body == json.dumps({"model": "m", **fields}).encode()
+
+
+async def test_a_clients_other_stream_options_are_kept():
+    options = {"include_usage": False, "include_obfuscation": False}
+    async with running(worker := Worker(streams(TOKEN, USAGE, DONE)), client_keys=KEYS) as rig:
+        reply = await rig.post(headers=AUTH, stream=True, stream_options=options)
+    assert reply.body == TOKEN + DONE
+    sent = json.loads(worker.requests[0].body)["stream_options"]
+    assert sent == options | {"include_usage": True}
+
+
+async def test_an_engine_that_counts_unasked_is_not_asked():
+    end = b'data: {"choices":[{"finish_reason":"stop","delta":{}}],'
+    end += b'"timings":{"cache_n":8,"prompt_n":1,"prompt_ms":1.5,"predicted_n":2}}\n\n'
+    worker = engine("llamacpp", streams(TOKEN, end, DONE))
+    async with running(worker, client_keys=KEYS) as rig:
+        assert (await rig.post(headers=AUTH, stream=True)).body == TOKEN + end + DONE
+        await counted(rig, 9, 8, 2)
+    assert b"stream_options" not in worker.requests[0].body
+
+
+@pytest.mark.parametrize("padding", [10_000, 3_000_000])
+async def test_counts_are_found_far_from_the_end_and_echoed_ones_lower_nothing(padding):
+    echoed = b'"tools":[{"usage":{"prompt_tokens":0,"completion_tokens":0}}],"user":"usage"'
+    body = b'{"usage":%b,"data":"%b",%b}' % (COUNTS, b"x" * padding, echoed)
+    async with running(Worker(replies(body=body)), client_keys=KEYS) as rig:
+        await rig.post(headers=AUTH)
+        await counted(rig, 9, 8, 2)
+
+
+@pytest.mark.parametrize(("text", "tokens"), [("word", 7), ("several tokens at once...", 35)])
+async def test_an_abandoned_stream_is_estimated(nursery, text, tokens):
+    chunk = TOKEN.replace(b'"a"', json.dumps(text).encode())
+    async with running(Worker(streams(chunk * 7, trio.Event())), client_keys=KEYS) as rig:
+        async with Client(nursery, rig.url).open("POST", CHAT, {"stream": True}, AUTH) as reply:
+            await reply.read(events=7)
+        await counted(rig, 10, 0, tokens, estimated=True)
+
+
+async def test_errors_and_routes_that_compute_nothing_are_not_counted():
+    statuses = [400, 200, 200]
+    body = b'{"usage":%b}' % COUNTS
+    worker = Worker(lambda exchange: replies(statuses.pop(0), body)(exchange))
+    async with running(worker, client_keys=KEYS) as rig:
+        for path in (CHAT, "/v1/messages/count_tokens", CHAT):
+            await rig.post(path, AUTH)
+        await counted(rig, 9, 8, 2)
+
+
+def test_the_series_are_bounded_and_no_token_is_lost():
+    counts, rest = TokenCounts(), {"time": None, "id": "", "method": "", "route": "", "status": 200}
+    for n in range(5 * MAX_ROWS):
+        counts.add(FinishedRequest(key=f"{n}", model="m", prompt_tokens=1, duration_secs=0, **rest))
+    samples = [each for each in next(counts.collect()).samples if each.labels["kind"] == "prompt"]
+    assert len(samples) == 2 * MAX_ROWS + 1
+    assert sum(each.value for each in samples) == 5 * MAX_ROWS
