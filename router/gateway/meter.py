@@ -68,7 +68,8 @@ class Meter:
         output = request.completion_tokens
         if output is None and not request.streamed:  # there was no way to watch it grow
             output = self._reserved_output
-        return request.prompt_tokens + (output or 0)
+        # Of several completions, llama.cpp counts only one.
+        return request.prompt_tokens + max(output or 0, self._chunks)
 
     def _read(self, data: bytes) -> bool:
         found = usages_in(data)

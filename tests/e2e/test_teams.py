@@ -10,6 +10,7 @@ from tests.e2e.test_gateway_processes import total
 from tests.support.browser import needs_chromium, open_browser
 from tests.support.client import Client, document
 from tests.support.cluster import start_cluster
+from tests.support.grpc import route, start_grpc_worker
 from tests.support.replicas import replica, sees, start_worker, store_down
 from tests.support.store import Store, needs_redis
 from tests.support.waiting import eventually
@@ -58,6 +59,19 @@ async def test_every_api_is_counted_streamed_or_not(nursery, framework, processe
             assert all(event["choices"] and not event.get("usage") for event in stream.events)
     reply, counts = await cost(clients[0], "/v1/embeddings", {"input": "Some words to embed"})
     assert counts[::2] == [reply.usage["prompt_tokens"], 0]
+    assert await total(cluster, "estimated_tokens_total") == 0
+
+
+@pytest.mark.parametrize("framework", ["vllm", "sglang"])
+async def test_grpc_workers_are_counted_too(nursery, framework):
+    worker = await start_grpc_worker(nursery, framework=framework)
+    cluster = await route(nursery, worker, client_keys=team())
+    first = await cluster.client.post(CHAT, BODIES[CHAT], AUTH)
+    await cluster.settled()
+    second = await cluster.client.post(CHAT, BODIES[CHAT], AUTH)
+    stream = await cluster.client.post(CHAT, BODIES[CHAT] | {"stream": True}, AUTH)
+    assert all(event["choices"] and "usage" not in event for event in stream.events)
+    assert await used(cluster) == [3 * first.usage["prompt_tokens"], 2 * second.cached_tokens, 15]
     assert await total(cluster, "estimated_tokens_total") == 0
 
 

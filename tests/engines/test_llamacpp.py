@@ -11,6 +11,7 @@ import pytest
 from tests.engines import conversations
 from tests.engines.clients import Clients
 from tests.engines.servers import MODEL, Router, llamacpp, wait_until
+from tests.engines.usage import check_usage
 
 pytestmark = [pytest.mark.opt_in("WARMROUTE_TEST_ENGINES"), pytest.mark.timeout(600)]
 
@@ -133,3 +134,7 @@ def test_a_killed_engine_costs_no_request_and_returns_with_an_empty_cache(engine
     finally:
         survivor.start()
         survivor.wait_ready()
+
+
+def test_usage_is_the_engines_own_and_streams_look_the_same(tmp_path, engines):
+    check_usage(tmp_path, next(iter(engines.values())))

@@ -10,6 +10,7 @@ import pytest
 from tests.engines import conversations
 from tests.engines.clients import Clients
 from tests.engines.servers import MODEL, MODEL_FOLDER, TEMPLATE, Router, vllm_and_bridge, wait_until
+from tests.engines.usage import check_usage
 
 pytestmark = [pytest.mark.opt_in("WARMROUTE_TEST_ENGINES"), pytest.mark.timeout(1200)]
 
@@ -105,3 +106,7 @@ def test_predictions_survive_the_death_of_the_bridge_and_of_the_engine(tmp_path,
         wait_until(lambda: is_live(router))
         assert cached_as_predicted(clients, "messages", second).cached_tokens == 0
         assert cached_as_predicted(clients, "messages", third).cached_tokens > 0
+
+
+def test_usage_is_the_engines_own_and_streams_look_the_same(tmp_path, servers):
+    check_usage(tmp_path, servers[0])
