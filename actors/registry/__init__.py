@@ -2,9 +2,9 @@
 
 import math
 import time
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Protocol, assert_never
+from typing import NamedTuple, Protocol, assert_never
 
 import structlog
 import trio
@@ -43,6 +43,11 @@ _AWAITED_SECS = 60.0  # and for as long as some source has yet to answer
 _SAVE_AGAIN_SECS = 5.0
 
 _Answers = list[tuple[Reply[Worker | EditRefusal], Worker | EditRefusal]]
+
+
+class _News(NamedTuple):
+    listed: list[Listed]  # only the entries that have changed
+    reloaded: bool
 
 
 class WorkerStore(Protocol):
@@ -98,7 +103,7 @@ class Registry:
         if self._store:
             self._roster.resume(self._store.identities)
         self._listed: dict[str, Listed] = {}
-        self._followed = self._config.value
+        self._followed: Config | None = None
         # The workers that a source drops serve until its listed ones answer, or until then.
         self._handovers: dict[Origin, float] = {}
         self._follow(self._relist())
@@ -134,26 +139,29 @@ class Registry:
             await self._save(self._roster.stored(time.time()))
         return answers
 
-    def _relist(self) -> list[Listed]:
+    def _relist(self) -> _News:
         config, now = self._config.value, trio.current_time()
         reloaded, self._followed = config is not self._followed, config
         listed = listed_by(self._sources)
         self._states = {source.state for source in self._sources}  # as of these very lists
-        if self._handing_over():
-            listed = {url: each for url, each in listed.items() if self._roster.find(url)}
+        if self._handing_over():  # take no news that would add a worker
+            known = {url: each for url, each in listed.items() if self._roster.find(url)}
+            listed = {url: each for url, each in self._listed.items() if url in listed} | known
         for origin in {worker.origin for worker in self._fleet.value.workers.values()} - {"api"}:
             if origin != "config":
                 self._handovers.setdefault(origin, now + _DISCOVERY_HANDOVER_SECS)
-            elif reloaded or not self._listed:
+            elif reloaded:
                 self._handovers[origin] = now + config.health_check_timeout_secs
         before, self._listed = self._listed, listed
-        return relisted(before, listed, reloaded)
+        return _News(relisted(before, listed, reloaded), reloaded)
 
-    def _follow(self, listed: Iterable[Listed]) -> None:
-        for worker in self._roster.follow(listed):
+    def _follow(self, news: _News) -> None:
+        if news.reloaded:
+            self._roster.follow_policies()
+        for worker in self._roster.follow(news.listed):
             api_edits.hand_over(self._roster, worker)
 
-    def _learn(self, batch: list[RegistryInbox], fresh: list[Listed] | None) -> None:
+    def _learn(self, batch: list[RegistryInbox], fresh: _News | None) -> None:
         """All but the API's edits, which alone can be refused."""
         roster = self._roster
         if fresh is not None:

@@ -137,19 +137,22 @@ class Roster:
             self.revise(worker, remote_feed=exists)
 
     def follow(self, listed: Iterable[Listed]) -> list[Worker]:
-        """Add or revise these workers, and follow any change of policy. `retire` does the rest."""
-        wanted = {each.spec.url: each for each in listed}
-        for worker in list(self._workers.values()):
-            if each := wanted.pop(worker.url, None):
-                self.revise(worker, spec=each.spec, origin=each.origin, withdrawn=each.withdrawn)
+        """Add or revise these workers, and return the revised ones. `retire` does the rest."""
+        revised = []
+        for spec, origin, withdrawn in listed:
+            if worker := self.find(spec.url):
+                revised.append(self.revise(worker, spec=spec, origin=origin, withdrawn=withdrawn))
             else:
-                self.revise(worker)
-        for url, each in wanted.items():
-            known = self.edits.get(url) or self.awaited.get(url)
-            self.add(each.spec, each.origin, bool(known and known.draining), each.withdrawn)
+                known = self.edits.get(spec.url) or self.awaited.get(spec.url)
+                self.add(spec, origin, bool(known and known.draining), withdrawn)
+        return revised
+
+    def follow_policies(self) -> None:
+        """A new policy may need feeds and an index, or no longer."""
+        for worker in list(self._workers.values()):
+            self.revise(worker)
         self._stale_models.update(self._models)
         self.changed = True
-        return list(self._workers.values())
 
     def retire(self, listed: Container[str], origins: Container[Origin], *, patient: bool) -> bool:
         """Remove the workers of these origins that are not listed. False if that must wait."""

@@ -284,9 +284,10 @@ async def test_a_source_and_an_operator_each_end_only_their_own_drain(nursery, a
 
 async def test_no_id_is_dealt_while_a_successor_may_deal_it(nursery, autojump_clock):
     core, after = discovering(nursery)
-    await after(OLD)
+    await after(OLD, removed := WorkerSpec(url="http://removed"))
+    await ask(core.registry, partial(RemoveWorker, 2))
     core.handing_over = True
-    assert await after(OLD, NEW) == {OLD.url: (1, False)}
+    assert await after(OLD, NEW, removed) == {OLD.url: (1, False)}
     core.handing_over = False
     await trio.sleep(1)
     assert urls(core) == [OLD.url, NEW.url]
@@ -311,3 +312,11 @@ def test_a_model_that_lost_its_last_worker_is_remembered_for_a_while():
     fleet, _ = roster.commit(0)
     assert fleet.has_just_lost("m", 60) and fleet.has_just_lost("sql", 60)
     assert not fleet.has_just_lost("m", 3600)
+
+
+async def test_news_of_one_worker_leaves_the_others_untouched(nursery, autojump_clock):
+    core, after = discovering(nursery)
+    await after(OLD)
+    before = core.fleet.value.workers[1]
+    await after(OLD, NEW)
+    assert core.fleet.value.workers[1] is before
