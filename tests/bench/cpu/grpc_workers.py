@@ -49,7 +49,6 @@ def _fixed_replies(local):
         ],
         "GetServerInfo": [vllm.GetServerInfoResponse(block_size=BLOCK_SIZE, data_parallel_size=1)],
         "GetLoads": [vllm.GetLoadsResponse(loads=[{"max_total_num_tokens": CAPACITY_TOKENS}])],
-        "Abort": [vllm.AbortResponse()],
     }
     return {name: [each.SerializeToString() for each in reply] for name, reply in replies.items()}
 
@@ -57,7 +56,7 @@ def _fixed_replies(local):
 class Worker:
     def __init__(self, fixed, token, counts):
         self.fixed, self.counts = fixed, counts
-        self.streams, self.pace = set(), 1
+        self.streams, self.pace = {}, 1  # by request's id: its call, and its abort
         usage = {"prompt_tokens": 1000, "completion_tokens": 1}
         self.chunk = vllm.GenerateResponse(
             chunk={"token_ids": [token], **usage}
@@ -69,6 +68,10 @@ class Worker:
         name = call.method.removeprefix(_SERVICE)
         if name == "Generate":
             await self.generate(call, vllm.GenerateRequest.FromString(call.request))
+        elif name == "Abort":
+            for id in set(vllm.AbortRequest.FromString(call.request).request_ids) & {*self.streams}:
+                self.streams[id][1].set()
+            await call.send(b"")
         elif name in self.fixed:
             self.counts["probes"] += 1
             for reply in self.fixed[name]:
@@ -84,18 +87,18 @@ class Worker:
                 await call.send(reply)
             return
         self.pace = request.sampling_params.max_tokens
-        self.streams.add(call)
+        self.streams[request.request_id] = call, (aborted := trio.Event())
         self.counts["streams"] += 1
         try:
-            await trio.sleep_forever()
+            await aborted.wait()
         finally:
-            self.streams.remove(call)
+            del self.streams[request.request_id]
             self.counts["streams"] -= 1
 
     async def step(self, phase):
         while True:
             await trio.sleep((phase - trio.current_time() * self.pace) % 1 / self.pace)
-            for call in list(self.streams):
+            for call, _ in list(self.streams.values()):
                 if not call.scope.cancel_called:
                     await call.send(self.chunk)
                     self.counts["chunks"] += 1
