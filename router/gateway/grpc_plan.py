@@ -22,6 +22,7 @@ class ForGrpc(NamedTuple):
 async def plan_for_grpc(
     endpoint: Endpoint,
     body: dict[str, Any],
+    original: bytes,
     pools: ModelPools,
     adapter: str | None,
     key: ClientKey | None,
@@ -33,7 +34,7 @@ async def plan_for_grpc(
     pool = prompts.required.pool(pools)
     try:
         kind = carried_kind(endpoint.name, body, adapter, bool(key and key.isolate_cache))
-        work = partial(tokenize, kind, body, pool, config.models.get(pool.model))
+        work = partial(tokenize, kind, body, original, pool, config.models.get(pool.model))
         tokenized, tokens = await prompts.required.make(pool, key.name if key else "", work)
     except RefusalError:
         if not pool.has_http:

@@ -150,7 +150,7 @@ async def make_plan(
 
             began, asked = perf_counter(), hints.get("constraints")
             tokenized, tokens, hints["constraints"] = await plan_for_grpc(
-                endpoint, parsed, pools, adapter, key, asked, config, prompts
+                endpoint, parsed, body, pools, adapter, key, asked, config, prompts
             )
             tokenizing_secs = perf_counter() - began
         headers.setdefault("content-type", "application/json")

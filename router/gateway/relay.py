@@ -142,12 +142,13 @@ class Relay:
                 raise
         finally:
             # Also when cancelled: clients hang up as soon as they have the last event.
+            usage = self._answer.response.usage or events.usage()
             if error := events.error():
                 self._finish_with_error(error)
             elif events.ended:
-                self._attempt.finish("ok", events.usage())
+                self._attempt.finish("ok", usage)
             if self._meter:
-                self._meter.note(events.usage())
+                self._meter.note(usage)
                 self._meter.saw_end = events.ended
         if not events.ended and not error:
             raise HttpError("the stream ended before its last event")

@@ -3,6 +3,7 @@
 Whatever is not known to be carried is refused, so that nothing is dropped in silence.
 """
 
+import json
 from functools import partial
 from typing import TYPE_CHECKING, Annotated, Any, Literal
 
@@ -22,6 +23,7 @@ from router.outputs import REASONING_PARSERS, TOOL_PARSERS, parser_for
 from router.outputs.forced import NamedCall, RequiredCalls, arguments_schema, calls_schema
 from router.outputs.reply import ReplyShape
 from router.outputs.vocabulary import CONTEXT_TOKENS
+from router.prompts.blobs import abridged
 from router.prompts.grpc_pool import GrpcPool
 from router.prompts.turn_cache import Recall
 from router.prompts.turns import with_turns_decoded
@@ -36,6 +38,7 @@ KINDS: dict[str, Kind] = {
     "/v1/completions": "completion",
     "/v1/embeddings": "embedding",
 }
+_MAX_BODY_BYTES = 16 * 2**20  # some four million tokens
 _MAX_SEQUENCES = {"chat": 128, "completion": 256, "embedding": 2048}
 
 _LABELS = (  # they change no answer, and engines pass over them too
@@ -123,15 +126,25 @@ def carried_kind(path: str, body: Json, adapter: str | None, isolated: bool) -> 
 def tokenize(
     kind: Kind,
     body: Json,
+    original: bytes,
     pool: GrpcPool,
     settings: ModelSettings | None,
     local: "LocalTokenizer",
     recall: Recall,
     root: int,
 ) -> tuple[Tokenized, bytes]:
-    """Also gives the first prompt's packed tokens, for routing. It blocks."""
+    """Also gives the first prompt's packed tokens, for routing. It blocks.
+
+    `body` is `original` as it was parsed for routing.
+    """
     try:
-        return _tokenize(kind, with_turns_decoded(body), pool, settings, local, recall, root)
+        body = with_turns_decoded(body)
+        _refuse_media(body)
+        if len(original) > _MAX_BODY_BYTES:
+            raise NotCarried(f"a body of over {_MAX_BODY_BYTES} bytes")
+        if abridged(original) is not original:
+            body = json.loads(original)
+        return _tokenize(kind, body, pool, settings, local, recall, root)
     except RefusalError:
         raise
     except UnknownShape:
@@ -195,6 +208,13 @@ def _tokenize(
     return tokenized, prompts[0]
 
 
+def _refuse_media(body: Json) -> None:
+    for message in as_tables(body.get("messages")):
+        for part in as_tables(message.get("content")):
+            if (kind := part.get("type")) not in _TEXT_PARTS:
+                raise NotCarried(f"content of the type {str(kind)[:100]!r}")
+
+
 def _able(pool: GrpcPool, sampling: Sampling) -> frozenset[int] | None:
     able = None
     for name in pool.lacking.keys() & sampling.keys():
@@ -208,10 +228,6 @@ def _chat_tokens(
 ) -> bytes:
     if not (isinstance(messages := body["messages"], list) and messages):
         raise ValueError("'messages' must be a list of messages")
-    for message in as_tables(messages):
-        for part in as_tables(message.get("content")):
-            if (kind := part.get("type")) not in _TEXT_PARTS:
-                raise NotCarried(f"content of the type {str(kind)[:100]!r}")
     if not local.has_template:
         raise NotCarried("a chat without a chat template", "Set the model's chat_template.")
     template = local.template_for(body)
@@ -258,9 +274,10 @@ def _chat_reading(
     if isinstance(choice, dict) and choice.get("type") != "function":
         raise NotCarried("this kind of 'tool_choice'")
     name = choice["function"]["name"] if isinstance(choice, dict) else None
-    if not (named := [function for function in functions if function["name"] == name]):
+    named = [function for function in functions if function["name"] == name]
+    if not (named and isinstance(name, str) and name.isprintable()):
         raise ValueError("'tool_choice' asks for a tool that is not among 'tools'")
-    reading |= {"tools": partial(NamedCall, str(name)), "names_tool": True}
+    reading |= {"tools": partial(NamedCall, name), "names_tool": True}
     return _schema(arguments_schema(named[0])), reading
 
 

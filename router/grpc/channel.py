@@ -7,7 +7,7 @@ from contextlib import asynccontextmanager
 import trio
 
 from actors.runtime.deadlines import Waiter
-from router.grpc.connection import STREAM_WINDOW, Call, Connection, Receiver
+from router.grpc.connection import STREAM_WINDOW, Call, Connection, Metadata, Receiver
 from router.grpc.wire import Status
 from router.http.client import HttpClient, HttpError, HttpTimeout
 
@@ -44,6 +44,14 @@ class Channel:
         """Start a call, without waiting for its answer. Raises `HttpError`."""
         while not (connection := next((c for c in self.connections if c.has_room), None)):
             await self._make_room(deadline)
+        return connection.call(self._head(method, key), request, receiver)
+
+    def tell(self, method: str, request: bytes, key: str | None) -> None:
+        """A call whose answer is not wanted. It is made only if a connection has room now."""
+        if connection := next((c for c in self.connections if c.has_room), None):
+            connection.call(self._head(method, key), request, _Unheard())
+
+    def _head(self, method: str, key: str | None) -> Metadata:
         head = [
             *self._place,
             (b":path", method.encode()),
@@ -52,7 +60,7 @@ class Channel:
         ]
         if key:
             head.append((b"authorization", f"Bearer {key}".encode()))
-        return connection.call(head, request, receiver)
+        return head
 
     @asynccontextmanager
     async def replies(
@@ -125,6 +133,14 @@ class Channel:
         if self._news is not None:
             self._news.set()
             self._news = None
+
+
+class _Unheard:
+    def received(self, messages: list[bytes]) -> None:
+        pass
+
+    def ended(self, end: Status | HttpError) -> None:
+        pass
 
 
 class Replies(Waiter):

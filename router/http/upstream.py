@@ -34,6 +34,8 @@ class OutOfResources(HttpError):
 class Upstream(Link):
     """Every wait ends at `deadline`. Waits that fail raise `HttpError`."""
 
+    usage = None  # as a `WorkerResponse`, it leaves the counting to the body
+
     def __init__(
         self, stream: trio.abc.Stream, origin: str, pool: Callable[["Upstream"], None]
     ) -> None:

@@ -12,6 +12,7 @@ from router.outputs.vocabulary import Vocabulary
 
 Json = dict[str, Any]
 
+_PARSED_AT_ONCE = 8192  # characters: a parser copies the rest of its text at each tag
 _LEAST_LOGPROB = -9999.0  # JSON has no infinity
 
 
@@ -91,6 +92,9 @@ class ChatChoice(Choice):
         if not self.parsers:
             super().add(text)
             return
+        while len(text) > _PARSED_AT_ONCE:
+            self.add(text[:_PARSED_AT_ONCE])
+            text = text[_PARSED_AT_ONCE:]
         for piece in through(self.parsers, text, last):
             self._calls += piece[0] == "call"
             if self._calls <= self.most_calls or piece[0] in ("content", "reasoning"):

@@ -8,6 +8,7 @@ from typing import Any, Literal
 import numpy as np
 from msgspec import Raw, Struct, json
 
+from messages.routing import Usage
 from router.outputs.choice import ChatChoice, Choice
 from router.outputs.parser import Parser
 from router.outputs.text import Stops, Text
@@ -43,6 +44,9 @@ class Reply:
 
     def end(self) -> bytes:
         raise NotImplementedError
+
+    def usage(self) -> Usage | None:
+        return None
 
 
 class Embeddings(Reply):
@@ -158,8 +162,7 @@ class Completions(Reply):
             choices = b",".join([_encode(choice.take(False)) for choice in self._choices])
             return b'%b%b],%b"usage":%b}' % (self._head, choices, self.more_fields, self._usage())
         if self._shape.usage == "never":
-            # Without it the router would learn nothing of the cache. Clients skip comments.
-            return b': "usage":%b\ndata: [DONE]\n\n' % self._usage()
+            return b"data: [DONE]\n\n"
         return b'data: %b],"usage":%b}\n\ndata: [DONE]\n\n' % (self._head, self._usage())
 
     def _count(self, prompt: int, message: Any) -> None:
@@ -172,9 +175,15 @@ class Completions(Reply):
         usage = b',"usage":%b' % self._usage() if self._shape.usage == "always" else b""
         return b"data: %b%b]%b}\n\n" % (self._head, _encode(choice.take(True)), usage)
 
-    def _usage(self) -> bytes:
+    def usage(self) -> Usage:
+        return Usage(*self._totals())
+
+    def _totals(self) -> tuple[int, int, int]:
         prompt, cached = map(sum, zip(*self._counts, strict=True))
-        output = sum(choice.text.tokens for choice in self._choices)
+        return prompt, cached, sum(choice.text.tokens for choice in self._choices)
+
+    def _usage(self) -> bytes:
+        prompt, cached, output = self._totals()
         return (
             b'{"prompt_tokens":%d,"completion_tokens":%d,"total_tokens":%d,'
             b'"prompt_tokens_details":{"cached_tokens":%d}}'

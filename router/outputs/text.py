@@ -1,14 +1,14 @@
 """One choice's tokens as text: whole characters only, and nothing from a stop string on."""
 
+from bisect import bisect_left
 from collections.abc import Container, Sequence
 from typing import NamedTuple
 
-from router.outputs.parser import split_before_start
 from router.outputs.vocabulary import Detokenizer
 
 
 class Stops(NamedTuple):
-    strings: Sequence[str] = ()
+    strings: Sequence[str] = ()  # sorted
     tokens: Container[int] = ()  # any that may turn out to have ended the answer
     min_tokens: int = 0  # no string stops it before this
     shown: bool = False  # what stopped it is part of the text
@@ -55,5 +55,11 @@ class Text:
             if found:
                 end, start, self.matched = min(found)
                 return text[: end if stops.shown else start]
-        self._held = max((split_before_start(text, stop)[1] for stop in stops.strings), key=len)
-        return text[: len(text) - len(self._held)]
+        # A place that is passed over here is never looked at again.
+        for start in range(max(len(text) - max(map(len, stops.strings)), 0), len(text)):
+            rest = text[start:]
+            nearest = bisect_left(stops.strings, rest, hi=len(stops.strings) - 1)
+            if stops.strings[nearest].startswith(rest):
+                self._held = rest
+                return text[:start]
+        return text

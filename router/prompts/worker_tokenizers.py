@@ -129,7 +129,7 @@ class WorkerTokenizers:
                 return None
             except Exception as error:  # the libraries raise all kinds
                 cause = " ".join(str(error).split())[:300] or type(error).__name__
-                failure = f"{worker.url} gave none that loads: {cause}"
+                failure = f"none is configured, and {worker.url} gave none that loads: {cause}"
         return failure
 
 

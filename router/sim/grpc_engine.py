@@ -36,6 +36,8 @@ class GrpcEngine(SimEngine):
     def __init__(self, settings: EngineSettings, remember: int = 0) -> None:
         super().__init__(settings, remember)
         self.says = deque[str]()  # each request takes the first, in place of " sim sim ..."
+        self.generates = True  # as it tells; else it embeds
+        self.aborted = deque[bytes](maxlen=remember)  # the requests of Abort, for tests
         self.model_defaults: Json = {}
         self.archive = grpc_tokenizer.archive()
         self._service = service_for(settings.framework)
@@ -65,6 +67,9 @@ class GrpcEngine(SimEngine):
         match method if service == self._service.name else None:
             case "Generate" | "Embed":
                 await self._run(call, method)
+            case "Abort":  # the call's cancellation follows, and does the work
+                self.aborted.append(call.request)
+                await call.send(b"")
             case "GetTokenizer":
                 await self._send_archive(call)
             case "SubscribeKvEvents" if self.settings.events:
@@ -86,7 +91,7 @@ class GrpcEngine(SimEngine):
                 return {
                     "served_model_name": settings.model,
                     "tokenizer_path": settings.model,
-                    "is_generation": True,
+                    "is_generation": self.generates,
                     "max_context_length": self.ranks[0].scheduler.max_context,
                     "vocab_size": grpc_tokenizer.VOCABULARY,
                     "eos_token_ids": [grpc_tokenizer.EOS_TOKEN],

@@ -162,14 +162,43 @@ async def test_a_clients_error_is_not_retried_and_a_cut_stream_ends_with_an_erro
 
 
 @pytest.mark.parametrize("stream", [True, False])
-async def test_hanging_up_aborts_the_generation(nursery, stream):
-    worker = await start_grpc_worker(nursery, speed=1)
+@either_service
+async def test_hanging_up_aborts_the_generation(nursery, framework, stream):
+    worker = await start_grpc_worker(nursery, framework=framework, speed=1)
     cluster = await route(nursery, worker)
+    await cluster.client.chat("Hi", stream=stream)
     async with trio.open_nursery() as asking:
         asking.start_soon(lambda: cluster.client.chat("Hi", stream=stream, max_tokens=100_000))
         await eventually(lambda: worker.engine.in_flight)
         asking.cancel_scope.cancel()
     await cluster.settled()
+    id = last_request(worker)["request_id"].encode()
+    assert [id in each for each in worker.engine.aborted] == [True] * (framework == "sglang")
+
+
+async def test_a_stream_is_checked_against_the_feed_although_its_client_wants_no_usage(nursery):
+    cluster = await route(nursery, await start_grpc_worker(nursery))
+    for _ in range(2):
+        reply = await cluster.client.chat(document("a", 100), stream_options=None)
+        await cluster.settled()
+    assert b"usage" not in reply.body
+
+    async def is_counted():
+        return (await shown(cluster))[0]["reported_cached_tokens"] == reply.predicted_tokens > 0
+
+    await eventually(is_counted)
+
+
+async def test_a_fault_in_one_reply_spares_the_others_on_its_connection(nursery, monkeypatch):
+    worker = await start_grpc_worker(nursery, speed=2)
+    client = (await route(nursery, worker)).client
+    monkeypatch.setattr("router.outputs.choice.ChatChoice._logprob", None)
+    async with client.open(
+        "POST", "/v1/chat/completions", client.chat_body("a", max_tokens=99)
+    ) as other:
+        failed = await client.post("/v1/chat/completions", client.chat_body("b", logprobs=True))
+        assert failed.status == 500
+        assert (await other.read()).text == " sim" * 99
 
 
 @pytest.mark.parametrize("stream", [True, False])

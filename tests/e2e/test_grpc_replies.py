@@ -110,8 +110,12 @@ async def test_a_batch_of_completions_is_a_call_for_each_prompt(served, stream):
     assert len({each["request_id"] for each in sent}) == 2
 
 
-async def test_embeddings_keep_their_order_in_either_encoding(served):
-    client, _ = served
+@pytest.mark.parametrize("framework", ["vllm", "sglang"])
+async def test_embeddings_keep_their_order_in_either_encoding(nursery, framework):
+    worker = await start_grpc_worker(nursery, framework=framework)
+    worker.engine.generates = False
+    client = (await route(nursery, worker)).client
+    assert b"generates no text" in (await client.post("/v1/completions", {"prompt": "a"})).body
     inputs = [[number + 1, 64] for number in range(20)]
     reply = (await client.post("/v1/embeddings", {"input": inputs})).json
     assert [each["embedding"] for each in reply["data"]] == [[a / 256, 0.25] for a, _ in inputs]
@@ -208,12 +212,31 @@ async def test_bad_requests_are_refused_with_their_cause_and_reach_no_worker(vll
         ("completions", {"prompt": "a", "logit_bias": {"9999999": 1}}, "vocabulary"),
         ("completions", {"prompt": "a", "max_tokens": 10**6}, "maximum context length"),
         ("completions", {"prompt": "a", "regex": "a", "ebnf": "b"}, "more than one"),
+        ("completions", {"prompt": "a", "stop": "\ud800"}, ""),
+        ("completions", {"prompt": "a", "user": "a" * 2**24}, "a body of over"),
+        ("embeddings", {"input": "a"}, "gives no embeddings"),
         ("chat/completions", {"messages": []}, "messages"),
         ("chat/completions", client.chat_body("a", tool_choice="required"), "tool_choice"),
     ):
         reply = await client.post(f"/v1/{path}", fields)
         assert reply.status == 400 and cause in reply.json["error"]["message"], reply
     assert not worker.engine.received
+
+
+async def test_a_long_chat_and_long_base64_text_reach_the_worker_whole(vllm):
+    client, worker = vllm
+    turns = [{"role": "user", "content": f"{number} " * 1000} for number in range(30)]
+    for messages in (
+        turns,
+        turns,
+        [{"role": "user", "content": "data:a/b;base64," + "A" * 70_000}],
+    ):
+        await client.chat(messages)
+        sent = bytes(token % 256 for token in last_request(worker)["tokenized"]["input_ids"])
+        assert (
+            sent.decode()
+            == "".join(f"\1user\n{m['content']}\0" for m in messages) + "\1assistant\n"
+        )
 
 
 async def test_the_official_client_reads_a_stream_without_usage(vllm):

@@ -11,6 +11,7 @@ from msgspec import Meta
 
 _Count = Annotated[int, Meta(ge=0, lt=2**31)]
 _Penalty = Annotated[float, Meta(ge=-2, le=2)]
+_Bias = Annotated[float, Meta(ge=-1e9, le=1e9)]
 _Stop = Annotated[str, Meta(min_length=1, max_length=256)]
 
 
@@ -30,7 +31,7 @@ class Sampling(TypedDict, total=False):
     ignore_eos: bool
     skip_special_tokens: bool
     seed: Annotated[int, Meta(ge=-(2**31), lt=2**31)]
-    logit_bias: Annotated[dict[_Count, float], Meta(max_length=4096)]
+    logit_bias: Annotated[dict[_Count, _Bias], Meta(max_length=4096)]
 
 
 _OTHER_NAMES = {

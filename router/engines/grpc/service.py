@@ -63,6 +63,10 @@ class Service:
     def embed(self, id: str, rank: int | None) -> bytes:
         return bytes(self.messages.EmbedRequest(request_id=id).SerializeToString())
 
+    def abort(self, id: str) -> tuple[str, bytes] | None:
+        """The method and the request that stop a generation, if cancelling its call may not."""
+        return None
+
     def handed_over(self, complete: Any) -> bytes:
         """The JSON fields, each with a comma after it, that a prefill leg's reply must have."""
         return b""
@@ -87,6 +91,7 @@ class Service:
         )
         tokens = TokenFacts(
             tokenizer=as_name(model.tokenizer_path or model.model_path) or "",
+            generates=model.is_generation if model_info else None,
             vocabulary=as_count(model.vocab_size),
             eos_tokens=tuple(model.eos_token_ids[:_MAX_EOS_TOKENS]),
             sampling_defaults=dict(self.model_defaults(model)),

@@ -58,6 +58,10 @@ class SglangScheduler(Service):
         request = self.messages.EmbedRequest(request_id=id, data_parallel_rank=rank)
         return bytes(request.SerializeToString())
 
+    def abort(self, id: str) -> tuple[str, bytes]:
+        # A cancelled call reaches its scheduler only if it was not being written to just then.
+        return self.method("Abort"), self.messages.AbortRequest(request_id=id).SerializeToString()
+
     def model_defaults(self, model: Any) -> Sampling:
         return super().model_defaults(model) | defaults_in(model.preferred_sampling_params)
 

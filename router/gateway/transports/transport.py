@@ -4,7 +4,7 @@ from collections.abc import Callable
 from typing import Protocol
 
 from actors.gateway import Connections
-from messages.routing import Booking
+from messages.routing import Booking, Usage
 from router.gateway.body import Changes
 from router.gateway.plan import Plan
 from router.http.exchange import Exchange
@@ -17,6 +17,10 @@ class WorkerResponse(Protocol):
     status: int
     headers: Headers
     complete: bool
+
+    @property
+    def usage(self) -> Usage | None:
+        """The tokens so far, if the transport counts them itself."""
 
     async def fill(self, size: int) -> None:
         """Wait until the body is complete, or `size` bytes of it are there to `peek` or `take`."""

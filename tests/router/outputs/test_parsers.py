@@ -132,7 +132,7 @@ def test_text_ends_before_the_first_stop_string_to_be_complete(text, stops, leng
     found = [(text.find(stop) + len(stop), text.find(stop)) for stop in stops if stop in text]
     expected = text[: min(found)[1]] if found else text
     tokens = [*text.encode(), EOS_TOKEN]
-    assert decoded(tokens, lengths, Stops(stops, {EOS_TOKEN})) == expected
+    assert decoded(tokens, lengths, Stops(sorted(stops), {EOS_TOKEN})) == expected
 
 
 def test_broken_characters_do_not_pile_up():

@@ -40,13 +40,12 @@ class GrpcTransport:
             raise HttpError("it has not been discovered yet")
         service, shape = service_for(worker.facts.framework), tokenized.shape
         rank = booking.rank if worker.facts.ranks > 1 else None
-        # Never the client's id alone: an engine refuses one that is in use, by anyone.
-        id = f"{plan.request.id}-{secrets.token_hex(4)}"
-        ids = [id, *(f"{id}-{number}" for number in range(1, len(tokenized.prompts)))]
+        # The client's id comes last: engines refuse one that is in use, and act on how one begins.
+        ids = [f"{secrets.token_hex(6)}-{plan.request.id}" for _ in tokenized.prompts]
         streamed = plan.request.streamed and changes.get("stream") is not False
         receiver: Callable[[int], Receiver]
         try:
-            _check_length(tokenized, worker)
+            _check_fit(tokenized, worker)
             if shape.kind == "embedding":
                 vectors = Embeddings(shape)
                 response = GrpcResponse(vectors, len(ids), streamed, deadline)
@@ -73,6 +72,8 @@ class GrpcTransport:
                         service.method(method), request, receiver(number), key, deadline
                     )
                 )
+                if abort := service.abort(ids[number]):
+                    response.aborts[number] = partial(channel.tell, *abort, key)
             await response.begun()
         except BaseException:
             response.release()
@@ -100,8 +101,12 @@ class GrpcTransport:
         return self._channels[url]
 
 
-def _check_length(tokenized: Tokenized, worker: Worker) -> None:
-    """An engine's HTTP server would refuse this. Over gRPC it would cut the answer short."""
+def _check_fit(tokenized: Tokenized, worker: Worker) -> None:
+    """What an engine's HTTP server refuses, and its gRPC server may not."""
+    assert worker.facts.tokens
+    embeds = tokenized.shape.kind == "embedding"
+    if worker.facts.tokens.generates is embeds:
+        raise ValueError(f"This model {'gives no embeddings' if embeds else 'generates no text'}.")
     wanted, limit = tokenized.sampling.get("max_tokens", 0), worker.facts.context_tokens
     if limit and tokenized.longest + wanted > limit:
         raise ValueError(
@@ -137,7 +142,7 @@ def _reply(
     facts = worker.facts.tokens
     assert facts
     stops = Stops(
-        strings=sampling.get("stop", ()),
+        strings=sorted(sampling.get("stop", ())),
         tokens={*facts.eos_tokens, *sampling.get("stop_token_ids", ())},
         min_tokens=sampling.get("min_tokens", 0),
         shown=sampling.get("include_stop_str_in_output", False),

@@ -2,6 +2,8 @@
 
 from typing import Any
 
+import structlog
+
 from router.engines.grpc.sampling import Generation
 from router.engines.grpc.service import DecodeError, Service
 from router.gateway.transports.grpc.response import GrpcResponse
@@ -9,9 +11,13 @@ from router.grpc.wire import Status
 from router.http.client import HttpError
 from router.outputs.reply import Completions, Embeddings
 
+log = structlog.get_logger()
+
 
 class Receiver:
     """Implements `router.grpc.connection.Receiver`."""
+
+    _cut_short = False  # the reply needs no more of it, though the engine is still generating
 
     def __init__(self, response: GrpcResponse, service: Service, prompt: int) -> None:
         self.response = response
@@ -19,20 +25,36 @@ class Receiver:
         self._prompt = prompt
 
     def received(self, messages: list[bytes]) -> None:
-        if messages:
-            try:
-                data = b"".join(map(self._read, messages))
-            except DecodeError:
-                raise HttpError("it sent a message that cannot be read") from None
-            self.response.add(data, self._prompt)
+        if not messages or self._cut_short:
+            return
+        try:
+            data = (
+                self._read(messages[0])
+                if len(messages) == 1
+                else b"".join(map(self._read, messages))
+            )
+            self.response.add(data, self._cut_short)
+        except DecodeError:
+            raise HttpError("it sent a message that cannot be read") from None
+        except HttpError:
+            raise
+        except Exception as error:  # it must not end the other calls on the connection
+            log.error("reply failed", cause=type(error).__name__)  # its words may quote the text
+            self.response.refuse(500, "The router failed to write the reply.")
 
     def ended(self, end: Status | HttpError) -> None:
-        if isinstance(end, Status) and end.code:
+        self.response.aborts.pop(self._prompt, None)
+        if self._cut_short:
+            return
+        if isinstance(end, HttpError):
+            self.response.fail(end)
+        elif end.code:
             message = end.detail or f"The worker answered {end.code.name}."
             self.response.refuse(self._service.http_status(end), message)
         elif self.response.reply.wants_more(self._prompt):
-            early = HttpError("the call ended before its answer")
-            self.response.fail(end if isinstance(end, HttpError) else early)
+            self.response.fail(HttpError("the call ended before its answer"))
+        else:
+            self.response.add(b"", last=True)
 
     def _read(self, message: bytes) -> bytes:
         raise NotImplementedError
@@ -64,6 +86,7 @@ class GenerateReceiver(Receiver):
         super().__init__(response, service, prompt)
         self._reply, self._hands_over = reply, hands_over
         self._n, self._streamed = asked.n, asked.streamed
+        self._has_stops = bool(asked.sampling.get("stop"))
         self._parse = service.messages.GenerateResponse.FromString
         self._completed: set[int] = set()
 
@@ -73,7 +96,12 @@ class GenerateReceiver(Receiver):
         if tokens := chunk.token_ids[:]:
             if (copy := chunk.index) >= self._n:
                 raise HttpError("it sent a choice that was not asked for")
-            return self._reply.add(self._prompt, copy, tokens, chunk) if self._streamed else b""
+            if not self._streamed:
+                return b""
+            data = self._reply.add(self._prompt, copy, tokens, chunk)
+            if self._has_stops:
+                self._cut_short = not self._reply.wants_more(self._prompt)
+            return data
         return self._complete(parsed.complete) if parsed.HasField("complete") else b""
 
     def _complete(self, complete: Any) -> bytes:

@@ -6,6 +6,7 @@ import msgspec
 import trio
 
 from actors.runtime.deadlines import Waiter
+from messages.routing import Usage
 from router.grpc.connection import Call
 from router.http.client import HttpError, HttpTimeout
 from router.http.exchange import Exchange
@@ -29,7 +30,8 @@ class GrpcResponse(Waiter):
         self.deadline = deadline
         self.heard_at: float | None = None
         self.calls: list[Call] = []  # one for each prompt
-        self._awaited = set(range(prompts))
+        self.aborts: dict[int, Callable[[], None]] = {}  # by prompt, while its engine works on it
+        self._awaited = prompts
         self._error: HttpError | None = None
         self._parts: list[bytes] = []
         self._buffered = self._wanted = 0
@@ -43,9 +45,14 @@ class GrpcResponse(Waiter):
         response.refuse(status, message)
         return response
 
+    @property
+    def usage(self) -> Usage | None:
+        return self.reply.usage()
+
     # What the calls tell it.
 
-    def add(self, data: bytes, prompt: int) -> None:
+    def add(self, data: bytes, last: bool) -> None:
+        """`last` is said once for each prompt."""
         if self.complete or self._error:
             return
         self.heard_at = now = trio.current_time()
@@ -54,8 +61,8 @@ class GrpcResponse(Waiter):
         if self.reply.held_bytes + self._buffered > MAX_REPLY_BYTES:
             self.refuse(400, f"The reply would be over {MAX_REPLY_BYTES} bytes: ask for less.")
             return
-        if not self.reply.wants_more(prompt):
-            self._awaited.discard(prompt)
+        if last:
+            self._awaited -= 1
             if not self._awaited:
                 data, self.complete = data + self.reply.end(), True
         if data:
@@ -156,6 +163,8 @@ class GrpcResponse(Waiter):
 
     def release(self) -> None:
         self.heard_at = None
+        while self.aborts:
+            self.aborts.popitem()[1]()
         for call in self.calls:
             call.cancel()
         self.calls.clear()
