@@ -106,7 +106,7 @@ class Prompts:
     turn_cache = TurnCache()
 
     async def read(self, path, body, pools, *, stated_tokens=None, **others):
-        self.last_salt, self.last_options = body.get("cache_salt"), others
+        self.last_salt = body.get("cache_salt")
         return Prompt(tokens=stated_tokens or 10, stated_tokens=stated_tokens)
 
 

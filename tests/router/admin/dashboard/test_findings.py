@@ -99,6 +99,7 @@ CASES = {
         clustered(lately={"cluster_skipped": 1}),
     ],
     "warning unshared_workers": [clustered(unshared_workers=1)],
+    "warning access_log": [survey(WELL, access_log_problem="No space left on device")],
     "warning state_file": [survey(WELL, state_problem="it was set aside")],
 }
 
