@@ -1,8 +1,10 @@
 """gRPC workers as members of a fleet: discovery, feeds, retries, pairs, and HTTP beside them."""
 
+import gc
 import subprocess
 import sys
 from io import BytesIO
+from itertools import product
 from zipfile import ZipFile
 
 import pytest
@@ -13,7 +15,10 @@ from messages.config import ClientKey, ModelSettings, WorkerSpec
 from router.commands.checks import check_fleet
 from router.config.convert import ConfigError
 from router.config.workers import checked_worker
+from router.gateway.tokenized import Tokenized
+from router.gateway.transports.grpc.response import GrpcResponse
 from router.grpc.connection import STREAM_WINDOW
+from router.outputs.reply import Completions
 from router.sim.engine import Fault
 from tests.support.client import Client, document
 from tests.support.cluster import CONFIG, Cluster, start_worker
@@ -374,3 +379,23 @@ def test_settings_that_grpc_cannot_honour_are_errors(settings, cause):
     assert checked_worker(WorkerSpec(url="GRPCS://Gpu1:443/")).url == "grpcs://gpu1"
     with pytest.raises(ConfigError, match=cause):
         checked_worker(WorkerSpec(**{"url": "grpc://a:1"} | settings))
+
+
+async def test_no_reply_is_left_to_the_garbage_collector(nursery):
+    """A cycle that outlives a few collections is frozen, and would stay."""
+    worker = await start_grpc_worker(nursery)
+    cluster = await route(nursery, worker, retry_max_retries=1)
+    client, faults = cluster.client, (Fault(), Fault(status=500), Fault(cut_after_tokens=2))
+    gc.collect()
+    gc.disable()
+    try:
+        for fault, stream in product(faults, (True, False)):
+            worker.engine.faults.append(fault)
+            await client.post("/v1/chat/completions", client.chat_body("Hi", stream=stream, n=2))
+        await client.chat("Hi", stop="sim", max_tokens=1000)
+        await client.post("/v1/completions", {"prompt": "a", "n": 0})
+        await eventually(lambda: not worker.engine.in_flight)
+        kinds = (GrpcResponse, Tokenized, Completions)
+        await eventually(lambda: not [each for each in gc.get_objects() if type(each) in kinds], 2)
+    finally:
+        gc.enable()
