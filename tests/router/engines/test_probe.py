@@ -272,6 +272,7 @@ async def test_junk_in_any_field_is_ignored(start, junk):
             prefixes_adapters=sglang,
             reads_shared_store=sglang,
             decodes_alone=not sglang,
+            takes_transfer_hints=framework == "vllm",
         )
         for load in await probe.read_load():
             assert load.rank == 0 and load.kv_usage <= 1
