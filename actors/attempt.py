@@ -79,6 +79,7 @@ class Attempt:
         "prefilled",
         "queued",
         "reply",
+        "waited",
     )
 
     def __init__(self, caller: Caller) -> None:
@@ -91,6 +92,7 @@ class Attempt:
         self.prefilled = False
         self.reply: str | None = None  # as in `Finished`
         self.queued: Queued | None = None  # while it waits in the selector's queue
+        self.waited = False  # whether the last `select` did
         self.on_wait: Callable[[Queued | None], None] | None = None  # told of changes to that
 
     @property
@@ -113,7 +115,7 @@ class Attempt:
 
     async def select(self, request: Request, leg: Leg = _REGULAR) -> Booking | Refusal:
         """Wait for a worker, going round an indexer that is late and a selector that crashed."""
-        use_indexer, self._tenant = True, request.tenant
+        use_indexer, self._tenant, self.waited = True, request.tenant, False
         for _ in range(_ASKS):
             self.id = next(self._caller.ids)
             answers: Answers[Booking | Refusal | Queued] = Answers()
@@ -133,6 +135,7 @@ class Attempt:
                 answer = answers.unread.pop(0)
                 if isinstance(answer, Queued):
                     # Only a crash of the selector loses it now, so the indexer is not to blame.
+                    self.waited = True
                     self._note_wait(answer)
                     use_indexer, patience = True, answer.max_wait_secs + _SELECTOR_DEADLINE_SECS
                     continue

@@ -343,6 +343,9 @@ class Config(Settings, frozen=True, kw_only=True):
         Literal["debug", "info", "warning", "error"],
         about("The least severe lines that are logged."),
     ] = "info"
+    record_trace: Annotated[
+        Name | None, about("Append the traffic to this file, without text, for `warmroute replay`.")
+    ] = None
     slow_request_secs: Annotated[
         Positive, about("A request whose first token takes longer keeps its explanation longer.")
     ] = 5

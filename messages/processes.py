@@ -18,6 +18,7 @@ class Welcome(Struct, frozen=True, kw_only=True):
 
     config: Config
     key_seed: int
+    recording_key: bytes
     first_id: int  # of its attempts and tickets, far from any other process's
     was_ready: bool  # `min_initial_workers` has been met before
     selector: "Address[messages.inboxes.SelectorInbox]"

@@ -137,8 +137,7 @@ class Daemon:
         for host in self._admin_port.hosts:
             require_admin_token(config, host)
         await trio.to_thread.run_sync(load_certificate, config, self._tls)
-        if config.access_log != running.access_log:
-            await trio.to_thread.run_sync(_require_access_log, config)
+        await trio.to_thread.run_sync(_require_writable, config, running)
         self.core.config.publish(config)
         self.core.use_sources(self._discovery.sources_for(config.discovery))
         self.log_access(running)
@@ -181,9 +180,11 @@ class Daemon:
         return isinstance(self.gateway, Gateway) or self.gateway.answering
 
 
-def _require_access_log(config: Config) -> None:
-    if config.access_log and (reason := why_unwritable(config.access_log)):
-        raise ConfigError("access_log", f"{config.access_log} cannot be written: {reason}")
+def _require_writable(config: Config, running: Config | None = None) -> None:
+    for setting in ("access_log", "record_trace"):
+        path = getattr(config, setting)
+        if path and path != getattr(running, setting, None) and (reason := why_unwritable(path)):
+            raise ConfigError(setting, f"{path} cannot be written: {reason}")
 
 
 async def serve(
@@ -198,7 +199,7 @@ async def serve(
     activated = predecessor.socket_activated if predecessor else "gateway" in sockets
     config = checked_config(config)
     tls = load_certificate(config)
-    _require_access_log(config)
+    _require_writable(config)
     state = StateFile.open(config)
     with ExitStack() as ports:
         gateway_port = await Port.open(

@@ -88,6 +88,9 @@ class ReplaySettings(Settings, frozen=True, kw_only=True):
         Annotated[int, Meta(gt=0, le=1_000_000)] | None,
         about(f"How many to send; else the whole trace, or {_GENERATED_REQUESTS} generated."),
     ] = None
+    recorded_model: Annotated[
+        Name | None, about("Whose requests to take, from a recorded trace of several models.")
+    ] = None
     skip: Annotated[CountOrZero, about("Rows to skip at the start of the trace.")] = 0
     timestamp_unit: Annotated[
         Literal["ms", "s"] | None, about("Of the trace's timestamps; else milliseconds.")
@@ -191,7 +194,9 @@ def _closed_loop(
     settings: ReplaySettings, engines: list[EngineSettings], streamed: bool
 ) -> tuple[str, _Runs]:
     trace, seed = settings.trace, settings.seed
-    sessions = read_sessions(Path(trace)) if trace else generate_sessions(seed)
+    sessions = (
+        read_sessions(Path(trace), settings.recorded_model) if trace else generate_sessions(seed)
+    )
     loop = ClosedLoop(sessions, 0, settings.run_secs, settings.warmup_secs, settings.speedup, seed)
     configs = [] if settings.url else _configs(settings)
     replays: dict[tuple[str, int], _Replay] = {}
@@ -252,7 +257,7 @@ def _check(settings: ReplaySettings, given: set[str]) -> None:
     if settings.trace:
         unused["workload"] = "cannot go with --trace"
     else:
-        unused |= dict.fromkeys(("skip", "timestamp_unit"), "needs --trace")
+        unused |= dict.fromkeys(("skip", "timestamp_unit", "recorded_model"), "needs --trace")
     if not settings.url and not (settings.host_capacity_tokens and settings.prompts == "tokens"):
         unused["p2p_tokens_per_sec"] = "needs --host-capacity-tokens, and prompts as tokens"
     if settings.agents:
@@ -294,7 +299,9 @@ def _rows(settings: ReplaySettings, workload: Workload, fleet_speed: float) -> l
     if not settings.trace:
         requests = settings.requests or _GENERATED_REQUESTS
         return generate(workload, requests, fleet_speed, settings.seed)
-    rows = read_trace(Path(settings.trace), settings.skip, settings.requests)
+    rows = read_trace(
+        Path(settings.trace), settings.skip, settings.requests, settings.recorded_model
+    )
     if settings.timestamp_unit == "s":
         rows = [replace(row, timestamp=row.timestamp * 1000) for row in rows]
     print(describe_pace(rows), flush=True)

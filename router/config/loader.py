@@ -307,6 +307,8 @@ def _check_combinations(config: Config) -> None:
         store_address(config.cluster)
     elif config.reuse_port:
         raise ConfigError("reuse_port", "needs [cluster] url, or each process would route alone")
+    if config.record_trace and config.record_trace == config.access_log:
+        raise ConfigError("record_trace", "must differ from access_log")
     if config.tls_key_path and not config.tls_cert_path:
         raise ConfigError("tls_key_path", "needs tls_cert_path")
     if config.tls_cert_path and not config.tls_key_path:

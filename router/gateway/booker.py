@@ -31,6 +31,7 @@ class Booker:
     ) -> None:
         self._request = plan.request
         self._legs = plan.legs
+        self._spans = plan.spans
         self._main = main
         self._prefill = prefill  # left without a booking unless the attempt is a pair
         self._config = config
@@ -145,6 +146,8 @@ class Booker:
         if self._tried:
             leg = replace(leg, tried=self._tried)
         booking = await attempt.select(request, leg)
+        if self._spans:
+            self._spans.selected(leg, booking, perf_counter() - began, attempt.waited)
         if isinstance(booking, Booking):
             seconds = perf_counter() - began - booking.queued_secs
             self._metrics.select_seconds.observe(max(seconds, 0))

@@ -18,7 +18,7 @@ from router.gateway.legs import Choice, Legs
 from router.gateway.pair import Pair
 from router.gateway.plan import Plan
 from router.gateway.refusals import error_for
-from router.gateway.send import Answer, Result, Sender, Silence, discard
+from router.gateway.send import Answer, Result, Sender, Silence, discard, reply_of
 from router.gateway.transports import Transports
 from router.http.client import HttpClient
 from router.http.wire import RefusalError
@@ -61,7 +61,7 @@ class Dispatcher:
                     result = await sender.send(booking)
                 worker, outcome = result.booking.worker, result.outcome
                 if result.booking is attempt.booking:
-                    attempt.reply = _reason(result)
+                    attempt.reply = str(reply_of(result))
                 if isinstance(result, Silence):
                     if outcome == "cancelled":
                         raise RefusalError(503, "router_unavailable", result.message)
@@ -92,7 +92,7 @@ class Dispatcher:
                     refusal = booking
                     break
                 discard(result)
-                self._metrics.retries.labels(_reason(result)).inc()
+                self._metrics.retries.labels(str(reply_of(result))).inc()
         if retries:
             suspects.settle(attempt, result if isinstance(result, Answer) else None)
         if isinstance(result, Silence):
@@ -112,7 +112,7 @@ class Dispatcher:
         booking = await booker.book()
         suspects.had_no_rival |= booking is ONLY_TRIED
         # A deadline is not waited out twice, and an adapter that is gone does not come back.
-        if booking is ONLY_TRIED and _reason(last) not in ("timeout", "404"):
+        if booking is ONLY_TRIED and reply_of(last) not in ("timeout", 404):
             await trio.sleep(backoff_secs(self._core.config.value, retries))
             booking = await booker.book(repeats=True)
         return booking
@@ -152,12 +152,6 @@ def _error_after(last: Silence, refusal: Refusal | None) -> RefusalError:
     if refusal and refusal.code != "retry_budget_exhausted":
         return RefusalError(503, "no_available_workers", f"{last.message} No other can take over.")
     return RefusalError(502, "worker_failed", last.message)
-
-
-def _reason(result: Result) -> str:
-    if isinstance(result, Silence):
-        return "timeout" if result.timed_out else "connection"
-    return str(result.status)
 
 
 def backoff_secs(config: Config, retries: int) -> float:

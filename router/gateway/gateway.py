@@ -1,11 +1,12 @@
 """The path of a request through the gateway, and whether the gateway takes requests at all."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from functools import partial
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import trio
+from msgspec.structs import replace
 
 from actors.runtime.replies import NoAnswer, ask
 from messages.load import InspectSelector, SelectorStatus
@@ -18,20 +19,33 @@ from router.gateway.meter import Meter
 from router.gateway.models import MODELS_PATH, Rediscovery, answer_models
 from router.gateway.open_request import OpenRequest
 from router.gateway.plan import make_plan
+from router.gateway.recorder import outline
 from router.gateway.relay import Relay, error_in_place_of_stream
 from router.gateway.request_log import CLIENT_LEFT, PROBES, RequestLog
 from router.http.client import HttpClient
 from router.http.compression import inflated
 from router.http.link import LinkError
 from router.http.server import Exchange, HttpServer
-from router.http.wire import JSON, RefusalError, internal_error
+from router.http.wire import JSON, Headers, RefusalError, internal_error
 from router.process.metrics import Metrics
+from router.process.tracing import tracer
 from router.prompts import Prompts
 from router.tree import CoreAccess
+
+if TYPE_CHECKING:
+    from router.gateway.spans import Spans
 
 _FAREWELL_SECS = 1.0
 _HANDOVER_SECS = 0.25
 _LAST_IDLE_SECS = 2.0
+
+
+def _span_starter() -> "Callable[[str, Headers], Spans] | None":
+    if not (found := tracer()):
+        return None
+    from router.gateway.spans import Spans  # it needs the extra
+
+    return partial(Spans, found)
 
 
 class Gateway:
@@ -50,6 +64,7 @@ class Gateway:
         self._rediscovery = Rediscovery(core.fleet)
         self._log = RequestLog(core.config, metrics)
         self._server = HttpServer(self._handle, core.config, self._refused)
+        self._start_spans = _span_starter()
         self._open: set[OpenRequest] = set()
         self._drained = trio.Event()
         self.had_initial_workers = False
@@ -132,6 +147,8 @@ class Gateway:
             await self._answer_probe(exchange)
             return
         request = OpenRequest(exchange, self._core.config.value.request_timeout_secs)
+        if self._start_spans:
+            request.spans = self._start_spans(exchange.method, exchange.headers)
         self._open.add(request)
         request.start()
         status = CLIENT_LEFT
@@ -199,7 +216,12 @@ class Gateway:
         request.model, request.streamed = plan.request.model, plan.request.streamed
         request.keep_alive_in_queue = core.config.value.keep_alive_in_queue
         limits_tokens = key and key.tokens_per_minute
-        if endpoint.prefills and (limits_tokens or self._log.readers or plan.stream_options):
+        if request.spans:
+            plan = replace(plan, spans=request.spans)
+        if endpoint.prefills and core.config.value.record_trace:
+            request.outline = outline(plan.request, core.key.recording)
+        is_observed = self._log.readers or request.spans or request.outline
+        if endpoint.prefills and (limits_tokens or is_observed or plan.stream_options):
             request.meter = meter = Meter(endpoint, plan.request.prompt, plan.reserved_output)
             if limits_tokens and request.ticket:
                 await self._keys.reserve(request.ticket, meter.prompt_tokens + plan.reserved_output)

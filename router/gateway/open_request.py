@@ -16,11 +16,13 @@ from router.gateway import keep_alive
 from router.gateway.headers import request_id
 from router.gateway.keep_alive import KeepAlive
 from router.gateway.meter import Meter
+from router.gateway.recorder import Outline
 from router.http.exchange import Exchange
 from router.http.wire import RefusalError, WorkerError
 
 if TYPE_CHECKING:
     from router.gateway.relay import Relay
+    from router.gateway.spans import Spans
 
 
 class OpenRequest(Timer):
@@ -31,6 +33,8 @@ class OpenRequest(Timer):
     queued_secs = 0.0
     predicted_cached_tokens: int | None = None
     meter: Meter | None = None
+    outline: Outline | None = None  # if the traffic is being recorded
+    spans: "Spans | None" = None  # if tracing is on
     keep_alive_in_queue = False
     keep_alive: KeepAlive | None = None  # set once the response has begun without a worker
     _waiting_since = _held_since = _keep_alive_at = math.inf

@@ -29,6 +29,7 @@ from router.prompts.turns import with_turns_decoded
 from router.tree import CoreAccess
 
 if TYPE_CHECKING:
+    from router.gateway.spans import Spans
     from router.gateway.tokenized import Tokenized
 
 _OUTPUT_LIMITS = (
@@ -60,6 +61,7 @@ class Plan(Struct, frozen=True, kw_only=True, weakref=True):
     answers_soon: bool  # it is streamed, or asks for one token
     holds_opening: bool  # the client need not see a stream's opening events before its content
     salt: str | None  # set if its key's cache is isolated
+    spans: "Spans | None" = None  # if tracing is on
     request: Request
     legs: Legs
     tokenized: "Tokenized | None" = None  # set if gRPC workers can take it
@@ -174,7 +176,8 @@ async def make_plan(
         if metrics:
             metrics.prompt_seconds.observe(perf_counter() - began + tokenizing_secs)
     opening = None
-    if endpoint.turns_field and model in config.models and config.models[model].shares:
+    has_shares = model in config.models and config.models[model].shares
+    if endpoint.turns_field and (has_shares or config.record_trace):
         opening = opening_of(parsed.get(endpoint.turns_field), core.key.seed)
     streamed = endpoint.generates and parsed.get("stream") is True
     stream_options, reserved_output = None, 0

@@ -32,6 +32,7 @@ def report_of(metrics: Metrics, prompts: Prompts) -> GatewayReport:
         store.hit_rates.family("shared_cache_hit_rate", "The share of a prompt's pages found."),
         _counter("log_lines_dropped", "Lines lost to a slow log reader.", logs.writer().dropped),
         _counter("access_log_lines_dropped", "Lines not written.", metrics.access_log.dropped),
+        _counter("recording_rows_dropped", "Rows not written.", metrics.recording.dropped),
     ]
     return GatewayReport(
         metrics=families,

@@ -10,6 +10,7 @@ from actors.runtime.snapshots import Published
 from messages.config import Config
 from messages.requests import FinishedRequest
 from router.gateway.open_request import OpenRequest
+from router.gateway.recorder import trace_row
 from router.process.metrics import Metrics
 from router.process.token_counts import counts_usage
 
@@ -35,6 +36,7 @@ class RequestLog:
         if (config := self._config.value) is not self._configured:
             self._configured, self._readers = config, []
             self._metrics.access_log.write_to(config.access_log)
+            self._metrics.recording.write_to(config.record_trace)
             if counts_usage(config):
                 self._readers.append(self._metrics.tokens.add)
             if config.access_log:
@@ -46,10 +48,15 @@ class RequestLog:
         seconds, finished = trio.current_time() - request.began, None
         if request.counted:
             self._metrics.request_ended(request.route, request.model, status, seconds)
-        if ((readers := self.readers) or request.meter) and request.exchange.path not in PROBES:
+        wanted = (readers := self.readers) or request.meter or request.spans
+        if wanted and request.exchange.path not in PROBES:
             finished = request.finished(status, seconds)
             for read in readers:
                 read(finished)
+            if request.spans:
+                request.spans.end(finished)
+            if request.outline and (row := trace_row(request.outline, finished)):
+                self._metrics.recording.write(row)
         self._log_outcome(request, status, seconds)
         return finished
 

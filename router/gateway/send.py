@@ -5,6 +5,7 @@ import math
 import structlog
 import trio
 from msgspec import Struct
+from msgspec.structs import replace
 
 from messages.config import Config
 from messages.routing import Booking, Outcome
@@ -94,16 +95,29 @@ class Sender(Struct, frozen=True):
         deadline = trio.current_time() + patience + extra_secs
         if booking.hint:
             changes = engine_for(booking.worker.facts.framework).with_hint(changes, booking.hint)
+        if spans := plan.spans:
+            plan = replace(plan, headers=spans.sending(booking, self.retries, plan.headers))
+        result: Result
         try:
             transport = self.transports.to(booking.worker.url)
             response = await transport.send(plan, booking, self.retries, changes, deadline)
             try:
-                return await _await_answer(plan, booking, response, config, whole)
+                result = await _await_answer(plan, booking, response, config, whole)
             except BaseException:
                 response.release()
                 raise
         except HttpError as error:
-            return silence(plan, booking, error, heard=response is not None)
+            result = silence(plan, booking, error, heard=response is not None)
+        if spans:
+            spans.answered(booking, reply_of(result), whole)
+        return result
+
+
+def reply_of(result: Result) -> int | str:
+    """The worker's status, or why none came."""
+    if isinstance(result, Silence):
+        return "timeout" if result.timed_out else "connection"
+    return result.status
 
 
 def silence(plan: Plan, booking: Booking, error: HttpError, heard: bool = False) -> Silence:

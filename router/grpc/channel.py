@@ -1,7 +1,7 @@
 """The connections to one gRPC server, and calls that a task reads message by message."""
 
 from collections import deque
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Sequence
 from contextlib import asynccontextmanager
 
 import trio
@@ -39,7 +39,13 @@ class Channel:
         self._news: trio.Event | None = None  # exists while some call waits for room
 
     async def call(
-        self, method: str, request: bytes, receiver: Receiver, key: str | None, deadline: float
+        self,
+        method: str,
+        request: bytes,
+        receiver: Receiver,
+        key: str | None,
+        deadline: float,
+        metadata: Sequence[tuple[bytes, bytes]] = (),
     ) -> Call:
         """Start a call, without waiting for its answer. Raises `HttpError`."""
         while not (connection := next((c for c in self.connections if c.has_room), None)):
@@ -57,6 +63,7 @@ class Channel:
             (b":path", method.encode()),
             (b"content-type", b"application/grpc"),
             (b"te", b"trailers"),
+            *metadata,
         ]
         if key:
             head.append((b"authorization", f"Bearer {key}".encode()))

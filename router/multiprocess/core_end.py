@@ -32,6 +32,7 @@ class CoreEnd(Link):
         welcome = Welcome(
             config=_share_of(self._config),
             key_seed=core.key.seed,
+            recording_key=core.key.recording,
             first_id=first_id,
             was_ready=was_ready,
             selector=core.selector,

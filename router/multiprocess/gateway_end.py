@@ -128,7 +128,12 @@ class GatewayEnd(Link):
         configure_logs(welcome.config.log_level, welcome.config.log_format)
         self._config = config = Published(welcome.config)
         caller = Caller(self._fleet, welcome.selector, count(welcome.first_id))
-        core = CoreAccess(config, caller, welcome.limiter, SharedKey(welcome.key_seed))
+        core = CoreAccess(
+            config,
+            caller,
+            welcome.limiter,
+            SharedKey(welcome.key_seed, recording=welcome.recording_key),
+        )
         client = HttpClient(config)
         self._metrics = Metrics()
         self._prompts = Prompts(config, client, welcome.key_seed)

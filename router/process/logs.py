@@ -8,6 +8,7 @@ import queue
 import re
 import threading
 import time
+from collections.abc import Callable
 from contextlib import suppress
 from datetime import UTC, datetime
 from functools import cache, partial
@@ -19,11 +20,11 @@ from structlog.typing import EventDict
 _STDERR = 2
 _WAITING_LINES = 10_000
 _VALUE_CHARACTERS = 8000
-_FLUSH_SECS = 2.0
+FLUSH_SECS = 2.0
 _PRIORITIES = {"debug": 7, "info": 6, "warning": 4, "error": 3, "critical": 2}
 _BARE = re.compile(r"[\w.:/@+\[\]-]+", re.ASCII)
 
-_writers: list["LineWriter"] = []
+_flushes: list[Callable[[], None]] = []
 
 
 class LineWriter:
@@ -37,7 +38,7 @@ class LineWriter:
         self._capacity = capacity
         self._lines: queue.SimpleQueue[str | threading.Event] = queue.SimpleQueue()
         threading.Thread(target=self._write_lines, name="log writer", daemon=True).start()
-        _writers.append(self)
+        flush_at_exit(self.flush)
 
     def write(self, line: str) -> None:
         if self._lines.qsize() < self._capacity:
@@ -49,7 +50,7 @@ class LineWriter:
 
     def flush(self) -> None:
         self._lines.put(written := threading.Event())
-        written.wait(_FLUSH_SECS)
+        written.wait(FLUSH_SECS)
 
     def _write_lines(self) -> None:
         while True:
@@ -76,10 +77,14 @@ def writer() -> LineWriter:
     return LineWriter(_STDERR)
 
 
+def flush_at_exit(flush: Callable[[], None]) -> None:
+    _flushes.append(flush)
+
+
 @atexit.register
 def flush_all() -> None:
-    for each in reversed(_writers):  # the others may yet log to the first
-        each.flush()
+    for flush in reversed(_flushes):  # the others may yet log to the first
+        flush()
 
 
 def configure_logs(level: str = "info", form: str = "console") -> None:

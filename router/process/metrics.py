@@ -12,7 +12,7 @@ from prometheus_client.core import CounterMetricFamily, HistogramMetricFamily
 from prometheus_client.registry import Collector
 
 from messages.processes import MetricFamily
-from router.process.access_log import AccessLog
+from router.process.json_lines import JsonLines
 from router.process.token_counts import TokenCounts
 
 MAX_SERIES = 512  # in one family
@@ -175,7 +175,7 @@ class Metrics(Collector):
         )
         self.tokens = TokenCounts()
         registry.register(self.tokens)
-        self.access_log = AccessLog()
+        self.access_log, self.recording = JsonLines("access log"), JsonLines("recording")
         self._models: set[str] = set()
         # Plain numbers, for what every request changes.
         self.released_bytes = 0

@@ -109,7 +109,8 @@ class Prompts:
         known: bytes,
         recall: Recall,
     ) -> Prompt:
-        root = None if pools.indexer is None else self._root(body, adapter)
+        hashed = pools.indexer is not None or self._config.value.record_trace
+        root = self._root(body, adapter) if hashed else None
         sources = self._exact.sources(pools)
         billing = engine_for(sources.framework).kept_of_billing
         try:

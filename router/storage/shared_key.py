@@ -3,6 +3,7 @@
 import hmac
 from codecs import BOM_UTF8
 from dataclasses import dataclass, field
+from secrets import token_bytes
 
 from router.config.convert import ConfigError
 
@@ -13,6 +14,8 @@ _SHORTEST, _LONGEST = 32, 4096
 class SharedKey:
     seed: int = field(default=0, repr=False)  # where every hash chain starts
     sealing: bytes | None = field(default=None, repr=False)  # encrypts workers in the store
+    # Keys the hashes of a recorded trace, which is meant to be passed around.
+    recording: bytes = field(default_factory=token_bytes, repr=False, compare=False)
 
 
 def load_shared_key(path: str | None) -> SharedKey:
@@ -33,5 +36,7 @@ def load_shared_key(path: str | None) -> SharedKey:
         )
     seed = hmac.digest(secret, b"warmroute block keys", "sha256")[:8]
     return SharedKey(
-        int.from_bytes(seed, "little"), hmac.digest(secret, b"warmroute workers", "sha256")
+        int.from_bytes(seed, "little"),
+        hmac.digest(secret, b"warmroute workers", "sha256"),
+        hmac.digest(secret, b"warmroute recordings", "sha256"),
     )

@@ -399,3 +399,10 @@ async def test_no_reply_is_left_to_the_garbage_collector(nursery):
         await eventually(lambda: not [each for each in gc.get_objects() if type(each) in kinds], 2)
     finally:
         gc.enable()
+
+
+async def test_the_trace_context_goes_along_if_grpc_allows_its_text(nursery):
+    cluster = await route(nursery, worker := await start_grpc_worker(nursery))
+    await cluster.client.chat("Hello", {"traceparent": "00-ab-cd-01", "baggage": "a=\xff"})
+    heard = worker.engine.received[-1].headers
+    assert (heard["traceparent"], heard.get("baggage")) == ("00-ab-cd-01", None)

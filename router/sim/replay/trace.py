@@ -3,26 +3,28 @@
 import gzip
 import json
 import lzma
+import re
 import zlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Generator
+from contextlib import closing
 from hashlib import shake_128
 from io import TextIOWrapper
 from itertools import islice
 from pathlib import Path
-from typing import Annotated, Any, TypeVar
+from typing import Any, TypeVar
 
 import msgspec
 import numpy as np
-from msgspec import Meta, Struct
+from msgspec import Struct
 from numpy.typing import NDArray
 
-TOKENS_PER_ID = 512
+from messages.recording import TOKENS_PER_ID, Length, Milliseconds, RecordedRequest
+from router.sim.replay.recorded import prepared, with_delays
 
 _LONGEST_LINE = 2**20
+_RECORDED = re.compile(r'"recording"\s*:\s*\d')
 _CHARACTERS_PER_MESSAGE = 8192
 _OPENERS: dict[str, Callable[..., Any]] = {".gz": gzip.open, ".xz": lzma.open}
-_Milliseconds = Annotated[float, Meta(ge=0, le=1e15)]
-_Length = Annotated[int, Meta(ge=0, le=2**24)]
 _FIRST_TOKEN, _TOKENS = 1000, 30_000  # ordinary tokens in any common vocabulary
 # With its space, each word is one token for most tokenizers, the simulated one included.
 _WORDS = np.frombuffer(
@@ -39,9 +41,9 @@ class TraceError(ValueError):
 class Row(Struct, frozen=True):
     """One request. Rows whose `hash_ids` start alike share that prefix."""
 
-    timestamp: _Milliseconds
-    input_length: _Length
-    output_length: _Length
+    timestamp: Milliseconds
+    input_length: Length
+    output_length: Length
     hash_ids: list[int]
 
     @property
@@ -72,29 +74,51 @@ class Turn(Struct, frozen=True):
     """One request of a session."""
 
     session_id: str | int
-    input_length: _Length
-    output_length: _Length
+    input_length: Length
+    output_length: Length
     hash_ids: list[int]
-    delay: _Milliseconds = 0  # from the end of the previous answer
+    delay: Milliseconds = 0  # from the end of the previous answer
 
     def row(self) -> Row:
         return Row(0, self.input_length, self.output_length, self.hash_ids)
 
 
 Session = list[Turn]
-_Line = TypeVar("_Line", Row, Turn)
+_Line = TypeVar("_Line", Row, Turn, RecordedRequest)
 
 
-def read_trace(path: Path, skip: int = 0, limit: int | None = None) -> list[Row]:
+def read_trace(
+    path: Path, skip: int = 0, limit: int | None = None, model: str | None = None
+) -> list[Row]:
     """Up to `limit` rows after the first `skip`, in order of arrival."""
+    if recorded := _read_recorded(path, model, skip, limit):
+        return [Row(r.timestamp, r.input_length, r.output_length, r.hash_ids) for r in recorded]
     return sorted(_read(path, Row, skip, limit), key=lambda row: row.timestamp)
 
 
-def read_sessions(path: Path) -> list[Session]:
+def read_sessions(path: Path, model: str | None = None) -> list[Session]:
+    recorded = [
+        Turn(row.session_id, row.input_length, row.output_length, row.hash_ids, delay)
+        for row, delay in with_delays(_read_recorded(path, model))
+    ]
     sessions: dict[str | int, Session] = {}
-    for turn in _read(path, Turn):
+    for turn in recorded or _read(path, Turn):
         sessions.setdefault(turn.session_id, []).append(turn)
     return list(sessions.values())
+
+
+def _read_recorded(
+    path: Path, model: str | None, skip: int = 0, limit: int | None = None
+) -> list[RecordedRequest]:
+    """Empty if the trace is not one that a router recorded."""
+    with closing(_lines(path)) as lines:
+        if not _RECORDED.search(next((line for line in lines if line.strip()), "")):
+            return []
+    rows = _read(path, RecordedRequest, skip, limit)
+    try:
+        return prepared(rows, model)
+    except ValueError as error:
+        raise TraceError(f"{path} {error}") from None
 
 
 def _read(path: Path, kind: type[_Line], skip: int = 0, limit: int | None = None) -> list[_Line]:
@@ -110,7 +134,7 @@ def _read(path: Path, kind: type[_Line], skip: int = 0, limit: int | None = None
     return rows
 
 
-def _lines(path: Path) -> Iterator[str]:
+def _lines(path: Path) -> Generator[str]:
     with _OPENERS.get(path.suffix.lower(), open)(path, "rb") as raw:
         try:
             file = TextIOWrapper(raw, json.detect_encoding(raw.peek(4)), errors="replace")

@@ -20,11 +20,12 @@ from messages.config import Config, WorkerSpec
 from messages.fleet import Fleet, ModelPools, Worker, WorkerFacts
 from messages.inboxes import SubscriberInbox
 from messages.load import FeedStatus, RankLoad
+from messages.recording import TOKENS_PER_ID
 from messages.routing import Prompt, Refusal, Request, Usage
 from router.sim.rank import SimRank
 from router.sim.replay.agents import ClosedLoop, Send
 from router.sim.replay.results import Record, Result
-from router.sim.replay.trace import TOKENS_PER_ID, Row, arrivals
+from router.sim.replay.trace import Row, arrivals
 from router.sim.scheduler import BlocksRemoved, BlocksStored, HostChanged, Job, KvEvent
 from router.sim.settings import EngineSettings
 from router.tree import Core, Run

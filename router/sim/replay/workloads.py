@@ -6,7 +6,8 @@ from itertools import count, islice
 from random import Random
 from typing import NamedTuple
 
-from router.sim.replay.trace import TOKENS_PER_ID, Row, Session, Turn
+from messages.recording import TOKENS_PER_ID
+from router.sim.replay.trace import Row, Session, Turn
 
 _LONGEST_PROMPT = 120_000
 _CODING_SESSIONS = 200

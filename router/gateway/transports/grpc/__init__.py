@@ -1,5 +1,6 @@
 """gRPC: the worker gets tokens and sends tokens, and the router writes the reply."""
 
+import re
 import secrets
 from collections.abc import Callable
 from functools import partial
@@ -18,12 +19,15 @@ from router.gateway.transports.grpc.receivers import EmbedReceiver, GenerateRece
 from router.gateway.transports.grpc.response import GrpcResponse
 from router.grpc.channel import Channel
 from router.http.client import HttpClient, HttpError
+from router.http.wire import Headers
 from router.outputs.reply import Completions, Embeddings
 from router.outputs.text import Stops
 
 _COMPLETION_TOKENS = 16  # OpenAI's limit where a completion names none
 _CALLS_A_TURN = 8  # of a batch, before other tasks run
 _CHANNELS_KEPT = 8192
+_TRACE_HEADERS = ("traceparent", "tracestate", "baggage")
+_METADATA = re.compile(r"[ -~]{1,1024}")
 
 
 class GrpcTransport:
@@ -62,6 +66,7 @@ class GrpcTransport:
         except ValueError as error:
             return GrpcResponse.refusing(400, str(error))
         channel, key = self._channel(worker.url), worker.spec.api_key
+        metadata = _trace_context(plan.headers)
         try:
             for number, prompt in enumerate(tokenized.prompts):
                 if number and not number % _CALLS_A_TURN:
@@ -69,7 +74,7 @@ class GrpcTransport:
                 request = prompt + requests[number]
                 response.calls.append(
                     await channel.call(
-                        service.method(method), request, receiver(number), key, deadline
+                        service.method(method), request, receiver(number), key, deadline, metadata
                     )
                 )
                 if abort := service.abort(ids[number]):
@@ -99,6 +104,12 @@ class GrpcTransport:
                 self._channels = {at: one for at, one in self._channels.items() if one.connections}
             self._channels[url] = Channel(self._client, url)
         return self._channels[url]
+
+
+def _trace_context(headers: Headers) -> list[tuple[bytes, bytes]]:
+    """A value that gRPC does not allow would fail the call, or the connection that others share."""
+    values = ((name, headers.get(name, "").strip()) for name in _TRACE_HEADERS)
+    return [(name.encode(), value.encode()) for name, value in values if _METADATA.fullmatch(value)]
 
 
 def _check_fit(tokenized: Tokenized, worker: Worker) -> None:

@@ -1,27 +1,27 @@
-"""The access log: a line of JSON for each finished request."""
+"""A file that a setting turns on, with a line of JSON for each request."""
 
 import msgspec
 
-from messages.requests import FinishedRequest
 from router.process.log_file import LogFile
 
 _encode = msgspec.json.Encoder().encode
 
 
-class AccessLog:
-    def __init__(self) -> None:
+class JsonLines:
+    def __init__(self, name: str) -> None:
+        self._name = name
         self._file: LogFile | None = None  # it takes a thread
         self._is_on = False
 
     def write_to(self, path: str | None) -> None:
         self._is_on = bool(path)
         if path:
-            self._file = self._file or LogFile("access log", path)
+            self._file = self._file or LogFile(self._name, path)
             self._file.path = path
 
-    def write(self, request: FinishedRequest) -> None:
+    def write(self, line: msgspec.Struct) -> None:
         assert self._file
-        self._file.write(_encode(request).decode())
+        self._file.write(_encode(line).decode())
 
     @property
     def dropped(self) -> int:

@@ -1,0 +1,99 @@
+"""One request's OpenTelemetry spans. This is imported only if tracing is on."""
+
+import time
+from typing import Any
+
+from opentelemetry.propagate import extract, inject
+from opentelemetry.trace import Span, SpanKind, StatusCode, Tracer, set_span_in_context
+
+from messages.requests import FinishedRequest
+from messages.routing import Booking, Leg, Refusal
+from router.http.wire import Headers
+
+_NANOSECONDS = 10**9
+
+
+class Spans:
+    def __init__(self, tracer: Tracer, method: str, headers: Headers) -> None:
+        self._tracer = tracer
+        clients = extract(headers)
+        self._request = tracer.start_span(method, clients, SpanKind.SERVER)
+        self._context = set_span_in_context(self._request, clients)
+        self._attempts: dict[int, Span] = {}  # those that have not ended
+
+    def selected(self, leg: Leg, answer: Booking | Refusal, secs: float, waited: bool) -> None:
+        """The selector has just answered. A request that waits is placed when its wait ends."""
+        now = time.time_ns()
+        began = now - int(secs * _NANOSECONDS)
+        placed = began
+        if waited:
+            queued_secs = answer.queued_secs if isinstance(answer, Booking) else secs
+            placed = min(now, began + int(queued_secs * _NANOSECONDS))
+            self._tracer.start_span("queue", self._context, start_time=began).end(placed)
+        span = self._tracer.start_span("select", self._context, start_time=placed)
+        span.set_attribute("warmroute.role", leg.role)
+        if isinstance(answer, Refusal):
+            _fail(span, answer.code)
+        else:
+            span.set_attributes(_target(answer))
+        span.end(now)
+
+    def sending(self, booking: Booking, retries: int, headers: Headers) -> Headers:
+        """Gives the headers that make this attempt the parent of the engine's span."""
+        attributes = _target(booking) | {"http.request.resend_count": retries}
+        span = self._tracer.start_span("attempt", self._context, SpanKind.CLIENT, attributes)
+        self._attempts[booking.attempt] = span
+        inject(headers := headers.copy(), set_span_in_context(span, self._context))
+        return headers
+
+    def answered(self, booking: Booking, reply: int | str, whole: bool) -> None:
+        """`reply` is a status, or why none came. An answer that goes on ends with the request."""
+        span = self._attempts[booking.attempt]
+        if isinstance(reply, int):
+            span.set_attribute("http.response.status_code", reply)
+        if failed := isinstance(reply, str) or reply >= 400:
+            _fail(span, str(reply))
+        if failed or whole:
+            self._attempts.pop(booking.attempt).end()
+
+    def end(self, finished: FinishedRequest) -> None:
+        span, error = self._request, finished.error
+        failed = finished.status >= 500 or (
+            finished.status < 400 and error not in (None, "client_left")
+        )
+        for attempt in self._attempts.values():
+            if failed:
+                _fail(attempt, error or str(finished.status))
+            attempt.end()
+        span.update_name(f"{finished.method} {finished.route}")
+        attributes: dict[str, Any] = {
+            "http.request.method": finished.method,
+            "http.route": finished.route,
+            "http.response.status_code": finished.status,
+            "gen_ai.request.model": finished.model,
+            "gen_ai.usage.input_tokens": finished.prompt_tokens,
+            "gen_ai.usage.output_tokens": finished.completion_tokens,
+            "warmroute.request_id": finished.id,
+            "warmroute.key": finished.key,
+            "warmroute.error": error,
+            "warmroute.cached_tokens": finished.cached_tokens,
+            "warmroute.first_token_secs": finished.first_token_secs,
+        }
+        span.set_attributes({name: each for name, each in attributes.items() if each is not None})
+        if failed:
+            _fail(span, error or str(finished.status))
+        span.end()
+
+
+def _target(booking: Booking) -> dict[str, Any]:
+    return {
+        "warmroute.worker": booking.worker.url,
+        "warmroute.rank": booking.rank,
+        "warmroute.role": booking.worker.role,
+        "warmroute.predicted_cached_tokens": booking.cached_tokens,
+    }
+
+
+def _fail(span: Span, kind: str) -> None:
+    span.set_attribute("error.type", kind)
+    span.set_status(StatusCode.ERROR)
