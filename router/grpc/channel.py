@@ -50,7 +50,7 @@ class Channel:
         """Start a call, without waiting for its answer. Raises `HttpError`."""
         while not (connection := next((c for c in self.connections if c.has_room), None)):
             await self._make_room(deadline)
-        return connection.call(self._head(method, key), request, receiver)
+        return connection.call([*self._head(method, key), *metadata], request, receiver)
 
     def tell(self, method: str, request: bytes, key: str | None) -> None:
         """A call whose answer is not wanted. It is made only if a connection has room now."""
@@ -63,7 +63,6 @@ class Channel:
             (b":path", method.encode()),
             (b"content-type", b"application/grpc"),
             (b"te", b"trailers"),
-            *metadata,
         ]
         if key:
             head.append((b"authorization", f"Bearer {key}".encode()))
