@@ -1,8 +1,9 @@
 """Lets a template's loop over messages, or over tools, be rendered a passage at a time.
 
-A passage's digest covers all that its text can depend on: its place, its items and their two
-neighbours, and each variable that the loop reads. So an earlier turn that a later one changes, as
-when its reasoning is dropped, gets a new digest. A loop that could do more is left as it is.
+A passage's digest covers all that its text can depend on: its template and place, its items and
+their two neighbours, and each variable that the loop reads. So an earlier turn that a later one
+changes, as when its reasoning is dropped, gets a new digest. A loop that could do more is left as
+it is.
 """
 
 from collections.abc import Callable, Iterator
@@ -29,19 +30,24 @@ class Passage(NamedTuple):
 
 
 def passages(
-    place: int, looks_at: list[str], items: Any, variables: list[Any], caller: Callable[..., str]
+    seed: int,
+    place: int,
+    looks_at: list[str],
+    items: Any,
+    variables: list[Any],
+    caller: Callable[..., str],
 ) -> Iterator[Passage | str]:
     """What a rewritten loop yields. `caller` renders one item; see `_lookups` for `looks_at`."""
     for_all = None
     if type(items) is list:  # an index into anything else need not find a neighbour
-        for_all = _digest([place, variables, items[:1] if "first" in looks_at else None])
+        for_all = _digest([place, variables, items[:1] if "first" in looks_at else None], seed)
     items = list(items)
     for start in range(0, len(items), _PASSAGE_ITEMS):
         end = min(start + _PASSAGE_ITEMS, len(items))
         render = partial(_render, items, range(start, end), caller)
         # Before the first item, `messages[loop.index0 - 1]` finds the last.
         before = items[start - 1] if start or "neighbour" in looks_at else None
-        digest = for_all and _digest([for_all, start, end, before, items[start : end + 1]])
+        digest = for_all and _digest([for_all, start, end, before, items[start : end + 1]], seed)
         yield Passage(digest, render) if digest else render()
 
 
@@ -57,9 +63,9 @@ def _render(items: list[Any], places: range, caller: Callable[..., str]) -> str:
     return "".join(texts)
 
 
-def _digest(value: Any) -> bytes | None:
+def _digest(value: Any, seed: int) -> bytes | None:
     try:
-        return xxh3_128_digest(_encode(value))
+        return xxh3_128_digest(_encode(value), seed)
     except (TypeError, ValueError, OverflowError, RecursionError):
         return None  # it is more than data, as a clock or a cycler is
 

@@ -1,9 +1,11 @@
 """Renders a chat template as the engines' libraries do."""
 
 import json
+import secrets
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from datetime import datetime
+from functools import partial
 from typing import Any, NoReturn
 
 from jinja2 import TemplateError, nodes
@@ -28,7 +30,8 @@ class ChatTemplate:
         environment.filters["tojson"] = _tojson
         environment.globals |= {"raise_exception": _raise, "strftime_now": _strftime_now}
         self._template = environment.from_string(source)
-        environment.extend(passages=passages)
+        # The seed keeps its passages apart from those of the tokenizer's other template.
+        environment.extend(passages=partial(passages, secrets.randbits(64)))
         rewrite_loops(tree := environment.parse(source))
         tree.set_environment(environment)
         self._in_passages = environment.from_string(tree)

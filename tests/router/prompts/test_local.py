@@ -224,3 +224,17 @@ async def test_a_tokenizer_that_every_worker_contradicts_is_set_aside(
     assert ("disagrees with the engine on plain text" in prompts.status()[MODEL]) != another_agrees
     tokens = (await prompts.read(COMPLETIONS, {"prompt": "Hi"}, pool)).tokens
     assert tokens == (1 if another_agrees else len(ids) + 1)
+
+
+def test_a_tokenizers_two_templates_share_no_passage(folder, tmp_path):
+    shutil.copytree(folder, tmp_path, dirs_exist_ok=True)
+    source = "{% for m in messages %}<|im_start|>WORD {{ m.content }}{% endfor %}"
+    (tmp_path / "chat_template.jinja").write_text(source.replace("WORD", "plain"))
+    (more := tmp_path / "additional_chat_templates").mkdir()
+    (more / "tool_use.jinja").write_text(source.replace("WORD", "with tools"))
+    local, cache = LocalTokenizer(str(tmp_path)), TurnCache()
+    tools = [{"type": "function", "function": {"name": "f"}}]
+    for body in (chat("Hi"), chat("Hi") | {"tools": tools}):
+        with cache.recalling("") as recall:
+            tokens = local.encode_chat(local.template_for(body), body, "vllm", recall, 0)
+        assert tokens == local.encode(local.render(body, "vllm"), False)
