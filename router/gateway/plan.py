@@ -39,6 +39,7 @@ _OUTPUT_LIMITS = (
     "max_new_tokens",
     "n_predict",
 )
+_NAME_CHARACTERS = 1024  # more than any adapter's name or stored response's id has
 _NO_PROMPT, _UNREAD_PROMPT = Prompt(tokens=0), Prompt(tokens=1)
 
 
@@ -139,6 +140,7 @@ async def make_plan(
         pools, adapter = find_model(parsed, core.fleet.value, config)
         if key and key.models is not None:
             require_models(key, parsed, pools.name, core.fleet.value, config)
+        adapter = adapter and _for_actors(adapter)
         model, legs, prompt = pools.name, PLAIN, _UNREAD_PROMPT
         if pools.has_p2p:
             if field := connecting_field(parsed):  # or a client could write a hint of its own
@@ -180,6 +182,7 @@ async def make_plan(
     if endpoint.turns_field and (has_shares or config.record_trace):
         opening = opening_of(parsed.get(endpoint.turns_field), core.key.seed)
     streamed = endpoint.generates and parsed.get("stream") is True
+    follows = stored_id or endpoint.api.follows(parsed)
     stream_options, reserved_output = None, 0
     if key and key.tokens_per_minute and endpoint.generates:
         reserved_output = min(output_to_reserve(parsed, _OUTPUT_LIMITS), key.tokens_per_minute)
@@ -212,11 +215,16 @@ async def make_plan(
             streamed=streamed,
             generates=endpoint.generates,
             takes_hint=takes_hint,
-            follows_response=stored_id or endpoint.api.follows(parsed),
+            follows_response=follows and _for_actors(follows),
             expected_output_tokens=_output_limit(parsed),
             **hints,
         ),
     )
+
+
+def _for_actors(name: str) -> str:
+    """A body's string may be huge, or no valid text, but a message is small and can be encoded."""
+    return name[:_NAME_CHARACTERS].encode(errors="backslashreplace").decode()
 
 
 def _output_limit(parsed: dict[str, Any]) -> int | None:

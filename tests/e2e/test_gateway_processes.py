@@ -1,5 +1,6 @@
 """The core in this process, and two real gateway processes."""
 
+import json
 import os
 import signal
 import ssl
@@ -12,8 +13,10 @@ from msgspec.structs import replace
 from prometheus_client.parser import text_string_to_metric_families
 
 from messages.config import ClientKey, Config
+from messages.routing import Route
 from router.http.client import HttpError
 from router.multiprocess import processes
+from router.multiprocess.core_end import CoreEnd
 from router.sim.engine import Fault
 from tests.support.client import Client, document
 from tests.support.cluster import Cluster, start_cluster, start_worker
@@ -217,6 +220,7 @@ async def test_a_request_that_awaits_a_dead_worker_is_sent_elsewhere(nursery):
     [
         ({"max_tokens": 10**30}, {}),
         ({"max_tokens": 2.5, "lora_path": "é" * 9000}, {}),
+        ({"lora_path": "\ud800"}, {}),
         ({"max_tokens": True}, {"x-prompt-tokens": "9" * 30}),
         ({}, {"x-warmroute-strict-priority": "9" * 30, "x-session-id": "\xff"}),
         ({}, {"x-warmroute-pin-worker": "9" * 30, "x-warmroute-pin-rank": "9" * 30}),
@@ -279,3 +283,20 @@ async def test_they_ignore_signals_and_end_with_the_core(nursery):
         await finish()
         daemon.process.kill()
         await eventually(lambda: all(map(has_ended, pids.values())))
+
+
+@pytest.mark.parametrize("field", ["previous_response_id", "lora_path"])
+async def test_a_huge_or_invalid_name_in_a_body_stays_off_the_link(nursery, monkeypatch, field):
+    names, arriving = [], CoreEnd.arriving
+
+    def noting(link, message):
+        if isinstance(message, Route):
+            names.append(message.request.follows_response or message.request.adapter)
+        return arriving(link, message)
+
+    monkeypatch.setattr(CoreEnd, "arriving", noting)
+    cluster = await start(nursery, "none")
+    for name in ("x" * 500_000, "\ud800"):
+        body = json.dumps({"input": "a", "max_output_tokens": 1, field: name}).encode()
+        assert (await cluster.client.post("/v1/responses", body)).status < 500
+    assert len(names) == 2 and max(map(len, names)) <= 1024
