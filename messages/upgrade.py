@@ -22,9 +22,10 @@ class SharedBindings(Struct, frozen=True):
 
 
 class ShareBindings(Struct, frozen=True):
-    """Asks the selector for all its bindings, and then for each new one. None ends that."""
+    """Asks the selector for all its bindings, and then for each new one."""
 
-    to: Address[SharedBindings] | None
+    to: Address[SharedBindings]
+    wanted: bool = True  # False ends that
 
 
 class Inheritance(Struct, frozen=True, kw_only=True):

@@ -66,7 +66,7 @@ class _Handover:
                     await self._hear(line, core)
                 nursery.cancel_scope.cancel()
         finally:
-            core.selector.deliver(ShareBindings(None))
+            core.selector.deliver(ShareBindings(self._outbox, wanted=False))
 
     async def _hear(self, line: Handover, core: Core) -> None:
         if line.workers:

@@ -141,7 +141,7 @@ class Selector:
             case InspectLineage():
                 answer(message.reply, self.placement.lineages.of(message.session))
             case ShareBindings():
-                self._succession.share(message.to)
+                self._succession.share(message.to, message.wanted)
             case SharedBindings():
                 limit = self.placement.config.max_sessions
                 self._succession.take(message, self.table.fleet, now, limit)

@@ -18,31 +18,40 @@ class Succession:
     def __init__(self, bindings: Mapping[BindingKind, Bindings]) -> None:
         self.due_at = math.inf
         self._bindings = bindings
-        self._to: Address[SharedBindings] | None = None
-        self._unsent: deque[tuple[BindingKind, Binding]] = deque()
+        # Two, when a daemon is upgraded while its predecessor is still finishing its requests.
+        self._unsent: dict[Address[SharedBindings], deque[tuple[BindingKind, Binding]]] = {}
         self._taking = False
 
-    def share(self, to: Address[SharedBindings] | None) -> None:
-        self._to, self.due_at = to, -math.inf if to else math.inf
-        self._unsent.clear()
+    def share(self, to: Address[SharedBindings], wanted: bool) -> None:
+        if wanted:
+            self.due_at = -math.inf
+            self._unsent[to] = deque(
+                (kind, each)
+                for kind, bindings in self._bindings.items()
+                for each in bindings.used_since(-math.inf)
+            )
+        else:
+            self._unsent.pop(to, None)
         for kind, bindings in self._bindings.items():
-            bindings.on_bind = partial(self._note, kind) if to else None
-            if to:
-                self._unsent += ((kind, each) for each in bindings.used_since(-math.inf))
+            bindings.on_bind = partial(self._note, kind) if self._unsent else None
 
     def send(self, fleet: Fleet, now: float) -> None:
-        bound = []
-        for _ in range(min(len(self._unsent), _AT_ONCE)):
-            kind, each = self._unsent.popleft()
-            if worker := fleet.workers.get(each.worker_id):
-                idle_secs = 0.0 if each.active else max(now - each.used_at, 0.0)
-                bound.append(Bound(kind, each.key, idle_secs, worker.url, each.rank, each.tenant))
-        if self._to:
-            self._to.deliver(SharedBindings(bound, complete=not self._unsent))
-        self.due_at = now if self._unsent else math.inf
+        awaited = {identity.id: url for url, identity in fleet.awaited.items()}
+        for to, unsent in self._unsent.items():
+            bound = []
+            for _ in range(min(len(unsent), _AT_ONCE)):
+                kind, each = unsent.popleft()
+                worker = fleet.workers.get(each.worker_id)
+                if url := worker.url if worker else awaited.get(each.worker_id):
+                    idle_secs = 0.0 if each.active else max(now - each.used_at, 0.0)
+                    bound.append(Bound(kind, each.key, idle_secs, url, each.rank, each.tenant))
+            to.deliver(SharedBindings(bound, complete=not unsent))
+        self.due_at = now if any(self._unsent.values()) else math.inf
 
     def take(self, shared: SharedBindings, fleet: Fleet, now: float, limit: int) -> None:
-        ids = {worker.url: worker.id for worker in fleet.workers.values()}
+        # They may arrive before a source has listed their workers again.
+        ids = {url: identity.id for url, identity in fleet.awaited.items()}
+        ids |= {worker.url: worker.id for worker in fleet.workers.values()}
         self._taking = True  # or each would be sent back
         for each in shared.bound:
             if worker_id := ids.get(each.url):
@@ -52,5 +61,6 @@ class Succession:
 
     def _note(self, kind: BindingKind, binding: Binding) -> None:
         if not self._taking:
-            self._unsent.append((kind, binding))
+            for unsent in self._unsent.values():
+                unsent.append((kind, binding))
             self.due_at = -math.inf

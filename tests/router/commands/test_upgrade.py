@@ -182,3 +182,60 @@ async def test_edits_wait_for_an_upgrade_and_a_stop_ends_it(nursery, manager, tm
         daemon.process.terminate()
         assert await daemon.wait() == 0
         await eventually(lambda: has_ended(successor))
+
+
+async def test_sessions_carry_over_to_workers_that_a_slow_source_lists(nursery, manager, tmp_path):
+    steady, late = [await start_worker(nursery, "none") for _ in range(2)]
+    (listing := tmp_path / "workers.json").write_text(listed := f'["{late.url}"]')
+    (path := tmp_path / "warmroute.toml").write_text(
+        f'worker_urls = ["{steady.url}"]\npolicy = "round_robin"\nmin_initial_workers = 2\n'
+        f'[[discovery]]\nfile = "{listing}"'
+    )
+    async with daemon_with(nursery, manager, path) as daemon:
+
+        async def sessions(names):
+            return {x: (await daemon.client.chat("hi", {"x-session-id": x})).worker for x in names}
+
+        async def list_it_late():
+            await eventually(lambda: daemon.output.count("discovery failed") == 2, 60)
+            await eventually(lambda: daemon.output.count("worker ready") == 3)
+            listing.write_text(listed)
+
+        placed = await sessions("abcd")
+        asked = {"input": "a", "max_output_tokens": 2}
+        stored = [await daemon.client.post("/v1/responses", asked) for _ in range(2)]
+        assert {each.worker for each in stored} == {steady.url, late.url}
+        listing.unlink()
+        nursery.start_soon(list_it_late)
+        await upgrade(manager, daemon)
+        assert await daemon.wait() == 0
+        for made in stored:
+            found = await daemon.client.get(f"/v1/responses/{made.json['id']}")
+            assert (found.status, found.worker) == (200, made.worker)
+        assert await sessions("dcba") == placed
+
+
+async def test_a_second_upgrade_outlives_the_first_daemon(nursery, manager, tmp_path):
+    worker = await start_worker(nursery, "none")
+    (path := tmp_path / "warmroute.toml").write_text(f'worker_urls = ["{worker.url}"]')
+    async with daemon_with(nursery, manager, path) as daemon:
+        finish = await hold_a_chat(nursery, Client(nursery, daemon.client.url, timeout=90), worker)
+        await upgrade(manager, daemon)
+        release, stored = trio.Event(), []
+        worker.engine.faults.append(Fault(hold=release))
+
+        async def respond():
+            client = Client(nursery, daemon.client.url, timeout=90)
+            stored.append(
+                await client.post("/v1/responses", {"input": "a", "max_output_tokens": 2})
+            )
+
+        nursery.start_soon(respond)
+        await eventually(lambda: not worker.engine.faults)
+        await upgrade(manager, daemon)
+        await finish()
+        assert await daemon.wait() == 0
+        release.set()
+        await eventually(lambda: stored and has_ended(daemon.successors[0]))
+        last = Client(nursery, daemon.client.url)
+        assert (await last.get(f"/v1/responses/{stored[0].json['id']}")).status == 200
