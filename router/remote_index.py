@@ -38,7 +38,7 @@ def use_remote_index(core: Core, client: HttpClient, url: str) -> Run:
     """Gives the actor, for `core.run`."""
     core.remote_index = Published(RemoteIndexStatus(url=url, state="connecting"))
     return RemoteIndex(
-        _HttpLink(client, core.config, url),
+        HttpLink(client, core.config, url),
         key_fingerprint(core.key.seed),
         core.config.value.indexer_timeout_secs,
         core.remote_index_inbox,
@@ -50,7 +50,7 @@ def use_remote_index(core: Core, client: HttpClient, url: str) -> Run:
 
 
 @dataclass(frozen=True)
-class _HttpLink:
+class HttpLink:
     _client: HttpClient
     _config: Published[Config]
     _url: str

@@ -132,6 +132,7 @@ class RemoteIndex:
                 if self._theirs is None:  # an empty query tries it, so that no request has to
                     deadline = trio.current_time() + self.timeout_secs
                     await self._query(Columns(self.key_fingerprint), [], deadline)
+                    self._failures = 0
                     log.info("remote index in use", url=self.status.value.url)
             except IndexFailure as failure:
                 self._lose(failure)

@@ -10,9 +10,10 @@ from actors.runtime.replies import ask
 from messages.supervision import RestartChild
 from router.admin.dashboard.findings import findings
 from router.admin.dashboard.survey import Survey
+from router.commands.checks import check_fleet
 from tests.e2e.test_status import status
 from tests.support.client import document
-from tests.support.cluster import Cluster, start_cluster
+from tests.support.cluster import Cluster, start_cluster, start_worker
 from tests.support.command import free_ports
 from tests.support.faults import cause, metric
 from tests.support.waiting import eventually
@@ -53,6 +54,11 @@ async def finding(replica, expected):
         return next((each for each in found if each["cause"] == expected), None)
 
     return await eventually(is_found)
+
+
+async def problems_checked(replica, **changes):
+    found = await check_fleet(replace(replica.core.config.value, **changes), passive=True)
+    return [(each.level, each.cause) for each in found if each.level != "ok"]
 
 
 async def explained(replica, reply):
@@ -145,6 +151,7 @@ async def test_the_wrong_token_key_port_or_a_loop_is_named(nursery, tmp_path):
         replica = await start_replica(nursery, index, **config)
         await finding(replica, expected)
         assert (await explained(replica, await replica.client.chat("hi")))["index_fallback"]
+        assert await problems_checked(replica) == [("error", expected)]
         await replica.router.stop()
 
 
@@ -180,3 +187,15 @@ async def test_a_query_that_does_not_fit_is_refused(nursery):
         ({"prompts": [{"model": "sim", "chains": {}}] * 65}, 400),
     ]:
         assert (await index.admin.post("/index/overlaps", good | change)).status == expected
+
+
+async def test_check_asks_the_index_for_the_feeds(nursery):
+    index = await start_cluster(nursery, "bridge", **TOKENS)
+    replica = await start_replica(nursery, index)
+    assert await problems_checked(replica) == []
+    unknown = replace((await start_worker(nursery)).spec, kv_events=None)
+    assert await problems_checked(replica, workers=(unknown,)) == [
+        ("warning", "index_lacks_workers")
+    ]
+    await index.router.stop()
+    assert await problems_checked(replica) == [("error", "index_down")]

@@ -10,7 +10,7 @@ from messages.findings import Finding, Level
 
 @dataclass
 class Report:
-    subject: str  # "configuration", "cluster", "model NAME" or a worker's URL
+    subject: str  # "configuration", "cluster", "remote index", "model NAME" or a worker's URL
     all: list[Finding] = field(default_factory=list)
 
     def add(self, level: Level, topic: str, what: Finding | str, flag: str | None = None) -> None:

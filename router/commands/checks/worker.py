@@ -73,12 +73,15 @@ class WorkerCheck:
             return
         self._check_capacity(models)
         caches = await self._check_caching()
-        if spec.kv_events == "off" or not (spec.kv_events or facts.event_sources):
+        if self._config.indexer_url and spec.kv_events != "off":
+            found.ok("feed", "Not read here: run this check on the router at indexer_url too.")
+        elif spec.kv_events == "off" or not (spec.kv_events or facts.event_sources):
             self._report_no_feed()
             if caches and self._engine.usage_flag:
                 await self._try_ranks(1)
             return
-        await self._check_feed(caches)
+        else:
+            await self._check_feed(caches)
         for model in () if self._is_grpc else models[:_MAX_MODELS]:
             local = self._tokenizers.get(model)
             agrees = await check_tokens(self._api, facts.framework, model, local, found)
