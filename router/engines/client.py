@@ -1,6 +1,6 @@
 """Questions to one worker over HTTP, and checks for what comes back, which is never trusted."""
 
-from collections.abc import Mapping
+from collections.abc import Container, Mapping
 from typing import Any
 
 import msgspec
@@ -52,9 +52,10 @@ class EngineClient:
     async def get_json(self, path: str) -> Any:
         return self._parse(path, await self.get(path, _MAX_METADATA_BYTES))
 
-    async def post(self, path: str, body: bytes) -> bytes:
+    async def post(self, path: str, body: bytes, objections: Container[int] = ()) -> bytes:
+        """`objections` are further statuses that mean `Declined` on this route."""
         headers = {**self._headers, "content-type": "application/json"}
-        return await self._ask("POST", path, body, headers, _MAX_BULK_BYTES)
+        return await self._ask("POST", path, body, headers, _MAX_BULK_BYTES, objections)
 
     async def post_json(self, path: str, body: dict[str, Any]) -> Any:
         return self._parse(path, await self.post(path, msgspec.json.encode(body)))
@@ -75,7 +76,13 @@ class EngineClient:
             return b""
 
     async def _ask(
-        self, method: str, path: str, body: bytes, headers: dict[str, str], max_bytes: int
+        self,
+        method: str,
+        path: str,
+        body: bytes,
+        headers: dict[str, str],
+        max_bytes: int,
+        objections: Container[int] = (),
     ) -> bytes:
         if path in self.not_offered:
             raise NotOffered(self.not_offered[path])
@@ -93,6 +100,8 @@ class EngineClient:
         if 200 <= reply.status < 300:
             return reply.body
         reason = f"{method} {path} answered {reply.status}"
+        if reply.status in objections:
+            raise Declined(reason)
         if reply.status in (401, 403):
             reason += "; check the worker's api_key"
         if reply.status in _NOT_OFFERED:

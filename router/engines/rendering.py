@@ -10,6 +10,9 @@ from router.engines.client import Declined, EngineClient
 
 Rendered = tuple[bytes, list[MediaSpan]]
 
+# The answers to media that cannot be read, such as a data URL that is not base64.
+_BAD_MEDIA = (500, 501)
+
 
 class _Reply(msgspec.Struct):
     token_ids: list[int]
@@ -19,7 +22,8 @@ class _Reply(msgspec.Struct):
 async def render(client: EngineClient, route: str, body: bytes) -> Rendered:
     """`body` is a request for `route`, with the engine's `render_fields`."""
     try:
-        reply = msgspec.json.decode(await client.post(f"{route}/render", body), type=_Reply)
+        answer = await client.post(f"{route}/render", body, _BAD_MEDIA)
+        reply = msgspec.json.decode(answer, type=_Reply)
         return pack_tokens(reply.token_ids), spans_of(reply.features, len(reply.token_ids))
     except (ValueError, OverflowError, RecursionError):  # a client's odd media can cause these
         raise Declined(f"{route}/render answered without usable tokens and media") from None

@@ -69,6 +69,16 @@ async def test_a_bad_answer_leaves_the_rough_blocks_and_is_not_asked_for_again(n
     assert (server.paths.count(RENDER), prompts.approximated["render_failed"]) == (1, 2)
 
 
+@pytest.mark.parametrize("status", [500, 501])
+async def test_media_that_the_engine_cannot_read_cost_other_chats_nothing(nursery, status):
+    server, pool = await serve(nursery, reply(status=status))
+    prompts = reader()
+    for name in "abc":
+        await prompts.read(CHAT, chat([image(name)]), pool)
+    server.routes[RENDER] = rendering(REAL, a=(2, 4))
+    assert (await prompts.read(CHAT, chat([image("good")]), pool)).chains
+
+
 def test_replaced_entries_stay_within_the_bound():
     cache = TurnCache(max_bytes=10_000)
     for number in range(100):
