@@ -56,10 +56,18 @@ def guard(caller: BaseRequestWebsocket) -> None:
     view = current_app.view_functions.get(caller.endpoint or "")
     if view in _public_views or not admin_token:
         return
-    scheme, _, presented = headers.get("Authorization", "").partition(" ")
-    presented = presented.strip() if scheme.lower() == "bearer" else ""
-    if not token_matches(presented):
+    if not token_matches(_bearer(caller)):
         raise ApiError(401, "invalid_admin_token", "send the admin token as a bearer token")
-    only_reads = caller.method in ("GET", "HEAD") or view in reading_views
-    if not (only_reads or _is(presented, admin_token)):
-        raise ApiError(403, "read_only_token", "this token may only read; send the admin token")
+    if not (caller.method in ("GET", "HEAD") or view in reading_views):
+        refuse_read_token(caller, "this token may only read")
+
+
+def refuse_read_token(caller: BaseRequestWebsocket, reason: str) -> None:
+    admin_token = current_admin().core.config.value.admin_token
+    if admin_token and not _is(_bearer(caller), admin_token):
+        raise ApiError(403, "read_only_token", f"{reason}; send the admin token")
+
+
+def _bearer(caller: BaseRequestWebsocket) -> str:
+    scheme, _, presented = caller.headers.get("Authorization", "").partition(" ")
+    return presented.strip() if scheme.lower() == "bearer" else ""

@@ -13,6 +13,7 @@ from messages.fleet import ModelPools
 from messages.routing import DEFAULT_BLOCK_SIZE, Booking, Constraints, Leg, Prompt, Refusal, Request
 from messages.selection import DEFAULT, Overrides, PromptBody
 from router.admin.api import Admin, ApiError
+from router.admin.guard import refuse_read_token
 from router.engines.rendering import spans_of
 from router.gateway.refusals import REFUSAL_STATUS
 
@@ -115,6 +116,7 @@ async def _prompt_of(
     if body.features and body.token_ids is None:
         raise invalid("features needs token_ids")
     if body.chat is not None:
+        refuse_read_token(http_request, "a chat can make a worker fetch a URL")
         if body.token_ids or body.sequence_hashes or not body.chat.get("messages"):
             raise invalid("chat needs messages, and goes without token_ids and sequence_hashes")
         chat = {"cache_salt": body.cache_salt} | body.chat

@@ -68,6 +68,11 @@ async def test_the_read_token_opens_only_what_changes_nothing(nursery):
     assert opened == {"/index/overlaps", "/overlap_scores", "/potential_loads"}
     assert (await cluster.admin.get("/metrics", reader)).status == 200
     writer = {"authorization": "Bearer all"}
+    for path in ("/overlap_scores", "/potential_loads"):
+        chat = {"chat": cluster.client.chat_body("hi")}  # a worker would fetch its media
+        assert (await cluster.admin.post(path, chat, reader)).status == 403
+        assert (await cluster.admin.post(path, chat, writer)).status == 200
+        assert (await cluster.admin.post(path, {"token_ids": [1]}, reader)).status == 200
     assert (await cluster.admin.request("DELETE", "/workers/1", b"", writer)).status == 200
 
 
