@@ -79,6 +79,9 @@ async def test_an_index_that_hangs_delays_three_queries_and_then_none(rig, autoj
     assert [each.cause for each in rig.status.value.findings] == ["index_slow"]
     rig.delay = 0.01
     await trio.sleep(1.2)
+    rig.delay = 1000  # the count of failures starts again
+    assert (await rig.route())[0].index_fallback
+    rig.delay = 0.01
     assert not (await rig.route())[0].index_fallback
 
 

@@ -4,9 +4,11 @@ import json
 
 import pytest
 import trio
+import trustme
 from msgspec.structs import replace
 
 from actors.runtime.replies import ask
+from messages.config import ClusterSettings
 from messages.supervision import RestartChild
 from router.admin.dashboard.findings import findings
 from router.admin.dashboard.survey import Survey
@@ -16,6 +18,7 @@ from tests.support.client import document
 from tests.support.cluster import Cluster, start_cluster, start_worker
 from tests.support.command import free_ports
 from tests.support.faults import cause, metric
+from tests.support.replicas import sees
 from tests.support.waiting import eventually
 
 TOKENS = {"admin_token": "all", "admin_read_token": "read"}
@@ -192,10 +195,31 @@ async def test_a_query_that_does_not_fit_is_refused(nursery):
 async def test_check_asks_the_index_for_the_feeds(nursery):
     index = await start_cluster(nursery, "bridge", **TOKENS)
     replica = await start_replica(nursery, index)
-    assert await problems_checked(replica) == []
+    found = await check_fleet(replica.core.config.value, passive=False)
+    assert {each.level for each in found} == {"ok"}
+    assert {"index", "cache", "tokens"} <= {each.title for each in found}
     unknown = replace((await start_worker(nursery)).spec, kv_events=None)
     assert await problems_checked(replica, workers=(unknown,)) == [
         ("warning", "index_lacks_workers")
     ]
     await index.router.stop()
     assert await problems_checked(replica) == [("error", "index_down")]
+
+
+async def test_it_combines_with_tls_and_a_cluster(nursery, store, tmp_path):
+    authority, both, ca = trustme.CA(), str(tmp_path / "both"), str(tmp_path / "ca")
+    authority.cert_pem.write_to_path(ca)
+    authority.issue_cert("127.0.0.1").private_key_and_cert_chain_pem.write_to_path(both)
+    tls = {"tls_cert_path": both, "tls_key_path": both}
+    index = await start_cluster(nursery, "bridge", "bridge", **tls, **TOKENS)
+    await finding(await start_replica(nursery, index), "index_down")  # it trusts no such authority
+    shared = {"ca_cert_path": ca, "cluster": ClusterSettings(url=store.url)}
+    one, other = [await start_replica(nursery, index, **shared) for _ in range(2)]
+    for replica in (one, other):
+        await in_use(replica)
+        await sees(replica.admin, "live", "live")
+    first = await one.client.chat(document("a"))
+    await index.settled()
+    again = await other.client.chat(document("a"))
+    assert again.worker == first.worker and again.predicted_tokens == again.cached_tokens > 3000
+    assert not (await explained(other, again))["index_fallback"]

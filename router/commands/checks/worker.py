@@ -75,6 +75,8 @@ class WorkerCheck:
         caches = await self._check_caching()
         if self._config.indexer_url and spec.kv_events != "off":
             found.ok("feed", "Not read here: run this check on the router at indexer_url too.")
+            if caches and self._engine.usage_flag:
+                await self._try_ranks(1)
         elif spec.kv_events == "off" or not (spec.kv_events or facts.event_sources):
             self._report_no_feed()
             if caches and self._engine.usage_flag:
