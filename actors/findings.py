@@ -2,6 +2,8 @@
 
 from enum import Enum, unique
 
+from msgspec.structs import replace
+
 from messages.config import WorkerSpec
 from messages.findings import Finding, Level
 from messages.load import CachePressure
@@ -12,6 +14,15 @@ class Cause(Enum):
     # A worker.
     unreachable = "Check the engine, its URL and its api_key. It joins once it answers."
     unhealthy = "Check the engine, its URL and its api_key. It rejoins once it answers."
+    pending = "It joins once it answers."
+    asleep = "Wake the engine, or drain the worker if it is meant to sleep."
+    unauthorised = "Set the worker's api_key to the engine's key."
+    rejecting = "Read the engine's log, and drain the worker meanwhile."
+    hits_missing = (
+        "Turn on the engine's prefix cache. If it is on, the engine evicts sooner than the router "
+        "thinks: give the worker a feed, or correct its kv_capacity_tokens."
+    )
+    hits_unreported = "Run warmroute check: it prints the flag that makes the engine report them."
     cache_unused = "Turn on the engine's prefix cache."
     capacity_unknown = "Set the worker's kv_capacity_tokens to the size of one rank's KV cache."
     transfers_failing = (
@@ -72,11 +83,17 @@ class Cause(Enum):
 
     # The router.
     no_answer = "Check the router's CPU and log."
+    not_ready = "A load balancer that asks /readiness sends nothing here until that changes."
+    shutting_down = "Open requests have shutdown_grace_period_secs to finish."
+    reload_failed = "Correct the file, and reload again."
+    restart_needed = "Restart or upgrade the router to apply them."
+    upgrade_failed = "Read the new process's log, and upgrade again. A reload clears this."
+    role_missing = "Resume, bring back or add a worker of that role."
     no_workers = "Add one with --worker-urls, [[workers]], [[discovery]], or POST /workers."
     too_few_workers = "Add workers here, or through the admin API."
     none_available = "Bring an engine back, resume a drained worker, or add one."
-    crash = "The supervisor restarts it. Its last error is under Supervision."
-    crash_loop = "Open the actor's last error under Supervision."
+    crash = "The supervisor restarts it. Its traceback is under Supervision."
+    crash_loop = "Open the actor's crashes under Supervision."
     errors = "Look for refusals under Decisions, and for errors under Workers."
     long_queue = "Add workers, or raise max_concurrent_requests if the engines have room."
     indexer_late = "Check the router's CPU, and the indexers under Supervision."
@@ -144,6 +161,16 @@ def missed_events(rank: int, worker: WorkerSpec) -> Finding:
     return Cause.feed_incomplete(f"Events of rank {rank} were missed and cannot be replayed.")
 
 
+def bridge_silent(patience_secs: float) -> Finding:
+    """`feed_silent`, while it is not yet known whether the bridge still sends heartbeats."""
+    detail = "The engine serves new prompts, but no KV events come from its bridge."
+    remedy = (
+        f"Check that the bridge has not stalled. Within {patience_secs:g} s its heartbeats will "
+        "show whether the bridge or the engine is silent."
+    )
+    return replace(Cause.feed_silent(detail), remedy=remedy)
+
+
 def cache_pressure(model: str, pressure: CachePressure) -> Finding | None:
     if not (held := pressure.held_requests):
         return None
@@ -172,4 +199,8 @@ def worker_finding(status: str, degraded: Finding | None, error: str | None) -> 
             return Cause.unhealthy(error or "its breaker is open")
         case "pending" if error:
             return Cause.unreachable(error)
-    return Finding(status, error or "no answer yet", "", "info")
+        case "pending":
+            return Cause.pending("no answer yet")
+        case "asleep":
+            return Cause.asleep(error or "the engine says so")
+    return Finding(status, "it gets no new requests", "", "info")

@@ -61,6 +61,8 @@ class WorkerView(Struct, frozen=True, kw_only=True):
     routing_group: str = ""
     lifecycle: Lifecycle = "incomplete"
     not_schedulable_reasons: tuple[str, ...] = ()
+    withdrawn: bool = False  # by its source, so it stays draining whatever an operator says
+    rejects_with: str | None = None  # the error status of all its latest replies
 
 
 class WorkerList(Struct, frozen=True):
@@ -73,6 +75,15 @@ class QueueView(Struct, frozen=True):
     queued: int  # held requests too
     longest_waiting: list[WaitingRequest]
     pressure: dict[str, CachePressure]  # by model
+
+
+class Verdict(Struct, frozen=True):
+    """How the router is doing, for the dashboard and `warmroute status` alike."""
+
+    status: Literal["ok", "impaired", "down"]
+    headline: str
+    ready: bool  # whether /readiness answers 200
+    findings: list[Finding]  # the gravest first
 
 
 class RestartActor(Struct, frozen=True):

@@ -109,6 +109,12 @@ class ExplainedDecision(DecisionSummary, frozen=True, kw_only=True):
     excluded: list[Excluded]
     refusal: str | None = None  # in a dry run, what the client would be told
     transfer_hint: TransferHint | None = None
+    attempt: int = 1  # legs of one attempt share it; it starts again if a client reuses the id
+    further_leg: bool = False  # of the same attempt as the one before it
+    why: str = ""  # in a sentence, for people
+    rule: str | None = None  # the one that `cache_aware` applied
+    cost_unit: str | None = None
+    term_meanings: dict[str, str] = {}
 
 
 class DecisionList(Struct, frozen=True):

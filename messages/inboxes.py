@@ -22,6 +22,7 @@ SupervisorInbox = (
     | supervision.StopChild
     | supervision.RestartChild
     | supervision.InspectSupervisor
+    | supervision.InspectCrashes
 )
 RegistryInbox = (
     fleet.AddWorker

@@ -13,6 +13,8 @@ from messages.tallies import Side, Tally
 Health = Literal["pending", "ready", "unhealthy", "asleep"]
 BreakerState = Literal["closed", "open", "half_open"]
 
+UNAUTHORISED = ("401", "403")  # replies
+
 
 class RankLoad(Struct, frozen=True, kw_only=True):
     """An engine's own report on one rank."""
@@ -38,6 +40,7 @@ class FeedStatus(Struct, frozen=True, kw_only=True):
     gaps: int = 0
     lag_secs: float = 0.0
     unusable_cache: str | None = None  # the kind, if no stored block is of one that holds prefixes
+    patience_secs: float = 0.0  # a bridge that has stalled stays "live" for up to this long
 
 
 class Prefill(Struct, frozen=True):
@@ -56,6 +59,7 @@ class Ended(Struct, frozen=True):
     at: float
     usage: Usage | None = None
     reference_secs: float | None = None  # the reference engine's time for it, under that load
+    reply: str | None = None  # as in `Finished`
 
 
 class Activity(Struct, frozen=True):
@@ -94,6 +98,8 @@ class Load(Struct, frozen=True, kw_only=True):
     feed_trusted: bool = False
     doubted_shapes: frozenset[int] = frozenset()  # prompts for which the feed is not believed
     transfers_fail: bool = False  # its replies show that transfer hints bring it nothing
+    rejects_with: str | None = None  # the error status of all its latest replies
+    hits: Literal["missing", "unreported"] | None = None  # in replies where some were expected
     degraded: Finding | None = None
     predicted_cached_tokens: int = 0  # both summed over the replies that reported a figure
     reported_cached_tokens: int = 0
@@ -134,6 +140,7 @@ class WaitingRequest(Struct, frozen=True, kw_only=True):
 class SelectorStatus(Struct, frozen=True, kw_only=True):
     available_workers: int
     serving: bool = True  # some model has all the roles that a request needs, and is admitting
+    unserved: list[str] = []  # the models that lack one; it comes with `workers`
     in_flight: int  # this replica's own; a worker's count includes the others'
     queued: int
     queued_tokens: dict[str, tuple[int, int]]  # by model: requests and prompt tokens

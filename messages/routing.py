@@ -133,6 +133,7 @@ class Decision(Struct, frozen=True, tag=True):
     session: str | None = None  # as in `Agent`
     held_for: HoldReason | None = None  # if it waited: cache pressure, or else the last reason
     hint: TransferHint | None = None
+    rule: str | None = None  # which of its rules a policy without costs applied
 
     @property
     def facts(self) -> dict[str, Column]:

@@ -22,6 +22,7 @@ class ActorStatus(Struct, frozen=True, kw_only=True):
     mailbox_capacity: int
     messages: int
     dropped: int
+    crashes: int = 0  # of the restarts, those that left a traceback
 
 
 class CrashRecord(Struct, frozen=True):
@@ -30,6 +31,11 @@ class CrashRecord(Struct, frozen=True):
     kind: str
     reason: str
     error: str
+    traceback: str | None = None  # an expected failure, such as a lost connection, has none
+
+
+class CrashList(Struct, frozen=True):
+    crashes: list[CrashRecord]  # oldest first
 
 
 class SupervisorStatus(Struct, frozen=True):
@@ -79,6 +85,11 @@ class RestartChild(Struct, frozen=True):
 class InspectSupervisor(Struct, frozen=True):
     reply: Reply[SupervisorStatus]
     actors: bool = True
+
+
+class InspectCrashes(Struct, frozen=True):
+    actor: str
+    reply: Reply[list[CrashRecord] | None]  # None if nothing is known of it
 
 
 class Watching(Struct, frozen=True):

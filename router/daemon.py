@@ -16,8 +16,8 @@ from actors.runtime.replies import NoAnswer, ask
 from messages.config import Config
 from messages.fleet import UpdateWorker
 from messages.load import InspectSelector, SelectorStatus
-from messages.supervision import InspectSupervisor
-from router.admin.api import Admin
+from messages.supervision import InspectSupervisor, Watching
+from router.admin.api import Admin, Lifecycle
 from router.admin.app import create_app
 from router.admin.dashboard.sampler import Sampler
 from router.admin.server import serve_admin
@@ -73,6 +73,7 @@ class Daemon:
     _tls: ssl.SSLContext | None
     _socket_activated: bool
     _discovery: Discovery
+    lifecycle: Lifecycle = field(default_factory=Lifecycle)
     _admin_life: trio.CancelScope = field(default_factory=trio.CancelScope)
 
     @property
@@ -140,6 +141,8 @@ class Daemon:
         await trio.to_thread.run_sync(_require_writable, config, running)
         self.core.config.publish(config)
         self.core.use_sources(self._discovery.sources_for(config.discovery))
+        self.lifecycle.reload_error = self.lifecycle.upgrade_error = None
+        self.lifecycle.awaiting_restart = tuple(kept)
         self.log_access(running)
         if kept:
             log.warning("some changes need a restart", settings=", ".join(kept))
@@ -156,6 +159,8 @@ class Daemon:
 
     async def drain(self) -> None:
         """Finish the open requests, within the grace period."""
+        self.lifecycle.stopping = True
+        self.core.sampler.offer(Watching(refresh=True))  # open dashboards should hear it first
         if delay := self.core.config.value.shutdown_delay_secs:
             self.gateway.go_unready()  # load balancers take a while to notice
             await trio.sleep(delay)
@@ -231,20 +236,20 @@ async def serve(
             )
         index = use_remote_index(core, client, config.indexer_url) if config.indexer_url else None
         reports = Reports(metrics, prompts, core.gateway_processes)
-        admin = Admin(core, prompts, reports, state)
-        sampler = Sampler(admin)
-        app = create_app(admin, sampler)
         gateway: Gateway | GatewayProcesses
         if config.gateway_processes > 1:
             gateway = GatewayProcesses(core, reports)
-            actors = partial(core.run, None, sampler.run, cluster, gateway.actors(), index)
+            connections, processes = None, gateway.actors()
         else:
             gateway = Gateway(core, client, prompts, metrics)
-            actors = partial(core.run, gateway.transports, sampler.run, cluster, (), index)
+            connections, processes = gateway.transports, []
         daemon = Daemon(core, gateway, gateway_port, admin_port, tls, activated, discovery)
+        admin = Admin(core, prompts, reports, state, daemon.lifecycle, gateway.unready_reason)
+        sampler = Sampler(admin)
+        app = create_app(admin, sampler)
 
         async with trio.open_nursery() as nursery:
-            nursery.start_soon(actors)
+            nursery.start_soon(core.run, connections, sampler.run, cluster, processes, index)
             nursery.start_soon(client.run)
             nursery.start_soon(prompts.run, core.fleet)
             await daemon.actors_answer(_START_SECS)  # the stored workers are in the fleet by then

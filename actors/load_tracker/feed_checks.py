@@ -2,8 +2,9 @@
 
 import math
 from collections import Counter, deque
+from typing import Literal
 
-from actors.findings import Cause, block_size_mismatch, missed_events
+from actors.findings import Cause, block_size_mismatch, bridge_silent, missed_events
 from messages.findings import Finding
 from messages.fleet import Worker
 from messages.load import FeedStatus
@@ -13,6 +14,7 @@ _SILENT_REQUESTS = 3
 _SILENT_SECS = 3.0
 _LATE_TOKENS = 256
 _SHAPES_KEPT = 64
+_HITLESS_REPLIES = 8  # in a row
 
 
 class Doubt:
@@ -40,6 +42,8 @@ class FeedChecks:
         self.feed: FeedStatus | None = None
         self.predictions = Doubt()
         self.transfers = Doubt()
+        self.hits: Literal["missing", "unreported"] | None = None
+        self._hitless = 0
         self.predicted_tokens = 0
         self.reported_tokens = 0
         self.silent_from: float | None = None  # when the feed's silence stops being lag
@@ -76,8 +80,14 @@ class FeedChecks:
                 held = max(predicted or 0, booking.in_flight_tokens)
                 self.transfers.check(usage.cached_tokens < held + booking.hinted_tokens / 2)
             return
+        expected = booking.prompt_tokens - booking.uncached_tokens
+        if usage.cached_tokens:
+            self._hitless, self.hits = 0, None
+        elif usage.prompt_tokens and expected >= max(_LATE_TOKENS, 2 * block_size):
+            self._hitless += 1
+            if self._hitless >= _HITLESS_REPLIES:
+                self.hits = "unreported" if usage.cached_tokens is None else "missing"
         if usage.cached_tokens is not None:
-            expected = booking.prompt_tokens - booking.uncached_tokens
             by_feed = booking.shape not in self.doubted_shapes
             self.predicted_tokens += predicted if by_feed and predicted is not None else expected
             self.reported_tokens += usage.cached_tokens
@@ -139,6 +149,9 @@ class FeedChecks:
             detail = f"The engine announces only {kind} blocks, which do not show whole prefixes."
             return Cause.cache_not_indexable(detail)
         if silence := self._silence(feed, now):
+            # Only a heartbeat that is due can tell a stalled bridge from a silent engine.
+            if self.silent_from is not None and 0 <= now - self.silent_from < feed.patience_secs:
+                return bridge_silent(feed.patience_secs)
             return Cause.feed_silent(silence)
         if self._template.raised:
             detail = "A prompt of {} tokens here had {} in the engine, and most differ."

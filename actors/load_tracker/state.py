@@ -5,6 +5,7 @@ import math
 from actors.load_tracker.breaker import Breaker
 from actors.load_tracker.feed_checks import FeedChecks
 from actors.load_tracker.health import Probes
+from actors.load_tracker.rejections import Rejections
 from actors.load_tracker.speed import AnswerSpeed, PrefillSpeed
 from actors.probe import NotAsked, ProbeFailed
 from messages.config import Config
@@ -30,6 +31,7 @@ class WorkerState:
         self.suspect = False  # a request failed since the last probe
         self.busy_since: float | None = None  # the oldest open booking, when last told
         self.answered_at = -math.inf
+        self._rejections = Rejections()
         self._prefills = PrefillSpeed()
         self._answers = AnswerSpeed()
 
@@ -99,6 +101,8 @@ class WorkerState:
             feed_trusted=feed is not None and feed.state == "live" and degraded is None,
             doubted_shapes=feed_checks.doubted_shapes,
             transfers_fail=feed_checks.transfers.raised and bool(self.worker.spec.kv_p2p),
+            rejects_with=self._rejections.status(self.worker.spec, now),
+            hits=feed_checks.hits if self.worker.role == "regular" else None,
             degraded=degraded,
             predicted_cached_tokens=feed_checks.predicted_tokens,
             reported_cached_tokens=feed_checks.reported_tokens,
@@ -106,6 +110,7 @@ class WorkerState:
         )
 
     def _judge(self, ended: Ended, config: Config) -> None:
+        self._rejections.ended(ended, self.worker.spec)
         if ended.outcome == "ok":
             self.answered_at = max(self.answered_at, ended.at)
             self.breaker.succeeded(config, ended.booked.attempt)
@@ -130,6 +135,7 @@ def is_news(old: Load, new: Load) -> bool:
         (old.health, old.breaker, old.responsive) != (new.health, new.breaker, new.responsive)
         or (old.degraded, old.doubted_shapes) != (new.degraded, new.doubted_shapes)
         or old.transfers_fail != new.transfers_fail
+        or (old.rejects_with, old.hits) != (new.rejects_with, new.hits)
         or old.feed is not new.feed
         or was.queues != now.queues
         or abs(now.slowness / was.slowness - 1) > _NOTABLE_SPEED

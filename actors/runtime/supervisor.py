@@ -17,6 +17,7 @@ from messages.inboxes import SupervisorInbox
 from messages.supervision import (
     ActorStatus,
     CrashRecord,
+    InspectCrashes,
     InspectSupervisor,
     RestartChild,
     Start,
@@ -26,7 +27,8 @@ from messages.supervision import (
 
 log = structlog.get_logger()
 
-_CRASHES_KEPT = 200
+_CRASHES_KEPT = 100  # with a traceback, and as many without
+_CRASHES_KEPT_AN_ACTOR = 10  # likewise
 _REASONS_PER_KIND = 32  # they become metric labels
 _ERROR_CHARACTERS = 500
 _TRACEBACK_CHARACTERS = 4000
@@ -51,6 +53,20 @@ class ChildSpec(Struct, frozen=True, kw_only=True):
     max_backoff: float = 1.0
 
 
+class CrashLog:
+    """The latest crashes. However many expected failures follow, they push out no traceback."""
+
+    def __init__(self, size: int) -> None:
+        self.records: list[CrashRecord] = []  # oldest first
+        self._size = size
+
+    def add(self, record: CrashRecord) -> None:
+        self.records.append(record)
+        alike = [each for each in self.records if bool(each.traceback) == bool(record.traceback)]
+        if len(alike) > self._size:
+            self.records.remove(alike[0])
+
+
 class Child:
     """One actor's record. No I/O."""
 
@@ -60,10 +76,14 @@ class Child:
         self.restarts = 0
         self.last_error: str | None = None
         self.last_traceback: str | None = None
+        self.crashes = 0
+        self.history = CrashLog(_CRASHES_KEPT_AN_ACTOR)
         self.requested_restart: str | None = None
+        self.drill_traceback: str | None = None
+        self.task: trio.lowlevel.Task | None = None
         self.children: set[str] = set()
         self.life = trio.CancelScope()
-        self.current_run = trio.CancelScope()
+        self.current_run = trio.CancelScope()  # or the pause before the next
         self._recent_crashes: deque[float] = deque(maxlen=spec.intensity + 1)
 
     def note_crash(self, now: float) -> None:
@@ -90,6 +110,7 @@ class Child:
             state="restarting" if self.started_at is None else "running",
             uptime_secs=0.0 if self.started_at is None else now - self.started_at,
             restarts=self.restarts,
+            crashes=self.crashes,
             last_error=self.last_error,
             last_traceback=self.last_traceback,
             mailbox=sum(mailbox.depth for mailbox in spec.mailboxes),
@@ -108,7 +129,7 @@ class Supervisor:
         self._inbox = inbox
         self._specs_for = specs_for
         self._children: dict[str, Child] = {}
-        self._crashes: deque[CrashRecord] = deque(maxlen=_CRASHES_KEPT)
+        self._crashes = CrashLog(_CRASHES_KEPT)
         self._failures: defaultdict[str, Counter[str]] = defaultdict(Counter)
 
     async def run(self, permanent: Iterable[ChildSpec]) -> None:
@@ -127,13 +148,18 @@ class Supervisor:
                 elif isinstance(message, InspectSupervisor):
                     listed = [own_record, *self._children.values()] if message.actors else []
                     answer(message.reply, await self._status(listed))
+                elif isinstance(message, InspectCrashes):
+                    answer(message.reply, self._crashes_of(message.actor))
                 else:
                     assert_never(message)
 
     def _start(self, specs: Iterable[ChildSpec], nursery: trio.Nursery) -> None:
         for spec in specs:
+            replaced = self._children.get(spec.name)
             self._stop(spec.name)
             child = self._children[spec.name] = Child(spec, trio.current_time())
+            if replaced:
+                child.history, child.crashes = replaced.history, replaced.crashes
             if parent := self._children.get(spec.parent):
                 parent.children.add(spec.name)
             if spec.run:
@@ -150,10 +176,17 @@ class Supervisor:
             return False
         if child.started_at is not None:
             child.requested_restart = reason
-            child.current_run.cancel()
+            if reason == "drill" and child.task:
+                child.drill_traceback = _where_it_waits(child.task)
+        child.current_run.cancel()
         for below in child.children:
             self._restart(below, reason)
         return True
+
+    def _crashes_of(self, name: str) -> list[CrashRecord] | None:
+        if child := self._children.get(name):
+            return list(child.history.records)
+        return [each for each in self._crashes.records if each.actor == name] or None
 
     async def _status(self, children: list[Child]) -> SupervisorStatus:
         actors: list[ActorStatus] = []
@@ -162,13 +195,14 @@ class Supervisor:
             actors += [child.status(now) for child in children[start : start + 500]]
             await trio.lowlevel.checkpoint()
         failures = {kind: dict(reasons) for kind, reasons in self._failures.items()}
-        return SupervisorStatus(actors, list(self._crashes), failures)
+        return SupervisorStatus(actors, list(self._crashes.records), failures)
 
     async def _supervise(self, child: Child, run: Callable[[], Awaitable[None]]) -> None:
+        child.task = trio.lowlevel.current_task()
         with child.life:
             while True:
                 child.started_at = trio.current_time()
-                child.requested_restart = None
+                child.requested_restart = child.drill_traceback = None
                 try:
                     with trio.CancelScope() as child.current_run:
                         await run()
@@ -183,7 +217,9 @@ class Supervisor:
                     reason = child.requested_restart or "operator"
                     self._record(child, ActorFailure(reason, _REQUESTED[reason]))
                 child.started_at = None
-                await trio.sleep(child.backoff)
+                pause = child.spec.backoff if child.requested_restart else child.backoff
+                with trio.CancelScope() as child.current_run:
+                    await trio.sleep(pause)
 
     def _record(self, child: Child, error: BaseException) -> None:
         spec = child.spec
@@ -194,12 +230,27 @@ class Supervisor:
         child.last_error = f"{reason}: {error}"[:_ERROR_CHARACTERS]
         fields = {"actor": spec.name, "worker": spec.worker, "error": child.last_error}
         if isinstance(error, ActorFailure):
-            child.last_traceback = None
+            child.last_traceback = child.drill_traceback if reason == "drill" else None
             log.warning("actor failed", **fields)
         else:
             lines = traceback.format_exception(error)
             child.last_traceback = "".join(lines)[-_TRACEBACK_CHARACTERS:]
             log.error("actor crashed", **fields, exception=child.last_traceback)
-        self._crashes.append(
-            CrashRecord(time.time(), spec.name, spec.kind, reason, child.last_error)
+        if child.last_traceback:
+            child.crashes += 1
+            # One bug may crash thousands of workers' actors, which then share the text.
+            known = (each.traceback for each in self._crashes.records)
+            text = child.last_traceback
+            child.last_traceback = next((each for each in known if each == text), text)
+        record = CrashRecord(
+            time.time(), spec.name, spec.kind, reason, child.last_error, child.last_traceback
         )
+        self._crashes.add(record)
+        child.history.add(record)
+
+
+def _where_it_waits(task: trio.lowlevel.Task) -> str:
+    """A drill's traceback: the actor's stack at the moment when it is struck."""
+    frames = traceback.StackSummary.extract(task.iter_await_frames()).format()
+    lines = ["Traceback (most recent call last):\n", *frames, f"drill: {_REQUESTED['drill']}\n"]
+    return "".join(lines)[-_TRACEBACK_CHARACTERS:]

@@ -86,6 +86,8 @@ class ListScorer(Scorer):
 
 
 class Picker(Part):
+    _applied_rule: str | None = None  # in its last pick, for the explanation
+
     def pick(self, request: Request, candidates: Candidates, cost: Column) -> int:
         """The index of the chosen candidate."""
         raise NotImplementedError

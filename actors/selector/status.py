@@ -31,6 +31,7 @@ def status_of(
         available_workers=table.available_workers
         or sum(table.targets[worker][0].usable for worker in table.open_breakers),
         serving=not admission.closed and any(m.serving for m in table.models.values()),
+        unserved=[name for name, m in table.models.items() if with_workers and not m.serving],
         in_flight=len(placement.bookings.by_attempt)
         - (placement.replicas.in_flight if placement.replicas else 0),
         queued=len(waiting),

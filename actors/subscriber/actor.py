@@ -119,6 +119,7 @@ class _Subscriber:
         self._baseline: SourceStatus | None = None  # a bridge counts from its own start
         self._block_size: int | None = None
         self._stored_blocks = 0
+        self._patience_secs = 0.0
         self._backlog = Backlog.of(worker.facts.models)
         self._held_secs = 0.0  # how long the update in hand waited to be decoded
 
@@ -149,11 +150,12 @@ class _Subscriber:
         while True:
             await take_turn()
             async with open_helpers() as nursery:
-                config = self._config.value
-                nursery.start_soon(
-                    read_bridge, url, token, config, self._seed, self._handle, self._await_room
-                )
+                hooks = (self._handle, self._await_room, self._note_patience)
+                nursery.start_soon(read_bridge, url, token, self._config.value, self._seed, *hooks)
                 await self._asked_to_resynchronise()
+
+    def _note_patience(self, secs: float) -> None:
+        self._patience_secs = secs
 
     async def _await_room(self) -> None:
         started = trio.current_time()
@@ -227,5 +229,6 @@ class _Subscriber:
                 gaps=max(0, source.gaps - baseline.gaps),
                 lag_secs=lag_secs,
                 unusable_cache=source.unusable_cache,
+                patience_secs=self._patience_secs,
             )
         )

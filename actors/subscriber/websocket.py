@@ -82,6 +82,7 @@ async def read_bridge(
     seed: int,
     handle: Callable[[Update], Awaitable[None]],
     await_room: Callable[[], Awaitable[None]] = take_turn,
+    note_patience: Callable[[float], None] = lambda secs: None,
 ) -> NoReturn:
     """Pass on every update, until the connection fails with `ActorFailure`."""
     host, port, resource, secure = _parse(url)
@@ -107,6 +108,7 @@ async def read_bridge(
             if connecting.cancelled_caught:
                 raise ActorFailure("refused", f"no websocket handshake from {host}:{port}")
             checker = FeedChecker(await _receive(connection, config.connect_timeout_secs), seed)
+            note_patience(checker.patience)
             while True:
                 message = await _receive(connection, checker.patience)
                 if checker.patience < 10 * ROUND_SECS:  # a round would pass for silence

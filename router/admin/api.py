@@ -31,6 +31,16 @@ _ANSWER_SECS = 2.0
 reading_views: set[Callable[..., object]] = set()
 
 
+@dataclass
+class Lifecycle:
+    """What has become of the orders to reload, upgrade and stop. The daemon writes it."""
+
+    reload_error: str | None = None
+    upgrade_error: str | None = None
+    awaiting_restart: tuple[str, ...] = ()  # settings that a reload could not change
+    stopping: bool = False
+
+
 @dataclass(frozen=True, eq=False)
 class Admin:
     """What handlers work with."""
@@ -39,6 +49,8 @@ class Admin:
     prompts: Prompts
     reports: Reports
     state: StateFile | None
+    lifecycle: Lifecycle
+    unready_reason: Callable[[], Awaitable[str | None]]  # what /readiness itself asks
 
 
 def current_admin() -> Admin:

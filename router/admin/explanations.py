@@ -27,6 +27,7 @@ from messages.history import (
 from messages.load import InspectSelector, SelectorStatus
 from messages.routing import Leg, Refusal, Request
 from router.admin.api import Admin, AdminApi, ApiError, inquire, request_bytes
+from router.admin.reasons import numbered, with_reasons
 from router.apis import find_endpoint
 from router.gateway.booker import unpinned
 from router.gateway.headers import request_id
@@ -48,11 +49,14 @@ class _Head(Struct):
 
 
 @api.operation("GET", "/explanations")
-async def list_decisions(admin: Admin) -> DecisionList:
+async def list_decisions(admin: Admin) -> DecisionList | Explanation:
     """The latest 100 decisions, newest first.
 
-    With `notable=true` in the query, those of slow, failed and refused requests.
+    With `notable=true` in the query, those of slow, failed and refused requests. With
+    `request_id`, that request's explanation: a path cannot hold an id such as "..".
     """
+    if "request_id" in request.args:
+        return await get_explanation(admin, request.args["request_id"])
     if (notable := request.args.get("notable", "false")) not in ("true", "false"):
         raise ApiError(400, "invalid_request", "notable must be true or false")
     question = partial(Recall, limit=_LISTED, notable=notable == "true")
@@ -74,7 +78,7 @@ async def get_explanation(admin: Admin, request_id: str) -> Explanation:
     if not (records or waiting):
         message = f"no recent decision has the request id {request_id[:200]!r}"
         raise ApiError(404, "explanation_not_found", message)
-    attempts = [explain(record) for record in reversed(records)]
+    attempts = numbered([explain(record) for record in reversed(records)])
     pressure = status.pressure.get((waiting or attempts[-1]).model) if status else None
     return Explanation(request_id, attempts, waiting, pressure)
 
@@ -103,7 +107,7 @@ async def explain_request(admin: Admin) -> Explanation:
             break
     status = await _selector_status(admin)
     pressure = status.pressure.get(plan.request.model) if status else None
-    return Explanation(plan.request.id, attempts, pressure=pressure)
+    return Explanation(plan.request.id, numbered(attempts), pressure=pressure)
 
 
 async def _selector_status(admin: Admin, request_id: str | None = None) -> SelectorStatus | None:
@@ -179,7 +183,7 @@ def explain(record: Record) -> ExplainedDecision:
         columns = list(terms.values()) or [facts["running"], -facts["cached_tokens"]]
         ranked = sum(columns[1:], columns[0]).argsort(kind="stable")[:_CANDIDATES].tolist()
         rows = [winner, *(row for row in ranked if row != winner)][:_CANDIDATES]
-    return ExplainedDecision(
+    explained = ExplainedDecision(
         **asdict(summarise(record)),
         targets=record.targets,
         candidates=[
@@ -197,7 +201,9 @@ def explain(record: Record) -> ExplainedDecision:
             for reason, count, examples in record.excluded
         ],
         transfer_hint=decision.hint,
+        rule=decision.rule,
     )
+    return with_reasons(explained)
 
 
 def _named(target: Target) -> NamedTarget:

@@ -29,6 +29,11 @@ def token_matches(presented: str) -> bool:
     return not config.admin_token or any(_is(presented, token) for token in tokens)
 
 
+def may_change(presented: str) -> bool:
+    admin_token = current_admin().core.config.value.admin_token
+    return not admin_token or _is(presented, admin_token)
+
+
 def _is(presented: str, token: str | None) -> bool:
     if not token:
         return False
@@ -63,8 +68,7 @@ def guard(caller: BaseRequestWebsocket) -> None:
 
 
 def refuse_read_token(caller: BaseRequestWebsocket, reason: str) -> None:
-    admin_token = current_admin().core.config.value.admin_token
-    if admin_token and not _is(_bearer(caller), admin_token):
+    if not may_change(_bearer(caller)):
         raise ApiError(403, "read_only_token", f"{reason}; send the admin token")
 
 

@@ -1,18 +1,37 @@
-"""Who waits, the actors, the sources of workers, and other routers."""
+"""The verdict, who waits, the actors, the sources of workers, and other routers."""
 
 from functools import partial
 
+from quart import current_app, request
+
 from actors.runtime.replies import ask
-from messages.admin import QueueView, RestartActor
+from messages.admin import QueueView, RestartActor, Verdict
 from messages.cluster import ClusterStatus
 from messages.discovery import SourceList
 from messages.load import InspectSelector, SelectorStatus
 from messages.remote_index import RemoteIndexStatus
-from messages.supervision import InspectSupervisor, RestartChild, SupervisorStatus
-from router.admin.api import Admin, AdminApi, ApiError
+from messages.supervision import (
+    CrashList,
+    CrashRecord,
+    InspectCrashes,
+    InspectSupervisor,
+    RestartChild,
+    SupervisorStatus,
+)
+from router.admin.api import Admin, AdminApi, ApiError, inquire
+from router.admin.dashboard.findings import verdict
 from router.discovery import statuses_of
 
 api = AdminApi("status")
+
+
+@api.operation("GET", "/status")
+async def get_status(admin: Admin) -> Verdict:
+    """The dashboard's verdict and findings, and whether /readiness answers 200."""
+    sampler, _ = current_app.extensions["dashboard"]
+    question = partial(InspectSelector, workers=True)
+    selector: SelectorStatus | None = await inquire(admin.core.selector, question)
+    return verdict(await sampler.survey(selector))
 
 
 @api.operation("GET", "/queue")
@@ -28,9 +47,25 @@ async def get_supervisor(admin: Admin) -> SupervisorStatus:
     return await ask(admin.core.supervisor, InspectSupervisor)
 
 
+@api.operation("GET", "/supervisor/crashes")
+async def get_crashes(admin: Admin) -> CrashList:
+    """The recent crashes and restarts of the query's `actor`, with their tracebacks."""
+    if not (name := request.args.get("actor")):
+        raise ApiError(400, "invalid_request", "name one actor: /supervisor/crashes?actor=NAME")
+    found: list[CrashRecord] | None = await ask(
+        admin.core.supervisor, partial(InspectCrashes, name)
+    )
+    if found is None and name != "supervisor":
+        raise ApiError(404, "actor_not_found", f"there is no actor named {name[:200]!r}")
+    return CrashList(found or [])
+
+
 @api.operation("POST", "/supervisor/restart", status=202)
 async def restart_actor(admin: Admin, body: RestartActor) -> RestartActor:
-    """Restart the named actor. It recovers as it does after a crash."""
+    """Restart the named actor. It recovers as it does after a crash.
+
+    One that is pausing after a crash starts at once.
+    """
     if not await ask(admin.core.supervisor, partial(RestartChild, body.name, "operator")):
         raise ApiError(404, "actor_not_found", f"no actor named {body.name!r} can be restarted")
     return body

@@ -201,6 +201,8 @@ def view_of(standing: Standing) -> WorkerView:
         routing_group=routing_group_of(worker),
         lifecycle=lifecycle_of(status, standing.available),
         not_schedulable_reasons=() if standing.available else (load.last_error or status,),
+        withdrawn=worker.withdrawn,
+        rejects_with=load.rejects_with,
     )
 
 

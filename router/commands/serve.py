@@ -92,6 +92,7 @@ async def _upgrade(daemon: Daemon, everything: trio.Nursery, upgrading: trio.Can
             await daemon.upgrade(everything)
         except UpgradeError as error:
             daemon.core.handing_over = False
+            daemon.lifecycle.upgrade_error = str(error)
             log.error("upgrade failed; this process carries on", error=str(error))
             systemd.notify(f"STATUS=Serving on {daemon.url}; the last upgrade failed: {error}")
             return
@@ -116,6 +117,7 @@ async def _reload(daemon: Daemon, load: Callable[[], Config]) -> None:
         log.error(
             "reload failed; the old configuration stays", error=str(error), exc_info=unexpected
         )
+        daemon.lifecycle.reload_error = str(error)
         status += f"; the last reload failed: {error}"
     else:
         configure_logs(config.log_level, config.log_format)

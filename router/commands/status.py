@@ -15,7 +15,7 @@ from msgspec.structs import replace
 
 from actors.findings import cache_pressure, worker_finding
 from actors.runtime.snapshots import Published
-from messages.admin import ErrorResponse, QueueView, WorkerList, WorkerView
+from messages.admin import ErrorResponse, QueueView, Verdict, WorkerList, WorkerView
 from messages.config import Config
 from messages.discovery import SourceList, SourceStatus
 from messages.remote_index import RemoteIndexStatus
@@ -58,25 +58,23 @@ def run(arguments: argparse.Namespace) -> int:
     load_certificate(Config(ca_cert_path=trusted))
     url = worker_url(arguments.url, "url", HTTP) if arguments.url else _admin_url(config)
     token = token or config.admin_token or ""
-    workers, tree, queue, index, sources = trio.run(_fetch, config, url, token)
-
-    state = "ok"
-    if not any(worker.available for worker in workers):
-        state = "down"
-    elif (
-        any(_troubles(workers, tree.actors))
-        or (index and index.findings)
-        or any(source.finding for source in sources)
-    ):
-        state = "impaired"
+    verdict, workers, tree, queue, index, sources = trio.run(_fetch, config, url, token)
+    verdict = verdict or _first_releases_verdict(workers, tree.actors)
     if arguments.json:
-        report = {"version": _JSON_VERSION, "status": state, "workers": workers}
+        report = {"version": _JSON_VERSION, **msgspec.structs.asdict(verdict), "workers": workers}
         report |= msgspec.structs.asdict(tree) | {"queue": queue, "remote_index": index}
         report["discovery"] = sources
         print(json.dumps(msgspec.to_builtins(report), indent=2))
     else:
-        print_lines(_lines(state, workers, tree.actors, queue, index, sources))
-    return EXIT_STATUSES[state]
+        print_lines(_lines(verdict, workers, tree.actors, queue, index, sources))
+    return EXIT_STATUSES[verdict.status]
+
+
+def _first_releases_verdict(workers: list[WorkerView], actors: list[ActorStatus]) -> Verdict:
+    """A router that has not been restarted since an upgrade may have no /status."""
+    if not any(worker.available for worker in workers):
+        return Verdict("down", "", False, [])
+    return Verdict("impaired" if any(_troubles(workers, actors)) else "ok", "", True, [])
 
 
 def _admin_settings(path: Path | None, has_token: bool) -> Config:
@@ -95,6 +93,7 @@ def _admin_url(config: Config) -> str:
 async def _fetch(
     config: Config, url: str, token: str | None
 ) -> tuple[
+    Verdict | None,
     list[WorkerView],
     SupervisorStatus,
     QueueView | None,
@@ -124,9 +123,10 @@ async def _fetch(
     async with trio.open_nursery() as nursery:
         nursery.start_soon(client.run)
         fleet, tree = await get("/workers", WorkerList), await get("/supervisor", SupervisorStatus)
-        queue = None
-        with suppress(OSError):  # a router that has not been restarted since an upgrade lacks it
+        verdict = queue = None
+        with suppress(OSError):  # a router of the first release lacks these
             queue = await get("/queue", QueueView)
+            verdict = await get("/status", Verdict)
         index = None
         if any(actor.kind == "remote_index" for actor in tree.actors):
             index = await get("/remote_index", RemoteIndexStatus)
@@ -134,7 +134,7 @@ async def _fetch(
         if any(actor.kind == "source" for actor in tree.actors):
             sources = (await get("/discovery", SourceList)).sources
         nursery.cancel_scope.cancel()
-    return fleet.workers, tree, queue, index, sources
+    return verdict, fleet.workers, tree, queue, index, sources
 
 
 def _troubles(workers: list[WorkerView], actors: list[ActorStatus]) -> Iterator[str]:
@@ -159,7 +159,7 @@ def _troubles(workers: list[WorkerView], actors: list[ActorStatus]) -> Iterator[
 
 
 def _lines(
-    state: str,
+    verdict: Verdict,
     workers: list[WorkerView],
     actors: list[ActorStatus],
     queue: QueueView | None,
@@ -168,11 +168,14 @@ def _lines(
 ) -> Iterator[str]:
     available = sum(worker.available for worker in workers)
     requests = counted(sum(worker.in_flight for worker in workers), "request")
-    yield f"{state}: {available} of {counted(len(workers), 'worker')} available, {requests} open"
+    fleet = counted(len(workers), "worker")
+    yield f"{verdict.status}: {available} of {fleet} available, {requests} open"
     if index:
         yield f"The remote index at {index.url} is {index.state}."
-    for finding in (*(index.findings if index else ()), *(each.finding for each in sources)):
-        if finding:
+    of_workers = (worker_finding(each.status, each.degraded, each.last_error) for each in workers)
+    told_below = {"cache_pressure", *(finding.cause for finding in of_workers if finding)}
+    for finding in verdict.findings:
+        if finding.level != "info" and finding.cause not in told_below:
             yield f"{finding.title}: {finding.detail}"
             yield f"  {finding.remedy}"
     yield from _troubles(workers, actors)

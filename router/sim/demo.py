@@ -95,6 +95,7 @@ Run this twice. The second time, x-warmroute-cached-tokens shows what the engine
     -d {shlex.quote(msgspec.json.encode(body).decode())}
 
 About once a minute a feed's subscriber is crashed on purpose, to show it recover.
+The dashboard keeps each crash, with its traceback, under Supervision.
 Press Ctrl-C to stop.
 """
 

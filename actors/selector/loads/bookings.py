@@ -146,7 +146,9 @@ class Bookings:
         if target.row < 0:  # it has left the fleet
             return
         ends = target.unreported_ends
-        ends.append(Ended(booked, finished.outcome, finished.at, usage, reference_secs))
+        ends.append(
+            Ended(booked, finished.outcome, finished.at, usage, reference_secs, finished.reply)
+        )
         if (
             finished.at >= target.told_at + _BATCH_SECS
             or finished.outcome in ("failed", "declined")

@@ -34,6 +34,7 @@ class Choice(Struct):
     cost: Column | None
     filtered: tuple[Exclusion, ...] = ()
     listed: tuple[ListedLoads, dict[str, Listed]] | None = None  # has the terms, if it is set
+    rule: str | None = None
 
 
 class PluginFailures(Counter[str]):
@@ -124,7 +125,8 @@ class Chooser:
         chosen = 0 if surveys else as_index(policy.picker.pick(request, candidates, cost))
         if not 0 <= chosen < len(cost):
             raise ValueError(f"the picker chose {chosen} of {len(cost)} candidates")
-        return Choice(candidates, chosen, self.name, terms, cost, tuple(filtered))
+        rule = policy.picker._applied_rule
+        return Choice(candidates, chosen, self.name, terms, cost, tuple(filtered), None, rule)
 
     def booked(self, request: Request, booking: Booking) -> None:
         self._tell("booked", request, booking)

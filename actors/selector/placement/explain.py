@@ -4,6 +4,7 @@ import struct
 from typing import Any
 
 import numpy as np
+from msgspec.structs import replace
 
 from actors.selector.placement.candidates import Listed, ListedLoads
 from actors.selector.placement.choice import Choice
@@ -34,7 +35,8 @@ def decided(
         if choice.listed
         else _of_columns(choice, chosen, books)
     )
-    return _decision(entry, now, choice.basis, targets, excluded + choice.filtered, *figures)
+    decision = _decision(entry, now, choice.basis, targets, excluded + choice.filtered, *figures)
+    return replace(decision, rule=choice.rule) if choice.rule else decision
 
 
 def _of_lists(

@@ -49,8 +49,9 @@ class BestHolder(Picker):
 
     def pick(self, request: Request, candidates: Candidates, cost: Column) -> int:
         settings = self._settings
-        score = None if self._under_kv_pressure(candidates) else self._score(request, candidates)
-        if score is None:
+        pressed = self._under_kv_pressure(candidates)
+        if (score := None if pressed else self._score(request, candidates)) is None:
+            self._applied_rule = "kv_pressure" if pressed else "miss"
             return self.on_miss(request, candidates)
         holders = np.flatnonzero(score)
         score, running = score[holders], candidates.running
@@ -59,15 +60,20 @@ class BestHolder(Picker):
             excess = np.nan_to_num(waiting - np.nanmin(waiting)) / max(request.prompt.tokens, 1)
             score = score / (1 + settings.overlap_decay * excess)
         if settings.selection_temperature:
+            self._applied_rule = "drawn_holder"
             winner = holders[sample(candidates, -score, settings.selection_temperature)]
         else:
+            self._applied_rule = "best_holder"
             best = holders[score == score.max()]
             winner = best[sample(candidates, running[best], 0)]
         mean = running.mean()
         spills = running[winner] > max(
             settings.balance_rel_threshold * mean, mean + settings.balance_abs_threshold
         )
-        return least_loaded(candidates) if spills else int(winner)
+        if spills:
+            self._applied_rule = "spill"
+            return least_loaded(candidates)
+        return int(winner)
 
     def on_miss(self, request: Request, candidates: Candidates) -> int:
         return least_loaded(candidates)

@@ -29,7 +29,7 @@ _SECS_PER_EXCESS_TOKEN = 1e-4
 _FULL = 0.95  # of capacity; outputs grow into the rest
 _HOST_CREDIT, _SHARED_CREDIT, _DISK_CREDIT = 0.75, 0.5, 0.25
 _EVICTION_WEIGHT = 8.0  # an evicted context is prefilled again, and evicts the next
-_NEAR_TIE = 0.02
+NEAR_TIE = 0.02
 _MAIN_SHARE = 0.75  # of the running requests
 _CROWDING_WEIGHT = 10.0  # a whole answer loses this much more than the decoding term charges
 
@@ -220,6 +220,6 @@ def _usable(candidates: Candidates) -> Column:
 POLICY = PolicyType(
     Settings,
     lambda settings: Policy(
-        scorers=(TimeCost(),), picker=Cheapest(_NEAR_TIE), binds_late=True, spares_caches=True
+        scorers=(TimeCost(),), picker=Cheapest(NEAR_TIE), binds_late=True, spares_caches=True
     ),
 )

@@ -3,12 +3,14 @@
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from itertools import islice
-from typing import get_args
+from typing import Literal, get_args
 
 from msgspec.structs import replace
 
 from actors.findings import Cause, cache_pressure, worker_finding, working_set
+from messages.admin import Verdict
 from messages.findings import Finding, Level
+from messages.load import UNAUTHORISED, Load
 from messages.supervision import CrashRecord
 from router.admin.dashboard.survey import REQUESTED, Survey, held_requests
 from router.admin.workers import Standing
@@ -16,6 +18,9 @@ from router.admin.workers import Standing
 LATELY_SECS = 60
 _RECONNECT_SECS = 10
 _LOOP_CRASHES = 3
+_LOOP_OVER_SECS = 15  # after its last crash; several times the longest pause before a restart
+# These restart whenever their peer is away, and have findings of their own for as long as it is.
+_RECONNECTING = ("subscriber", "cluster", "remote_index", "source")
 _LONG_WAIT_SECS = 2.0
 _NEARLY_FULL = 0.8  # of the caches' capacity
 _SOME_ERRORS, _MANY_ERRORS = 0.01, 0.25
@@ -27,11 +32,51 @@ _APPROXIMATED: dict[str, tuple[Level, str]] = {
     "remote_index": ("warning", "Requests were routed without the remote index"),
     "shape_mispredicted": ("info", "Some kinds of request are routed approximately"),
 }
+_REPLY_FAULTS: dict[str, tuple[Level, str, str]] = {
+    "unauthorised": ("warning", "answering {} to every request", "the key is not accepted."),
+    "rejecting": ("warning", "answering {} to every request", "only the health probes pass."),
+    "hits_missing": (
+        "warning",
+        "reporting no cached tokens",
+        "the latest replies that should have hit the cache all report none.",
+    ),
+    "hits_unreported": (
+        "info",
+        "not reporting cached tokens",
+        "the replies lack the figure, so the predicted hits cannot be checked.",
+    ),
+    "transfers_failing": (
+        "warning",
+        "not copying from peers",
+        "most replies show that the hinted prefix was computed again.",
+    ),
+}
+
+
+def verdict(survey: Survey) -> Verdict:
+    found = findings(survey)
+    problems = [finding for finding in found if finding.level != "info"]
+    ready = not (survey.unready_reason or survey.lifecycle.stopping)
+    status: Literal["ok", "impaired", "down"] = "impaired" if problems else "ok"
+    if not (ready and any(each.available for each in survey.workers)):
+        status = "down"
+    if len(problems) == 1 or (problems and problems[0].level == "error"):
+        headline = problems[0].title
+    elif problems:
+        headline = f"{len(problems)} problems to look at"
+    elif any(finding.cause == "hits_unreported" for finding in found):
+        headline = "Serving, but cache hits are unconfirmed"
+    else:
+        headline = "All is well"
+    return Verdict(status, headline, ready, found)
 
 
 def findings(survey: Survey) -> list[Finding]:
     """The gravest first."""
-    checks = (_service, _workers, _cluster, _remote_index, _crashes, _traffic, _caches, _parts)
+    checks = (
+        *(_lifecycle, _service, _workers, _replies, _cluster, _remote_index),
+        *(_crashes, _traffic, _caches, _parts),
+    )
     found = [finding for check in checks for finding in islice(check(survey), _MOST_FINDINGS)]
     return sorted(found, key=lambda finding: get_args(Level).index(finding.level))[:_MOST_FINDINGS]
 
@@ -56,12 +101,33 @@ def _recent(survey: Survey, seconds: float) -> list[CrashRecord]:
     return [crash for crash in crashes if crash.at > survey.at - seconds]
 
 
-def _lost_feed(standing: Standing) -> bool:
-    degraded = standing.condition.load.degraded
-    return degraded is not None and degraded.cause == "feed_down"
+def _lifecycle(survey: Survey) -> Iterator[Finding]:
+    lifecycle, delay = survey.lifecycle, survey.config.shutdown_delay_secs
+    if lifecycle.stopping:
+        detail = "/readiness answers 503, and new requests are refused"
+        detail += f" once shutdown_delay_secs ({delay:g} s) have passed." if delay else "."
+        yield Cause.shutting_down(detail, level="error", title="The router is shutting down")
+    if error := lifecycle.reload_error:
+        title = "The last reload was rejected"
+        yield Cause.reload_failed(f"The old configuration stays. {error[:500]}", title=title)
+    if error := lifecycle.upgrade_error:
+        title = "The last upgrade failed"
+        yield Cause.upgrade_failed(f"The old process carries on. {error[:500]}", title=title)
+    if settings := lifecycle.awaiting_restart:
+        title = "Some changes need a restart"
+        yield Cause.restart_needed(", ".join(settings), level="info", title=title)
 
 
 def _service(survey: Survey) -> Iterator[Finding]:
+    """Whatever makes /readiness fail is critical: in detail if it is known here, else as told."""
+    found = list(_outages(survey))
+    yield from found
+    if survey.unready_reason and not (found or survey.lifecycle.stopping):
+        detail = f"/readiness answers 503. {survey.unready_reason}"
+        yield Cause.not_ready(detail, level="error", title="The router is not ready")
+
+
+def _outages(survey: Survey) -> Iterator[Finding]:
     for name, status in (("selector", survey.selector), ("supervisor", survey.supervisor)):
         if status is None:
             title = f"The {name} does not answer"
@@ -69,12 +135,20 @@ def _service(survey: Survey) -> Iterator[Finding]:
     if not survey.fleet.workers:
         yield Cause.no_workers("Every request is refused.", level="error", title="No workers")
     elif survey.selector:
-        available = [each.worker for each in survey.workers if each.available]
-        served = {model for worker in available for model in worker.facts.models}
-        unserved = [model for model in survey.fleet.models if model not in served]
-        if unserved or not available:
-            title = "No worker is available" + (f" for {_some(unserved)}" if available else "")
-            yield Cause.none_available("Requests are refused.", level="error", title=title)
+        roles = defaultdict[str, set[str]](set)
+        for each in survey.workers:
+            for model in each.worker.facts.models if each.available else ():
+                roles[model].add(each.worker.role)
+        unserved = [model for model in survey.fleet.models if model not in roles]
+        if unserved or not roles:
+            title = "No worker is available" + (f" for {_some(unserved)}" if roles else "")
+            detail = "Requests are refused, or go to a failing worker as a last resort."
+            yield Cause.none_available(detail, level="error", title=title)
+        for model in filter(roles.__contains__, survey.selector.unserved):
+            missing = "prefill" if "decode" in roles[model] else "decode"
+            detail = "A chat needs a prefill and a decode worker of one framework, so it gets 503."
+            title = f"No {missing} worker is available for {model}"
+            yield Cause.role_missing(detail, level="error", title=title, subject=missing)
 
 
 def _workers(survey: Survey) -> Iterator[Finding]:
@@ -104,10 +178,35 @@ def _workers(survey: Survey) -> Iterator[Finding]:
         title = _workers_are(workers, "routed approximately")
         detail = "Without a KV-event feed, a cache is inferred from what was sent there."
         yield Cause.no_feed(detail, level="info", title=title, subject="no_feed")
-    if workers := [each for each in survey.workers if each.condition.load.transfers_fail]:
-        urls = [each.worker.url for each in workers]
-        detail = f"{_some(urls)}: most replies show that the hinted prefix was computed again."
-        yield Cause.transfers_failing(detail, title=_workers_are(workers, "not copying from peers"))
+
+
+def _replies(survey: Survey) -> Iterator[Finding]:
+    """What only the replies of workers in use can show."""
+    groups = defaultdict[str, list[Standing]](list)
+    accepting = set[tuple[str, str]]()
+    for each in filter(lambda each: each.available, survey.workers):
+        load = each.condition.load
+        for cause in reply_faults(load):
+            groups[cause].append(each)
+        if not load.rejects_with:
+            accepting.update((model, each.worker.role) for model in each.worker.facts.models)
+    for cause, workers in groups.items():
+        level, state, detail = _REPLY_FAULTS[cause]
+        pools = {(model, w.worker.role) for w in workers for model in w.worker.facts.models}
+        if cause in ("unauthorised", "rejecting") and pools - accepting:
+            level = "error"
+        status, urls = workers[0].condition.load.rejects_with, [w.worker.url for w in workers]
+        title = _workers_are(workers, state.format(status))
+        yield Cause[cause](f"{_some(urls)}: {detail}", level=level, title=title, subject=cause)
+
+
+def reply_faults(load: Load) -> Iterator[str]:
+    if load.rejects_with:
+        yield "unauthorised" if load.rejects_with in UNAUTHORISED else "rejecting"
+    if load.hits and not load.degraded:  # which has a better remedy
+        yield f"hits_{load.hits}"
+    if load.transfers_fail:
+        yield "transfers_failing"
 
 
 def _cluster(survey: Survey) -> Iterator[Finding]:
@@ -142,17 +241,17 @@ def _remote_index(survey: Survey) -> tuple[Finding, ...]:
     return survey.remote_index.findings if survey.remote_index else ()
 
 
+def _is_fault(crash: CrashRecord) -> bool:
+    reconnects = crash.kind in _RECONNECTING and not crash.traceback and crash.reason != "exited"
+    return not (reconnects or crash.reason in REQUESTED)
+
+
 def _crashes(survey: Survey) -> Iterator[Finding]:
     recent = _recent(survey, LATELY_SECS)
-    # A feed that is down restarts its subscriber, and has a finding with a better remedy.
-    explained = {f"subscriber:{each.worker.id}" for each in survey.workers if _lost_feed(each)}
-    if survey.cluster:  # likewise
-        explained.add("cluster")
-    if explained and survey.supervisor:
-        explained -= {actor.name for actor in survey.supervisor.actors if actor.last_traceback}
-    faults = [c for c in recent if c.reason not in REQUESTED and c.actor not in explained]
+    faults = list(filter(_is_fault, recent))
     counts = Counter(crash.actor for crash in faults)
-    looping = {actor for actor, count in counts.items() if count >= _LOOP_CRASHES}
+    latest = {crash.actor for crash in faults if crash.at > survey.at - _LOOP_OVER_SECS}
+    looping = {actor for actor in latest if counts[actor] >= _LOOP_CRASHES}
     if loops := [crash for crash in faults if crash.actor in looping]:
         essential = any(crash.kind in ("selector", "registry", "indexer") for crash in loops)
         title = f"Crash loop in {_some(sorted(looping))}"

@@ -20,11 +20,11 @@ from messages.fleet import Changed
 from messages.supervision import Watching
 from router.admin.dashboard.sampler import Sampler
 from router.admin.dashboard.tables import Json, View, worker_table
-from router.admin.guard import public, token_matches
+from router.admin.guard import may_change, public, token_matches
 
 blueprint = Blueprint("dashboard", __name__)
 
-PROTOCOL_VERSION = 1
+PROTOCOL_VERSION = 2
 MAX_PAGES = 64
 BAD_MESSAGE, BAD_TOKEN, TOO_MANY_PAGES = 4400, 4401, 4429  # close codes
 
@@ -128,7 +128,9 @@ class _Page:
                     workers = worker_table(overview.survey, view)
                     tables = {"workers": workers, "actors": overview.actors.table(view)}
                 head = {"version": PROTOCOL_VERSION, "now": time.time(), "view": view}
-                latest = {"points": board.points, "decisions": board.decisions}
+                head["may_change"] = may_change(self._wish.token)
+                decisions = board.notable if view.notable else board.decisions
+                latest = {"points": board.points, "decisions": decisions}
                 message = msgspec.json.encode(head | overview.summary | tables | latest)
                 with trio.fail_after(_SEND_SECS):
                     await websocket.send(message.decode())

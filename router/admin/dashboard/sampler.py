@@ -6,7 +6,7 @@ often it is done; and the actors are left alone while no page is open.
 
 import math
 import time
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from itertools import islice
 
@@ -22,14 +22,20 @@ from messages.load import InspectSelector, SelectorStatus
 from messages.supervision import InspectSupervisor, SupervisorStatus
 from router.admin.api import Admin, inquire
 from router.admin.dashboard.canaries import SideTrends
-from router.admin.dashboard.findings import LATELY_SECS, as_shown, findings
+from router.admin.dashboard.findings import LATELY_SECS, as_shown, verdict
 from router.admin.dashboard.survey import Survey, held_requests
-from router.admin.dashboard.tables import ActorTree, Json, fleet_summary, pressure_summary
+from router.admin.dashboard.tables import (
+    ActorTree,
+    Json,
+    crash_rows,
+    fleet_summary,
+    pressure_summary,
+)
 from router.admin.dashboard.trends import Trends, gateway_counts
 from router.admin.dashboard.usage import usage_summary
 from router.admin.explanations import summarise
 from router.admin.metrics import FleetTotals
-from router.admin.workers import standing_of
+from router.admin.workers import Standing, standing_of
 from router.discovery import statuses_of
 
 _TICK_SECS = 1.0
@@ -37,8 +43,8 @@ _WATCHED_SECS = 3.0  # after a page last asked
 _WORKERS_A_SECOND = {True: 800, False: 150}  # surveyed, by whether anyone watches
 _INDEXES_ASKED = 256
 _DECISIONS_SHOWN = 14
-_CRASHES_SHOWN = 100
-_TROUBLE_FIRST = ("unhealthy", "degraded", "pending", "asleep", "draining", "ready")
+# A drained worker keeps its place, or the next row would slide under the pointer.
+_TROUBLE_FIRST = {"unhealthy": 0, "degraded": 1, "pending": 2, "asleep": 3}
 
 
 @dataclass(frozen=True, eq=False)
@@ -53,6 +59,7 @@ class Board:
     overview: Overview
     points: msgspec.Raw
     decisions: msgspec.Raw
+    notable: msgspec.Raw  # the decisions of slow and failed requests
 
 
 class Sampler:
@@ -128,22 +135,27 @@ class Sampler:
             counts["cluster_skipped"] = core.cluster.value.skipped_messages
         self._trends.routing.add(now, counts)
 
-    async def _overview(self, selector: SelectorStatus | None) -> Overview:
+    async def survey(self, selector: SelectorStatus | None) -> Survey:
+        """It changes nothing, so any task may call it."""
         admin, fleet = self._admin, self._admin.core.fleet.value
         loads = selector.workers if selector else {}
         workers = [standing_of(worker, loads) for worker in fleet.workers.values()]
-        workers.sort(key=lambda each: _TROUBLE_FIRST.index(each.status))
+        workers.sort(key=_place_in_table)
         supervisor: SupervisorStatus | None = await inquire(
             admin.core.supervisor, InspectSupervisor
         )
+        unready_reason = None if admin.lifecycle.stopping else await admin.unready_reason()
         gateway = admin.reports.total()
-        survey = Survey(
+        return Survey(
             at=time.time(),
             config=admin.core.config.value,
             fleet=fleet,
             workers=workers,
             selector=selector,
             supervisor=supervisor,
+            unready_reason=unready_reason,
+            lifecycle=replace(admin.lifecycle),
+            metrics=gateway.metrics,
             tokenizers=gateway.tokenizers,
             changing_heads=gateway.changing_heads,
             state_problem=admin.state.problem if admin.state else None,
@@ -155,16 +167,21 @@ class Sampler:
             lately=self._trends.gateway.growth(LATELY_SECS)[0]
             | self._trends.routing.growth(LATELY_SECS)[0],
         )
-        summary: Json = {"findings": list(map(as_shown, findings(survey)))}
+
+    async def _overview(self, selector: SelectorStatus | None) -> Overview:
+        survey = await self.survey(selector)
+        judged, supervisor = verdict(survey), survey.supervisor
+        summary: Json = asdict(judged) | {"findings": list(map(as_shown, judged.findings))}
         await trio.lowlevel.checkpoint()
         summary |= {
             "policy": survey.config.policy,
             "fleet": fleet_summary(survey),
             "pressure": pressure_summary(selector) if selector else None,
             "sides": self._sides.rows(),
-            "usage": usage_summary(survey.config, gateway.metrics),
+            "usage": usage_summary(survey.config, survey.metrics),
             "cluster": survey.cluster,
-            "crashes": supervisor.crashes[-_CRASHES_SHOWN:] if supervisor else [],
+            "sources": survey.sources,
+            "crashes": crash_rows(supervisor.crashes) if supervisor else [],
         }
         await trio.lowlevel.checkpoint()
         rates = self._message_rates(supervisor) if supervisor else {}
@@ -182,8 +199,15 @@ class Sampler:
         }
 
     async def _board(self, overview: Overview) -> Board:
-        records: list[Record] | None = await inquire(
-            self._admin.core.historian, partial(Recall, limit=_DECISIONS_SHOWN)
-        )
-        points, decisions = list(self._trends.points), list(map(summarise, records or ()))
-        return Board(overview, *(msgspec.Raw(msgspec.json.encode(x)) for x in (points, decisions)))
+        points = msgspec.Raw(msgspec.json.encode(list(self._trends.points)))
+        return Board(overview, points, await self._decisions(False), await self._decisions(True))
+
+    async def _decisions(self, notable: bool) -> msgspec.Raw:
+        question = partial(Recall, limit=_DECISIONS_SHOWN, notable=notable)
+        records: list[Record] | None = await inquire(self._admin.core.historian, question)
+        return msgspec.Raw(msgspec.json.encode(list(map(summarise, records or ()))))
+
+
+def _place_in_table(standing: Standing) -> tuple[int, int]:
+    usual = len(_TROUBLE_FIRST) + (not standing.condition.load.rejects_with)
+    return _TROUBLE_FIRST.get(standing.status, usual), standing.worker.id

@@ -8,8 +8,10 @@ from messages.config import Config
 from messages.discovery import SourceStatus
 from messages.fleet import Fleet
 from messages.load import SelectorStatus
+from messages.processes import MetricFamily
 from messages.remote_index import RemoteIndexStatus
 from messages.supervision import SupervisorStatus
+from router.admin.api import Lifecycle
 from router.admin.workers import Standing
 
 REQUESTED = ("drill", "operator")  # reasons for a restart that are no fault
@@ -28,6 +30,9 @@ class Survey:
     workers: list[Standing]  # those in trouble first
     selector: SelectorStatus | None  # None if it did not answer, like `supervisor`
     supervisor: SupervisorStatus | None
+    unready_reason: str | None = None  # why /readiness answers 503
+    lifecycle: Lifecycle = field(default_factory=Lifecycle)
+    metrics: Sequence[MetricFamily] = ()  # the gateway's
     tokenizers: Mapping[str, str] = field(default_factory=dict)
     changing_heads: Mapping[str, str] = field(default_factory=dict)  # remedies, by cause
     state_problem: str | None = None

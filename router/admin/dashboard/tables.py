@@ -2,7 +2,7 @@
 
 import math
 from collections import Counter, defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from heapq import nlargest
 from typing import Annotated, Any, TypeVar
 
@@ -10,7 +10,8 @@ from msgspec import Meta, Struct
 from msgspec.structs import asdict
 
 from messages.load import SelectorStatus
-from messages.supervision import ActorStatus
+from messages.supervision import ActorStatus, CrashRecord
+from router.admin.dashboard.findings import reply_faults
 from router.admin.dashboard.survey import Survey
 from router.admin.workers import Standing, view_of
 
@@ -21,6 +22,7 @@ Json = dict[str, Any]
 PAGE_SIZE = 10
 _POOLS_SHOWN = 12
 _MODELS_SHOWN = _WAITING_SHOWN = 6
+_CRASHES_SHOWN = 50  # with a traceback, and as many without
 _RESTARTED_SHOWN = 2  # in a closed group
 
 
@@ -32,6 +34,7 @@ class View(Struct, frozen=True, kw_only=True):
     actor_search: Search = ""
     actor_kind: Search = ""  # the open group
     actor_page: int = 0
+    notable: bool = False  # list the decisions of slow and failed requests
 
 
 def _page(rows: Sequence[T], number: int) -> tuple[Sequence[T], Json]:
@@ -40,22 +43,48 @@ def _page(rows: Sequence[T], number: int) -> tuple[Sequence[T], Json]:
     return rows[number * PAGE_SIZE : (number + 1) * PAGE_SIZE], paging
 
 
+def _matching(rows: Sequence[T], search: str, words_of: Callable[[T], str]) -> Sequence[T]:
+    """A word that some row has whole must match whole, or `v1` would also find `v10`."""
+    if not (wanted := search.lower().split()):
+        return rows
+    texts = [f" {words_of(row).lower()} " for row in rows]
+    for at, word in enumerate(wanted):
+        is_id = word.startswith("#") and word[1:].isdigit()
+        if is_id or any(f" {word} " in text for text in texts):
+            wanted[at] = f" {word} "
+    return [
+        row for row, text in zip(rows, texts, strict=True) if all(map(text.__contains__, wanted))
+    ]
+
+
 def _words(standing: Standing) -> str:
-    worker, degraded = standing.worker, standing.condition.load.degraded
+    worker, load = standing.worker, standing.condition.load
     labels = " ".join(map("=".join, worker.spec.labels.items()))
     return (
-        f"#{worker.id} {worker.url} {standing.status} {worker.role} {worker.facts.framework} "
-        f"{' '.join(worker.facts.models)} {labels} {degraded.cause if degraded else ''} "
-        f"{'' if worker.subscriber else 'no_feed'}"
-    ).lower()
+        f"#{worker.id} {worker.url} {worker.url.partition('://')[2]} {standing.status} "
+        f"{worker.role} {worker.facts.framework} {' '.join(worker.facts.models)} {labels} "
+        f"{load.degraded.cause if load.degraded else ''} {' '.join(reply_faults(load))} "
+        f"{'' if worker.subscriber else 'no_feed'} {'withdrawn' * worker.withdrawn}"
+    )
+
+
+def _pools_of(standing: Standing) -> list[tuple[str, str, str]]:
+    worker = standing.worker
+    # Only a pair needs both of its workers to be of one framework.
+    framework = "" if worker.role == "regular" else worker.facts.framework
+    return [(model, worker.role, framework) for model in worker.facts.models]
 
 
 def worker_table(survey: Survey, view: View) -> Json:
-    found = survey.workers
-    if wanted := view.worker_search.lower().split():
-        found = [each for each in found if all(map(_words(each).__contains__, wanted))]
-    rows, paging = _page(found, view.worker_page)
-    return {"rows": list(map(view_of, rows)), **paging}
+    """A row's `peers` are, by model, the other available workers that could do its work."""
+    rows, paging = _page(_matching(survey.workers, view.worker_search, _words), view.worker_page)
+    available = Counter(p for each in survey.workers if each.available for p in _pools_of(each))
+
+    def row(standing: Standing) -> Json:
+        peers = {pool[0]: available[pool] - standing.available for pool in _pools_of(standing)}
+        return asdict(view_of(standing)) | {"peers": peers}
+
+    return {"rows": list(map(row, rows)), **paging}
 
 
 def fleet_summary(survey: Survey) -> Json:
@@ -91,6 +120,14 @@ def pressure_summary(selector: SelectorStatus) -> Json:
     }
 
 
+def crash_rows(crashes: Sequence[CrashRecord]) -> list[Json]:
+    """Oldest first, and without the tracebacks' text."""
+    traced = [crash for crash in crashes if crash.traceback][-_CRASHES_SHOWN:]
+    others = [crash for crash in crashes if not crash.traceback][-_CRASHES_SHOWN:]
+    latest = sorted(traced + others, key=lambda crash: crash.at)
+    return [asdict(crash) | {"traceback": bool(crash.traceback)} for crash in latest]
+
+
 class ActorTree:
     """The supervisor's children: the permanent ones singly, and a group for each other kind.
 
@@ -115,10 +152,12 @@ class ActorTree:
             self._sums[kind] = {"kind": kind, "count": len(group), **self._summed(running)}
 
     def table(self, view: View) -> Json:
-        groups, search = [], view.actor_search.strip().lower()
+        groups, search = [], view.actor_search.strip()
+        grouped = [actor for group in self._groups.values() for actor in group] if search else []
+        found = {actor.name for actor in _matching(grouped, search, self._words)}
         for kind, group in sorted(self._groups.items()):
             if search:
-                group = [actor for actor in group if search in self._words(actor)]
+                group = [actor for actor in group if actor.name in found]
             rows, paging = _page(group, view.actor_page if kind == view.actor_kind else 0)
             if kind != view.actor_kind:
                 rows = rows[:_RESTARTED_SHOWN]
@@ -134,12 +173,14 @@ class ActorTree:
 
     def _words(self, actor: ActorStatus) -> str:
         names = " ".join(each.name for each in self._running(actor))
-        return f"{actor.name} {actor.worker or ''} {names}".lower()
+        number = f"#{actor.name.partition(':')[2]}" if actor.kind == "worker" else ""
+        return f"{actor.name} {number} {actor.worker or ''} {names}"
 
     def _row(self, actor: ActorStatus) -> Json:
         below = self._below.get(actor.name, [])
         sums = self._summed(below) if below else {"rate": self._rates.get(actor.name)}
-        return {**asdict(actor), **sums, "below": list(map(self._row, below))}
+        fields = asdict(actor) | {"last_traceback": None}  # a page asks for those that it shows
+        return {**fields, **sums, "below": list(map(self._row, below))}
 
     def _summed(self, actors: list[ActorStatus]) -> Json:
         rates = (self._rates.get(actor.name, 0) for actor in actors)

@@ -5,8 +5,9 @@ import { age, clock, count, h, percent, rate, seconds } from "./dom.js";
 const WIDTH = 300;
 const HEIGHT = 100;
 const GAP_SECS = 10;
+const BORNE_OUT = 0.8;
 
-// The first line of each is the headline.
+// The first line of each is filled, and is the headline unless the chart has its own.
 const CHARTS = [
   {
     title: "Requests", unit: "a second", format: rate, least: 1,
@@ -24,7 +25,12 @@ const CHARTS = [
     note: () => "Booked on workers, and waiting in the router. Held is the part that waits to spare the caches.",
   },
   {
-    title: "Cache hits", unit: "predicted", format: percent, least: 1,
+    title: "Cache hits", format: percent, least: 1,
+    // A prediction that the engines contradict, or never confirm, must not pass for a fact.
+    headline({ agreement, predicted, reported }) {
+      if (agreement == null) return [predicted, predicted ? "predicted, not confirmed" : "predicted"];
+      return agreement < BORNE_OUT ? [reported, `reported; ${percent(predicted)} predicted`] : [predicted, "predicted"];
+    },
     lines: [["predicted", "Predicted", "warm"], ["best", "Best", "grey"], ["reported", "Reported", "teal"]],
     note: ({ agreement }) => "Shares of all prompt tokens routed in 30 s. " + (agreement == null
       ? "No predicted hit has been checked against a reply."
@@ -44,16 +50,17 @@ export function charts(points, pointer) {
   const read = (pointer != null && shown.find((p) => p.at >= start + pointer * span)) || shown.at(-1);
   const x = (point) => (((point.at - start) / span) * WIDTH).toFixed(1);
 
-  return CHARTS.map(({ title, unit, format, least, lines, note }) => {
+  return CHARTS.map(({ title, unit, format, least, lines, note, headline }) => {
     const top = roundedUp(Math.max(least, ...shown.flatMap((p) => lines.map(([key]) => p[key] ?? 0))));
     const y = (value) => (HEIGHT - (value / top) * HEIGHT).toFixed(1);
     const trace = (run, key) => run.map((point) => `${x(point)},${y(point[key])}`).join(" ");
-    const [headline, , colour] = lines[0];
-    const area = runs(shown, headline).map((run) =>
-      `M${x(run[0])},${HEIGHT} ${trace(run, headline)} V${HEIGHT}Z`);
+    const [first, , colour] = lines[0];
+    const [value, meaning] = headline?.(read) ?? [read[first], unit];
+    const area = runs(shown, first).map((run) =>
+      `M${x(run[0])},${HEIGHT} ${trace(run, first)} V${HEIGHT}Z`);
     return h("figure.card.chart",
       h("figcaption", h("h2", title),
-        h("p", h("strong", format(read[headline])), h("span.muted", ` ${unit}`))),
+        h("p", h("strong", format(value)), h("span.muted", ` ${meaning}`))),
       h("div.plot",
         h("div.scale", [top, top / 2, 0].map((value) => h("span", format(value)))),
         h("svg", { viewBox: `0 0 ${WIDTH} ${HEIGHT}`, preserveAspectRatio: "none", role: "img", "aria-label": `${title}, the last ${age(span)}` },

@@ -1,6 +1,6 @@
 // The store and the replicas.
 
-import { age, count, h, pill, seconds, table, words } from "./dom.js";
+import { age, count, fullName, h, pill, seconds, table, words } from "./dom.js";
 
 const TONES = { live: "good", connecting: "grey", silent: "warn", unknown: "grey" };
 const state = (name) => pill(TONES[name] ?? "bad", words(name));
@@ -13,7 +13,7 @@ export function replicas(cluster) {
     const shown = cluster.state === "live" ? replica.state : "unknown";
     const live = shown === "live";
     return h("tr", { "data-key": replica.name },
-      h("td", h("div.clip", replica.name, replica.is_self && h("span.muted", " (this one)"))),
+      h("td.lead", fullName(replica.name, replica.is_self && h("span.muted", " (this one)"))),
       h("td", state(shown)),
       h("td.number", count(live ? replica.in_flight : null)),
       h("td.number", seconds(live ? replica.lag_secs : null)),

@@ -1,108 +1,37 @@
-// Recent decisions, and the explanation that each opens to.
+// Recent decisions, and what came of each.
 
-import {
-  bar, button, clock, count, figure, h, host, percent, pill, plural, seconds, table, words,
-} from "./dom.js";
-import { whyWaiting, workingSet } from "./pressure.js";
+import { bar, clock, count, fullName, h, host, percent, pill, requestLink, seconds, table, words } from "./dom.js";
 
-const TONES = ["blue", "warm", "violet", "teal", "red", "grey"];
-const REASONS = {
-  session_elsewhere: "the session is bound to another worker",
-  other_side: "the conversation belongs to another side (shares)",
-  share_is_zero: "its label has a share of 0",
-  failed_this_request: "already failed this request",
-  label_missing: "lacks a required label",
-  other_transport: "cannot take this request over its transport",
-  adapter_missing: "does not list the adapter",
-};
+const RESULTS = { ok: "good", running: "info", cancelled: "grey", declined: "bad", failed: "bad" };
+const SILENCES = { timeout: "timed out", connection: "no connection" };
 
-const named = ({ url, rank }) => host(url) + (rank ? ` rank ${rank}` : "");
-const cachedShare = (tokens, decision) => Math.min(1, tokens / (decision.prompt_tokens || 1));
+export const named = ({ url, rank }) => host(url) + (rank ? ` rank ${rank}` : "");
+export const cachedShare = (tokens, decision) => Math.min(1, tokens / (decision.prompt_tokens || 1));
+export const toneOf = ({ outcome }) => RESULTS[outcome?.result] ?? "bad";
 
-export function decisions(list) {
-  if (!list.length) return h("p.empty", "No request has been routed yet.");
-  return table(["Time", "Request", "Sent to", ">Tokens", "Cached", ">Queued"], list.map((decision) => {
-    const { request_id: id, chosen, role } = decision;
-    const share = cachedShare(decision.cached_tokens, decision);
-    return h("tr", { "data-key": id },
-      h("td.muted", clock(decision.at)),
-      h("td", button("link.clip.id", "explain", id, id, { title: `Explain ${id}` })),
-      h("td", chosen
-        ? h("div.clip.actor", named(chosen), role !== "regular" && h("small.muted", ` ${role}`))
-        : pill("bad", words(decision.basis))),
-      h("td.number", count(decision.prompt_tokens)),
-      h("td", chosen && h("div.gauge", bar([["warm", share]]), percent(share))),
-      h("td.number", decision.held_for === "cache_pressure" && h("small.muted", "held "),
-        seconds(decision.queued_secs)));
-  }));
+export function result(decision) {
+  if (!decision.chosen) return pill("bad", "refused");
+  const { result: name, reply } = decision.outcome;
+  if (toneOf(decision) !== "bad") return pill(toneOf(decision), name);
+  return pill("bad", +reply >= 400 ? `error ${reply}` : SILENCES[reply] ?? (reply ? "broke off" : "failed"));
 }
 
-const facts = (pairs) =>
-  h("dl", pairs.filter(Boolean).map(([name, value]) => h("div", h("dt.muted", name), h("dd", value))));
-
-export const explanation = ({ attempts, waiting, pressure }) => [
-  pastAttempts(attempts),
-  waiting && h("section.attempt",
-    h("h3", "Still waiting ", pill("warn", whyWaiting(waiting.reason))),
-    facts([
-      ["Model", waiting.model],
-      waiting.session && ["Session", waiting.session],
-      ["Prompt tokens", count(waiting.prompt_tokens)],
-      ["Waited", seconds(waiting.waited_secs)],
-      waiting.reason === "cache_pressure" && ["Room that returning contexts would lose to it",
-        `${percent(waiting.eviction_harm)} of what it needs`],
-    ])),
-  pressure && h("p.muted", `The model's working set now: ${workingSet(pressure)}.`),
-];
-
-const pastAttempts = (attempts) => attempts.map((attempt, at) =>
-  h("section.attempt",
-    h("h3", `Attempt ${at + 1} of ${attempts.length} `, attempt.chosen
-      ? pill("good", `sent to ${named(attempt.chosen)}`)
-      : pill("bad", `refused: ${words(attempt.basis)}`)),
-    facts([
-      ["Time", clock(attempt.at)],
-      ["Model", attempt.model],
-      attempt.session && ["Session", attempt.session],
-      ["Role", attempt.role],
-      attempt.chosen && ["Decided by", attempt.basis],
-      ["Prompt tokens", count(attempt.prompt_tokens)],
-      attempt.chosen && ["Best cached", count(attempt.best_cached_tokens)],
-      attempt.transfer_hint && ["Told to copy",
-        `${count(attempt.transfer_hint.tokens)} tokens from ${named(attempt.transfer_hint)}`],
-      attempt.index_fallback && ["Cached tokens", "Guessed: the remote index did not answer"],
-      ["Queued", seconds(attempt.queued_secs)],
-      attempt.held_for && ["Why it waited", whyWaiting(attempt.held_for)],
-    ]),
-    attempt.chosen && candidates(attempt),
-    attempt.excluded.map(({ reason, count: size, examples }) =>
-      h("p", h("b", `${count(size)} excluded: ${REASONS[reason] ?? words(reason)}. `),
-        h("span.muted", examples.map(named).join(", "), size > examples.length && ", …")))));
-
-function candidates(attempt) {
-  const { candidates: leading, targets } = attempt;
-  const terms = Object.keys(leading[0].terms);
-  const scored = terms.length > 0;
-  const charges = (candidate) => terms.map((term) => Math.max(0, candidate.terms[term]));
-  const most = Math.max(...leading.map((each) => charges(each).reduce((a, b) => a + b, 0)));
-  const tone = (at) => TONES[at % TONES.length];
-  const headings = ["Candidate", ">Cached tokens", ">Running",
-    ...terms.map((term) => `>${words(term)}`), ...(scored ? [">Cost", "Made of"] : [])];
-  return [
-    table(headings, leading.map((candidate) =>
-      h(candidate.chosen ? "tr.chosen" : "tr",
-        h("td", named(candidate), " ", candidate.chosen && pill("good", "chosen")),
-        h("td.number", count(candidate.facts.cached_tokens),
-          h("small.muted", ` ${percent(cachedShare(candidate.facts.cached_tokens, attempt))}`)),
-        h("td.number", count(candidate.facts.running)),
-        terms.map((term) => h("td.number", figure(candidate.terms[term]))),
-        scored && [
-          h("td.number", h("b", figure(candidate.cost))),
-          h("td.stack", bar(charges(candidate).map((charge, at) => [tone(at), charge / most]))),
-        ]))),
-    h("ul.legend",
-      h("li.muted", `${count(leading.length)} of ${plural(targets, "target")}. `,
-        scored ? "A lower cost is better." : "This choice used no costs."),
-      terms.map((term, at) => h("li", h(`i.${tone(at)}`), words(term)))),
-  ];
+export function decisions(list, notable) {
+  if (!list.length) return h("p.empty", notable ? "No request has been slow or has failed." : "No request has been routed yet.");
+  return table(["Request", "Sent to", ">Tokens", "Cached", ">Wait", "Result"], list.map((decision) => {
+    const { request_id: id, chosen, role, outcome } = decision;
+    const share = cachedShare(decision.cached_tokens, decision);
+    const answered = outcome?.first_token_secs ?? outcome?.duration_secs;
+    return h("tr", { "data-key": `${id} ${role}` },
+      h("td", requestLink(id), h("small.muted", clock(decision.at))),
+      h("td.wordy", chosen
+        ? fullName(named(chosen), role !== "regular" && h("small.muted", ` ${role}`))
+        : fullName(h("span.muted", words(decision.basis)))),
+      h("td.number", count(decision.prompt_tokens)),
+      h("td", chosen && h("div.gauge.short", bar([["warm", share]]), percent(share))),
+      h("td.number", { title: `Until the first token, or the end. Queued for ${seconds(decision.queued_secs)} of it.` },
+        decision.held_for === "cache_pressure" && h("small.muted", "held "),
+        seconds(chosen && answered == null ? null : decision.queued_secs + (answered ?? 0))),
+      h("td", result(decision)));
+  }));
 }

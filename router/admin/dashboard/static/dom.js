@@ -56,13 +56,38 @@ function update(old, fresh) {
 export const button = (kind, action, value, text, attributes = {}) =>
   h(`button.${kind}`, { "data-action": action, "data-value": value, ...attributes }, text);
 
+/** A button that changes the router: absent for a viewer, and disabled while the board is stale. */
+export const control = ({ may_change, stale }, action, value, text) => may_change
+  && button("plain.changes", action, value, text, { "aria-label": `${text} ${value}`, "aria-disabled": !!stale && "true" });
+
+/** Names are wrapped and never cut, since any part may be the one that differs. */
+export const fullName = (...children) => h("div.name", children);
+
+/** A request's id opens its explanation. A long one loses its middle. */
+export function requestLink(id) {
+  const text = id.length > 15 ? `${id.slice(0, 7)}…${id.slice(-7)}` : id;
+  return button("link.id", "explain", id, text, { title: `Explain ${id}` });
+}
+
 export const pill = (tone, text) => h(`span.pill.${tone}`, text);
 
 /** A heading that starts with ">" is that of a column of numbers. */
 export function table(headings, rows) {
   const heading = (text) =>
     h(text.startsWith(">") ? "th.number" : "th", { scope: "col" }, text.replace(/^>/, ""));
-  return h("div.scroll", h("table", h("thead", h("tr", headings.map(heading))), h("tbody", rows)));
+  const body = h("tbody", rows);
+  for (const row of body.children) {
+    [...row.children].forEach((cell, at) => cell.setAttribute("data-label", headings[at].replace(/^>/, "")));
+  }
+  return h("div.scroll", h("table", h("thead", h("tr", headings.map(heading))), body));
+}
+
+/** A table that is too wide shows each row as a block of labelled cells, until `afresh`. */
+export function fitTables(afresh = false) {
+  if (afresh) document.querySelectorAll(".stacked").forEach((each) => each.classList.remove("stacked"));
+  for (const frame of document.querySelectorAll(".scroll")) {
+    if (frame.scrollWidth > frame.clientWidth) frame.closest("[id]").classList.add("stacked");
+  }
 }
 
 /** `parts` are [tone, share] pairs, laid end to end. */

@@ -1,27 +1,26 @@
-// The findings, the pools and the workers.
+// The findings, the pools, the workers and their sources.
 
 import {
-  bar, button, count, h, host, pager, percent, pill, plural, seconds, table, words,
+  bar, button, control, count, fullName, h, host, pager, percent, pill, plural, seconds, table, words,
 } from "./dom.js";
 
 const LEVELS = { critical: "bad", warning: "warn", info: "info" };
 const STATUSES = { ready: "good", degraded: "warn", unhealthy: "bad", asleep: "info", draining: "info", pending: "grey" };
 
-export function headline({ findings }) {
-  const problems = findings.filter((finding) => finding.level !== "info");
-  if (!problems.length) return { tone: "good", text: "All is well" };
-  const tone = LEVELS[problems[0].level];
-  if (tone === "bad") return { tone, text: problems[0].title };
-  return { tone, text: `${plural(problems.length, "problem")} to look at` };
+const SOURCE_STATES = { live: "good", starting: "grey" };
+
+function toneOf({ status, headline, findings }) {
+  if (status === "ok") return headline === "All is well" ? "good" : "info";
+  return status === "down" || findings[0].level === "critical" ? "bad" : "warn";
 }
 
 export function findings(board) {
-  const { tone, text } = headline(board);
+  const tone = toneOf(board);
   const { available, workers } = board.fleet;
   return h(`div.findings.${tone}`,
     h("header",
-      h("span.sign", { "aria-hidden": "true" }, tone === "good" ? "✓" : "!"),
-      h("h2", { "aria-live": "polite" }, text),
+      h("span.sign", { "aria-hidden": "true" }, { good: "✓", info: "i" }[tone] ?? "!"),
+      h("h2", { "aria-live": "polite" }, board.headline),
       h("p", `${count(available)} of ${plural(workers, "worker")} available`)),
     board.findings.length > 0 && h("ul", board.findings.map((finding) =>
       h("li", { "data-key": finding.code },
@@ -38,7 +37,7 @@ export function pools({ fleet }) {
       const found = Object.keys(STATUSES).filter((status) => statuses[status]);
       const size = found.reduce((sum, status) => sum + statuses[status], 0);
       return button("pool", "findWorkers", `${model} ${framework} ${role}`.slice(-200), [
-        h("span.clip", h("b", model), h("span.muted", ` ${framework} · ${role}`)),
+        h("span.wraps", h("b", model), h("span.muted", ` ${framework} · ${role}`)),
         bar(found.map((status) => [STATUSES[status], statuses[status] / size])),
         h("small.muted", found.map((status) => `${count(statuses[status])} ${status} · `).join(""),
           `${count(in_flight)} running`),
@@ -48,26 +47,23 @@ export function pools({ fleet }) {
   ];
 }
 
-export function workers({ workers: page, view }) {
+export function workers(board) {
+  const { workers: page, view } = board;
   if (!page.total) return h("p.empty", view.worker_search ? "No worker matches." : "No workers yet.");
-  const headings = ["Worker", "Status", "Breaker", ">Running", ">Backlog", "KV use", "Feed",
-    ">Prefill speed", ">Cached: predicted / reported", ">Came true", ">Action"];
-  return [table(headings, page.rows.map(workerRow)), pager("workerPage", page)];
+  const headings = ["Worker", "Status", ">Running", ">Backlog", "KV use", "Feed",
+    ">Prefill speed", ">Cached: predicted / reported", ">Came true", ...(board.may_change ? [">Action"] : [])];
+  return [table(headings, page.rows.map((worker) => workerRow(worker, board))), pager("workerPage", page)];
 }
 
-function workerRow(worker) {
-  const { id, url, speed, breaker, draining } = worker;
+function workerRow(worker, board) {
+  const { id, url, speed, draining } = worker;
   const about = [`#${id}`, ...worker.models, worker.role !== "regular" && worker.role,
     worker.ranks > 1 && `${worker.ranks} ranks`,
     ...Object.entries(worker.labels).map((label) => label.join("="))].filter(Boolean).join(" · ");
-  const trouble = worker.status === "degraded" ? worker.degraded.detail
-    : worker.status !== "ready" && worker.last_error;
   const verb = draining ? "Resume" : "Drain";
-  return h("tr", { "data-key": id },
-    h("td", h("div.clip.name", { title: `${url}\n${about}` }, h("b", host(url)), h("small.muted", ` ${about}`))),
-    h("td", h("div.clip.name", { title: trouble },
-      pill(STATUSES[worker.status], worker.status), trouble && h("small.muted", ` ${trouble}`))),
-    h(breaker === "closed" ? "td.muted" : "td.bad", words(breaker)),
+  return h("tr", { "data-key": url },
+    h("td.lead", fullName(h("b", host(url)), h("small.muted.about", about))),
+    h("td.wordy", status(worker)),
     h("td.number", count(worker.in_flight)),
     h("td.number", seconds(worker.backlog_secs)),
     h("td", kvUse(worker)),
@@ -78,8 +74,26 @@ function workerRow(worker) {
       `${count(worker.predicted_cached_tokens)} / ${count(worker.reported_cached_tokens)}`),
     h("td.number", { title: "Recent replies whose cached tokens were as predicted" },
       percent(worker.prediction_accuracy)),
-    h("td.number", button("plain", verb.toLowerCase(), id, verb, { "aria-label": `${verb} ${url}` })));
+    board.may_change && h("td.number.action", !worker.withdrawn && control(board, verb.toLowerCase(), url, verb)));
 }
+
+function status({ status: name, breaker, degraded, last_error, rejects_with, withdrawn, origin }) {
+  const trouble = name === "degraded" ? degraded.detail : name !== "ready" && last_error;
+  const remark = withdrawn ? `withdrawn by its source (${origin})` : trouble;
+  return h("div.status",
+    pill(STATUSES[name], name), " ",
+    rejects_with && [pill("bad", `answers ${rejects_with}`), " "],
+    breaker !== "closed" && pill("bad", `breaker ${words(breaker)}`),
+    remark && h("small.muted.remark", { title: remark }, remark));
+}
+
+export const sources = (list) => table(["Source", "Kind", "State", ">Workers", "Problem"], list.map((source) =>
+  h("tr", { "data-key": source.name },
+    h("td.lead", fullName(h("b", source.place), h("small.muted", ` ${source.name}`))),
+    h("td", source.origin),
+    h("td", pill(SOURCE_STATES[source.state] ?? "bad", source.state)),
+    h("td.number", count(source.workers)),
+    h("td.wordy", source.finding ? fullName(source.finding.detail) : "–"))));
 
 /** The fullest rank as the engine reports it, else what the router has booked. */
 function kvUse({ reported_load, active_tokens, kv_capacity_tokens, ranks }) {

@@ -3,22 +3,27 @@
 import { sides } from "./canaries.js";
 import { charts } from "./charts.js";
 import { replicas, store } from "./cluster.js";
-import { decisions, explanation } from "./decisions.js";
-import { byId, clock, h, plural, show } from "./dom.js";
-import { headline, pools, findings, workers } from "./fleet.js";
+import { decisions } from "./decisions.js";
+import { button, byId, clock, fitTables, h, plural, show } from "./dom.js";
+import { explanation } from "./explanation.js";
+import { findings, pools, sources, workers } from "./fleet.js";
 import { waiting, workingSets } from "./pressure.js";
-import { crashes, lastError, shownActors, tree } from "./supervision.js";
+import { focusCard, hasJustMoved, isChoosingIn, steadily } from "./steady.js";
+import { crashes, crashHistory, tree } from "./supervision.js";
 import { usage } from "./usage.js";
+import { drainWarning, restartWarning } from "./warnings.js";
 
-const PROTOCOL_VERSION = 1;
+const PROTOCOL_VERSION = 2;
 const BAD_TOKEN = 4401;
 const TOO_MANY_PAGES = 4429;
 const SILENCE_MS = 15000;
+const UNSEEN_MS = 10000; // the longest that a board takes to show a change
 const THEMES = ["auto", "light", "dark"];
 
 const view = {};
+const drainedAt = new Map(); // by URL, until the board shows it
 let token = sessionStorage.getItem("token") ?? "";
-let socket, board, pointer, watchdog, toastTimer;
+let socket, board, pointer, watchdog, toastTimer, opener, confirmed, listedNotable;
 let failures = 0;
 
 function connect() {
@@ -47,9 +52,11 @@ function received(message) {
   [board, failures] = [message, 0];
   expectNews();
   setLink("good", "Live");
-  byId("board").hidden = false;
-  byId("login").hidden = byId("offline").hidden = true;
-  render();
+  steadily(() => {
+    byId("board").hidden = false;
+    byId("login").hidden = byId("offline").hidden = true;
+    render();
+  });
 }
 
 function lost(code) {
@@ -58,8 +65,15 @@ function lost(code) {
   socket.close();
   if (code === BAD_TOKEN) return askForToken();
   setLink("bad", "Disconnected");
+  if (confirmed) byId("dialog").close(); // what it warns of may no longer be true
+  if (board) {
+    board.stale = true;
+    render();
+  }
   document.title = "Disconnected · warmroute";
-  const cause = code === TOO_MANY_PAGES ? "Too many dashboards are open." : "The router does not answer.";
+  const stopped = board?.findings.some((finding) => finding.code === "shutting_down");
+  const silence = stopped ? "The router has shut down." : "The router does not answer.";
+  const cause = code === TOO_MANY_PAGES ? "Too many dashboards are open." : silence;
   show(byId("offline"), `${cause} Reconnecting…`, board && ` This is how things stood at ${clock(board.now)}.`);
   byId("offline").hidden = false;
   setTimeout(connect, Math.min(5000, 250 * 2 ** failures++));
@@ -76,25 +90,31 @@ function askForToken() {
   document.title = "Sign in · warmroute";
   show(byId("login-error"), token && "That token was not accepted.");
   sessionStorage.removeItem("token");
-  byId("board").hidden = byId("offline").hidden = true;
+  board = null;
+  show(byId("facts"));
+  for (const id of ["board", "offline", "sign-out", "read-only"]) byId(id).hidden = true;
   byId("login").hidden = false;
   byId("dialog").close();
   byId("token").focus();
 }
 
 function render() {
-  document.title = `${headline(board).text} · warmroute`;
+  document.title = `${board.headline} · warmroute`;
+  byId("sign-out").hidden = !token;
+  byId("read-only").hidden = board.may_change;
   const { models, workers: size } = board.fleet;
   show(byId("facts"), `${plural(models, "model")} · ${plural(size, "worker")} · policy ${board.policy}`);
   show(byId("findings"), findings(board));
   show(byId("charts"), charts(board.points, pointer));
   byId("pressure").hidden = !board.pressure?.models.length;
   show(byId("working-sets"), board.pressure && workingSets(board.pressure));
-  show(byId("waiting"), board.pressure && waiting(board.pressure));
+  if (!standsStill(byId("waiting"))) show(byId("waiting"), board.pressure && waiting(board.pressure));
   // It never shrinks, or the buttons below would jump as requests come and go.
   byId("waiting").style.minHeight = `${byId("waiting").offsetHeight}px`;
   show(byId("pools"), pools(board));
   show(byId("workers"), workers(board));
+  byId("discovery").hidden = !board.sources.length;
+  show(byId("sources"), sources(board.sources));
   byId("canaries").hidden = !board.sides.length;
   show(byId("sides"), sides(board.sides));
   byId("usage").hidden = !board.usage;
@@ -104,11 +124,15 @@ function render() {
   show(byId("replicas"), board.cluster && replicas(board.cluster));
   show(byId("actors"), tree(board));
   show(byId("crashes"), crashes(board));
-  // Rows must not slide away from under someone who is choosing one.
-  const paused = byId("decisions").querySelector("table:hover, :focus-visible");
-  show(byId("paused"), paused && "paused while you choose");
-  if (!paused) show(byId("decisions"), decisions(board.decisions));
+  const paused = standsStill(byId("decisions")) && listedNotable === board.view.notable;
+  listedNotable = board.view.notable;
+  show(byId("paused"), paused && "Paused while you choose");
+  if (!paused) show(byId("decisions"), decisions(board.decisions, listedNotable));
+  fitTables();
 }
+
+// Rows must not slide away from someone who is choosing one, or who will come back from its dialog.
+const standsStill = (list) => (byId("dialog").open ? list.contains(opener?.element) : isChoosingIn(list));
 
 async function call(method, path, body) {
   const response = await fetch(path, {
@@ -135,9 +159,38 @@ function toast(text) {
 }
 
 function openDialog(title, content) {
+  const dialog = byId("dialog");
   show(byId("dialog-title"), title);
   show(byId("dialog-body"), content);
-  if (!byId("dialog").open) byId("dialog").showModal();
+  byId("dialog-body").classList.remove("stacked");
+  dialog.classList.toggle("question", Boolean(confirmed));
+  if (!dialog.open) dialog.showModal();
+  fitTables();
+}
+
+/** Makes the change at once if there is no `warning`, and otherwise asks first. */
+function askFirst(warning, verb, subject, makeChange) {
+  if (!warning) return makeChange();
+  confirmed = makeChange;
+  openDialog(`${verb} ${subject}?`, [h("p", warning),
+    h("div.answers", button("cancel", "close", null, "Cancel"), button("danger.changes", "confirm", null, verb))]);
+  byId("dialog").querySelector(".cancel").focus();
+}
+
+// By URL, since an id may be another worker's after a restart.
+const setDraining = (url, draining, done) =>
+  change("PATCH", `workers?url=${encodeURIComponent(url)}`, { draining }, done);
+
+function drain(url) {
+  const { rows } = board.workers;
+  for (const [each, at] of drainedAt) {
+    if (performance.now() - at > UNSEEN_MS || rows.some((row) => row.url === each && row.draining)) drainedAt.delete(each);
+  }
+  const warning = drainWarning(rows.find((row) => row.url === url), drainedAt.size, board.cluster);
+  return askFirst(warning, "Drain", url, () => {
+    drainedAt.set(url, performance.now());
+    return setDraining(url, true, `${url} gets no new requests.`);
+  });
 }
 
 function setTheme(theme) {
@@ -147,9 +200,23 @@ function setTheme(theme) {
 }
 
 const actions = {
-  drain: (id) => change("PATCH", `workers/${id}`, { draining: true }, `Worker ${id} gets no new requests.`),
-  resume: (id) => change("PATCH", `workers/${id}`, { draining: false }, `Worker ${id} is resumed.`),
-  restart: (name) => change("POST", "supervisor/restart", { name }, `Restarting ${name}.`),
+  drain,
+  resume(url) {
+    drainedAt.delete(url);
+    return setDraining(url, false, `${url} is resumed.`);
+  },
+  restart: (name) => askFirst(restartWarning(name), "Restart", name,
+    () => change("POST", "supervisor/restart", { name }, `Restarting ${name}.`)),
+  startNow: (name) => change("POST", "supervisor/restart", { name }, `Starting ${name} now.`),
+  confirm() {
+    const makeChange = confirmed;
+    byId("dialog").close();
+    return makeChange();
+  },
+  signOut() {
+    sessionStorage.removeItem("token");
+    location.reload(); // which leaves nothing of the board behind
+  },
   workerPage: (page) => wish({ worker_page: +page }),
   actorPage: (page) => wish({ actor_page: +page }),
   openGroup: (kind) => wish({ actor_kind: kind, actor_page: 0 }),
@@ -160,16 +227,19 @@ const actions = {
     byId("worker-search").focus();
     wish({ worker_search: search, worker_page: 0 });
   },
-  showError(name) {
-    openDialog(`Last error of ${name}`, lastError(shownActors(board).find((actor) => actor.name === name)));
+  async showCrashes(name) {
+    const found = await call("GET", `supervisor/crashes?actor=${encodeURIComponent(name)}`);
+    openDialog(`Crashes and restarts of ${name}`, crashHistory(found.crashes));
   },
   async explain(id) {
-    const found = await call("GET", `explanations/${encodeURIComponent(id)}`);
+    if (!id) return toast("Enter a request id: the x-request-id of a response.");
+    const found = await call("GET", `explanations?request_id=${encodeURIComponent(id)}`);
     openDialog(`Request ${id}`, explanation(found));
   },
 };
 
-async function act(action, value) {
+async function act(action, value, element) {
+  if (!byId("dialog").open) opener = { element, card: element.closest("main > section") };
   try {
     await actions[action](value);
   } catch (error) {
@@ -177,15 +247,32 @@ async function act(action, value) {
   }
 }
 
-document.addEventListener("click", ({ target }) => {
+// `detail` counts a pointer's quick clicks, and is 0 for the keyboard.
+document.addEventListener("click", ({ target, detail }) => {
   const control = target.closest("[data-action]:not([aria-disabled])");
-  if (control) act(control.dataset.action, control.dataset.value);
+  if (!control) return;
+  const changes = control.matches(".changes");
+  if (detail > 1 && (changes || control.closest("dialog"))) return;
+  if (changes && detail && hasJustMoved(control)) return toast("That row had just moved, so nothing was done. Click again.");
+  act(control.dataset.action, control.dataset.value, control);
 });
+byId("dialog").onclose = () => {
+  if (byId("dialog").open) return; // again, before this event came
+  confirmed = null;
+  if (!board) return;
+  if (opener.element.isConnected) opener.element.focus({ preventScroll: true });
+  else if (opener.card) focusCard(opener.card);
+};
+addEventListener("resize", () => {
+  byId("waiting").style.minHeight = "";
+  fitTables(true);
+});
+byId("decision-kind").onchange = ({ target }) => wish({ notable: target.value === "notable" });
 byId("worker-search").oninput = ({ target }) => wish({ worker_search: target.value, worker_page: 0 });
 byId("actor-search").oninput = ({ target }) => wish({ actor_search: target.value, actor_page: 0 });
 byId("lookup").onsubmit = (event) => {
   event.preventDefault();
-  act("explain", byId("request-id").value.trim());
+  act("explain", byId("request-id").value.trim(), byId("request-id"));
 };
 byId("login").onsubmit = (event) => {
   event.preventDefault();

@@ -1,6 +1,6 @@
 // Each model's working set against its caches' capacity, and who waits in the router.
 
-import { bar, button, count, h, percent, pill, plural, seconds, table, words } from "./dom.js";
+import { bar, count, fullName, h, percent, pill, plural, requestLink, seconds, table, words } from "./dom.js";
 
 const REASONS = {
   cache_pressure: "cold prompt: it would evict returning contexts",
@@ -19,7 +19,7 @@ export const workingSets = ({ models, hidden_models }) => [
     const { model, working_set_tokens: needed, capacity_tokens: capacity, held_requests: held } = each;
     const whole = Math.max(needed, capacity);
     return h("div.fit", { "data-key": model },
-      h("p.clip", h("b", model)),
+      h("p.wraps", h("b", model)),
       h("p.muted", `Working set: ${workingSet(each)}`),
       capacity > 0 && bar([["blue", Math.min(needed, capacity) / whole], ["warn", (needed - capacity) / whole]]),
       held > 0 && h("p", pill("warn", `${count(held)} held`),
@@ -34,12 +34,12 @@ export function waiting({ waiting: list, queued }) {
     table(["Request", "Model", "Session", ">Tokens", ">Waited", "Why"], list.map((each) => {
       const { request_id: id, session } = each;
       return h("tr", { "data-key": id },
-        h("td", button("link.clip.id", "explain", id, id, { title: `Explain ${id}` })),
-        h("td", h("div.clip.actor", each.model)),
+        h("td", requestLink(id)),
+        h("td.wordy", fullName(each.model)),
         h("td.muted", { title: session }, session?.slice(0, 8) ?? "–"),
         h("td.number", count(each.prompt_tokens)),
         h("td.number", seconds(each.waited_secs)),
-        h("td", whyWaiting(each.reason)));
+        h("td.wordy", fullName(whyWaiting(each.reason))));
     })),
     queued > list.length && h("div.pager", h("span.muted", `The ${list.length} that have waited longest, of ${count(queued)}`)),
   ];

@@ -1,10 +1,10 @@
 // The tokens that each key has used.
 
-import { count, h, table } from "./dom.js";
+import { count, fullName, h, table } from "./dom.js";
 
 export function usage({ rows, total }) {
   if (!rows.length) return h("p.empty", "No tokens have been used yet.");
-  const name = (text) => h("td", h("div.clip", { title: text }, text));
+  const name = (text) => h("td.wordy", fullName(text));
   return [
     table(["Key", "Model", ">Prompt", ">Of it, cached", ">Completion", ">Estimated"], rows.map((row) =>
       h("tr", { "data-key": JSON.stringify([row.key, row.model]) },

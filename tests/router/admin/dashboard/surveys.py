@@ -47,7 +47,8 @@ def actor(name, parent="registry", restarts=0, traceback=None):
 
 
 def crash(name, reason="KeyError", ago=1):
-    return CrashRecord(NOW - ago, name, name.partition(":")[0], reason, f"{reason}: detail")
+    kind, traceback = name.partition(":")[0], "Traceback" if reason.endswith("Error") else None
+    return CrashRecord(NOW - ago, name, kind, reason, f"{reason}: detail", traceback)
 
 
 def survey(*workers, crashes=(), actors=(), queued=0, pressure=None, waiting=(), **fields):

@@ -8,8 +8,9 @@ from messages.config import Config
 from messages.discovery import SourceStatus
 from messages.findings import Finding
 from messages.load import CachePressure, WaitingRequest
-from router.admin.dashboard.findings import as_shown, findings
-from tests.router.admin.dashboard.surveys import actor, crash, standing, survey
+from router.admin.api import Lifecycle
+from router.admin.dashboard.findings import as_shown, findings, verdict
+from tests.router.admin.dashboard.surveys import crash, standing, survey
 
 WELL = standing(1)
 FEED_DOWN = standing(2, degraded=Finding("feed_down", "It is down.", "Start the bridge."))
@@ -44,6 +45,7 @@ CASES = {
     "": [
         survey(WELL),
         survey(WELL, crashes=[crash("selector", ago=61), crash("registry", "operator")]),
+        survey(WELL, crashes=[crash("subscriber:1", "refused"), crash("cluster", "slow")] * 5),
         survey(WELL, queued=3, lately={"errors": 1, "requests": 1000, "shed:m": 0}),
         survey(WELL, tokenizers={"m": "loaded"}),
         pressed(),
@@ -63,21 +65,33 @@ CASES = {
     ],
     "critical none_available, info draining": [survey(standing(1, draining=True))],
     "warning unreachable": [survey(WELL, standing(2, health="pending", last_error="refused"))],
-    "info pending": [survey(WELL, standing(2, health="pending"))],
+    "warning pending": [survey(WELL, standing(2, health="pending"))],
+    "warning asleep": [survey(WELL, standing(2, health="asleep"))],
+    "info draining": [survey(WELL, standing(2, health="asleep", draining=True))],
+    "critical not_ready": [survey(WELL, unready_reason="Tokenizers are still loading.")],
+    "critical shutting_down": [survey(WELL, lifecycle=Lifecycle(stopping=True))],
+    "warning reload_failed": [survey(WELL, lifecycle=Lifecycle(reload_error="x: unknown"))],
+    "warning upgrade_failed": [survey(WELL, lifecycle=Lifecycle(upgrade_error="it exited"))],
+    "info restart_needed": [survey(WELL, lifecycle=Lifecycle(awaiting_restart=("port",)))],
+    "warning unauthorised": [survey(WELL, standing(2, rejects_with="401"))],
+    "critical unauthorised": [survey(WELL, standing(2, model="other", rejects_with="403"))],
+    "warning rejecting": [survey(WELL, standing(2, rejects_with="503"))],
+    "warning hits_missing": [survey(standing(1, hits="missing"))],
+    "info hits_unreported": [survey(standing(1, hits="unreported"))],
     "info no_feed": [survey(standing(1, feed=False))],
     "warning feed_down": [
         survey(FEED_DOWN, crashes=[crash("subscriber:2", "refused")] * 5),
         survey(FEED_DOWN, crashes=[crash("subscriber:2", "drill", ago=70)]),
     ],
     "warning feed_down, warning crash": [
-        survey(
-            FEED_DOWN,
-            crashes=[crash("subscriber:2")],
-            actors=[actor("subscriber:2", traceback="Traceback")],
-        )
+        survey(FEED_DOWN, crashes=[crash("subscriber:2"), crash("subscriber:2", "refused")])
     ],
     "info drill": [survey(FEED_DOWN, crashes=[crash("subscriber:2", "drill")] * 5)],
-    "warning crash": [survey(WELL, crashes=[crash("selector")])],
+    "warning crash": [
+        survey(WELL, crashes=[crash("selector")]),
+        survey(WELL, crashes=[crash("selector", ago=30)] * 3),
+        survey(WELL, crashes=[crash("gateway_process:1", "killed")]),
+    ],
     "warning crash_loop": [survey(WELL, crashes=[crash("load_tracker:1")] * 3)],
     "critical crash_loop": [survey(WELL, crashes=[crash("selector")] * 3)],
     "warning errors": [survey(WELL, lately={"errors": 2, "requests": 100})],
@@ -110,6 +124,9 @@ def test_each_condition_has_its_finding(expected):
         found = list(map(as_shown, findings(case)))
         assert ", ".join(f"{each['level']} {each['code']}" for each in found) == expected
         assert all(each["remedy"] for each in found if each["level"] != "info")
+        is_well = all(each["level"] == "info" for each in found)
+        assert (verdict(case).status == "ok") == is_well
+        assert is_well or verdict(case).headline != "All is well"
 
 
 def test_workers_with_one_cause_share_a_finding():

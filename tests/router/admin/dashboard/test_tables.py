@@ -10,7 +10,7 @@ LARGE = survey(
 
 def ids(**view):
     table = worker_table(LARGE, View(**view))
-    return table["total"], [row.id for row in table["rows"]]
+    return table["total"], [row["id"] for row in table["rows"]]
 
 
 def test_workers_are_filtered_and_paged():
@@ -18,6 +18,13 @@ def test_workers_are_filtered_and_paged():
     assert ids(worker_page=10**9)[1][-1] == 4000
     assert ids(worker_search="no_feed  ZONE=z1", worker_page=-3) == (3, [1, 3, 5])
     assert ids(worker_search="absent") == (0, [])
+
+
+def test_a_whole_word_does_not_match_a_longer_one():
+    assert ids(worker_search="#1") == ids(worker_search="gpu1") == (1, [1])
+    assert ids(worker_search="m1")[0] == 200  # and not m10 to m19
+    assert ids(worker_search="pu399") == (11, [399, *range(3990, 3999)])
+    assert ids(worker_search="#0") == (0, [])
 
 
 def test_a_large_fleet_makes_a_small_message_without_keys():
@@ -44,3 +51,4 @@ def test_a_closed_group_is_summed_and_shows_those_that_restarted():
     assert shown(actor_kind="worker") == [77, *range(9)]
     assert shown(actor_kind="worker", actor_page=1) == list(range(9, 19))
     assert shown(actor_search="tracker:42") == [42]
+    assert shown(actor_search="worker:1") == shown(actor_search="#1") == [1]
