@@ -161,13 +161,10 @@ def missed_events(rank: int, worker: WorkerSpec) -> Finding:
     return Cause.feed_incomplete(f"Events of rank {rank} were missed and cannot be replayed.")
 
 
-def bridge_silent(patience_secs: float) -> Finding:
-    """`feed_silent`, while it is not yet known whether the bridge still sends heartbeats."""
+def bridge_silent() -> Finding:
+    """`feed_silent`, while it is not yet known whether the bridge answers."""
     detail = "The engine serves new prompts, but no KV events come from its bridge."
-    remedy = (
-        f"Check that the bridge has not stalled. Within {patience_secs:g} s its heartbeats will "
-        "show whether the bridge or the engine is silent."
-    )
+    remedy = "Wait a few seconds: the router is asking the bridge whether it has stalled."
     return replace(Cause.feed_silent(detail), remedy=remedy)
 
 

@@ -63,7 +63,7 @@ IndexerInbox = (
 IndexerEventsInbox = cache.CacheEvents  # apart, so that a flood of events delays no query
 TrackerInbox = load.Activity | load.FeedStatus | load.Rediscover | load.Republish | routing.Blamed
 RemoteIndexInbox = routing.Route
-SubscriberInbox = cache.Resynchronise
+SubscriberInbox = cache.Resynchronise | load.PingBridge
 GatewayInbox = routing.Announce | routing.Abandon | routing.InspectSilence
 GatewayProcessInbox = (
     processes.Welcome

@@ -40,7 +40,13 @@ class FeedStatus(Struct, frozen=True, kw_only=True):
     gaps: int = 0
     lag_secs: float = 0.0
     unusable_cache: str | None = None  # the kind, if no stored block is of one that holds prefixes
-    patience_secs: float = 0.0  # a bridge that has stalled stays "live" for up to this long
+
+
+class PingBridge(Struct, frozen=True):
+    """Tracker to subscriber: events are overdue, so find out whether the bridge has stalled."""
+
+
+PING_SECS = 5.0  # then the feed is down
 
 
 class Prefill(Struct, frozen=True):

@@ -23,7 +23,15 @@ from messages.cache import CacheEvents, Cleared
 from messages.config import Config, WorkerSpec
 from messages.fleet import SUBSCRIBER_STOPPED, Discovered, Fleet, Worker, WorkerFacts
 from messages.inboxes import GatewayInbox, RegistryInbox, SelectorInbox, TrackerInbox
-from messages.load import Activity, FeedStatus, InspectActivity, Load, Rediscover, Republish
+from messages.load import (
+    Activity,
+    FeedStatus,
+    InspectActivity,
+    Load,
+    PingBridge,
+    Rediscover,
+    Republish,
+)
 from messages.routing import Abandon, Blamed, InspectSilence
 
 log = structlog.get_logger()
@@ -75,6 +83,10 @@ class LoadTracker:
         match message:
             case Activity():
                 self._state.observed(message, self._config.value)
+                worker, checks = self._state.worker, self._state.feed_checks
+                if worker.subscriber and checks.needs_ping(worker):
+                    checks.pinged_at = trio.current_time()
+                    worker.subscriber.offer(PingBridge())
             case FeedStatus():
                 self._state.feed_checks.feed_reported(message)
             case Blamed():

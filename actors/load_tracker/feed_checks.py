@@ -7,7 +7,7 @@ from typing import Literal
 from actors.findings import Cause, block_size_mismatch, bridge_silent, missed_events
 from messages.findings import Finding
 from messages.fleet import Worker
-from messages.load import FeedStatus
+from messages.load import PING_SECS, FeedStatus
 from messages.routing import Booked, Usage
 
 _SILENT_REQUESTS = 3
@@ -47,6 +47,7 @@ class FeedChecks:
         self.predicted_tokens = 0
         self.reported_tokens = 0
         self.silent_from: float | None = None  # when the feed's silence stops being lag
+        self.pinged_at = -math.inf  # when its bridge was asked whether it has stalled
         self.doubted_shapes = frozenset[int]()
         self._shapes: dict[int, Doubt] = {}  # least recently seen first
         self._template = Doubt()
@@ -129,6 +130,12 @@ class FeedChecks:
                 self._cached_counts = (predicted, cached)
             self.predictions.check(mispredicted)
 
+    def needs_ping(self, worker: Worker) -> bool:
+        """Once for each silence, which may be the bridge's and not the engine's."""
+        if self.silent_from is None or self.pinged_at >= self.silent_from - _SILENT_SECS:
+            return False
+        return (worker.spec.kv_events or "").startswith("ws") and not worker.remote_feed
+
     def _check_shape(self, shape: int, failed: bool) -> None:
         doubt = self._shapes[shape] = self._shapes.pop(shape, Doubt())
         doubt.check(failed)
@@ -149,9 +156,8 @@ class FeedChecks:
             detail = f"The engine announces only {kind} blocks, which do not show whole prefixes."
             return Cause.cache_not_indexable(detail)
         if silence := self._silence(feed, now):
-            # Only a heartbeat that is due can tell a stalled bridge from a silent engine.
-            if self.silent_from is not None and 0 <= now - self.silent_from < feed.patience_secs:
-                return bridge_silent(feed.patience_secs)
+            if now < self.pinged_at + PING_SECS + 1:
+                return bridge_silent()
             return Cause.feed_silent(silence)
         if self._template.raised:
             detail = "A prompt of {} tokens here had {} in the engine, and most differ."

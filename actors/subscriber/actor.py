@@ -19,8 +19,8 @@ from messages.cache import CacheEvent, CacheEvents, Cleared, Resynchronise, Stor
 from messages.config import Config
 from messages.feed import SourceStatus, Update
 from messages.fleet import SUBSCRIBER_STOPPED, FeedBlockSize, Fleet, Worker
-from messages.inboxes import RegistryInbox
-from messages.load import FeedStatus
+from messages.inboxes import RegistryInbox, SubscriberInbox
+from messages.load import FeedStatus, PingBridge
 
 _BUSY_REPORT_SECS = 1.0
 _LAG_REPORT_SECS = 25.0  # how long a lag is shown after the last event
@@ -30,7 +30,7 @@ _INDEXER_RECHECK_SECS = 1.0
 
 async def run_subscriber(
     worker: Worker,
-    inbox: Mailbox[Resynchronise],
+    inbox: Mailbox[SubscriberInbox],
     fleet: Published[Fleet],
     config: Published[Config],
     registry: Address[RegistryInbox],
@@ -101,7 +101,7 @@ class _Subscriber:
     def __init__(
         self,
         worker: Worker,
-        inbox: Mailbox[Resynchronise],
+        inbox: Mailbox[SubscriberInbox],
         fleet: Published[Fleet],
         config: Published[Config],
         registry: Address[RegistryInbox],
@@ -119,7 +119,7 @@ class _Subscriber:
         self._baseline: SourceStatus | None = None  # a bridge counts from its own start
         self._block_size: int | None = None
         self._stored_blocks = 0
-        self._patience_secs = 0.0
+        self._doubt = trio.Event()  # that the bridge still runs
         self._backlog = Backlog.of(worker.facts.models)
         self._held_secs = 0.0  # how long the update in hand waited to be decoded
 
@@ -150,12 +150,13 @@ class _Subscriber:
         while True:
             await take_turn()
             async with open_helpers() as nursery:
-                hooks = (self._handle, self._await_room, self._note_patience)
+                hooks = (self._handle, self._await_room, self._await_doubt)
                 nursery.start_soon(read_bridge, url, token, self._config.value, self._seed, *hooks)
                 await self._asked_to_resynchronise()
 
-    def _note_patience(self, secs: float) -> None:
-        self._patience_secs = secs
+    async def _await_doubt(self) -> None:
+        await self._doubt.wait()
+        self._doubt = trio.Event()
 
     async def _await_room(self) -> None:
         started = trio.current_time()
@@ -197,7 +198,9 @@ class _Subscriber:
         raise ActorFailure(reason, update.status.detail)
 
     async def _asked_to_resynchronise(self) -> None:
-        match message := await self._inbox.receive():
+        while isinstance(message := await self._inbox.receive(), PingBridge):
+            self._doubt.set()
+        match message:
             case Resynchronise():
                 await take_turn()  # a new indexer asks all feeds at once
             case _:
@@ -229,6 +232,5 @@ class _Subscriber:
                 gaps=max(0, source.gaps - baseline.gaps),
                 lag_secs=lag_secs,
                 unusable_cache=source.unusable_cache,
-                patience_secs=self._patience_secs,
             )
         )

@@ -1,8 +1,10 @@
 """The subscriber's end of the feed protocol."""
 
+import math
 import os
 import ssl
 from collections.abc import Awaitable, Callable
+from contextlib import suppress
 from typing import NoReturn, TypeVar, cast
 from urllib.parse import urlsplit
 
@@ -22,6 +24,7 @@ from actors.subscriber.feed import key_fingerprint
 from messages.cache import MAX_KEYS_PER_EVENT, Cleared
 from messages.config import Config
 from messages.feed import FEED_VERSION, MAX_FEED_MESSAGE_BYTES, MAX_RANKS, Hello, Update, Versioned
+from messages.load import PING_SECS
 
 T = TypeVar("T")
 
@@ -75,6 +78,23 @@ def _decode(message: bytes | str, kind: type[T]) -> T:
         raise ActorFailure("incompatible", f"unreadable message: {error}") from None
 
 
+class _Pinger:
+    quiet_since = math.inf  # while a message is being handled, a pong may wait behind the next
+
+    async def run(
+        self, connection: WebSocketConnection, await_doubt: Callable[[], Awaitable[None]]
+    ) -> None:
+        while True:
+            await await_doubt()
+            sent_at = trio.current_time()
+            stay_attentive()
+            with trio.move_on_after(PING_SECS) as waiting, suppress(ConnectionClosed):
+                await connection.ping()
+            if waiting.cancelled_caught and self.quiet_since <= sent_at:
+                detail = f"the bridge has stalled, and answered no ping in {PING_SECS:g} s"
+                raise ActorFailure("silent", detail)
+
+
 async def read_bridge(
     url: str,
     token: str | None,
@@ -82,9 +102,12 @@ async def read_bridge(
     seed: int,
     handle: Callable[[Update], Awaitable[None]],
     await_room: Callable[[], Awaitable[None]] = take_turn,
-    note_patience: Callable[[float], None] = lambda secs: None,
+    await_doubt: Callable[[], Awaitable[None]] = trio.sleep_forever,
 ) -> NoReturn:
-    """Pass on every update, until the connection fails with `ActorFailure`."""
+    """Pass on every update, until the connection fails with `ActorFailure`.
+
+    The bridge is pinged whenever `await_doubt` returns, since its heartbeats are far apart.
+    """
     host, port, resource, secure = _parse(url)
     if token and not token.isprintable():
         raise ActorFailure("misconfigured", "kv_events_token holds a control character")
@@ -108,9 +131,12 @@ async def read_bridge(
             if connecting.cancelled_caught:
                 raise ActorFailure("refused", f"no websocket handshake from {host}:{port}")
             checker = FeedChecker(await _receive(connection, config.connect_timeout_secs), seed)
-            note_patience(checker.patience)
+            pinger = _Pinger()
+            nursery.start_soon(pinger.run, connection, await_doubt)
             while True:
+                pinger.quiet_since = trio.current_time()
                 message = await _receive(connection, checker.patience)
+                pinger.quiet_since = math.inf
                 if checker.patience < 10 * ROUND_SECS:  # a round would pass for silence
                     stay_attentive()
                 await await_room()

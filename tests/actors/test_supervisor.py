@@ -9,7 +9,7 @@ from actors.runtime.failure import ActorFailure
 from actors.runtime.mailbox import Mailbox
 from actors.runtime.replies import NoAnswer, ask
 from actors.runtime.supervisor import ChildSpec, CrashLoop, Supervisor
-from messages.supervision import InspectSupervisor, RestartChild, StopChild
+from messages.supervision import InspectCrashes, InspectSupervisor, RestartChild, StopChild
 
 
 def crashing(starts, error, **spec):
@@ -54,6 +54,33 @@ async def test_requested_restarts_are_counted_and_never_escalate(nursery, autoju
     assert not await ask(inbox, partial(RestartChild, "a", "drill"))
     status = await ask(inbox, InspectSupervisor)
     assert (status.failures, len(status.actors)) == ({"k": {"drill": 5}}, 1)
+
+
+async def test_a_restart_cuts_the_pause_after_a_crash_short(nursery, autojump_clock):
+    inbox, starts = Mailbox(8), []
+    child = crashing(starts, KeyError("x"), backoff=60, max_backoff=60)
+    nursery.start_soon(Supervisor(inbox, None).run, [child])
+    await trio.sleep(1)
+    assert await ask(inbox, partial(RestartChild, "child", "operator"))
+    await trio.sleep(1)
+    assert starts == [0, 1]
+
+
+async def test_no_number_of_expected_failures_erases_a_traceback(nursery, autojump_clock):
+    inbox, errors = Mailbox(8), [KeyError("the bug")]
+
+    async def run():
+        raise errors.pop() if errors else ActorFailure("refused", "no")
+
+    child = ChildSpec(name="a", kind="k", run=run, escalates=False)
+    nursery.start_soon(Supervisor(inbox, None).run, [child])
+    await trio.sleep(300)
+    first, *later = await ask(inbox, partial(InspectCrashes, "a"))
+    assert "the bug" in first.traceback and [each.traceback for each in later] == [None] * 10
+    assert (await ask(inbox, InspectSupervisor)).crashes[0] == first
+    inbox.deliver(StopChild("a"))
+    assert (await ask(inbox, partial(InspectCrashes, "a")))[0] == first
+    assert await ask(inbox, partial(InspectCrashes, "b")) is None
 
 
 async def test_a_full_mailbox_refuses_offers_and_keeps_deliveries(autojump_clock):

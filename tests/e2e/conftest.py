@@ -1,6 +1,7 @@
 import pytest
 
 from tests.router.prompts.conftest import folder
+from tests.support.browser import open_browser
 from tests.support.faults import real_tokenizer, wrong_template
 from tests.support.store import Store
 
@@ -17,3 +18,10 @@ def store():
 def key(tmp_path):
     (tmp_path / "key").write_text("0123456789abcdef" * 4 + "\n")
     return str(tmp_path / "key")
+
+
+@pytest.fixture
+async def browser(tmp_path):
+    async with open_browser(tmp_path / "chromium") as opened:
+        yield opened
+        assert opened.complaints == []

@@ -43,7 +43,7 @@ async def test_a_crash_appears_live_and_markup_stays_text(nursery, tmp_path, mon
             cluster.core.gateway.deliver(Announce())
         await browser.sees("#findings", f"Crash loop in gateway ValueError: {MARKUP}")
         await browser.sees("#crashes", MARKUP)
-        await browser.click("[data-action=showError][data-value=gateway]")
+        await browser.click("#actors [data-action=showCrashes][data-value=gateway]")
         await browser.sees("#dialog", "raise ValueError(MARKUP)")
         await browser.press("Escape")
 
@@ -74,10 +74,10 @@ async def test_an_operator_signs_in_and_works_by_keyboard(nursery, tmp_path):
             await browser.press("Enter")
             await browser.sees(place, text)
 
-        row = f"#workers [data-key='{cluster.registered(worker).id}']"
+        row = f"#workers [data-key='{worker.url}']"
         await browser.tab_to(f"{row} button")
         await browser.press("Enter")
-        await browser.sees(row, "Resume")  # the row has moved to the top, and keeps the focus
+        await browser.sees(row, "Resume")  # and the button keeps the focus
         assert cluster.registered(worker).draining
         await browser.press("Enter")
         await browser.sees(row, "Drain")
@@ -85,7 +85,10 @@ async def test_an_operator_signs_in_and_works_by_keyboard(nursery, tmp_path):
 
         await browser.tab_to("[data-action=restart][data-value=selector]")
         await browser.press("Enter")
-        await browser.sees("#crashes", "selector restarted by an operator")
+        await browser.sees("#dialog", "Sessions forget their workers")
+        await browser.tab_to("[data-action=confirm]")
+        await browser.press("Enter")
+        await browser.sees("#crashes", "selector\nrestarted by an operator")
         assert (await cluster.actors())["selector"].restarts == 1
 
         await browser.tab_to("[data-action=explain]")

@@ -1,5 +1,6 @@
 """Headless Chromium, driven through its DevTools protocol."""
 
+import base64
 import json
 import os
 import shutil
@@ -100,6 +101,7 @@ class Browser:
 
     async def click(self, selector):
         middle = f"""(e => {{
+            if (!e) return null;
             e.scrollIntoView({{block: "center"}});
             const box = e.getBoundingClientRect();
             return box.width && {{x: box.x + box.width / 2, y: box.y + box.height / 2}};
@@ -117,6 +119,34 @@ class Browser:
             )
 
         await eventually(is_clicked)
+
+    async def point_at(self, selector):
+        """Move the mouse there, and rest as a person would. Gives the place."""
+        middle = f"""(e => {{
+            e?.scrollIntoView({{block: "nearest"}});
+            const box = e?.getBoundingClientRect();
+            return box?.width && {{x: box.x + box.width / 2, y: box.y + box.height / 2}};
+        }})({_find(selector)})"""
+        point = await eventually(lambda: self.evaluate(middle))
+        await self.send("Input.dispatchMouseEvent", type="mouseMoved", **point)
+        await trio.sleep(0.8)
+        return point
+
+    async def click_at(self, point, nth=1):
+        """Whatever is there by now. `nth` is 2 for the second half of a double click."""
+        for kind in ("mousePressed", "mouseReleased"):
+            await self.send(
+                "Input.dispatchMouseEvent", type=kind, button="left", clickCount=nth, **point
+            )
+
+    async def count(self, selector):
+        return await self.evaluate(f"document.querySelectorAll({json.dumps(selector)}).length")
+
+    async def screenshot(self, path):
+        size = (await self.send("Page.getLayoutMetrics"))["cssContentSize"]
+        whole = {"clip": size | {"scale": 1}, "captureBeyondViewport": True}
+        picture = await self.send("Page.captureScreenshot", **whole)
+        await trio.Path(path).write_bytes(base64.b64decode(picture["data"]))
 
     async def type(self, text):
         await self.send("Input.insertText", text=text)
