@@ -9,9 +9,9 @@ from msgspec.structs import replace
 
 from actors.runtime.replies import ask
 from messages.config import ClientKey, DiscoverySettings, ModelSettings
-from messages.discovery import Listing
 from messages.routing import Announce
 from messages.supervision import RestartChild
+from router.discovery.source import Source
 from router.sim.engine import Fault
 from tests.support.browser import needs_chromium
 from tests.support.client import document
@@ -67,11 +67,12 @@ async def test_a_row_that_has_just_moved_takes_no_click(nursery, browser):
     cluster = await start_cluster(nursery, *["none"] * 3)
     first = f"#workers tbody tr:first-child[data-key='{cluster.workers[2].url}']"
     await browser.go(cluster.daemon.admin_url)
-    point = await browser.point_at(button(cluster.workers[0]))
+    await browser.point_at(button(cluster.workers[0]))
+    # However slow this machine is, the click comes an instant after the move.
     await browser.evaluate("performance.now = (now => () => now)(performance.now())")
     await cluster.workers[2].server.stop()
     await eventually(partial(browser.count, first))
-    await browser.click_at(point)
+    await browser.click_at(await browser.point_at(f"{first} button"))
     await browser.sees("#toast", "had just moved")
     assert drained(cluster) == []
 
@@ -183,7 +184,9 @@ async def test_the_list_moves_on_after_a_touch_and_focus_survives_a_dialog(nurse
         await cluster.client.chat("hello", {"x-request-id": f"later-{number}"})
     await trio.sleep(1.5)  # a board or two
     await browser.press("Escape")
-    await eventually(partial(browser.has_focus, "main *"))
+    await browser.send("Input.dispatchMouseEvent", type="mouseMoved", x=1, y=1)
+    await browser.sees("#decisions", "later-19")
+    assert await browser.has_focus("main *")
 
     point = await browser.point_at("#decisions td.number")
     await browser.send("Input.dispatchMouseEvent", type="mouseMoved", x=1, y=1)
@@ -192,7 +195,6 @@ async def test_the_list_moves_on_after_a_touch_and_focus_survives_a_dialog(nurse
     await browser.send("Input.dispatchTouchEvent", type="touchEnd", touchPoints=[])
     await cluster.client.chat("hello", {"x-request-id": "touched"})
     await browser.sees("#decisions", "touched")
-    assert await browser.has_focus("main *")
 
 
 async def test_a_viewer_sees_no_button_that_would_be_refused_and_signs_out(nursery, browser):
@@ -209,7 +211,7 @@ async def test_a_viewer_sees_no_button_that_would_be_refused_and_signs_out(nurse
     await browser.sees("#workers", "Drain")
 
 
-async def start_platform(nursery, folder):
+async def start_platform(nursery, folder, monkeypatch):
     """Long names and labels, with a canary, keys, a failing source and a withdrawn worker."""
     models = [f"{LONG_MODEL}{n}" for n in (1, 1, 1, 2)]
     workers = [await start_worker(nursery, "zmq", model=model) for model in models]
@@ -231,13 +233,16 @@ async def start_platform(nursery, folder):
     for number in range(12):
         headers = {"authorization": f"Bearer {'k' * 20}"}
         await cluster.client.chat(document(f"topic {number % 4}"), headers)
-    source = cluster.core.sources[1].latest
-    source.publish(Listing(source.value.workers, frozenset([workers[2].url]), "live"))
+    found = Source.found  # as a source does for a terminating pod
+    monkeypatch.setattr(Source, "found", lambda self, specs: found(self, specs, [workers[2].url]))
+    listed.write_text(listed.read_text() + "\n")
     return cluster
 
 
-async def test_a_platform_with_long_names_fits_a_laptop_and_a_phone(nursery, browser, tmp_path):
-    cluster = await start_platform(nursery, tmp_path)
+async def test_a_platform_with_long_names_fits_a_laptop_and_a_phone(
+    nursery, browser, tmp_path, monkeypatch
+):
+    cluster = await start_platform(nursery, tmp_path, monkeypatch)
     await browser.go(cluster.daemon.admin_url)
     await browser.sees("#workers", "withdrawn by its source")
     assert await browser.count(button(cluster.workers[2])) == 0

@@ -84,9 +84,9 @@ async def test_a_worker_that_answers_401_is_named(nursery, browser, processes):
 async def test_hits_that_the_engine_does_not_confirm_are_no_headline(
     nursery, browser, monkeypatch, details, headline, overall, caption
 ):
-    usage = dialects.Completions.usage
+    usage = dialects.Completion.usage
     monkeypatch.setattr(
-        dialects.Completions, "usage", lambda self: usage(self) | {"prompt_tokens_details": details}
+        dialects.Completion, "usage", lambda self: usage(self) | {"prompt_tokens_details": details}
     )
     cluster = await start_cluster(nursery, "none")
     seen = await watch(browser, cluster)

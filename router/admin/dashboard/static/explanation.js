@@ -65,7 +65,7 @@ function leg(decision) {
       ["Prompt tokens", count(decision.prompt_tokens)],
       chosen && ["Cached: predicted", count(decision.cached_tokens)],
       reported("Cached: reported", outcome?.cached_tokens, count),
-      chosen && ["Most on any worker", count(decision.best_cached_tokens)],
+      chosen && ["Cached: best candidate", count(decision.best_cached_tokens)],
       hint && ["Told to copy", `${count(hint.tokens)} tokens from ${named(hint)}`],
       decision.index_fallback && ["Cached tokens", "Guessed: the remote index did not answer"],
       ["Queued", seconds(decision.queued_secs)],
