@@ -9,8 +9,9 @@ from msgspec.structs import replace
 
 from actors.runtime.replies import ask
 from messages.config import ClientKey, DiscoverySettings, ModelSettings
-from messages.routing import Announce
+from messages.routing import Announce, TransferHint
 from messages.supervision import RestartChild
+from router.admin import explanations
 from router.discovery.source import Source
 from router.sim.engine import Fault
 from tests.support.browser import needs_chromium
@@ -24,7 +25,7 @@ pytestmark = needs_chromium
 LONG_MODEL = "example-organisation/Large-Language-Model-70B-Instruct-2507-FP8-dynamic-v"
 LABELS = {"topology.kubernetes.io/zone": "europe-west4-a", "app.kubernetes.io/name": "vllm-70b"}
 # Whatever scrolls sideways, or shows only a part of a name.
-CUT_OFF = """[document.documentElement, ...document.querySelectorAll(".scroll, .name, dialog")]
+CUT_OFF = """[document.documentElement, ...document.querySelectorAll(".scroll, td, dialog")]
     .filter(e => e.scrollWidth > e.clientWidth + 1).map(e => e.innerText.slice(0, 80))"""
 
 
@@ -167,6 +168,26 @@ async def test_legs_retries_and_failures_are_told_apart(nursery, browser, proces
     await browser.sees("#dialog .meanings", "decoding How much the requests")
     await browser.sees("#dialog .chosen", "ms")
     assert await browser.count("#dialog .leg.bad .good") == 0
+
+
+async def test_a_credit_a_copy_and_a_guess_are_drawn(nursery, browser, monkeypatch):
+    cluster = await start_cluster(nursery, "none", "none")
+    labelled = cluster.workers[1]
+    await cluster.admin.request("PATCH", f"/workers?url={labelled.url}", {"labels": {"a": "b"}})
+    hint = TransferHint(1, cluster.workers[0].url, 0, "127.0.0.1", 1, 2048)
+    explain = explanations.explain
+    monkeypatch.setattr(
+        explanations,
+        "explain",
+        lambda record: replace(explain(record), transfer_hint=hint, index_fallback=True),
+    )
+    await cluster.client.chat(document("a"), {"x-warmroute-prefer-labels": "a=b"})
+    await browser.go(cluster.daemon.admin_url)
+    await browser.click("#decisions [data-action=explain]")
+    await browser.sees("#dialog .why", "It gained most on preference")
+    await browser.sees("#dialog", "2,048 tokens from 127.0.0.1")
+    await browser.sees("#dialog", "the remote index did not answer")
+    assert await browser.count("#dialog .chosen .credit rect:not([width='0%'])") == 1
 
 
 async def has_none(browser, selector):

@@ -23,7 +23,7 @@ export function decisions(list, notable) {
     const share = cachedShare(decision.cached_tokens, decision);
     const answered = outcome?.first_token_secs ?? outcome?.duration_secs;
     return h("tr", { "data-key": `${id} ${role}` },
-      h("td", requestLink(id), h("small.muted", clock(decision.at))),
+      h("td.wordy", requestLink(id), h("small.muted", clock(decision.at))),
       h("td.wordy", chosen
         ? fullName(named(chosen), role !== "regular" && h("small.muted", ` ${role}`))
         : fullName(h("span.muted", words(decision.basis)))),

@@ -67,10 +67,10 @@ function workerRow(worker, board) {
     h("td.number", count(worker.in_flight)),
     h("td.number", seconds(worker.backlog_secs)),
     h("td", kvUse(worker)),
-    h("td", feed(worker)),
+    h("td.wordy", feed(worker)),
     h("td.number", { title: "Learned; 1× is the reference engine" },
       speed.evidence > 0 ? `${(1 / speed.slowness).toFixed(2)}×` : "–"),
-    h("td.number", { title: "Cached tokens, summed over the replies that reported a figure" },
+    h("td.number.wordy", { title: "Cached tokens, summed over the replies that reported a figure" },
       `${count(worker.predicted_cached_tokens)} / ${count(worker.reported_cached_tokens)}`),
     h("td.number", { title: "Recent replies whose cached tokens were as predicted" },
       percent(worker.prediction_accuracy)),
@@ -93,7 +93,7 @@ export const sources = (list) => table(["Source", "Kind", "State", ">Workers", "
     h("td", source.origin),
     h("td", pill(SOURCE_STATES[source.state] ?? "bad", source.state)),
     h("td.number", count(source.workers)),
-    h("td.wordy", source.finding ? fullName(source.finding.detail) : "–"))));
+    h("td.prose", source.finding ? fullName(source.finding.detail) : "–"))));
 
 /** The fullest rank as the engine reports it, else what the router has booked. */
 function kvUse({ reported_load, active_tokens, kv_capacity_tokens, ranks }) {

@@ -165,6 +165,7 @@ function openDialog(title, content) {
   byId("dialog-body").classList.remove("stacked");
   dialog.classList.toggle("question", Boolean(confirmed));
   if (!dialog.open) dialog.showModal();
+  dialog.scrollTop = 0;
   fitTables();
 }
 

@@ -34,7 +34,7 @@ export function waiting({ waiting: list, queued }) {
     table(["Request", "Model", "Session", ">Tokens", ">Waited", "Why"], list.map((each) => {
       const { request_id: id, session } = each;
       return h("tr", { "data-key": id },
-        h("td", requestLink(id)),
+        h("td.wordy", requestLink(id)),
         h("td.wordy", fullName(each.model)),
         h("td.muted", { title: session }, session?.slice(0, 8) ?? "–"),
         h("td.number", count(each.prompt_tokens)),
