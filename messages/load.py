@@ -40,13 +40,11 @@ class FeedStatus(Struct, frozen=True, kw_only=True):
     gaps: int = 0
     lag_secs: float = 0.0
     unusable_cache: str | None = None  # the kind, if no stored block is of one that holds prefixes
+    pinging: bool = False  # the bridge has yet to show that it has not stalled
 
 
 class PingBridge(Struct, frozen=True):
     """Tracker to subscriber: events are overdue, so find out whether the bridge has stalled."""
-
-
-PING_SECS = 5.0  # then the feed is down
 
 
 class Prefill(Struct, frozen=True):

@@ -7,7 +7,7 @@ from typing import Literal
 from actors.findings import Cause, block_size_mismatch, bridge_silent, missed_events
 from messages.findings import Finding
 from messages.fleet import Worker
-from messages.load import PING_SECS, FeedStatus
+from messages.load import FeedStatus
 from messages.routing import Booked, Usage
 
 _SILENT_REQUESTS = 3
@@ -156,9 +156,7 @@ class FeedChecks:
             detail = f"The engine announces only {kind} blocks, which do not show whole prefixes."
             return Cause.cache_not_indexable(detail)
         if silence := self._silence(feed, now):
-            if now < self.pinged_at + PING_SECS + 1:
-                return bridge_silent()
-            return Cause.feed_silent(silence)
+            return bridge_silent() if feed.pinging else Cause.feed_silent(silence)
         if self._template.raised:
             detail = "A prompt of {} tokens here had {} in the engine, and most differ."
             return Cause.template_mismatch(detail.format(*self._token_counts))

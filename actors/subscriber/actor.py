@@ -58,7 +58,7 @@ async def run_subscriber(
         # A late word from a replaced subscriber would pass for its successor's.
         if fleet.value.workers.get(worker.id, worker).incarnation == worker.incarnation:
             reporter = subscriber.reporter
-            reporter.update(replace(reporter.status, state="down", detail=detail))
+            reporter.update(replace(reporter.status, state="down", detail=detail, pinging=False))
 
 
 class Reporter:
@@ -155,8 +155,11 @@ class _Subscriber:
                 await self._asked_to_resynchronise()
 
     async def _await_doubt(self) -> None:
+        """It is called again once the bridge has answered."""
+        self.reporter.update(replace(self.reporter.status, pinging=False))
         await self._doubt.wait()
         self._doubt = trio.Event()
+        self.reporter.update(replace(self.reporter.status, pinging=True))
 
     async def _await_room(self) -> None:
         started = trio.current_time()

@@ -24,11 +24,11 @@ from actors.subscriber.feed import key_fingerprint
 from messages.cache import MAX_KEYS_PER_EVENT, Cleared
 from messages.config import Config
 from messages.feed import FEED_VERSION, MAX_FEED_MESSAGE_BYTES, MAX_RANKS, Hello, Update, Versioned
-from messages.load import PING_SECS
 
 T = TypeVar("T")
 
 _HEARTBEATS_MISSED = 2.5
+_PING_SECS = 5.0
 _MESSAGE_TOO_BIG = 1009
 _READ_SIZE = 65536
 
@@ -88,10 +88,10 @@ class _Pinger:
             await await_doubt()
             sent_at = trio.current_time()
             stay_attentive()
-            with trio.move_on_after(PING_SECS) as waiting, suppress(ConnectionClosed):
+            with trio.move_on_after(_PING_SECS) as waiting, suppress(ConnectionClosed):
                 await connection.ping()
             if waiting.cancelled_caught and self.quiet_since <= sent_at:
-                detail = f"the bridge has stalled, and answered no ping in {PING_SECS:g} s"
+                detail = f"the bridge has stalled, and answered no ping in {_PING_SECS:g} s"
                 raise ActorFailure("silent", detail)
 
 

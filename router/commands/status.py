@@ -61,9 +61,9 @@ def run(arguments: argparse.Namespace) -> int:
     verdict, workers, tree, queue, index, sources = trio.run(_fetch, config, url, token)
     verdict = verdict or _first_releases_verdict(workers, tree.actors)
     if arguments.json:
-        report = {"version": _JSON_VERSION, **msgspec.structs.asdict(verdict), "workers": workers}
+        report = {"version": _JSON_VERSION, "status": verdict.status, "workers": workers}
         report |= msgspec.structs.asdict(tree) | {"queue": queue, "remote_index": index}
-        report["discovery"] = sources
+        report |= {"discovery": sources, "verdict": verdict}
         print(json.dumps(msgspec.to_builtins(report), indent=2))
     else:
         print_lines(_lines(verdict, workers, tree.actors, queue, index, sources))

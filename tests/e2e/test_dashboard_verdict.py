@@ -27,7 +27,8 @@ async def all_agree(browser, admin_url, client, headline, overall, readiness):
     code, output = await status("--url", admin_url, "--json")
     report = json.loads(output)
     assert (report["status"], code) == (overall, {"ok": 0, "impaired": 3, "down": 4}[overall])
-    assert headline in report["headline"] and report["ready"] == (readiness == 200)
+    verdict = report["verdict"]
+    assert headline in verdict["headline"] and verdict["ready"] == (readiness == 200)
     assert (await client.get("/readiness")).status == readiness
 
 

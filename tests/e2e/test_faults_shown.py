@@ -54,7 +54,5 @@ async def test_a_block_size_a_template_and_no_publisher(
             assert row[-2:] == list(map(str, counts)) and counts[1] > 900
             await browser.sees("#findings", expected.replace("_", " "))
             await browser.sees("#findings", shown["degraded"]["remedy"])
-            await browser.sees(f"#workers [data-key='{shown['id']}']", "degraded")
-            await browser.sees(
-                f"#workers [data-key='{shown['id']}']", "{:,} / {:,}".format(*counts)
-            )
+            await browser.sees(f"#workers [data-key='{worker.url}']", "degraded")
+            await browser.sees(f"#workers [data-key='{worker.url}']", "{:,} / {:,}".format(*counts))

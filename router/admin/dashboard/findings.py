@@ -29,7 +29,7 @@ _MOST_FINDINGS = 12
 _MISMATCHES = ("key_mismatch", "version_mismatch")
 _APPROXIMATED: dict[str, tuple[Level, str]] = {
     "indexer_late": ("warning", "Requests were routed without the index, which answered late"),
-    "remote_index": ("warning", "Requests were routed without the remote index"),
+    "remote_index": ("info", "Requests were routed without the remote index"),  # which is back
     "shape_mispredicted": ("info", "Some kinds of request are routed approximately"),
 }
 _REPLY_FAULTS: dict[str, tuple[Level, str, str]] = {
