@@ -55,8 +55,8 @@ async def list_decisions(admin: Admin) -> DecisionList | Explanation:
     With `notable=true` in the query, those of slow, failed and refused requests. With
     `request_id`, that request's explanation: a path cannot hold an id such as "..".
     """
-    if "request_id" in request.args:
-        return await get_explanation(admin, request.args["request_id"])
+    if (wanted := request.args.get("request_id")) is not None:
+        return await get_explanation(admin, wanted)
     if (notable := request.args.get("notable", "false")) not in ("true", "false"):
         raise ApiError(400, "invalid_request", "notable must be true or false")
     question = partial(Recall, limit=_LISTED, notable=notable == "true")

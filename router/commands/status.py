@@ -61,7 +61,8 @@ def run(arguments: argparse.Namespace) -> int:
     verdict, workers, tree, queue, index, sources = trio.run(_fetch, config, url, token)
     verdict = verdict or _first_releases_verdict(workers, tree.actors)
     if arguments.json:
-        report = {"version": _JSON_VERSION, "status": verdict.status, "workers": workers}
+        report: dict[str, object] = {"version": _JSON_VERSION, "status": verdict.status}
+        report["workers"] = workers
         report |= msgspec.structs.asdict(tree) | {"queue": queue, "remote_index": index}
         report |= {"discovery": sources, "verdict": verdict}
         print(json.dumps(msgspec.to_builtins(report), indent=2))

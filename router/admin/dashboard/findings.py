@@ -27,6 +27,11 @@ _SOME_ERRORS, _MANY_ERRORS = 0.01, 0.25
 _LONG_LAG_SECS = 0.25
 _MOST_FINDINGS = 12
 _MISMATCHES = ("key_mismatch", "version_mismatch")
+# Warnings about the load, or about what has passed. Nothing is broken now, so the status stays ok.
+_NO_IMPAIRMENT = (
+    *("crash", "errors", "long_queue", "indexer_late", "index_shedding"),
+    *("cache_pressure", "holding_off", "changing_head"),
+)
 _APPROXIMATED: dict[str, tuple[Level, str]] = {
     "indexer_late": ("warning", "Requests were routed without the index, which answered late"),
     "remote_index": ("info", "Requests were routed without the remote index"),  # which is back
@@ -57,7 +62,9 @@ def verdict(survey: Survey) -> Verdict:
     found = findings(survey)
     problems = [finding for finding in found if finding.level != "info"]
     ready = not (survey.unready_reason or survey.lifecycle.stopping)
-    status: Literal["ok", "impaired", "down"] = "impaired" if problems else "ok"
+    status: Literal["ok", "impaired", "down"] = "ok"
+    if any(each.level == "error" or each.cause not in _NO_IMPAIRMENT for each in problems):
+        status = "impaired"
     if not (ready and any(each.available for each in survey.workers)):
         status = "down"
     if len(problems) == 1 or (problems and problems[0].level == "error"):

@@ -9,9 +9,8 @@ const STATUSES = { ready: "good", degraded: "warn", unhealthy: "bad", asleep: "i
 
 const SOURCE_STATES = { live: "good", starting: "grey" };
 
-function toneOf({ status, headline, findings }) {
-  if (status === "ok") return headline === "All is well" ? "good" : "info";
-  return status === "down" || findings[0].level === "critical" ? "bad" : "warn";
+function toneOf({ headline, findings }) {
+  return headline === "All is well" ? "good" : LEVELS[findings[0].level];
 }
 
 export function findings(board) {

@@ -125,8 +125,28 @@ def test_each_condition_has_its_finding(expected):
         assert ", ".join(f"{each['level']} {each['code']}" for each in found) == expected
         assert all(each["remedy"] for each in found if each["level"] != "info")
         is_well = all(each["level"] == "info" for each in found)
-        assert (verdict(case).status == "ok") == is_well
+        assert verdict(case).status == "ok" or not is_well
         assert is_well or verdict(case).headline != "All is well"
+
+
+@pytest.mark.parametrize(
+    ("case", "status"),
+    [
+        ("warning errors", "ok"),
+        ("warning crash", "ok"),
+        ("warning cache_pressure", "ok"),
+        ("critical errors", "impaired"),
+        ("warning crash_loop", "impaired"),
+        ("warning asleep", "impaired"),
+        ("warning pending", "impaired"),
+        ("warning reload_failed", "impaired"),
+        ("critical not_ready", "down"),
+        ("critical shutting_down", "down"),
+        ("critical no_workers", "down"),
+    ],
+)
+def test_the_status_says_whether_something_is_broken_now(case, status):
+    assert {verdict(each).status for each in CASES[case]} == {status}
 
 
 def test_workers_with_one_cause_share_a_finding():
