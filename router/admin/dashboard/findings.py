@@ -277,9 +277,12 @@ def _traffic(survey: Survey) -> Iterator[Finding]:
     errors, requests = survey.lately.get("errors", 0), survey.lately.get("requests", 0)
     if errors and errors >= _SOME_ERRORS * requests:
         total = max(errors, requests)
+        # One key that runs into its own limit must not make the whole router critical.
+        faults = errors - survey.lately.get("throttled", 0)
         yield Cause.errors(
-            "They ended in a 5xx status, a 429, or a broken stream.",
-            level="error" if errors >= max(5, _MANY_ERRORS * requests) else "warning",
+            f"{faults:,.0f} ended in a 5xx status or a broken stream, and "
+            f"{errors - faults:,.0f} got 429 from a limit.",
+            level="error" if faults >= max(5, _MANY_ERRORS * requests) else "warning",
             title=f"{errors:,.0f} of {total:,.0f} requests failed in the last minute",
         )
     queued = survey.selector.queued - held_requests(survey.selector) if survey.selector else 0

@@ -78,6 +78,7 @@ def gateway_counts(families: Iterable[MetricFamily]) -> Counts:
                 counts["requests"] += value
                 status = int(labels["status"])
                 counts["errors"] += value if status >= 500 or status == 429 else 0
+                counts["throttled"] += value if status == 429 else 0
     return counts
 
 

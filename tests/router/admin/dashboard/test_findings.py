@@ -94,7 +94,10 @@ CASES = {
     ],
     "warning crash_loop": [survey(WELL, crashes=[crash("load_tracker:1")] * 3)],
     "critical crash_loop": [survey(WELL, crashes=[crash("selector")] * 3)],
-    "warning errors": [survey(WELL, lately={"errors": 2, "requests": 100})],
+    "warning errors": [
+        survey(WELL, lately={"errors": 2, "requests": 100}),
+        survey(WELL, lately={"errors": 90, "throttled": 90, "requests": 100}),
+    ],
     "critical errors": [survey(WELL, lately={"errors": 50, "requests": 100})],
     "warning long_queue": [
         survey(WELL, queued=600),
