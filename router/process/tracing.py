@@ -1,5 +1,6 @@
 """Sets up OpenTelemetry's SDK, if its environment variables name a collector."""
 
+import logging
 import os
 import threading
 from functools import cache
@@ -17,6 +18,9 @@ _EXPORTERS = {
     "http/protobuf": "opentelemetry.exporter.otlp.proto.http.trace_exporter",
     "grpc": "opentelemetry.exporter.otlp.proto.grpc.trace_exporter",
 }
+
+# They warn of each malformed trace header, and quote it, so any client could fill the log.
+_HEADER_READERS = ("opentelemetry.trace", "opentelemetry.baggage", "opentelemetry.propagators")
 
 _log = structlog.get_logger()
 
@@ -46,6 +50,8 @@ def _start(protocol: str) -> "Tracer":
 
     if protocol not in _EXPORTERS:
         raise ValueError(f"OTEL_EXPORTER_OTLP_PROTOCOL must be {' or '.join(_EXPORTERS)}")
+    for name in _HEADER_READERS:
+        logging.getLogger(name).setLevel(logging.ERROR)
     resource = Resource.create({SERVICE_NAME: "warmroute"}).merge(OTELResourceDetector().detect())
     provider = TracerProvider(resource=resource, shutdown_on_exit=False)
     exporter = import_module(_EXPORTERS[protocol]).OTLPSpanExporter()

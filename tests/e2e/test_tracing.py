@@ -125,6 +125,15 @@ async def test_a_dead_collector_holds_up_neither_requests_nor_the_exit(nursery):
         assert await daemon.wait(20) == 0
 
 
+async def test_malformed_trace_headers_write_nothing_in_the_log(nursery, collector):
+    worker = await start_worker(nursery, "none")
+    async with traced(nursery, [worker], collector.ports[""]) as (daemon, client):
+        await client.chat("Hello", TRACED | {"tracestate": "client's words", "baggage": "a,b"})
+        daemon.process.terminate()
+        await daemon.wait(20)
+        assert "library message" not in daemon.output
+
+
 async def test_a_bad_variable_only_turns_tracing_off(nursery):
     worker = await start_worker(nursery, "none")
     async with traced(nursery, [worker], 1, OTEL_EXPORTER_OTLP_PROTOCOL="json") as (daemon, client):
