@@ -24,6 +24,7 @@ class Endpoint(Struct, frozen=True):
     takes_sampling_defaults: bool = False  # sampling fields are at the top of its body
     hands_over: bool = False  # a prefill worker can compute its prompt for a decode worker
     usage_on_request: bool = False  # its streams have counts only with `stream_options`
+    counts_each_sequence: bool = False  # so a batch's reply has no total
     stores: bool = False  # its response has an id by which later requests name it
 
 
@@ -43,6 +44,8 @@ class Api:
     generated = text_in("content", "text", "reasoning", "reasoning_content", "arguments")
     last_event = re.compile(rb"\[DONE\]\r?\n")
     finish: re.Pattern[bytes] | None = None  # shows a stream whole that lacks its last event
+    # Set if replies repeat the client's JSON, which may imitate counts. The real ones follow this.
+    counted_event: re.Pattern[bytes] | None = None
 
     def endpoints(self) -> Iterable[Endpoint]:
         raise NotImplementedError

@@ -18,6 +18,7 @@ class Responses(Api):
     content = re.compile(rb'"type": ?"response\.[\w.]+\.delta"')
     generated = text_in("delta")
     last_event = re.compile(rb'"type": ?"response\.(?:completed|incomplete|cancelled|failed)"')
+    counted_event = re.compile(rb"^event: ?response\.(?:completed|incomplete)\r?$", re.MULTILINE)
 
     def endpoints(self) -> Iterator[Endpoint]:
         yield Endpoint(

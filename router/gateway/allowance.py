@@ -1,5 +1,6 @@
 """What a client's key allows a request: its models, its place in the queue, and its tokens."""
 
+from collections.abc import Iterable
 from typing import Any
 
 from messages.config import ClientKey, Config
@@ -19,16 +20,17 @@ def may_use(key: ClientKey | None, name: str, fleet: Fleet, config: Config) -> b
     return _resolved(name, fleet, config) in (_resolved(each, fleet, config) for each in key.models)
 
 
-def require_models(
-    key: ClientKey, parsed: dict[str, Any], found: str, fleet: Fleet, config: Config
-) -> None:
-    """Some engines ignore `lora_path`, so the model beside it must be allowed too."""
-    adapters = parsed.get("lora_path")
-    adapters = adapters if isinstance(adapters, list) else [adapters]
-    for name in {parsed.get("model") or found, *(a for a in adapters if a and isinstance(a, str))}:
+def require_models(key: ClientKey, names: Iterable[object], fleet: Fleet, config: Config) -> None:
+    for name in {name for name in names if name and isinstance(name, str)}:
         if not may_use(key, name, fleet, config):
             message = f"The key {key.name!r} may not use {name[:200]!r}; see /v1/models."
             raise RefusalError(403, "model_not_allowed", message)
+
+
+def models_named(parsed: dict[str, Any]) -> list[object]:
+    """Some engines ignore `lora_path`, so the model beside it must be allowed too."""
+    adapters = parsed.get("lora_path")
+    return [parsed.get("model"), *(adapters if isinstance(adapters, list) else [adapters])]
 
 
 def _resolved(name: str, fleet: Fleet, config: Config) -> str | tuple[str, str]:
@@ -47,16 +49,36 @@ def place_in_queue(key: ClientKey, hints: dict[str, Any]) -> None:
 
 
 def output_to_reserve(parsed: dict[str, Any], limit_fields: tuple[str, ...]) -> int:
-    """Engines differ in which fields they read, so the largest of each kind counts."""
-    nested = parsed.get("sampling_params")
-    tables = (parsed, nested) if isinstance(nested, dict) else (parsed,)
+    one = _largest(parsed, limit_fields) or _USUAL_OUTPUT_TOKENS
+    return min(one * sequences_in(parsed), _MOST_OUTPUT_TOKENS)
 
-    def largest(names: tuple[str, ...]) -> int:
-        values = (table.get(name) for table in tables for name in names)
-        return max((each for each in values if type(each) is int and each > 0), default=0)
 
+def require_output_limit(parsed: dict[str, Any]) -> None:
+    """The router never learns what a background response has used, so it needs a bound."""
+    if not _count(parsed.get("max_output_tokens")):
+        message = "This key has a token limit, so a background response needs max_output_tokens."
+        raise RefusalError(400, "max_output_tokens_required", message)
+
+
+def sequences_in(parsed: dict[str, Any]) -> int:
     prompts = (parsed.get(name) for name in _PROMPTS)
     batches = (each for each in prompts if isinstance(each, list) and each)
     batch = max((len(each) for each in batches if isinstance(each[0], str | list)), default=1)
-    one = largest(limit_fields) or _USUAL_OUTPUT_TOKENS
-    return min(one * (largest(_COPIES) or 1) * batch, _MOST_OUTPUT_TOKENS)
+    return batch * (_largest(parsed, _COPIES) or 1)
+
+
+def _largest(parsed: dict[str, Any], names: tuple[str, ...]) -> int:
+    """Engines differ in which fields they read, so the largest counts."""
+    nested = parsed.get("sampling_params")
+    tables = (parsed, nested) if isinstance(nested, dict) else (parsed,)
+    return max(
+        (_count(table[name]) for table in tables for name in names if name in table), default=0
+    )
+
+
+def _count(value: Any) -> int:
+    """Engines also take 5.0 and "5" for 5."""
+    try:
+        return max(int(float(value[:64]) if isinstance(value, str) else value), 0)
+    except (TypeError, ValueError, OverflowError):
+        return 0

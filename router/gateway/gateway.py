@@ -222,7 +222,7 @@ class Gateway:
             request.outline = outline(plan.request, core.key.recording)
         is_observed = self._log.readers or request.spans or request.outline
         if endpoint.prefills and (limits_tokens or is_observed or plan.stream_options):
-            request.meter = meter = Meter(endpoint, plan.request.prompt, plan.reserved_output)
+            request.meter = meter = Meter(plan)
             if limits_tokens and request.ticket:
                 await self._keys.reserve(request.ticket, meter.prompt_tokens + plan.reserved_output)
         with core.attempt() as attempt:

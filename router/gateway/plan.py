@@ -12,7 +12,14 @@ from router.apis import Endpoint
 from router.engines import engine_for
 from router.engines.handoff import connecting_field, is_one_sequence
 from router.gateway.agents import agent_of
-from router.gateway.allowance import output_to_reserve, place_in_queue, require_models
+from router.gateway.allowance import (
+    models_named,
+    output_to_reserve,
+    place_in_queue,
+    require_models,
+    require_output_limit,
+    sequences_in,
+)
 from router.gateway.body import sized_for
 from router.gateway.headers import forwardable, routing_hints
 from router.gateway.isolation import isolating, salt_for
@@ -68,6 +75,7 @@ class Plan(Struct, frozen=True, kw_only=True, weakref=True):
     tokenized: "Tokenized | None" = None  # set if gRPC workers can take it
     stream_options: dict[str, bool] | None = None  # set if only the router wants a stream's counts
     reserved_output: int = 0  # tokens to set aside, if its key has a limit on them
+    uncounted_output: int = 0  # the most that it generates, if its reply's counts will not tell
 
     @property
     def transport(self) -> Transport | None:
@@ -137,9 +145,9 @@ async def make_plan(
             body = await sized_for(body, with_model, endpoint, body, name)
         if rediscovery and name and isinstance(name, str) and name not in core.fleet.value.models:
             await rediscovery.look_for(name)
-        pools, adapter = find_model(parsed, core.fleet.value, config)
         if key and key.models is not None:
-            require_models(key, parsed, pools.name, core.fleet.value, config)
+            await _require_allowed(key, head, endpoint, body, parsed, core)
+        pools, adapter = find_model(parsed, core.fleet.value, config)
         adapter = adapter and _for_actors(adapter)
         model, legs, prompt = pools.name, PLAIN, _UNREAD_PROMPT
         if pools.has_p2p:
@@ -183,8 +191,13 @@ async def make_plan(
         opening = opening_of(parsed.get(endpoint.turns_field), core.key.seed)
     streamed = endpoint.generates and parsed.get("stream") is True
     follows = stored_id or endpoint.api.follows(parsed)
-    stream_options, reserved_output = None, 0
+    stream_options, reserved_output, uncounted_output = None, 0, 0
+    in_background = endpoint.stores and parsed.get("background")
+    if in_background or (endpoint.counts_each_sequence and sequences_in(parsed) > 1):
+        uncounted_output = output_to_reserve(parsed, _OUTPUT_LIMITS)
     if key and key.tokens_per_minute and endpoint.generates:
+        if in_background:
+            require_output_limit(parsed)
         reserved_output = min(output_to_reserve(parsed, _OUTPUT_LIMITS), key.tokens_per_minute)
     if streamed and endpoint.usage_on_request and (reserved_output or counts_usage(config)):
         stream_options = options_with_usage(parsed.get("stream_options"))
@@ -203,6 +216,7 @@ async def make_plan(
         tokenized=tokenized,
         stream_options=stream_options,
         reserved_output=reserved_output,
+        uncounted_output=uncounted_output,
         request=Request(
             id=request_id,
             model=model,
@@ -225,6 +239,26 @@ async def make_plan(
 def _for_actors(name: str) -> str:
     """A body's string may be huge, or no valid text, but a message is small and can be encoded."""
     return name[:_NAME_CHARACTERS].encode(errors="backslashreplace").decode()
+
+
+async def _require_allowed(
+    key: ClientKey,
+    head: Head,
+    endpoint: Endpoint,
+    body: bytes,
+    parsed: dict[str, Any],
+    core: CoreAccess,
+) -> None:
+    """A name is refused alike whether or not it is served."""
+    if endpoint.body == "form":
+        from router.gateway.forms import require_only_model  # few need its library
+
+        content_type = head.headers.get("content-type", "")
+        await sized_for(body, require_only_model, body, content_type, parsed.get("model"))
+    fleet, config = core.fleet.value, core.config.value
+    require_models(key, models_named(parsed), fleet, config)
+    if not parsed.get("model"):
+        require_models(key, [find_model(parsed, fleet, config)[0].name], fleet, config)
 
 
 def _output_limit(parsed: dict[str, Any]) -> int | None:

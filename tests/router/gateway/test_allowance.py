@@ -6,7 +6,7 @@ from functools import partial
 import pytest
 import trio
 
-from messages.config import ClientKey, QueueClass
+from messages.config import ClientKey, ModelSettings, QueueClass
 from messages.fleet import WorkerFacts
 from messages.routing import Route
 from router.config.convert import ConfigError
@@ -139,7 +139,67 @@ async def hang_up_when(condition, scope, wanted):
         ({"max_tokens": 500, "sampling_params": {"max_tokens": 1}}, 500),
         ({"max_tokens": -1, "n": "x", "prompt": []}, 1024),
         ({"max_tokens": 10**40}, 2**31),
+        ({"max_tokens": "5000", "n": 2.0}, 10_000),
+        ({"max_tokens": float("inf"), "n": True}, 1024),
     ],
 )
 def test_what_a_request_reserves(body, tokens):
     assert output_to_reserve(body, ("max_tokens",)) == tokens
+
+
+@pytest.mark.parametrize("model", ["never-heard-of", "down"])
+async def test_a_key_learns_nothing_of_the_models_that_it_may_not_use(model):
+    keys, models = (key("a", models=("m", "mine")),), {"down": ModelSettings()}
+    async with running(Worker(), client_keys=keys, models=models) as rig:
+        assert error_code(await rig.post(headers=auth("a"), model=model))[0] == 403
+        assert error_code(await rig.post(headers=auth("a"), model="mine"))[0] == 404
+
+
+def part(disposition, value):
+    return f"--b\r\nContent-Disposition: form-data{disposition}\r\n\r\n{value}\r\n"
+
+
+MINE, SOUND = part('; name="model"', "m"), part('; name="file"; filename="a.wav"', "RIFF" * 50_000)
+
+
+@pytest.mark.parametrize(
+    ("form", "status"),
+    [
+        (SOUND + MINE, 200),
+        (SOUND, 200),
+        (part('; name="model"', "mini") + SOUND, 200),
+        (part('; name="model"', "tuned"), 403),
+        (MINE + part('; name="model"', "tuned"), 400),
+        (part(';NAME="model"', "tuned"), 400),
+        (part("; name*=utf-8''%6dodel", "tuned"), 400),
+        (part('; name="x"\r\nContent-Disposition: form-data;name=model', "tuned"), 400),
+        (part('; name="file"', '; name="model"\r\n\r\nm\r\n'), 400),
+        (part('; name="x"', "") * 200 + MINE, 400),
+    ],
+    ids=range(10),
+)
+async def test_a_form_cannot_show_the_router_one_model_and_the_engine_another(form, status):
+    worker = Worker(facts=WorkerFacts(models=("m",), adapters={"tuned": "m"}))
+    headers = auth("a") | {"content-type": "multipart/form-data; boundary=b"}
+    async with running(
+        worker, client_keys=(key("a", models=("m",)),), aliases={"mini": "m"}
+    ) as rig:
+        body = f"{form}--b--\r\n".encode()
+        reply = await rig.fetch("POST", "/v1/audio/transcriptions", body, headers)
+    assert (reply.status, len(worker.requests)) == (status, status == 200)
+
+
+@pytest.mark.parametrize("streamed", [True, False])
+async def test_a_background_response_costs_its_limit_since_nobody_sees_it_end(nursery, streamed):
+    created = b'event: response.created\ndata: {"response":{"id":"resp_1","usage":null}}\n\n'
+    worker = Worker(streams(created, trio.Event()) if streamed else None)
+    async with running(worker, client_keys=(key("a", tokens_per_minute=60),)) as rig:
+        fields = {"background": True, "stream": streamed}
+        unbounded = await rig.post("/v1/responses", auth("a"), **fields)
+        assert error_code(unbounded) == (400, "max_output_tokens_required")
+        fields["max_output_tokens"] = 5000
+        async with Client(nursery, rig.url).open("POST", "/v1/responses", fields, auth("a")):
+            pass
+        await eventually(lambda: rig.metric("tokens_total", key="a", model="m", kind="completion"))
+        refused = await rig.post(headers=auth("a"))
+    assert 4900 < int(refused.headers["retry-after"]) <= 10 + 5000 - 60

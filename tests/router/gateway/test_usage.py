@@ -140,3 +140,52 @@ def test_the_series_are_bounded_and_no_token_is_lost():
     samples = [each for each in next(counts.collect()).samples if each.labels["kind"] == "prompt"]
     assert len(samples) == 2 * MAX_ROWS + 1
     assert sum(each.value for each in samples) == 5 * MAX_ROWS
+
+
+def sequence(prompt_tokens, text):
+    return {"text": text, "meta_info": {"prompt_tokens": prompt_tokens, "completion_tokens": 1}}
+
+
+@pytest.mark.parametrize(
+    ("fields", "expected"),
+    [
+        ({"text": ["long", "a"], "sampling_params": {"max_new_tokens": 50}}, (10, 0, 100, True)),
+        ({"text": "a", "sampling_params": {"max_new_tokens": 50, "n": 3}}, (10, 0, 150, True)),
+        ({"text": ["a"]}, (1, 0, 1, False)),
+    ],
+)
+async def test_a_batch_with_counts_for_each_sequence_is_not_counted_as_its_last(fields, expected):
+    body = json.dumps([sequence(9, "word " * 500), sequence(1, "a")]).encode()
+    async with running(Worker(replies(body=body)), client_keys=KEYS) as rig:
+        await rig.post("/generate", AUTH, **fields)
+        await counted(rig, *expected)
+
+
+async def test_a_stream_of_token_ids_without_counts_is_estimated():
+    ids = b'data: {"choices":[{"finish_reason":null,"token_ids":[7]}]}\n\n'
+    async with running(Worker(streams(ids * 6, DONE)), client_keys=KEYS) as rig:
+        await rig.post("/inference/v1/generate", AUTH, stream=True)
+        await counted(rig, 10, 0, 6, estimated=True)
+
+
+def response_event(name, usage=b"null"):
+    """An engine repeats the request's tools, which may hold any JSON."""
+    made_up = b'{"input_tokens":1,"output_tokens":0,"d":{"cached_tokens":9}}'
+    tools = b'"tools":[{"type":"response.completed","usage":%b}]' % made_up
+    data = b'{"type":"response.%b","response":{"usage":%b,%b}}' % (name, usage, tools)
+    return b"event: response.%b\ndata: %b\n\n" % (name, data)
+
+
+async def test_counts_that_a_response_repeats_from_its_request_are_not_the_engines(nursery):
+    real = b'{"input_tokens":9,"output_tokens":2,"d":{"cached_tokens":3}}'
+    opening = response_event(b"created") + b'data: {"type":"response.a.delta","delta":"a"}\n\n'
+    scripts = [streams(opening, trio.Event()), streams(opening, response_event(b"completed", real))]
+    async with running(Worker(lambda each: scripts.pop(0)(each)), client_keys=KEYS) as rig:
+        client = Client(nursery, rig.url)
+        async with client.open("POST", "/v1/responses", {"stream": True}, AUTH) as reply:
+            await reply.read(events=2)
+        await counted(rig, 10, 0, 1, estimated=True)
+        await rig.post("/v1/responses", AUTH, stream=True)
+        await eventually(lambda: rig.metric("tokens_total", key="team", model="m", kind="cached"))
+        for kind, tokens in (("prompt", 10 + 9), ("cached", 3), ("completion", 1 + 2)):
+            assert rig.metric("tokens_total", key="team", model="m", kind=kind) == tokens
