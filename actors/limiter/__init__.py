@@ -36,11 +36,11 @@ async def run_limiter(
         messages: Iterable[LimiterInbox] = ()
         with trio.move_on_at(shared.due_at if cluster else math.inf):
             messages = await inbox.batch()
+        now, is_shared = trio.current_time(), bool(cluster and cluster.value.state == "live")
         if configured is not config.value:
             configured = config.value
-            limits.configure(configured.client_keys)
+            limits.configure(configured.client_keys, now)
             shared.configure(configured.client_keys)
-        now, is_shared = trio.current_time(), bool(cluster and cluster.value.state == "live")
         for message in messages:
             match message:
                 case Enter() | Reserve():

@@ -20,6 +20,10 @@ class Debt:
     def at(self, now: float) -> float:
         return self._amount and max(self._amount - (now - self._at) * self.rate, 0.0)
 
+    def set_rate(self, rate: float, now: float) -> None:
+        """The time until now has paid back at the old rate. Without a limit, nothing is owed."""
+        self._amount, self._at, self.rate = self.at(now) if rate else 0.0, now, rate
+
     def add(self, amount: int, now: float) -> None:
         if self.rate:
             self.unreported += amount
@@ -70,13 +74,13 @@ class Limits:
         self.accounts: dict[str, Account] = {}
         self.changed: set[str] = set()  # since the other replicas were last told
 
-    def configure(self, keys: tuple[ClientKey, ...]) -> None:
+    def configure(self, keys: tuple[ClientKey, ...], now: float) -> None:
         old, self.accounts = self.accounts, {}
         for key in keys:
             account = self.accounts[key.name] = old.get(key.name) or Account(key)
             account.key = key
-            account.requests.rate = key.requests_per_second or 0.0
-            account.tokens.rate = (key.tokens_per_minute or 0) / 60
+            account.requests.set_rate(key.requests_per_second or 0.0, now)
+            account.tokens.set_rate((key.tokens_per_minute or 0) / 60, now)
         self.changed &= self.accounts.keys()
 
     def admit(self, claim: Claim, now: float) -> Limited | None:

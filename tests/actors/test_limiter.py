@@ -11,7 +11,7 @@ from messages.limits import Enter, Leave, Reserve
 
 def limits_for(**settings):
     limits = Limits()
-    limits.configure((ClientKey(name="a", key="k", **settings),))
+    limits.configure((ClientKey(name="a", key="k", **settings),), 0)
     return limits
 
 
@@ -37,12 +37,25 @@ def test_a_slow_rate_still_admits_one():
     assert [limits.admit(enter(1), now) is None for now in (0, 9, 10)] == [True, False, True]
 
 
+@pytest.mark.parametrize(
+    ("reloads", "wait_secs"),
+    [([(3600, 60)], None), ([(30, 60)], 2940), ([(1, None), (2, 60)], None)],
+)
+def test_a_lower_limit_brings_back_no_debt_that_was_paid(reloads, wait_secs):
+    limits = limits_for(tokens_per_minute=6000)
+    limits.leave(Leave(1, "a", 6000), 0)
+    for now, most in reloads:
+        limits.configure((ClientKey(name="a", key="k", tokens_per_minute=most),), now)
+    limited = limits.admit(enter(2), now)
+    assert (limited and limited.retry_after_secs) == wait_secs
+
+
 def test_only_an_admitted_ticket_frees_a_slot_and_a_reload_keeps_the_count():
     limits = limits_for(max_concurrent_requests=1)
     assert limits.admit(enter(1), 0) is None
     assert limits.admit(enter(2), 0)
     limits.leave(Leave(2, "a"), 0)
-    limits.configure((ClientKey(name="a", key="rotated", max_concurrent_requests=1),))
+    limits.configure((ClientKey(name="a", key="rotated", max_concurrent_requests=1),), 0)
     assert limits.admit(enter(3), 0).code == "concurrency_limit_exceeded"
     limits.leave(Leave(1, "a"), 0)
     assert limits.admit(enter(4), 0) is None
