@@ -88,6 +88,14 @@ def test_rows_are_scaled_alike_to_the_engines_tokens(tmp_path):
     assert [turn.delay for turn in read_sessions(path)[0]] == [0, 1500]
 
 
+def test_numbers_saved_as_text_give_the_same_rows(tmp_path):
+    row = {"timestamp": 0, "input_length": 100, "hash_ids": [1], "prompt_tokens": 50}
+    write(clean := tmp_path / "clean", row)
+    write(quoted := tmp_path / "quoted", row | {"recording": "1", "prompt_tokens": "50"})
+    assert [each.input_length for each in read_trace(quoted)] == [50]
+    assert read_trace(quoted) == read_trace(clean)
+
+
 def test_a_trace_of_several_models_needs_one_named(tmp_path):
     row = {"timestamp": 0, "input_length": 1, "hash_ids": [1]}
     path = write(tmp_path / "trace", row, row, row | {"model": "n"})

@@ -22,7 +22,7 @@ from messages.recording import TOKENS_PER_ID, Length, Milliseconds, RecordedRequ
 from router.sim.replay.recorded import prepared, with_delays
 
 _LONGEST_LINE = 2**20
-_RECORDED = re.compile(r'"recording"\s*:\s*\d')
+_RECORDED = re.compile(r'"recording"\s*:\s*"?\d')
 _CHARACTERS_PER_MESSAGE = 8192
 _OPENERS: dict[str, Callable[..., Any]] = {".gz": gzip.open, ".xz": lzma.open}
 _FIRST_TOKEN, _TOKENS = 1000, 30_000  # ordinary tokens in any common vocabulary
