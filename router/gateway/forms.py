@@ -9,7 +9,8 @@ from werkzeug.sansio import multipart
 from router.http.wire import RefusalError
 
 _MOST_PARTS = 128
-_STEP_BYTES = 2**16  # other threads run between the steps
+_MOST_HEADER_CHARACTERS = 2**15  # of all parts together, since they are slow to parse
+_STEP_BYTES = 2**14  # other threads run between the steps
 
 
 def require_only_model(body: bytes, content_type: str, model: str | None) -> None:
@@ -20,7 +21,7 @@ def require_only_model(body: bytes, content_type: str, model: str | None) -> Non
             raise ValueError("another kind of body")
         named = _models(body, options["boundary"])
     except (ValueError, RequestEntityTooLarge):
-        message = f"The body must be a multipart form of at most {_MOST_PARTS} parts."
+        message = f"The body must be a multipart form of at most {_MOST_PARTS} plain parts."
         raise RefusalError(400, "malformed_request", message) from None
     if named != ([model.encode()] if model else []):
         message = "The form must name its model once, in a plain field called 'model'."
@@ -29,9 +30,12 @@ def require_only_model(body: bytes, content_type: str, model: str | None) -> Non
 
 def _models(body: bytes, boundary: str) -> list[bytearray]:
     found: list[bytearray] = []
-    in_model = False
+    in_model, spare = False, _MOST_HEADER_CHARACTERS
     for event in _events(body, boundary):
         if isinstance(event, multipart.Field | multipart.File):
+            spare -= sum(len(name) + len(value) + 4 for name, value in event.headers)
+            if spare < 0:
+                raise ValueError("too many headers")
             if len(event.headers.getlist("content-disposition")) > 1:
                 raise ValueError("a part has several names")
             if in_model := event.name == "model":

@@ -20,7 +20,7 @@ from router.gateway.allowance import (
     require_output_limit,
     sequences_in,
 )
-from router.gateway.body import sized_for
+from router.gateway.body import aside, sized_for
 from router.gateway.headers import forwardable, routing_hints
 from router.gateway.isolation import isolating, salt_for
 from router.gateway.legs import PLAIN, TO_OWNER, Legs, has_roles, legs_by_role
@@ -254,7 +254,7 @@ async def _require_allowed(
         from router.gateway.forms import require_only_model  # few need its library
 
         content_type = head.headers.get("content-type", "")
-        await sized_for(body, require_only_model, body, content_type, parsed.get("model"))
+        await aside(require_only_model, body, content_type, parsed.get("model"))
     fleet, config = core.fleet.value, core.config.value
     require_models(key, models_named(parsed), fleet, config)
     if not parsed.get("model"):

@@ -175,8 +175,9 @@ MINE, SOUND = part('; name="model"', "m"), part('; name="file"; filename="a.wav"
         (part('; name="x"\r\nContent-Disposition: form-data;name=model', "tuned"), 400),
         (part('; name="file"', '; name="model"\r\n\r\nm\r\n'), 400),
         (part('; name="x"', "") * 200 + MINE, 400),
+        (part('; name="x"' + "; a=b" * 1000, "") * 20 + MINE, 400),
     ],
-    ids=range(10),
+    ids=range(11),
 )
 async def test_a_form_cannot_show_the_router_one_model_and_the_engine_another(form, status):
     worker = Worker(facts=WorkerFacts(models=("m",), adapters={"tuned": "m"}))
