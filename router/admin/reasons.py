@@ -108,7 +108,7 @@ def _by_cost(policy: str, winner: Candidate, rival: Candidate, unit: str | None)
         return f"It tied for the lowest cost, {_amount(own, unit, digits)}, and {rule}."
     if own < other:
         term = max(winner.terms, key=lambda term: rival.terms[term] - winner.terms[term])
-        return f"It had the lowest cost, {figures}. It gained most on {term.replace('_', ' ')}."
+        return f"It had the lowest cost, {figures}. Its main advantage: {term.replace('_', ' ')}."
     if policy == "fastest":
         return (
             f"It cost slightly more than the cheapest, {figures}. Costs within {NEAR_TIE:.0%} "

@@ -8,6 +8,7 @@ import trio
 from msgspec.structs import replace
 
 from actors.runtime.replies import ask
+from actors.runtime.supervisor import Child
 from messages.config import ClientKey, DiscoverySettings, ModelSettings
 from messages.routing import Announce, TransferHint
 from messages.supervision import RestartChild
@@ -129,6 +130,17 @@ async def test_every_crash_can_be_studied_after_a_restart(nursery, browser, monk
     await browser.sees("#dialog pre", "in _follow_bridge")
 
 
+async def test_an_actor_that_is_backing_off_can_be_started(nursery, browser, monkeypatch):
+    cluster = await start_cluster(nursery, "none")
+    monkeypatch.setattr(Child, "backoff", 3600)
+    monkeypatch.setattr(cluster.core.caller, "announce", lambda *_: 1 / 0)
+    cluster.core.gateway.deliver(Announce())
+    await browser.go(cluster.daemon.admin_url)
+    await browser.sees("#actors [data-key=gateway]", "restarting")
+    await browser.click("[data-action=startNow][data-value=gateway]")
+    await browser.sees("#actors [data-key=gateway]", "running")
+
+
 async def has_events(browser, count):
     return await browser.count("#crashes li") == count
 
@@ -184,7 +196,7 @@ async def test_a_credit_a_copy_and_a_guess_are_drawn(nursery, browser, monkeypat
     await cluster.client.chat(document("a"), {"x-warmroute-prefer-labels": "a=b"})
     await browser.go(cluster.daemon.admin_url)
     await browser.click("#decisions [data-action=explain]")
-    await browser.sees("#dialog .why", "It gained most on preference")
+    await browser.sees("#dialog .why", "Its main advantage: preference")
     await browser.sees("#dialog", "2,048 tokens from 127.0.0.1")
     await browser.sees("#dialog", "the remote index did not answer")
     assert await browser.count("#dialog .chosen .credit rect:not([width='0%'])") == 1
