@@ -40,6 +40,7 @@ KINDS: dict[str, Kind] = {
 }
 _MAX_BODY_BYTES = 16 * 2**20  # some four million tokens
 _MAX_SEQUENCES = {"chat": 128, "completion": 256, "embedding": 2048}
+_MAX_CONSTRAINT_CHARACTERS = 4 * 2**20  # over all of a batch's calls, since each carries a copy
 
 _LABELS = (  # they change no answer, and engines pass over them too
     *("model", "user", "metadata", "store", "service_tier", "safety_identifier", "request_id"),
@@ -70,6 +71,12 @@ _WITHOUT_EFFECT = {  # the values that clients send for "off"
 }
 _TEXT_PARTS = ("text", "input_text", "output_text", "refusal")
 _STRUCTURED = ("json", "json_object", "regex", "choice", "grammar", "structural_tag")
+_Text = Annotated[str, Meta(min_length=1)]
+_STRUCTURED_TYPES = {  # the others are text
+    "json": _Text | Json,
+    "json_object": bool,
+    "choice": Annotated[list[str], Meta(min_length=1, max_length=4096)],
+}
 
 
 class NotCarried(RefusalError):
@@ -171,7 +178,7 @@ def _tokenize(
     reading: Json = {}
     if kind == "chat":
         prompts = [_chat_tokens(body, pool.framework, local, recall, root)]
-        logprobs = (options.top_logprobs or 0) if options.logprobs else None
+        logprobs = _chat_logprobs(options)
         forced, reading = _chat_reading(body, options, settings, local, prompts[0])
         constraint = forced or constraint
     else:
@@ -180,6 +187,10 @@ def _tokenize(
         logprobs = None if options.logprobs is False else options.logprobs
     if not all(prompts):
         raise ValueError("a prompt must not be empty")
+    if (least := sampling.get("min_tokens", 0)) > sampling.get("max_tokens", least):
+        raise ValueError("'min_tokens' is above 'max_tokens'")
+    if constraint and constraint.characters > (most := _MAX_CONSTRAINT_CHARACTERS // len(prompts)):
+        raise NotCarried(f"a schema or grammar of over {most} characters in this request")
     ids = [np.frombuffer(prompt, "<u4") for prompt in prompts]
     named = [*sampling.get("stop_token_ids", ()), *sampling.get("logit_bias", ())]
     if (highest := max([*named, *(int(each.max()) for each in ids)])) >= pool.vocabulary:
@@ -233,6 +244,14 @@ def _chat_tokens(
     template = local.template_for(body)
     chat = engine_for(framework).chat_format.restate("chat", body, template.traits)
     return local.encode_chat(template, chat, framework, recall, root)
+
+
+def _chat_logprobs(options: _Options) -> int | None:
+    if options.logprobs not in (None, False, True):
+        raise ValueError("a chat's 'logprobs' is true or false; the number goes in 'top_logprobs'")
+    if options.top_logprobs and not options.logprobs:
+        raise ValueError("'top_logprobs' needs 'logprobs' to be true")
+    return (options.top_logprobs or 0) if options.logprobs else None
 
 
 def _prompt_tokens(given: Any, body: Json, local: "LocalTokenizer", most: int) -> list[bytes]:
@@ -300,7 +319,7 @@ def _constraint(options: _Options) -> Constraint | None:
             continue
         if name not in _STRUCTURED:
             raise NotCarried(f"{name[:100]!r} in 'structured_outputs'")
-        wanted: Any = {"json": str | Json, "json_object": bool, "choice": list[str]}.get(name, str)
+        wanted: Any = _STRUCTURED_TYPES.get(name, _Text)
         value = msgspec.convert(value, wanted)
         kind: Any = name
         found.append(_schema(value) if name == "json" else Constraint(kind, value))

@@ -52,10 +52,11 @@ class Channel:
             await self._make_room(deadline)
         return connection.call([*self._head(method, key), *metadata], request, receiver)
 
-    def tell(self, method: str, request: bytes, key: str | None) -> None:
-        """A call whose answer is not wanted. It is made only if a connection has room now."""
+    def tell(self, method: str, request: bytes, key: str | None) -> bool:
+        """A call whose answer is not wanted. False if no connection has room for it now."""
         if connection := next((c for c in self.connections if c.has_room), None):
             connection.call(self._head(method, key), request, _Unheard())
+        return connection is not None
 
     def _head(self, method: str, key: str | None) -> Metadata:
         head = [

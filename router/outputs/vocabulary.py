@@ -1,6 +1,7 @@
 """A tokenizer as replies need it: from tokens to text."""
 
 from collections.abc import Sequence
+from os.path import commonprefix
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
@@ -39,13 +40,16 @@ class Vocabulary:
 class Detokenizer:
     """One choice's text, in whole characters. `hidden` tokens have none."""
 
-    __slots__ = ("_hidden", "_stream", "_undecoded", "_vocabulary")
+    __slots__ = ("_hidden", "_of_prompt", "_stream", "_undecoded", "_vocabulary")
 
     def __init__(self, vocabulary: Vocabulary, context: list[int], hidden: frozenset[int]) -> None:
         self._vocabulary, self._hidden = vocabulary, hidden
         shown = [token for token in context if token not in hidden]
         self._stream = vocabulary.tokenizer.decode_stream(shown)
-        self._undecoded: list[int] = []
+        # If the context ends in no whole character, the stream gives all of it with its first text.
+        text = vocabulary.text(shown)
+        self._of_prompt = text if text.endswith("\ufffd") else ""
+        self._undecoded = shown if self._of_prompt else []
 
     def step(self, tokens: list[int]) -> str:
         if not self._hidden.isdisjoint(tokens):
@@ -54,6 +58,7 @@ class Detokenizer:
         if text := tokens and self._stream.step(tokens[0] if len(tokens) == 1 else tokens):
             if self._undecoded:
                 self._undecoded = []
+                return self._after_prompt(text)
             return text
         self._undecoded += tokens
         if len(self._undecoded) <= _MOST_UNDECODED:
@@ -64,4 +69,10 @@ class Detokenizer:
     def rest(self) -> str:
         """The text of what ends within a character, which shows as U+FFFD."""
         undecoded, self._undecoded = self._undecoded, []
-        return self._vocabulary.text(undecoded) if undecoded else ""
+        return self._after_prompt(self._vocabulary.text(undecoded)) if undecoded else ""
+
+    def _after_prompt(self, text: str) -> str:
+        if not (of_prompt := self._of_prompt):
+            return text
+        self._of_prompt = ""
+        return text[len(commonprefix([of_prompt, text])) :]  # noqa: RUF071 (these are no paths)

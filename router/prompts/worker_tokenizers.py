@@ -91,7 +91,9 @@ class WorkerTokenizers:
             if not (by_name := _by_tokenizer(pools)):
                 continue
             old = former.get(model)
-            name = old.source.name if old and old.source.name in by_name else next(iter(by_name))
+            # That of most workers, and not a canary's because it answered first.
+            in_use = old and old.source.name
+            _, _, name = max((len(having), n == in_use, n) for n, having in by_name.items())
             source = _Source(name, settings.chat_template if settings else None)
             if old and old.source == source and not reloaded:
                 old.workers = by_name[name]

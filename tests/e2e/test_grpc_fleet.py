@@ -1,6 +1,7 @@
 """gRPC workers as members of a fleet: discovery, feeds, retries, pairs, and HTTP beside them."""
 
 import gc
+import json
 import subprocess
 import sys
 from io import BytesIO
@@ -20,6 +21,8 @@ from router.gateway.transports.grpc.response import GrpcResponse
 from router.grpc.connection import STREAM_WINDOW
 from router.outputs.reply import Completions
 from router.sim.engine import Fault
+from router.sim.grpc_tokenizer import archive
+from tests.e2e.test_transfer_hints import P2P, complete
 from tests.support.client import Client, document
 from tests.support.cluster import CONFIG, Cluster, start_worker
 from tests.support.command import free_ports, running, warmroute
@@ -181,6 +184,19 @@ async def test_hanging_up_aborts_the_generation(nursery, framework, stream):
     assert [id in each for each in worker.engine.aborted] == [True] * (framework == "sglang")
 
 
+async def test_a_batch_that_fills_its_connection_is_aborted_too(nursery, monkeypatch):
+    monkeypatch.setattr("router.grpc.connection.MAX_CALLS", 3)
+    worker = await start_grpc_worker(nursery, framework="sglang", speed=1)
+    cluster = await route(nursery, worker)
+    body = {"prompt": ["a", "b", "c"], "max_tokens": 100_000}
+    async with trio.open_nursery() as asking:
+        asking.start_soon(cluster.client.post, "/v1/completions", body)
+        await eventually(lambda: len(worker.engine.received) == 3)
+        asking.cancel_scope.cancel()
+    await cluster.settled()
+    await eventually(lambda: len(set(worker.engine.aborted)) == 3)
+
+
 async def test_a_stream_is_checked_against_the_feed_although_its_client_wants_no_usage(nursery):
     cluster = await route(nursery, await start_grpc_worker(nursery))
     for _ in range(2):
@@ -194,14 +210,18 @@ async def test_a_stream_is_checked_against_the_feed_although_its_client_wants_no
     await eventually(is_counted)
 
 
-async def test_a_fault_in_one_reply_spares_the_others_on_its_connection(nursery, monkeypatch):
+@pytest.mark.parametrize("broken", ["_logprob", "_gathered"], ids=["at a token", "at its end"])
+async def test_a_fault_in_one_reply_spares_the_others_on_its_connection(
+    nursery, monkeypatch, broken
+):
     worker = await start_grpc_worker(nursery, speed=2)
     client = (await route(nursery, worker)).client
-    monkeypatch.setattr("router.outputs.choice.ChatChoice._logprob", None)
+    monkeypatch.setattr(f"router.outputs.choice.ChatChoice.{broken}", None)
     async with client.open(
         "POST", "/v1/chat/completions", client.chat_body("a", max_tokens=99)
     ) as other:
-        failed = await client.post("/v1/chat/completions", client.chat_body("b", logprobs=True))
+        body = client.chat_body("b", logprobs=True, stream=False)
+        failed = await client.post("/v1/chat/completions", body)
         assert failed.status == 500
         assert (await other.read()).text == " sim" * 99
 
@@ -247,6 +267,45 @@ async def test_a_configured_tokenizer_is_used_in_place_of_the_workers(nursery, t
     models = {"sim": ModelSettings(tokenizer=str(tmp_path))}
     await (await route(nursery, worker, models=models)).client.chat("Hi")
     assert bytes(last_request(worker)["tokenized"]["input_ids"]) == b"Q: Hi"
+
+
+async def test_the_tokenizer_is_that_of_most_workers_although_a_canary_came_first(nursery):
+    canary, *others = [await start_grpc_worker(nursery) for _ in range(3)]
+    report = canary.engine._report
+    canary.engine._report = lambda method: (
+        report(method) | ({"tokenizer_path": "v2"} if method == "GetModelInfo" else {})
+    )
+    with ZipFile(buffer := BytesIO(), "w") as files:
+        files.writestr(name := "tokenizer.json", ZipFile(BytesIO(archive())).read(name))
+        files.writestr("chat_template.jinja", "v2")
+    canary.engine.archive = buffer.getvalue()
+    cluster = await route(nursery, canary)
+
+    async def prompt_tokens():
+        return (await cluster.client.chat("Hi")).usage["prompt_tokens"]
+
+    assert await prompt_tokens() == len("v2")
+    for worker in others:
+        await cluster.admin.post("/workers", {"url": worker.url})
+
+    async def has_the_usual_template():
+        return await prompt_tokens() > len("v2")
+
+    await eventually(has_the_usual_template)
+
+
+async def test_a_transfer_hint_reaches_the_worker(nursery):
+    holder, other = await start_worker(nursery, **P2P), await start_grpc_worker(nursery, **P2P)
+    cluster = await route(nursery, holder, other, allow_pin_headers=True)
+
+    async def has_its_tokenizer():
+        return (await complete(cluster, other, prompt="a")).status == 200
+
+    await eventually(has_its_tokenizer)
+    await complete(cluster, holder)
+    await complete(cluster, other)
+    sent = json.loads(last_request(other)["kv_transfer_params_json"])
+    assert sent["remote_kv_source"]["remote_port"] == holder.engine.settings.p2p_port
 
 
 async def test_a_worker_that_does_not_tell_is_taken_for_sglang(nursery):

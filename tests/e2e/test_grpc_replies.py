@@ -2,6 +2,7 @@
 
 import base64
 import json
+import re
 import struct
 
 import openai
@@ -214,6 +215,13 @@ async def test_bad_requests_are_refused_with_their_cause_and_reach_no_worker(vll
         ("completions", {"prompt": "a", "regex": "a", "ebnf": "b"}, "more than one"),
         ("completions", {"prompt": "a", "stop": "\ud800"}, ""),
         ("completions", {"prompt": "a", "user": "a" * 2**24}, "a body of over"),
+        ("completions", {"prompt": ["a"] * 256, "regex": "a" * 2**15}, "a schema or grammar"),
+        ("completions", {"prompt": "a", "structured_outputs": {"choice": ["a"] * 4097}}, "4096"),
+        ("completions", {"prompt": "a", "structured_outputs": {"choice": []}}, "length >= 1"),
+        ("completions", {"prompt": "a", "structured_outputs": {"regex": ""}}, "length >= 1"),
+        ("completions", {"prompt": "a", "min_tokens": 3, "max_tokens": 2}, "'min_tokens'"),
+        ("chat/completions", client.chat_body("a", top_logprobs=2), "'top_logprobs' needs"),
+        ("chat/completions", client.chat_body("a", logprobs=2), "true or false"),
         ("embeddings", {"input": "a"}, "gives no embeddings"),
         ("chat/completions", {"messages": []}, "messages"),
         ("chat/completions", client.chat_body("a", tool_choice="required"), "tool_choice"),
@@ -254,3 +262,11 @@ async def test_the_official_client_reads_a_stream_without_usage(vllm):
     [call] = completion.choices[0].message.tool_calls
     assert (call.function.name, call.function.arguments) == ("weather", '{"city": "Oslo"}')
     assert completion.usage is None
+
+
+async def test_a_choice_is_literal_text_for_an_engine_that_takes_a_pattern(nursery):
+    worker = await start_grpc_worker(nursery, framework="sglang")
+    choices = ["a.b", "\\d|[x]^$?*+(){}"]
+    await (await route(nursery, worker)).client.chat("Hi", structured_outputs={"choice": choices})
+    pattern = re.compile(last_request(worker)["sampling_params"]["regex"])
+    assert list(filter(pattern.fullmatch, [*choices, "a-b", "1"])) == choices

@@ -48,6 +48,12 @@ class Constraint(NamedTuple):
     kind: Literal["json_schema", "json_object", "regex", "grammar", "structural_tag", "choice"]
     value: Any = ""
 
+    @property
+    def characters(self) -> int:
+        if self.kind == "choice":
+            return sum(map(len, self.value))
+        return 0 if self.kind == "json_object" else len(self.value)
+
 
 class Generation(NamedTuple):
     """One call's wishes, apart from its prompt."""

@@ -31,6 +31,7 @@ _HTTP_STATUS = {
     Code.DEADLINE_EXCEEDED: 504,
 }
 _MAX_EOS_TOKENS = 256
+_TOKENS_AT_ONCE = 65536  # the loop cannot run while a thread converts them
 
 
 class Service:
@@ -50,7 +51,9 @@ class Service:
         It is the same for every service and method, so retries share it.
         """
         request = self.messages.GenerateRequest()
-        request.tokenized.input_ids.extend(np.frombuffer(packed, "<u4").tolist())
+        tokens = np.frombuffer(packed, "<u4")
+        for at in range(0, len(tokens), _TOKENS_AT_ONCE):
+            request.tokenized.input_ids.extend(tokens[at : at + _TOKENS_AT_ONCE].tolist())
         return bytes(request.SerializeToString())
 
     def generate(self, id: str, asked: Generation, leg: Mapping[str, Any], number: int) -> bytes:

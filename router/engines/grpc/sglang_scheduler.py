@@ -1,6 +1,5 @@
 """`SglangScheduler`, which SGLang's 0.5 releases offer with `--grpc-mode`."""
 
-import re
 from collections.abc import Mapping
 from typing import Any
 
@@ -90,11 +89,17 @@ def _constraint(constraint: Constraint) -> dict[str, str]:
         case "json_object":
             return {"json_schema": '{"type":"object"}'}
         case "choice":
-            escaped = (re.sub(r"[][\\^$.|?*+(){}]", r"\\\g<0>", each) for each in constraint.value)
-            return {"regex": f"({'|'.join(escaped)})"}
+            return {"regex": f"({'|'.join(map(_escaped, constraint.value))})"}
         case "grammar":
             return {"ebnf_grammar": constraint.value}
     return {constraint.kind: constraint.value}
+
+
+def _escaped(text: str) -> str:
+    """A regular expression takes a second over megabytes, and this runs on the loop."""
+    for sign in "\\[]^$.|?*+(){}":
+        text = text.replace(sign, "\\" + sign)
+    return text
 
 
 SERVICE = SglangScheduler()

@@ -139,3 +139,20 @@ def test_broken_characters_do_not_pile_up():
     detokenizer = Detokenizer(VOCABULARY, [], frozenset())
     shown = "".join(detokenizer.step([0xE4]) for _ in range(1000))
     assert len(shown) > 700 and shown + detokenizer.rest() == "\ufffd" * 1000
+
+
+@pytest.mark.parametrize(
+    ("prompt", "answer", "text"),
+    [
+        ("spoiled \ufffd".encode(), b" text", " text"),
+        ("spoiled \ufffd".encode(), b"\xff", "\ufffd"),
+        ("spoiled \ufffd".encode(), b"", ""),
+        ("cut 🌍".encode()[:-1], "🌍 here".encode()[3:], "🌍 here"),
+        (b"broken \xff", b"\xff" * 300 + b"!", "\ufffd" * 300 + "!"),
+    ],
+    ids=["text", "broken", "nothing", "cut", "long"],
+)
+def test_a_prompt_that_ends_in_no_whole_character_stays_out_of_the_answer(prompt, answer, text):
+    for parts in ([[token] for token in answer], [list(answer)]):
+        decoding = Detokenizer(VOCABULARY, list(prompt), frozenset())
+        assert "".join(map(decoding.step, parts)) + decoding.rest() == text

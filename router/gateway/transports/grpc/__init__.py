@@ -54,7 +54,7 @@ class GrpcTransport:
                 vectors = Embeddings(shape)
                 response = GrpcResponse(vectors, len(ids), streamed, deadline)
                 method, receiver = "Embed", partial(EmbedReceiver, response, service, vectors)
-                requests = [service.embed(each, rank) for each in ids]
+                requests = (service.embed(each, rank) for each in ids)
             else:
                 asked = _generation(tokenized, worker, changes, streamed, rank)
                 reply = _reply(tokenized, worker, asked.sampling, plan.request.id, streamed)
@@ -62,7 +62,8 @@ class GrpcTransport:
                 method = "Generate"
                 hands_over = worker.role == "prefill"
                 receiver = partial(GenerateReceiver, response, service, reply, asked, hands_over)
-                requests = [service.generate(each, asked, changes, n) for n, each in enumerate(ids)]
+                requests = (service.generate(each, asked, changes, n) for n, each in enumerate(ids))
+            first = next(requests)  # the rest are made in their turns, and fail only if it does
         except ValueError as error:
             return GrpcResponse.refusing(400, str(error))
         channel, key = self._channel(worker.url), worker.spec.api_key
@@ -71,7 +72,7 @@ class GrpcTransport:
             for number, prompt in enumerate(tokenized.prompts):
                 if number and not number % _CALLS_A_TURN:
                     await trio.lowlevel.checkpoint()
-                request = prompt + requests[number]
+                request = prompt + (next(requests) if number else first)
                 response.calls.append(
                     await channel.call(
                         service.method(method), request, receiver(number), key, deadline, metadata

@@ -38,12 +38,12 @@ class Receiver:
             raise HttpError("it sent a message that cannot be read") from None
         except HttpError:
             raise
-        except Exception as error:  # it must not end the other calls on the connection
-            log.error("reply failed", cause=type(error).__name__)  # its words may quote the text
-            self.response.refuse(500, "The router failed to write the reply.")
+        except Exception as error:
+            self._fail_alone(error)
 
     def ended(self, end: Status | HttpError) -> None:
-        self.response.aborts.pop(self._prompt, None)
+        if isinstance(end, Status):  # else the engine may still be generating
+            self.response.aborts.pop(self._prompt, None)
         if self._cut_short:
             return
         if isinstance(end, HttpError):
@@ -54,7 +54,15 @@ class Receiver:
         elif self.response.reply.wants_more(self._prompt):
             self.response.fail(HttpError("the call ended before its answer"))
         else:
-            self.response.add(b"", last=True)
+            try:
+                self.response.add(b"", last=True)
+            except Exception as error:
+                self._fail_alone(error)
+
+    def _fail_alone(self, error: Exception) -> None:
+        """Raising would end the other calls on the connection."""
+        log.error("reply failed", cause=type(error).__name__)  # its words may quote the text
+        self.response.refuse(500, "The router failed to write the reply.")
 
     def _read(self, message: bytes) -> bytes:
         raise NotImplementedError

@@ -30,7 +30,7 @@ class GrpcResponse(Waiter):
         self.deadline = deadline
         self.heard_at: float | None = None
         self.calls: list[Call] = []  # one for each prompt
-        self.aborts: dict[int, Callable[[], None]] = {}  # by prompt, while its engine works on it
+        self.aborts: dict[int, Callable[[], bool]] = {}  # by prompt, while its engine works on it
         self._awaited = prompts
         self._error: HttpError | None = None
         self._parts: list[bytes] = []
@@ -163,10 +163,12 @@ class GrpcResponse(Waiter):
 
     def release(self) -> None:
         self.heard_at = None
-        while self.aborts:
-            self.aborts.popitem()[1]()
-        for call in self.calls:
+        for prompt, call in enumerate(self.calls):
+            abort = self.aborts.pop(prompt, None)
+            aborted = abort and abort()
             call.cancel()
+            if abort and not aborted:  # a full connection has room for it now
+                abort()
         self.calls.clear()
 
     async def _await_more(self) -> None:
