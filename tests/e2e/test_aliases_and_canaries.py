@@ -90,6 +90,6 @@ async def test_the_dashboard_shows_errors_that_retries_hid(nursery, tmp_path):
         canary.engine.faults.append(Fault(status=500))
         replies = [await cluster.client.chat(f"Question {number}") for number in range(4)]
         assert [reply.worker == canary.url for reply in replies] == [False, True, True, True]
-        await browser.sees("#sides", f"{V2}\t100%\t1\t4\t25%")
-        await browser.sees("#sides", "rest\t0%\t1\t1\t0%")
+        await browser.sees("#sides", f"{V2}\n\t100%\t1\t4\t25%")
+        await browser.sees("#sides", "rest\n\t0%\t1\t1\t0%")
         assert browser.complaints == []
