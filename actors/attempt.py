@@ -73,6 +73,7 @@ class Attempt:
         "_caller",
         "_selector",
         "_tenant",
+        "bad_request",
         "booking",
         "id",
         "on_wait",
@@ -90,7 +91,8 @@ class Attempt:
         self.id = 0  # 0 while there is nothing to release
         self.booking: Booking | None = None
         self.prefilled = False
-        self.reply: str | None = None  # as in `Finished`
+        self.reply: str | None = None  # these two as in `Finished`
+        self.bad_request = False
         self.queued: Queued | None = None  # while it waits in the selector's queue
         self.waited = False  # whether the last `select` did
         self.on_wait: Callable[[Queued | None], None] | None = None  # told of changes to that
@@ -179,7 +181,8 @@ class Attempt:
             return
         if self._answers is not None:
             self._answers.close()  # the selector cannot book from now on, but it may have
-        self._selector.deliver(Finished(self.id, outcome, trio.current_time(), usage, self.reply))
+        now = trio.current_time()
+        self._selector.deliver(Finished(self.id, outcome, now, usage, self.reply, self.bad_request))
         self.hand_over()
 
     def hand_over(self) -> None:
@@ -188,4 +191,4 @@ class Attempt:
         if self.queued:
             self._note_wait(None)
         self.id, self.booking, self._answers, self.prefilled = 0, None, None, False
-        self.reply = None
+        self.reply, self.bad_request = None, False

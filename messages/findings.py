@@ -7,7 +7,7 @@ from msgspec import Struct
 Level = Literal["error", "warning", "info", "ok"]  # the gravest first
 
 
-class Finding(Struct, frozen=True, omit_defaults=True):
+class Finding(Struct, frozen=True):
     cause: str
     detail: str
     remedy: str

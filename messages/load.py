@@ -63,7 +63,7 @@ class Ended(Struct, frozen=True):
     at: float
     usage: Usage | None = None
     reference_secs: float | None = None  # the reference engine's time for it, under that load
-    reply: str | None = None  # as in `Finished`
+    reply: str | None = None  # as in `Finished`, unless it was to a bad request
 
 
 class Activity(Struct, frozen=True):

@@ -309,6 +309,7 @@ class Finished(Struct, frozen=True, tag=True):
     at: float
     usage: Usage | None = None
     reply: str | None = None  # the worker's status, or "timeout" or "connection"
+    bad_request: bool = False  # that status is the client's doing, and says nothing of the worker
 
 
 class Blamed(Struct, frozen=True):

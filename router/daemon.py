@@ -73,7 +73,8 @@ class Daemon:
     _tls: ssl.SSLContext | None
     _socket_activated: bool
     _discovery: Discovery
-    lifecycle: Lifecycle = field(default_factory=Lifecycle)
+    _sampler: Sampler
+    lifecycle: Lifecycle
     _admin_life: trio.CancelScope = field(default_factory=trio.CancelScope)
 
     @property
@@ -171,6 +172,7 @@ class Daemon:
                 self._gateway_port.close()  # the kernel sends them to the other replicas
             await self.gateway.hand_over()
         await self.gateway.drain()
+        await self._sampler.bid_farewell()
 
     async def actors_answer(self, timeout: float) -> bool:
         core = self.core
@@ -243,9 +245,12 @@ async def serve(
         else:
             gateway = Gateway(core, client, prompts, metrics)
             connections, processes = gateway.transports, []
-        daemon = Daemon(core, gateway, gateway_port, admin_port, tls, activated, discovery)
-        admin = Admin(core, prompts, reports, state, daemon.lifecycle, gateway.unready_reason)
+        lifecycle = Lifecycle()
+        admin = Admin(core, prompts, reports, state, lifecycle, gateway.unready_reason)
         sampler = Sampler(admin)
+        daemon = Daemon(
+            core, gateway, gateway_port, admin_port, tls, activated, discovery, sampler, lifecycle
+        )
         app = create_app(admin, sampler)
 
         async with trio.open_nursery() as nursery:

@@ -3,7 +3,6 @@
 from messages.config import WorkerSpec
 from messages.load import UNAUTHORISED, Ended
 
-_BAD_REQUESTS = ("400", "413", "422")  # which say nothing of the worker
 _IN_A_ROW, _UNAUTHORISED_IN_A_ROW = 10, 3
 _REMEMBERED_SECS = 60.0
 
@@ -17,7 +16,7 @@ class Rejections:
         status = ended.reply or ""
         if ended.outcome == "ok":
             self._in_a_row, self._last = 0, None
-        elif status.isdigit() and int(status) >= 400 and status not in _BAD_REQUESTS:
+        elif status.isdigit() and int(status) >= 400:
             repeats = self._last is not None and self._last[0] == status
             self._in_a_row = self._in_a_row + 1 if repeats else 1
             self._last = status, ended.at, spec

@@ -102,7 +102,7 @@ class WorkerState:
             doubted_shapes=feed_checks.doubted_shapes,
             transfers_fail=feed_checks.transfers.raised and bool(self.worker.spec.kv_p2p),
             rejects_with=self._rejections.status(self.worker.spec, now),
-            hits=feed_checks.hits if self.worker.role == "regular" else None,
+            hits=feed_checks.hits if self.worker.role in ("regular", "prefill") else None,
             degraded=degraded,
             predicted_cached_tokens=feed_checks.predicted_tokens,
             reported_cached_tokens=feed_checks.reported_tokens,

@@ -67,13 +67,17 @@ def numbered(decisions: list[ExplainedDecision]) -> list[ExplainedDecision]:
     legs: list[ExplainedDecision] = []
     number = 1
     for decision in decisions:
+        # When no pair can be booked, the same attempt goes on to its next choice of workers.
+        falls_back = bool(legs) and legs[-1].chosen is None and legs[-1].role != "regular"
         roles = {leg.role for leg in legs}
         repeats = decision.role != "encode" and decision.role in roles
-        if repeats or (legs and (decision.role == "regular" or "regular" in roles)):
+        if falls_back:
+            legs = []
+        elif repeats or (legs and (decision.role == "regular" or "regular" in roles)):
             results = (leg.outcome.result if leg.outcome else "refused" for leg in legs)
             went_wrong = any(result in ("failed", "declined", "refused") for result in results)
             number, legs = number + 1 if went_wrong else 1, []
-        found.append(replace(decision, attempt=number, further_leg=bool(legs)))
+        found.append(replace(decision, attempt=number, further_leg=falls_back or bool(legs)))
         legs.append(decision)
     return found
 

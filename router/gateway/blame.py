@@ -2,10 +2,22 @@
 
 from actors.attempt import Attempt
 from messages.fleet import Worker
-from router.gateway.send import Answer
+from router.gateway.plan import Plan
+from router.gateway.send import Answer, Result, reply_of
 
 FAULTS = (500, 502, 504)
 OVERLOADS = (408, 429, 503)
+_MALFORMED = (400, 413, 422)
+_NOT_OFFERED = (404, 405, 501)  # such a route, or such a stored response
+_OFFERED_BY_ALL = ("/v1/chat/completions", "/v1/completions")
+
+
+def note_reply(attempt: Attempt, plan: Plan, result: Result) -> None:
+    """Call before `attempt` is finished."""
+    attempt.reply = str(reply := reply_of(result))
+    attempt.bad_request = reply in _MALFORMED or (
+        reply in _NOT_OFFERED and plan.endpoint.name not in _OFFERED_BY_ALL
+    )
 
 
 class Suspects:

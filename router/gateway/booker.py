@@ -111,6 +111,7 @@ class Booker:
             prefill = await self._select(self._prefill, request, sending)
             if isinstance(prefill, Booking):
                 return decode
+            self._main.reply = UNSENT
             self._main.finish("cancelled")
             frameworks = tuple(other for other in frameworks if other != framework)
             if not frameworks or prefill.code not in _ONLY_THIS_CHOICE:

@@ -11,7 +11,7 @@ from messages.config import Config
 from messages.fleet import Worker
 from messages.load import Rediscover
 from messages.routing import Booking, Refusal, Request
-from router.gateway.blame import FAULTS, OVERLOADS, Suspects
+from router.gateway.blame import FAULTS, OVERLOADS, Suspects, note_reply
 from router.gateway.body import media_only, sized_for
 from router.gateway.booker import ONLY_TRIED, Booker, unpinned
 from router.gateway.legs import Choice, Legs
@@ -61,7 +61,7 @@ class Dispatcher:
                     result = await sender.send(booking)
                 worker, outcome = result.booking.worker, result.outcome
                 if result.booking is attempt.booking:
-                    attempt.reply = str(reply_of(result))
+                    note_reply(attempt, plan, result)
                 if isinstance(result, Silence):
                     if outcome == "cancelled":
                         raise RefusalError(503, "router_unavailable", result.message)

@@ -7,6 +7,7 @@ from msgspec.structs import replace
 from actors.attempt import Attempt
 from router.apis.usage import token_counts, usage_from
 from router.engines import engine_for
+from router.gateway.blame import note_reply
 from router.gateway.body import Changes
 from router.gateway.send import Answer, Result, Sender, discard, silence
 from router.http.client import HttpClient, HttpError
@@ -59,6 +60,7 @@ class Pair:
             )
         except HttpError as error:
             self._result = silence(plan, self._source, error)
+            note_reply(self._prefill, plan, self._result)
             self._prefill.finish(self._result.outcome)
             return
         if handoff.side_by_side:
@@ -103,6 +105,7 @@ class Pair:
     async def _send_prefill(self, changes: Changes) -> Result | None:
         """Return only a failure."""
         result = await self._sender.send(self._source, changes, whole=True, answers_soon=True)
+        note_reply(self._prefill, self._plan, result)
         if not isinstance(result, Answer) or result.status != 200:
             self._prefill.finish(result.outcome)
             return result

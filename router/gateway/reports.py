@@ -46,6 +46,7 @@ class Reports:
     def __init__(
         self, metrics: Metrics, prompts: Prompts, processes: Mapping[int, Address[InspectGateway]]
     ) -> None:
+        self.late: set[int] = set()  # the processes that have missed their last report
         self._own = partial(report_of, metrics, prompts)
         self._processes = processes
         self._latest: dict[int, GatewayReport] = {}
@@ -53,6 +54,7 @@ class Reports:
 
     def note(self, number: int, report: GatewayReport) -> None:
         self._latest[number] = report
+        self.late.discard(number)
 
     async def refresh(self) -> None:
         """Without this, the other processes' reports are up to a second old."""
@@ -68,6 +70,7 @@ class Reports:
                 nursery.start_soon(fetch, number, process)
 
     def retire(self, number: int) -> None:
+        self.late.discard(number)
         if last := self._latest.pop(number, None):
             counts = (each for each in last.metrics if each.kind != "gauge")
             self._retired = summed([*self._retired, *counts])

@@ -6,7 +6,7 @@ import socket
 import subprocess
 import sys
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Container, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
@@ -81,7 +81,7 @@ class GatewayProcesses:
         await trio.serve_listeners(self._deal, list(listeners))
 
     async def unready_reason(self) -> str | None:
-        reasons = await self._ask_all(InspectReadiness, 2 * _ANSWER_SECS)
+        reasons = await self._ask_all(InspectReadiness, 2 * _ANSWER_SECS, self._reports.late)
         return next(filter(None, reasons), None) if reasons else "No gateway process is answering."
 
     def go_unready(self) -> None:
@@ -101,7 +101,9 @@ class GatewayProcesses:
         self._draining = True
         await self._ask_all(Drain, self._core.config.value.shutdown_grace_period_secs + _EXIT_SECS)
 
-    async def _ask_all(self, question: Callable[[Any], object], timeout: float) -> list[Any]:
+    async def _ask_all(
+        self, question: Callable[[Any], object], timeout: float, but: Container[int] = ()
+    ) -> list[Any]:
         answers: list[Any] = []
 
         async def ask_one(process: _Process) -> None:
@@ -109,8 +111,9 @@ class GatewayProcesses:
                 answers.append(await ask(process.link.peer, question, timeout))
 
         async with trio.open_nursery() as nursery:
-            for process in self._running.values():
-                nursery.start_soon(ask_one, process)
+            for number, process in self._running.items():
+                if number not in but:
+                    nursery.start_soon(ask_one, process)
         return answers
 
     async def _deal(self, stream: trio.SocketStream) -> None:
@@ -174,6 +177,8 @@ class GatewayProcesses:
                 report: GatewayReport = await ask(process.link.peer, InspectGateway, patience)
             except NoAnswer:
                 missed, process.impaired = missed + 1, True
+                if number in self._running:  # else it is still starting
+                    self._reports.late.add(number)
                 continue
             missed, patience = 0, _ANSWER_SECS
             self._reports.note(number, report)

@@ -1,7 +1,9 @@
 """The dashboard's verdict in a real browser, held against /readiness and `warmroute status`."""
 
 import json
+import os
 import signal
+from functools import partial
 
 import pytest
 import trio
@@ -9,6 +11,7 @@ from msgspec.structs import replace
 
 from router.sim import dialects
 from router.sim.engine import Fault
+from tests.e2e.test_gateway_processes import gateway_pids
 from tests.e2e.test_status import status
 from tests.support.browser import needs_chromium
 from tests.support.client import Client, document
@@ -70,11 +73,76 @@ async def test_a_worker_that_answers_401_is_named(nursery, browser, processes):
         await cluster.client.post(CHAT, cluster.client.chat_body("hi"))
     await all_agree(*seen, "1 worker is answering 401 to every request", "impaired", 200)
     await browser.sees(f"#workers [data-key='{locked.url}']", "answers 401")
+    await browser.click(f"#workers button[aria-label$=' {cluster.workers[1].url}']")
+    await browser.sees("#dialog", "the last available worker of sim")
+    await browser.click("#dialog .cancel")
     for _ in range(2):
         await cluster.client.chat("hi")
     await browser.sees("#findings h2", "All is well")
 
 
+async def start_pair(nursery, framework="vllm"):
+    roles = ("prefill", "decode")
+    workers = [await start_worker(nursery, "none", role=r, framework=framework) for r in roles]
+    cluster = Cluster(nursery, workers)
+    await cluster.start_router()
+    await cluster.settled()
+    return cluster
+
+
+@pytest.mark.parametrize(
+    ("framework", "retry"), [("vllm", ["decode"]), ("sglang", ["decode", "prefill"])]
+)
+async def test_a_prefill_workers_errors_are_its_own(nursery, browser, framework, retry):
+    cluster = await start_pair(nursery, framework)
+    seen, faults = await watch(browser, cluster), cluster.workers[0].engine.faults
+    faults.append(Fault(status=503))
+    await cluster.client.chat("hi", {"x-request-id": "retried"})
+    legs = (await cluster.admin.get("/explanations/retried")).json["attempts"]
+    expected = [(1, "decode"), (1, "prefill"), *((2, role) for role in retry)]
+    assert [(leg["attempt"], leg["role"]) for leg in legs] == expected
+    assert legs[1]["outcome"]["reply"] == "503"
+
+    faults.extend([Fault(status=401)] * 3)
+    for _ in range(3):
+        await cluster.client.post(CHAT, cluster.client.chat_body("hi"))
+    await all_agree(*seen, "1 worker is answering 401 to every request", "impaired", 200)
+
+
+async def test_only_a_404_to_a_chat_counts_against_a_worker(nursery):
+    cluster = await start_cluster(nursery, "none")
+    (worker,) = cluster.workers
+    lost = {"model": "sim", "input": "hi", "previous_response_id": "resp_gone"}
+    chat = cluster.client.chat_body("hi")
+    worker.engine.faults.extend([Fault(status=404)] * 9)
+    for route, body in [(CHAT, chat)] * 9 + [("/v1/responses", lost)] * 10:
+        assert (await cluster.client.post(route, body)).status == 404
+    assert (await cluster.admin.get("/status")).json["headline"] == "All is well"
+    worker.engine.faults.append(Fault(status=404))
+    await cluster.client.post(CHAT, chat)
+
+    async def is_named():
+        return (await view(cluster, worker))["rejects_with"] == "404"
+
+    await eventually(is_named)
+
+
+async def test_a_frozen_gateway_process_is_named(nursery):
+    cluster = await start_cluster(nursery, "none", gateway_processes=2)
+
+    async def says(headline):
+        verdict = (await cluster.admin.get("/status")).json
+        return verdict["headline"] == headline and verdict["findings"][0]["level"]
+
+    os.kill(frozen := gateway_pids()[2], signal.SIGSTOP)
+    try:
+        await eventually(partial(says, "gateway_process:2 does not answer"))
+    finally:
+        os.kill(frozen, signal.SIGCONT)
+    await eventually(partial(says, "All is well"))
+
+
+@pytest.mark.parametrize("paired", [False, True])
 @pytest.mark.parametrize(
     ("details", "headline", "overall", "caption"),
     [
@@ -83,13 +151,13 @@ async def test_a_worker_that_answers_401_is_named(nursery, browser, processes):
     ],
 )
 async def test_hits_that_the_engine_does_not_confirm_are_no_headline(
-    nursery, browser, monkeypatch, details, headline, overall, caption
+    nursery, browser, monkeypatch, details, headline, overall, caption, paired
 ):
     usage = dialects.Completion.usage
     monkeypatch.setattr(
         dialects.Completion, "usage", lambda self: usage(self) | {"prompt_tokens_details": details}
     )
-    cluster = await start_cluster(nursery, "none")
+    cluster = await (start_pair(nursery) if paired else start_cluster(nursery, "none"))
     seen = await watch(browser, cluster)
     for _ in range(14):
         await cluster.client.chat(document("a"))
@@ -118,6 +186,17 @@ async def test_a_rejected_reload_and_a_shutdown_are_shown(nursery, browser, tmp_
         await all_agree(browser, admin_url, client, "The router is shutting down", "down", 503)
         await browser.sees("#findings", "shutdown_delay_secs (60 s)")
         program.process.send_signal(signal.SIGINT)
+        await browser.sees("#offline", "The router has shut down.")
+
+
+async def test_an_idle_routers_shutdown_is_not_taken_for_a_crash(nursery, browser):
+    worker, (port, admin_port) = await start_worker(nursery, "none"), free_ports(2)
+    flags = ("--port", port, "--admin-port", admin_port, "--worker-urls", worker.url)
+    async with running(warmroute("serve", *flags)) as program:
+        await program.ready(Client(nursery, f"http://127.0.0.1:{port}"))
+        await browser.go(f"http://127.0.0.1:{admin_port}")
+        await browser.sees("#findings h2", "All is well")
+        program.process.terminate()
         await browser.sees("#offline", "The router has shut down.")
 
 

@@ -146,9 +146,8 @@ class Bookings:
         if target.row < 0:  # it has left the fleet
             return
         ends = target.unreported_ends
-        ends.append(
-            Ended(booked, finished.outcome, finished.at, usage, reference_secs, finished.reply)
-        )
+        reply = None if finished.bad_request else finished.reply
+        ends.append(Ended(booked, finished.outcome, finished.at, usage, reference_secs, reply))
         if (
             finished.at >= target.told_at + _BATCH_SECS
             or finished.outcome in ("failed", "declined")

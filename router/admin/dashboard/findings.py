@@ -16,6 +16,7 @@ from router.admin.dashboard.survey import REQUESTED, Survey, held_requests
 from router.admin.workers import Standing
 
 LATELY_SECS = 60
+JUST_NOW_SECS = 10
 _RECONNECT_SECS = 10
 _LOOP_CRASHES = 3
 _LOOP_OVER_SECS = 15  # after its last crash; several times the longest pause before a restart
@@ -279,10 +280,11 @@ def _traffic(survey: Survey) -> Iterator[Finding]:
         total = max(errors, requests)
         # One key that runs into its own limit must not make the whole router critical.
         faults = errors - survey.lately.get("throttled", 0)
+        is_grave = survey.still_failing and faults >= max(5, _MANY_ERRORS * requests)
         yield Cause.errors(
             f"{faults:,.0f} ended in a 5xx status or a broken stream, and "
             f"{errors - faults:,.0f} got 429 from a limit.",
-            level="error" if faults >= max(5, _MANY_ERRORS * requests) else "warning",
+            level="error" if is_grave else "warning",
             title=f"{errors:,.0f} of {total:,.0f} requests failed in the last minute",
         )
     queued = survey.selector.queued - held_requests(survey.selector) if survey.selector else 0
@@ -310,6 +312,9 @@ def _caches(survey: Survey) -> Iterator[Finding]:
 
 
 def _parts(survey: Survey) -> Iterator[Finding]:
+    if late := [f"gateway_process:{number}" for number in survey.late_processes]:
+        detail = "Its open requests are stalled. It gets no new connections, and is replaced soon."
+        yield Cause.no_answer(detail, title=f"{_some(late)} does not answer")
     if survey.state_problem:
         yield Cause.state_file(survey.state_problem, title="The state file could not be used")
     if survey.access_log_problem:

@@ -22,7 +22,7 @@ from messages.load import InspectSelector, SelectorStatus
 from messages.supervision import InspectSupervisor, SupervisorStatus
 from router.admin.api import Admin, inquire
 from router.admin.dashboard.canaries import SideTrends
-from router.admin.dashboard.findings import LATELY_SECS, as_shown, verdict
+from router.admin.dashboard.findings import JUST_NOW_SECS, LATELY_SECS, as_shown, verdict
 from router.admin.dashboard.survey import Survey, held_requests
 from router.admin.dashboard.tables import (
     ActorTree,
@@ -40,6 +40,7 @@ from router.discovery import statuses_of
 
 _TICK_SECS = 1.0
 _WATCHED_SECS = 3.0  # after a page last asked
+_FAREWELL_SECS, _SENDING_SECS = 2.0, 0.3
 _WORKERS_A_SECOND = {True: 800, False: 150}  # surveyed, by whether anyone watches
 _INDEXES_ASKED = 256
 _DECISIONS_SHOWN = 14
@@ -109,6 +110,15 @@ class Sampler:
             # However many pages hurry it, it rests for several times as long as it worked.
             await trio.sleep(min(_TICK_SECS / 2, 0.1 + 4 * (trio.current_time() - now)))
 
+    async def bid_farewell(self) -> None:
+        """Waits until open pages have been told of the shutdown, or they take it for a crash."""
+        with trio.move_on_after(_FAREWELL_SECS), self.board.changes() as changes:
+            while board := self.board.value:
+                if board.overview.survey.lifecycle.stopping:
+                    await trio.sleep(_SENDING_SECS)
+                    return
+                await changes.receive()
+
     async def _count_routing(self, selector: SelectorStatus | None, now: float) -> None:
         core = self._admin.core
         counts: dict[str | float, float] = {}
@@ -164,6 +174,8 @@ class Sampler:
             sources=statuses_of(admin.core.sources),
             cluster=admin.core.cluster.value if admin.core.cluster else None,
             remote_index=admin.core.remote_index.value if admin.core.remote_index else None,
+            late_processes=sorted(admin.reports.late),
+            still_failing=bool(self._trends.gateway.growth(JUST_NOW_SECS)[0].get("errors")),
             lately=self._trends.gateway.growth(LATELY_SECS)[0]
             | self._trends.routing.growth(LATELY_SECS)[0],
         )

@@ -41,4 +41,6 @@ class Survey:
     sources: Sequence[SourceStatus] = ()
     cluster: ClusterStatus | None = None
     remote_index: RemoteIndexStatus | None = None
+    late_processes: Sequence[int] = ()  # gateway processes that have missed a report
+    still_failing: bool = False  # some request has failed just now
     lately: Mapping[str | float, float] = field(default_factory=dict)  # counts of the last minute

@@ -75,13 +75,17 @@ def _pools_of(standing: Standing) -> list[tuple[str, str, str]]:
     return [(model, worker.role, framework) for model in worker.facts.models]
 
 
+def _serves(standing: Standing) -> bool:
+    return standing.available and not standing.condition.load.rejects_with
+
+
 def worker_table(survey: Survey, view: View) -> Json:
     """A row's `peers` are, by model, the other available workers that could do its work."""
     rows, paging = _page(_matching(survey.workers, view.worker_search, _words), view.worker_page)
-    available = Counter(p for each in survey.workers if each.available for p in _pools_of(each))
+    serving = Counter(p for each in survey.workers if _serves(each) for p in _pools_of(each))
 
     def row(standing: Standing) -> Json:
-        peers = {pool[0]: available[pool] - standing.available for pool in _pools_of(standing)}
+        peers = {pool[0]: serving[pool] - _serves(standing) for pool in _pools_of(standing)}
         return asdict(view_of(standing)) | {"peers": peers}
 
     return {"rows": list(map(row, rows)), **paging}

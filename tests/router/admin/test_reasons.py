@@ -59,13 +59,17 @@ def test_the_reason_follows_from_the_figures(policy, costs, words):
         ("decode prefill! decode prefill", "1 +1 2 +2"),
         ("regular! regular! regular", "1 2 3"),
         ("regular! regular regular", "1 2 1"),  # the last is another request with the same id
+        ("decode? regular", "1 +1"),
+        ("prefill? decode prefill", "1 +1 +1"),
+        ("decode? regular! decode? regular", "1 +1 2 +2"),
     ],
 )
 def test_legs_are_not_retries(legs, expected):
-    given = [
-        decision(role=leg.rstrip("!"), result="failed" if "!" in leg else "ok")
-        for leg in legs.split()
-    ]
+    """A leg with ! failed, and one with ? found no worker."""
+    given = []
+    for leg in legs.split():
+        sent = decision(role=leg.rstrip("!?"), result="failed" if "!" in leg else "ok")
+        given.append(replace(sent, chosen=None, outcome=None) if "?" in leg else sent)
     assert " ".join(f"{'+' * d.further_leg}{d.attempt}" for d in numbered(given)) == expected
 
 

@@ -96,9 +96,10 @@ CASES = {
     "critical crash_loop": [survey(WELL, crashes=[crash("selector")] * 3)],
     "warning errors": [
         survey(WELL, lately={"errors": 2, "requests": 100}),
-        survey(WELL, lately={"errors": 90, "throttled": 90, "requests": 100}),
+        survey(WELL, lately={"errors": 90, "throttled": 90, "requests": 100}, still_failing=True),
+        survey(WELL, lately={"errors": 50, "requests": 100}),
     ],
-    "critical errors": [survey(WELL, lately={"errors": 50, "requests": 100})],
+    "critical errors": [survey(WELL, lately={"errors": 50, "requests": 100}, still_failing=True)],
     "warning long_queue": [
         survey(WELL, queued=600),
         survey(WELL, queued=2, lately={"queued_secs": 30, "decisions": 10}),
