@@ -49,7 +49,9 @@ class FileSource(Source):
                 self._last = (data, self._parse(data))
             except SourceError as error:
                 self._last = (data, error.with_traceback(None))
-            except (ValueError, RecursionError) as error:
+            except RecursionError:
+                self._last = (data, SourceError(Cause.source_file, "it is nested too deeply"))
+            except ValueError as error:
                 self._last = (data, SourceError(Cause.source_file, str(error)))
         return self._last[1]
 

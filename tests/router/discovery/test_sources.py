@@ -50,7 +50,7 @@ async def test_a_file_as_windows_saves_it(tmp_path, encoding):
         ('[{"url": "http://a", "lables": {}}]', "the nearest known one is labels"),
         ('["http://a", {"url": "http://a/", "ranks": 2}]', "listed twice"),
         ('["http://a", "http://b", "http://c"]', "over 2 workers"),
-        pytest.param("[" * 100_000, "recursion", id="deep"),
+        pytest.param("[" * 100_000, "nested too deeply", id="deep"),
     ],
 )
 async def test_a_bad_file_is_a_finding_that_names_the_cause(tmp_path, monkeypatch, content, cause):
