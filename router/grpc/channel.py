@@ -55,7 +55,7 @@ class Channel:
     def tell(self, method: str, request: bytes, key: str | None) -> bool:
         """A call whose answer is not wanted. False if no connection has room for it now."""
         if connection := next((c for c in self.connections if c.has_room), None):
-            connection.call(self._head(method, key), request, _Unheard())
+            connection.tell(self._head(method, key), request)
         return connection is not None
 
     def _head(self, method: str, key: str | None) -> Metadata:
@@ -140,14 +140,6 @@ class Channel:
         if self._news is not None:
             self._news.set()
             self._news = None
-
-
-class _Unheard:
-    def received(self, messages: list[bytes]) -> None:
-        pass
-
-    def ended(self, end: Status | HttpError) -> None:
-        pass
 
 
 class Replies(Waiter):

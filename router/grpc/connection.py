@@ -54,6 +54,19 @@ class Receiver(Protocol):
     def ended(self, end: Status | HttpError) -> None: ...
 
 
+class _Unheard:
+    """Receives for a call that no task waits on, and that no task would ever cancel."""
+
+    def __init__(self) -> None:
+        self.deadline = trio.current_time() + QUIET_SECS
+
+    def received(self, messages: list[bytes]) -> None:
+        pass
+
+    def ended(self, end: Status | HttpError) -> None:
+        pass
+
+
 class Call:
     __slots__ = ("connection", "id", "owed", "paused", "receiver", "unframer", "unsent")
 
@@ -122,6 +135,10 @@ class Connection(Link):
         self._send_request(call)
         self._send()
         return call
+
+    def tell(self, head: Metadata, request: bytes) -> None:
+        """A call whose answer is not wanted. Only while it `has_room`."""
+        self.call(head, request, _Unheard())
 
     def forget(self, call: Call, reset: bool) -> bool:
         if self.calls.pop(call.id, None) is None:
@@ -270,6 +287,7 @@ class Connection(Link):
         """Send what the socket did not take at once, and notice a host that has vanished."""
         try:
             while not self.closed:
+                self._cancel_overdue()
                 await self.flush(2 * QUIET_SECS)
                 now, awaits_pong = trio.current_time(), self._pinged_at > self.read_at
                 self.deadline = max(self.read_at, self._pinged_at) + QUIET_SECS
@@ -285,6 +303,12 @@ class Connection(Link):
             self.fail(HttpError(str(error)))
         finally:
             self.close()
+
+    def _cancel_overdue(self) -> None:
+        now = trio.current_time()
+        for call in list(self.calls.values()):
+            if isinstance(call.receiver, _Unheard) and call.receiver.deadline <= now:
+                call.cancel()
 
 
 def _window_update(stream_id: int, size: int) -> bytes:

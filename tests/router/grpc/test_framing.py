@@ -121,3 +121,22 @@ async def test_a_host_that_answers_no_ping_is_given_up(autojump_clock):
     assert not collected.ends
     await trio.sleep(0.2 * QUIET_SECS)
     assert "answered no ping" in str(collected.ends)
+
+
+async def test_an_unanswered_call_that_nobody_waits_on_gives_up_its_place(autojump_clock):
+    connection, collected, server = await call_to_a_script()
+    server.send_headers(1, HEAD)
+
+    async def stream_for(secs):
+        for _ in range(int(secs)):
+            server.send_data(1, framed(b"token"))
+            connection.received(server.data_to_send())
+            connection.read_at = trio.current_time()
+            await trio.sleep(1)
+
+    await stream_for(QUIET_SECS / 2)
+    connection.tell(REQUEST, b"abort")
+    await stream_for(0.9 * QUIET_SECS)
+    assert list(connection.calls) == [1, 3]
+    await stream_for(1.2 * QUIET_SECS)
+    assert list(connection.calls) == [1] and not collected.ends
