@@ -1,4 +1,4 @@
-# The router and the bridge. In a checkout: docker build -f deploy/Dockerfile -t warmroute:0.1.0 .
+# The router and the bridge. In a checkout: docker build -f deploy/Dockerfile -t warmroute:0.2.0 .
 FROM python:3.12-slim AS build
 WORKDIR /source
 COPY pyproject.toml constraints.txt README.md ./

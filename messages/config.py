@@ -131,7 +131,11 @@ class ClientKey(Settings, frozen=True, kw_only=True):
         about("Higher goes first in the queue; other requests have 0."),
     ] = None
     queue_class: Annotated[Name | None, about("The queue class of its requests.")] = None
-    isolate_cache: Annotated[bool, about("Share no cached prompt with other keys.")] = False
+    cache_group: Annotated[Name | None, about("Keys that name one group share a cache.")] = None
+    isolate_cache: Annotated[
+        bool | None,
+        about("Share no cached prompt with other keys. Unless given: on with several keys."),
+    ] = None
 
 
 class QueueClass(Settings, frozen=True, kw_only=True):
@@ -314,10 +318,16 @@ class Config(Settings, frozen=True, kw_only=True):
         NonNegative, about("On SIGTERM, be unready but keep serving for this long.")
     ] = 0
     shutdown_grace_period_secs: Annotated[NonNegative, about("Time to drain on SIGTERM.")] = 180
+    upgrade_timeout_secs: Annotated[
+        Positive, about("On SIGUSR2, the time for the new daemon to be ready.")
+    ] = 120
 
     # Security
     api_key: Annotated[Secret | None, about("A key that clients must present.")] = None
     client_keys: Annotated[tuple[ClientKey, ...], about("Named keys, with limits.")] = ()
+    share_cache: Annotated[
+        bool, about("Let keys share cached prompts, so that each can test guesses at the others'.")
+    ] = False
     count_usage: Annotated[
         bool | None, about("Count tokens by key and model. Unless given: on with client_keys.")
     ] = None
@@ -327,7 +337,7 @@ class Config(Settings, frozen=True, kw_only=True):
     ] = None
     allow_kv_transfer_fields: Annotated[
         bool, about("Pass on clients' kv_transfer_params and kv_hints; engines dial out for them.")
-    ] = True
+    ] = False
     cors_origins: Annotated[
         tuple[Name, ...], about("Web origins, beyond loopback, whose pages may call the gateway.")
     ] = ()

@@ -19,7 +19,7 @@ spec:
         # readiness probe, because the engine can serve without it.
         - name: bridge
           restartPolicy: Always
-          image: warmroute:0.1.0
+          image: warmroute:0.2.0
           args:
             - bridge
             - --source=tcp://127.0.0.1:5557

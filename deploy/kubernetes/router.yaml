@@ -46,7 +46,7 @@ spec:
         seccompProfile: {type: RuntimeDefault}
       containers:
         - name: router
-          image: warmroute:0.1.0
+          image: warmroute:0.2.0
           args: [serve, --config, /etc/warmroute/warmroute.toml]
           env:
             - name: API_KEY
