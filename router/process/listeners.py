@@ -5,6 +5,7 @@ import os
 import socket
 import ssl
 from collections.abc import Sequence
+from contextlib import suppress
 from typing import Any
 
 import trio
@@ -12,6 +13,8 @@ import trio
 from actors.runtime.tls import client_context, server_context
 from messages.config import Config
 from router.config.convert import ConfigError
+
+_BACKLOG = 0xFFFF
 
 
 def listener_url(host: str, port: int, *, encrypted: bool) -> str:
@@ -35,17 +38,33 @@ class PausableListener(trio.abc.Listener[trio.SocketStream]):
         self._listener = listener
         self._accepting = trio.CancelScope()
         self._paused = False
+        self._last: list[trio.SocketStream] = []
 
     def pause(self) -> None:
         self._paused = True
         self._accepting.cancel()
 
+    def close(self) -> None:
+        self.pause()
+        self.socket.close()
+
+    def take_waiting(self) -> None:
+        """Accept all that the kernel has queued for this socket, which closing it would reset."""
+        with socket.socket(fileno=os.dup(self.socket.fileno())) as twin, suppress(OSError):
+            for _ in range(_BACKLOG):
+                accepted = trio.socket.from_stdlib_socket(twin.accept()[0])
+                self._last.append(trio.SocketStream(accepted))
+
     async def accept(self) -> trio.SocketStream:
-        while True:
+        while not self._last:
             with trio.CancelScope() as self._accepting:
                 if self._paused:
                     await trio.sleep_forever()
-                return await self._listener.accept()
+                # An accept that has already woken is not cancelled, and finds the socket closed.
+                with suppress(trio.ClosedResourceError):
+                    return await self._listener.accept()
+                self._paused = True
+        return self._last.pop()
 
     async def aclose(self) -> None:
         await self._listener.aclose()
@@ -92,14 +111,20 @@ class Port:
 
     def close(self) -> None:
         for listener in self.plain:
-            listener.socket.close()
+            listener.close()
+
+    def leave_to_others(self) -> None:
+        """Close a port that is shared with `reuse_port`, and serve those who were waiting."""
+        for listener in self.plain:
+            listener.take_waiting()
+            listener.close()
 
 
 async def _shared_listeners(port: int, *, host: str) -> list[trio.SocketListener]:
     """The kernel spreads connections over all of this user's processes that listen so."""
     found = await trio.socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)
     sockets = [
-        socket.create_server(address, family=family, backlog=0xFFFF, reuse_port=True)
+        socket.create_server(address, family=family, backlog=_BACKLOG, reuse_port=True)
         for family, *_, address in found
     ]
     return [trio.SocketListener(trio.socket.from_stdlib_socket(each)) for each in sockets]

@@ -1,0 +1,44 @@
+import socket
+
+import pytest
+import trio
+import trio.testing
+
+from router.process.listeners import Port
+
+
+async def accepting(nursery, port):
+    accepted = []
+
+    async def note(stream):
+        accepted.append(stream)
+        await trio.sleep_forever()
+
+    await nursery.start(trio.serve_listeners, note, port.listeners)
+    await trio.testing.wait_all_tasks_blocked()
+    return accepted
+
+
+@pytest.mark.parametrize("turns", range(4))
+async def test_a_port_can_close_under_an_accept_that_has_woken(nursery, turns):
+    for _ in range(20):  # trio runs the tasks that are ready in a random order
+        port = await Port.open("127.0.0.1", 0, (), None)
+        await accepting(nursery, port)
+        with socket.create_connection(("127.0.0.1", port.number)):
+            for _ in range(turns):
+                await trio.lowlevel.checkpoint()
+            port.close()
+            await trio.testing.wait_all_tasks_blocked()
+        with pytest.raises(ConnectionRefusedError):
+            socket.create_connection(("127.0.0.1", port.number))
+
+
+async def test_leaving_a_shared_port_serves_those_who_were_waiting(nursery):
+    port = await Port.open("127.0.0.1", 0, (), None, shared=True)
+    accepted = await accepting(nursery, port)
+    clients = [socket.create_connection(("127.0.0.1", port.number)) for _ in range(5)]
+    port.leave_to_others()
+    await trio.testing.wait_all_tasks_blocked()
+    assert len(accepted) == 5
+    for client in clients:
+        client.close()
