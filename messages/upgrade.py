@@ -35,6 +35,7 @@ class Inheritance(Struct, frozen=True, kw_only=True):
     sockets: dict[str, list[int]]  # the listeners of "gateway" and "admin"
     socket_activated: bool
     was_ready: bool
+    timeout_secs: float = 120.0
 
 
 class Handover(Struct, frozen=True, kw_only=True, omit_defaults=True):

@@ -112,7 +112,6 @@ class Daemon:
         was_ready = not await self.gateway.unready_reason()
         await nursery.start(hand_to_successor, self.core, ports, self._socket_activated, was_ready)
         for port in ports.values():
-            port.pause()
             port.close()
         self._admin_life.deadline = trio.current_time() + _LAST_ADMIN_SECS
 
@@ -166,10 +165,10 @@ class Daemon:
             self.gateway.go_unready()  # load balancers take a while to notice
             await trio.sleep(delay)
         if self._socket_activated or self.core.config.value.reuse_port:
-            # systemd keeps the socket open, so newcomers can wait for the next process.
-            self._gateway_port.pause()
-            if not self._socket_activated:
-                self._gateway_port.close()  # the kernel sends them to the other replicas
+            if self._socket_activated:  # systemd keeps it open, so newcomers wait for a restart
+                self._gateway_port.pause()
+            else:
+                self._gateway_port.leave_to_others()
             await self.gateway.hand_over()
         await self.gateway.drain()
         await self._sampler.bid_farewell()
@@ -262,7 +261,10 @@ async def serve(
                 await gateway.started()
             if predecessor:
                 await nursery.start(predecessor.inherit, core)
-                await daemon.discover(_SUCCESSOR_DISCOVERY_SECS)
+                await daemon.discover(min(_SUCCESSOR_DISCOVERY_SECS, predecessor.secs_left))
+                with trio.move_on_after(predecessor.secs_left):
+                    while predecessor.was_ready and await gateway.unready_reason():
+                        await trio.sleep(0.05)
                 await predecessor.take_over(await gateway.unready_reason())
             nursery.start_soon(daemon.serve_gateway, predecessor is not None)
             nursery.start_soon(daemon.serve_admin, app)

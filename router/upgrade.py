@@ -1,8 +1,10 @@
 """Upgrading in place: the daemon starts a successor, and gives it the ports once it is ready."""
 
 import os
+import signal
 import socket
 import sys
+import time
 from collections.abc import AsyncIterator, Mapping
 from contextlib import suppress
 from functools import partial
@@ -19,13 +21,14 @@ from messages.fleet import Fleet, MergeWorkers
 from messages.upgrade import Handover, Inheritance, ShareBindings, SharedBindings
 from router.process import systemd
 from router.process.listeners import Port
+from router.process.stand_in import StandIn
 from router.storage.state_file import restored, saved
 from router.tree import Core
 
 log = structlog.get_logger()
 
 _VARIABLE = "WARMROUTE_INHERITANCE"
-_TAKE_OVER_SECS = 120.0  # above the successor's own deadlines for starting and discovering
+_SHARE_FOR_READINESS = 0.8  # of the upgrade's time; then the successor gives up, and says why
 _MERGE_SECS = 30.0
 _BATCHES = 4096  # of bindings, unsent
 
@@ -113,6 +116,7 @@ async def hand_to_successor(
         raise UpgradeError("the registry does not answer") from None
     fleet = core.fleet.value
     identities = identities_of(fleet.workers.values(), fleet.awaited, fleet.next_worker_id)
+    timeout = core.config.value.upgrade_timeout_secs
     ours, theirs = socket.socketpair()
     handover = _Handover(ours)
     handover.say(Handover(workers=list(map(saved, fleet.edits.values())), identities=identities))
@@ -122,6 +126,7 @@ async def hand_to_successor(
             sockets={name: [x.socket.fileno() for x in port.plain] for name, port in ports.items()},
             socket_activated=socket_activated,
             was_ready=was_ready,
+            timeout_secs=timeout,
         )
         successor = await _start(inheritance)
     log.info("upgrading", successor=successor.pid)
@@ -135,7 +140,7 @@ async def hand_to_successor(
         task_status.started()
 
     try:
-        with trio.move_on_after(_TAKE_OVER_SECS) as waiting:
+        with trio.move_on_after(timeout) as waiting:
             async with trio.open_nursery() as nursery:
                 nursery.start_soon(give_way, waiting)
                 await handover.run(core)
@@ -144,9 +149,12 @@ async def hand_to_successor(
                 nursery.cancel_scope.cancel()
     finally:
         if not handover.stepped.is_set():
+            with suppress(ProcessLookupError):  # it leads a group only if it is a stand-in
+                os.killpg(successor.pid, signal.SIGKILL)
             successor.kill()
     if waiting.cancelled_caught:
-        raise UpgradeError(f"the new daemon was not ready within {_TAKE_OVER_SECS:g} s")
+        limit = f"{timeout:g} s (upgrade_timeout_secs)"
+        raise UpgradeError(f"the new daemon was not ready within {limit}")
     if not handover.stepped.is_set():
         raise UpgradeError(f"the new daemon exited with {successor.returncode}; the log says why")
 
@@ -175,11 +183,18 @@ class Predecessor:
         self.sockets = {
             name: list(map(_inherited, port)) for name, port in inheritance.sockets.items()
         }
-        self._was_ready = inheritance.was_ready
+        self.was_ready = inheritance.was_ready
+        self._give_up_at = time.monotonic() + inheritance.timeout_secs * _SHARE_FOR_READINESS
+        self._stand_in = StandIn.leave_behind() if systemd.is_listening() else None
         self._handover = _Handover(_inherited(inheritance.link))
+
+    @property
+    def secs_left(self) -> float:
+        return max(self._give_up_at - time.monotonic(), 0.0)
 
     @classmethod
     def find(cls) -> Self | None:
+        """Under systemd this forks, so call it before any thread or event loop is running."""
         text = os.environ.pop(_VARIABLE, None)
         return cls(msgspec.json.decode(text, type=Inheritance)) if text else None
 
@@ -199,10 +214,12 @@ class Predecessor:
             task_status.started()
 
     async def take_over(self, unready_reason: str | None) -> None:
-        if unready_reason and self._was_ready:
+        if unready_reason and self.was_ready:
             raise UpgradeError(f"not taking over from a daemon that is ready: {unready_reason}")
         self._handover.say(Handover(step="ready"))
         await self._handover.stepped.wait()  # the other has the deadline
+        if self._stand_in:
+            await self._stand_in.dismiss()
 
     async def _listen(self, core: Core) -> None:
         await self._handover.run(core)

@@ -28,11 +28,12 @@ add_arguments = add_config_arguments
 
 def run(arguments: argparse.Namespace) -> int:
     config = load_config(arguments)
+    predecessor = Predecessor.find()
     configure_logs(config.log_level, config.log_format)
     raise_descriptor_limit()
     status = 0
     try:
-        trio.run(_serve, config, partial(_load_again, arguments))
+        trio.run(_serve, config, partial(_load_again, arguments), predecessor)
     except* CrashLoop:
         log.critical("exiting, because an essential actor keeps crashing")
         status = 1
@@ -55,8 +56,10 @@ def _activated_sockets() -> dict[str, list[socket.socket]]:
     return ports
 
 
-async def _serve(config: Config, load: Callable[[], Config]) -> None:
-    start = partial(serve, config, sockets=_activated_sockets(), predecessor=Predecessor.find())
+async def _serve(
+    config: Config, load: Callable[[], Config], predecessor: Predecessor | None
+) -> None:
+    start = partial(serve, config, sockets=_activated_sockets(), predecessor=predecessor)
     with trio.open_signal_receiver(signal.SIGHUP, signal.SIGUSR2, *STOP_SIGNALS) as signals:
         async with trio.open_nursery() as nursery:
             daemon: Daemon = await nursery.start(start)

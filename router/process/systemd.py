@@ -1,9 +1,11 @@
 """systemd's notification, watchdog and socket activation protocols. Each is inert elsewhere."""
 
 import os
+import select
 import socket
 import time
-from collections.abc import Awaitable, Callable
+from array import array
+from collections.abc import Awaitable, Callable, Sequence
 
 import structlog
 import trio
@@ -13,7 +15,11 @@ log = structlog.get_logger()
 _FIRST_PASSED_DESCRIPTOR = 3
 
 
-def notify(*assignments: str) -> None:
+def is_listening() -> bool:
+    return bool(os.environ.get("NOTIFY_SOCKET"))
+
+
+def notify(*assignments: str, descriptors: Sequence[int] = ()) -> None:
     address = os.environ.get("NOTIFY_SOCKET")
     if not address:
         return
@@ -23,7 +29,9 @@ def notify(*assignments: str) -> None:
     try:
         with socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as sock:
             sock.setblocking(False)
-            sock.sendto(message.encode(errors="replace"), address)
+            rights = [(socket.SOL_SOCKET, socket.SCM_RIGHTS, array("i", descriptors))]
+            data = message.encode(errors="replace")
+            sock.sendmsg([data], rights if descriptors else [], 0, address)
     except OSError as error:
         log.warning("cannot notify systemd", error=str(error))
 
@@ -32,6 +40,15 @@ def name_successor(pid: int) -> None:
     """systemd follows that process from now on, and this one says no more."""
     notify(f"MAINPID={pid}")
     os.environ.pop("NOTIFY_SOCKET", None)
+
+
+def wait_until_heard(timeout: float) -> None:
+    """Blocks. systemd closes the descriptor once it has read all the messages before it."""
+    ours, theirs = os.pipe()
+    notify("BARRIER=1", descriptors=[theirs])
+    os.close(theirs)
+    select.select([ours], [], [], timeout)
+    os.close(ours)
 
 
 def notify_reloading() -> None:

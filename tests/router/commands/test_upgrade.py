@@ -37,9 +37,14 @@ async def daemon_with(nursery, manager, path):
 
 async def upgrade(manager, daemon):
     os.kill([daemon.process.pid, *daemon.successors][-1], signal.SIGUSR2)
-    named = await eventually(lambda: [x for x in manager.heard if x.startswith("MAINPID=")], 90)
-    daemon.successors.append(int(named[0].partition("=")[2]))
-    await manager.hears(named[0])
+    await upgraded(manager, daemon)
+
+
+async def upgraded(manager, daemon):
+    await eventually(lambda: "BARRIER=1" in manager.heard, 90)
+    *_, named = (x for x in manager.heard if x.startswith("MAINPID="))
+    daemon.successors.append(int(named.partition("=")[2]))
+    await manager.hears("BARRIER=1")
     await manager.hears("READY=1")
 
 
@@ -92,6 +97,9 @@ async def test_open_streams_and_steady_traffic_lose_nothing(
             before = len(steady)
             await eventually(lambda: len(steady) > before + 20)
             assert daemon.process.returncode is None and not ended
+            # systemd gives a main process time to stop only if it has adopted that process.
+            below = [daemon.process.pid, *children_of(daemon.process.pid)]
+            assert not any(daemon.successors[0] in (pid, *children_of(pid)) for pid in below)
             flowing.set()
         assert ended == [LONG] * STREAMS
         assert await daemon.wait() == 0
@@ -173,7 +181,7 @@ async def test_edits_wait_for_an_upgrade_and_a_stop_ends_it(nursery, manager, tm
     worker = await start_worker(nursery, "none")
     (path := tmp_path / "warmroute.toml").write_text(f'worker_urls = ["{worker.url}"]')
     async with daemon_with(nursery, manager, path) as daemon:
-        path.write_text("")  # without a worker, the successor is never ready
+        path.write_text("queue_size = 1")  # without a worker, the successor is never ready
         daemon.process.send_signal(signal.SIGUSR2)
         [successor] = await eventually(lambda: children_of(daemon.process.pid))
         refused = await daemon.admin.request("DELETE", "/workers/1")
