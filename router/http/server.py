@@ -106,6 +106,11 @@ class _Connection(Link):
     def idle(self) -> bool:
         return not (self._exchanges or self._in_head)
 
+    @property
+    def _has_whole_request(self) -> bool:
+        """Then nothing more is parsed until that one has been answered."""
+        return bool(self._exchanges) and self._exchanges[0].uploaded
+
     async def serve(self, handler: Handler, refused: Observer | None) -> None:
         patience = self._config.value.client_head_timeout_secs
         while await self._await_request(patience):
@@ -131,7 +136,7 @@ class _Connection(Link):
         del self._parser, self._exchanges, self._uploading  # cycles would wait for a collection
 
     async def _await_request(self, patience: float) -> bool:
-        if self._ahead and not self._exchanges:
+        if self._ahead and not self._has_whole_request:
             ahead, self._ahead = bytes(self._ahead), bytearray()
             self.resume()
             self.read_at = trio.current_time()
@@ -182,7 +187,7 @@ class _Connection(Link):
         if self._discarding:
             self.deadline = trio.current_time() + _LINGER_SECS
             return
-        if self._exchanges and self._exchanges[0].uploaded:
+        if self._has_whole_request:
             self._ahead += data
             if len(self._ahead) > _READ_AHEAD_BYTES:
                 self.pause()

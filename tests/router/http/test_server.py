@@ -45,6 +45,29 @@ async def test_pipelined_requests_are_answered_in_order(nursery):
     assert [reply[:4] for reply in replies[:-1]] == [b"%04d" % n for n in range(3000)]
 
 
+@pytest.mark.parametrize("size", [2, 200_000])
+@pytest.mark.parametrize("sent_with_the_first", [5, -2, -1])
+async def test_a_pipelined_request_may_arrive_during_the_one_before(
+    nursery, size, sent_with_the_first
+):
+    begun, release = trio.Event(), trio.Event()
+
+    async def slow_echo(exchange):
+        begun.set()
+        await release.wait()
+        await echo(exchange)
+
+    server = await start(nursery, slow_echo, client_body_timeout_secs=5)
+    second = LAST + b"content-length: %d\r\n\r\nbb" % size
+    stream = await connect(server.port, (POST + b"\r\n") * 2 + second[:sent_with_the_first])
+    await begun.wait()
+    nursery.start_soon(stream.send_all, second[sent_with_the_first:] + b"b" * (size - 2))
+    await until(lambda: any(connection._ahead for connection in server._connections))
+    release.set()
+    replies = await read_to_end(stream)
+    assert replies.count(b"HTTP/1.1 200 ") == 3 and replies.endswith(b"<%b>" % (b"b" * size))
+
+
 async def test_a_chunked_upload_arrives_whole_byte_by_byte_without_its_trailers(nursery):
     stream = await connect((await start(nursery)).port)
     for byte in LAST + CHUNKED + b"2;a=b\r\nhe\r\n3\r\nllo\r\n0\r\nx-late: 1\r\n\r\n":
