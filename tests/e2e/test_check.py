@@ -9,6 +9,7 @@ from msgspec.structs import replace
 
 import router.sim.dialects
 import router.sim.engine
+from actors.subscriber.zeromq import RankReader
 from messages.config import ClusterSettings, ModelSettings, WorkerSpec
 from router.bridge import BridgeSettings, run_bridge
 from router.commands.checks import check_fleet
@@ -50,6 +51,20 @@ async def test_a_sound_worker_passes_on_every_rank(nursery, feed, framework):
     assert all("counted alike" in each.detail for each in findings[-2:])
     assert [each for each in await check(worker.spec, passive=True) if each.level != "ok"] == []
     assert len(worker.engine.received) == 6
+
+
+async def test_a_rank_that_connects_late_is_given_time_to_catch_up(nursery, monkeypatch):
+    def late_on_rank_1(method):
+        async def late(reader):
+            await trio.sleep(0.3 * reader.source.rank)
+            await method(reader)
+
+        return late
+
+    for name in ("run", "_replay"):
+        monkeypatch.setattr(RankReader, name, late_on_rank_1(getattr(RankReader, name)))
+    worker = await start_worker(nursery, "zmq", ranks=2)
+    assert [each for each in await check(worker.spec, passive=True) if each.level != "ok"] == []
 
 
 @pytest.mark.parametrize("framework", ["vllm", "sglang"])

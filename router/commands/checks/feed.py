@@ -12,6 +12,7 @@ from messages.cache import Stored
 from messages.config import Config, WorkerSpec
 from messages.feed import SourceStatus, Update
 
+SYNC_SECS = 30.0
 _MAX_KEYS = 1_000_000
 
 
@@ -41,6 +42,13 @@ class Listener:
                         await self._hear(await follower.next_update())
         except* ActorFailure as group:
             self._fail(group)
+
+    async def catch_up(self, connect_secs: float) -> None:
+        """A feed is live from its first rank's connection, and syncs again as others connect."""
+        await self.until(lambda: self.status.state in ("live", "down"), SYNC_SECS)
+        if self.status.state == "live":
+            await self.until(lambda: not self.status.detail, connect_secs)
+            await self.until(lambda: self.status.state != "syncing", SYNC_SECS)
 
     async def until(self, condition: Callable[[], bool], patience: float) -> bool:
         with trio.move_on_after(patience):

@@ -20,7 +20,7 @@ from messages.config import Config, ModelSettings, WorkerSpec
 from messages.findings import Finding
 from messages.fleet import WorkerFacts
 from router.commands.checks.apis import check_apis
-from router.commands.checks.feed import Listener
+from router.commands.checks.feed import SYNC_SECS, Listener
 from router.commands.checks.report import Report
 from router.commands.checks.tokens import Tokenizers, check_tokens
 from router.commands.checks.trial import ANSWER_SECS, Trial, run_trial
@@ -30,7 +30,6 @@ from router.engines.client import EngineClient
 from router.engines.engine import Engine
 from router.http.client import HttpClient
 
-_SYNC_SECS = 30.0
 _MAX_TRIED_RANKS = 16
 _MAX_MODELS = 8
 _BRIDGE_CAUSES = {name: Cause[f"feed_{name}"] for name in ("unauthorised", "incompatible", "tls")}
@@ -211,10 +210,7 @@ class WorkerCheck:
                 nursery.start_soon(listener.follow_engine, feed, self._config)
                 if not sources[0].replay_endpoint:
                     self._report_no_replay()
-            await listener.until(lambda: listener.status.state in ("live", "down"), _SYNC_SECS)
-            if listener.status.state == "live":  # as it is from its first rank's connection
-                patience = self._config.connect_timeout_secs
-                await listener.until(lambda: not listener.status.detail, patience)
+            await listener.catch_up(self._config.connect_timeout_secs)
             trials = await self._try_ranks(facts.ranks) if caches else []
             await self._judge_feed(listener, where, trials)
             nursery.cancel_scope.cancel()
@@ -237,7 +233,7 @@ class WorkerCheck:
             cause = _BRIDGE_CAUSES.get(failure.reason, Cause.feed_down)
             found.error("feed", cause(f"{where}: {failure}"))
         elif status.state == "syncing":
-            found.warning("feed", f"{where} is still catching up after {_SYNC_SECS:g} s.")
+            found.warning("feed", f"{where} is still catching up after {SYNC_SECS:g} s.")
         elif status.state != "live" or status.detail:
             found.error(
                 "feed", Cause.feed_unmatched(f"{where}: {status.detail or status.state}"), flag
