@@ -36,6 +36,7 @@ from router.config.convert import ConfigError
 from router.gateway import Gateway
 from router.gateway.reports import report_of
 from router.http.client import HttpClient
+from router.multiprocess.handoff import take_connection
 from router.multiprocess.protocol import AS_JSON, KINDS, Granted, changed
 from router.process.listeners import load_certificate
 from router.process.logs import configure_logs
@@ -60,12 +61,15 @@ class _HandedConnections(trio.abc.Listener[trio.SocketStream]):
     async def accept(self) -> trio.SocketStream:
         while True:
             await trio.lowlevel.wait_readable(self._socket)
-            data, descriptors, *_ = socket.recv_fds(self._socket, 1, 1)
-            if not data:
+            try:
+                stream = take_connection(self._socket)
+            except BlockingIOError:
+                continue  # the core has taken it back
+            except EOFError:
                 await trio.sleep_forever()  # the core has gone, which the link sees too
             self.count += 1
-            for descriptor in descriptors:  # none if this process has run out of them
-                return trio.SocketStream(trio.socket.socket(fileno=descriptor))
+            if stream:
+                return stream
 
     async def aclose(self) -> None:
         self._socket.close()

@@ -7,7 +7,7 @@ import subprocess
 import sys
 import time
 from collections.abc import Callable, Container, Sequence
-from contextlib import suppress
+from contextlib import closing, suppress
 from dataclasses import dataclass
 from functools import partial
 from itertools import count
@@ -29,13 +29,14 @@ from messages.processes import (
 )
 from router.gateway.reports import Reports
 from router.multiprocess.core_end import CoreEnd
+from router.multiprocess.handoff import Handoff
 from router.multiprocess.protocol import RELEASE
 from router.tree import Core, Run
 
 log = structlog.get_logger()
 
 _IDS_A_PROCESS = 2**40
-_START_SECS = 60.0
+_START_SECS = 60.0  # or as long as an upgrade may take
 _REPORT_EVERY_SECS = 1.0
 _ANSWER_SECS = 2.0
 _MISSED_REPORTS = 5  # in a row, and the process is taken to hang
@@ -46,10 +47,14 @@ _HOLD_SECS, _RETRY_SECS = 10.0, 0.01  # for a connection that no process can tak
 @dataclass
 class _Process:
     link: CoreEnd
-    connections: socket.socket  # carries their descriptors
-    handed: int = 0
+    handoff: Handoff
     closed: int = 0
-    impaired: bool = False  # late with its report, or loading tokenizers
+    loading: bool = False  # its tokenizers
+    stalled: bool = False  # late with its report, or in taking connections
+
+    def reluctance(self) -> tuple[int, ...]:
+        handed = self.handoff.handed
+        return self.stalled, self.loading, handed - self.closed, handed
 
 
 class GatewayProcesses:
@@ -63,6 +68,7 @@ class GatewayProcesses:
         self._was_ready = False
         self._unready = self._draining = False
         self._held = 0
+        self._dealers: trio.Nursery | None = None
 
     def actors(self) -> list[Run]:
         numbers = range(1, self._core.config.value.gateway_processes + 1)
@@ -72,13 +78,21 @@ class GatewayProcesses:
     def answering(self) -> bool:
         return bool(self._running)
 
+    @property
+    def _start_secs(self) -> float:
+        return max(_START_SECS, self._core.config.value.upgrade_timeout_secs)
+
     async def started(self) -> None:
-        with trio.move_on_after(_START_SECS):
+        with trio.move_on_after(self._start_secs):
             while len(self._running) < self._core.config.value.gateway_processes:
                 await trio.sleep(0.05)
 
     async def serve(self, listeners: Sequence[trio.abc.Listener[Any]]) -> None:
-        await trio.serve_listeners(self._deal, list(listeners))
+        try:
+            async with trio.open_nursery() as self._dealers:
+                await trio.serve_listeners(self._deal, list(listeners))
+        finally:
+            self._dealers = None
 
     async def unready_reason(self) -> str | None:
         reasons = await self._ask_all(InspectReadiness, 2 * _ANSWER_SECS, self._reports.late)
@@ -118,41 +132,44 @@ class GatewayProcesses:
 
     async def _deal(self, stream: trio.SocketStream) -> None:
         """Hand a connection to the process that has fewest. Our descriptor closes on return."""
-        if self._hand(stream) or self._held >= self._core.config.value.max_connections:
-            return
-        self._held += 1
-        try:
-            with trio.move_on_after(_HOLD_SECS):
-                while not self._hand(stream):
-                    await trio.sleep(_RETRY_SECS)
-        finally:
-            self._held -= 1
+        with stream.socket:
+            if self._hand(stream) or self._held >= self._core.config.value.max_connections:
+                return
+            self._held += 1
+            try:
+                with trio.move_on_after(_HOLD_SECS):
+                    while not self._hand(stream):
+                        await trio.sleep(_RETRY_SECS)
+            finally:
+                self._held -= 1
 
     def _hand(self, stream: trio.SocketStream) -> bool:
-        running = self._running.values()
-        for process in sorted(running, key=lambda p: (p.impaired, p.handed - p.closed, p.handed)):
-            with suppress(OSError):  # it is behind, or has just died
-                socket.send_fds(process.connections, [b"."], [stream.socket.fileno()])
-                process.handed += 1
-                return True
-        return False
+        running = sorted(self._running.values(), key=_Process.reluctance)
+        return any(process.handoff.offer(stream) for process in running)
+
+    def _deal_again(self, process: _Process) -> None:
+        if self._dealers:
+            for stream in process.handoff.take_back():
+                self._dealers.start_soon(self._deal, stream)
+
+    async def _relieve(self, process: _Process) -> None:
+        while True:
+            await process.handoff.stalled()
+            process.stalled = True
+            self._deal_again(process)
 
     async def _run(self, number: int) -> None:
         """The actor `gateway_process:N`. It fails when its process ends."""
         if self._draining:
             await trio.sleep_forever()
         messages, their_messages = socket.socketpair()
-        connections, their_connections = socket.socketpair()
-        with messages, connections:
-            connections.setblocking(False)
-            with their_messages, their_connections:
-                program = await _start(
-                    number, [their_messages.fileno(), their_connections.fileno()]
-                )
+        with messages, closing(Handoff()) as handoff:
+            with their_messages:
+                program = await _start(number, [their_messages.fileno(), handoff.far_end.fileno()])
             try:
                 log.info("gateway process started", process=number, pid=program.pid)
                 link = CoreEnd(messages, self._core, next(self._first_ids), self._was_ready)
-                await self._attend(number, _Process(link, connections))
+                await self._attend(number, _Process(link, handoff))
             finally:
                 await _stop(program, messages)
         raise _failure(program)
@@ -162,6 +179,7 @@ class GatewayProcesses:
             async with trio.open_nursery() as nursery:
                 nursery.start_soon(process.link.follow)
                 nursery.start_soon(self._watch, number, process)
+                nursery.start_soon(self._relieve, process)
                 await process.link.run()
                 nursery.cancel_scope.cancel()
         finally:
@@ -169,21 +187,23 @@ class GatewayProcesses:
             self._core.gateway_processes.pop(number, None)
             self._reports.retire(number)
             process.link.release_all()
+            self._deal_again(process)
 
     async def _watch(self, number: int, process: _Process) -> None:
-        missed, patience = 0, _START_SECS / _MISSED_REPORTS
+        missed, patience = 0, self._start_secs / _MISSED_REPORTS
         while missed < _MISSED_REPORTS:
             try:
                 report: GatewayReport = await ask(process.link.peer, InspectGateway, patience)
             except NoAnswer:
-                missed, process.impaired = missed + 1, True
+                missed, process.stalled = missed + 1, True
                 if number in self._running:  # else it is still starting
                     self._reports.late.add(number)
                 continue
             missed, patience = 0, _ANSWER_SECS
             self._reports.note(number, report)
             process.closed = report.closed_connections
-            process.impaired = "loading" in report.tokenizers.values()
+            process.stalled = False
+            process.loading = "loading" in report.tokenizers.values()
             self._was_ready |= report.was_ready
             if self._unready and number not in self._running:
                 process.link.peer.deliver(GoUnready())

@@ -15,7 +15,7 @@ from prometheus_client.parser import text_string_to_metric_families
 from messages.config import ClientKey, Config
 from messages.routing import Route
 from router.http.client import HttpError
-from router.multiprocess import processes
+from router.multiprocess import handoff, processes
 from router.multiprocess.core_end import CoreEnd
 from router.sim.engine import Fault
 from tests.support.client import Client, document
@@ -147,7 +147,7 @@ async def test_a_process_that_hangs_is_passed_over_and_replaced(nursery, monkeyp
     monkeypatch.setattr(processes, "_EXIT_SECS", 0.5)
     cluster = await start(nursery, "none")
     os.kill(stopped := gateway_pids()[2], signal.SIGSTOP)
-    await eventually(lambda: cluster.daemon.gateway._running[2].impaired)
+    await eventually(lambda: cluster.daemon.gateway._running[2].stalled)
     for _ in range(3):
         await Client(nursery, cluster.daemon.url).chat("hello")
     await eventually(lambda: has_ended(stopped))
@@ -156,6 +156,37 @@ async def test_a_process_that_hangs_is_passed_over_and_replaced(nursery, monkeyp
         return "unresponsive" in ((await cluster.actors())["gateway_process:2"].last_error or "")
 
     await eventually(is_counted)
+
+
+@pytest.mark.parametrize("then", [None, signal.SIGKILL])
+async def test_connections_that_a_frozen_process_has_not_taken_go_to_another(
+    nursery, monkeypatch, then
+):
+    monkeypatch.setattr(processes, "_ANSWER_SECS", 1000)  # so no missed report helps
+    if then:
+        monkeypatch.setattr(handoff, "_STALL_SECS", 1000)
+    cluster = await start(nursery, "none")
+    os.kill(frozen := gateway_pids()[2], signal.SIGSTOP)
+    waiting = cluster.daemon.gateway._running[2].handoff
+    with trio.fail_after(30):
+        async with trio.open_nursery() as clients:
+            for _ in range(6):
+                clients.start_soon(Client(nursery, cluster.daemon.url).chat, "hello")
+            if then:
+                await eventually(lambda: waiting.handed)
+                os.kill(frozen, then)
+    if not then:  # once it has thawed, it takes connections again
+        os.kill(frozen, signal.SIGCONT)
+        await eventually(lambda: not cluster.daemon.gateway._running[2].stalled)
+        await Client(nursery, cluster.daemon.url).chat("hello")
+        assert waiting.handed == 1
+
+
+async def test_they_may_take_as_long_to_start_as_an_upgrade_may(nursery, monkeypatch):
+    monkeypatch.setattr(processes, "_START_SECS", 0.01)
+    cluster = Cluster(nursery, [], gateway_processes=2, upgrade_timeout_secs=100)
+    await cluster.start_router()
+    assert len(cluster.core.gateway_processes) == 2
 
 
 async def test_a_new_selector_hears_of_their_bookings(nursery):
