@@ -77,7 +77,7 @@ class KubernetesSource(Source):
                 await trio.lowlevel.checkpoint()
             if not (token := page.metadata.next_page):
                 self._members = members
-                self._publish()
+                self._publish(live=False)  # the watch may yet be refused
                 return page.metadata.resource_version
 
     def _hear(self, events: list[tuple[str, Pod]]) -> None:
@@ -90,7 +90,7 @@ class KubernetesSource(Source):
             else:
                 self._members.pop(name, None)
         require_at_most(len(self._members))
-        self._publish()
+        self._publish(live=True)
 
     def _member(self, pod: Pod) -> _Member | None:
         status = pod.status
@@ -102,11 +102,11 @@ class KubernetesSource(Source):
         withdrawn = unready or pod.metadata.deletion_timestamp is not None
         return _Member(found_worker(self.settings, entry, pod.metadata.name), withdrawn)
 
-    def _publish(self) -> None:
+    def _publish(self, *, live: bool) -> None:
         by_url: dict[str, _Member] = {}
         for _, member in sorted(self._members.items()):
             # On a node's own network, a pod's replacement has the same address.
             if member.spec.url not in by_url or by_url[member.spec.url].withdrawn:
                 by_url[member.spec.url] = member
         withdrawn = (url for url, member in by_url.items() if member.withdrawn)
-        self.found((member.spec for member in by_url.values()), withdrawn)
+        self.found((member.spec for member in by_url.values()), withdrawn, live=live)

@@ -90,11 +90,15 @@ class PodsApi:
             self._client.release(reply)
 
     async def watch(self, version: str, hear: Callable[[list[tuple[str, Pod]]], None]) -> str:
-        """Pass on the events after this version, and return the last version once they end."""
+        """Pass on the events after this version, and return the last version once they end.
+
+        `hear` first gets no events, as soon as the server has accepted the watch.
+        """
         query = {"watch": 1, "allowWatchBookmarks": 1, "timeoutSeconds": _WATCH_SECS}
         reply = await self._get(query | {"resourceVersion": version})
         reply.deadline, unread = trio.current_time() + _WATCH_SECS + ANSWER_SECS, b""
         try:
+            hear([])
             while True:
                 await reply.fill(1)
                 *lines, unread = (unread + reply.take()).split(b"\n")

@@ -59,8 +59,13 @@ class Source(ABC):
                 raise
             await trio.sleep(self.pause_secs)
 
-    def found(self, workers: Iterable[WorkerSpec], withdrawn: Iterable[str] = ()) -> None:
+    def found(
+        self, workers: Iterable[WorkerSpec], withdrawn: Iterable[str] = (), *, live: bool = True
+    ) -> None:
+        """Unless `live`, the list is used but does not end a failure."""
         listing, before = Listing(tuple(workers), frozenset(withdrawn), "live"), self.latest.value
+        if not live:
+            listing = replace(listing, state=before.state, finding=before.finding)
         if listing != before:
             log.info("workers discovered", source=self.place, workers=len(listing.workers))
             self.latest.publish(listing)

@@ -6,7 +6,9 @@ import pytest
 import trio
 from msgspec.structs import replace
 
+from actors.runtime.snapshots import Published
 from messages.config import DiscoverySettings, KubernetesPods
+from messages.discovery import Listing
 from router.discovery import pods
 from tests.kubernetes.server import ApiServer, Namespace, manifests
 from tests.router.config.test_loader import load
@@ -188,6 +190,33 @@ async def test_the_token_is_read_again_and_a_refusal_removes_nobody(
     await cluster.daemon.reload(replace(cluster.config, discovery=(distrusting,)))
     assert "certificate" in (await source(cluster, "failing"))["finding"]["detail"]
     await listed(cluster.admin, "id", {worker.url: 1})
+
+
+async def test_a_role_without_watch_fails_steadily_and_still_follows_the_pods(
+    nursery, server, namespace, tmp_path, monkeypatch
+):
+    def allow(*verbs):
+        role = manifest("Role", "warmroute")
+        path = namespace.path_for(role).replace("?", "/warmroute?")
+        server.call("PATCH", path, {"rules": [role["rules"][0] | {"verbs": verbs}]})
+
+    states, publish = [], Published.publish
+
+    def noting(published, value):
+        if isinstance(value, Listing):
+            states.append(value.state)
+        publish(published, value)
+
+    monkeypatch.setattr(Published, "publish", noting)
+    allow("list")
+    port = urlsplit((await start_worker(nursery, "none")).url).port
+    cluster = await outside(nursery, namespace, tmp_path, port)
+    assert "cannot watch" in (await source(cluster, "failing"))["finding"]["detail"]
+    namespace.add_pod("a", "127.0.0.1")
+    await listed(cluster.admin, "status", {f"http://127.0.0.1:{port}": "ready"})
+    assert set(states) == {"failing"}
+    allow("list", "watch")
+    await source(cluster, "live")
 
 
 async def test_a_restart_of_the_server_removes_nobody(nursery, server, namespace, tmp_path):
