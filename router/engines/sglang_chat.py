@@ -25,6 +25,7 @@ from router.engines.chat_format import (
     tools_and_choice,
     without_nulls,
 )
+from router.process.threads import checkpoint
 
 _MEDIA_WORDS = ("image", "audio", "video", "vision")
 _MESSAGE_NAMES = frozenset({"message", "msg", "m"})
@@ -156,6 +157,7 @@ def _attach(note: str, messages: list[Json]) -> None:
     elif isinstance(last["content"], list):
         last["content"].append(text_part(note))
     else:
+        checkpoint()  # each one copies all before it
         last["content"] = "\n\n".join(filter(None, (last["content"], note)))
 
 
@@ -206,6 +208,7 @@ def _merge(answer: Json, more: Json) -> None:
         elif key == "tool_calls":
             old += new
         elif isinstance(old, str) and isinstance(new, str):
+            checkpoint()  # each one copies all before it
             answer[key] = ("\n\n" if key == "content" else "\n").join(filter(None, (old, new)))
         elif new:
             answer[key] = old = [text_part(old)] if isinstance(old, str) else old

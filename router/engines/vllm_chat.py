@@ -25,6 +25,7 @@ from router.engines.chat_format import (
     tools_and_choice,
     without_nulls,
 )
+from router.process.threads import checkpoint
 
 _TOOL_CHANGES = ("tool_addition", "tool_removal")
 _UNSHOWN_BLOCKS = ("redacted_thinking", "tool_reference", *_TOOL_CHANGES)
@@ -45,6 +46,7 @@ class VllmChat(ChatFormat):
             if turn["role"] != "system":
                 messages += _from_turn(turn["role"], turn["content"])
             elif traits.later_system == "rejected":
+                checkpoint()  # each one may copy all before it
                 opening += _system_text(turn["content"])
             elif text := _system_text(turn["content"]):
                 messages.append({"role": "system", "content": text})
@@ -134,6 +136,7 @@ def _from_turn(role: str, content: Any) -> list[Json]:
             case "tool_use":
                 message.setdefault("tool_calls", []).append(call_of_block(block))
             case "thinking":
+                checkpoint()  # each one copies all before it
                 message["reasoning"] = message.get("reasoning", "") + block["thinking"]
             case kind if kind not in _UNSHOWN_BLOCKS:
                 raise UnknownShape

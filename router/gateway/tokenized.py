@@ -23,6 +23,7 @@ from router.outputs import REASONING_PARSERS, TOOL_PARSERS, parser_for
 from router.outputs.forced import NamedCall, RequiredCalls, arguments_schema, calls_schema
 from router.outputs.reply import ReplyShape
 from router.outputs.vocabulary import CONTEXT_TOKENS
+from router.process.threads import TooMuchWork
 from router.prompts.blobs import abridged
 from router.prompts.grpc_pool import GrpcPool
 from router.prompts.turn_cache import Recall
@@ -154,6 +155,9 @@ def tokenize(
         return _tokenize(kind, body, pool, settings, local, recall, root)
     except RefusalError:
         raise
+    except TooMuchWork as error:
+        message = f"The prompt is too long to render and tokenize: {error}. Send less."
+        raise RefusalError(400, "prompt_too_long", message) from None
     except UnknownShape:
         problem = "its messages or tools have an unknown shape"
     except KeyError as error:

@@ -16,7 +16,7 @@ from messages.fleet import Fleet, ModelPools
 from router.engines import engine_for
 from router.engines.chat_format import Json, Traits, UnknownShape
 from router.http.client import HttpClient
-from router.process.threads import in_thread
+from router.process.threads import SharedThreads, in_thread
 from router.prompts.calibration import Calibrator
 from router.prompts.cooldowns import Cooldowns
 from router.prompts.flatten import FlatPrompt
@@ -42,7 +42,7 @@ _MAX_TOKENIZED_BYTES = 16 * 2**20  # some four million tokens
 MAX_REMOTE_BYTES = 2 * 2**20  # more would stall the worker, and parsing its answer stall us
 _MAX_BLOCKS = 2**20  # in one chain
 _THREADS = 4
-_MAX_WAITING = 256  # for a tokenizer thread; more could not be served in time
+_MAX_WAITING = 256  # of one tenant, for a tokenizer thread; more could not be served in time
 _MAX_MODELS = 1024
 _WARN_EVERY_SECS = 60.0
 CAUSES = ("opaque", "unknown_shape", "extra_key", "too_large", "tokenize_failed", "render_failed")
@@ -62,8 +62,8 @@ class ExactTokens:
         self._sources: dict[str, TokenSources] = {}
         self._calibrator = Calibrator(client)
         # Apart, so that a hung tokenizer cannot hold up the fallback.
-        self._tokenizing = trio.CapacityLimiter(_THREADS)
-        self._hashing = trio.CapacityLimiter(2)
+        self._tokenizing = SharedThreads(_THREADS)
+        self._hashing = SharedThreads(2)
         self._warned = Cooldowns(_WARN_EVERY_SECS)
 
     async def run(self, fleet: Published[Fleet] | None) -> None:
@@ -146,7 +146,7 @@ class ExactTokens:
 
     async def tokenizing(self, deadline: float, work: Callable[..., T], *args: object) -> T:
         """In one of the tokenizers' threads. Raises `trio.TooSlowError`."""
-        if self._tokenizing.statistics().tasks_waiting >= _MAX_WAITING:
+        if self._tokenizing.waiting >= _MAX_WAITING:
             raise trio.TooSlowError
         with trio.fail_at(deadline):
             return await in_thread(work, *args, abandon_on_cancel=True, limiter=self._tokenizing)

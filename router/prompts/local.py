@@ -6,13 +6,13 @@ from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
-from jinja2 import TemplateError
 from tokenizers import Tokenizer
 
 from actors.blockkeys import pack_tokens
 from messages.fleet import ANONYMOUS
 from router.engines.chat_format import Json
 from router.outputs.vocabulary import Vocabulary
+from router.process.threads import checkpoint
 from router.prompts.markers import PieceEncoder, choose_marker
 from router.prompts.template import ChatTemplate
 from router.prompts.turn_cache import Recall
@@ -47,7 +47,8 @@ class LocalTokenizer:
             for use in ("default", "tool_use")
             if use in sources
         }
-        self._marker = choose_marker(self._tokenizer.added_tokens.values(), self._sample())
+        self._sample_chat = self._sample()
+        self._marker = choose_marker(self._tokenizer.added_tokens.values(), self._sample_chat)
         self._seed = secrets.randbits(64)  # keeps its pieces apart from other tokenizers'
 
     @property
@@ -63,6 +64,11 @@ class LocalTokenizer:
     def vocabulary(self) -> Vocabulary:
         return Vocabulary(self._tokenizer)
 
+    def check_can_replace(self, old: "LocalTokenizer | None") -> None:
+        """A template may compile and still be of no use, as an emptied file is."""
+        if old and old._sample_chat and self.has_template and not self._sample_chat:
+            raise ValueError("its chat template makes nothing of a plain chat")
+
     def is_outdated(self) -> bool:
         """Whether its files have changed since they were read."""
         try:
@@ -71,6 +77,7 @@ class LocalTokenizer:
             return True
 
     def encode(self, text: str, add_special_tokens: bool) -> bytes:
+        checkpoint()
         encoding = self._tokenizer.encode(
             text, add_special_tokens=add_special_tokens, padding=None, truncation=None
         )
@@ -104,7 +111,7 @@ class LocalTokenizer:
     def _sample(self) -> str:
         try:
             return self.render(_SAMPLE_CHAT, ANONYMOUS) if self.has_template else ""
-        except (TemplateError, TypeError):
+        except Exception:  # a template can raise anything
             return ""  # its chats are then tokenized whole
 
 

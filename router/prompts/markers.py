@@ -11,6 +11,7 @@ import msgspec
 from xxhash import xxh3_128_digest
 
 from router.prompts.loops import Passage
+from router.prompts.render_limits import check_length
 from router.prompts.turn_cache import Recall
 
 _MIN_PIECE_CHARACTERS = 1024  # shorter pieces cost more to look up than they save
@@ -36,11 +37,15 @@ class PieceEncoder:
     def tokens(self, parts: Iterable[Passage | str]) -> bytes:
         tokens: list[bytes] = []
         since_cut: list[str] = []
+        length = 0  # a packed token is about as long as its text
         for part in parts:
             if isinstance(part, str):
+                check_length(length := length + len(part))
                 since_cut.append(part)
                 continue
             outline, middle = self._passage(part)
+            length += len(outline.head) + sum(map(len, middle)) + len(outline.tail)
+            check_length(length)
             since_cut.append(outline.head)
             if outline.tail:
                 tokens += self._pieces("".join(since_cut))[1] + middle
@@ -53,7 +58,7 @@ class PieceEncoder:
             outline = _decode_outline(known[0])
             if (middle := self._recall.all_of(outline.middle)) is not None:
                 return outline, middle
-        text = passage.render()
+        check_length(len(text := passage.render()))
         outline, middle = _Outline(text), []
         if self._marker and (first := text.find(self._marker)) >= 0:
             last = text.rfind(self._marker)

@@ -15,7 +15,7 @@ from actors.blockkeys import TOKEN_BYTES
 from messages.config import SharedCache
 from router.http.client import HttpClient, HttpError
 from router.process.metrics import Timings
-from router.process.threads import in_thread
+from router.process.threads import SharedThreads, in_thread
 from router.prompts.cooldowns import Cooldowns
 
 Runs = tuple[tuple[int, int], ...]  # the first token of each, and the one after its last
@@ -57,13 +57,15 @@ def key_suffixes(store: SharedCache) -> list[str]:
     return [f"{shard}_{half}" for shard in shards for half in "kv"]
 
 
-async def _hash_in_time(store: SharedCache, tokens: bytes) -> list[bytes] | None:
+async def _hash_in_time(
+    store: SharedCache, tokens: bytes, threads: SharedThreads
+) -> list[bytes] | None:
     """A prompt that is too long for that is no failure of the store's."""
     hashing = (tokens, store.page_size, store.eagle)
     if len(tokens) <= _INLINE_PAGES * store.page_size * TOKEN_BYTES:
         return page_hashes(*hashing)
     with trio.move_on_after(store.timeout_secs):
-        return await in_thread(page_hashes, *hashing, abandon_on_cancel=True)
+        return await in_thread(page_hashes, *hashing, abandon_on_cancel=True, limiter=threads)
     return None
 
 
@@ -73,6 +75,7 @@ class Mooncake:
         self.seconds = Timings(_SECONDS_BUCKETS)  # of those that reached the store, or failed to
         self.hit_rates = Timings(_SHARE_BUCKETS)  # of those that it answered
         self._client = client
+        self._threads = SharedThreads(2)
         self._resting, self._warned = Cooldowns(_REST_SECS), Cooldowns(_WARN_EVERY_SECS)
 
     async def look_up(self, store: SharedCache, tokens: bytes) -> Runs:
@@ -80,7 +83,10 @@ class Mooncake:
         if len(tokens) < store.page_size * TOKEN_BYTES:
             return ()
         began = trio.current_time()
-        if not self._resting.allows(store) or (pages := await _hash_in_time(store, tokens)) is None:
+        if (
+            not self._resting.allows(store)
+            or (pages := await _hash_in_time(store, tokens, self._threads)) is None
+        ):
             self.lookups["skipped"] += 1
             return ()
         runs = None

@@ -17,6 +17,7 @@ from router.engines import engine_for
 from router.engines.chat_format import Json
 from router.engines.engine import NO_PREFILL
 from router.http.client import HttpClient
+from router.process.threads import working_for
 from router.prompts.changing_heads import ChangingHeads
 from router.prompts.exact import CAUSES, INLINE_BYTES, Chains, ExactTokens, Inexact
 from router.prompts.flatten import TooLarge, flatten
@@ -73,6 +74,7 @@ class Prompts:
         """
         if path.endswith(NO_PREFILL):
             return Prompt(tokens=1)
+        working_for.set(tenant)
         with self.turn_cache.recalling(tenant) as recall:
             return await self._read(
                 path, body, pools, adapter, stated_tokens, constraints, original, known, recall
@@ -158,8 +160,10 @@ class Prompts:
             tokens = math.ceil(found.size / TOKEN_BYTES) or 1
             if stated_tokens:  # within reason, since it sets the request's place in the queue
                 tokens = max(min(stated_tokens, _MOST_STATED), tokens // 4)
-        else:  # the rest of a batch is taken to be as dense as its first prompt
+        elif found.length:  # the rest of a batch is taken to be as dense as its first prompt
             tokens = first * found.size // found.length
+        else:  # an empty prompt still has its special tokens
+            tokens = first + math.ceil(found.size / TOKEN_BYTES)
         per_block = tokens * ROUGH_BLOCK_BYTES / max(found.size, ROUGH_BLOCK_BYTES)
         head = found.head
         if self._seed and head is not None:

@@ -18,6 +18,7 @@ from msgspec.structs import replace
 from router.engines import engine_for
 from router.engines.chat_format import Json, TemplateInput
 from router.prompts.loops import Passage, passages, rewrite_loops
+from router.prompts.render_limits import with_limits
 from router.prompts.traits import EFFORT_TRIALS, SYSTEM_TRIALS, traits_from
 
 _DICT_ATTRIBUTES = frozenset(dir(dict))
@@ -29,12 +30,13 @@ class ChatTemplate:
         environment = _environment(_GenerationTag)
         environment.filters["tojson"] = _tojson
         environment.globals |= {"raise_exception": _raise, "strftime_now": _strftime_now}
-        self._template = environment.from_string(source)
+        self._template = environment.from_string(
+            with_limits(environment.parse(source), environment)
+        )
         # The seed keeps its passages apart from those of the tokenizer's other template.
         environment.extend(passages=partial(passages, secrets.randbits(64)))
         rewrite_loops(tree := environment.parse(source))
-        tree.set_environment(environment)
-        self._in_passages = environment.from_string(tree)
+        self._in_passages = environment.from_string(with_limits(tree, environment))
         self._special_tokens = special_tokens
         self.traits = replace(
             traits_from(self._trials(source)),
