@@ -3,6 +3,7 @@
 from collections import deque
 from collections.abc import AsyncIterator, Sequence
 from contextlib import asynccontextmanager
+from itertools import islice
 
 import trio
 
@@ -46,17 +47,25 @@ class Channel:
         key: str | None,
         deadline: float,
         metadata: Sequence[tuple[bytes, bytes]] = (),
+        further: bool = False,
     ) -> Call:
-        """Start a call, without waiting for its answer. Raises `HttpError`."""
-        while not (connection := next((c for c in self.connections if c.has_room), None)):
-            await self._make_room(deadline)
+        """Start a call, without waiting for its answer. Raises `HttpError`.
+
+        The `further` calls of batches keep to half of the connections, to leave room for others.
+        """
+        most = MAX_CONNECTIONS // 2 if further else MAX_CONNECTIONS
+        while not (connection := self._with_room(most)):
+            await self._make_room(most, deadline)
         return connection.call([*self._head(method, key), *metadata], request, receiver)
 
     def tell(self, method: str, request: bytes, key: str | None) -> bool:
         """A call whose answer is not wanted. False if no connection has room for it now."""
-        if connection := next((c for c in self.connections if c.has_room), None):
+        if connection := self._with_room(MAX_CONNECTIONS):
             connection.tell(self._head(method, key), request)
         return connection is not None
+
+    def _with_room(self, among_first: int) -> Connection | None:
+        return next((each for each in islice(self.connections, among_first) if each.has_room), None)
 
     def _head(self, method: str, key: str | None) -> Metadata:
         head = [
@@ -94,13 +103,13 @@ class Channel:
         for connection in list(self.connections):
             connection.fail(HttpError("the connection was closed"))
 
-    async def _make_room(self, deadline: float) -> None:
-        if self._connecting or len(self.connections) >= MAX_CONNECTIONS:
+    async def _make_room(self, most: int, deadline: float) -> None:
+        if (is_full := len(self.connections) >= most) or self._connecting:
             if self._news is None:
                 self._news = trio.Event()
             with trio.move_on_at(deadline):
                 await self._news.wait()
-                if self._failure:  # or each would wait out a dead host in its turn
+                if self._failure and not is_full:  # or each would wait out a dead host in its turn
                     raise self._failure[0](self._failure[1])
                 return
             raise HttpTimeout("timed out waiting for a connection with room")

@@ -67,17 +67,16 @@ class GrpcTransport:
         except ValueError as error:
             return GrpcResponse.refusing(400, str(error))
         channel, key = self._channel(worker.url), worker.spec.api_key
-        metadata = _trace_context(plan.headers)
+        path, metadata = service.method(method), _trace_context(plan.headers)
         try:
             for number, prompt in enumerate(tokenized.prompts):
                 if number and not number % _CALLS_A_TURN:
                     await trio.lowlevel.checkpoint()
                 request = prompt + (next(requests) if number else first)
-                response.calls.append(
-                    await channel.call(
-                        service.method(method), request, receiver(number), key, deadline, metadata
-                    )
+                call = await channel.call(
+                    path, request, receiver(number), key, deadline, metadata, further=number > 0
                 )
+                response.calls.append(call)
                 if abort := service.abort(ids[number]):
                     response.aborts[number] = partial(channel.tell, *abort, key)
             await response.begun()
