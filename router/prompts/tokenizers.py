@@ -8,7 +8,7 @@ import trio
 from actors.runtime.snapshots import Published
 from messages.config import Config
 from router.http.client import HttpClient
-from router.prompts.worker_tokenizers import WorkerTokenizers
+from router.prompts.worker_tokenizers import WorkerTokenizers, failed
 
 if TYPE_CHECKING:
     from router.prompts.local import LocalTokenizer
@@ -30,15 +30,16 @@ class Tokenizers:
         self.of_workers = WorkerTokenizers(config, client)
         self._config = config
         self._loaded: dict[_Source, LocalTokenizer] = {}
+        self._in_use: dict[str, LocalTokenizer] = {}  # by model, until its successor has loaded
         self._failed: dict[_Source, str] = {}
         self._limiter = trio.CapacityLimiter(4)
 
     def get(self, model: str) -> "LocalTokenizer | None":
-        source = self._source(model)
-        return self._loaded.get(source) if source else self.of_workers.get(model)
+        configured = self._in_use.get(model) if self._source(model) else None
+        return configured or self.of_workers.get(model)
 
     def status(self) -> dict[str, str]:
-        configured = {model: self._state(source) for model, source in self._sources().items()}
+        configured = {name: self._state(name, source) for name, source in self._sources().items()}
         return self.of_workers.status() | configured
 
     async def awaited(self, model: str, patient: bool) -> "LocalTokenizer | str":
@@ -53,39 +54,45 @@ class Tokenizers:
 
     async def run(self) -> None:
         with self._config.changes() as reloads:
-            reloaded = False
+            reloaded = True
             while True:
-                wanted = set(self._sources().values())
+                sources = self._sources()
+                wanted = set(sources.values())
+                self._in_use = {m: self._in_use[m] for m in sources.keys() & self._in_use.keys()}
                 self._loaded = {s: self._loaded[s] for s in wanted & self._loaded.keys()}
                 self._failed = {s: self._failed[s] for s in wanted & self._failed.keys()}
                 async with trio.open_nursery() as nursery:
-                    for source in wanted if reloaded else wanted - self._loaded.keys():
-                        nursery.start_soon(self._load, source)
+                    for source in wanted if reloaded else self._failed:
+                        models = [model for model in sources if sources[model] == source]
+                        nursery.start_soon(self._load, source, models)
                 with trio.move_on_after(_RETRY_SECS) as waiting:
                     await reloads.receive()
                 reloaded = not waiting.cancelled_caught
 
-    async def _load(self, source: _Source) -> None:
-        """One that is loaded already serves until its successor is."""
+    async def _load(self, source: _Source, models: list[str]) -> None:
         old = self._loaded.get(source)
         try:
             with trio.fail_after(_LOAD_TIMEOUT_SECS):
-                self._loaded[source] = await trio.to_thread.run_sync(
+                local = await trio.to_thread.run_sync(
                     _open, source, old, abandon_on_cancel=True, limiter=self._limiter
                 )
+            for model in models:
+                local.check_can_replace(self.get(model))
         except Exception as error:  # the libraries raise all kinds, bare Exception among them
-            self._loaded.pop(source, None)
             reason = "timed out" if isinstance(error, trio.TooSlowError) else str(error)
             self._failed[source] = " ".join(reason.split())[:300] or type(error).__name__
             log.error("tokenizer failed", tokenizer=source.tokenizer, error=self._failed[source])
         else:
-            if self._loaded[source] is not old:
+            self._loaded[source] = local
+            self._in_use |= dict.fromkeys(models, local)
+            self._failed.pop(source, None)
+            if local is not old:
                 log.info("tokenizer loaded", tokenizer=source.tokenizer)
 
-    def _state(self, source: _Source) -> str:
-        if source in self._loaded:
-            return "loaded"
-        return f"failed: {self._failed[source]}" if source in self._failed else "loading"
+    def _state(self, model: str, source: _Source) -> str:
+        if source in self._failed:
+            return failed(self._failed[source], self.get(model))
+        return "loaded" if self.get(model) else "loading"
 
     def _source(self, model: str) -> _Source | None:
         settings = self._config.value.models.get(model)

@@ -41,6 +41,9 @@ class _Source(NamedTuple):
     chat_template: str | None
 
 
+_NOT_FETCHING = _Source("", None)
+
+
 @dataclass
 class _Fetch:
     source: _Source
@@ -63,7 +66,7 @@ class WorkerTokenizers:
     def status(self) -> dict[str, str]:
         """One that is loading is left out: its requests wait, and the router stays ready."""
         return {
-            model: "loaded" if each.loaded else f"failed: {each.failure}"
+            model: failed(each.failure, each.loaded) if each.failure else "loaded"
             for model, each in self._fetches.items()
             if each.loaded or each.failure
         }
@@ -86,11 +89,13 @@ class WorkerTokenizers:
         former, self._fetches = self._fetches, {}
         for model, pools in fleet.models.items():
             settings = self._config.value.models.get(model) if pools.has_grpc else None
-            if not pools.has_grpc or (settings and settings.tokenizer):
-                continue
-            if not (by_name := _by_tokenizer(pools)):
-                continue
             old = former.get(model)
+            if settings and settings.tokenizer:
+                if old and old.loaded:  # it serves until the configured one has loaded
+                    self._fetches[model] = _Fetch(_NOT_FETCHING, [], old.loaded)
+                continue
+            if not (pools.has_grpc and (by_name := _by_tokenizer(pools))):
+                continue
             # That of most workers, and not a canary's because it answered first.
             in_use = old and old.source.name
             _, _, name = max((len(having), n == in_use, n) for n, having in by_name.items())
@@ -114,6 +119,7 @@ class WorkerTokenizers:
                 fetch.failure = failure
                 await trio.sleep(pause)
                 pause = min(2 * pause, _LONGEST_PAUSE_SECS)
+            fetch.failure = None
             log.info("tokenizer loaded", model=model, tokenizer=fetch.source.name)
 
     async def _ask_some(self, fetch: _Fetch, turns: Iterator[int]) -> str | None:
@@ -122,17 +128,23 @@ class WorkerTokenizers:
             worker = fetch.workers[next(turns) % len(fetch.workers)]
             try:
                 async with self._limiter:
-                    fetch.loaded = await fetch_tokenizer(
+                    local = await fetch_tokenizer(
                         self._client,
                         worker.spec,
                         worker.facts.framework,
                         fetch.source.chat_template,
                     )
+                local.check_can_replace(fetch.loaded)
+                fetch.loaded = local
                 return None
             except Exception as error:  # the libraries raise all kinds
                 cause = " ".join(str(error).split())[:300] or type(error).__name__
                 failure = f"none is configured, and {worker.url} gave none that loads: {cause}"
         return failure
+
+
+def failed(reason: str, in_use: "LocalTokenizer | None") -> str:
+    return f"failed: {'The one loaded before stays in use. ' if in_use else ''}{reason}"
 
 
 def _by_tokenizer(pools: ModelPools) -> dict[str, list[Worker]]:
