@@ -176,7 +176,7 @@ class Config(Settings, frozen=True, kw_only=True):
     aliases: Annotated[dict[Name, Name], about("Further names, each with its model.")] = {}
     min_initial_workers: Annotated[Count, about("Workers to wait for before being ready.")] = 1
     state_dir: Annotated[
-        Name | None, about("Keeps workers' ids, draining and API edits; else $STATE_DIRECTORY.")
+        Name | None, about("The folder for what outlives a restart, or 'off'.")
     ] = None
 
     # Routing
@@ -325,13 +325,18 @@ class Config(Settings, frozen=True, kw_only=True):
     # Security
     api_key: Annotated[Secret | None, about("A key that clients must present.")] = None
     client_keys: Annotated[tuple[ClientKey, ...], about("Named keys, with limits.")] = ()
+    allow_anonymous: Annotated[
+        bool, about("Says that the gateway is meant to be open, with no key.")
+    ] = False
     share_cache: Annotated[
         bool, about("Let keys share cached prompts, so that each can test guesses at the others'.")
     ] = False
     count_usage: Annotated[
         bool | None, about("Count tokens by key and model. Unless given: on with client_keys.")
     ] = None
-    admin_token: Annotated[Secret | None, about("Guards the admin port.")] = None
+    admin_token: Annotated[
+        Secret | None, about("Guards the admin port. With keys, one is made if need be.")
+    ] = None
     admin_read_token: Annotated[
         Secret | None, about("Opens only the admin routes that change nothing.")
     ] = None
@@ -364,3 +369,13 @@ class Config(Settings, frozen=True, kw_only=True):
     access_log: Annotated[
         Name | None, about("A file that gets a JSON line for every request; '-': standard output.")
     ] = None
+
+    @property
+    def keys(self) -> tuple[ClientKey, ...]:
+        """All that clients may present."""
+        shared = (ClientKey(name="api_key", key=self.api_key),) if self.api_key else ()
+        return (*shared, *self.client_keys)
+
+    @property
+    def has_several_keys(self) -> bool:
+        return bool(self.api_key) + len(self.client_keys) > 1

@@ -49,7 +49,7 @@ SelectorInbox = (
     | history.CollectDecisions
     | cluster.Heard
     | upgrade.ShareBindings
-    | upgrade.SharedBindings
+    | upgrade.TakeBindings
     | fleet.Changed
 )
 IndexerInbox = (
@@ -88,7 +88,15 @@ ReservationsInbox = (
     | selection.InspectOutput
     | routing.Announce
 )
-LimiterInbox = limits.Enter | limits.Reserve | limits.Leave | cluster.HeardOfKeys
+LimiterInbox = (
+    limits.Enter
+    | limits.Reserve
+    | limits.Leave
+    | cluster.HeardOfKeys
+    | upgrade.InspectDebts
+    | upgrade.TakeDebts
+)
+LedgerInbox = upgrade.SharedBindings | upgrade.SyncLedger
 HistorianInbox = history.Recall | history.InspectHistory
 ClusterInbox = cluster.Batch | cluster.KeyReport
 SamplerInbox = supervision.Watching

@@ -1,16 +1,17 @@
-"""What a daemon and its successor share during an upgrade.
+"""What outlives a daemon: it goes to a successor during an upgrade, and to the ledger.
 
-The two are of different releases. So `Inheritance` and `Handover` may gain fields, which an older
-release skips, but must not change the ones they have.
+A daemon and its successor are of different releases. So `Inheritance` and `Handover` may gain
+fields, which an older release skips, but must not change the ones they have.
 """
 
 from typing import Literal
 
 from msgspec import Struct
 
-from messages.address import Address
-from messages.cluster import Bound
+from messages.address import Address, Reply
+from messages.cluster import BindingKind, Bound
 from messages.fleet import Identities
+from messages.processes import MetricFamily
 from messages.state import SavedWorker
 
 
@@ -22,10 +23,47 @@ class SharedBindings(Struct, frozen=True):
 
 
 class ShareBindings(Struct, frozen=True):
-    """Asks the selector for all its bindings, and then for each new one."""
+    """Asks the selector for all its bindings of these kinds, and then for each new one."""
 
     to: Address[SharedBindings]
-    wanted: bool = True  # False ends that
+    kinds: tuple[BindingKind, ...]  # none ends that
+
+
+class TakeBindings(Struct, frozen=True):
+    """The selector adopts them, and shares them with all who have asked, but for their source."""
+
+    bound: list[Bound]
+    source: Address[SharedBindings]
+
+
+class TokenDebt(Struct, frozen=True):
+    """The tokens that a key has used, and that its rate has not yet paid back."""
+
+    key_name: str
+    owed: float
+    charged: int = 0  # from the limiter: all so far; to it: what it has not yet heard of
+    age_secs: float = 0.0
+
+
+class InspectDebts(Struct, frozen=True):
+    reply: Reply[list[TokenDebt]]
+
+
+class TakeDebts(Struct, frozen=True):
+    debts: list[TokenDebt]
+
+
+class SyncLedger(Struct, frozen=True):
+    """Answered once the ledger has been read, and all that it was told has been written."""
+
+    reply: Reply[None]
+
+
+class KeyUsage(Struct, frozen=True):
+    """What the old daemon's clients have used, with what it inherited itself."""
+
+    debts: list[TokenDebt] = []
+    token_counts: list[MetricFamily] = []
 
 
 class Inheritance(Struct, frozen=True, kw_only=True):
@@ -35,6 +73,7 @@ class Inheritance(Struct, frozen=True, kw_only=True):
     sockets: dict[str, list[int]]  # the listeners of "gateway" and "admin"
     socket_activated: bool
     was_ready: bool
+    had_keys: bool = False
     timeout_secs: float = 120.0
 
 
@@ -45,3 +84,7 @@ class Handover(Struct, frozen=True, kw_only=True, omit_defaults=True):
     identities: Identities | None = None  # in the old daemon's first line
     bindings: SharedBindings | None = None
     step: Literal["ready", "go"] | None = None  # the successor says the first, and hears the second
+    pid: int | None = None  # the successor's, with "ready"
+    usage: KeyUsage | None = None
+    valid_keys: set[str] = set()  # the successor's, after each reload; none if it is open
+    reload: bool = False  # the old daemon got a SIGHUP that was meant for the router

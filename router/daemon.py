@@ -2,7 +2,7 @@
 
 import socket
 import ssl
-from collections.abc import Mapping, Sequence
+from collections.abc import Awaitable, Callable, Mapping, Sequence
 from contextlib import ExitStack, closing, suppress
 from dataclasses import dataclass, field
 from functools import partial
@@ -17,13 +17,14 @@ from messages.config import Config
 from messages.fleet import UpdateWorker
 from messages.load import InspectSelector, SelectorStatus
 from messages.supervision import InspectSupervisor, Watching
+from messages.upgrade import SyncLedger
 from router.admin.api import Admin, Lifecycle
 from router.admin.app import create_app
 from router.admin.dashboard.sampler import Sampler
 from router.admin.server import serve_admin
 from router.config import access
 from router.config.convert import ConfigError
-from router.config.loader import checked_config, require_admin_token
+from router.config.loader import checked_config
 from router.discovery import Discovery
 from router.engines import probe_for, subscribe
 from router.gateway import Gateway
@@ -35,9 +36,12 @@ from router.process.log_file import why_unwritable
 from router.process.metrics import Metrics
 from router.prompts import Prompts
 from router.remote_index import use_remote_index
+from router.storage.admin_token import AdminToken, dashboard_url
+from router.storage.ledger_file import LedgerFile
 from router.storage.state_file import StateFile
+from router.storage.state_folder import make_state_folder
 from router.tree import Core
-from router.upgrade import Predecessor, hand_to_successor
+from router.upgrade import Predecessor, Successor
 
 log = structlog.get_logger()
 
@@ -62,6 +66,7 @@ _START_SECS = 60.0
 _DISCOVERY_SECS = 5.0
 _SUCCESSOR_DISCOVERY_SECS = 30.0
 _LAST_ADMIN_SECS = 2.0
+_SAVE_SECS = 10.0
 
 
 @dataclass
@@ -75,6 +80,10 @@ class Daemon:
     _discovery: Discovery
     _sampler: Sampler
     lifecycle: Lifecycle
+    _reports: Reports
+    _admin_token: AdminToken
+    _predecessor: Predecessor | None
+    successor: Successor | None = None  # once it has the ports
     _admin_life: trio.CancelScope = field(default_factory=trio.CancelScope)
 
     @property
@@ -84,6 +93,12 @@ class Daemon:
     @property
     def admin_url(self) -> str:
         return self._admin_port.url
+
+    @property
+    def dashboard_url(self) -> str:
+        """With the token that the router made, if any, so it is not for a log."""
+        made = self._admin_token.made if self.lifecycle.made_token else None
+        return dashboard_url(self.admin_url, made)
 
     async def serve_gateway(self, discovered: bool) -> None:
         config = self.core.config.value
@@ -110,10 +125,40 @@ class Daemon:
         """Returns once a successor has the ports. After an `UpgradeError`, nothing has changed."""
         ports = {"gateway": self._gateway_port, "admin": self._admin_port}
         was_ready = not await self.gateway.unready_reason()
-        await nursery.start(hand_to_successor, self.core, ports, self._socket_activated, was_ready)
+        successor = Successor(self.core, self._reports)
+        await nursery.start(successor.run, ports, self._socket_activated, was_ready)
+        self.successor = successor
         for port in ports.values():
             port.close()
         self._admin_life.deadline = trio.current_time() + _LAST_ADMIN_SECS
+
+    async def take_over(self, predecessor: Predecessor) -> None:
+        await self.discover(min(_SUCCESSOR_DISCOVERY_SECS, predecessor.secs_left))
+        with trio.move_on_after(predecessor.secs_left):
+            while predecessor.was_ready and await self.gateway.unready_reason():
+                await trio.sleep(0.05)
+        await predecessor.take_over(await self.gateway.unready_reason())
+
+    async def see_out(self) -> None:
+        """After an upgrade: finish the open requests, and pass on what an older daemon says."""
+        await self.gateway.see_out()
+        await self.gateway.drain()
+        if self._predecessor:
+            with trio.move_on_after(self.core.config.value.request_timeout_secs):
+                await self._predecessor.wait_until_gone()
+        await self._leave_records()
+
+    async def _leave_records(self) -> None:
+        await self.sync_ledger()
+        if self.successor:
+            with trio.move_on_after(_SAVE_SECS):
+                await self.successor.bid_farewell()
+
+    async def sync_ledger(self) -> None:
+        with suppress(NoAnswer):
+            await ask(self.core.selector, InspectSelector)  # it shares its news before we wake
+            if self.core.ledger:
+                await ask(self.core.ledger, SyncLedger, _SAVE_SECS)
 
     async def _some_unprobed(self) -> bool:
         if any(source.state == "starting" for source in self.core.sources):
@@ -129,32 +174,39 @@ class Daemon:
     async def reload(self, config: Config) -> None:
         """Raises `ConfigError`, and changes nothing, if the configuration is bad."""
         running = self.core.config.value
+        if config.cluster and running.cluster:  # the next connection can use a new password
+            cluster = replace(running.cluster, password=config.cluster.password)
+            running = replace(running, cluster=cluster)
         kept = {
             name: getattr(running, name)
             for name in RESTART_SETTINGS
             if getattr(running, name) != getattr(config, name)
         }
         config = checked_config(replace(config, **kept))
-        for host in self._admin_port.hosts:
-            require_admin_token(config, host)
+        hosts = (self._gateway_port.hosts, self._admin_port.hosts)
+        access.check_access(config, *hosts, had_keys=bool(running.keys))
         await trio.to_thread.run_sync(load_certificate, config, self._tls)
         await trio.to_thread.run_sync(_require_writable, config, running)
-        self.core.config.publish(config)
+        guarded = await trio.to_thread.run_sync(self._admin_token.added_to, config)
+        self.core.config.publish(guarded)
         self.core.use_sources(self._discovery.sources_for(config.discovery))
+        self.lifecycle.made_token = guarded is not config
         self.lifecycle.reload_error = self.lifecycle.upgrade_error = None
         self.lifecycle.awaiting_restart = tuple(kept)
-        self.log_access(running)
+        self.log_access(config)
         if kept:
             log.warning("some changes need a restart", settings=", ".join(kept))
 
-    def log_access(self, before: Config | None = None) -> None:
-        config, hosts = self.core.config.value, self._gateway_port.hosts
+    def log_access(self, config: Config) -> None:
+        hosts = self._gateway_port.hosts
         users = {
             "gateway": access.gateway_users(config, hosts),
             "admin": access.admin_users(config),
         }
+        if self.lifecycle.made_token:
+            users["admin_token"] = self._admin_token.whereabouts
         log.info("who can get in", **users)
-        for risk in access.risks(config, hosts, before):
+        for risk in access.risks(config, hosts):
             log.warning("access may be wider than meant", detail=risk.detail, remedy=risk.remedy)
 
     async def drain(self) -> None:
@@ -171,6 +223,7 @@ class Daemon:
                 self._gateway_port.leave_to_others()
             await self.gateway.hand_over()
         await self.gateway.drain()
+        await self._leave_records()
         await self._sampler.bid_farewell()
 
     async def actors_answer(self, timeout: float) -> bool:
@@ -198,15 +251,18 @@ async def serve(
     *,
     sockets: Mapping[str, Sequence[socket.socket]] = {},
     predecessor: Predecessor | None = None,
+    catch_up: Callable[[Daemon], Awaitable[None]] | None = None,
     task_status: trio.TaskStatus[Daemon] = trio.TASK_STATUS_IGNORED,
 ) -> None:
-    """Run until cancelled. `sockets` may hold listening ones for "gateway" and "admin"."""
+    """Run until cancelled. `sockets` may hold listening ones for "gateway" and "admin".
+
+    `catch_up` runs once the predecessor has given way, before the first connection is accepted.
+    """
     sockets = predecessor.sockets if predecessor else sockets
     activated = predecessor.socket_activated if predecessor else "gateway" in sockets
     config = checked_config(config)
     tls = load_certificate(config)
     _require_writable(config)
-    state = StateFile.open(config)
     with ExitStack() as ports:
         gateway_port = await Port.open(
             config.host, config.port, sockets.get("gateway", ()), tls, config.reuse_port
@@ -216,10 +272,18 @@ async def serve(
             config.admin_host, config.admin_port, sockets.get("admin", ()), tls
         )
         ports.enter_context(closing(admin_port))
-        for host in admin_port.hosts:
-            require_admin_token(config, host)
+        had_keys = bool(predecessor and predecessor.had_keys)
+        access.check_access(config, gateway_port.hosts, admin_port.hosts, had_keys)
+        folder = make_state_folder(
+            replace(config, admin_port=config.admin_port and admin_port.number)
+        )
+        state, ledger = (StateFile(folder), LedgerFile(folder)) if folder else (None, None)
+        admin_token = AdminToken(folder)
+        guarded = admin_token.added_to(config)
 
-        core: Core = Core(config, lambda spec: probe_for(client, core.config, spec), state)
+        core: Core = Core(
+            guarded, lambda spec: probe_for(client, core.config, spec), state, ledger_store=ledger
+        )
         if predecessor:
             core.fleet.publish(await predecessor.first_fleet())
         discovery = Discovery()
@@ -244,11 +308,12 @@ async def serve(
         else:
             gateway = Gateway(core, client, prompts, metrics)
             connections, processes = gateway.transports, []
-        lifecycle = Lifecycle()
+        lifecycle = Lifecycle(made_token=guarded is not config)
         admin = Admin(core, prompts, reports, state, lifecycle, gateway.unready_reason)
         sampler = Sampler(admin)
         daemon = Daemon(
-            core, gateway, gateway_port, admin_port, tls, activated, discovery, sampler, lifecycle
+            *(core, gateway, gateway_port, admin_port, tls, activated, discovery),
+            *(sampler, lifecycle, reports, admin_token, predecessor),
         )
         app = create_app(admin, sampler)
 
@@ -257,17 +322,16 @@ async def serve(
             nursery.start_soon(client.run)
             nursery.start_soon(prompts.run, core.fleet)
             await daemon.actors_answer(_START_SECS)  # the stored workers are in the fleet by then
+            await daemon.sync_ledger()
+            daemon.log_access(config)
             if isinstance(gateway, GatewayProcesses):
                 await gateway.started()
             if predecessor:
-                await nursery.start(predecessor.inherit, core)
-                await daemon.discover(min(_SUCCESSOR_DISCOVERY_SECS, predecessor.secs_left))
-                with trio.move_on_after(predecessor.secs_left):
-                    while predecessor.was_ready and await gateway.unready_reason():
-                        await trio.sleep(0.05)
-                await predecessor.take_over(await gateway.unready_reason())
+                await nursery.start(predecessor.inherit, core, reports)
+                await daemon.take_over(predecessor)
+                if catch_up:
+                    await catch_up(daemon)
             nursery.start_soon(daemon.serve_gateway, predecessor is not None)
             nursery.start_soon(daemon.serve_admin, app)
             log.info("listening", gateway=daemon.url, admin=daemon.admin_url)
-            daemon.log_access()
             task_status.started(daemon)

@@ -3,6 +3,7 @@
     supervisor
     ├── registry, selector, limiter, reservations   (essential)
     ├── gateway, historian, sampler, cluster
+    ├── ledger                                      (if state is kept)
     ├── remote_index                                (with indexer_url, in place of the subscribers)
     ├── gateway_process:N                           (if there are several)
     ├── source:N                                    (each [[discovery]] table)
@@ -24,6 +25,7 @@ from actors.attempt import Attempt, Caller
 from actors.gateway import Connections, run_gateway_inbox
 from actors.historian import run_historian
 from actors.indexer import run_indexer
+from actors.ledger import LedgerStore, run_ledger
 from actors.limiter import run_limiter
 from actors.load_tracker import LoadTracker
 from actors.probe import EngineProbe
@@ -32,7 +34,7 @@ from actors.reservations import run_reservations
 from actors.runtime.mailbox import Mailbox
 from actors.runtime.snapshots import Published
 from actors.runtime.supervisor import ChildSpec, Supervisor
-from actors.selector import CacheReaders, run_selector
+from actors.selector import CacheReaders, Succession, run_selector
 from actors.subscriber import run_subscriber
 from actors.subscriber.stream import Subscribe
 from messages import inboxes
@@ -85,6 +87,7 @@ class Core(CoreAccess):
         probe_for: Callable[[WorkerSpec], EngineProbe],
         store: WorkerStore | None = None,
         seed: int | None = None,
+        ledger_store: LedgerStore | None = None,
     ) -> None:
         super().__init__(
             Published(config),
@@ -97,6 +100,7 @@ class Core(CoreAccess):
         self.reservations = Mailbox[inboxes.ReservationsInbox](8192, _RESERVE)
         self.gateway = Mailbox[inboxes.GatewayInbox](8192, _RESERVE)
         self.historian = Mailbox[inboxes.HistorianInbox](1024)
+        self.ledger = Mailbox[inboxes.LedgerInbox](1024, _RESERVE) if ledger_store else None
         self.sampler = Mailbox[inboxes.SamplerInbox](256)
         self.cluster_inbox = Mailbox[inboxes.ClusterInbox](256)  # summaries make up for a loss
         self.remote_index_inbox = Mailbox[inboxes.RemoteIndexInbox](16384)
@@ -114,6 +118,7 @@ class Core(CoreAccess):
         self.subscribe: Subscribe | None = None  # to the KV events of gRPC workers
         self._probe_for = probe_for
         self._store = store
+        self._ledger_store = ledger_store
         self._seed = seed  # makes the policies' random choices repeatable
 
     @property
@@ -151,9 +156,9 @@ class Core(CoreAccess):
         remote_secs = config.value.indexer_timeout_secs if remote_index else 0.0
         workers = (self.reads_cache, self.sources, self._store, lambda: self.handing_over)
         registry = Registry(self.registry, fleet, config, self.supervisor, *workers, remote_secs)
-        seeds = (self._seed, self.key.seed)
+        kept = (Succession(self.key.seed), self._seed)
         selector = partial(
-            run_selector, self.selector, fleet, config, callers, *seeds, self.membership
+            run_selector, self.selector, fleet, config, callers, *kept, self.membership
         )
         limiter = partial(
             run_limiter, self.limiter, config, self.cluster, self.cluster_inbox, self.key.seed
@@ -176,6 +181,10 @@ class Core(CoreAccess):
         for number, run in enumerate(gateway_processes, 1):
             rule = _FOR_EVER | {"max_backoff": 2.0}
             permanent.append(_spec(f"gateway_process:{number}", run, **rule))
+        if self.ledger and self._ledger_store:
+            peers = (self.registry, self.selector, self.limiter)
+            ledger = partial(run_ledger, self.ledger, self._ledger_store, config, *peers)
+            permanent.append(_spec("ledger", ledger, self.ledger, **_FOR_EVER))
         if sampler:
             permanent.append(_spec("sampler", sampler, self.sampler, **_FOR_EVER))
         if cluster:

@@ -1,8 +1,18 @@
-"""In CI a skip is a failure, so that a missing program cannot hide a test."""
+"""Tests keep their state apart. In CI a skip fails, so that a missing program hides no test."""
 
 import os
+from uuid import uuid4
 
 import pytest
+
+
+@pytest.fixture(autouse=True)
+def state_home(tmp_path_factory, monkeypatch):
+    """No router finds the state of another test's, or of the developer's own."""
+    folder = tmp_path_factory.getbasetemp() / "state" / uuid4().hex
+    monkeypatch.setenv("XDG_STATE_HOME", str(folder))
+    monkeypatch.delenv("STATE_DIRECTORY", raising=False)
+    return folder
 
 
 def pytest_configure(config):

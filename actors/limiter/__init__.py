@@ -10,6 +10,7 @@ from typing import assert_never
 import trio
 
 from actors.limiter.accounts import Limits
+from actors.limiter.debts import debts_of, take_debts
 from actors.limiter.sharing import SharedLimits
 from actors.runtime.mailbox import Mailbox
 from actors.runtime.replies import answer
@@ -19,6 +20,7 @@ from messages.cluster import ClusterStatus, HeardOfKeys, KeyReport
 from messages.config import Config
 from messages.inboxes import LimiterInbox
 from messages.limits import Enter, Leave, Reserve
+from messages.upgrade import InspectDebts, TakeDebts
 
 __all__ = ["Limits", "run_limiter"]
 
@@ -54,6 +56,10 @@ async def run_limiter(
                 case HeardOfKeys():
                     for claim in shared.hear(message, now):
                         answer(claim.reply, limits.admit(claim, now))
+                case InspectDebts():
+                    answer(message.reply, debts_of(limits, now, in_cluster=bool(cluster)))
+                case TakeDebts():
+                    take_debts(limits, message.debts, now)
                 case _:
                     assert_never(message)
         if cluster:

@@ -15,6 +15,7 @@ from actors.selector.catalogue import (
     policy_settings_types,
     reads_cache,
 )
+from actors.selector.replicas.succession import Succession
 from actors.selector.state import Selector
 from messages.address import Address
 from messages.cluster import Membership
@@ -23,7 +24,14 @@ from messages.fleet import Fleet
 from messages.inboxes import SelectorInbox
 from messages.routing import Announce, Route
 
-__all__ = ["CacheReaders", "check_policies", "policy_settings_types", "reads_cache", "run_selector"]
+__all__ = [
+    "CacheReaders",
+    "Succession",
+    "check_policies",
+    "policy_settings_types",
+    "reads_cache",
+    "run_selector",
+]
 
 
 async def run_selector(
@@ -31,11 +39,11 @@ async def run_selector(
     fleet: Published[Fleet],
     config: Published[Config],
     callers: Sequence[Address[Announce]],
+    succession: Succession,
     seed: int | None = None,
-    key_seed: int = 0,
     membership: Membership | None = None,
 ) -> None:
-    selector = Selector(config.value, seed, key_seed, membership)
+    selector = Selector(config.value, seed, succession, membership)
     selector.follow(fleet.value, config.value, trio.current_time())
     if inbox.accepted > inbox.depth:  # an earlier selector took messages
         selector.recover(callers, trio.current_time())

@@ -8,13 +8,12 @@ from typing import assert_never
 from actors.runtime.replies import answer
 from actors.selector.admission.admission import Admission
 from actors.selector.loads.bookings import OpenBooking
-from actors.selector.placement.affinity import Bindings
 from actors.selector.placement.placement import Placement
 from actors.selector.replicas.sharing import Replicas
 from actors.selector.replicas.succession import Succession
 from actors.selector.status import status_of
 from messages.address import Address
-from messages.cluster import BindingKind, Heard, Membership
+from messages.cluster import Heard, Membership
 from messages.config import Config
 from messages.fleet import Changed, Fleet
 from messages.history import CollectDecisions
@@ -37,7 +36,7 @@ from messages.routing import (
     Route,
     StopAdmitting,
 )
-from messages.upgrade import ShareBindings, SharedBindings
+from messages.upgrade import ShareBindings, TakeBindings
 
 _SWEEP_SECS = 30.0
 _RECOVERY_SECS = 0.25  # at most
@@ -48,19 +47,16 @@ class Selector:
         self,
         config: Config,
         seed: int | None = None,
-        key_seed: int = 0,
+        succession: Succession | None = None,
         membership: Membership | None = None,
     ) -> None:
-        self.placement = Placement(config, Random(seed), key_seed)
+        self._succession = succession or Succession()
+        bindings = self._succession.bindings
+        self.placement = Placement(config, Random(seed), bindings["session"], bindings["response"])
         self.admission = Admission(self.placement)
         self.table = self.placement.table
         self.bookings = self.placement.bookings
         self.replicas: Replicas | None = None
-        bindings: dict[BindingKind, Bindings] = {
-            "response": self.placement.responses,
-            "session": self.placement.sessions,
-        }
-        self._succession = Succession(bindings)
         if membership:
             self.replicas = self.placement.replicas = Replicas(
                 membership, self.table, self.bookings, bindings
@@ -79,6 +75,7 @@ class Selector:
 
     def recover(self, callers: Sequence[Address[Announce]], now: float) -> None:
         """After a crash, ask the trackers for their loads, and the callers for their bookings."""
+        self._succession.release_all(now)
         for caller in callers:
             caller.deliver(Announce())
         for worker in self.table.fleet.workers.values():
@@ -141,8 +138,8 @@ class Selector:
             case InspectLineage():
                 answer(message.reply, self.placement.lineages.of(message.session))
             case ShareBindings():
-                self._succession.share(message.to, message.wanted)
-            case SharedBindings():
+                self._succession.share(message)
+            case TakeBindings():
                 limit = self.placement.config.max_sessions
                 self._succession.take(message, self.table.fleet, now, limit)
             case StopAdmitting():

@@ -39,6 +39,7 @@ class Lifecycle:
     upgrade_error: str | None = None
     awaiting_restart: tuple[str, ...] = ()  # settings that a reload could not change
     stopping: bool = False
+    made_token: bool = False  # the admin token is not from the configuration
 
 
 @dataclass(frozen=True, eq=False)

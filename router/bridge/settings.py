@@ -9,6 +9,7 @@ from msgspec import Meta
 from actors.runtime.tls import server_context
 from actors.subscriber.normaliser import MAX_BLOCKS
 from messages.config import Count, Name, Port, Ranks, Secret, Settings, about
+from router.config.references import refuse_unexpanded
 from router.process.listeners import is_loopback
 
 TOKEN_VARIABLE = "WARMROUTE_BRIDGE_TOKEN"
@@ -35,6 +36,7 @@ class BridgeSettings(Settings, frozen=True, kw_only=True):
 
 def required_token(settings: BridgeSettings) -> str | None:
     token = (settings.token or os.environ.get(TOKEN_VARIABLE, "")).strip()
+    refuse_unexpanded(token, "token")
     if not token.isprintable():
         raise ValueError("token: holds a control character, which no header can carry")
     if not token and not is_loopback(settings.host):

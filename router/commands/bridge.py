@@ -10,8 +10,9 @@ import trio
 from messages.config import Config
 from router.bridge import BridgeSettings, run_bridge
 from router.commands import announce_ready, raise_descriptor_limit, until_stopped
-from router.config.convert import ConfigError, convert, expand
+from router.config.convert import ConfigError, convert
 from router.config.flags import add_flags, given_flags
+from router.config.references import expand
 from router.config.schema import settings_of
 from router.process import systemd
 from router.process.logs import configure_logs

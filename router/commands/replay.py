@@ -29,9 +29,10 @@ from messages.config import (
     about,
 )
 from router.commands import raise_descriptor_limit
-from router.config.convert import ConfigError, convert, expand, nearest
+from router.config.convert import ConfigError, convert, nearest
 from router.config.flags import add_flags, given_flags
 from router.config.loader import load_config
+from router.config.references import expand
 from router.config.schema import settings_of
 from router.http.client import HttpError
 from router.process.logs import configure_logs

@@ -3,8 +3,8 @@
 import argparse
 import signal
 import socket
+import sys
 from collections.abc import Callable
-from contextlib import suppress
 from functools import partial
 
 import structlog
@@ -25,27 +25,23 @@ log = structlog.get_logger()
 
 add_arguments = add_config_arguments
 
+Load = Callable[[], Config]
+
 
 def run(arguments: argparse.Namespace) -> int:
-    config = load_config(arguments)
     predecessor = Predecessor.find()
+    config = load_config(arguments, again=bool(predecessor))
+    if predecessor:
+        predecessor.detach()
     configure_logs(config.log_level, config.log_format)
     raise_descriptor_limit()
     status = 0
     try:
-        trio.run(_serve, config, partial(_load_again, arguments), predecessor)
+        trio.run(_serve, config, partial(load_config, arguments, again=True), predecessor)
     except* CrashLoop:
         log.critical("exiting, because an essential actor keeps crashing")
         status = 1
     return status
-
-
-def _load_again(arguments: argparse.Namespace) -> Config:
-    # A file caught while it is being rewritten would remove every worker and key.
-    with suppress(OSError):
-        if arguments.config and not arguments.config.stat().st_size:
-            raise ConfigError(str(arguments.config), "is empty")
-    return load_config(arguments)
 
 
 def _activated_sockets() -> dict[str, list[socket.socket]]:
@@ -56,28 +52,36 @@ def _activated_sockets() -> dict[str, list[socket.socket]]:
     return ports
 
 
-async def _serve(
-    config: Config, load: Callable[[], Config], predecessor: Predecessor | None
-) -> None:
-    start = partial(serve, config, sockets=_activated_sockets(), predecessor=predecessor)
+async def _serve(config: Config, load: Load, predecessor: Predecessor | None) -> None:
+    start = partial(
+        serve,
+        config,
+        sockets=_activated_sockets(),
+        predecessor=predecessor,
+        catch_up=partial(_reload, load=load, unless=config),  # a key may be revoked meanwhile
+    )
     with trio.open_signal_receiver(signal.SIGHUP, signal.SIGUSR2, *STOP_SIGNALS) as signals:
         async with trio.open_nursery() as nursery:
             daemon: Daemon = await nursery.start(start)
             nursery.start_soon(systemd.feed_watchdog, daemon.actors_answer)
             nursery.start_soon(return_free_memory)
-            announce_ready(f"Serving on {daemon.url}")
+            announce_ready(_status(daemon))
+            if sys.stdout.isatty():  # else the token would reach a log
+                print(f"Dashboard: {daemon.dashboard_url}", flush=True)
             nursery.start_soon(sweep_young_objects)
-            upgrading = trio.CancelScope()
+            upgrade = _Upgrade(daemon, load)
             while (number := await anext(signals)) not in STOP_SIGNALS:
-                if daemon.core.handing_over:
-                    log.warning("signal ignored, because of an upgrade", signal=number)
+                if number == signal.SIGHUP and daemon.core.handing_over:
+                    upgrade.pass_on_reload()
                 elif number == signal.SIGHUP:
                     await _reload(daemon, load)
+                elif daemon.core.handing_over:
+                    log.warning("SIGUSR2 ignored, because of an upgrade")
                 else:
-                    daemon.core.handing_over, upgrading = True, trio.CancelScope()
-                    nursery.start_soon(_upgrade, daemon, nursery, upgrading)
+                    daemon.core.handing_over, upgrade = True, _Upgrade(daemon, load)
+                    nursery.start_soon(upgrade.run, nursery)
 
-            upgrading.cancel()
+            upgrade.life.cancel()
             config = daemon.core.config.value
             longest = config.shutdown_delay_secs + config.shutdown_grace_period_secs
             log.info("draining", at_most_secs=longest)
@@ -89,19 +93,35 @@ async def _serve(
     log.info("stopped")
 
 
-async def _upgrade(daemon: Daemon, everything: trio.Nursery, upgrading: trio.CancelScope) -> None:
-    with upgrading:
-        try:
-            await daemon.upgrade(everything)
-        except UpgradeError as error:
-            daemon.core.handing_over = False
-            daemon.lifecycle.upgrade_error = str(error)
-            log.error("upgrade failed; this process carries on", error=str(error))
-            systemd.notify(f"STATUS=Serving on {daemon.url}; the last upgrade failed: {error}")
-            return
-        await daemon.gateway.see_out()
-        await daemon.gateway.drain()
-        everything.cancel_scope.cancel()
+class _Upgrade:
+    def __init__(self, daemon: Daemon, load: Load) -> None:
+        self.life = trio.CancelScope()
+        self._daemon = daemon
+        self._load = load
+        self._owes_reload = False
+
+    def pass_on_reload(self) -> None:
+        if successor := self._daemon.successor:
+            successor.order_reload()
+        else:  # a successor reads the file again as it takes over
+            self._owes_reload = True
+            log.info("the reload will be applied when the upgrade ends")
+
+    async def run(self, everything: trio.Nursery) -> None:
+        daemon = self._daemon
+        with self.life:
+            try:
+                await daemon.upgrade(everything)
+            except UpgradeError as error:
+                log.error("upgrade failed; this process carries on", error=str(error))
+                while self._owes_reload:
+                    self._owes_reload = False
+                    await _reload(daemon, self._load)
+                daemon.core.handing_over, daemon.lifecycle.upgrade_error = False, str(error)
+                systemd.notify(f"STATUS={_status(daemon)}")
+                return
+            await daemon.see_out()
+            everything.cancel_scope.cancel()
 
 
 async def _drain(daemon: Daemon, everything: trio.CancelScope) -> None:
@@ -109,20 +129,26 @@ async def _drain(daemon: Daemon, everything: trio.CancelScope) -> None:
     everything.cancel()
 
 
-async def _reload(daemon: Daemon, load: Callable[[], Config]) -> None:
-    systemd.notify_reloading()
-    status = f"Serving on {daemon.url}"
+async def _reload(daemon: Daemon, load: Load, unless: Config | None = None) -> None:
+    """With `unless`, it is part of starting, and does nothing if it reads that."""
+    if not unless:
+        systemd.notify_reloading()
     try:
-        config = await trio.to_thread.run_sync(load)
-        await daemon.reload(config)
+        if (config := await trio.to_thread.run_sync(load)) != unless:
+            await daemon.reload(config)
+            configure_logs(config.log_level, config.log_format)
+            log.info("configuration reloaded")
     except Exception as error:  # a plugin's check may raise anything
         unexpected = not isinstance(error, ConfigError)
         log.error(
             "reload failed; the old configuration stays", error=str(error), exc_info=unexpected
         )
         daemon.lifecycle.reload_error = str(error)
-        status += f"; the last reload failed: {error}"
-    else:
-        configure_logs(config.log_level, config.log_format)
-        log.info("configuration reloaded")
-    systemd.notify("READY=1", f"STATUS={status}")
+    if not unless:
+        systemd.notify("READY=1", f"STATUS={_status(daemon)}")
+
+
+def _status(daemon: Daemon) -> str:
+    errors = {"reload": daemon.lifecycle.reload_error, "upgrade": daemon.lifecycle.upgrade_error}
+    failed = (f"; the last {order} failed: {error}" for order, error in errors.items() if error)
+    return f"Serving on {daemon.url}{''.join(failed)}"

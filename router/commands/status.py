@@ -3,11 +3,13 @@
 import argparse
 import json
 import os
+import sys
 from collections import Counter, defaultdict
 from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 from typing import TypeVar
+from urllib.parse import urlsplit
 
 import msgspec
 import trio
@@ -21,11 +23,14 @@ from messages.discovery import SourceList, SourceStatus
 from messages.remote_index import RemoteIndexStatus
 from messages.supervision import ActorStatus, SupervisorStatus
 from router.commands.terminal import counted, print_lines, printable, table
-from router.config.convert import ConfigError, convert, expand
+from router.config.convert import ConfigError, convert
 from router.config.loader import read_toml
+from router.config.references import expand
 from router.config.workers import HTTP, worker_url
 from router.http.client import HttpClient, HttpError
-from router.process.listeners import listener_url, load_certificate
+from router.process.listeners import is_loopback, listener_url, load_certificate
+from router.storage.admin_token import dashboard_url, read_admin_token
+from router.storage.state_folder import state_folder
 
 T = TypeVar("T")
 
@@ -33,6 +38,7 @@ TOKEN_VARIABLE = "WARMROUTE_ADMIN_TOKEN"
 EXIT_STATUSES = {"ok": 0, "impaired": 3, "down": 4}
 
 _JSON_VERSION = 1
+_UNITS_STATE = "/var/lib/warmroute"
 _ANSWER_SECS = 15.0
 _EXAMPLES = 3
 _WAITING_SHOWN = 10
@@ -40,7 +46,10 @@ _MAX_BYTES = 256 * 2**20
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.epilog = f"The admin token is ${TOKEN_VARIABLE}, else the file's admin_token."
+    parser.epilog = (
+        f"The admin token is ${TOKEN_VARIABLE}, else the file's admin_token, else the one that "
+        "a router on this host has made."
+    )
     add = parser.add_argument
     add("--url", help="The admin port; else the file's, else http://127.0.0.1:30001.")
     add("--config", metavar="FILE", type=Path, help="The router's TOML file.")
@@ -57,8 +66,9 @@ def run(arguments: argparse.Namespace) -> int:
     config = replace(config, ca_cert_path=trusted)
     load_certificate(Config(ca_cert_path=trusted))
     url = worker_url(arguments.url, "url", HTTP) if arguments.url else _admin_url(config)
-    token = token or config.admin_token or ""
-    verdict, workers, tree, queue, index, sources = trio.run(_fetch, config, url, token)
+    given = token or config.admin_token
+    tokens = [given] if given else _made_tokens(config, url)
+    verdict, workers, tree, queue, index, sources = trio.run(_fetch, config, url, tokens)
     verdict = verdict or _first_releases_verdict(workers, tree.actors)
     if arguments.json:
         report: dict[str, object] = {"version": _JSON_VERSION, "status": verdict.status}
@@ -68,6 +78,8 @@ def run(arguments: argparse.Namespace) -> int:
         print(json.dumps(msgspec.to_builtins(report), indent=2))
     else:
         print_lines(_lines(verdict, workers, tree.actors, queue, index, sources))
+        if tokens and not given and sys.stdout.isatty():  # else the token would reach a log
+            print_lines(["", f"Dashboard: {dashboard_url(url, tokens[0])}"])
     return EXIT_STATUSES[verdict.status]
 
 
@@ -84,7 +96,23 @@ def _admin_settings(path: Path | None, has_token: bool) -> Config:
     if not has_token:
         names.add("admin_token")
     data = read_toml(path) if path else {}
-    return convert(expand({name: data[name] for name in names & data.keys()}, os.environ), Config)
+    settings = expand({name: data[name] for name in names & data.keys()}, os.environ)
+    with suppress(ConfigError):  # it may name a variable that only the service has
+        settings["state_dir"] = expand(data.get("state_dir"), os.environ)
+    return convert(settings, Config)
+
+
+def _made_tokens(config: Config, url: str) -> list[str]:
+    """Those that a router on that port may have made, whether a shell or a unit started it."""
+    parts = urlsplit(url)
+    if not (parts.hostname and parts.port and is_loopback(parts.hostname)):
+        return []
+    usual = Config(admin_host=parts.hostname, admin_port=parts.port)
+    folders = [state_folder(usual), Path(f"{_UNITS_STATE}-{parts.port}")]
+    if parts.port == config.admin_port:  # any other port may be another user's program
+        folders = [state_folder(config), *folders, Path(_UNITS_STATE)]
+    tokens = (read_admin_token(folder) for folder in folders if folder)
+    return list(dict.fromkeys(filter(None, tokens)))
 
 
 def _admin_url(config: Config) -> str:
@@ -92,7 +120,7 @@ def _admin_url(config: Config) -> str:
 
 
 async def _fetch(
-    config: Config, url: str, token: str | None
+    config: Config, url: str, tokens: list[str]
 ) -> tuple[
     Verdict | None,
     list[WorkerView],
@@ -101,19 +129,24 @@ async def _fetch(
     RemoteIndexStatus | None,
     list[SourceStatus],
 ]:
+    """Leaves the token that was accepted first in `tokens`."""
     client = HttpClient(Published(config))
-    headers = {"authorization": f"Bearer {token}"} if token else {}
 
     async def get(path: str, kind: type[T]) -> T:
+        headers = {"authorization": f"Bearer {tokens[0]}"} if tokens else {}
         try:
             reply = await client.fetch(
                 "GET", url + path, headers=headers, timeout=_ANSWER_SECS, max_bytes=_MAX_BYTES
             )
             if reply.status == 200:
                 return msgspec.json.decode(reply.body, type=kind)
+            if reply.status == 401 and len(tokens) > 1:
+                del tokens[0]
+                return await get(path, kind)
             problem = msgspec.json.decode(reply.body, type=ErrorResponse).error.message
             if reply.status == 401:
                 problem = f"set {TOKEN_VARIABLE} to the admin token, or give --config"
+                problem += "; a token that the router made is in its state folder, as admin.token"
             problem = f"answered {reply.status}: {problem}"
         except HttpError as error:
             problem = str(error)

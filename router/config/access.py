@@ -1,25 +1,21 @@
-"""Who can use the two ports, and the settings that let in more than their author meant."""
+"""Who can use the two ports, and the settings that would let in more than their author meant."""
 
-import re
 from collections.abc import Iterator, Sequence
 
 from actors.findings import Cause
 from messages.config import Config
 from messages.findings import Finding
+from router.config.convert import ConfigError
 from router.config.discovery import worker_settings
+from router.config.references import refuse_unexpanded
 from router.config.workers import secrets_of
 from router.process.listeners import is_loopback
 
-# How shells and Windows write a variable. The configuration expands only ${NAME}.
-_UNEXPANDED = re.compile(r"\$(env:)?[A-Za-z_]\w*|\$\(.+\)|%\w+%")
-
-
-def count_keys(config: Config) -> int:
-    return bool(config.api_key) + len(config.client_keys)
+IF_MEANT = "to open the gateway to everyone, write allow_anonymous = true"
 
 
 def gateway_users(config: Config, hosts: Sequence[str]) -> str:
-    if keys := count_keys(config):
+    if keys := len(config.keys):
         return f"clients with a key ({keys} key{'s' * (keys > 1)} set)"
     return f"anyone {'on this host' if _local(hosts) else 'who can reach it'}, without a key"
 
@@ -27,35 +23,50 @@ def gateway_users(config: Config, hosts: Sequence[str]) -> str:
 def admin_users(config: Config) -> str:
     if config.admin_read_token:
         return "holders of admin_token, and to read, of admin_read_token"
-    return "holders of admin_token" if config.admin_token else "anyone on this host"
+    if config.admin_token:
+        return "holders of admin_token"
+    return "holders of the token that the router makes" if config.keys else "anyone on this host"
 
 
-def risks(config: Config, hosts: Sequence[str], before: Config | None = None) -> Iterator[Finding]:
-    """`hosts` are the gateway's addresses, and `before` is what a reload replaces."""
-    if not count_keys(config):
-        if before and count_keys(before):
-            yield Cause.gateway_open("The reload removed every key, so the gateway is now open.")
+def check_access(
+    config: Config, gateway_hosts: Sequence[str], admin_hosts: Sequence[str], had_keys: bool = False
+) -> None:
+    """`had_keys` tells of what a reload or an upgrade replaces. Raises `ConfigError`."""
+    for host in admin_hosts:
+        if not config.admin_token and not is_loopback(host):
+            reason = f"is required for an admin port beyond loopback ({host})"
+            raise ConfigError("admin_token", reason)
+    if config.keys and config.allow_anonymous:
+        raise ConfigError("allow_anonymous", "cannot be true beside api_key or client_keys")
+    if config.keys or config.allow_anonymous:
+        return
+    if had_keys:
+        raise ConfigError("", f"this would remove the last key; {IF_MEANT}")
+    if not _local(gateway_hosts) and (misplaced := next(_workers_keys(config), None)):
+        reason = f"{misplaced}; set api_key above the file's first [table], or {IF_MEANT}"
+        raise ConfigError("", f"the gateway is open beyond loopback: {reason}")
+
+
+def check_secrets(config: Config) -> None:
+    for name, secret in _secrets(config):
+        refuse_unexpanded(secret, name)
+
+
+def risks(config: Config, hosts: Sequence[str]) -> Iterator[Finding]:
+    """`hosts` are the gateway's addresses."""
+    if not (config.keys or config.allow_anonymous):
         if not _local(hosts):
             yield Cause.gateway_open("The gateway listens beyond loopback, and asks for no key.")
-        if keyed := next((spec for spec in reversed(config.workers) if spec.api_key), None):
-            yield Cause.gateway_open(
-                f"The gateway is open: the api_key under the worker {keyed.url} is sent to that "
-                "worker, and is not asked of clients."
-            )
-        if any(source.api_key for source in config.discovery):
-            yield Cause.gateway_open(
-                "The gateway is open: the api_key under [[discovery]] is sent to the workers that "
-                "it finds, and is not asked of clients."
-            )
-    elif not config.admin_token:
-        yield Cause.admin_open(
-            "Clients need a key, but anyone on this host can change the workers through the "
-            "admin port."
-        )
-    for name, secret in _secrets(config):
-        if secret and _UNEXPANDED.fullmatch(secret):
-            detail = f"{name} looks like a variable's name, but that very text is the secret."
-            yield Cause.secret_unexpanded(detail)
+        for misplaced in _workers_keys(config):
+            yield Cause.gateway_open(f"The gateway is open: {misplaced}.")
+
+
+def _workers_keys(config: Config) -> Iterator[str]:
+    """In TOML, a key that is added at the end of the file belongs to the last table."""
+    if keyed := next((spec for spec in reversed(config.workers) if spec.api_key), None):
+        yield f"the api_key under the worker {keyed.url} is sent to it, and not asked of clients"
+    if any(source.api_key for source in config.discovery):
+        yield "the api_key under [[discovery]] is sent to its workers, and not asked of clients"
 
 
 def _local(hosts: Sequence[str]) -> bool:

@@ -14,7 +14,6 @@ from router.config.schema import Setting, Shape, describe, item_shape, settings_
 
 S = TypeVar("S", bound=Struct)
 
-_REFERENCE = re.compile(r"\$\$\{|\$\{(?:([A-Za-z_][A-Za-z0-9_]*)\})?")
 _SHOWN_CHARACTERS = 80
 _PUNCTUATION = re.compile(r"[-_. ]")
 _SYNONYMS = {"warn": "warning"}
@@ -27,29 +26,8 @@ class ConfigError(ValueError):
         super().__init__(f"{key}: {reason}" if key else reason)
 
 
-class _FromEnvironment(str):
-    """Text that may hold a secret, whichever setting it was given to."""
-
-
-def expand(value: Any, environment: Mapping[str, str], key: str = "") -> Any:
-    """Replace `${NAME}` in every text. `$${` stands for a literal `${`."""
-    if isinstance(value, dict):
-        return {name: expand(item, environment, subkey(key, name)) for name, item in value.items()}
-    if isinstance(value, list):
-        return [expand(item, environment, f"{key}[{i}]") for i, item in enumerate(value)]
-    if not isinstance(value, str) or "${" not in value:
-        return value
-
-    def lookup(reference: re.Match[str]) -> str:
-        if reference[0] == "$${":
-            return "${"
-        if not reference[1]:
-            raise ConfigError(key, "write a reference as ${NAME}, and a literal '${' as '$${'")
-        if not environment.get(reference[1], "").strip():
-            raise ConfigError(key, f"the environment variable {reference[1]} is unset or empty")
-        return environment[reference[1]]
-
-    return _FromEnvironment(_REFERENCE.sub(lookup, value))
+class Referenced(str):
+    """Text from a reference, which may hold a secret, whichever setting it was given to."""
 
 
 def convert(data: Any, struct: type[S], key: str = "") -> S:
@@ -142,7 +120,7 @@ def _scalar(value: Any, shape: Shape, key: str) -> Any:
         # Not strict, because flags and environment variables give every value as text.
         return msgspec.convert(value, annotation, strict=False)
     except ValueError:
-        hidden = shape.secret or isinstance(given, _FromEnvironment | dict | list)
+        hidden = shape.secret or isinstance(given, Referenced | dict | list)
         hidden |= isinstance(given, str) and isinstance(shape.type, inspect.StrType)
         shown = "" if hidden else f", not {ascii(given)[:_SHOWN_CHARACTERS]}"
         if isinstance(shape.type, inspect.StrType) and isinstance(given, int | float | date):

@@ -1,4 +1,4 @@
-"""Builds the daemon's `Config`: the file, then the flags over it, then `${ENV}`, then the rules."""
+"""Builds the daemon's `Config`: the file, the flags over it, the references, then the rules."""
 
 import argparse
 import json
@@ -24,15 +24,15 @@ from messages.config import (
     WorkerSpec,
 )
 from messages.tallies import REST
-from router.config import text
-from router.config.convert import ConfigError, convert, convert_values, expand, respelled, subkey
+from router.config import access, text
+from router.config.convert import ConfigError, convert, convert_values, respelled, subkey
 from router.config.discovery import checked_discovery
 from router.config.flags import add_flags, given_flags
+from router.config.references import expand
 from router.config.schema import Setting, settings_of
 from router.config.store import store_address
 from router.config.workers import HTTP, checked_new_worker, worker_url
 from router.outputs import OFF, REASONING_PARSERS, TOOL_PARSERS
-from router.process.listeners import is_loopback
 
 _OTHER_FLAGS = {"config", "prefill", "decode", "model_alias", "help"}
 _BARE_MODEL_HEADER = re.compile(
@@ -77,10 +77,13 @@ def add_config_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def load_config(
-    arguments: argparse.Namespace, environment: Mapping[str, str] = os.environ
+    arguments: argparse.Namespace, environment: Mapping[str, str] = os.environ, again: bool = False
 ) -> Config:
-    """Reads the file afresh on each call. Raises `ConfigError`."""
+    """Reads the files afresh on each call: `again`, for a running router. Raises `ConfigError`."""
     data = read_toml(arguments.config) if arguments.config else {}
+    if again and arguments.config and not data:
+        # A file caught while it is being rewritten would remove every worker and key.
+        raise ConfigError(str(arguments.config), f"is empty; {access.IF_MEANT}")
     _refuse_misplaced_keys(data)
     data |= given_flags(arguments, _config_flags())
     if isinstance(table := data.setdefault("policy_settings", {}), dict):
@@ -133,11 +136,6 @@ def checked_config(config: Config, *more_workers: tuple[str, WorkerSpec]) -> Con
     except ValueError as error:
         raise ConfigError("", str(error)) from None
     return config
-
-
-def require_admin_token(config: Config, host: str) -> None:
-    if not config.admin_token and not is_loopback(host):
-        raise ConfigError("admin_token", f"is required for an admin port beyond loopback ({host})")
 
 
 def _config_flags() -> dict[str, Setting]:
@@ -298,7 +296,8 @@ def _indexer_url(text: str) -> str:
 
 
 def _check_combinations(config: Config) -> None:
-    require_admin_token(config, config.admin_host)
+    access.check_access(config, [config.host], [config.admin_host])
+    access.check_secrets(config)
     if config.admin_read_token and config.admin_token in (None, config.admin_read_token):
         raise ConfigError("admin_read_token", "needs an admin_token that differs from it")
     if config.port == config.admin_port != 0 and config.host == config.admin_host:

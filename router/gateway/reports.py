@@ -47,6 +47,7 @@ class Reports:
         self, metrics: Metrics, prompts: Prompts, processes: Mapping[int, Address[InspectGateway]]
     ) -> None:
         self.late: set[int] = set()  # the processes that have missed their last report
+        self.inherited: list[MetricFamily] = []  # counts of the daemons before an upgrade
         self._own = partial(report_of, metrics, prompts)
         self._processes = processes
         self._latest: dict[int, GatewayReport] = {}
@@ -77,12 +78,13 @@ class Reports:
 
     def total(self) -> GatewayReport:
         own = self._own()
-        if not (self._latest or self._retired):
+        if not (self._latest or self._retired or self.inherited):
             return own
         reports = [own, *self._latest.values()]
         tokenizers = (each for report in reports for each in report.tokenizers.items())
+        current = (each for report in reports for each in report.metrics)
         return GatewayReport(
-            metrics=summed([*(f for report in reports for f in report.metrics), *self._retired]),
+            metrics=summed([*current, *self._retired, *self.inherited]),
             tokenizers=dict(sorted(tokenizers, key=lambda each: each[1] != "loaded")),  # worst last
             changing_heads=dict(each for r in reports for each in r.changing_heads.items()),
             access_log_problem=next(filter(None, (r.access_log_problem for r in reports)), None),

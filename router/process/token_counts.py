@@ -9,6 +9,7 @@ from messages.config import Config
 from messages.requests import FinishedRequest
 
 KINDS = ("prompt", "cached", "completion")
+FAMILIES = ("warmroute_tokens", "warmroute_estimated_tokens")
 MAX_ROWS = 1024  # pairs of a key and a model; then as many again, for keys alone
 
 _Rows = dict[tuple[str, str], list[int]]

@@ -21,6 +21,7 @@ from router.http.wire import JSON
 from router.sim.fleet import open_fleet
 from router.sim.settings import EngineSettings
 from router.sim.tokenizer import OUTPUT_TEXT
+from router.storage.state_folder import OFF
 from router.tree import Core
 
 MODEL = "demo"
@@ -65,7 +66,7 @@ async def open_demo(
     async with open_fleet(engines) as workers, trio.open_nursery() as nursery:
         specs = tuple(worker.spec for worker in workers)
         config = msgspec.structs.replace(
-            config, workers=specs, worker_urls=(), min_initial_workers=len(specs)
+            config, workers=specs, worker_urls=(), min_initial_workers=len(specs), state_dir=OFF
         )
         daemon: Daemon = await nursery.start(serve, config)
         client = HttpClient(Published(config))
@@ -87,7 +88,7 @@ def _welcome(daemon: Daemon, engines: int) -> str:
 warmroute is routing sample chats to {engines} simulated engines.
 
   Gateway    {daemon.url}
-  Dashboard  {daemon.admin_url}
+  Dashboard  {daemon.dashboard_url}
 
 Run this twice. The second time, x-warmroute-cached-tokens shows what the engine already holds:
 

@@ -1,21 +1,19 @@
 """Keeps the admin API's workers, and all workers' identities, across restarts and `kill -9`."""
 
-import os
-import time
-from itertools import count
 from pathlib import Path
 
 import msgspec
 import structlog
 import trio
 
-from messages.config import Config, WorkerSpec
+from messages.config import WorkerSpec
 from messages.fleet import Identities, StoredWorker
 from messages.state import STATE_VERSION, SavedWorker, State, Versioned
 from router.config import text
-from router.config.convert import ConfigError, convert
+from router.config.convert import convert
 from router.config.schema import stated
 from router.config.workers import checked_worker
+from router.storage.state_folder import set_aside, write_privately
 
 log = structlog.get_logger()
 
@@ -31,17 +29,6 @@ class StateFile:
         self._version = STATE_VERSION  # of the file on disk
         self._known_good: bytes | None = None
         self._unread = False
-
-    @classmethod
-    def open(cls, config: Config) -> "StateFile | None":
-        folder = config.state_dir or os.environ.get("STATE_DIRECTORY", "").partition(":")[0]
-        if not folder:
-            return None
-        try:
-            os.makedirs(folder, mode=0o700, exist_ok=True)
-        except OSError as error:
-            raise ConfigError("state_dir", f"cannot create {folder}: {error.strerror}") from None
-        return cls(Path(folder))
 
     async def load(self) -> list[StoredWorker]:
         self._unread = False
@@ -66,7 +53,7 @@ class StateFile:
             data = text.read_bytes(self.path)
             state = _parse(data)
             workers = [restored(w, f"workers[{i}].spec") for i, w in enumerate(state.workers)]
-        except FileNotFoundError:
+        except (FileNotFoundError, NotADirectoryError):
             return []
         except (ValueError, RecursionError) as error:
             self._set_aside(str(error))
@@ -75,10 +62,7 @@ class StateFile:
         return workers
 
     def _set_aside(self, reason: str) -> None:
-        stamp = time.strftime("%Y%m%dT%H%M%SZ", time.gmtime())
-        names = (Path(f"{self.path}.damaged-{stamp}-{number}") for number in count(1))
-        aside = next(name for name in names if not name.exists())
-        self.path.rename(aside)
+        aside = set_aside(self.path)
         self.problem = f"{self.path} was set aside as {aside.name}: {reason}"
         log.error("state file set aside", path=str(self.path), kept_as=str(aside), reason=reason)
 
@@ -95,25 +79,11 @@ class StateFile:
         if self._changed_by_others():
             self._read()  # sets it aside if it is damaged
         if self._version < STATE_VERSION and self._known_good:  # for a return to that release
-            self._replace(Path(f"{self.path}.v{self._version}"), self._known_good)
+            write_privately(Path(f"{self.path}.v{self._version}"), self._known_good)
         state = State(STATE_VERSION, [saved(worker) for worker in workers], identities)
         data = msgspec.json.format(msgspec.json.encode(state)) + b"\n"
-        self._replace(self.path, data)
+        write_privately(self.path, data)
         self._known_good, self._version = data, STATE_VERSION
-
-    def _replace(self, path: Path, data: bytes) -> None:
-        draft = self.path.with_suffix(".tmp")
-        draft.unlink(missing_ok=True)
-        with open(draft, "xb", opener=lambda path, flags: os.open(path, flags, 0o600)) as file:
-            file.write(data)
-            file.flush()
-            os.fsync(file.fileno())
-        draft.replace(path)
-        folder = os.open(self.path.parent, os.O_RDONLY)
-        try:
-            os.fsync(folder)  # makes the rename durable
-        finally:
-            os.close(folder)
 
 
 def _parse(data: bytes) -> State:

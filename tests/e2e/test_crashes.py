@@ -6,6 +6,7 @@ import pytest
 import trio
 
 from actors.runtime.replies import ask
+from messages.config import ClientKey
 from messages.supervision import RestartChild
 from router.sim.tokenizer import OUTPUT_TEXT
 from tests.e2e.test_cache_routing import assert_follow_ups_hit, warm
@@ -25,6 +26,7 @@ def find(cluster, kind):
         "gateway": ("gateway", core.gateway),
         "historian": ("historian", core.historian),
         "selector": ("selector", core.selector),
+        "ledger": ("ledger", core.ledger),
         "indexer": ("indexer:sim", core.fleet.value.models["sim"].indexer.queries),
         "load_tracker": (f"load_tracker:{worker.id}", worker.tracker),
         "subscriber": (f"subscriber:{worker.id}", worker.subscriber),
@@ -111,3 +113,28 @@ async def test_a_subscriber_crash_is_counted_by_reason(nursery):
         return line in (await cluster.admin.get("/metrics")).body
 
     await eventually(is_counted)
+
+
+async def test_a_stored_response_keeps_its_owner_through_crashes(nursery, tmp_path):
+    keys = tuple(ClientKey(name=name, key=name) for name in "ab")
+    cluster = await start_cluster(
+        nursery, "none", "none", client_keys=keys, state_dir=str(tmp_path)
+    )
+
+    async def store():
+        body = {"input": "a", "max_output_tokens": 2}
+        return await cluster.client.post("/v1/responses", body, {"x-api-key": "a"})
+
+    async def statuses(made):
+        path = f"/v1/responses/{made.json['id']}"
+        return [(await cluster.client.get(path, {"x-api-key": key})).status for key in "ab"]
+
+    first = await store()
+    await crash(cluster, "selector", "junk")
+    assert await statuses(first) == [200, 404]
+    await crash(cluster, "ledger", "junk")
+    second = await store()
+    await cluster.daemon.drain()
+    await cluster.restart_router()
+    await cluster.settled()
+    assert await statuses(first) == await statuses(second) == [200, 404]

@@ -3,7 +3,7 @@ import os
 
 import pytest
 
-from messages.config import Config, WorkerSpec
+from messages.config import WorkerSpec
 from messages.fleet import Identities, Identity, StoredWorker
 from router.config import text
 from router.storage.state_file import StateFile
@@ -66,14 +66,6 @@ async def test_a_failed_save_leaves_the_old_file(tmp_path, monkeypatch):
     assert await store.load() == WORKERS
     await store.save([], Identities())
     assert await store.load() == []
-
-
-def test_the_folder_is_the_configured_one_else_systemds(tmp_path, monkeypatch):
-    monkeypatch.delenv("STATE_DIRECTORY", raising=False)
-    assert StateFile.open(Config()) is None
-    monkeypatch.setenv("STATE_DIRECTORY", f"{tmp_path}/a:{tmp_path}/b")
-    assert StateFile.open(Config()).path.parent == tmp_path / "a"
-    assert StateFile.open(Config(state_dir=f"{tmp_path}/c")).path.parent == tmp_path / "c"
 
 
 async def test_a_file_that_cannot_be_read_is_neither_set_aside_nor_replaced(tmp_path, monkeypatch):

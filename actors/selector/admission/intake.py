@@ -16,6 +16,7 @@ from messages.fleet import ModelPools
 from messages.routing import Constraints, Refusal, Request
 
 _UNKNOWN_RESPONSE = Refusal("model_not_found", "No worker is known to hold that response.")
+_AWAITED_WORKER = Refusal("no_available_workers", "The worker of that response has yet to answer.")
 
 
 class Intake:
@@ -64,15 +65,21 @@ class Intake:
         return known[1]
 
     def _follow(self, request: Request, response_id: str) -> Request | Refusal:
-        responses = self._placement.responses
+        responses, fleet = self._placement.responses, self._placement.table.fleet
         owner = responses.get(response_id, -math.inf)
-        if owner and request.tenant and owner.tenant not in (0, responses.key(request.tenant)):
+        owners_key = owner.tenant if owner else 0
+        # A lone key may have what no key is known to own, since it can be no one else's.
+        is_guarded = owners_key or self._placement.config.has_several_keys
+        if request.tenant and is_guarded and owners_key != responses.key(request.tenant):
             return _UNKNOWN_RESPONSE
-        worker = self._placement.table.fleet.workers.get(owner.worker_id) if owner else None
-        if not (owner and worker and worker.facts.models):
+        if not owner:
             return request if request.model else _UNKNOWN_RESPONSE
-        pin = Constraints(pinned_worker=owner.worker_id, pinned_rank=owner.rank)
-        return replace(request, model=request.model or worker.facts.models[0], constraints=pin)
+        if (worker := fleet.workers.get(owner.worker_id)) and worker.facts.models:
+            pin = Constraints(pinned_worker=owner.worker_id, pinned_rank=owner.rank)
+            return replace(request, model=request.model or worker.facts.models[0], constraints=pin)
+        if worker or any(each.id == owner.worker_id for each in fleet.awaited.values()):
+            return _AWAITED_WORKER
+        return request if request.model else _UNKNOWN_RESPONSE
 
 
 def _is_known_class(name: str | None, config: Config) -> bool:

@@ -68,12 +68,14 @@ class Proposal(Struct):
 
 
 class Placement:
-    def __init__(self, config: Config, random: Random, key_seed: int = 0) -> None:
+    def __init__(
+        self, config: Config, random: Random, sessions: Bindings, responses: Bindings
+    ) -> None:
         self.config = config
         self.table = Table()
         self.bookings = Bookings(self.table)
-        self.sessions = Bindings(key_seed)
-        self.responses = Bindings(key_seed)
+        self.sessions = sessions
+        self.responses = responses
         self.replicas: Replicas | None = None
         self.lineages = Lineages()
         self.tallies = Tallies(self.table, config)

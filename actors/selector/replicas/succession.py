@@ -1,43 +1,57 @@
-"""During an upgrade, the old daemon and the new one tell each other of their bindings."""
+"""The bindings, and those who keep copies: the ledger, and the other daemons of an upgrade.
+
+It outlives a crash of the selector, since nobody could tell that again who owns a response.
+"""
 
 import math
 from collections import deque
-from collections.abc import Mapping
 from functools import partial
 
 from actors.selector.placement.affinity import Binding, Bindings
 from messages.address import Address
 from messages.cluster import BindingKind, Bound
 from messages.fleet import Fleet
-from messages.upgrade import SharedBindings
+from messages.upgrade import ShareBindings, SharedBindings, TakeBindings
 
 _AT_ONCE = 2000
 
+_Keeper = Address[SharedBindings]
+
 
 class Succession:
-    def __init__(self, bindings: Mapping[BindingKind, Bindings]) -> None:
+    def __init__(self, key_seed: int = 0) -> None:
         self.due_at = math.inf
-        self._bindings = bindings
-        # Two, when a daemon is upgraded while its predecessor is still finishing its requests.
-        self._unsent: dict[Address[SharedBindings], deque[tuple[BindingKind, Binding]]] = {}
-        self._taking = False
+        self.bindings: dict[BindingKind, Bindings] = {
+            "response": Bindings(key_seed),
+            "session": Bindings(key_seed),
+        }
+        self._wanted: dict[_Keeper, tuple[BindingKind, ...]] = {}
+        self._unsent: dict[_Keeper, deque[tuple[BindingKind, Binding]]] = {}
+        self._source: _Keeper | None = None  # of the bindings that are being taken
 
-    def share(self, to: Address[SharedBindings], wanted: bool) -> None:
-        if wanted:
-            self.due_at = -math.inf
-            self._unsent[to] = deque(
+    def release_all(self, now: float) -> None:
+        """After a crash, no booking will release the session that it held."""
+        for each in self.bindings["session"].used_since(math.inf):
+            each.active, each.used_at = 0, now
+
+    def share(self, order: ShareBindings) -> None:
+        if order.kinds:
+            self.due_at, self._wanted[order.to] = -math.inf, order.kinds
+            self._unsent[order.to] = deque(
                 (kind, each)
-                for kind, bindings in self._bindings.items()
-                for each in bindings.used_since(-math.inf)
+                for kind in order.kinds
+                for each in self.bindings[kind].used_since(-math.inf)
             )
         else:
-            self._unsent.pop(to, None)
-        for kind, bindings in self._bindings.items():
-            bindings.on_bind = partial(self._note, kind) if self._unsent else None
+            self._wanted.pop(order.to, None)
+            self._unsent.pop(order.to, None)
+        for kind, bindings in self.bindings.items():
+            is_wanted = any(kind in kinds for kinds in self._wanted.values())
+            bindings.on_bind = partial(self._note, kind) if is_wanted else None
 
     def send(self, fleet: Fleet, now: float) -> None:
         awaited = {identity.id: url for url, identity in fleet.awaited.items()}
-        for to, unsent in self._unsent.items():
+        for to, unsent in list(self._unsent.items()):
             bound = []
             for _ in range(min(len(unsent), _AT_ONCE)):
                 kind, each = unsent.popleft()
@@ -46,21 +60,25 @@ class Succession:
                     idle_secs = 0.0 if each.active else max(now - each.used_at, 0.0)
                     bound.append(Bound(kind, each.key, idle_secs, url, each.rank, each.tenant))
             to.deliver(SharedBindings(bound, complete=not unsent))
-        self.due_at = now if any(self._unsent.values()) else math.inf
+            if not unsent:
+                del self._unsent[to]
+        self.due_at = now if self._unsent else math.inf
 
-    def take(self, shared: SharedBindings, fleet: Fleet, now: float, limit: int) -> None:
+    def take(self, taken: TakeBindings, fleet: Fleet, now: float, limit: int) -> None:
         # They may arrive before a source has listed their workers again.
         ids = {url: identity.id for url, identity in fleet.awaited.items()}
         ids |= {worker.url: worker.id for worker in fleet.workers.values()}
-        self._taking = True  # or each would be sent back
-        for each in shared.bound:
-            if worker_id := ids.get(each.url):
-                bindings = self._bindings[each.kind]
-                bindings.bind(each.key, each.tenant, worker_id, each.rank, now - each.at, limit)
-        self._taking = False
+        self._source = taken.source
+        try:
+            for each in taken.bound:
+                if worker_id := ids.get(each.url):
+                    bindings = self.bindings[each.kind]
+                    bindings.bind(each.key, each.tenant, worker_id, each.rank, now - each.at, limit)
+        finally:
+            self._source = None
 
     def _note(self, kind: BindingKind, binding: Binding) -> None:
-        if not self._taking:
-            for unsent in self._unsent.values():
-                unsent.append((kind, binding))
-            self.due_at = -math.inf
+        for to, kinds in self._wanted.items():
+            if kind in kinds and to is not self._source:
+                self._unsent.setdefault(to, deque()).append((kind, binding))
+                self.due_at = -math.inf

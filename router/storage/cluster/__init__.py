@@ -17,13 +17,15 @@ from router.tree import Core, Run
 def join_cluster(core: Core, settings: ClusterSettings, default_name: str) -> Run:
     """Gives the cluster actor, for `core.run`."""
     address, fingerprint = store_address(settings), key_fingerprint(core.key.seed)
-    store = RedisStore(address, settings.namespace, fingerprint)
     replica, name = secrets.randbits(53), settings.name or default_name
     core.membership = Membership(replica, core.cluster_inbox)
     core.cluster = Published(ClusterStatus(name=name, store=str(address), state="connecting"))
 
     def connect() -> AbstractAsyncContextManager[Store]:
-        config = core.config.value
+        config = core.config.value  # a reload may have changed the password
+        store = RedisStore(
+            store_address(config.cluster or settings), settings.namespace, fingerprint
+        )
         return store.connect(config.ca_cert_path, config.connect_timeout_secs)
 
     actor = Cluster(

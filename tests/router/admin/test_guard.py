@@ -131,3 +131,10 @@ async def test_a_client_that_stops_reading_does_not_hold_up_the_end(nursery):
         await trio.testing.wait_all_tasks_blocked()
         with trio.fail_after(20):
             await cluster.router.stop()
+
+
+async def test_a_made_token_leaves_metrics_to_local_scrapers_only(nursery):
+    cluster = await start_cluster(nursery, api_key="k")
+    assert await status(cluster, {}) == 401
+    assert await status(cluster, {}, "/metrics") == 200
+    assert await status(cluster, {"Host": "site.example"}, "/metrics") == 403

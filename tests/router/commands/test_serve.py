@@ -119,11 +119,10 @@ async def test_check_start_up_and_reload_say_who_can_get_in(manager, tmp_path):
     flags = ("--config", config, "--port", 0, "--admin-port", 0)
     check = await trio.run_process(warmroute("check", "--offline", *flags), capture_stdout=True)
     async with manager.start(warmroute("serve", *flags)) as program:
-        await eventually(lambda: "Set admin_token" in program.output)
+        await eventually(lambda: "who can get in" in program.output)
         for output in (check.stdout.decode(), program.output):
-            assert "clients with a key" in output and "Set admin_token" in output
-        config.write_text("queue_size = 1")
+            assert "clients with a key" in output and "the token that the router makes" in output
+        config.write_text("allow_anonymous = true")
         program.process.send_signal(signal.SIGHUP)
-        await eventually(lambda: "removed every key" in program.output)
-        assert "anyone on this host, without a key" in program.output
+        await eventually(lambda: "anyone on this host, without a key" in program.output)
         assert "hunter2" not in program.output

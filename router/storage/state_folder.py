@@ -1,0 +1,66 @@
+"""Where a router keeps what must outlive it, and how it writes there."""
+
+import os
+import time
+from itertools import count
+from pathlib import Path
+
+from messages.config import Config
+from router.config.convert import ConfigError
+
+OFF = "off"
+
+_USUAL_HOSTS = ("127.0.0.1", "localhost", "0.0.0.0")
+
+
+def state_folder(config: Config) -> Path | None:
+    if config.state_dir and config.state_dir.lower() == OFF:
+        return None
+    if given := _given(config):
+        return Path(given)
+    if not config.admin_port:  # the next start would get another port
+        return None
+    home = os.environ.get("XDG_STATE_HOME", "")
+    base = home if os.path.isabs(home) else os.path.expanduser("~/.local/state")
+    host = "" if config.admin_host in _USUAL_HOSTS else f"{config.admin_host.strip('[]')}-"
+    return Path(base, "warmroute", f"{host}{config.admin_port}")
+
+
+def make_state_folder(config: Config) -> Path | None:
+    """A default that cannot be made stops no router: each write then reports it."""
+    if folder := state_folder(config):
+        try:
+            os.makedirs(folder, mode=0o700, exist_ok=True)
+        except OSError as error:
+            if _given(config):
+                reason = f"cannot create {folder}: {error.strerror}"
+                raise ConfigError("state_dir", reason) from None
+    return folder
+
+
+def write_privately(path: Path, data: bytes) -> None:
+    """Atomically, and durably."""
+    os.makedirs(path.parent, mode=0o700, exist_ok=True)
+    draft = path.with_suffix(".tmp")
+    draft.unlink(missing_ok=True)
+    with open(draft, "xb", opener=lambda path, flags: os.open(path, flags, 0o600)) as file:
+        file.write(data)
+        file.flush()
+        os.fsync(file.fileno())
+    draft.replace(path)
+    folder = os.open(path.parent, os.O_RDONLY)
+    try:
+        os.fsync(folder)  # makes the rename durable
+    finally:
+        os.close(folder)
+
+
+def set_aside(damaged: Path) -> Path:
+    """Give the file a name that nothing will overwrite."""
+    stamp = time.strftime("%Y%m%dT%H%M%SZ", time.gmtime())
+    names = (Path(f"{damaged}.damaged-{stamp}-{number}") for number in count(1))
+    return damaged.rename(next(name for name in names if not name.exists()))
+
+
+def _given(config: Config) -> str:
+    return config.state_dir or os.environ.get("STATE_DIRECTORY", "").partition(":")[0]

@@ -1,0 +1,160 @@
+"""The old daemon's side: it starts the new one, and then tells it what its last requests use."""
+
+import os
+import secrets
+import signal
+import socket
+import sys
+from collections.abc import Container, Mapping
+from contextlib import suppress
+from functools import partial
+
+import msgspec
+import structlog
+import trio
+from msgspec.structs import replace
+
+from actors.registry.roster import identities_of
+from actors.runtime.replies import NoAnswer, ask
+from messages.config import Config
+from messages.fleet import MergeWorkers
+from messages.upgrade import Handover, Inheritance, InspectDebts, KeyUsage
+from router.gateway.reports import Reports
+from router.process import systemd
+from router.process.listeners import Port
+from router.process.token_counts import FAMILIES
+from router.storage.state_file import saved
+from router.tree import Core
+from router.upgrade.handover import INHERITANCE_VARIABLE, MERGE_SECS, HandoverLink, UpgradeError
+
+log = structlog.get_logger()
+
+_USAGE_EVERY_SECS = 0.5
+
+
+class Successor:
+    def __init__(self, core: Core, reports: Reports) -> None:
+        self._core = core
+        self._reports = reports
+        ours, self._theirs = socket.socketpair()
+        self._link = HandoverLink(ours)
+        self._pid: int | None = None
+        self._told = KeyUsage()
+
+    async def run(
+        self,
+        ports: Mapping[str, Port],
+        socket_activated: bool,
+        was_ready: bool,
+        task_status: trio.TaskStatus[None],
+    ) -> None:
+        """It has started once the successor has the ports, and runs on until either has gone."""
+        config, link = self._core.config.value, self._link
+        with self._theirs:
+            inheritance = Inheritance(
+                link=self._theirs.fileno(),
+                sockets={name: [x.socket.fileno() for x in p.plain] for name, p in ports.items()},
+                socket_activated=socket_activated,
+                was_ready=was_ready,
+                had_keys=bool(config.keys),
+                timeout_secs=config.upgrade_timeout_secs,
+            )
+            await self._tell_workers()
+            process = await _start(inheritance)
+        log.info("upgrading", successor=process.pid)
+        gave_way = False
+
+        async def give_way(waiting: trio.CancelScope) -> None:
+            nonlocal gave_way
+            await link.stepped.wait()
+            await self._tell_usage()
+            waiting.deadline, gave_way = float("inf"), True
+            systemd.name_successor(process.pid)
+            link.say(Handover(step="go"))
+            log.info("upgraded; finishing the open requests", successor=self._pid or process.pid)
+            task_status.started()
+            while True:
+                await trio.sleep(_USAGE_EVERY_SECS)
+                await self._tell_usage()
+
+        try:
+            with trio.move_on_after(inheritance.timeout_secs) as waiting:
+                async with trio.open_nursery() as nursery:
+                    nursery.start_soon(give_way, waiting)
+                    await link.run(self._core.selector, self._hear)
+                    nursery.cancel_scope.cancel()
+                if not gave_way:
+                    await process.wait()
+        finally:
+            if not gave_way:
+                with suppress(ProcessLookupError):  # it leads a group only if it is a stand-in
+                    os.killpg(process.pid, signal.SIGKILL)
+                process.kill()
+        if waiting.cancelled_caught:
+            limit = f"{inheritance.timeout_secs:g} s (upgrade_timeout_secs)"
+            raise UpgradeError(f"the new daemon was not ready within {limit}")
+        if not gave_way:
+            raise UpgradeError(f"the new daemon exited with {process.returncode}; the log says why")
+
+    def order_reload(self) -> None:
+        self._link.say(Handover(reload=True))
+
+    async def bid_farewell(self) -> None:
+        await self._tell_usage()
+        await self._link.hang_up()
+
+    async def _tell_workers(self) -> None:
+        if os.getpid() == 1:
+            raise UpgradeError("this is a container's first process, whose exit ends the new one")
+        try:  # once it has answered, the fleet holds the last id that this daemon deals
+            await ask(self._core.registry, partial(MergeWorkers, []), MERGE_SECS)
+        except NoAnswer:
+            raise UpgradeError("the registry does not answer") from None
+        fleet = self._core.fleet.value
+        known = identities_of(fleet.workers.values(), fleet.awaited, fleet.next_worker_id)
+        self._link.say(Handover(workers=list(map(saved, fleet.edits.values())), identities=known))
+
+    async def _tell_usage(self) -> None:
+        debts = self._told.debts
+        with suppress(NoAnswer):
+            debts = await ask(self._core.limiter, InspectDebts)
+        await self._reports.refresh()
+        counts = [each for each in self._reports.total().metrics if each.name in FAMILIES]
+        if (usage := KeyUsage(debts, counts)) != self._told:
+            self._link.say(Handover(usage=usage))
+            self._told = usage
+
+    async def _hear(self, line: Handover) -> None:
+        self._pid = line.pid or self._pid
+        config = self._core.config
+        if line.valid_keys and (fewer := _revoked(config.value, line.valid_keys)) != config.value:
+            config.publish(fewer)
+
+
+def _revoked(config: Config, valid: Container[str]) -> Config:
+    """A revoked key gets a secret that nobody has, so its open requests are still counted."""
+
+    def kept(secret: str | None) -> str:
+        return secret if secret and secret in valid else secrets.token_urlsafe()
+
+    return replace(
+        config,
+        api_key=kept(config.api_key) if config.api_key or not config.client_keys else None,
+        client_keys=tuple(replace(each, key=kept(each.key)) for each in config.client_keys),
+    )
+
+
+async def _start(inheritance: Inheritance) -> trio.Process:
+    """The same command line, so whichever release is now installed under that name."""
+    is_script = os.access(sys.argv[0], os.X_OK)  # and not `python -m router`
+    environment = os.environ | {INHERITANCE_VARIABLE: msgspec.json.encode(inheritance).decode()}
+    environment.pop("WATCHDOG_PID", None)
+    listeners = [each for port in inheritance.sockets.values() for each in port]
+    try:
+        return await trio.lowlevel.open_process(
+            sys.argv if is_script else sys.orig_argv,
+            pass_fds=[inheritance.link, *listeners],
+            env=environment,
+        )
+    except OSError as error:
+        raise UpgradeError(f"the new daemon cannot be started: {error}") from None
