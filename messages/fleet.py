@@ -55,6 +55,7 @@ class WorkerFacts(Struct, frozen=True, kw_only=True):
     role: Role | None = None
     bootstrap_port: int | None = None
     tokens: TokenFacts | None = None  # only of a gRPC worker
+    caches_prompts: bool = True  # False if it says that its prefix cache is off
     prefixes_adapters: bool = False  # requests name an adapter as `base:adapter`
     reads_shared_store: bool = True  # it can load KV from its model's `shared_cache`
     decodes_alone: bool = True  # as a decode worker, it can answer without a prefill worker

@@ -9,7 +9,7 @@ from messages.load import RankLoad
 from messages.routing import TransferHint
 from router.engines.chat_format import ChatFormat
 from router.engines.client import EngineClient, NotOffered, as_table
-from router.engines.handoff import Handoff
+from router.engines.handoff import Amend, Handoff
 from router.engines.vllm_chat import VllmChat
 
 NO_PREFILL = ("/tokenize", "/detokenize", "/apply-template", "/count_tokens", "/input_tokens")
@@ -36,6 +36,8 @@ class Engine:
     # Where a chat's stream gets counts: "unasked", or with `include_usage`, in a chunk of their
     # own. OpenAI's way also gives every other chunk a field.
     stream_usage: Literal["unasked", "last_chunk", "every_chunk"] = "every_chunk"
+    uncached_routes: tuple[str, ...] = ("/v1/audio/", "/v1/images/")  # they keep no prompts
+    reuses_in_isolation = True  # else it keeps keys apart by computing every prompt anew
     calls_encoders = False  # itself, so that the router need not
     id_field: str | None = None  # holds the client's own ids, which a retry may not repeat
     # The flags that `check` advises, for KV events, for `cached_tokens` and for load reports.
@@ -101,14 +103,26 @@ class Engine:
         """Why this worker cannot be in a prefill and decode pair on this route, if it cannot."""
         return None
 
-    def isolating_fields(self, path: str, salt: str) -> dict[str, Any] | None:
-        """Body fields that keep its cache apart from other salts'; None if none can."""
-        if path.endswith(NO_PREFILL):
-            return {}
-        return {"cache_salt": salt} if self.takes_salt(path) else None
+    def isolating_fields(
+        self, path: str, given: frozenset[str], salt: str | None
+    ) -> dict[str, Any] | None:
+        """Body fields that keep a request from the prompts of other salts; None if none can.
 
-    def takes_salt(self, path: str) -> bool:
-        return "/audio/" not in path
+        `given` names the body's own fields. There is no salt for a key that is not isolated.
+        """
+        if salt is None or path.startswith(self.uncached_routes):
+            return {}
+        return {"cache_salt": salt} if self.takes_salt(path, given) else None
+
+    def takes_salt(self, path: str, given: frozenset[str]) -> bool:
+        return True
+
+    def caches_prompts(self, facts: WorkerFacts) -> bool:
+        return facts.caches_prompts
+
+    def trace_remover(self, path: str) -> Amend | None:
+        """Takes out of a reply whatever would tell of other keys' prompts."""
+        return None
 
 
 def tokens_in(reply: object) -> list[Any]:

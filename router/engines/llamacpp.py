@@ -1,6 +1,7 @@
 """llama.cpp's server has slots in place of blocks, and publishes no KV events."""
 
 import re
+from functools import partial
 from typing import Any
 
 from actors.probe import ProbeFailed
@@ -8,9 +9,15 @@ from messages.fleet import WorkerFacts
 from messages.load import RankLoad
 from router.engines.client import EngineClient, as_count, as_name, as_table
 from router.engines.engine import Engine, tokens_in
+from router.engines.handoff import Amend
 from router.engines.prometheus import samples
 
 _REQUEST_HASH = re.compile(r"cch=\w{5};")
+_SLOT = re.compile(rb'"id_slot": ?\d+')
+_NAME_THEIR_SLOT = ("/completion", "/infill")
+# /v1/messages drops `cache_prompt`. So do embeddings, which reuse prompts with `--pooling last`.
+_CAN_SKIP_REUSE = ("/v1/chat/completions", "/v1/completions", "/v1/responses", *_NAME_THEIR_SLOT)
+_ENCODER_VOCABULARIES = (3, 4)  # WordPiece and Unigram: BERT and its kin, which have no KV cache
 _DEFAULT_SLOTS = 4  # without -np; these share one cache, and each reports all of it
 
 
@@ -23,14 +30,26 @@ class LlamaCpp(Engine):
         (b"is too large to process", 400),  # for an embedding
     )
     stream_usage = "unasked"  # as `timings`, which asking would move to the hidden chunk
+    reuses_in_isolation = False
     load_flag = "--metrics"
 
     def kept_of_billing(self, text: str) -> str:
         return _REQUEST_HASH.sub("cch=fffff;", text, count=1)
 
-    def takes_salt(self, path: str) -> bool:
-        # `cache_prompt: false` reads nothing, but leaves the prompt in a slot for the next client.
-        return False
+    def isolating_fields(
+        self, path: str, given: frozenset[str], salt: str | None
+    ) -> dict[str, Any] | None:
+        # A prompt stays in its slot whatever its request says, so no key may reuse one. And the
+        # slot is chosen for its likeness to the prompt, so a client may neither see nor name it.
+        fields = {"cache_prompt": False, "id_slot": -1, "verbose": False}
+        return fields if path in _CAN_SKIP_REUSE else None
+
+    def caches_prompts(self, facts: WorkerFacts) -> bool:
+        kinds = [as_table(card.get("meta")).get("vocab_type") for card in facts.model_cards]
+        return not kinds or any(kind not in _ENCODER_VOCABULARIES for kind in kinds)
+
+    def trace_remover(self, path: str) -> Amend | None:
+        return partial(_SLOT.sub, b'"id_slot":-1') if path in _NAME_THEIR_SLOT else None
 
     async def describe(self, client: EngineClient) -> WorkerFacts:
         props = as_table(await client.first_json("/props"))

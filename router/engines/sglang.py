@@ -30,7 +30,7 @@ _GENERATING_CHECK_SECS = 25.0  # /health gives its scheduler 20 s
 _ROLES: dict[str | None, Role] = {"prefill": "prefill", "decode": "decode"}
 _PAIRS_SINCE = {"/v1/responses": (0, 5, 20), "/v1/messages": (0, 5, 22)}
 _RELEASE = re.compile(r"(\d{1,6})\.(\d{1,6})\.(\d{1,6})")
-_SALTED = ("/completions", "/responses", "/messages", "/generate", "/invocations")
+_SALTED = ("/v1/chat/completions", "/v1/completions", "/v1/responses", "/v1/messages", "/generate")
 
 
 class Sglang(Engine):
@@ -49,6 +49,7 @@ class Sglang(Engine):
     handoff = SglangHandoff
     calls_encoders = True
     stream_usage = "last_chunk"
+    uncached_routes = ("/v1/images/",)
     id_field = "rid"  # it refuses the id of an attempt that it is still aborting
     events_flag = f"--kv-events-config '{{{EVENT_SOCKETS}}}'"
     usage_flag = "--enable-cache-report"
@@ -61,8 +62,10 @@ class Sglang(Engine):
     def rank_fields(self, rank: int) -> dict[str, Any]:
         return {"routed_dp_rank": rank, "data_parallel_rank": rank}  # its new name, and its old
 
-    def takes_salt(self, path: str) -> bool:
-        return path.endswith(_SALTED)
+    def takes_salt(self, path: str, given: frozenset[str]) -> bool:
+        if path == "/invocations":  # otherwise it is an embedding
+            return "messages" in given or "prompt" in given
+        return path in _SALTED
 
     def cannot_hand_over(self, path: str, facts: WorkerFacts) -> str | None:
         needed, found = _PAIRS_SINCE.get(path), _RELEASE.match(facts.version or "")
@@ -82,6 +85,7 @@ class Sglang(Engine):
         return WorkerFacts(
             block_size=as_count(events.get("block_size") or info.get("page_size"), MAX_BLOCK_SIZE),
             kv_capacity_tokens=as_count(info.get("max_total_num_tokens")),
+            caches_prompts=info.get("disable_radix_cache") is not True,
             version=as_name(info.get("version")),
             ranks=ranks,
             event_sources=tuple(_sources(events, ranks, client.spec.url)),

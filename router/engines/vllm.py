@@ -22,18 +22,24 @@ from router.engines.event_sockets import reachable
 from router.engines.prometheus import Sample, by_rank, samples
 from router.engines.vllm_handoff import VllmHandoff
 
+_UNSALTED = ("/v1/audio/", "/v2/embed", "/cohere/")
+
 
 class Vllm(Engine):
     failing_paths = ("/health",)  # its core has died
     handoff = VllmHandoff
     takes_transfer_hints = True
     stream_usage = "last_chunk"
+    uncached_routes = ("/v1/images/",)
     render_fields = MappingProxyType({"mm_payload": "none"})  # or it sends the tensors too
     events_flag = f"--kv-events-config '{{\"enable_kv_cache_events\":true,{EVENT_SOCKETS}}}'"
     usage_flag = "--enable-prompt-tokens-details"
 
     def kept_of_billing(self, text: str) -> str:
         return text.partition("\n")[2]
+
+    def takes_salt(self, path: str, given: frozenset[str]) -> bool:
+        return not path.startswith(_UNSALTED)
 
     def with_hint(self, fields: Mapping[str, Any], hint: TransferHint) -> dict[str, Any]:
         source = {
@@ -45,9 +51,8 @@ class Vllm(Engine):
         return {**fields, "kv_transfer_params": hand_off | {"remote_kv_source": source}}
 
     async def cache_is_off(self, client: EngineClient, role: str) -> Advice | None:
-        settings = samples(await client.metrics(), "vllm:cache_config_info")
-        off = settings and settings[0].label("enable_prefix_caching") == "False"
-        return Advice(flag="--enable-prefix-caching") if off else None
+        is_on = _caches_prompts(await client.metrics())
+        return None if is_on else Advice(flag="--enable-prefix-caching")
 
     async def describe(self, client: EngineClient) -> WorkerFacts:
         metrics = await client.metrics()
@@ -66,6 +71,7 @@ class Vllm(Engine):
         return WorkerFacts(
             block_size=block_size,
             kv_capacity_tokens=capacity,
+            caches_prompts=_caches_prompts(metrics),
             ranks=len(engines),
             event_sources=tuple(filter(None, sources)),
         )
@@ -104,6 +110,11 @@ class Vllm(Engine):
             )
             for rank, engine in enumerate(sorted(running))
         )
+
+
+def _caches_prompts(metrics: bytes) -> bool:
+    settings = samples(metrics, "vllm:cache_config_info")
+    return not settings or settings[0].label("enable_prefix_caching") != "False"
 
 
 def _gauge(metrics: bytes, name: str) -> dict[int, float]:

@@ -27,7 +27,7 @@ from router.tree import CoreAccess
 
 _NO_ENCODER = ("no_available_workers", "workers_filtered_out", "worker_failed", "worker_timeout")
 
-OnSend = Callable[[Booking, Booking | None], None]  # who is to answer, and who prefills for it
+OnSend = Callable[[Booking, int], None]  # who is to answer, and the cached tokens expected
 
 
 class Dispatcher:
@@ -53,7 +53,7 @@ class Dispatcher:
             refusal: Refusal | None = None
             while True:
                 if on_send:
-                    on_send(booking, prefill.booking)
+                    on_send(booking, plan.cached_tokens(prefill.booking or booking))
                 sender = Sender(self.transports, config, plan, retries)
                 if prefill.booking:
                     result = await Pair(sender, prefill, attempt).run(self._client)

@@ -188,6 +188,7 @@ class Gateway:
         if key := self._keys.identify(exchange.headers):
             request.key_name = key.name
             exchange.tenant = key.name if self._keys.several else None
+        cache_secrets = self._keys.cache_secrets  # a reload may take the key out of later ones
         if lists_models:
             await answer_models(exchange, self._rediscovery, core.config.value, key)
             return
@@ -210,6 +211,7 @@ class Gateway:
             self._prompts,
             stored_id=stored_id,
             key=key,
+            cache_secrets=cache_secrets,
             rediscovery=self._rediscovery,
             metrics=metrics,
         )

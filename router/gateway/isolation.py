@@ -1,48 +1,93 @@
-"""Keeps the cached prompts of a key with `isolate_cache` apart from everyone else's."""
+"""Keeps a key's cached prompts from the keys outside its group."""
 
+import hashlib
 import hmac
+from typing import Any
 
+from msgspec import Struct
 from msgspec.structs import replace
 
-from messages.config import ClientKey
-from messages.fleet import ModelPools
+from messages.config import Config
+from messages.fleet import ModelPools, Worker
+from messages.routing import Prompt
 from router.apis import Endpoint
+from router.config.isolation import SHARING_REMEDY, isolated_groups
 from router.engines import engine_for
-from router.gateway.legs import Choice, Legs
 from router.http.wire import RefusalError
 
 _LONGEST_SALT = 1024
 
 
-def salt_for(key: ClientKey, clients_own: object) -> str:
-    """The same on every replica, and known only to those who know the key."""
-    own = "" if clients_own is None else clients_own
-    if not isinstance(own, str) or len(own) > _LONGEST_SALT:
+class CacheSecrets:
+    """Derived from the keys alone, so every replica agrees, and no outsider can work one out."""
+
+    def __init__(self, config: Config) -> None:
+        self._by_key: dict[str, bytes] = {}
+        for group in isolated_groups(config):
+            secrets = sorted(key.key.encode() for key in group)
+            secret = hashlib.sha256(b"\0".join(secrets)).digest() if secrets[1:] else secrets[0]
+            self._by_key |= dict.fromkeys((key.key for key in group), secret)
+
+    def __bool__(self) -> bool:
+        return bool(self._by_key)
+
+    def salt(self, key: str, clients_own: object) -> str | None:
+        """None for a key that uses the common cache."""
+        if (secret := self._by_key.get(key)) is None:
+            return None
+        own = "" if clients_own is None else clients_own
+        if not isinstance(own, str) or len(own) > _LONGEST_SALT:
+            message = (
+                f"With this key, 'cache_salt' must be a string of up to {_LONGEST_SALT} characters."
+            )
+            raise RefusalError(400, "invalid_cache_salt", message)
+        text = b"warmroute cache salt\0" + own.encode(errors="surrogatepass")
+        return hmac.digest(secret, text, "sha256").hex()
+
+
+class Isolation(Struct, frozen=True):
+    """Of one request. While any key is isolated, the other keys' requests have one too."""
+
+    salt: str | None
+    endpoint: Endpoint
+    given: frozenset[str]  # the names at the top of the body
+
+    def fields_for(self, worker: Worker) -> dict[str, Any]:
+        if (fields := self._fields_for(worker)) is None:  # it has changed since the plan was made
+            raise self._refusal("the worker")
+        return fields
+
+    def able_workers(self, pools: ModelPools) -> frozenset[int] | None:
+        """None if all can take it. A salted request is not tokenized, so gRPC workers never do."""
+        if not pools.has_grpc and all(self._fields(name) is not None for name in pools.pools):
+            return None
+        workers = (target.worker for target in pools.targets)
+        if able := frozenset(each.id for each in workers if self._fields_for(each) is not None):
+            return able
+        raise self._refusal(f"the workers of {pools.name!r}")
+
+    def as_cached(self, prompt: Prompt, pools: ModelPools) -> Prompt:
+        """Without its blocks if no worker will reuse them, so that none is credited or sought."""
+        if any(engine_for(name).reuses_in_isolation for name in pools.pools):
+            return prompt
+        return replace(prompt, rough=[], chains={}, shared_runs=())
+
+    def _fields_for(self, worker: Worker) -> dict[str, Any] | None:
+        facts = worker.facts
+        if worker.transport == "grpc":
+            return None if self.salt else {}
+        fields = self._fields(facts.framework)
+        if fields is None and not engine_for(facts.framework).caches_prompts(facts):
+            return {}
+        return fields
+
+    def _fields(self, framework: str) -> dict[str, Any] | None:
+        fields = engine_for(framework).isolating_fields(self.endpoint.name, self.given, self.salt)
+        return None if fields and self.endpoint.body != "json" else fields
+
+    def _refusal(self, who: str) -> RefusalError:
         message = (
-            f"With this key, 'cache_salt' must be a string of up to {_LONGEST_SALT} characters."
+            f"On {self.endpoint.name}, {who} cannot keep one key's cached prompts from another."
+            f" To let keys share them, {SHARING_REMEDY}."
         )
-        raise RefusalError(400, "invalid_cache_salt", message)
-    text = b"warmroute cache salt\0" + own.encode(errors="surrogatepass")
-    return hmac.digest(key.key.encode(), text, "sha256").hex()
-
-
-def isolating(legs: Legs, pools: ModelPools, endpoint: Endpoint, salt: str) -> Legs:
-    """Only the choices through engines that can keep this request apart."""
-    able = [
-        framework
-        for framework in pools.pools
-        if endpoint.body == "json"
-        and engine_for(framework).isolating_fields(endpoint.name, salt) is not None
-    ]
-
-    def narrowed(choice: Choice | None) -> Choice | None:
-        frameworks = tuple(f for f in able if choice and f in (choice.frameworks or able))
-        return replace(choice, frameworks=frameworks) if choice and frameworks else None
-
-    if not (choices := tuple(filter(None, map(narrowed, legs.choices)))):
-        message = (
-            f"This key has isolate_cache, and no engine of {pools.name!r}"
-            f" can keep its cache apart on {endpoint.name}."
-        )
-        raise RefusalError(400, "isolation_not_supported", message)
-    return replace(legs, choices=choices, encoders=narrowed(legs.encoders))
+        return RefusalError(400, "isolation_not_supported", message)

@@ -12,6 +12,8 @@ from actors.runtime.replies import NoAnswer, ask
 from messages.address import Reply
 from messages.config import ClientKey, Config
 from messages.limits import Enter, Leave, Limited, Reserve
+from router.config.isolation import all_keys
+from router.gateway.isolation import CacheSecrets
 from router.http.wire import Headers, RefusalError
 from router.tree import CoreAccess
 
@@ -25,8 +27,7 @@ class Keys:
     def __init__(self, core: CoreAccess) -> None:
         self._core = core
         self._salt = secrets.token_bytes(32)
-        self._config: Config | None = None
-        self._by_digest: dict[bytes, ClientKey] = {}
+        self._configure(core.config.value)
 
     def identify(self, headers: Headers) -> ClientKey | None:
         """None if the router takes no keys. Otherwise the key leaves `headers` for good."""
@@ -80,10 +81,9 @@ class Keys:
             raise RefusalError(503, "router_unavailable", message) from None
 
     def _configure(self, config: Config) -> None:
-        shared = (ClientKey(name="api_key", key=config.api_key),) if config.api_key else ()
-        keys = (*shared, *config.client_keys)
         self._config = config
-        self._by_digest = {self._digest(key.key.encode()): key for key in keys}
+        self._by_digest = {self._digest(key.key.encode()): key for key in all_keys(config)}
+        self.cache_secrets = CacheSecrets(config)
 
     def _digest(self, key: bytes) -> bytes:
         # Only salted digests are compared, so the time taken says nothing of any key's bytes.

@@ -81,10 +81,10 @@ class OpenRequest(Timer):
     def use_envelope(self) -> None:
         self.exchange.error_body = api_for(self.exchange.path).error_body
 
-    def note_send(self, booking: Booking, prefill: Booking | None) -> None:
+    def note_send(self, booking: Booking, cached_tokens: int) -> None:
         self.attempts += 1
         self.worker = booking.worker.url
-        self.predicted_cached_tokens = (prefill or booking).cached_tokens
+        self.predicted_cached_tokens = cached_tokens
 
     def note_wait(self, queued: Queued | None) -> None:
         """Learn that it waits in the selector's queue, or, with None, that it no longer does."""

@@ -7,7 +7,7 @@ from msgspec import Struct
 
 from messages.config import ClientKey, Transport
 from messages.fleet import Worker
-from messages.routing import Prompt, Request
+from messages.routing import Booking, Prompt, Request
 from router.apis import Endpoint
 from router.engines import engine_for
 from router.engines.handoff import connecting_field, is_one_sequence
@@ -22,8 +22,8 @@ from router.gateway.allowance import (
 )
 from router.gateway.body import aside, sized_for
 from router.gateway.headers import forwardable, routing_hints
-from router.gateway.isolation import isolating, salt_for
-from router.gateway.legs import PLAIN, TO_OWNER, Legs, has_roles, legs_by_role
+from router.gateway.isolation import CacheSecrets, Isolation
+from router.gateway.legs import PLAIN, TO_OWNER, Legs, has_roles, legs_by_role, narrowed
 from router.gateway.models import Rediscovery, find_model
 from router.gateway.opening import opening_of
 from router.gateway.parse import parse_body, with_model
@@ -68,7 +68,7 @@ class Plan(Struct, frozen=True, kw_only=True, weakref=True):
     fields: frozenset[str]  # the names at the top of the body
     answers_soon: bool  # it is streamed, or asks for one token
     holds_opening: bool  # the client need not see a stream's opening events before its content
-    salt: str | None  # set if its key's cache is isolated
+    isolation: Isolation | None = None  # set if any key's cache is kept apart
     spans: "Spans | None" = None  # if tracing is on
     request: Request
     legs: Legs
@@ -86,6 +86,11 @@ class Plan(Struct, frozen=True, kw_only=True, weakref=True):
         wanted = self.stream_options is not None and self.request.streamed
         return wanted and engine_for(worker.facts.framework).stream_usage != "unasked"
 
+    def cached_tokens(self, booking: Booking) -> int:
+        """What the worker that computes the prompt is expected to report."""
+        engine = engine_for(booking.worker.facts.framework)
+        return 0 if self.isolation and not engine.reuses_in_isolation else booking.cached_tokens
+
     def changes_for(self, worker: Worker) -> dict[str, Any]:
         """The fields that this worker's settings and engine add to the client's."""
         changes: dict[str, Any] = {}
@@ -96,11 +101,8 @@ class Plan(Struct, frozen=True, kw_only=True, weakref=True):
             changes = {name: value for name, value in defaults.items() if name not in given}
         if self.stream_options and self.asks_usage_of(worker):
             changes["stream_options"] = self.stream_options
-        if self.salt:
-            engine = engine_for(worker.facts.framework)
-            isolating_fields = engine.isolating_fields(self.endpoint.name, self.salt)
-            assert isolating_fields is not None  # its choices name no other engine
-            changes |= isolating_fields
+        if self.isolation:
+            changes |= self.isolation.fields_for(worker)
         return changes
 
 
@@ -114,6 +116,7 @@ async def make_plan(
     *,
     stored_id: str | None = None,
     key: ClientKey | None = None,
+    cache_secrets: CacheSecrets | None = None,
     rediscovery: Rediscovery | None = None,
     metrics: Metrics | None = None,
 ) -> Plan:
@@ -127,7 +130,8 @@ async def make_plan(
     headers = forwardable(head.headers)
     tenant = key.name if key else ""
     parsed: dict[str, Any] = {}
-    model, adapter, prompt, legs, salt = "", None, _NO_PROMPT, TO_OWNER, None
+    model, adapter, prompt, legs = "", None, _NO_PROMPT, TO_OWNER
+    isolation, salt = None, None
     tokenized, tokens, tokenizing_secs = None, b"", 0.0
     takes_hint = False
     if endpoint.body != "none":
@@ -157,7 +161,12 @@ async def make_plan(
             takes_hint = endpoint.hands_over and is_one_sequence(parsed)
         if has_roles(pools):
             legs = await sized_for(body, legs_by_role, pools, endpoint, with_turns_decoded(parsed))
-        if pools.has_grpc:
+        if key and cache_secrets and endpoint.prefills:
+            salt = cache_secrets.salt(key.key, parsed.get("cache_salt"))
+            isolation = Isolation(salt, endpoint, frozenset(parsed))
+            if able := isolation.able_workers(pools):
+                hints["constraints"] = narrowed(hints.get("constraints"), able)
+        if pools.has_grpc and not salt:
             from router.gateway.grpc_plan import plan_for_grpc
 
             began, asked = perf_counter(), hints.get("constraints")
@@ -168,9 +177,8 @@ async def make_plan(
         headers.setdefault("content-type", "application/json")
     fields = frozenset(parsed)
     if endpoint.prefills:
-        if key and key.isolate_cache:
-            salt = parsed["cache_salt"] = salt_for(key, parsed.get("cache_salt"))
-            legs = isolating(legs, pools, endpoint, salt)
+        if salt:
+            parsed["cache_salt"] = salt
         began = perf_counter()
         prompt = await prompts.read(
             head.path,
@@ -183,6 +191,8 @@ async def make_plan(
             original=body,
             known=tokens,
         )
+        if isolation:
+            prompt = isolation.as_cached(prompt, pools)
         if metrics:
             metrics.prompt_seconds.observe(perf_counter() - began + tokenizing_secs)
     opening = None
@@ -211,7 +221,7 @@ async def make_plan(
         answers_soon=streamed,
         # A background response can be cancelled only by the id in its first event.
         holds_opening=streamed and parsed.get("background") is not True,
-        salt=salt,
+        isolation=isolation,
         legs=legs,
         tokenized=tokenized,
         stream_options=stream_options,

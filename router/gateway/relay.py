@@ -64,8 +64,7 @@ class Relay:
         self._headers["x-request-id"] = request.id
         self._headers["x-warmroute-worker"] = answer.booking.worker.url
         if answer.status < 400:  # or a refused request would be a free look into the cache
-            prefilled_by = answer.prefill or answer.booking
-            self._headers["x-warmroute-cached-tokens"] = str(prefilled_by.cached_tokens)
+            self._headers["x-warmroute-cached-tokens"] = str(request.predicted_cached_tokens)
         if answer.prefill:
             self._headers["x-warmroute-prefill-worker"] = answer.prefill.worker.url
 

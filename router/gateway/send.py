@@ -147,6 +147,8 @@ async def _await_answer(
 ) -> Answer:
     """Hold the response for as long as it may yet turn out to be worth retrying."""
     status, api = response.status, plan.endpoint.api
+    engine = engine_for(booking.worker.facts.framework)
+    amend = engine.trace_remover(plan.endpoint.name) if plan.isolation else None
     if streamed := status == 200 and is_event_stream(response.headers):
         # Engines send their head, and some their opening events, before they look at a request.
         await response.fill(_WHOLE_BYTES if whole else 1)
@@ -161,13 +163,13 @@ async def _await_answer(
         if error := error_in(held, before=None if whole else api.content):
             status = event_status(booking, error)
     else:
+        whole = whole or amend is not None
         if not response.complete:
             response.expect_bytes_every(config.idle_timeout_secs)
             plays = response.headers.get("content-type", "").startswith("audio/")
             await response.fill(_WHOLE_BYTES if whole else 1 if plays else MAX_HELD_BYTES)
         if status >= 500:
-            engine = engine_for(booking.worker.facts.framework)
             status = engine.error_status(status, response.peek())
     if whole and not response.complete:
         raise _TooLarge(f"the response is over {_WHOLE_BYTES} bytes")
-    return Answer(booking, response, streamed, status)
+    return Answer(booking, response, streamed, status, amend=amend)

@@ -1,8 +1,10 @@
 """The official SDKs, through the router, to two llama.cpp servers: `make test-llamacpp`."""
 
 import json
+import re
 from contextlib import ExitStack
 from functools import partial
+from urllib.error import HTTPError
 
 import anthropic
 import openai
@@ -10,6 +12,7 @@ import pytest
 
 from tests.engines import conversations
 from tests.engines.clients import Clients
+from tests.engines.isolation import ask, new_prompt, with_keys
 from tests.engines.servers import MODEL, Router, llamacpp, wait_until
 from tests.engines.usage import check_usage
 
@@ -138,3 +141,37 @@ def test_a_killed_engine_costs_no_request_and_returns_with_an_empty_cache(engine
 
 def test_usage_is_the_engines_own_and_streams_look_the_same(tmp_path, engines):
     check_usage(tmp_path, next(iter(engines.values())))
+
+
+@pytest.mark.parametrize(
+    "path", ["/v1/chat/completions", "/v1/completions", "/v1/responses", "/completion"]
+)
+def test_no_key_can_tell_another_keys_prompt(tmp_path, engines, path):
+    wishes = {"cache_prompt": True, "n_cache_reuse": 1, "verbose": True, "cache_salt": "a"}
+    with with_keys(tmp_path, next(iter(engines.values()))) as router:
+        secret = new_prompt()
+        replies = [ask(router, "a", path, secret), ask(router, "b", path, secret, stream=True)]
+        replies += [ask(router, "c", path, secret, id_slot=slot, **wishes) for slot in (0, 1)]
+        replies.append(ask(router, "a", path, secret))  # the price: not even its own is reused
+    for reply in replies:
+        assert (reply.cached, reply.predicted) == (0, 0)
+        assert not re.search(r'"id_slot":\d', reply.text)
+
+
+@pytest.mark.parametrize("path", ["/v1/messages", "/v1/embeddings"])
+def test_routes_that_cannot_skip_reuse_are_refused(tmp_path, engines, path):
+    with with_keys(tmp_path, *engines.values()) as router:
+        for key in ("a", "c"):
+            with pytest.raises(HTTPError) as refused:
+                ask(router, key, path, "Hello")
+            with refused.value as reply:
+                assert json.load(reply)["error"]["code"] == "isolation_not_supported"
+
+
+def test_messages_still_ignore_cache_prompt(tmp_path, engines):
+    """Once this fails, that route can be served without reuse too."""
+    with Router(tmp_path, f"worker_urls = {json.dumps([next(iter(engines))])}") as router:
+        router.wait_ready("/readiness")
+        text = new_prompt()
+        replies = [ask(router, "", "/v1/messages", text, cache_prompt=False) for _ in range(2)]
+    assert replies[1].cached > 100

@@ -9,6 +9,7 @@ import pytest
 
 from tests.engines import conversations
 from tests.engines.clients import Clients
+from tests.engines.isolation import ask, new_prompt, with_keys
 from tests.engines.servers import MODEL, MODEL_FOLDER, TEMPLATE, Router, vllm_and_bridge, wait_until
 from tests.engines.usage import check_usage
 
@@ -110,3 +111,15 @@ def test_predictions_survive_the_death_of_the_bridge_and_of_the_engine(tmp_path,
 
 def test_usage_is_the_engines_own_and_streams_look_the_same(tmp_path, servers):
     check_usage(tmp_path, servers[0])
+
+
+@pytest.mark.parametrize(
+    "path", ["/v1/chat/completions", "/v1/completions", "/v1/responses", "/v1/messages"]
+)
+def test_only_the_keys_of_one_group_find_each_others_prompts(tmp_path, servers, path):
+    with with_keys(tmp_path, servers[0]) as router:
+        secret = new_prompt()
+        for key in ("c", "a", "b"):
+            reply = ask(router, key, path, secret)
+            assert (reply.cached, reply.predicted) == (0, 0)
+        assert ask(router, "a2", path, secret).cached > 2 * BLOCK_TOKENS

@@ -43,20 +43,3 @@ def test_older_sglang_cannot_pair_every_route(version, refused):
     paths = ("/v1/chat/completions", "/v1/responses", "/v1/messages")
     facts = WorkerFacts(version=version)
     assert [path for path in paths if engine_for("sglang").cannot_hand_over(path, facts)] == refused
-
-
-@pytest.mark.parametrize(
-    ("path", "able"),
-    [
-        ("/v1/chat/completions", ["vllm", "sglang"]),
-        ("/v1/messages", ["vllm", "sglang"]),
-        ("/v1/embeddings", ["vllm"]),
-        ("/v1/audio/transcriptions", []),
-    ],
-)
-def test_who_can_isolate(path, able):
-    for framework in ("vllm", "sglang", "llamacpp"):
-        engine = engine_for(framework)
-        expected = {"cache_salt": "s"} if framework in able else None
-        assert engine.isolating_fields(path, "s") == expected
-        assert engine.isolating_fields("/v1/messages/count_tokens", "s") == {}

@@ -13,7 +13,6 @@ from actors.runtime.snapshots import Published
 from messages.config import ClientKey, Config
 from messages.fleet import WorkerFacts
 from messages.routing import Route
-from router.engines import engine_for
 from router.gateway import request_log
 from router.process.metrics import Metrics
 from tests.router.gateway.rig import CHAT, Worker, error_code, hangs, replies, running
@@ -22,8 +21,8 @@ from tests.router.http.sockets import until
 
 KEYS = (
     ClientKey(name="a", key="key-a", isolate_cache=True),
-    ClientKey(name="b", key="key-b", isolate_cache=True),
-    ClientKey(name="c", key="key-c"),
+    ClientKey(name="b", key="key-b"),
+    ClientKey(name="c", key="key-c", isolate_cache=False),
 )
 A, B, C = ({"x-api-key": key.key} for key in KEYS)
 
@@ -50,21 +49,6 @@ async def test_every_leg_is_salted(framework):
     async with running(*workers, client_keys=KEYS) as rig:
         assert (await rig.post(headers=A, messages=messages)).status == 200
     assert [bodies(worker)[0]["cache_salt"] for worker in workers] == [rig.prompts.last_salt] * 3
-
-
-async def test_an_isolated_request_never_reaches_an_engine_that_would_share(monkeypatch):
-    monkeypatch.setattr(engine_for("llamacpp"), "isolating_fields", lambda path, salt: None)
-    unable = Worker(facts=WorkerFacts(models=("m", "n"), framework="llamacpp"))
-    async with running(unable, Worker(), client_keys=KEYS) as rig:
-        assert {(await rig.post(headers=A)).status for _ in range(4)} == {200}
-        form = b'--b\r\nContent-Disposition: form-data; name="model"\r\n\r\nm\r\n--b--\r\n'
-        for refused in (
-            await rig.post(headers=A, model="n"),
-            await rig.fetch("POST", "/v1/audio/transcriptions", form, A),
-        ):
-            assert error_code(refused) == (400, "isolation_not_supported")
-        assert not unable.requests
-        assert (await rig.post("/tokenize", A, model="n")).status == 200
 
 
 async def test_a_key_leaves_room_for_the_bodies_of_others():
