@@ -19,6 +19,7 @@ class Enter(Struct, frozen=True):
     ticket: int
     key_name: str
     reply: Reply[Limited | None]
+    needs_tokens: bool = True  # False to read, cancel or delete a stored response
 
 
 class Reserve(Struct, frozen=True):

@@ -58,6 +58,8 @@ class Account:
             if rate and excess > 0:
                 message = f"The key {key.name!r} is over its limit of {rate:g} requests a second."
                 return Limited("rate_limit_exceeded", message, excess / rate)
+            if not claim.needs_tokens:
+                return None
         # While any are left: so no request is too large, and small ones starve no large one.
         if (most := key.tokens_per_minute) and (used := self.tokens.at(now)) + reserved >= most:
             message = f"The key {key.name!r} is over its limit of {most} tokens a minute."

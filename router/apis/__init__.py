@@ -2,7 +2,7 @@
 
 import re
 
-from router.apis.api import Api, Endpoint
+from router.apis.api import Api, Endpoint, is_on
 from router.apis.chat import Chat
 from router.apis.messages import Messages
 from router.apis.native import Native
@@ -10,7 +10,7 @@ from router.apis.responses import Responses
 from router.http.exchange import Exchange
 from router.http.wire import RefusalError
 
-__all__ = ["Api", "Endpoint", "api_for", "find_endpoint", "require_get"]
+__all__ = ["Api", "Endpoint", "api_for", "find_endpoint", "is_on", "require_get"]
 
 _APIS = (Chat(), Responses(), Messages(), Native())
 

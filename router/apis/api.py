@@ -10,6 +10,13 @@ from messages.routing import Usage
 from router.apis.usage import token_counts, usage_from
 from router.http.wire import Headers, RefusalError
 
+_TRUE = ("1", "true", "t", "yes", "y", "on")
+
+
+def is_on(switch: object) -> bool:
+    """As engines read a field that should be true or false."""
+    return switch[:5].lower() in _TRUE if isinstance(switch, str) else switch == 1
+
 
 class Endpoint(Struct, frozen=True):
     """A route that is relayed."""

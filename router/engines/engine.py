@@ -36,6 +36,7 @@ class Engine:
     # Where a chat's stream gets counts: "unasked", or with `include_usage`, in a chunk of their
     # own. OpenAI's way also gives every other chunk a field.
     stream_usage: Literal["unasked", "last_chunk", "every_chunk"] = "every_chunk"
+    partly_counted_routes: tuple[str, ...] = ()  # a batch's reply has one sequence's counts there
     uncached_routes: tuple[str, ...] = ("/v1/audio/", "/v1/images/")  # they keep no prompts
     reuses_in_isolation = True  # else it keeps keys apart by computing every prompt anew
     calls_encoders = False  # itself, so that the router need not

@@ -30,6 +30,7 @@ class LlamaCpp(Engine):
         (b"is too large to process", 400),  # for an embedding
     )
     stream_usage = "unasked"  # as `timings`, which asking would move to the hidden chunk
+    partly_counted_routes = ("/v1/chat/completions", "/v1/completions", "/v1/responses")
     reuses_in_isolation = False
     load_flag = "--metrics"
 

@@ -49,6 +49,7 @@ class Sglang(Engine):
     handoff = SglangHandoff
     calls_encoders = True
     stream_usage = "last_chunk"
+    partly_counted_routes = ("/v1/rerank",)
     uncached_routes = ("/v1/images/",)
     id_field = "rid"  # it refuses the id of an attempt that it is still aborting
     events_flag = f"--kv-events-config '{{{EVENT_SOCKETS}}}'"

@@ -19,6 +19,7 @@ from router.gateway.meter import Meter
 from router.gateway.models import MODELS_PATH, Rediscovery, answer_models
 from router.gateway.open_request import OpenRequest
 from router.gateway.plan import make_plan
+from router.gateway.prompt_estimate import ResponseSizes
 from router.gateway.recorder import outline
 from router.gateway.relay import Relay, error_in_place_of_stream
 from router.gateway.request_log import CLIENT_LEFT, PROBES, RequestLog
@@ -61,6 +62,7 @@ class Gateway:
         self._dispatcher = Dispatcher(core, client, metrics)
         self.transports = self._dispatcher.transports
         self._keys = Keys(core)
+        self._response_sizes = ResponseSizes()
         self._rediscovery = Rediscovery(core.fleet)
         self._log = RequestLog(core.config, metrics)
         self._server = HttpServer(self._handle, core.config, self._refused)
@@ -201,7 +203,7 @@ class Gateway:
             raise self._interruption()
         if key and (ticket := self._keys.ticket(key)):
             request.ticket = ticket
-            await self._keys.enter(ticket)
+            await self._keys.enter(ticket, needs_tokens=stored_id is None)
         plan = await make_plan(
             exchange,
             endpoint,
@@ -214,19 +216,19 @@ class Gateway:
             cache_secrets=cache_secrets,
             rediscovery=self._rediscovery,
             metrics=metrics,
+            is_observed=bool(self._log.readers or request.spans or core.config.value.record_trace),
         )
         request.model, request.streamed = plan.request.model, plan.request.streamed
         request.keep_alive_in_queue = core.config.value.keep_alive_in_queue
-        limits_tokens = key and key.tokens_per_minute
         if request.spans:
             plan = replace(plan, spans=request.spans)
         if endpoint.prefills and core.config.value.record_trace:
             request.outline = outline(plan.request, core.key.recording)
-        is_observed = self._log.readers or request.spans or request.outline
-        if endpoint.prefills and (limits_tokens or is_observed or plan.stream_options):
-            request.meter = meter = Meter(plan)
-            if limits_tokens and request.ticket:
-                await self._keys.reserve(request.ticket, meter.prompt_tokens + plan.reserved_output)
+        if plan.billing:
+            tenant, follows = plan.request.tenant, plan.request.follows_response
+            request.meter = Meter(plan, self._response_sizes.get(tenant, follows) if follows else 0)
+            if key and key.tokens_per_minute and request.ticket:
+                await self._keys.reserve(request.ticket, request.meter.reservation)
         with core.attempt() as attempt:
             request.attempt, attempt.on_wait = attempt, request.note_wait
             answer = await self._dispatcher.dispatch(plan, attempt, request.note_send)
@@ -261,6 +263,9 @@ class Gateway:
         if self.draining and not self._open:
             self._drained.set()
         finished = self._log.report(request, status)
+        if finished and request.relay and (stored := request.relay.stored_id):
+            tokens = (finished.prompt_tokens or 0) + (finished.completion_tokens or 0)
+            self._response_sizes.note(request.key_name or "", stored, tokens)
         if request.ticket:
             meter = request.meter
             self._keys.leave(request.ticket, meter.charge(finished) if meter and finished else 0)

@@ -53,8 +53,8 @@ class Keys:
             return Leave(next(self._core.caller.ids), key.name)
         return None
 
-    async def enter(self, ticket: Leave) -> None:
-        await self._claim(partial(Enter, ticket.ticket, ticket.key_name))
+    async def enter(self, ticket: Leave, *, needs_tokens: bool) -> None:
+        await self._claim(partial(Enter, ticket.ticket, ticket.key_name, needs_tokens=needs_tokens))
 
     async def reserve(self, ticket: Leave, tokens: int) -> None:
         await self._claim(partial(Reserve, ticket.ticket, ticket.key_name, tokens))

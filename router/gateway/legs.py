@@ -9,7 +9,7 @@ from msgspec.structs import replace
 from messages.config import Role
 from messages.fleet import ModelPools
 from messages.routing import Constraints, Request
-from router.apis import Endpoint
+from router.apis import Endpoint, is_on
 from router.engines import engine_for
 from router.engines.client import as_tables
 from router.engines.engine import Engine
@@ -74,7 +74,7 @@ def legs_by_role(pools: ModelPools, endpoint: Endpoint, parsed: dict[str, Any]) 
         ]
     elif endpoint.api.follows(parsed):
         return TO_OWNER  # no prefill worker has the conversation
-    elif not endpoint.hands_over or parsed.get("background") is True:
+    elif not endpoint.hands_over or is_on(parsed.get("background")):
         choices = [regular, alone]
     else:
         sampling = parsed.get("sampling_params")

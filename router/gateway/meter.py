@@ -1,33 +1,57 @@
 """Finds out how many tokens a request used: from the engine's counts, or else by an estimate."""
 
+import re
+
+from messages.fleet import Worker
 from messages.requests import FinishedRequest
 from messages.routing import Usage
 from router.apis.usage import TAIL_BYTES, usages_in
+from router.engines import engine_for
 from router.gateway.plan import Plan
+from router.gateway.prompt_estimate import BYTES_A_TOKEN
 
-_PROMPT_CHARACTERS_A_TOKEN = 4
-_OUTPUT_BYTES_A_TOKEN = 5  # generous, so that it matters only where a chunk holds several tokens
+_STREAM_BYTES_A_TOKEN = 5  # generous, so that it matters only where a chunk holds several tokens
+_USUAL_CONTEXT_TOKENS = 32768
+_TEXT = re.compile(
+    rb'"(?:content|text|response|reasoning|reasoning_content|arguments)": ?"((?:[^"\\]++|\\.)*+)'
+)
 
 
 class Meter:
     """Sees all of a response. A request has one only if something wants its counts."""
 
-    def __init__(self, plan: Plan) -> None:
-        endpoint, prompt = plan.endpoint, plan.request.prompt
-        self.prompt_tokens = prompt.tokens  # the router's figure
-        if prompt.stated_tokens is not None and not prompt.counted:  # a client may understate it
-            self.prompt_tokens = max(prompt.tokens, prompt.characters // _PROMPT_CHARACTERS_A_TOKEN)
+    def __init__(self, plan: Plan, earlier_tokens: int | None) -> None:
+        """`earlier_tokens` are those of the response that it continues; None if not known."""
+        assert plan.billing
+        self._billing, self._endpoint = plan.billing, plan.endpoint
+        self.predicted_prompt_tokens = plan.request.prompt.tokens
+        self._prompt_estimate = plan.billing.prompt_tokens + (earlier_tokens or 0)
+        self.reservation = self._prompt_estimate + plan.billing.reserved_output
         self.saw_end = False
-        self._reserved_output = plan.reserved_output
-        self._uncounted_output = plan.uncounted_output
-        self._in_background = endpoint.stores and plan.uncounted_output > 0
-        self._awaited_event = endpoint.api.counted_event  # counts before it are the client's
-        self._echoes = endpoint.api.counted_event is not None
-        self._generates = endpoint.generates
-        self._find_text = endpoint.api.generated.findall
+        self._may_fill_context = earlier_tokens is None
+        self._counts_one = False  # of the request's several sequences
+        self._prefill: Usage | None = None
+        api = plan.endpoint.api
+        self._awaited_event = api.counted_event  # counts before it are the client's
+        self._echoes = api.counted_event is not None
+        self._find_text = api.generated.findall
         self._reported = Usage()
-        self._chunks = self._text_bytes = 0
+        self._chunks = self._text_bytes = self._body_bytes = 0
         self._overlap = b""
+
+    def sent_to(self, worker: Worker) -> None:
+        endpoint, several = self._endpoint, self._billing.sequences > 1
+        if endpoint.name in engine_for(worker.facts.framework).partly_counted_routes:
+            self._counts_one = several or not endpoint.generates
+        else:
+            self._counts_one = several and endpoint.counts_each_sequence
+        if self._may_fill_context:
+            context = worker.facts.context_tokens or _USUAL_CONTEXT_TOKENS
+            self._prompt_estimate = max(self._prompt_estimate, context)
+
+    def prefilled_elsewhere(self, usage: Usage | None) -> None:
+        """A decode worker calls all that it was handed cached, so the prefill worker has to say."""
+        self._prefill = usage or Usage()
 
     def read_events(self, events: bytes) -> bool:
         """Take whole events, and say whether any of them has counts."""
@@ -41,11 +65,15 @@ class Meter:
     def read_body(self, part: bytes) -> None:
         """Counts may stand anywhere: llama.cpp puts them before its embeddings."""
         self._awaited_event = None
-        self._text_bytes += len(part)
         self._read(self._overlap + part[:TAIL_BYTES])
         if len(part) > TAIL_BYTES:
             self._read(part)
         self._overlap = (self._overlap + part[-TAIL_BYTES:])[-TAIL_BYTES:]
+        if self._endpoint.generates and (self._counts_one or self._reported.output_tokens is None):
+            if self._body_bytes:  # it may begin in the middle of a text
+                self._text_bytes += len(part.partition(b'"')[0])
+            self._text_bytes += sum(map(len, _TEXT.findall(part)))
+            self._body_bytes += len(part)
 
     def note(self, usage: Usage | None) -> None:
         """The dearest figures stand: a reply may repeat cheaper ones that its client made up."""
@@ -59,36 +87,37 @@ class Meter:
 
     def used(self, predicted_cached: int) -> tuple[Usage, bool]:
         """The tokens, and whether they are an estimate."""
-        if self._uncounted_output:
-            return self._estimate_of_uncounted(predicted_cached), True
-        reported = self._reported
+        billing, reported, generates = self._billing, self._reported, self._endpoint.generates
         prompt, cached = reported.prompt_tokens, reported.cached_tokens
         output = reported.output_tokens
-        is_whole = self.saw_end and (output is not None or not self._generates)
-        estimated = prompt is None or not is_whole
-        if prompt is None:
-            prompt, cached = self.prompt_tokens, predicted_cached
-        if estimated and self._chunks > (output or 0):
-            output = max(self._chunks, self._text_bytes // _OUTPUT_BYTES_A_TOKEN)
+        if self._prefill:
+            was_told = self._prefill.prompt_tokens is not None
+            cached = self._prefill.cached_tokens if was_told else predicted_cached
+        has_output = not generates or (output is not None and not self._counts_one)
+        estimated = not (self.saw_end and has_output)
+        if billing.background_output:  # it goes on unseen
+            output, estimated = billing.background_output, True
+        elif estimated and generates:
+            output = max(output or 0, self._output_seen()) or output
+        is_one_of_many = self._counts_one and (billing.prompts > 1 or not generates)
+        if prompt is None or is_one_of_many or billing.background_output:
+            prompt, cached = max(self._prompt_estimate, prompt or 0), predicted_cached
+            estimated = True
         return Usage(prompt, cached and min(cached, prompt), output), estimated
 
     def charge(self, request: FinishedRequest) -> int:
         """What counts towards its key's limit."""
         if request.prompt_tokens is None:
             return 0
-        output = request.completion_tokens
-        if output is None and not request.streamed:  # there was no way to watch it grow
-            output = self._reserved_output
-        # Of several completions, llama.cpp counts only one.
-        return request.prompt_tokens + max(output or 0, self._chunks)
+        output = max(request.completion_tokens or 0, self._chunks)
+        if not self.saw_end and not (request.streamed and self._billing.shows_all_output):
+            output = max(output, self._billing.reserved_output)  # nobody could watch it grow
+        return request.prompt_tokens + output
 
-    def _estimate_of_uncounted(self, predicted_cached: int) -> Usage:
-        """A background response goes on unseen, and a batch's counts are of one sequence."""
-        prompt = max(self.prompt_tokens, self._reported.prompt_tokens or 0)
-        output = self._uncounted_output
-        if (self._chunks or self.saw_end) and not self._in_background:
-            output = min(output, max(self._chunks, self._text_bytes // _OUTPUT_BYTES_A_TOKEN))
-        return Usage(prompt, min(predicted_cached, prompt), output if self._generates else None)
+    def _output_seen(self) -> int:
+        if self._body_bytes:  # its client may have asked for the output in another form than text
+            return (self._text_bytes or self._body_bytes) // BYTES_A_TOKEN
+        return max(self._chunks, self._text_bytes // _STREAM_BYTES_A_TOKEN)
 
     def _read(self, data: bytes) -> bool:
         found = usages_in(data)

@@ -85,6 +85,8 @@ class OpenRequest(Timer):
         self.attempts += 1
         self.worker = booking.worker.url
         self.predicted_cached_tokens = cached_tokens
+        if self.meter:
+            self.meter.sent_to(booking.worker)
 
     def note_wait(self, queued: Queued | None) -> None:
         """Learn that it waits in the selector's queue, or, with None, that it no longer does."""
@@ -147,7 +149,7 @@ class OpenRequest(Timer):
             queue_secs=round(self.queued_secs, 6),
             first_token_secs=first_token and round(first_token, 6),
             duration_secs=round(seconds, 6),
-            predicted_prompt_tokens=meter.prompt_tokens if meter else None,
+            predicted_prompt_tokens=meter.predicted_prompt_tokens if meter else None,
             predicted_cached_tokens=self.predicted_cached_tokens,
             prompt_tokens=used.prompt_tokens,
             cached_tokens=used.cached_tokens,

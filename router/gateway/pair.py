@@ -5,6 +5,7 @@ from msgspec import UNSET
 from msgspec.structs import replace
 
 from actors.attempt import Attempt
+from messages.routing import Usage
 from router.apis.usage import token_counts, usage_from
 from router.engines import engine_for
 from router.gateway.blame import note_reply
@@ -23,6 +24,7 @@ class Pair:
         self._prefill, self._source = prefill, prefill.booking
         self._decode, self._sink = decode, decode.booking
         self._prefilled = b""  # the prefill worker's reply
+        self._usage: Usage | None = None  # in that reply
         self._result: Result | None = None
         framework = self._source.worker.facts.framework
         handoff = engine_for(framework).handoff
@@ -49,7 +51,7 @@ class Pair:
             amend = None
             if self._merges and self._prefilled and result.status == 200:
                 amend = self._handoff.merger(self._prefilled, result.streamed)
-            return replace(result, prefill=self._source, amend=amend)
+            return replace(result, prefill=self._source, prefill_usage=self._usage, amend=amend)
         return result
 
     async def _run_legs(self, client: HttpClient) -> None:
@@ -112,5 +114,6 @@ class Pair:
         self._prefilled = result.response.take()
         result.response.release()
         self._prefill.first_token()
-        self._prefill.finish("ok", usage_from(token_counts(self._prefilled)))
+        self._usage = usage_from(token_counts(self._prefilled))
+        self._prefill.finish("ok", self._usage)
         return None

@@ -3,23 +3,18 @@
 from time import perf_counter
 from typing import TYPE_CHECKING, Any, Protocol
 
-from msgspec import Struct
+from msgspec import UNSET, Struct
 
 from messages.config import ClientKey, Transport
 from messages.fleet import Worker
 from messages.routing import Booking, Prompt, Request
-from router.apis import Endpoint
+from router.apis import Endpoint, is_on
+from router.config.isolation import all_keys
 from router.engines import engine_for
 from router.engines.handoff import connecting_field, is_one_sequence
 from router.gateway.agents import agent_of
-from router.gateway.allowance import (
-    models_named,
-    output_to_reserve,
-    place_in_queue,
-    require_models,
-    require_output_limit,
-    sequences_in,
-)
+from router.gateway.allowance import models_named, place_in_queue, require_models
+from router.gateway.billing import OUTPUT_LIMITS, Billing, billing_of
 from router.gateway.body import aside, sized_for
 from router.gateway.headers import forwardable, routing_hints
 from router.gateway.isolation import CacheSecrets, Isolation
@@ -27,6 +22,7 @@ from router.gateway.legs import PLAIN, TO_OWNER, Legs, has_roles, legs_by_role, 
 from router.gateway.models import Rediscovery, find_model
 from router.gateway.opening import opening_of
 from router.gateway.parse import parse_body, with_model
+from router.gateway.prompt_estimate import estimate_prompt
 from router.gateway.stream_usage import options_with_usage
 from router.http.wire import Headers, RefusalError
 from router.process.metrics import Metrics
@@ -39,14 +35,8 @@ if TYPE_CHECKING:
     from router.gateway.spans import Spans
     from router.gateway.tokenized import Tokenized
 
-_OUTPUT_LIMITS = (
-    "max_completion_tokens",
-    "max_tokens",
-    "max_output_tokens",
-    "max_new_tokens",
-    "n_predict",
-)
 _NAME_CHARACTERS = 1024  # more than any adapter's name or stored response's id has
+_OWN_ID = "request_id"
 _NO_PROMPT, _UNREAD_PROMPT = Prompt(tokens=0), Prompt(tokens=1)
 
 
@@ -74,8 +64,8 @@ class Plan(Struct, frozen=True, kw_only=True, weakref=True):
     legs: Legs
     tokenized: "Tokenized | None" = None  # set if gRPC workers can take it
     stream_options: dict[str, bool] | None = None  # set if only the router wants a stream's counts
-    reserved_output: int = 0  # tokens to set aside, if its key has a limit on them
-    uncounted_output: int = 0  # the most that it generates, if its reply's counts will not tell
+    billing: Billing | None = None  # set if something wants its counts
+    withheld: tuple[str, ...] = ()  # fields of the client's that no worker gets
 
     @property
     def transport(self) -> Transport | None:
@@ -96,13 +86,15 @@ class Plan(Struct, frozen=True, kw_only=True, weakref=True):
         changes: dict[str, Any] = {}
         if (defaults := worker.spec.sampling_defaults) and self.endpoint.takes_sampling_defaults:
             given = self.fields
-            if not given.isdisjoint(_OUTPUT_LIMITS):  # they are one setting under several names
-                given = given.union(_OUTPUT_LIMITS)
+            if not given.isdisjoint(OUTPUT_LIMITS):  # they are one setting under several names
+                given = given.union(OUTPUT_LIMITS)
             changes = {name: value for name, value in defaults.items() if name not in given}
         if self.stream_options and self.asks_usage_of(worker):
             changes["stream_options"] = self.stream_options
         if self.isolation:
             changes |= self.isolation.fields_for(worker)
+        if self.withheld:
+            changes |= dict.fromkeys(self.withheld, UNSET)
         return changes
 
 
@@ -119,6 +111,7 @@ async def make_plan(
     cache_secrets: CacheSecrets | None = None,
     rediscovery: Rediscovery | None = None,
     metrics: Metrics | None = None,
+    is_observed: bool = False,
 ) -> Plan:
     began, config = perf_counter(), core.config.value
     hints = routing_hints(head.headers, config)
@@ -177,12 +170,10 @@ async def make_plan(
         headers.setdefault("content-type", "application/json")
     fields = frozenset(parsed)
     if endpoint.prefills:
-        if salt:
-            parsed["cache_salt"] = salt
         began = perf_counter()
         prompt = await prompts.read(
             head.path,
-            parsed,
+            parsed | {"cache_salt": salt} if salt else parsed,
             pools,
             tenant=tenant,
             adapter=adapter,
@@ -199,18 +190,18 @@ async def make_plan(
     has_shares = model in config.models and config.models[model].shares
     if endpoint.turns_field and (has_shares or config.record_trace):
         opening = opening_of(parsed.get(endpoint.turns_field), core.key.seed)
-    streamed = endpoint.generates and parsed.get("stream") is True
+    streamed = endpoint.generates and is_on(parsed.get("stream"))
     follows = stored_id or endpoint.api.follows(parsed)
-    stream_options, reserved_output, uncounted_output = None, 0, 0
-    in_background = endpoint.stores and parsed.get("background")
-    if in_background or (endpoint.counts_each_sequence and sequences_in(parsed) > 1):
-        uncounted_output = output_to_reserve(parsed, _OUTPUT_LIMITS)
-    if key and key.tokens_per_minute and endpoint.generates:
-        if in_background:
-            require_output_limit(parsed)
-        reserved_output = min(output_to_reserve(parsed, _OUTPUT_LIMITS), key.tokens_per_minute)
-    if streamed and endpoint.usage_on_request and (reserved_output or counts_usage(config)):
-        stream_options = options_with_usage(parsed.get("stream_options"))
+    billing = stream_options = None
+    limits_tokens = key and key.tokens_per_minute
+    if endpoint.prefills and (limits_tokens or is_observed):
+        billing = billing_of(
+            endpoint, parsed, key, await estimate_prompt(endpoint, body, parsed, prompt)
+        )
+        if streamed and endpoint.usage_on_request and (limits_tokens or counts_usage(config)):
+            stream_options = options_with_usage(parsed.get("stream_options"))
+    # With an id of its own choice, a key could replace another's stored response.
+    chooses_id = endpoint.stores and _OWN_ID in fields and len(all_keys(config)) > 1
     return Plan(
         endpoint=endpoint,
         method=head.method,
@@ -220,13 +211,13 @@ async def make_plan(
         fields=fields,
         answers_soon=streamed,
         # A background response can be cancelled only by the id in its first event.
-        holds_opening=streamed and parsed.get("background") is not True,
+        holds_opening=streamed and not is_on(parsed.get("background")),
         isolation=isolation,
         legs=legs,
         tokenized=tokenized,
         stream_options=stream_options,
-        reserved_output=reserved_output,
-        uncounted_output=uncounted_output,
+        billing=billing,
+        withheld=(_OWN_ID,) if chooses_id else (),
         request=Request(
             id=request_id,
             model=model,
@@ -274,7 +265,7 @@ async def _require_allowed(
 def _output_limit(parsed: dict[str, Any]) -> int | None:
     nested = parsed.get("sampling_params")
     fields = nested if isinstance(nested, dict) else parsed
-    for name in _OUTPUT_LIMITS:
+    for name in OUTPUT_LIMITS:
         if type(limit := fields.get(name)) is int and 0 < limit < 2**31:
             return limit
     return None

@@ -8,7 +8,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from messages.config import Config
-from messages.routing import Booking, Outcome
+from messages.routing import Booking, Outcome, Usage
 from router.engines import engine_for
 from router.engines.handoff import Amend
 from router.gateway.body import Changes
@@ -39,6 +39,7 @@ class Answer(Struct, frozen=True):
     streamed: bool
     status: int  # what the response stands for, which an error's text may tell better than its head
     prefill: Booking | None = None  # who computed the prompt, if another worker did
+    prefill_usage: Usage | None = None  # and what that worker reported
     amend: Amend | None = None
 
     @property

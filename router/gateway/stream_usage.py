@@ -3,6 +3,7 @@
 import re
 from typing import Any
 
+from router.apis import is_on
 from router.apis.usage import USAGE_OBJECT
 
 _USAGE_CHUNK = re.compile(
@@ -16,8 +17,8 @@ def options_with_usage(given: Any) -> dict[str, bool] | None:
     """What to send in place of a client's `stream_options`; None to leave them alone."""
     if given is None:
         return {"include_usage": True}
-    if not isinstance(given, dict) or given.get("include_usage"):  # the engine judges odd ones
-        return None
+    if not isinstance(given, dict) or is_on(given.get("include_usage")):
+        return None  # the engine judges odd ones
     switches = {name: on for name, on in given.items() if name.isascii() and isinstance(on, bool)}
     return switches | {"include_usage": True}
 

@@ -9,8 +9,9 @@ import trio
 from messages.config import ClientKey, ModelSettings, QueueClass
 from messages.fleet import WorkerFacts
 from messages.routing import Route
+from router.apis import find_endpoint
 from router.config.convert import ConfigError
-from router.gateway.allowance import output_to_reserve
+from router.gateway.billing import billing_of
 from tests.router.config.test_loader import load
 from tests.router.gateway.rig import CHAT, TOKEN, Worker, error_code, hangs, running, streams
 from tests.support.client import Client
@@ -144,7 +145,8 @@ async def hang_up_when(condition, scope, wanted):
     ],
 )
 def test_what_a_request_reserves(body, tokens):
-    assert output_to_reserve(body, ("max_tokens",)) == tokens
+    billing = billing_of(find_endpoint("POST", CHAT)[0], body, key("a", tokens_per_minute=2**40), 0)
+    assert billing.reserved_output == tokens
 
 
 @pytest.mark.parametrize("model", ["never-heard-of", "down"])
@@ -203,4 +205,4 @@ async def test_a_background_response_costs_its_limit_since_nobody_sees_it_end(nu
             pass
         await eventually(lambda: rig.metric("tokens_total", key="a", model="m", kind="completion"))
         refused = await rig.post(headers=auth("a"))
-    assert 4900 < int(refused.headers["retry-after"]) <= 10 + 5000 - 60
+    assert 4900 < int(refused.headers["retry-after"]) <= 20 + 5000 - 60

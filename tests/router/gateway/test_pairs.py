@@ -96,7 +96,7 @@ async def test_each_sglang_attempt_has_its_own_room_and_id():
         await replies(503)(exchange)
 
     prefill, decode = pair("sglang", decode=refuses)
-    async with running(prefill, decode, retry_max_retries=3) as rig:
+    async with running(prefill, decode, retry_max_retries=3, allow_kv_transfer_fields=True) as rig:
         await rig.post(rid="r", bootstrap_room=5, bootstrap_host="mine")
     assert bodies(prefill) == bodies(decode)
     assert [body["rid"] for body in bodies(decode)] == ["r", "r-retry1", "r-retry2"]
@@ -112,7 +112,7 @@ async def test_vllms_handoff_is_copied_whole_into_the_clients_body(handoff):
     prefill, decode = pair("vllm", replies(body=reply), sampling_defaults={"top_k": 3})
     kept = {"model": "m", "x": [1.0, "\ud800"]}
     own = {**kept, "stream": False, "stream_options": {}, "min_tokens": 2, "max_tokens": 9}
-    async with running(prefill, decode) as rig:
+    async with running(prefill, decode, allow_kv_transfer_fields=True) as rig:
         await rig.post(**own, kv_transfer_params={"remote_host": "mine"})
         assert [rig.worker_of.get(token.attempt) for token in rig.told(FirstToken)] == [PREFILL]
         decoding, prefilling = rig.told(Route)

@@ -149,13 +149,13 @@ def sequence(prompt_tokens, text):
 @pytest.mark.parametrize(
     ("fields", "expected"),
     [
-        ({"text": ["long", "a"], "sampling_params": {"max_new_tokens": 50}}, (10, 0, 100, True)),
-        ({"text": "a", "sampling_params": {"max_new_tokens": 50, "n": 3}}, (10, 0, 150, True)),
-        ({"text": ["a"]}, (1, 0, 1, False)),
+        ({"text": ["long", "a"], "sampling_params": {"max_new_tokens": 50}}, (20, 0, 625, True)),
+        ({"text": "a", "sampling_params": {"max_new_tokens": 50, "n": 3}}, (9, 0, 625, True)),
+        ({"text": ["a"]}, (9, 0, 1, False)),
     ],
 )
 async def test_a_batch_with_counts_for_each_sequence_is_not_counted_as_its_last(fields, expected):
-    body = json.dumps([sequence(9, "word " * 500), sequence(1, "a")]).encode()
+    body = json.dumps([sequence(9, "word " * 500), sequence(9, "a")]).encode()
     async with running(Worker(replies(body=body)), client_keys=KEYS) as rig:
         await rig.post("/generate", AUTH, **fields)
         await counted(rig, *expected)
