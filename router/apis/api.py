@@ -47,6 +47,7 @@ class Api:
     """
 
     prefix: str | None = None  # errors on paths under it come in this API's envelope
+    is_common = True  # every engine that has one of its routes reads a body there alike
     content = re.compile(rb"^data:", re.MULTILINE)  # events before the first of these only open
     generated = text_in("content", "text", "reasoning", "reasoning_content", "arguments")
     last_event = re.compile(rb"\[DONE\]\r?\n")

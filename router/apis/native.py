@@ -13,6 +13,7 @@ _ONE_PASS = (
 
 
 class Native(Api):
+    is_common = False
     finish = re.compile(rb'"finish_reason": ?["{]|"stop": ?true')
     generated = re.compile(
         rb'"(?:(?:content|text|reasoning|reasoning_content|arguments)": ?"|token_ids": ?\[(?=\d))'

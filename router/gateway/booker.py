@@ -37,7 +37,8 @@ class Booker:
         self._config = config
         self._metrics = metrics
         self._tried: frozenset[int] = frozenset()
-        self._framework: str | None = None
+        self._is_portable = plan.endpoint.api.is_common and not plan.request.adapter
+        self._framework: str | None = None  # to which retries are confined
         self._transport = plan.transport
         self._repeats = False
 
@@ -45,8 +46,8 @@ class Booker:
         # A request counts against a worker once, however often it fails there.
         self._main.finish("declined" if failed.worker.id in self._tried else outcome)
         self._tried |= {failed.worker.id}
-        self._framework = failed.worker.facts.framework
-        self._transport = failed.worker.transport
+        if not self._is_portable:  # engines have routes of their own, and name adapters differently
+            self._framework = failed.worker.facts.framework
 
     async def book_avoiding(self, workers: set[int]) -> Booking | Refusal:
         """As if these had failed the request too."""

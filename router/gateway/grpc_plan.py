@@ -33,7 +33,7 @@ async def plan_for_grpc(
     """Raises `RefusalError` if they cannot, and the model has no HTTP worker."""
     pool = prompts.required.pool(pools)
     try:
-        kind = carried_kind(endpoint.name, body, adapter, bool(key and key.isolate_cache))
+        kind = carried_kind(endpoint.name, body, adapter)
         work = partial(tokenize, kind, body, original, pool, config.models.get(pool.model))
         tokenized, tokens = await prompts.required.make(pool, key.name if key else "", work)
     except RefusalError:

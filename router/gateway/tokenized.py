@@ -117,12 +117,10 @@ class _Options(Struct):
     ebnf: str | None = None
 
 
-def carried_kind(path: str, body: Json, adapter: str | None, isolated: bool) -> Kind:
+def carried_kind(path: str, body: Json, adapter: str | None) -> Kind:
     """The quick refusals, which need no tokenizer."""
     if (kind := KINDS.get(path)) is None:
         raise NotCarried(path, f"They serve {', '.join(KINDS)}.")
-    if isolated:
-        raise NotCarried("the cache salt of a key with isolate_cache")
     if adapter:
         raise NotCarried("an adapter")
     for name in body.keys() - _CARRIED[kind]:

@@ -141,10 +141,9 @@ async def test_an_isolated_key_never_reaches_a_worker_that_would_drop_its_salt(n
 
 
 @pytest.mark.parametrize("fault", [Fault(status=503), Fault(status=500), Fault(cut_after_tokens=0)])
-async def test_a_retry_keeps_its_framework_and_transport_and_has_a_fresh_id(nursery, fault):
+async def test_a_retry_has_a_fresh_id(nursery, fault):
     first, second = [await start_grpc_worker(nursery) for _ in range(2)]
-    others = await start_worker(nursery), await start_grpc_worker(nursery, framework="sglang")
-    cluster = await route(nursery, first, *others, second, policy="round_robin")
+    cluster = await route(nursery, first, second, policy="round_robin")
     first.engine.faults.append(fault)
 
     async def retried():
@@ -156,6 +155,21 @@ async def test_a_retry_keeps_its_framework_and_transport_and_has_a_fresh_id(nurs
     failed, served = last_request(first), last_request(second)
     assert failed.pop("request_id") != served.pop("request_id")
     assert failed == served
+
+
+@pytest.mark.parametrize("over_grpc", [False, True])
+async def test_a_retry_may_change_its_framework_and_transport(nursery, over_grpc):
+    failing = await start_grpc_worker(nursery)
+    other = await (start_grpc_worker if over_grpc else start_worker)(nursery, framework="sglang")
+    cluster = await route(nursery, failing, other, policy="round_robin")
+    failing.engine.faults += [Fault(status=503)] * 100
+
+    async def retried():
+        assert (await cluster.client.chat("Hello")).worker == other.url
+        return len(failing.engine.faults) < 100
+
+    await eventually(retried)
+    assert len(failing.engine.faults) == 99
 
 
 async def test_a_clients_error_is_not_retried_and_a_cut_stream_ends_with_an_error(nursery):

@@ -88,13 +88,25 @@ async def test_a_lone_worker_is_tried_again_and_its_last_error_relayed():
     assert (response.status, response.body) == (503, b"busy 2")
 
 
-async def test_a_retry_stays_within_the_framework():
+@pytest.mark.parametrize("path", [CHAT, "/v1/messages", "/v1/embeddings"])
+async def test_a_pool_of_two_frameworks_fails_over(path):
+    dead, well = (
+        Worker(facts=WorkerFacts(models=("m",), framework=name)) for name in ("vllm", "sglang")
+    )
+    async with running(dead, well) as rig:
+        dead.alive.cancel()
+        assert [(await rig.post(path)).status for _ in range(8)] == [200] * 8
+
+
+@pytest.mark.parametrize(("path", "model"), [("/generate", "m"), (CHAT, "tuned")])
+async def test_what_frameworks_read_differently_is_retried_within_one(path, model):
+    facts = {"models": ("m",), "adapters": {"tuned": "m"}}
     workers = [
-        Worker(replies(500), facts=WorkerFacts(models=("m",), framework=name))
+        Worker(replies(500), facts=WorkerFacts(framework=name, **facts))
         for name in ("vllm", "sglang")
     ]
     async with running(*workers, retry_max_retries=2) as rig:
-        assert (await rig.post()).status == 500
+        assert (await rig.post(path, model=model)).status == 500
     assert sorted(len(worker.requests) for worker in workers) == [0, 2]
 
 
