@@ -1,23 +1,15 @@
-"""`make soak`: traffic through `warmroute serve` while all that is around it is killed.
+"""Traffic through `warmroute serve` while all that is around it is killed."""
 
-The router, each engine and each bridge is a process of its own. docs/reliability.md has the method.
-"""
-
-import argparse
 import gzip
 import json
 import math
 import os
 import random
 import signal
-import socket
-import subprocess
 import sys
-import tempfile
 from collections import Counter, defaultdict
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack
 from itertools import cycle
-from pathlib import Path
 
 import trio
 from prometheus_client.parser import text_string_to_metric_families
@@ -25,6 +17,7 @@ from prometheus_client.parser import text_string_to_metric_families
 from actors.runtime.failure import first_cause
 from router.http.client import HttpError
 from router.sim.tokenizer import OUTPUT_TEXT
+from tests.bench.soak.programs import Process, hold_a_port
 from tests.support.client import Client
 from tests.support.command import children_of, has_ended, warmroute
 from tests.support.waiting import eventually
@@ -53,34 +46,6 @@ ACTOR_KILLS = (0.1, 0.7)
 MEMORY_GROWTH = 0.03  # from the run's second quarter to its last
 GAUGES = ("in_flight_requests", "queued_requests", "queued_tokens", "open_connections")
 GAUGES += ("request_bytes_held",)
-
-
-class Process:
-    def __init__(self, command, log):
-        self.command = command
-        self.log = log
-        self.process = None
-
-    async def start(self):
-        with self.log.open("ab") as log:
-            self.process = await trio.lowlevel.open_process(
-                self.command, stdin=subprocess.DEVNULL, stdout=log, stderr=log
-            )
-
-    async def kill(self):
-        if self.process:
-            self.process.kill()
-            with trio.CancelScope(shield=True):
-                await self.process.wait()
-
-    def usage(self):
-        """Resident MiB and open descriptors, its children's included."""
-        pages = descriptors = 0
-        for pid in (self.process.pid, *children_of(self.process.pid)):
-            with suppress(OSError):  # it has just been killed
-                pages += int(Path(f"/proc/{pid}/statm").read_text().split()[1])
-                descriptors += len(os.listdir(f"/proc/{pid}/fd"))
-        return pages * os.sysconf("SC_PAGE_SIZE") / 2**20, descriptors
 
 
 class Soak:
@@ -129,11 +94,7 @@ class Soak:
                 await process.kill()
 
     def _port(self):
-        """Bound but not listening, so that it stays ours while its server is dead."""
-        held = self._held.enter_context(socket.socket())
-        held.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
-        held.bind(("127.0.0.1", 0))
-        return held.getsockname()[1]
+        return hold_a_port(self._held).getsockname()[1]
 
     def _lay_out(self, nursery):
         port, admin_port = self._port(), self._port()
@@ -143,6 +104,7 @@ class Soak:
             "health_check_interval_secs = 1",
             f"gateway_processes = {self._gateway_processes}",
         ]
+        lines.append(f'state_dir = "{self._folder / "state"}"')
         lines += ["max_json_values = 20_000", f"max_payload_size = {2**21}"]
         for number, feed in enumerate(FEEDS):
             ports = {name: self._port() for name in ("port", "events_port", "replay_port")}
@@ -366,25 +328,3 @@ async def soak(
         run.problems.append(f"not finished after {max_secs} s")
     run.judge_growth(memory_growth)
     return run
-
-
-def main():
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--requests", type=int, default=100_000)
-    parser.add_argument("--max-secs", type=float, default=1800)
-    parser.add_argument("--seed", type=int, default=0)
-    parser.add_argument("--gateway-processes", type=int, default=2)
-    arguments = parser.parse_args()
-    folder = Path(tempfile.mkdtemp(prefix="warmroute-soak-"))
-    print(f"Logs: {folder}", flush=True)
-    run = trio.run(lambda: soak(folder=folder, **vars(arguments)))
-    totals = {"requests": run.outcomes.total(), "failed": 0, **run.outcomes}
-    kills = {f"kills: {kind}": count for kind, count in run.kills.items()}
-    for name, value in (totals | kills | run.figures).items():
-        print(f"{name:<40}{value:>10}")
-    print("\n".join(f"FAILED: {problem}" for problem in run.problems) or "Passed.")
-    return 1 if run.problems else 0
-
-
-if __name__ == "__main__":
-    sys.exit(main())
