@@ -5,7 +5,7 @@ ENGINES ?= $(VENV)/engines
 CONDA ?= micromamba
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt --editable
 
-.PHONY: help install demo test test-llamacpp test-vllm test-kubernetes lint format docs bench bench-routing bench-cluster bench-agents soak
+.PHONY: help install demo test test-llamacpp test-vllm test-kubernetes test-systemd lint format docs bench bench-routing bench-cluster bench-agents soak
 
 help:
 	@echo "make demo     run the router with a simulated fleet (flags go in ARGS)"
@@ -13,6 +13,7 @@ help:
 	@echo "make test-llamacpp  install llama.cpp and a small model, and test against them"
 	@echo "make test-vllm      the same with vLLM on the CPU"
 	@echo "make test-kubernetes  install kube-apiserver and etcd, and test against them"
+	@echo "make test-systemd   as root: run the units under systemd, in an emulator (scenarios go in ARGS)"
 	@echo "make soak     send 100,000 requests while killing workers, bridges and actors"
 	@echo "make lint     check style, types and imports"
 	@echo "make format   format the code"
@@ -38,6 +39,9 @@ test-vllm: $(ENGINES)/vllm/installed-grpc
 
 test-kubernetes: $(VENV)/installed-dev $(ENGINES)/kubernetes/installed
 	WARMROUTE_TEST_KUBERNETES=$(abspath $(ENGINES))/kubernetes $(BIN)/python -m pytest tests/kubernetes $(ARGS)
+
+test-systemd: $(VENV)/installed-dev $(ENGINES)/systemd/installed
+	$(BIN)/python -m tests.systemd $(ENGINES)/systemd $(ARGS)
 
 soak: $(VENV)/installed-dev
 	$(BIN)/python -m tests.bench.soak $(ARGS)
@@ -91,6 +95,15 @@ $(ENGINES)/kubernetes/installed:
 	@command -v $(CONDA) >/dev/null || \
 		{ echo "Kubernetes comes from conda-forge: install micromamba, or set CONDA" >&2; exit 1; }
 	$(CONDA) create --quiet --yes --prefix $(abspath $(@D)) --channel conda-forge kubernetes-server=1.34.3 etcd=3.4.16
+	@touch $@
+
+$(ENGINES)/systemd/installed:
+	@command -v debootstrap >/dev/null && command -v qemu-system-x86_64 >/dev/null || \
+		{ echo "Install debootstrap and qemu-system-x86, and run this as root" >&2; exit 1; }
+	mkdir -p $(@D)
+	debootstrap --variant=minbase \
+		--include=systemd,systemd-sysv,udev,dbus,python3,python3-venv,linux-image-cloud-amd64,curl,procps,iproute2,jq,redis-server \
+		bookworm $(@D)/debian
 	@touch $@
 
 # vLLM needs none of the three that go, and they fail to import beside PyTorch's CPU build.

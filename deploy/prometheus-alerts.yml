@@ -9,6 +9,14 @@ groups:
         annotations:
           summary: "{{ $labels.instance }} cannot be scraped."
           description: See `systemctl status warmroute`, and check the job's admin token.
+      # A pod that is gone leaves service discovery, so nothing is left whose `up` could be 0.
+      - alert: WarmrouteAbsent
+        expr: absent(up{job="warmroute"})
+        for: 1m
+        labels: {severity: critical}
+        annotations:
+          summary: Prometheus finds no router to scrape.
+          description: See `kubectl get pods -l app=warmroute`, and check the job's service discovery.
       - alert: WarmrouteNoWorkerAvailable
         expr: warmroute_workers_available == 0
         for: 1m
@@ -120,6 +128,20 @@ groups:
 
   - name: warmroute-daemon
     rules:
+      - alert: WarmrouteReloadFailed
+        expr: warmroute_reload_failed == 1
+        for: 1m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.instance }} refused a reload, and keeps its old keys and settings."
+          description: "`warmroute status` gives the reason. Mend the file, and reload again."
+      - alert: WarmrouteUpgradeFailed
+        expr: warmroute_upgrade_failed == 1
+        for: 1m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.instance }} failed to upgrade, and still runs the old release."
+          description: "`warmroute status` and the log give the reason."
       # Subscribers and the cluster actor restart for each try to connect, and have their own rules.
       - alert: WarmrouteActorCrashing
         expr: >-

@@ -10,7 +10,6 @@ data:
     api_key = "${API_KEY}"
     admin_token = "${ADMIN_TOKEN}"
     admin_read_token = "${ADMIN_READ_TOKEN}"
-    allow_kv_transfer_fields = false
     state_dir = "/var/lib/warmroute"
     log_format = "json"
     shutdown_delay_secs = 10

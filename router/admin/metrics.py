@@ -7,6 +7,7 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from functools import partial
+from importlib.metadata import version
 from itertools import islice
 from typing import Any, TypeVar, get_args
 
@@ -32,6 +33,7 @@ M = TypeVar("M")
 
 api = AdminApi("metrics")
 
+_VERSION = version("warmroute")  # now, since another may be installed later
 _FEED_STATES = ("connecting", "syncing", "live", "down")
 _HOLD_OUTCOMES = ("room", "deadline", "refused", "client_left")
 
@@ -127,6 +129,10 @@ def _tally(known: Iterable[str], seen: Iterable[str]) -> dict[str, int]:
 
 
 def _daemon_families(admin: Admin, answers: dict[str, Any]) -> Iterator[MetricFamily]:
+    yield _gauge("build_info", "The release that is running.", {_VERSION: 1}, "version")
+    reload, upgrade = admin.lifecycle.reload_error, admin.lifecycle.upgrade_error
+    yield _gauge("reload_failed", "Whether the last reload was refused.", reload is not None)
+    yield _gauge("upgrade_failed", "Whether the last upgrade failed.", upgrade is not None)
     answering = {name: float(answer is not None) for name, answer in answers.items()}
     yield _gauge("actor_answering", "Whether the actor answered this scrape.", answering, "actor")
     meaning = "Gateway processes that are serving; 0 if one process does everything."

@@ -2,6 +2,7 @@
 
 import json
 import re
+from importlib.metadata import version
 from pathlib import Path
 
 import pytest
@@ -72,3 +73,13 @@ async def test_the_manual_lists_every_metric(scraped):
         assert kind == real[name].type, name
         if real[name].samples:
             assert set(re.findall(r"\w+", labels)) == labels_of(real[name]) - {"le"}, name
+
+
+async def test_the_version_and_failed_reloads_and_upgrades_are_shown(nursery):
+    cluster = await start_cluster(nursery, "none")
+    for error in (None, "a reason"):
+        cluster.daemon.lifecycle.reload_error = cluster.daemon.lifecycle.upgrade_error = error
+        lines = (await cluster.admin.get("/metrics")).body.decode().splitlines()
+        for name in ("reload", "upgrade"):
+            assert f"warmroute_{name}_failed {float(bool(error))}" in lines
+    assert f'warmroute_build_info{{version="{version("warmroute")}"}} 1.0' in lines
