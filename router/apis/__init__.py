@@ -16,6 +16,7 @@ _APIS = (Chat(), Responses(), Messages(), Native())
 
 _ENDPOINTS = [endpoint for api in _APIS for endpoint in api.endpoints()]
 _BY_PATH = {each.name: each for each in _ENDPOINTS if "{id}" not in each.name}
+_BY_PATH |= {alias: each for each in _ENDPOINTS for alias in each.aliases}
 _BY_PATTERN = {
     re.compile(each.name.replace("{id}", r"([\w-]{1,256})"), re.ASCII): each
     for each in _ENDPOINTS
@@ -40,6 +41,8 @@ def _with_id(path: str) -> tuple[Endpoint, str]:
 
 def api_for(path: str) -> Api:
     """The API in whose envelope an error on this path is sent, served or not."""
+    if path in _BY_PATH:
+        return _BY_PATH[path].api
     return next((api for api in _APIS if api.prefix and path.startswith(api.prefix)), _APIS[0])
 
 

@@ -23,6 +23,7 @@ class Endpoint(Struct, frozen=True):
 
     name: str  # the path, and the label in metrics; "{id}" stands for a stored response
     api: "Api"
+    aliases: tuple[str, ...] = ()  # further paths that some engine has; workers get `name`
     methods: tuple[str, ...] = ("POST",)
     body: Literal["json", "form", "none"] = "json"
     prefills: bool = True  # the model reads its prompt, which may then be cached

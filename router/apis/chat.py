@@ -1,26 +1,33 @@
-"""OpenAI's chat and completions, with its embeddings and audio."""
+"""OpenAI's chat and completions, with its embeddings, audio and images."""
 
 import re
 from collections.abc import Iterator
+from functools import partial
 
 from router.apis.api import Api, Endpoint
 
 
 class Chat(Api):
-    finish = re.compile(rb'"finish_reason": ?["{]|"(?:transcript\.text|speech\.audio)\.done"')
+    finish = re.compile(
+        rb'"finish_reason": ?["{]|"(?:transcript\.text|speech\.audio)\.done"|"image_\w+\.completed"'
+    )
 
     def endpoints(self) -> Iterator[Endpoint]:
-        for path, turns in (("/v1/chat/completions", "messages"), ("/v1/completions", None)):
-            yield Endpoint(
-                path,
-                self,
-                turns_field=turns,
-                generates=True,
-                takes_sampling_defaults=True,
-                hands_over=True,
-                usage_on_request=True,
-            )
+        generating = partial(
+            Endpoint,
+            api=self,
+            generates=True,
+            takes_sampling_defaults=True,
+            hands_over=True,
+            usage_on_request=True,
+        )
+        yield generating(
+            "/v1/chat/completions", aliases=("/chat/completions",), turns_field="messages"
+        )
+        yield generating("/v1/completions")
         yield Endpoint("/v1/embeddings", self)
-        yield Endpoint("/v1/audio/speech", self)
-        yield Endpoint("/v1/audio/transcriptions", self, body="form")
-        yield Endpoint("/v1/audio/translations", self, body="form")
+        yield Endpoint("/v1/audio/speech", self, ("/audio/speech",))
+        yield Endpoint("/v1/audio/transcriptions", self, ("/audio/transcriptions",), body="form")
+        yield Endpoint("/v1/images/generations", self)
+        for path in ("/v1/audio/translations", "/v1/images/edits", "/v1/images/variations"):
+            yield Endpoint(path, self, body="form")

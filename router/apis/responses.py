@@ -24,13 +24,16 @@ class Responses(Api):
         yield Endpoint(
             "/v1/responses",
             self,
+            aliases=("/responses",),
             turns_field="input",
             generates=True,
             takes_sampling_defaults=True,
             hands_over=True,
             stores=True,
         )
-        yield Endpoint("/v1/responses/input_tokens", self, prefills=False)
+        yield Endpoint(
+            "/v1/responses/input_tokens", self, ("/responses/input_tokens",), prefills=False
+        )
         stored = partial(Endpoint, api=self, body="none", prefills=False)
         yield stored("/v1/responses/{id}", methods=("GET", "DELETE"))
         yield stored("/v1/responses/{id}/input_items", methods=("GET",))

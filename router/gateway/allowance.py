@@ -1,25 +1,41 @@
-"""What a client's key allows a request: its models, and its place in the queue."""
+"""What a client's key allows a request: its models, its labels and its place in the queue."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
+from itertools import filterfalse
 from typing import Any
 
 from messages.config import ClientKey, Config
 from messages.fleet import Fleet
+from messages.routing import Constraints
 from router.http.wire import RefusalError
 
 
-def may_use(key: ClientKey | None, name: str, fleet: Fleet, config: Config) -> bool:
+def allowed_by(key: ClientKey | None, fleet: Fleet, config: Config) -> Callable[[str], bool]:
     """An alias stands for its model, in a request and in the key's list alike."""
     if key is None or key.models is None:
-        return True
-    return _resolved(name, fleet, config) in (_resolved(each, fleet, config) for each in key.models)
+        return lambda name: True
+    allowed = {_resolved(each, fleet, config) for each in key.models}
+    return lambda name: _resolved(name, fleet, config) in allowed
 
 
 def require_models(key: ClientKey, names: Iterable[object], fleet: Fleet, config: Config) -> None:
-    for name in {name for name in names if name and isinstance(name, str)}:
-        if not may_use(key, name, fleet, config):
+    named = {name for name in names if name and isinstance(name, str)}
+    if others := named.difference(key.models or ()):  # resolving a long list would cost more
+        for name in filterfalse(allowed_by(key, fleet, config), others):
             message = f"The key {key.name!r} may not use {name[:200]!r}; see /v1/models."
             raise RefusalError(403, "model_not_allowed", message)
+
+
+def require_open_labels(constraints: Constraints, model: str, config: Config) -> None:
+    """Workers with a share of 0 are not yet for clients, so asking for them is like a pin."""
+    if config.allow_pin_headers or not (settings := config.models.get(model)):
+        return
+    for label in constraints.required_labels:
+        if settings.shares.get(label) == 0:
+            message = (
+                f"The label {label!r} has a share of 0; asking for it needs allow_pin_headers."
+            )
+            raise RefusalError(403, "label_not_allowed", message)
 
 
 def models_named(parsed: dict[str, Any]) -> list[object]:

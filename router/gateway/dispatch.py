@@ -8,7 +8,6 @@ from msgspec.structs import replace
 
 from actors.attempt import Attempt
 from messages.config import Config
-from messages.fleet import Worker
 from messages.load import Rediscover
 from messages.routing import Booking, Refusal, Request
 from router.gateway.blame import FAULTS, OVERLOADS, Suspects, note_reply
@@ -26,6 +25,7 @@ from router.process.metrics import Metrics
 from router.tree import CoreAccess
 
 _NO_ENCODER = ("no_available_workers", "workers_filtered_out", "worker_failed", "worker_timeout")
+_ERROR_BYTES = 4096
 
 OnSend = Callable[[Booking, int], None]  # who is to answer, and the cached tokens expected
 
@@ -73,7 +73,7 @@ class Dispatcher:
                 elif result.status in FAULTS:
                     suspects.erred(worker)
                     self._erring.add(worker.id)
-                elif result.status == 404 and _names_adapter(plan.request, worker):
+                elif result.status == 404 and _lacks_model(plan.request, result):
                     worker.tracker.offer(Rediscover())
                 elif result.status not in OVERLOADS:
                     if self._erring and outcome == "ok":
@@ -111,7 +111,7 @@ class Dispatcher:
             self._erring.clear()
         booking = await booker.book()
         suspects.had_no_rival |= booking is ONLY_TRIED
-        # A deadline is not waited out twice, and an adapter that is gone does not come back.
+        # A deadline is not waited out twice, and a model that is gone does not come back.
         if booking is ONLY_TRIED and reply_of(last) not in ("timeout", 404):
             await trio.sleep(backoff_secs(self._core.config.value, retries))
             booking = await booker.book(repeats=True)
@@ -141,9 +141,13 @@ class Dispatcher:
                 answer.response.release()
 
 
-def _names_adapter(request: Request, worker: Worker) -> bool:
-    """Whether a 404 can only mean that the worker has dropped an adapter that it listed."""
-    return request.adapter in worker.facts.adapters and not request.follows_response
+def _lacks_model(request: Request, answer: Answer) -> bool:
+    """Whether a 404 means that the worker has dropped a name that it listed, and not a route."""
+    if request.follows_response or not request.model:
+        return False
+    if request.adapter:
+        return request.adapter in answer.booking.worker.facts.adapters
+    return b"model" in answer.response.peek()[:_ERROR_BYTES].lower()
 
 
 def _error_after(last: Silence, refusal: Refusal | None) -> RefusalError:

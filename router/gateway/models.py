@@ -15,7 +15,7 @@ from messages.config import ClientKey, Config
 from messages.fleet import Fleet, ModelPools, Worker, WorkerFacts
 from messages.load import Rediscover
 from router.apis import require_get
-from router.gateway.allowance import may_use
+from router.gateway.allowance import allowed_by
 from router.http.exchange import Exchange
 from router.http.wire import JSON, RefusalError
 
@@ -141,7 +141,8 @@ async def answer_models(
     if name := unquote(exchange.path.removeprefix(MODELS_PATH).removeprefix("/")):
         await rediscovery.look_for(config.aliases.get(name, name))
     cards = model_cards(fleet := rediscovery.fleet.value, config.aliases)
-    cards = {each: card for each, card in cards.items() if may_use(key, each, fleet, config)}
+    is_allowed = allowed_by(key, fleet, config)
+    cards = {each: card for each, card in cards.items() if is_allowed(each)}
     if name and name not in cards:
         raise not_served(fleet, name)
     content = cards[name] if name else {"object": "list", "data": list(cards.values())}

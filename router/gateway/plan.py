@@ -13,7 +13,12 @@ from router.config.isolation import all_keys
 from router.engines import engine_for
 from router.engines.handoff import connecting_field, is_one_sequence
 from router.gateway.agents import agent_of
-from router.gateway.allowance import models_named, place_in_queue, require_models
+from router.gateway.allowance import (
+    models_named,
+    place_in_queue,
+    require_models,
+    require_open_labels,
+)
 from router.gateway.billing import OUTPUT_LIMITS, Billing, billing_of
 from router.gateway.body import aside, sized_for
 from router.gateway.headers import forwardable, routing_hints
@@ -147,6 +152,8 @@ async def make_plan(
         pools, adapter = find_model(parsed, core.fleet.value, config)
         adapter = adapter and _for_actors(adapter)
         model, legs, prompt = pools.name, PLAIN, _UNREAD_PROMPT
+        if asked := hints.get("constraints"):
+            require_open_labels(asked, model, config)
         if pools.has_p2p:
             if field := connecting_field(parsed):  # or a client could write a hint of its own
                 message = f"This router does not take {field!r} for a model with kv_p2p workers."
@@ -172,7 +179,7 @@ async def make_plan(
     if endpoint.prefills:
         began = perf_counter()
         prompt = await prompts.read(
-            head.path,
+            endpoint.name,
             parsed | {"cache_salt": salt} if salt else parsed,
             pools,
             tenant=tenant,
@@ -202,10 +209,11 @@ async def make_plan(
             stream_options = options_with_usage(parsed.get("stream_options"))
     # With an id of its own choice, a key could replace another's stored response.
     chooses_id = endpoint.stores and _OWN_ID in fields and len(all_keys(config)) > 1
+    path = head.path if stored_id else endpoint.name
     return Plan(
         endpoint=endpoint,
         method=head.method,
-        target=f"{head.path}?{head.query}" if head.query else head.path,
+        target=f"{path}?{head.query}" if head.query else path,
         headers=headers,
         body=body,
         fields=fields,

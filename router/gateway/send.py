@@ -27,6 +27,7 @@ from router.http.client import HttpError, HttpTimeout, OutOfResources
 
 _WHOLE_BYTES = 64 * 2**20
 _UNCHANGED: Changes = {}
+_USED_AS_THEY_COME = ("audio/", "application/x-ndjson")
 
 _log = structlog.get_logger()
 
@@ -167,7 +168,7 @@ async def _await_answer(
         whole = whole or amend is not None
         if not response.complete:
             response.expect_bytes_every(config.idle_timeout_secs)
-            plays = response.headers.get("content-type", "").startswith("audio/")
+            plays = response.headers.get("content-type", "").startswith(_USED_AS_THEY_COME)
             await response.fill(_WHOLE_BYTES if whole else 1 if plays else MAX_HELD_BYTES)
         if status >= 500:
             status = engine.error_status(status, response.peek())

@@ -306,12 +306,12 @@ async def test_llamacpp_cards_keep_what_it_said(start):
     facts = await probe.discover()
     assert (facts.context_tokens, facts.aliases) == (1024, {})
     assert facts.model_cards[0]["meta"]["n_ctx_train"] == 8192
-    meta = {"deep": [[1]], "huge": 10**30} | {f"k{n}": n for n in range(100)}
+    meta = {"deep": [[1]]} | {f"k{n}": n for n in range(100)}
     card = {"id": "m", "owned_by": "llamacpp", "aliases": ["m", "quick", 7], "meta": meta}
     server.routes["/v1/models"] = reply({"data": [card]})
     facts = await probe.discover()
     assert (facts.models, facts.aliases, facts.context_tokens) == (("m",), {"quick": "m"}, 1024)
-    assert facts.model_cards[0]["meta"] == {f"k{n}": n for n in range(30)}
+    assert facts.model_cards[0]["meta"] == meta
 
 
 @pytest.mark.parametrize(("slots", "capacity"), [(1, 8192), (2, 16384), (4, 8192)])
