@@ -16,6 +16,7 @@ class Cause(Enum):
     unhealthy = "Check the engine, its URL and its api_key. It rejoins once it answers."
     pending = "It joins once it answers."
     asleep = "Wake the engine, or drain the worker if it is meant to sleep."
+    frozen = "Read the engine's log, and restart it. It rejoins once it makes progress."
     unauthorised = "Set the worker's api_key to the engine's key."
     rejecting = "Read the engine's log, and drain the worker meanwhile."
     hits_missing = (
@@ -191,6 +192,8 @@ def worker_finding(status: str, degraded: Finding | None, error: str | None) -> 
         case "ready":
             return None
         case "degraded":
+            return degraded
+        case "unhealthy" if degraded and degraded.cause == "frozen":
             return degraded
         case "unhealthy":
             return Cause.unhealthy(error or "its breaker is open")

@@ -1,9 +1,12 @@
 """What a load tracker needs from outside: a way to ask its engine questions."""
 
-from typing import Protocol
+from typing import Literal, Protocol
 
 from messages.fleet import WorkerFacts
 from messages.load import RankLoad
+
+# "unknown": it gave no answer, but it would not show that it is at work on other requests.
+Pulse = Literal["alive", "stopped", "unknown"]
 
 
 class ProbeFailed(Exception):
@@ -37,3 +40,6 @@ class EngineProbe(Protocol):
 
     async def read_load(self) -> tuple[RankLoad, ...]:
         """Empty, and without I/O after the first try, if the engine reports no load."""
+
+    async def take_pulse(self, model: str) -> Pulse:
+        """Ask something that only the engine's core can answer. It takes long if that is frozen."""

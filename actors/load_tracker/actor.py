@@ -1,4 +1,4 @@
-"""The tracker's loops: one reads its inbox, and one probes and polls the engine."""
+"""The tracker's loops: they read its inbox, probe and poll the engine, and watch a stall."""
 
 import math
 from collections.abc import Callable
@@ -65,6 +65,8 @@ class LoadTracker:
         self._alarm = trio.CancelScope()
         self._rediscovered_at = self._rests_until = -math.inf
         self._breaker_told = self._state.breaker.state
+        self._watches_stall = False
+        self._engine: EngineProbe | None = None
         self._asking: list[Reply[WorkerFacts | None] | None] = []  # for a new discovery
         async with open_helpers() as nursery:
             nursery.start_soon(self._monitor, nursery)
@@ -78,6 +80,7 @@ class LoadTracker:
                 )
                 if not (routine and trio.current_time() < self._rests_until):
                     self._publish(only_news=True)
+                    self._watch_if_stalled(nursery)  # the monitor may be held up in a probe
 
     def _handle(self, message: TrackerInbox) -> None:
         match message:
@@ -110,12 +113,13 @@ class LoadTracker:
             await take_turn()
             if probe is None or spec != self._worker().spec:
                 spec, probes = self._worker().spec, 0
-                probe = self._probe_for(spec)
+                probe = self._engine = self._probe_for(spec)
                 self._restarts = probe.restarts
             await self._catch_up()
             now, config = trio.current_time(), self._config.value
             if now >= state.breaker.reopens_at:
                 state.breaker.let_through()
+            self._watch_if_stalled(nursery)
             if now >= self._rediscovery_due():
                 asking, self._asking, self._rediscovered_at = self._asking, [], now
                 facts = await self._probe(probe, discover=True)
@@ -146,7 +150,7 @@ class LoadTracker:
         state, started, facts = self._state, trio.current_time(), None
         try:
             if not discover:
-                await probe.check_health(state.stalled(started))
+                await probe.check_health(state.progress.stalled(started))
             elif (facts := await probe.discover()) != self._worker().discovered:
                 self._registry.deliver(Discovered(state.worker.id, facts))
         except ProbeFailed as failure:
@@ -182,9 +186,44 @@ class LoadTracker:
             state.report = ()
             state.suspect |= isinstance(failure, Asleep)
         state.reported_at = started if state.report else None
+        state.progress.reported(state.report, started)
         self._schedule.polled_at = trio.current_time()
         self._notice_restart(probe)
         self._publish()
+
+    def _is_stalled(self) -> bool:
+        state = self._state
+        return state.probes.health == "ready" and state.progress.stalled(trio.current_time())
+
+    def _watch_if_stalled(self, nursery: trio.Nursery) -> None:
+        if self._engine and not self._watches_stall and self._is_stalled():
+            self._watches_stall = True
+            nursery.start_soon(self._watch_stall, self._engine)
+
+    async def _watch_stall(self, probe: EngineProbe) -> None:
+        """A frozen engine keeps its requests for long, in case it is only in one slow step."""
+        progress, worker = self._state.progress, self._worker()
+        # A server of several models may load one to answer, so none is chosen at random.
+        only_model = worker.facts.models[0] if len(worker.facts.models) == 1 else None
+        await self._hear_streams()
+        while self._is_stalled() and probe is self._engine:
+            if not (model := progress.model or only_model):
+                break
+            pulse = await probe.take_pulse(model)
+            await self._catch_up()
+            await self._hear_streams()
+            progress.felt(pulse, now := trio.current_time())
+            self._publish(only_news=True)
+            is_overdue = progress.still_secs(now) > self._config.value.first_byte_timeout_secs
+            if pulse == "stopped" and is_overdue and self._has_stand_in():
+                self._gateway.deliver(Abandon(worker.url, "it is frozen"))
+        self._watches_stall = False
+
+    async def _hear_streams(self) -> None:
+        with suppress(NoAnswer):
+            asked_at, question = trio.current_time(), partial(InspectSilence, self._worker().url)
+            if (silent_secs := await ask(self._gateway, question, _ANSWER_SECS)) is not None:
+                self._state.progress.moved(asked_at - silent_secs)
 
     def _notice_restart(self, probe: EngineProbe) -> None:
         if probe.restarts != self._restarts:

@@ -40,7 +40,7 @@ class Schedule:
         state, round_secs = self._state, fleet_size / _PROBES_A_SECOND
         if state.probes.health != "ready":
             return math.inf
-        if state.busy_since is None and not any(r.running or r.waiting for r in state.report):
+        if not (state.progress.is_awaited or any(r.running or r.waiting for r in state.report)):
             # Only traffic that bypasses this router could have changed its load.
             return self.polled_at + max(_IDLE_POLL_SECS, PROBES_PER_DISCOVERY * round_secs)
         least = 0.0 if _is_stretched(config, fleet_size) else round_secs

@@ -5,6 +5,7 @@ import math
 from actors.load_tracker.breaker import Breaker
 from actors.load_tracker.feed_checks import FeedChecks
 from actors.load_tracker.health import Probes
+from actors.load_tracker.progress import Progress
 from actors.load_tracker.rejections import Rejections
 from actors.load_tracker.speed import AnswerSpeed, PrefillSpeed
 from actors.probe import NotAsked, ProbeFailed
@@ -15,7 +16,6 @@ from messages.routing import Blamed, Usage
 
 _NO_USAGE = Usage()
 _USUAL_BLOCK_SIZE = 64
-_STALLED_SECS = 15.0
 _NOTABLE_SPEED, _NOTABLE_EVIDENCE = 0.05, 0.25  # relative changes
 
 
@@ -24,12 +24,12 @@ class WorkerState:
         self.worker = worker
         self.probes = Probes()
         self.breaker = Breaker()
+        self.progress = Progress()
         self.feed_checks = FeedChecks()
         self.report: tuple[RankLoad, ...] = ()
         self.reported_at: float | None = None
         self.last_error: str | None = None
         self.suspect = False  # a request failed since the last probe
-        self.busy_since: float | None = None  # the oldest open booking, when last told
         self.answered_at = -math.inf
         self._rejections = Rejections()
         self._prefills = PrefillSpeed()
@@ -44,7 +44,7 @@ class WorkerState:
             self.feed_checks.feed_reported(last.feed)
 
     def observed(self, activity: Activity, config: Config) -> None:
-        self.busy_since = activity.busy_since
+        self.progress.observed(activity)
         for prefill in activity.prefills:
             self._prefills.learn(prefill)
             if not prefill.booked.remote:  # another replica may reach a worker that this cannot
@@ -76,21 +76,18 @@ class WorkerState:
             if not busy:
                 self.last_error = str(failure)[:300]
 
-    def stalled(self, now: float) -> bool:
-        """Requests have long been open, and none has begun or ended its answer."""
-        since = self.busy_since
-        return since is not None and now - max(since, self.answered_at) > _STALLED_SECS
-
     def load(self, now: float) -> Load:
         feed_checks, prefills, answers = self.feed_checks, self._prefills, self._answers
         feed = feed_checks.feed if self.worker.subscriber else None
         degraded = feed_checks.finding(self.worker, now)
+        # Passed over like a worker whose breaker errors have opened: it is still a last resort.
+        frozen = self.progress.finding() if self.probes.health == "ready" else None
         return Load(
             worker_id=self.worker.id,
             health=self.probes.health,
-            breaker=self.breaker.state,
-            responsive=self.breaker.responsive,
-            last_error=self.last_error,
+            breaker="open" if frozen else self.breaker.state,
+            responsive=self.breaker.responsive or self.breaker.state != "open",
+            last_error=frozen.detail if frozen else self.last_error,
             speed=Speed(
                 *(prefills.slowness, prefills.evidence, prefills.queues),
                 *(answers.slowness, answers.evidence),
@@ -103,7 +100,7 @@ class WorkerState:
             transfers_fail=feed_checks.transfers.raised and bool(self.worker.spec.kv_p2p),
             rejects_with=self._rejections.status(self.worker.spec, now),
             hits=feed_checks.hits if self.worker.role in ("regular", "prefill") else None,
-            degraded=degraded,
+            degraded=frozen or degraded,
             predicted_cached_tokens=feed_checks.predicted_tokens,
             reported_cached_tokens=feed_checks.reported_tokens,
             prediction_accuracy=feed_checks.predictions.pass_rate,

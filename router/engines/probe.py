@@ -3,13 +3,14 @@
 import math
 from collections.abc import AsyncIterator, Iterator
 from contextlib import AbstractAsyncContextManager, contextmanager, suppress
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import trio
 from msgspec.structs import replace
 
 from actors.blockkeys import pack_tokens
-from actors.probe import Asleep, EngineProbe, NotAsked, ProbeFailed
+from actors.probe import Asleep, EngineProbe, NotAsked, ProbeFailed, Pulse
 from actors.runtime.pacing import take_turn
 from actors.runtime.snapshots import Published
 from messages.config import Config, WorkerSpec
@@ -19,6 +20,7 @@ from router.engines.catalogue import ENGINES, engine_for, with_engine_facts
 from router.engines.client import EngineClient
 from router.engines.engine import Engine
 from router.engines.model_cards import context_tokens, read_cards
+from router.engines.pulse import TRIAL_SECS, ask_its_core, is_answered, pulse_of, signs_of_work
 from router.http.client import HttpClient
 
 if TYPE_CHECKING:
@@ -109,6 +111,13 @@ class HttpProbe:
     async def read_load(self) -> tuple[RankLoad, ...]:
         with self._counting_restarts():
             return await self._begin().read_load(self._asking)
+
+    async def take_pulse(self, model: str) -> Pulse:
+        if self._framework == "sglang":  # its costly check passes on any step's end
+            return "alive" if await is_answered(partial(self.check_health, True)) else "stopped"
+        patient = EngineClient(self._client, self._spec, 2 * TRIAL_SECS)
+        trial = partial(ask_its_core, patient, self._framework, model)
+        return await pulse_of(trial, partial(signs_of_work, self._asking))
 
     def _begin(self) -> Engine:
         self._asking.timeout = self._config.value.health_check_timeout_secs

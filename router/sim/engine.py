@@ -73,6 +73,7 @@ class SimEngine:
         self.faults = deque[Fault]()  # each inference request takes the first
         self.healthy = True  # False makes health probes answer 503
         self.asleep = False  # as vLLM after POST /sleep: healthy, but new requests wait
+        self.frozen = False  # as if its core had stopped: whatever is newly asked of that waits
         self._stored: dict[str, tuple[Json, list[Json]]] = {}  # a response and its conversation
 
     @property
@@ -132,6 +133,8 @@ class SimEngine:
             if exchange.method == "POST" and (dialect := self._dialect_for(exchange.path)):
                 await self._infer(exchange, dialect, _parse(body))
             else:
+                if (self.settings.framework, exchange.path) == ("sglang", "/health"):
+                    await self._core_answers()
                 await _respond(exchange, 200, self._manage(exchange.method, exchange.path, body))
         except EngineError as error:
             kind = _ERROR_TYPES.get(error.status, "InternalServerError")
@@ -139,6 +142,10 @@ class SimEngine:
             flat = self.settings.framework == "sglang"
             reply = {"object": "error", **fields} if flat else {"error": fields}
             await _respond(exchange, error.status, reply)
+
+    async def _core_answers(self) -> None:
+        while self.asleep or self.frozen:
+            await trio.sleep(_WAKE_POLL_SECS)
 
     def _authorise(self, exchange: Exchange) -> None:
         key, path = self.settings.api_key, exchange.path
@@ -250,8 +257,7 @@ class SimEngine:
         fault = self.faults.popleft() if self.faults else Fault()
         if fault.hold is not None:
             await fault.hold.wait()
-        while self.asleep:
-            await trio.sleep(_WAKE_POLL_SECS)
+        await self._core_answers()
         if fault.status:
             raise EngineError(fault.status, "An injected fault.")
         if fault.cut_after_tokens == 0:

@@ -75,6 +75,8 @@ class GrpcEngine(SimEngine):
             case "SubscribeKvEvents" if self.settings.events:
                 await self._send_events(call)
             case "HealthCheck" | "GetModelInfo" | "GetServerInfo" | "GetLoads":
+                if self._sglang and method == "HealthCheck":
+                    await self._core_answers()
                 await call.send(self._encoded(f"{method}Response", **self._report(method)))
             case _:
                 raise Abort(Code.UNIMPLEMENTED, "Method not found!")
@@ -110,6 +112,7 @@ class GrpcEngine(SimEngine):
                 "num_running_reqs": rank.scheduler.running,
                 "num_waiting_reqs": len(rank.scheduler.waiting),
                 "max_total_num_tokens": rank.scheduler.max_context,
+                "token_usage": rank.scheduler.cache.in_use / rank.scheduler.cache.capacity,
             }
             for number, rank in enumerate(self.ranks)
         ]
@@ -172,6 +175,7 @@ class GrpcEngine(SimEngine):
         fault = self.faults.popleft() if self.faults else Fault()
         if fault.hold is not None:
             await fault.hold.wait()
+        await self._core_answers()
         if fault.status:
             raise Abort(_CODES.get(fault.status, Code.INTERNAL), "An injected fault.")
         if fault.cut_after_tokens == 0:

@@ -48,6 +48,10 @@ class Engine:
         await self.check_health()
         return (RankLoad(),)
 
+    async def take_pulse(self, model):
+        await trio.sleep(10)
+        return "unknown"
+
     # It also stands for the gateway's connections to it.
 
     silence = None

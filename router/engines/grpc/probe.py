@@ -1,13 +1,16 @@
 """The load tracker's view of a gRPC worker."""
 
 import math
-from contextlib import suppress
+import secrets
+from contextlib import closing, suppress
+from functools import partial
 from typing import TYPE_CHECKING
 
 import trio
 from msgspec.structs import replace
 
-from actors.probe import NotReady, ProbeFailed
+from actors.blockkeys import pack_tokens
+from actors.probe import NotReady, ProbeFailed, Pulse
 from actors.runtime.pacing import take_turn
 from actors.runtime.snapshots import Published
 from messages.config import Config, WorkerSpec
@@ -16,6 +19,8 @@ from messages.load import RankLoad
 from router.engines.catalogue import with_engine_facts
 from router.engines.client import NotOffered
 from router.engines.grpc import SERVICES, service_for
+from router.engines.grpc.sampling import Generation
+from router.engines.pulse import TRIAL_SECS, is_answered, pulse_of
 from router.http.client import HttpClient
 
 if TYPE_CHECKING:
@@ -40,6 +45,7 @@ class GrpcProbe:
         self._identity: tuple[str, bytes, int] | None = None  # of what `_facts` describe
         self._facts = WorkerFacts()
         self._facts_expire = -math.inf
+        self._shows_work = False  # with its statistics off, vLLM reports only zeros
 
     @property
     def restarts(self) -> int:
@@ -65,7 +71,30 @@ class GrpcProbe:
     async def read_load(self) -> tuple[RankLoad, ...]:
         service = service_for(self._framework)
         with self._begin().failing_as("GetLoads"):
-            return service.loads(await self._if_offered(service.method("GetLoads")))
+            report = service.loads(await self._if_offered(service.method("GetLoads")))
+        self._shows_work |= any(rank.kv_usage for rank in report)
+        return report
+
+    async def take_pulse(self, model: str) -> Pulse:
+        if service_for(self._framework).health_generates:  # it passes on any step's end
+            return "alive" if await is_answered(partial(self.check_health, True)) else "stopped"
+        return await pulse_of(self._ask_its_core, self._signs_of_work)
+
+    async def _signs_of_work(self) -> list[float]:
+        report = await self.read_load()
+        return [rank.kv_usage for rank in report if self._shows_work]
+
+    async def _ask_its_core(self) -> None:
+        from router.engines.grpc.client import GrpcClient
+
+        service, id = service_for(self._framework), secrets.token_hex(8)
+        if self._facts.tokens and self._facts.tokens.generates is False:
+            method, rest = "Embed", service.embed(id, None)
+        else:
+            one_token = Generation({"max_tokens": 1}, 1, None, None, False, None)
+            method, rest = "Generate", service.generate(id, one_token, {}, 0)
+        with closing(GrpcClient(self._client, self._spec, 2 * TRIAL_SECS)) as patient:
+            await patient.ask(service.method(method), service.prompt(pack_tokens([1])) + rest)
 
     def _begin(self) -> "GrpcClient":
         timeout = self._config.value.health_check_timeout_secs

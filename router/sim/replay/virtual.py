@@ -12,6 +12,7 @@ from msgspec.structs import replace
 from xxhash import xxh3_64_digest, xxh3_64_intdigest
 
 from actors.blockkeys import ROUGH_BLOCK_BYTES, TOKEN_BYTES, chain, root_key
+from actors.probe import Pulse
 from actors.runtime.mailbox import Mailbox
 from actors.runtime.snapshots import Published
 from actors.subscriber.actor import Reporter
@@ -60,6 +61,9 @@ class _Engine:
 
     async def check_health(self, stalled: bool = False) -> None:
         pass
+
+    async def take_pulse(self, model: str) -> Pulse:
+        return "alive"
 
     async def read_load(self) -> tuple[RankLoad, ...]:
         scheduler = self.rank.scheduler

@@ -138,7 +138,7 @@ def test_a_tracker_learns_speed_from_remote_requests_but_never_their_failures(pa
         for message in b.tracker_heard(number):
             state.observed(message, b.config)
         load = state.load(b.now)
-        assert (load.breaker, state.suspect, state.busy_since) == ("closed", False, None)
+        assert (load.breaker, state.suspect, state.progress.is_awaited) == ("closed", False, False)
         assert load.speed.slowness == pytest.approx(3, rel=0.1)
 
 
