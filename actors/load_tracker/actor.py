@@ -231,19 +231,10 @@ class LoadTracker:
             self._forget_cache()
 
     def _has_stand_in(self) -> bool:
-        """Without one, a request is better off waiting for an engine that may only be slow.
-
-        A retry keeps to its framework and transport, so a worker of another cannot stand in.
-        """
+        """Without one, a request is better off waiting for an engine that may only be slow."""
         worker, models = self._worker(), self._fleet.value.models
         return all(
-            any(
-                other.id != worker.id
-                and (other.role, other.facts.framework) == (worker.role, worker.facts.framework)
-                and other.transport == worker.transport
-                and not other.draining
-                for other in (target.worker for target in models[model].targets)
-            )
+            any(_can_stand_in(target.worker, worker) for target in models[model].targets)
             for model in worker.facts.models
             if model in models
         )
@@ -277,6 +268,14 @@ class LoadTracker:
 
     def _fleet_size(self) -> int:
         return len(self._fleet.value.workers) or 1
+
+
+def _can_stand_in(other: Worker, worker: Worker) -> bool:
+    if other.id == worker.id or other.draining or other.role != worker.role:
+        return False
+    if worker.role == "regular":  # gRPC carries only some of what HTTP does
+        return other.transport in ("http", worker.transport)
+    return (other.facts.framework, other.transport) == (worker.facts.framework, worker.transport)
 
 
 def _condition(load: Load) -> tuple[str, str, str | None]:

@@ -83,7 +83,7 @@ async def condition(core, after=0.01):
         (["vllm"], False, 5, "closed"),
         (["vllm"], False, 10, "open"),
         ([], False, 50, "closed"),
-        (["sglang"], False, 50, "closed"),
+        (["sglang"], False, 10, "open"),
     ],
 )
 async def test_error_responses_count_only_where_another_can_stand_in(
@@ -132,7 +132,7 @@ async def test_slow_probes_are_forgiven_only_while_tokens_flow(
         (NotAsked("too many open files"), "vllm", "ready", 0),
         (Asleep("asleep"), "vllm", "asleep", 1),
         (ProbeFailed("refused"), "vllm", "unhealthy", 1),
-        (ProbeFailed("refused"), "sglang", "unhealthy", 0),
+        (ProbeFailed("refused"), "sglang", "unhealthy", 1),
     ],
 )
 async def test_requests_are_abandoned_only_when_hopeless_and_another_can_serve(
