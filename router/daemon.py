@@ -6,6 +6,7 @@ from collections.abc import Awaitable, Callable, Mapping, Sequence
 from contextlib import ExitStack, closing, suppress
 from dataclasses import dataclass, field
 from functools import partial
+from pathlib import Path
 
 import structlog
 import trio
@@ -31,7 +32,7 @@ from router.gateway import Gateway
 from router.gateway.reports import Reports
 from router.http.client import HttpClient
 from router.multiprocess.processes import GatewayProcesses
-from router.process.listeners import Port, load_certificate
+from router.process.listeners import Port, is_loopback, load_certificate
 from router.process.log_file import why_unwritable
 from router.process.metrics import Metrics
 from router.prompts import Prompts
@@ -39,7 +40,7 @@ from router.remote_index import use_remote_index
 from router.storage.admin_token import AdminToken, dashboard_url
 from router.storage.ledger_file import LedgerFile
 from router.storage.state_file import StateFile
-from router.storage.state_folder import make_state_folder
+from router.storage.state_folder import last_had_keys, make_state_folder, note_keys
 from router.tree import Core
 from router.upgrade import Predecessor, Successor
 
@@ -81,6 +82,7 @@ class Daemon:
     _sampler: Sampler
     lifecycle: Lifecycle
     _reports: Reports
+    _state_folder: Path | None
     _admin_token: AdminToken
     _predecessor: Predecessor | None
     successor: Successor | None = None  # once it has the ports
@@ -188,6 +190,7 @@ class Daemon:
         await trio.to_thread.run_sync(load_certificate, config, self._tls)
         await trio.to_thread.run_sync(_require_writable, config, running)
         guarded = await trio.to_thread.run_sync(self._admin_token.added_to, config)
+        await trio.to_thread.run_sync(note_keys, self._state_folder, config)
         self.core.config.publish(guarded)
         self.core.use_sources(self._discovery.sources_for(config.discovery))
         self.lifecycle.made_token = guarded is not config
@@ -272,11 +275,15 @@ async def serve(
             config.admin_host, config.admin_port, sockets.get("admin", ()), tls
         )
         ports.enter_context(closing(admin_port))
-        had_keys = bool(predecessor and predecessor.had_keys)
-        access.check_access(config, gateway_port.hosts, admin_port.hosts, had_keys)
         folder = make_state_folder(
             replace(config, admin_port=config.admin_port and admin_port.number)
         )
+        if predecessor:
+            had_keys = predecessor.had_keys
+        else:  # on loopback, people start a router with a key and without, as they please
+            had_keys = last_had_keys(folder) and not all(map(is_loopback, gateway_port.hosts))
+        access.check_access(config, gateway_port.hosts, admin_port.hosts, had_keys)
+        note_keys(folder, config)
         state, ledger = (StateFile(folder), LedgerFile(folder)) if folder else (None, None)
         admin_token = AdminToken(folder)
         guarded = admin_token.added_to(config)
@@ -313,7 +320,7 @@ async def serve(
         sampler = Sampler(admin)
         daemon = Daemon(
             *(core, gateway, gateway_port, admin_port, tls, activated, discovery),
-            *(sampler, lifecycle, reports, admin_token, predecessor),
+            *(sampler, lifecycle, reports, folder, admin_token, predecessor),
         )
         app = create_app(admin, sampler)
 

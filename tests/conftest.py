@@ -6,12 +6,17 @@ from uuid import uuid4
 import pytest
 
 
+@pytest.fixture(autouse=True, scope="session")
+def all_state(tmp_path_factory):
+    """No router finds the developer's own state, even if a wider fixture starts it."""
+    os.environ.pop("STATE_DIRECTORY", None)
+    os.environ["XDG_STATE_HOME"] = str(folder := tmp_path_factory.mktemp("state"))
+    return folder
+
+
 @pytest.fixture(autouse=True)
-def state_home(tmp_path_factory, monkeypatch):
-    """No router finds the state of another test's, or of the developer's own."""
-    folder = tmp_path_factory.getbasetemp() / "state" / uuid4().hex
-    monkeypatch.setenv("XDG_STATE_HOME", str(folder))
-    monkeypatch.delenv("STATE_DIRECTORY", raising=False)
+def state_home(all_state, monkeypatch):
+    monkeypatch.setenv("XDG_STATE_HOME", str(folder := all_state / uuid4().hex))
     return folder
 
 

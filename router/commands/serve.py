@@ -25,6 +25,8 @@ log = structlog.get_logger()
 
 add_arguments = add_config_arguments
 
+_EXIT_SECS = 30.0  # after the drain
+
 Load = Callable[[], Config]
 
 
@@ -85,7 +87,8 @@ async def _serve(config: Config, load: Load, predecessor: Predecessor | None) ->
             config = daemon.core.config.value
             longest = config.shutdown_delay_secs + config.shutdown_grace_period_secs
             log.info("draining", at_most_secs=longest)
-            systemd.notify("STOPPING=1", "STATUS=Draining")
+            patience = f"EXTEND_TIMEOUT_USEC={(longest + _EXIT_SECS) * 1e6:.0f}"
+            systemd.notify("STOPPING=1", "STATUS=Draining", patience)
             nursery.start_soon(_drain, daemon, nursery.cancel_scope)
             while await anext(signals) != signal.SIGINT:
                 pass  # process managers repeat SIGTERM; only Ctrl-C cuts the drain short

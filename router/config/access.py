@@ -31,7 +31,7 @@ def admin_users(config: Config) -> str:
 def check_access(
     config: Config, gateway_hosts: Sequence[str], admin_hosts: Sequence[str], had_keys: bool = False
 ) -> None:
-    """`had_keys` tells of what a reload or an upgrade replaces. Raises `ConfigError`."""
+    """`had_keys` tells of the configuration that this one replaces. Raises `ConfigError`."""
     for host in admin_hosts:
         if not config.admin_token and not is_loopback(host):
             reason = f"is required for an admin port beyond loopback ({host})"

@@ -2,6 +2,7 @@
 
 import os
 import time
+from contextlib import suppress
 from itertools import count
 from pathlib import Path
 
@@ -10,6 +11,7 @@ from router.config.convert import ConfigError
 
 OFF = "off"
 
+_HAD_KEYS = "had-keys"
 _USUAL_HOSTS = ("127.0.0.1", "localhost", "0.0.0.0")
 
 
@@ -36,6 +38,19 @@ def make_state_folder(config: Config) -> Path | None:
                 reason = f"cannot create {folder}: {error.strerror}"
                 raise ConfigError("state_dir", reason) from None
     return folder
+
+
+def last_had_keys(folder: Path | None) -> bool:
+    return folder is not None and os.path.exists(folder / _HAD_KEYS)
+
+
+def note_keys(folder: Path | None, config: Config) -> None:
+    """For the next start. A folder that cannot be written is reported with the state file."""
+    with suppress(OSError):
+        if folder and config.keys:
+            (folder / _HAD_KEYS).touch()
+        elif folder and config.allow_anonymous:
+            (folder / _HAD_KEYS).unlink()
 
 
 def write_privately(path: Path, data: bytes) -> None:

@@ -100,6 +100,7 @@ def main():
         config = Path(stack.enter_context(tempfile.TemporaryDirectory())) / "warmroute.toml"
         config.write_text(
             f"port = {port}\nadmin_port = {free_port()}\nhealth_check_timeout_secs = 60\n"
+            'state_dir = "off"\n'
             f'[[workers]]\nurl = "http://127.0.0.1:{engine_port}"\n'
         )
         engine = [sys.executable, "-m", "router.sim", "--engines", "1", "--feed", "none"]

@@ -6,11 +6,13 @@ import trio
 import trustme
 from msgspec.structs import replace
 
+from messages.config import ClusterSettings
 from messages.supervision import StopChild
 from router.config.convert import ConfigError
 from router.daemon import serve
 from router.process import systemd
 from tests.support.cluster import CONFIG, start_cluster
+from tests.support.store import Store, needs_redis
 from tests.support.waiting import eventually
 
 
@@ -76,3 +78,30 @@ async def test_the_watchdog_starves_while_an_actor_hangs(nursery, monkeypatch, a
     daemon.core.supervisor.deliver(StopChild(actor))
     await eventually(lambda: verdicts[-3:] == [False] * 3)
     assert len(fed) == sum(verdicts)
+
+
+async def test_a_restart_does_not_open_a_gateway_that_other_hosts_can_reach(monkeypatch, tmp_path):
+    async def start(**settings):
+        async with trio.open_nursery() as nursery:
+            await nursery.start(serve, replace(CONFIG, state_dir=str(tmp_path), **settings))
+            nursery.cancel_scope.cancel()
+
+    await start(api_key="k")
+    await start()
+    monkeypatch.setattr("router.daemon.is_loopback", lambda host: False)
+    with pytest.RaisesGroup(pytest.RaisesExc(ConfigError, match="remove the last key")):
+        await start()
+    await start(allow_anonymous=True)
+    await start()
+
+
+@needs_redis
+async def test_a_reload_gives_the_store_a_new_password(nursery):
+    with Store() as store:
+        store.cli("CONFIG", "SET", "requirepass", "new")
+        settings = ClusterSettings(url=store.url, password="old")
+        daemon = await nursery.start(serve, replace(CONFIG, cluster=settings))
+        await eventually(lambda: daemon.core.cluster.value.state == "down")
+        await daemon.reload(replace(CONFIG, cluster=replace(settings, password="new")))
+        await eventually(lambda: daemon.core.cluster.value.state == "live")
+        assert not daemon.lifecycle.awaiting_restart

@@ -50,7 +50,7 @@ class FloodingWorkers(Workers):
 def _router(budget_mb):
     port, admin_port = peers.free_port(), peers.free_port()
     command = [sys.executable, "-m", "router", "serve", "--index-memory-mb", budget_mb]
-    command += ["--port", port, "--admin-port", admin_port, "--config"]
+    command += ["--port", port, "--admin-port", admin_port, "--state-dir", "off", "--config"]
     with rig.program(sys.executable, "-m", __name__) as flooding:
         workers = rig.Workers(json.loads(flooding.stdout.readline()), flooding.pid)
         command.append(workers.config_file(feeds=True))

@@ -150,7 +150,7 @@ def router(name, size, *, feeds=False, tokenizer=None, module="router", processe
     with (grpc_workers if grpc else instant_workers)(size) as workers:
         if name == OURS:
             port = peers.free_port()
-            command = [sys.executable, "-m", module, "serve", "--port", port]
+            command = [sys.executable, "-m", module, "serve", "--port", port, "--state-dir", "off"]
             command += ["--gateway-processes", processes, "--admin-port", admin_port, "--config"]
             start = peers.serving([*command, workers.config_file(feeds, tokenizer)], port, log)
         elif name == "smg":
