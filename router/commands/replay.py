@@ -54,9 +54,10 @@ from router.sim.replay.trace import (
     Row,
     TraceError,
     describe_pace,
+    is_brief_flood,
+    is_dated_in_seconds,
     read_sessions,
     read_trace,
-    seems_in_seconds,
 )
 from router.sim.replay.virtual import replay_agents, replay_virtual
 from router.sim.replay.workloads import WORKLOADS, Workload, generate, generate_sessions
@@ -305,8 +306,11 @@ def _rows(settings: ReplaySettings, workload: Workload, fleet_speed: float) -> l
     )
     if settings.timestamp_unit == "s":
         rows = [replace(row, timestamp=row.timestamp * 1000) for row in rows]
+    elif not settings.timestamp_unit and is_dated_in_seconds(rows):
+        reason = "the timestamps look like seconds since 1970; say whether they are s or ms"
+        raise ConfigError("--timestamp-unit", reason)
     print(describe_pace(rows), flush=True)
-    if not settings.timestamp_unit and seems_in_seconds(rows):
+    if not settings.timestamp_unit and is_brief_flood(rows):
         print(
             "warning: the timestamps were read as milliseconds, but look like seconds; "
             "say which they are with --timestamp-unit s or --timestamp-unit ms",

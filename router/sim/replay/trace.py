@@ -173,9 +173,13 @@ def describe_pace(rows: list[Row]) -> str:
     return f"The trace spans {span:,.3f} s{rate}."
 
 
-def seems_in_seconds(rows: list[Row]) -> bool:
-    """Read as milliseconds, a trace in seconds is dated January 1970, or is a brief flood."""
+def is_dated_in_seconds(rows: list[Row]) -> bool:
+    """Read as milliseconds, such a trace would be from January 1970."""
+    return 1e9 <= rows[0].timestamp < 1e10
+
+
+def is_brief_flood(rows: list[Row]) -> bool:
+    """As a trace in seconds is, when it is read as milliseconds."""
     span = arrivals(rows, 1)[-1]
     fractional = any(row.timestamp % 1 for row in rows)
-    flood = span > 0 and (len(rows) - 1) / span > (10 if fractional else 100)
-    return flood or 1e9 <= rows[0].timestamp < 1e10
+    return span > 0 and (len(rows) - 1) / span > (10 if fractional else 100)

@@ -126,3 +126,6 @@ async def test_a_traces_pace_is_shown_and_its_unit_can_be_given(tmp_path):
     assert "spans 0.004 s" in output and "look like seconds" in output
     _, output = await replay(tmp_path, *flags, "--timestamp-unit", "s")
     assert "spans 4.000 s, 0.25 requests a second" in output and "warning" not in output
+    (tmp_path / "trace").write_text(ROW % 1_700_000_000 + ROW % 1_700_000_400)
+    status, output = await replay(tmp_path, *flags)
+    assert status == 2 and "seconds since 1970" in output

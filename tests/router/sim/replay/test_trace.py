@@ -4,7 +4,14 @@ import lzma
 
 import pytest
 
-from router.sim.replay.trace import Row, TraceError, arrivals, read_trace, seems_in_seconds
+from router.sim.replay.trace import (
+    Row,
+    TraceError,
+    arrivals,
+    is_brief_flood,
+    is_dated_in_seconds,
+    read_trace,
+)
 from router.sim.replay.workloads import WORKLOADS, generate
 from router.sim.tokenizer import encode, unpack
 
@@ -67,7 +74,8 @@ def test_a_compressed_trace(tmp_path, name, compress):
     ],
 )
 def test_timestamps_in_seconds_are_noticed(timestamps, suspect):
-    assert seems_in_seconds([Row(at, 1, 1, [1]) for at in timestamps]) == suspect
+    rows = [Row(at, 1, 1, [1]) for at in timestamps]
+    assert (is_dated_in_seconds(rows) or is_brief_flood(rows)) == suspect
 
 
 def test_a_window_of_a_trace(tmp_path):
