@@ -102,9 +102,7 @@ class Cause(Enum):
     plugin = "Its traceback is in the log. A request that it fails is routed by load."
     state_file = "Add the workers that it held again, through POST /workers."
     access_log = "Make room, or mend the folder's rights. The log goes on by itself."
-    gateway_open = "To close it, set api_key above the file's first [table]."
-    admin_open = "Set admin_token."
-    secret_unexpanded = "To read it from the environment, write ${{NAME}}."
+    gateway_open = "To close it, set api_key above the first [table]. Else set allow_anonymous."
     state_unwritten = "Make room on the disk, or mend state_dir. The router keeps trying."
 
     # A source of workers.

@@ -156,3 +156,11 @@ async def test_the_page_shows_who_is_held_and_what_would_end_it(nursery, tmp_pat
             await cluster.client.chat(f"It is 09:00:{second:02}.\n{'Be brief. ' * 200}")
         await browser.sees("#findings", "Move what changes")
         assert browser.complaints == []
+
+
+async def test_the_printed_address_signs_in_with_the_token_that_the_router_made(nursery, tmp_path):
+    cluster = await start_cluster(nursery, "none", api_key="k")
+    async with open_browser(tmp_path) as browser:
+        await browser.go(cluster.daemon.dashboard_url)
+        await browser.sees("#workers", "Drain")
+        assert await browser.evaluate("location.hash") == ""

@@ -289,5 +289,11 @@ byId("charts").onpointermove = byId("charts").onpointerleave = ({ type, target, 
   show(byId("charts"), charts(board.points, pointer));
 };
 
+// The router prints an address with its own token, which should not stay in the address bar.
+const linked = new URLSearchParams(location.hash.slice(1)).get("token");
+if (linked) {
+  sessionStorage.setItem("token", (token = linked));
+  history.replaceState(null, "", location.pathname);
+}
 setTheme(localStorage.getItem("theme") ?? "auto");
 connect();
