@@ -31,6 +31,7 @@ class TokenFacts(Struct, frozen=True, kw_only=True):
     """What the router must know of a model to speak to its worker in tokens, as over gRPC."""
 
     tokenizer: str = ""  # the worker's name for it
+    restarts: int = 0  # that the router has seen; the files of that name may change with each
     generates: bool | None = None  # else it embeds; None if it does not tell
     vocabulary: int | None = None  # its size
     eos_tokens: tuple[int, ...] = ()

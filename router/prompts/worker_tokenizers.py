@@ -39,6 +39,8 @@ log = structlog.get_logger()
 class _Source(NamedTuple):
     name: str  # as the workers call it
     chat_template: str | None
+    # The id and the restarts of the oldest worker. Once all have new files, it has them too.
+    process: tuple[int, int] = (0, 0)
 
 
 _NOT_FETCHING = _Source("", None)
@@ -99,7 +101,9 @@ class WorkerTokenizers:
             # That of most workers, and not a canary's because it answered first.
             in_use = old and old.source.name
             _, _, name = max((len(having), n == in_use, n) for n, having in by_name.items())
-            source = _Source(name, settings.chat_template if settings else None)
+            oldest = by_name[name][0]
+            process = oldest.id, oldest.facts.tokens.restarts if oldest.facts.tokens else 0
+            source = _Source(name, settings.chat_template if settings else None, process)
             if old and old.source == source and not reloaded:
                 old.workers = by_name[name]
                 self._fetches[model] = former.pop(model)
@@ -149,7 +153,7 @@ def failed(reason: str, in_use: "LocalTokenizer | None") -> str:
 
 def _by_tokenizer(pools: ModelPools) -> dict[str, list[Worker]]:
     found: dict[str, list[Worker]] = {}
-    for target in pools.targets:
+    for target in sorted(pools.targets, key=lambda each: each.worker.id):
         if not target.rank and (tokens := target.worker.facts.tokens):
             found.setdefault(tokens.tokenizer, []).append(target.worker)
     return found

@@ -168,3 +168,24 @@ async def test_a_bad_template_on_reload_leaves_the_working_one(
 
     reload("New. " + PLAIN)
     await eventually(mended)
+
+
+async def test_an_engine_that_restarts_with_a_new_template_gets_that_ones_tokens(nursery):
+    cluster = await route(nursery, worker := await start_grpc_worker(nursery))
+
+    async def tokens():
+        reply = await cluster.client.post(CHAT, cluster.client.chat_body("Hi"))
+        return reply.status == 200 and last_request(worker)["tokenized"]
+
+    async def has_changed():
+        return await tokens() not in (False, before)
+
+    before = await eventually(tokens)
+    await worker.server.stop()
+    with ZipFile(BytesIO(archive())) as old, ZipFile(buffer := BytesIO(), "w") as new:
+        for name in old.namelist():
+            new.writestr(name, "New. " + PLAIN if name.endswith(".jinja") else old.read(name))
+    worker.engine.archive = buffer.getvalue()
+    assert not await tokens()
+    await worker.server.start()
+    await eventually(has_changed)

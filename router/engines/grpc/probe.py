@@ -57,7 +57,9 @@ class GrpcProbe:
         await self.check_health()
         if trio.current_time() >= self._facts_expire:
             self._not_offered.clear()
-            self._facts = await self._describe(model_info)
+            facts = await self._describe(model_info)
+            tokens = facts.tokens and replace(facts.tokens, restarts=self.restarts)
+            self._facts = replace(facts, tokens=tokens)
             self._facts_expire = trio.current_time() + _FACTS_TTL_SECS
         return self._facts
 
