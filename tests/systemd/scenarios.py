@@ -140,6 +140,11 @@ def one_process():
         add_setting("no_such_setting = 1")
         assert not succeeds(RELOAD)
         assert accepts(key) and "\nwarmroute_reload_failed 1" in admin("/metrics")
+    with check("so does an upgrade to that file"), open_streams(key):
+        before = shown("MainPID")
+        sh(MANUAL.steps("Upgrade"))
+        eventually(lambda: time.sleep(2) or "\nwarmroute_upgrade_failed 1" in admin("/metrics"))
+        assert (shown("MainPID"), shown("ActiveState", "warmroute.socket")) == (before, "active")
     with check("a reload without the last key is refused"):
         CONFIG.write_text(good.replace(MANUAL.block("Secrets", "toml"), ""))
         succeeds(RELOAD)
@@ -151,6 +156,11 @@ def one_process():
 
     restart_upgrade_restart(key)
 
+    with check("a drain may outlast TimeoutStopSec"):
+        (folder := Path("/etc/systemd/system/warmroute.service.d")).mkdir()
+        (folder / "impatient.conf").write_text("[Service]\nTimeoutStopSec=5\n")
+        sh("systemctl daemon-reload")
+        restart(key)
     with check("after a crash it starts again, and the socket stays open"):
         sh(f"kill -ABRT {shown('MainPID')}")
         chat(key)
