@@ -5,6 +5,7 @@ Routing leaves out text on purpose, so this starts from the whole body, and leav
 
 import re
 from collections import OrderedDict
+from functools import partial
 from typing import Any
 
 from xxhash import xxh3_128_intdigest
@@ -18,6 +19,7 @@ BYTES_A_TOKEN = 4
 
 _MOST_BYTES_A_TOKEN = 8  # with more, the router's count has missed something
 _FORM_BYTES_A_TOKEN = 512  # of sound or of an image
+_SETTINGS_BYTES = 128  # of a usual body: the model's name, limits and so on
 _QUICK_BYTES = 2**14
 _IMAGE_TOKENS, _CLIP_TOKENS = 1024, 8192
 _MEDIA_TOKENS = {
@@ -36,15 +38,14 @@ async def estimate_prompt(
 ) -> int:
     if endpoint.body == "form":
         return max(prompt.tokens, len(body) // _FORM_BYTES_A_TOKEN)
-    text_bytes, media_tokens = len(body), 0
+    text_bytes, media_tokens = len(body) - _SETTINGS_BYTES, 0
     if (
         text_bytes > _MOST_BYTES_A_TOKEN * prompt.tokens
         or b'_url"' in body
         or not _MEDIA_TOKENS.keys().isdisjoint(parsed)
     ):
-        is_quick = text_bytes <= _QUICK_BYTES
-        sizes = _sizes(parsed, text_bytes) if is_quick else await aside(_sizes, parsed, text_bytes)
-        text_bytes, media_tokens = sizes
+        measure = partial(_sizes, parsed, len(body))
+        text_bytes, media_tokens = measure() if len(body) <= _QUICK_BYTES else await aside(measure)
     if prompt.counted and text_bytes <= _MOST_BYTES_A_TOKEN * prompt.tokens:
         return prompt.tokens
     return max(prompt.tokens, text_bytes // BYTES_A_TOKEN + media_tokens)

@@ -7,7 +7,7 @@ import subprocess
 import time
 from contextlib import suppress
 from pathlib import Path
-from urllib.request import ProxyHandler, build_opener
+from urllib.request import ProxyHandler, Request, build_opener
 
 from tests.support.command import free_ports, warmroute
 
@@ -16,6 +16,7 @@ MODEL = "small"
 MODEL_FOLDER = INSTALLED / "model"
 TEMPLATE = Path(__file__).with_name("template.jinja")
 TEXT_MODEL = ("--model", MODEL_FOLDER, "--chat-template", TEMPLATE)
+_ADMIN_TOKEN = "admin"
 _VLLM_ENVIRONMENT = {
     "VLLM_NO_USAGE_STATS": "1",
     "HF_HUB_OFFLINE": "1",
@@ -94,6 +95,7 @@ class Router(Server):
         port, admin_port = free_ports(2)
         (path := folder / f"router-{port}.toml").write_text(config)
         flags = ("--port", port, "--admin-port", admin_port, "--config", path)
+        flags += ("--admin-token", _ADMIN_TOKEN)
         # Quick to notice a change, and patient with an engine that shares its cores.
         pace = ("--health-check-interval-secs", 1, "--tokenize-timeout-secs", 30)
         pace += ("--render-timeout-secs", 30)
@@ -101,7 +103,8 @@ class Router(Server):
         self._admin_url = f"http://127.0.0.1:{admin_port}"
 
     def workers(self):
-        return json.loads(get(f"{self._admin_url}/workers"))["workers"]
+        headers = {"authorization": f"Bearer {_ADMIN_TOKEN}"}
+        return json.loads(get(Request(f"{self._admin_url}/workers", headers=headers)))["workers"]
 
     def wait_for(self, **fields):
         """Until every worker shows these values."""

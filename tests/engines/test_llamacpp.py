@@ -175,3 +175,14 @@ def test_messages_still_ignore_cache_prompt(tmp_path, engines):
         text = new_prompt()
         replies = [ask(router, "", "/v1/messages", text, cache_prompt=False) for _ in range(2)]
     assert replies[1].cached > 100
+
+
+@pytest.mark.parametrize("path", ["/v1/completions", "/completion"])
+def test_all_of_a_batch_is_counted(tmp_path, engines, path):
+    log, long = tmp_path / "access.jsonl", "Once upon a time there was a little house. " * 10
+    with with_keys(tmp_path, *engines.values(), settings=f'access_log = "{log}"') as router:
+        ask(router, "a", path, ["Once", long], max_tokens=20, ignore_eos=True, temperature=0)
+        wait_until(log.read_text)
+    line = json.loads(log.read_text())
+    assert line["estimated"] and 90 < line["prompt_tokens"] < 150  # it has 102
+    assert 30 <= line["completion_tokens"] <= 60

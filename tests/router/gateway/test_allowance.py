@@ -205,4 +205,4 @@ async def test_a_background_response_costs_its_limit_since_nobody_sees_it_end(nu
             pass
         await eventually(lambda: rig.metric("tokens_total", key="a", model="m", kind="completion"))
         refused = await rig.post(headers=auth("a"))
-    assert 4900 < int(refused.headers["retry-after"]) <= 20 + 5000 - 60
+    assert 4900 < int(refused.headers["retry-after"]) <= 10 + 5000 - 60

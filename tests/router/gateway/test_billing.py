@@ -72,7 +72,7 @@ async def abandoned_prompt_tokens(nursery, folder, fields, headers=AUTH):
 )
 async def test_text_that_routing_leaves_out_is_paid_for(nursery, tmp_path, fields):
     headers = AUTH | {"x-prompt-tokens": "1"}
-    assert 50_000 <= await abandoned_prompt_tokens(nursery, tmp_path, fields, headers) < 52_000
+    assert 49_900 <= await abandoned_prompt_tokens(nursery, tmp_path, fields, headers) < 52_000
 
 
 @pytest.mark.parametrize(

@@ -149,7 +149,7 @@ def sequence(prompt_tokens, text):
 @pytest.mark.parametrize(
     ("fields", "expected"),
     [
-        ({"text": ["long", "a"], "sampling_params": {"max_new_tokens": 50}}, (20, 0, 625, True)),
+        ({"text": ["long", "a"], "sampling_params": {"max_new_tokens": 50}}, (10, 0, 625, True)),
         ({"text": "a", "sampling_params": {"max_new_tokens": 50, "n": 3}}, (9, 0, 625, True)),
         ({"text": ["a"]}, (9, 0, 1, False)),
     ],
