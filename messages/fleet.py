@@ -112,6 +112,7 @@ class ModelPools(Struct, frozen=True, kw_only=True):
     has_grpc: bool = False
     indexer: IndexerAddress | None = None  # None when no policy of this model reads the cache
     has_p2p: bool = False  # some worker has `kv_p2p`
+    releases: frozenset[tuple[str, str | None]] = frozenset()  # each framework with each version
 
 
 class StoredWorker(Struct, frozen=True):

@@ -272,6 +272,7 @@ class Roster:
             has_grpc=any(worker.transport == "grpc" for worker in workers),
             indexer=indexer,
             has_p2p=any(worker.spec.kv_p2p for worker in workers),
+            releases=frozenset((w.facts.framework, w.facts.version) for w in workers),
         )
 
 

@@ -105,7 +105,7 @@ class Engine:
         return None
 
     def isolating_fields(
-        self, path: str, given: frozenset[str], salt: str | None
+        self, path: str, given: frozenset[str], version: str | None, salt: str | None
     ) -> dict[str, Any] | None:
         """Body fields that keep a request from the prompts of other salts; None if none can.
 
@@ -113,9 +113,9 @@ class Engine:
         """
         if salt is None or path.startswith(self.uncached_routes):
             return {}
-        return {"cache_salt": salt} if self.takes_salt(path, given) else None
+        return {"cache_salt": salt} if self.takes_salt(path, given, version) else None
 
-    def takes_salt(self, path: str, given: frozenset[str]) -> bool:
+    def takes_salt(self, path: str, given: frozenset[str], version: str | None) -> bool:
         return True
 
     def caches_prompts(self, facts: WorkerFacts) -> bool:

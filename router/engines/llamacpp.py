@@ -38,7 +38,7 @@ class LlamaCpp(Engine):
         return _REQUEST_HASH.sub("cch=fffff;", text, count=1)
 
     def isolating_fields(
-        self, path: str, given: frozenset[str], salt: str | None
+        self, path: str, given: frozenset[str], version: str | None, salt: str | None
     ) -> dict[str, Any] | None:
         # A prompt stays in its slot whatever its request says, so no key may reuse one. And the
         # slot is chosen for its likeness to the prompt, so a client may neither see nor name it.

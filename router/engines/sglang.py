@@ -30,7 +30,12 @@ _GENERATING_CHECK_SECS = 25.0  # /health gives its scheduler 20 s
 _ROLES: dict[str | None, Role] = {"prefill": "prefill", "decode": "decode"}
 _PAIRS_SINCE = {"/v1/responses": (0, 5, 20), "/v1/messages": (0, 5, 22)}
 _RELEASE = re.compile(r"(\d{1,6})\.(\d{1,6})\.(\d{1,6})")
-_SALTED = ("/v1/chat/completions", "/v1/completions", "/v1/responses", "/v1/messages", "/generate")
+_SALTED_SINCE = {  # the oldest release known to read `cache_salt` there
+    **dict.fromkeys(("/v1/chat/completions", "/v1/completions", "/v1/responses"), (0, 5, 9)),
+    "/invocations": (0, 5, 9),
+    "/generate": (0, 5, 19),
+    "/v1/messages": (1, 0, 1),
+}
 
 
 class Sglang(Engine):
@@ -63,17 +68,15 @@ class Sglang(Engine):
     def rank_fields(self, rank: int) -> dict[str, Any]:
         return {"routed_dp_rank": rank, "data_parallel_rank": rank}  # its new name, and its old
 
-    def takes_salt(self, path: str, given: frozenset[str]) -> bool:
-        if path == "/invocations":  # otherwise it is an embedding
-            return "messages" in given or "prompt" in given
-        return path in _SALTED
+    def takes_salt(self, path: str, given: frozenset[str], version: str | None) -> bool:
+        if path == "/invocations" and given.isdisjoint(("messages", "prompt")):  # an embedding
+            return False
+        return path in _SALTED_SINCE and not _release_before(_SALTED_SINCE[path], version)
 
     def cannot_hand_over(self, path: str, facts: WorkerFacts) -> str | None:
-        needed, found = _PAIRS_SINCE.get(path), _RELEASE.match(facts.version or "")
-        # A build from source without tags calls itself 0.0.0.
-        if needed and found and (0, 0, 0) < tuple(map(int, found.groups())) < needed:
+        if (needed := _PAIRS_SINCE.get(path)) and (old := _release_before(needed, facts.version)):
             since = ".".join(map(str, needed))
-            return f"SGLang {found[0]} cannot split {path} between workers; that needs {since}."
+            return f"SGLang {old} cannot split {path} between workers; that needs {since}."
         return None
 
     async def describe(self, client: EngineClient) -> WorkerFacts:
@@ -114,6 +117,12 @@ class Sglang(Engine):
         rows = as_tables(reply.get("loads") if isinstance(reply, dict) else reply, MAX_RANKS)
         loads = {load.rank: load for load in map(_from_row, rows)}
         return tuple(loads[rank] for rank in sorted(loads))
+
+
+def _release_before(needed: tuple[int, int, int], version: str | None) -> str | None:
+    """The release, if it is older. A build from source without tags calls itself 0.0.0."""
+    found = _RELEASE.match(version or "")
+    return found[0] if found and (0, 0, 0) < tuple(map(int, found.groups())) < needed else None
 
 
 async def _server_info(client: EngineClient) -> dict[str, Any]:

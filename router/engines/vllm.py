@@ -38,7 +38,7 @@ class Vllm(Engine):
     def kept_of_billing(self, text: str) -> str:
         return text.partition("\n")[2]
 
-    def takes_salt(self, path: str, given: frozenset[str]) -> bool:
+    def takes_salt(self, path: str, given: frozenset[str], version: str | None) -> bool:
         return not path.startswith(_UNSALTED)
 
     def with_hint(self, fields: Mapping[str, Any], hint: TransferHint) -> dict[str, Any]:

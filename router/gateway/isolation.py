@@ -59,7 +59,7 @@ class Isolation(Struct, frozen=True):
 
     def able_workers(self, pools: ModelPools) -> frozenset[int] | None:
         """None if all can take it. A salted request is not tokenized, so gRPC workers never do."""
-        if not pools.has_grpc and all(self._fields(name) is not None for name in pools.pools):
+        if not pools.has_grpc and all(self._fields(*each) is not None for each in pools.releases):
             return None
         workers = (target.worker for target in pools.targets)
         if able := frozenset(each.id for each in workers if self._fields_for(each) is not None):
@@ -76,13 +76,14 @@ class Isolation(Struct, frozen=True):
         facts = worker.facts
         if worker.transport == "grpc":
             return None if self.salt else {}
-        fields = self._fields(facts.framework)
+        fields = self._fields(facts.framework, facts.version)
         if fields is None and not engine_for(facts.framework).caches_prompts(facts):
             return {}
         return fields
 
-    def _fields(self, framework: str) -> dict[str, Any] | None:
-        fields = engine_for(framework).isolating_fields(self.endpoint.name, self.given, self.salt)
+    def _fields(self, framework: str, version: str | None) -> dict[str, Any] | None:
+        engine, path = engine_for(framework), self.endpoint.name
+        fields = engine.isolating_fields(path, self.given, version, self.salt)
         return None if fields and self.endpoint.body != "json" else fields
 
     def _refusal(self, who: str) -> RefusalError:

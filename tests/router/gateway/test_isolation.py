@@ -119,6 +119,14 @@ async def test_a_route_that_drops_the_salt_is_served_only_where_nothing_is_cache
     assert len(caching.requests) == 1
 
 
+async def test_a_release_that_drops_the_salt_on_a_route_is_passed_over_there():
+    old, new = (engine("sglang", version=version) for version in ("0.5.23", "1.0.1"))
+    async with running(old, new, client_keys=TWO) as rig:
+        for path in ("/v1/messages", CHAT):
+            assert {(await rig.post(path, auth("a"))).status for _ in range(4)} == {200}
+    assert {seen.path for seen in old.requests} == {CHAT}
+
+
 @pytest.mark.parametrize(("framework", "status"), [("vllm", 400), ("llamacpp", 400), ("tts", 200)])
 async def test_a_form_takes_no_salt(framework, status):
     async with running(engine(framework), client_keys=TWO) as rig:
