@@ -8,15 +8,10 @@ from router.config.convert import ConfigError
 SHARING_REMEDY = "set share_cache = true, and give no key isolate_cache = true or a cache_group"
 
 
-def all_keys(config: Config) -> tuple[ClientKey, ...]:
-    unnamed = (ClientKey(name="api_key", key=config.api_key),) if config.api_key else ()
-    return (*unnamed, *config.client_keys)
-
-
 def isolated_groups(config: Config) -> list[list[ClientKey]]:
     """The keys of each cache that is kept apart. All other keys share the engines' common one."""
     groups = defaultdict[tuple[str, str], list[ClientKey]](list)
-    for key in (keys := all_keys(config)):
+    for key in (keys := config.keys):
         if key.cache_group:
             groups["group", key.cache_group].append(key)
         elif key.isolate_cache or (key.isolate_cache is None and not config.share_cache):

@@ -12,7 +12,6 @@ from actors.runtime.replies import NoAnswer, ask
 from messages.address import Reply
 from messages.config import ClientKey, Config
 from messages.limits import Enter, Leave, Limited, Reserve
-from router.config.isolation import all_keys
 from router.gateway.isolation import CacheSecrets
 from router.http.wire import Headers, RefusalError
 from router.tree import CoreAccess
@@ -82,7 +81,7 @@ class Keys:
 
     def _configure(self, config: Config) -> None:
         self._config = config
-        self._by_digest = {self._digest(key.key.encode()): key for key in all_keys(config)}
+        self._by_digest = {self._digest(key.key.encode()): key for key in config.keys}
         self.cache_secrets = CacheSecrets(config)
 
     def _digest(self, key: bytes) -> bytes:

@@ -9,7 +9,6 @@ from messages.config import ClientKey, Transport
 from messages.fleet import Worker
 from messages.routing import Booking, Prompt, Request
 from router.apis import Endpoint, is_on
-from router.config.isolation import all_keys
 from router.engines import engine_for
 from router.engines.handoff import connecting_field, is_one_sequence
 from router.gateway.agents import agent_of
@@ -208,7 +207,7 @@ async def make_plan(
         if streamed and endpoint.usage_on_request and (limits_tokens or counts_usage(config)):
             stream_options = options_with_usage(parsed.get("stream_options"))
     # With an id of its own choice, a key could replace another's stored response.
-    chooses_id = endpoint.stores and _OWN_ID in fields and len(all_keys(config)) > 1
+    chooses_id = endpoint.stores and _OWN_ID in fields and config.has_several_keys
     path = head.path if stored_id else endpoint.name
     return Plan(
         endpoint=endpoint,

@@ -135,8 +135,10 @@ async def test_what_grpc_cannot_carry_is_refused_by_name_or_goes_to_http(nursery
 async def test_an_isolated_key_never_reaches_a_worker_that_would_drop_its_salt(nursery):
     worker = await start_grpc_worker(nursery)
     keys = (ClientKey(name="a", key="secret-a", isolate_cache=True),)
-    client = (await route(nursery, worker, client_keys=keys)).client
-    reply = await client.post("/v1/completions", {"prompt": "a"}, {"x-api-key": "secret-a"})
+    over_http = await start_worker(nursery, model="other")  # or the router would not start
+    client = (await route(nursery, worker, over_http, client_keys=keys)).client
+    body = {"model": "sim", "prompt": "a"}
+    reply = await client.post("/v1/completions", body, {"x-api-key": "secret-a"})
     assert reply.status == 400 and "isolate_cache" in reply.json["error"]["message"]
 
 
