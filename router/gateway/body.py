@@ -9,8 +9,8 @@ import trio
 from msgspec import UNSET, Raw, Struct
 
 from router.gateway.large_json import LargeJson
-from router.http.wire import Body
-from router.process.threads import in_thread
+from router.http.wire import Body, RefusalError
+from router.process.threads import SharedThreads, TooMuchWork, in_thread
 
 T = TypeVar("T")
 
@@ -21,7 +21,7 @@ MEDIA_TYPES = ("image_url", "video_url", "audio_url", "input_audio")
 
 _THREADS = 2
 
-_limiter = trio.lowlevel.RunVar[trio.CapacityLimiter | None]("large bodies", default=None)
+_limiter = trio.lowlevel.RunVar[SharedThreads | None]("large bodies", default=None)
 _decode_members = msgspec.json.Decoder(dict[str, Raw]).decode
 
 
@@ -41,8 +41,11 @@ async def sized_for(body: bytes, work: Callable[..., T], *args: object) -> T:
 async def aside(work: Callable[..., T], *args: object) -> T:
     """In one of a few threads, since each takes turns with the streams for the interpreter."""
     if (limiter := _limiter.get()) is None:
-        _limiter.set(limiter := trio.CapacityLimiter(_THREADS))
-    return await in_thread(work, *args, limiter=limiter)
+        _limiter.set(limiter := SharedThreads(_THREADS))
+    try:
+        return await in_thread(work, *args, limiter=limiter)
+    except TooMuchWork as error:
+        raise RefusalError(413, "payload_too_large", f"The body is too large: {error}.") from None
 
 
 def edited(body: bytes, fields: frozenset[str], changes: Changes) -> Body:

@@ -29,6 +29,7 @@ from router.http.link import LinkError
 from router.http.server import Exchange, HttpServer
 from router.http.wire import JSON, Headers, RefusalError, internal_error
 from router.process.metrics import Metrics
+from router.process.threads import working_for
 from router.process.tracing import tracer
 from router.prompts import Prompts
 from router.tree import CoreAccess
@@ -189,6 +190,7 @@ class Gateway:
             request.route, request.counted = MODELS_PATH, False
         if key := self._keys.identify(exchange.headers):
             request.key_name = key.name
+            working_for.set(key.name)
             exchange.tenant = key.name if self._keys.several else None
         cache_secrets = self._keys.cache_secrets  # a reload may take the key out of later ones
         if lists_models:

@@ -3,7 +3,6 @@
 import json
 import math
 import re
-import time
 from contextlib import suppress
 from itertools import pairwise
 from typing import Any
@@ -12,6 +11,7 @@ import msgspec
 import numpy as np
 
 from router.http.wire import RefusalError
+from router.process.threads import checkpoint
 
 MAX_JSON_DEPTH = 128
 QUICK_BRACKETS = 40_000  # in one decode, since lists and objects are the slowest values to make
@@ -20,8 +20,6 @@ _PIECE_BYTES = 2**16
 _SCAN_BYTES = _STRING_PIECE_BYTES = 2**18
 _LONGEST_PIECE_BYTES = 2**22  # only a number or blank space cannot be split to fit
 _LONGEST_CHARACTER_BYTES = 12  # an escaped surrogate pair
-# A thread that drops the interpreter only for an instant, as numpy does, starves the others.
-_YIELD_SECS = 0.00005
 _QUOTE, _OPEN, _CLOSE, _COMMA, _COLON = range(1, 6)
 _KIND_OF = {'"': _QUOTE, "[": _OPEN, "{": _OPEN, "]": _CLOSE, "}": _CLOSE, ",": _COMMA, ":": _COLON}
 _LOW_HALF = re.compile(rb"\\u[dD][c-fC-F]")
@@ -128,7 +126,7 @@ class LargeJson:
         add = whole.extend if isinstance(whole, list) else whole.update
         at = 0
         while at < len(bounds) - 1:
-            time.sleep(_YIELD_SECS)
+            checkpoint()
             start = int(bounds[at]) + 1
             at = max(int(bounds.searchsorted(start + _PIECE_BYTES, "right")) - 1, at + 1)
             end = int(bounds[at])

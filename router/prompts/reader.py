@@ -17,7 +17,6 @@ from router.engines import engine_for
 from router.engines.chat_format import Json
 from router.engines.engine import NO_PREFILL
 from router.http.client import HttpClient
-from router.process.threads import working_for
 from router.prompts.changing_heads import ChangingHeads
 from router.prompts.exact import CAUSES, INLINE_BYTES, Chains, ExactTokens, Inexact
 from router.prompts.flatten import TooLarge, flatten
@@ -74,7 +73,6 @@ class Prompts:
         """
         if path.endswith(NO_PREFILL):
             return Prompt(tokens=1)
-        working_for.set(tenant)
         with self.turn_cache.recalling(tenant) as recall:
             return await self._read(
                 path, body, pools, adapter, stated_tokens, constraints, original, known, recall

@@ -7,7 +7,6 @@ import trio
 
 from messages.fleet import ModelPools
 from router.http.wire import RefusalError
-from router.process.threads import working_for
 from router.prompts.exact import ExactTokens
 from router.prompts.grpc_pool import GrpcPool
 from router.prompts.turn_cache import Recall, TurnCache
@@ -42,7 +41,6 @@ class RequiredTokens:
         if isinstance(local, str):
             message = f"gRPC workers need the tokenizer of {pool.model!r}. Its state is {local}."
             raise RefusalError(503, "tokenizer_unavailable", message)
-        working_for.set(tenant)
         deadline = trio.current_time() + _TOKENIZE_SECS
         try:
             with self._turn_cache.recalling(tenant) as recall:
