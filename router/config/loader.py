@@ -28,6 +28,7 @@ from router.config import access, text
 from router.config.convert import ConfigError, convert, convert_values, respelled, subkey
 from router.config.discovery import checked_discovery
 from router.config.flags import add_flags, given_flags
+from router.config.isolation import check_isolation
 from router.config.references import expand
 from router.config.schema import Setting, settings_of
 from router.config.store import store_address
@@ -131,6 +132,7 @@ def checked_config(config: Config, *more_workers: tuple[str, WorkerSpec]) -> Con
     )
     _check_combinations(config)
     _check_aliases(config)
+    check_isolation(config)
     try:
         check_policies(config)
     except ValueError as error:

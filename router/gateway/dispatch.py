@@ -26,6 +26,7 @@ from router.tree import CoreAccess
 
 _NO_ENCODER = ("no_available_workers", "workers_filtered_out", "worker_failed", "worker_timeout")
 _ERROR_BYTES = 4096
+_LATE_OWNER_SECS = 0.25
 
 OnSend = Callable[[Booking, int], None]  # who is to answer, and the cached tokens expected
 
@@ -47,6 +48,11 @@ class Dispatcher:
             prefill.on_wait = attempt.on_wait
             booker = Booker(plan, attempt, prefill, config, self._metrics)
             booking = await booker.book()
+            is_unknown = isinstance(booking, Refusal) and booking.code == "model_not_found"
+            if is_unknown and plan.request.follows_response:
+                # Another replica, or the daemon before an upgrade, may have only just stored it.
+                await trio.sleep(_LATE_OWNER_SECS)
+                booking = await booker.book()
             if isinstance(booking, Refusal):
                 raise error_for(booking)
             retries, suspects, stalled_before = 0, Suspects(), False

@@ -276,7 +276,7 @@ async def test_a_platform_with_long_names_fits_a_laptop_and_a_phone(
     nursery, browser, tmp_path, monkeypatch
 ):
     cluster = await start_platform(nursery, tmp_path, monkeypatch)
-    await browser.go(cluster.daemon.admin_url)
+    await browser.go(cluster.daemon.dashboard_url)
     await browser.sees("#workers", "withdrawn by its source")
     assert await browser.count(button(cluster.workers[2])) == 0
     await browser.sees("#sources", "half-written.json")

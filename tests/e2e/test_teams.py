@@ -164,7 +164,7 @@ async def test_the_dashboard_shows_usage_by_key(nursery, tmp_path):
     cluster = await start_cluster(nursery, "none", client_keys=team(name), gateway_processes=2)
     client = cluster.client
     async with open_browser(tmp_path) as browser:
-        await browser.go(cluster.daemon.admin_url)
+        await browser.go(cluster.daemon.dashboard_url)
         await browser.sees("#usage", "No tokens have been used yet")
         first, second = [await client.chat(document("a"), AUTH) for _ in range(2)]
         prompt = first.usage["prompt_tokens"] * 2

@@ -84,11 +84,13 @@ async def observe(nursery, folder, store):
         settings = (
             'api_key = "client-key"\nallow_pin_headers = true\nallow_priority_headers = true\n'
             f'session_lineage = true\ntokenize_timeout_secs = 10\ncluster.url = "{store.url}"\n'
+            'admin_token = "admin-token"\n'  # the changelog's step for a router with keys
             'client_keys = [{name = "slow", key = "slow-key", requests_per_second = 0.001}]\n'
         )
         path = folder / "warmroute.toml"
         router = serving(nursery, path, settings + listed(workers))
         client, admin = await stack.enter_async_context(router)
+        admin.headers["authorization"] = "Bearer admin-token"
 
         async def feeds_are_live():
             shown = (await admin.get("/workers")).json["workers"]

@@ -69,10 +69,11 @@ class Reply:
 
 
 class Client:
-    def __init__(self, nursery, url, model="sim", timeout=30):
+    def __init__(self, nursery, url, model="sim", timeout=30, headers=None):
         self.url = url
         self.model = model
         self.timeout = timeout
+        self.headers = headers or {}
         self._http = HttpClient(Published(Config()))
         nursery.start_soon(self._http.run)
 
@@ -80,7 +81,7 @@ class Client:
     async def open(self, method, path, body=b"", headers=None):
         """Yield the reply once its head is in. Leaving the block early hangs up."""
         data = body if isinstance(body, bytes) else json.dumps(body).encode()
-        headers = {"content-type": "application/json", **(headers or {})}
+        headers = {"content-type": "application/json", **self.headers, **(headers or {})}
         deadline = trio.current_time() + self.timeout
         upstream = await self._http.open(method, self.url + path, headers, data, deadline)
         try:

@@ -62,7 +62,9 @@ class Cluster:
         self.daemon = await self.router.start()
         self.core = self.daemon.core
         self.client = Client(self._nursery, self.daemon.url)
-        self.admin = Client(self._nursery, self.daemon.admin_url)
+        made = self.core.config.value.admin_token if self.daemon.lifecycle.made_token else None
+        headers = {"authorization": f"Bearer {made}"} if made else {}
+        self.admin = Client(self._nursery, self.daemon.admin_url, headers=headers)
 
     async def restart_router(self):
         await self.router.stop()

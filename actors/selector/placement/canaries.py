@@ -32,9 +32,11 @@ def members(model: ModelRows, shares: Shares, side: str) -> Mask:
     return model.labelled(side) if side != REST else ~_with_any(model, list(shares))
 
 
-def closed(model: ModelRows, shares: Shares) -> Mask:
-    """The targets that serve only requests which require their label."""
-    return _with_any(model, [label for label, share in shares.items() if not share])
+def closed(model: ModelRows, shares: Shares, request: Request) -> Mask | None:
+    """The targets with a share of 0, unless the request has named one, or its label."""
+    labels, asked = [label for label, share in shares.items() if not share], request.constraints
+    is_named = asked and (asked.pinned_worker is not None or {*labels} & {*asked.required_labels})
+    return _with_any(model, labels) if labels and not is_named else None
 
 
 def _with_any(model: ModelRows, labels: list[str]) -> Mask:

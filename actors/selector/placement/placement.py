@@ -106,9 +106,10 @@ class Placement:
             return Refusal("model_not_found", f"No worker serves the model {request.model!r}.")
         session = self._session(route, now) if request.session else None
         closed = side = None
-        if self.tallies.shares and not leg.surveys and (shares := self._shares(request)):
-            closed = canaries.closed(model, shares)
-            side = canaries.members(model, shares, canaries.side_of(request, shares))
+        if self.tallies.shares and not leg.surveys:
+            closed = canaries.closed(model, self.tallies.shares.get(request.model, {}), request)
+            if shares := self._shares(request):
+                side = canaries.members(model, shares, canaries.side_of(request, shares))
         while True:
             eligible = Eligible(self.table, model, request, leg, closed)
             refusal = self._narrow(eligible, request.model, session, side, now)

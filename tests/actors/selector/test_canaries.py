@@ -92,6 +92,13 @@ def test_a_share_of_zero_admits_only_those_who_ask():
     assert rig.ask().refusal == "no_available_workers"
 
 
+def test_another_label_opens_no_worker_with_a_share_of_zero():
+    rig = split(0.0)
+    rig.add(labels={"version": "v2", "gpu": "new"})
+    reshare(rig, {V2: 0.0, "gpu=new": 0.5})
+    assert rig.ask(constraints=Constraints(required_labels=("gpu=new",))).refusal
+
+
 def test_a_full_side_is_waited_for_and_holds_up_no_other():
     rig = split(0.5, worker_max_concurrent_requests=1, queue_policy="first_come")
     own = on_canary(rig, 20)
