@@ -2,7 +2,6 @@
 
 from collections.abc import Iterable
 from contextlib import suppress
-from functools import partial
 from typing import Protocol, assert_never
 
 import trio
@@ -13,8 +12,7 @@ from actors.runtime.snapshots import Published
 from messages.address import Address
 from messages.cluster import Bound
 from messages.config import Config
-from messages.fleet import MergeWorkers
-from messages.inboxes import LedgerInbox, LimiterInbox, RegistryInbox, SelectorInbox
+from messages.inboxes import LedgerInbox, LimiterInbox, SelectorInbox
 from messages.upgrade import (
     InspectDebts,
     ShareBindings,
@@ -25,7 +23,6 @@ from messages.upgrade import (
     TokenDebt,
 )
 
-_REGISTRY_SECS = 60.0
 _DEBTS_EVERY_SECS = 5.0
 _PAUSE_SECS = 0.05  # so that one write serves many responses
 _MESSAGES_A_WRITE = 65536
@@ -36,29 +33,26 @@ class LedgerStore(Protocol):
 
     def load(self, limit: int) -> tuple[list[Bound], list[TokenDebt]]: ...
 
-    def save(self, owners: list[Bound], debts: list[TokenDebt] | None, limit: int) -> None: ...
+    def save(self, owners: list[Bound], debts: list[TokenDebt], limit: int) -> None: ...
 
 
 async def run_ledger(
     inbox: Mailbox[LedgerInbox],
     store: LedgerStore,
     config: Published[Config],
-    registry: Address[RegistryInbox],
     selector: Address[SelectorInbox],
     limiter: Address[LimiterInbox],
 ) -> None:
-    # Once the registry has answered, the selector knows the workers that the owners name.
-    await ask(registry, partial(MergeWorkers, []), _REGISTRY_SECS)
     selector.deliver(ShareBindings(inbox, ("response",)))  # after a crash, all of them again
-    owners, saved_debts = await trio.to_thread.run_sync(store.load, config.value.max_sessions)
+    owners, debts = await trio.to_thread.run_sync(store.load, config.value.max_sessions)
     selector.deliver(TakeBindings(owners, inbox))
-    limiter.deliver(TakeDebts(saved_debts))
+    limiter.deliver(TakeDebts(debts))
     debts_due_at = trio.current_time() + _DEBTS_EVERY_SECS
     while True:
         messages: Iterable[LedgerInbox] = ()
         with trio.move_on_at(debts_due_at):
             messages = [await inbox.receive(), *inbox.pending(_MESSAGES_A_WRITE)]
-        owners, waiting, debts = [], [], None
+        owners, waiting, debts = [], [], []
         for message in messages:
             match message:
                 case SharedBindings():
@@ -71,10 +65,11 @@ async def run_ledger(
             debts_due_at = trio.current_time() + _DEBTS_EVERY_SECS
             with suppress(NoAnswer):
                 every: list[TokenDebt] = await ask(limiter, InspectDebts)
-                if (owed := [each for each in every if each.owed]) or saved_debts:
-                    debts = saved_debts = owed
-        if owners or debts is not None:
-            await trio.to_thread.run_sync(store.save, owners, debts, config.value.max_sessions)
-        for reply in waiting:
-            answer(reply, None)
+                debts = [each for each in every if each.owed]
+        try:
+            if owners or debts:
+                await trio.to_thread.run_sync(store.save, owners, debts, config.value.max_sessions)
+        finally:  # a daemon that is stopping gains nothing by waiting for another try
+            for reply in waiting:
+                answer(reply, None)
         await trio.sleep(_PAUSE_SECS)

@@ -4,7 +4,7 @@ A daemon and its successor are of different releases. So `Inheritance` and `Hand
 fields, which an older release skips, but must not change the ones they have.
 """
 
-from typing import Literal
+from typing import Any, Literal
 
 from msgspec import Struct
 
@@ -41,6 +41,7 @@ class TokenDebt(Struct, frozen=True):
 
     key_name: str
     owed: float
+    rate: float = 0.0  # tokens a second
     charged: int = 0  # from the limiter: all so far; to it: what it has not yet heard of
     age_secs: float = 0.0
 
@@ -54,7 +55,7 @@ class TakeDebts(Struct, frozen=True):
 
 
 class SyncLedger(Struct, frozen=True):
-    """Answered once the ledger has been read, and all that it was told has been written."""
+    """Answered once the ledger has been read, and has tried to write all that it was told."""
 
     reply: Reply[None]
 
@@ -73,7 +74,7 @@ class Inheritance(Struct, frozen=True, kw_only=True):
     sockets: dict[str, list[int]]  # the listeners of "gateway" and "admin"
     socket_activated: bool
     was_ready: bool
-    had_keys: bool = False
+    had_keys: bool | None = None
     timeout_secs: float = 120.0
 
 
@@ -86,5 +87,5 @@ class Handover(Struct, frozen=True, kw_only=True, omit_defaults=True):
     step: Literal["ready", "go"] | None = None  # the successor says the first, and hears the second
     pid: int | None = None  # the successor's, with "ready"
     usage: KeyUsage | None = None
-    valid_keys: set[str] = set()  # the successor's, after each reload; none if it is open
+    keys: list[dict[str, Any]] = []  # the successor's `ClientKey`s, after each reload
     reload: bool = False  # the old daemon got a SIGHUP that was meant for the router

@@ -7,6 +7,7 @@ from contextlib import ExitStack, closing, suppress
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
+from typing import TypeVar
 
 import structlog
 import trio
@@ -32,7 +33,7 @@ from router.gateway import Gateway
 from router.gateway.reports import Reports
 from router.http.client import HttpClient
 from router.multiprocess.processes import GatewayProcesses
-from router.process.listeners import Port, is_loopback, load_certificate
+from router.process.listeners import Port, load_certificate
 from router.process.log_file import why_unwritable
 from router.process.metrics import Metrics
 from router.prompts import Prompts
@@ -43,6 +44,8 @@ from router.storage.state_file import StateFile
 from router.storage.state_folder import last_had_keys, make_state_folder, note_keys
 from router.tree import Core
 from router.upgrade import Predecessor, Successor
+
+T = TypeVar("T")
 
 log = structlog.get_logger()
 
@@ -67,7 +70,7 @@ _START_SECS = 60.0
 _DISCOVERY_SECS = 5.0
 _SUCCESSOR_DISCOVERY_SECS = 30.0
 _LAST_ADMIN_SECS = 2.0
-_SAVE_SECS = 10.0
+_SAVE_SECS = _READ_SECS = 10.0
 
 
 @dataclass
@@ -99,8 +102,7 @@ class Daemon:
     @property
     def dashboard_url(self) -> str:
         """With the token that the router made, if any, so it is not for a log."""
-        made = self._admin_token.made if self.lifecycle.made_token else None
-        return dashboard_url(self.admin_url, made)
+        return dashboard_url(self.admin_url, self._admin_token.made)
 
     async def serve_gateway(self, discovered: bool) -> None:
         config = self.core.config.value
@@ -187,13 +189,13 @@ class Daemon:
         config = checked_config(replace(config, **kept))
         hosts = (self._gateway_port.hosts, self._admin_port.hosts)
         access.check_access(config, *hosts, had_keys=bool(running.keys))
-        await trio.to_thread.run_sync(load_certificate, config, self._tls)
-        await trio.to_thread.run_sync(_require_writable, config, running)
+        await read_in_time(load_certificate, config, self._tls)
+        await read_in_time(_require_writable, config, running)
         guarded = await trio.to_thread.run_sync(self._admin_token.added_to, config)
         await trio.to_thread.run_sync(note_keys, self._state_folder, config)
         self.core.config.publish(guarded)
         self.core.use_sources(self._discovery.sources_for(config.discovery))
-        self.lifecycle.made_token = guarded is not config
+        self.lifecycle.made_token = bool(self._admin_token.made)
         self.lifecycle.reload_error = self.lifecycle.upgrade_error = None
         self.lifecycle.awaiting_restart = tuple(kept)
         self.log_access(config)
@@ -242,6 +244,13 @@ class Daemon:
         return isinstance(self.gateway, Gateway) or self.gateway.answering
 
 
+async def read_in_time(read: Callable[..., T], *args: object) -> T:
+    """Signals wait for a reload, so a mount that hangs must not hold that up for ever."""
+    with trio.move_on_after(_READ_SECS):
+        return await trio.to_thread.run_sync(read, *args, abandon_on_cancel=True)
+    raise ConfigError("", f"a file was not read within {_READ_SECS:g} s")
+
+
 def _require_writable(config: Config, running: Config | None = None) -> None:
     for setting in ("access_log", "record_trace"):
         path = getattr(config, setting)
@@ -279,11 +288,10 @@ async def serve(
             replace(config, admin_port=config.admin_port and admin_port.number)
         )
         if predecessor:
-            had_keys = predecessor.had_keys
-        else:  # on loopback, people start a router with a key and without, as they please
-            had_keys = last_had_keys(folder) and not all(map(is_loopback, gateway_port.hosts))
+            had_keys = await predecessor.has_keys(gateway_port.url, config)
+        else:
+            had_keys = last_had_keys(folder, config, access.is_local(gateway_port.hosts))
         access.check_access(config, gateway_port.hosts, admin_port.hosts, had_keys)
-        note_keys(folder, config)
         state, ledger = (StateFile(folder), LedgerFile(folder)) if folder else (None, None)
         admin_token = AdminToken(folder)
         guarded = admin_token.added_to(config)
@@ -315,7 +323,7 @@ async def serve(
         else:
             gateway = Gateway(core, client, prompts, metrics)
             connections, processes = gateway.transports, []
-        lifecycle = Lifecycle(made_token=guarded is not config)
+        lifecycle = Lifecycle(made_token=bool(admin_token.made))
         admin = Admin(core, prompts, reports, state, lifecycle, gateway.unready_reason)
         sampler = Sampler(admin)
         daemon = Daemon(
@@ -336,8 +344,9 @@ async def serve(
             if predecessor:
                 await nursery.start(predecessor.inherit, core, reports)
                 await daemon.take_over(predecessor)
-                if catch_up:
-                    await catch_up(daemon)
+            note_keys(folder, config)
+            if predecessor and catch_up:
+                await catch_up(daemon)
             nursery.start_soon(daemon.serve_gateway, predecessor is not None)
             nursery.start_soon(daemon.serve_admin, app)
             log.info("listening", gateway=daemon.url, admin=daemon.admin_url)

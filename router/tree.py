@@ -182,7 +182,7 @@ class Core(CoreAccess):
             rule = _FOR_EVER | {"max_backoff": 2.0}
             permanent.append(_spec(f"gateway_process:{number}", run, **rule))
         if self.ledger and self._ledger_store:
-            peers = (self.registry, self.selector, self.limiter)
+            peers = (self.selector, self.limiter)
             ledger = partial(run_ledger, self.ledger, self._ledger_store, config, *peers)
             permanent.append(_spec("ledger", ledger, self.ledger, **_FOR_EVER))
         if sampler:

@@ -7,9 +7,9 @@ from messages.upgrade import TokenDebt
 def debts_of(limits: Limits, now: float, in_cluster: bool) -> list[TokenDebt]:
     """In a cluster the store reports each charge. Elsewhere all of them stay unreported."""
     return [
-        TokenDebt(name, each.tokens.at(now), 0 if in_cluster else each.tokens.unreported)
-        for name, each in limits.accounts.items()
-        if each.tokens.rate
+        TokenDebt(name, debt.at(now), debt.rate, 0 if in_cluster else debt.unreported)
+        for name, account in limits.accounts.items()
+        if (debt := account.tokens).rate
     ]
 
 

@@ -89,6 +89,7 @@ class Selector:
             self.admission.recheck_soon(now)
         if fleet is not self.table.fleet:
             self.table.sync(fleet)
+            self._succession.follow(fleet)
             self.placement.tallies.follow_fleet()
             self.admission.recheck_soon(now)
         self.bookings.advance(now)
@@ -140,8 +141,7 @@ class Selector:
             case ShareBindings():
                 self._succession.share(message)
             case TakeBindings():
-                limit = self.placement.config.max_sessions
-                self._succession.take(message, self.table.fleet, now, limit)
+                self._succession.take(message, now, self.placement.config.max_sessions)
             case StopAdmitting():
                 self.admission.close(now)
             case Changed():
@@ -169,7 +169,7 @@ class Selector:
                 if not booking.booked.remote:
                     self.handle(Finished(booking.booked.attempt, "cancelled", now), now)
         if now >= self._succession.due_at:
-            self._succession.send(self.table.fleet, now)
+            self._succession.send(now)
         if self.replicas:
             self.replicas.settle(self.placement.config, now)
 

@@ -15,7 +15,7 @@ from messages.config import Config
 from router.commands import STOP_SIGNALS, announce_ready, raise_descriptor_limit
 from router.config.convert import ConfigError
 from router.config.loader import add_config_arguments, load_config
-from router.daemon import Daemon, serve
+from router.daemon import Daemon, read_in_time, serve
 from router.process import systemd
 from router.process.garbage_collection import return_free_memory, sweep_young_objects
 from router.process.logs import configure_logs
@@ -137,7 +137,7 @@ async def _reload(daemon: Daemon, load: Load, unless: Config | None = None) -> N
     if not unless:
         systemd.notify_reloading()
     try:
-        if (config := await trio.to_thread.run_sync(load)) != unless:
+        if (config := await read_in_time(load)) != unless:
             await daemon.reload(config)
             configure_logs(config.log_level, config.log_format)
             log.info("configuration reloaded")

@@ -146,7 +146,7 @@ async def _fetch(
             problem = msgspec.json.decode(reply.body, type=ErrorResponse).error.message
             if reply.status == 401:
                 problem = f"set {TOKEN_VARIABLE} to the admin token, or give --config"
-                problem += "; a token that the router made is in its state folder, as admin.token"
+                problem += "; if the router made the token, its log says where that is"
             problem = f"answered {reply.status}: {problem}"
         except HttpError as error:
             problem = str(error)

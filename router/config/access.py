@@ -11,13 +11,13 @@ from router.config.references import refuse_unexpanded
 from router.config.workers import secrets_of
 from router.process.listeners import is_loopback
 
-IF_MEANT = "to open the gateway to everyone, write allow_anonymous = true"
+_IF_MEANT = "to open the gateway to everyone, write allow_anonymous = true"
 
 
 def gateway_users(config: Config, hosts: Sequence[str]) -> str:
     if keys := len(config.keys):
         return f"clients with a key ({keys} key{'s' * (keys > 1)} set)"
-    return f"anyone {'on this host' if _local(hosts) else 'who can reach it'}, without a key"
+    return f"anyone {'on this host' if is_local(hosts) else 'who can reach it'}, without a key"
 
 
 def admin_users(config: Config) -> str:
@@ -26,6 +26,10 @@ def admin_users(config: Config) -> str:
     if config.admin_token:
         return "holders of admin_token"
     return "holders of the token that the router makes" if config.keys else "anyone on this host"
+
+
+def is_open_unasked(config: Config) -> bool:
+    return not (config.keys or config.allow_anonymous)
 
 
 def check_access(
@@ -38,12 +42,12 @@ def check_access(
             raise ConfigError("admin_token", reason)
     if config.keys and config.allow_anonymous:
         raise ConfigError("allow_anonymous", "cannot be true beside api_key or client_keys")
-    if config.keys or config.allow_anonymous:
+    if not is_open_unasked(config):
         return
     if had_keys:
-        raise ConfigError("", f"this would remove the last key; {IF_MEANT}")
-    if not _local(gateway_hosts) and (misplaced := next(_workers_keys(config), None)):
-        reason = f"{misplaced}; set api_key above the file's first [table], or {IF_MEANT}"
+        raise ConfigError("", f"this would remove the last key; {_IF_MEANT}")
+    if not is_local(gateway_hosts) and (misplaced := next(_workers_keys(config), None)):
+        reason = f"{misplaced}; set api_key above the file's first [table], or {_IF_MEANT}"
         raise ConfigError("", f"the gateway is open beyond loopback: {reason}")
 
 
@@ -54,8 +58,8 @@ def check_secrets(config: Config) -> None:
 
 def risks(config: Config, hosts: Sequence[str]) -> Iterator[Finding]:
     """`hosts` are the gateway's addresses."""
-    if not (config.keys or config.allow_anonymous):
-        if not _local(hosts):
+    if is_open_unasked(config):
+        if not is_local(hosts):
             yield Cause.gateway_open("The gateway listens beyond loopback, and asks for no key.")
         for misplaced in _workers_keys(config):
             yield Cause.gateway_open(f"The gateway is open: {misplaced}.")
@@ -69,7 +73,7 @@ def _workers_keys(config: Config) -> Iterator[str]:
         yield "the api_key under [[discovery]] is sent to its workers, and not asked of clients"
 
 
-def _local(hosts: Sequence[str]) -> bool:
+def is_local(hosts: Sequence[str]) -> bool:
     return all(map(is_loopback, hosts))
 
 

@@ -84,7 +84,9 @@ def load_config(
     data = read_toml(arguments.config) if arguments.config else {}
     if again and arguments.config and not data:
         # A file caught while it is being rewritten would remove every worker and key.
-        raise ConfigError(str(arguments.config), f"is empty; {access.IF_MEANT}")
+        raise ConfigError(
+            str(arguments.config), "is empty; if that is meant, write version = 1 in it"
+        )
     _refuse_misplaced_keys(data)
     data |= given_flags(arguments, _config_flags())
     if isinstance(table := data.setdefault("policy_settings", {}), dict):

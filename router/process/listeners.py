@@ -50,7 +50,8 @@ class PausableListener(trio.abc.Listener[trio.SocketStream]):
 
     def take_waiting(self) -> None:
         """Accept all that the kernel has queued for this socket, which closing it would reset."""
-        with socket.socket(fileno=os.dup(self.socket.fileno())) as twin, suppress(OSError):
+        # It ends when the queue is empty, or at once if an upgrade has closed the socket.
+        with suppress(OSError), socket.socket(fileno=os.dup(self.socket.fileno())) as twin:
             for _ in range(_BACKLOG):
                 accepted = trio.socket.from_stdlib_socket(twin.accept()[0])
                 self._last.append(trio.SocketStream(accepted))

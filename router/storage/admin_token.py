@@ -20,8 +20,9 @@ class AdminToken:
         self._folder = folder
 
     def added_to(self, config: Config) -> Config:
-        """The same object if it needs none. Blocks."""
+        """Blocks."""
         if config.admin_token or not config.keys:
+            self.made = None
             return config
         if self._folder:
             self._keep_in(self._folder)

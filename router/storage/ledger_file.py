@@ -23,7 +23,7 @@ _SCHEMA = f"""
 CREATE TABLE IF NOT EXISTS responses (
     id_hash TEXT PRIMARY KEY, key_hash TEXT, worker_url TEXT, rank INTEGER, stored_at REAL
 ) WITHOUT ROWID;
-CREATE TABLE IF NOT EXISTS debts (key_name TEXT PRIMARY KEY, tokens REAL, owed_at REAL);
+CREATE TABLE IF NOT EXISTS debts (key_name TEXT PRIMARY KEY, tokens REAL, rate REAL, owed_at REAL);
 PRAGMA user_version = {VERSION};
 """
 # As in the selector, the keys that have the most lose their oldest.
@@ -34,6 +34,13 @@ DELETE FROM responses WHERE id_hash IN (
     LIMIT -1 OFFSET ?
 )
 """
+# The daemon before an upgrade may write last, and knows nothing of its successor's charges.
+_OWE = """
+INSERT INTO debts VALUES (?, ?, ?, ?) ON CONFLICT (key_name) DO UPDATE
+SET tokens = excluded.tokens, rate = excluded.rate, owed_at = excluded.owed_at
+WHERE excluded.tokens > tokens - (excluded.owed_at - owed_at) * max(rate, excluded.rate)
+"""
+_FORGET_PAID = "DELETE FROM debts WHERE tokens <= (? - owed_at) * rate"
 _OWNERS = "SELECT * FROM responses ORDER BY stored_at"
 
 
@@ -55,12 +62,12 @@ class LedgerFile:
                 for key, tenant, url, rank, at in database.execute(_OWNERS)
             ]
             debts = [
-                TokenDebt(name, float(tokens), age_secs=max(now - at, 0))
-                for name, tokens, at in database.execute("SELECT * FROM debts")
+                TokenDebt(name, float(tokens), float(rate), age_secs=max(now - at, 0))
+                for name, tokens, rate, at in database.execute("SELECT * FROM debts")
             ]
             return msgspec.convert(owners, list[Bound]), debts
 
-    def save(self, owners: list[Bound], debts: list[TokenDebt] | None, limit: int) -> None:
+    def save(self, owners: list[Bound], debts: list[TokenDebt], limit: int) -> None:
         now = time.time()
         with self._opened() as database:
             database.executemany(
@@ -71,10 +78,8 @@ class LedgerFile:
             if self._untrimmed >= _TRIM_EVERY:
                 self._untrimmed = 0
                 database.execute(_TRIM, (limit,))
-            if debts is not None:
-                database.execute("DELETE FROM debts")
-                rows = ((each.key_name, each.owed, now) for each in debts)
-                database.executemany("INSERT INTO debts VALUES (?, ?, ?)", rows)
+            database.executemany(_OWE, ((x.key_name, x.owed, x.rate, now) for x in debts))
+            database.execute(_FORGET_PAID, (now,))
 
     @contextmanager
     def _opened(self) -> Iterator[sqlite3.Connection]:

@@ -40,8 +40,10 @@ def make_state_folder(config: Config) -> Path | None:
     return folder
 
 
-def last_had_keys(folder: Path | None) -> bool:
-    return folder is not None and os.path.exists(folder / _HAD_KEYS)
+def last_had_keys(folder: Path | None, config: Config, is_local: bool) -> bool:
+    """Not for a router that was started by hand on loopback, with a key or without as it suits."""
+    is_deployed = _given(config) or not is_local
+    return bool(folder and is_deployed and os.path.exists(folder / _HAD_KEYS))
 
 
 def note_keys(folder: Path | None, config: Config) -> None:

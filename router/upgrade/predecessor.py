@@ -4,6 +4,7 @@ import os
 import signal
 import socket
 import time
+from contextlib import suppress
 from functools import partial
 from typing import Self
 
@@ -12,9 +13,13 @@ import trio
 from msgspec.structs import replace
 
 from actors.runtime.replies import ask
+from actors.runtime.snapshots import Published
+from messages.config import Config
 from messages.fleet import Fleet, MergeWorkers
 from messages.upgrade import Handover, Inheritance, TakeDebts, TokenDebt
+from router.config.access import is_open_unasked
 from router.gateway.reports import Reports
+from router.http.client import HttpClient, HttpError
 from router.process import systemd
 from router.process.stand_in import StandIn
 from router.storage.state_file import restored
@@ -31,7 +36,7 @@ class Predecessor:
             name: list(map(_inherited, port)) for name, port in inheritance.sockets.items()
         }
         self.was_ready = inheritance.was_ready
-        self.had_keys = inheritance.had_keys
+        self._had_keys = inheritance.had_keys
         self._give_up_at = time.monotonic() + inheritance.timeout_secs * _SHARE_FOR_READINESS
         self._link = HandoverLink(_inherited(inheritance.link))
         self._stand_in: StandIn | None = None
@@ -51,6 +56,17 @@ class Predecessor:
     @property
     def secs_left(self) -> float:
         return max(self._give_up_at - time.monotonic(), 0.0)
+
+    async def has_keys(self, gateway_url: str, config: Config) -> bool:
+        """If it has not said, its gateway tells. One that does not answer is taken to have some."""
+        if self._had_keys is not None or not is_open_unasked(config):  # then it does not matter
+            return bool(self._had_keys)
+        trusting = replace(config, ca_cert_path=config.ca_cert_path or config.tls_cert_path)
+        with suppress(HttpError):
+            client, url = HttpClient(Published(trusting)), f"{gateway_url}/v1/responses/none"
+            reply = await client.fetch("GET", url, headers={"connection": "close"}, timeout=10)
+            return reply.status == 401
+        return True
 
     async def first_fleet(self) -> Fleet:
         """For the registry to start from, so that every worker keeps its id."""
@@ -78,7 +94,7 @@ class Predecessor:
             await self._link.stepped.wait()
             with core.config.changes() as changes:
                 while True:  # the old daemon still answers on the connections that it has
-                    self._link.say(Handover(valid_keys={x.key for x in core.config.value.keys}))
+                    self._link.say(Handover(keys=msgspec.to_builtins(core.config.value.keys)))
                     await changes.receive()
 
     async def take_over(self, unready_reason: str | None) -> None:

@@ -1,13 +1,13 @@
 """The old daemon's side: it starts the new one, and then tells it what its last requests use."""
 
 import os
-import secrets
 import signal
 import socket
 import sys
-from collections.abc import Container, Mapping
+from collections.abc import Mapping
 from contextlib import suppress
 from functools import partial
+from typing import Any
 
 import msgspec
 import structlog
@@ -16,7 +16,7 @@ from msgspec.structs import replace
 
 from actors.registry.roster import identities_of
 from actors.runtime.replies import NoAnswer, ask
-from messages.config import Config
+from messages.config import ClientKey
 from messages.fleet import MergeWorkers
 from messages.upgrade import Handover, Inheritance, InspectDebts, KeyUsage
 from router.gateway.reports import Reports
@@ -126,22 +126,15 @@ class Successor:
 
     async def _hear(self, line: Handover) -> None:
         self._pid = line.pid or self._pid
-        config = self._core.config
-        if line.valid_keys and (fewer := _revoked(config.value, line.valid_keys)) != config.value:
-            config.publish(fewer)
+        config, keys = self._core.config.value, tuple(map(_client_key, line.keys))
+        if keys and keys != config.keys:
+            self._core.config.publish(replace(config, api_key=None, client_keys=keys))
 
 
-def _revoked(config: Config, valid: Container[str]) -> Config:
-    """A revoked key gets a secret that nobody has, so its open requests are still counted."""
-
-    def kept(secret: str | None) -> str:
-        return secret if secret and secret in valid else secrets.token_urlsafe()
-
-    return replace(
-        config,
-        api_key=kept(config.api_key) if config.api_key or not config.client_keys else None,
-        client_keys=tuple(replace(each, key=kept(each.key)) for each in config.client_keys),
-    )
+def _client_key(fields: dict[str, Any]) -> ClientKey:
+    """A later release may have more settings."""
+    known = fields.keys() & ClientKey.__struct_fields__
+    return msgspec.convert({name: fields[name] for name in known}, ClientKey)
 
 
 async def _start(inheritance: Inheritance) -> trio.Process:

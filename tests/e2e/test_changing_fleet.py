@@ -9,7 +9,6 @@ import trio
 from msgspec.structs import replace
 
 from messages.config import DiscoverySettings
-from router.storage.state_file import StateFile
 from tests.e2e.test_status import status
 from tests.support.cluster import Cluster, start_cluster, start_worker
 from tests.support.command import warmroute
@@ -105,7 +104,7 @@ async def test_a_full_disk_stops_no_drain_and_is_reported(nursery, tmp_path, mon
     monkeypatch.setattr("actors.registry._SAVE_AGAIN_SECS", 0.05)
     cluster = await start_cluster(nursery, "none", state_dir=str(tmp_path))
     with monkeypatch.context() as patch:
-        patch.setattr(StateFile, "_replace", disk_full)
+        patch.setattr("router.storage.state_file.write_privately", disk_full)
         await edit(cluster, "PATCH", cluster.workers[0], {"draining": True})
         assert await metric(cluster, "state_file_unwritten") == 1
     await eventually(lambda: '"draining": true' in (tmp_path / "workers.json").read_text())

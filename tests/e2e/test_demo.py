@@ -44,5 +44,7 @@ async def test_the_agents_take_turns_and_their_progress_is_printed(nursery, caps
     config = Config(port=0, admin_port=0, api_key="key")
     daemon = await nursery.start(demo_agents.run_agents_demo, config, demo_agents.AGENTS)
     await eventually(lambda: re.search(r"turns a second +9\d% cache hits", capsys.readouterr().out))
-    decisions = (await Client(nursery, daemon.admin_url).get("/explanations")).json["decisions"]
+    token = {"authorization": f"Bearer {daemon.dashboard_url.partition('#token=')[2]}"}
+    admin = Client(nursery, daemon.admin_url, headers=token)
+    decisions = (await admin.get("/explanations")).json["decisions"]
     assert decisions and all(decision["session"] for decision in decisions)

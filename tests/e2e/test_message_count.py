@@ -24,6 +24,8 @@ async def test_a_streamed_chat_takes_seven_messages(monkeypatch):
     worker = Worker(streams(TOKEN, usage, DONE))
     async with running(worker, policy="fastest", health_check_interval_secs=600) as rig:
         rig.prompts.read = read
+        for _ in range(40):  # at first, every few requests change what is known of its speed
+            await rig.post(stream=True)
         monkeypatch.setattr(Mailbox, "_put", noting(Mailbox._put))
         monkeypatch.setattr(Answers, "send_nowait", noting(Answers.send_nowait))
         chats = Counter()

@@ -1,3 +1,5 @@
+import os
+import socket
 import ssl
 from functools import partial
 
@@ -6,12 +8,15 @@ import trio
 import trustme
 from msgspec.structs import replace
 
-from messages.config import ClusterSettings
+from messages.config import ClientKey, ClusterSettings
 from messages.supervision import StopChild
+from messages.upgrade import Inheritance
 from router.config.convert import ConfigError
-from router.daemon import serve
+from router.daemon import read_in_time, serve
 from router.process import systemd
+from router.upgrade import Predecessor
 from tests.support.cluster import CONFIG, start_cluster
+from tests.support.command import free_ports
 from tests.support.store import Store, needs_redis
 from tests.support.waiting import eventually
 
@@ -80,19 +85,51 @@ async def test_the_watchdog_starves_while_an_actor_hangs(nursery, monkeypatch, a
     assert len(fed) == sum(verdicts)
 
 
-async def test_a_restart_does_not_open_a_gateway_that_other_hosts_can_reach(monkeypatch, tmp_path):
-    async def start(**settings):
+async def test_a_restart_does_not_open_a_deployed_gateway(tmp_path):
+    by_hand = replace(CONFIG, admin_port=free_ports(1)[0])
+    deployed = replace(CONFIG, state_dir=str(tmp_path))
+
+    async def start(config, **settings):
         async with trio.open_nursery() as nursery:
-            await nursery.start(serve, replace(CONFIG, state_dir=str(tmp_path), **settings))
+            await nursery.start(serve, replace(config, **settings))
             nursery.cancel_scope.cancel()
 
-    await start(api_key="k")
-    await start()
-    monkeypatch.setattr("router.daemon.is_loopback", lambda host: False)
+    await start(by_hand, api_key="k")
+    await start(by_hand)
+    await start(deployed, api_key="k")
     with pytest.RaisesGroup(pytest.RaisesExc(ConfigError, match="remove the last key")):
-        await start()
-    await start(allow_anonymous=True)
-    await start()
+        await start(deployed)
+    await start(deployed, allow_anonymous=True)
+    await start(deployed)
+
+
+@pytest.mark.parametrize("api_key", [None, "k"])
+async def test_a_daemon_that_does_not_say_whether_it_has_keys_is_asked(nursery, api_key):
+    daemon = await nursery.start(serve, replace(CONFIG, api_key=api_key))
+    link = socket.socket().detach()
+    silent = Predecessor(Inheritance(link=link, sockets={}, socket_activated=False, was_ready=True))
+    assert await silent.has_keys(daemon.url, CONFIG) == bool(api_key)
+    assert await silent.has_keys(f"http://127.0.0.1:{free_ports(1)[0]}", CONFIG)
+
+
+async def test_a_file_that_hangs_fails_the_reload(monkeypatch, tmp_path):
+    monkeypatch.setattr("router.daemon._READ_SECS", 0.05)
+    os.mkfifo(pipe := tmp_path / "key")
+    with pytest.raises(ConfigError, match="not read within"):
+        await read_in_time(pipe.read_text)
+    pipe.write_text("lets the thread go")
+
+
+async def test_a_worker_that_returns_still_has_its_responses(nursery):
+    keys = tuple(ClientKey(name=name, key=name) for name in "ab")
+    cluster = await start_cluster(nursery, "none", "none", client_keys=keys)
+    cluster.client.headers["x-api-key"] = "a"
+    made = await cluster.client.post("/v1/responses", {"input": "a", "max_output_tokens": 2})
+    await cluster.admin.request("DELETE", f"/workers?url={made.worker}")
+    await cluster.admin.post("/workers", {"url": made.worker})
+    await cluster.settled()
+    found = await cluster.client.get(f"/v1/responses/{made.json['id']}")
+    assert (found.status, found.worker) == (200, made.worker)
 
 
 @needs_redis

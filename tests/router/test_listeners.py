@@ -42,3 +42,12 @@ async def test_leaving_a_shared_port_serves_those_who_were_waiting(nursery):
     assert len(accepted) == 5
     for client in clients:
         client.close()
+
+
+async def test_a_shared_port_can_be_left_after_an_upgrade_has_closed_it(nursery):
+    port = await Port.open("127.0.0.1", 0, (), None, shared=True)
+    accepted = await accepting(nursery, port)
+    port.close()
+    port.leave_to_others()
+    await trio.testing.wait_all_tasks_blocked()
+    assert not accepted

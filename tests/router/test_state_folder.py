@@ -55,12 +55,14 @@ def owner(key, tenant, age):
     return Bound("response", key, age, "http://a", 1, tenant)
 
 
-def test_the_ledger_keeps_each_keys_newest_owners_and_the_latest_debts(tmp_path):
+def test_the_ledger_keeps_each_keys_newest_owners_and_largest_debt(tmp_path):
     ledger = LedgerFile(tmp_path)
     assert ledger.load(10) == ([], []) and not os.listdir(tmp_path)
     flood = [owner(n, tenant=1, age=100 - n) for n in range(10)]
-    ledger.save([owner(2**64 - 1, 2**63, age=500), *flood], [TokenDebt("old", 1)], 10)
-    ledger.save([], [TokenDebt("a", 900)], 10)
+    ledger.save([owner(2**64 - 1, 2**63, age=500), *flood], [TokenDebt("paid", 1, 1e12)], 10)
+    for owed in (500, 900, 700):  # as several daemons see it
+        ledger.save([], [TokenDebt("a", owed, 0.1)], 10)
+    ledger.save([], [], 10)
     owners, [debt] = LedgerFile(tmp_path).load(3)
     assert [(each.key, each.tenant) for each in owners] == [(2**64 - 1, 2**63), (8, 1), (9, 1)]
     assert (owners[0].url, owners[0].rank, owners[0].at >= 500) == ("http://a", 1, True)
@@ -73,7 +75,7 @@ def test_the_ledger_keeps_each_keys_newest_owners_and_the_latest_debts(tmp_path)
 )
 def test_a_ledger_that_cannot_be_read_is_set_aside(tmp_path, harm):
     ledger = LedgerFile(tmp_path)
-    ledger.save([owner(1, 1, 0)], None, 10)
+    ledger.save([owner(1, 1, 0)], [], 10)
     if harm:
         with closing(sqlite3.connect(ledger.path)) as database, database:
             database.execute(harm)

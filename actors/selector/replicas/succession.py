@@ -6,6 +6,7 @@ It outlives a crash of the selector, since nobody could tell that again who owns
 import math
 from collections import deque
 from functools import partial
+from itertools import count
 
 from actors.selector.placement.affinity import Binding, Bindings
 from messages.address import Address
@@ -14,6 +15,7 @@ from messages.fleet import Fleet
 from messages.upgrade import ShareBindings, SharedBindings, TakeBindings
 
 _AT_ONCE = 2000
+_ABSENT_KEPT = 16384  # workers
 
 _Keeper = Address[SharedBindings]
 
@@ -28,6 +30,20 @@ class Succession:
         self._wanted: dict[_Keeper, tuple[BindingKind, ...]] = {}
         self._unsent: dict[_Keeper, deque[tuple[BindingKind, Binding]]] = {}
         self._source: _Keeper | None = None  # of the bindings that are being taken
+        self._ids: dict[str, int] = {}  # by URL, also of workers that are absent
+        self._urls: dict[int, str] = {}
+        self._ids_of_unknown = count(-1, -1)
+
+    def follow(self, fleet: Fleet) -> None:
+        """A worker that returns has a new id, and may still hold its responses."""
+        present = {url: identity.id for url, identity in fleet.awaited.items()}
+        present |= {worker.url: worker.id for worker in fleet.workers.values()}
+        moved = {old: id for url, id in present.items() if (old := self._ids.pop(url, id)) != id}
+        for bindings in self.bindings.values() if moved else ():
+            for each in bindings.used_since(-math.inf):
+                each.worker_id = moved.get(each.worker_id, each.worker_id)
+        self._ids = dict(list(self._ids.items())[-_ABSENT_KEPT:]) | present
+        self._urls = {id: url for url, id in self._ids.items()}
 
     def release_all(self, now: float) -> None:
         """After a crash, no booking will release the session that it held."""
@@ -49,14 +65,12 @@ class Succession:
             is_wanted = any(kind in kinds for kinds in self._wanted.values())
             bindings.on_bind = partial(self._note, kind) if is_wanted else None
 
-    def send(self, fleet: Fleet, now: float) -> None:
-        awaited = {identity.id: url for url, identity in fleet.awaited.items()}
+    def send(self, now: float) -> None:
         for to, unsent in list(self._unsent.items()):
             bound = []
             for _ in range(min(len(unsent), _AT_ONCE)):
                 kind, each = unsent.popleft()
-                worker = fleet.workers.get(each.worker_id)
-                if url := worker.url if worker else awaited.get(each.worker_id):
+                if url := self._urls.get(each.worker_id):
                     idle_secs = 0.0 if each.active else max(now - each.used_at, 0.0)
                     bound.append(Bound(kind, each.key, idle_secs, url, each.rank, each.tenant))
             to.deliver(SharedBindings(bound, complete=not unsent))
@@ -64,16 +78,15 @@ class Succession:
                 del self._unsent[to]
         self.due_at = now if self._unsent else math.inf
 
-    def take(self, taken: TakeBindings, fleet: Fleet, now: float, limit: int) -> None:
-        # They may arrive before a source has listed their workers again.
-        ids = {url: identity.id for url, identity in fleet.awaited.items()}
-        ids |= {worker.url: worker.id for worker in fleet.workers.values()}
+    def take(self, taken: TakeBindings, now: float, limit: int) -> None:
         self._source = taken.source
         try:
             for each in taken.bound:
-                if worker_id := ids.get(each.url):
-                    bindings = self.bindings[each.kind]
-                    bindings.bind(each.key, each.tenant, worker_id, each.rank, now - each.at, limit)
+                if each.url not in self._ids:  # a source may yet list it
+                    self._ids[each.url] = unknown = next(self._ids_of_unknown)
+                    self._urls[unknown] = each.url
+                bindings, worker_id = self.bindings[each.kind], self._ids[each.url]
+                bindings.bind(each.key, each.tenant, worker_id, each.rank, now - each.at, limit)
         finally:
             self._source = None
 

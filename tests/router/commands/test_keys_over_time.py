@@ -195,15 +195,19 @@ async def test_a_key_that_is_revoked_during_an_upgrade_is_revoked_everywhere(man
         await site.workers[1].server.stop()  # so the successor waits, having read the file
         old_connection = site.newcomer(daemon)
         finish = await site.hold(old_connection, CHAT, old_connection.chat_body("hi"), B)
+        other_connection = site.newcomer(daemon)
+        finish_other = await site.hold(other_connection, CHAT, old_connection.chat_body("hi"), A)
         daemon.process.send_signal(signal.SIGUSR2)
         await eventually(lambda: daemon.output.count("who can get in") == 2, 90)
-        site.write(KEY_A)
+        site.write(KEY_A + KEY_B.replace("secret-b", "rotated"))
         daemon.process.send_signal(signal.SIGHUP)
         await site.workers[1].start()
         await upgraded(manager, daemon)
         assert [await site.status_of(daemon, key) for key in (A, B)] == [200, 401]
         assert (await finish()).status == 200
         assert (await old_connection.get("/v1/models", B)).status == 401
+        await finish_other()
+        assert (await other_connection.get("/v1/models", {"x-api-key": "rotated"})).status == 200
 
 
 async def test_a_reload_that_reaches_the_old_daemon_is_not_lost(manager, site):
