@@ -21,7 +21,7 @@ class Connections(Protocol):
     """The gateway's connections to workers."""
 
     def abandon(self, worker: str, reason: str) -> None:
-        """Fail the requests that still await this worker's response, so that they are retried."""
+        """Fail the requests that await this worker's response, if they can be retried elsewhere."""
 
     def silent_secs(self, worker: str) -> float | None:
         """How long ago any open response from this worker brought a byte; None without one."""

@@ -90,6 +90,19 @@ class Worker(Struct, frozen=True, kw_only=True):
     def role(self) -> Role:
         return self.facts.role or "regular"
 
+    def has_label(self, label: str) -> bool:
+        """Given as "name" or "name=value"."""
+        name, has_value, value = label.partition("=")
+        return self.spec.labels.get(name) == value if has_value else name in self.spec.labels
+
+    def can_stand_in_for(self, other: "Worker") -> bool:
+        """For some requests at least."""
+        if self.id == other.id or self.draining or self.role != other.role:
+            return False
+        if self.role == "regular":  # gRPC carries only some of what HTTP does
+            return self.transport in ("http", other.transport)
+        return (self.facts.framework, self.transport) == (other.facts.framework, other.transport)
+
 
 class Target(Struct, frozen=True):
     """One data-parallel rank: what a request is routed to."""

@@ -329,7 +329,7 @@ class Announced(Struct, frozen=True):
 
 
 class Abandon(Struct, frozen=True):
-    """Tracker to gateway: send elsewhere the requests that still await this worker's response."""
+    """Tracker to gateway: send elsewhere the requests that await this worker, where possible."""
 
     worker_url: str
     reason: str

@@ -175,8 +175,7 @@ class LoadTracker:
         state.probe_failed(failure, config, silent_secs or 0.0)
         if state.probes.abandons_requests and not had_abandoned:
             self._forget_cache()
-            if self._has_stand_in():
-                self._gateway.deliver(Abandon(url, "it stopped answering health checks"))
+            self._gateway.deliver(Abandon(url, "it stopped answering health checks"))
 
     async def _poll(self, probe: EngineProbe) -> None:
         state, started = self._state, trio.current_time()
@@ -215,7 +214,7 @@ class LoadTracker:
             progress.felt(pulse, now := trio.current_time())
             self._publish(only_news=True)
             is_overdue = progress.still_secs(now) > self._config.value.first_byte_timeout_secs
-            if pulse == "stopped" and is_overdue and self._has_stand_in():
+            if pulse == "stopped" and is_overdue:
                 self._gateway.deliver(Abandon(worker.url, "it is frozen"))
         self._watches_stall = False
 
@@ -231,10 +230,9 @@ class LoadTracker:
             self._forget_cache()
 
     def _has_stand_in(self) -> bool:
-        """Without one, a request is better off waiting for an engine that may only be slow."""
         worker, models = self._worker(), self._fleet.value.models
         return all(
-            any(_can_stand_in(target.worker, worker) for target in models[model].targets)
+            any(target.worker.can_stand_in_for(worker) for target in models[model].targets)
             for model in worker.facts.models
             if model in models
         )
@@ -268,14 +266,6 @@ class LoadTracker:
 
     def _fleet_size(self) -> int:
         return len(self._fleet.value.workers) or 1
-
-
-def _can_stand_in(other: Worker, worker: Worker) -> bool:
-    if other.id == worker.id or other.draining or other.role != worker.role:
-        return False
-    if worker.role == "regular":  # gRPC carries only some of what HTTP does
-        return other.transport in ("http", worker.transport)
-    return (other.facts.framework, other.transport) == (worker.facts.framework, worker.transport)
 
 
 def _condition(load: Load) -> tuple[str, str, str | None]:

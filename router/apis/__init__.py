@@ -10,7 +10,7 @@ from router.apis.responses import Responses
 from router.http.exchange import Exchange
 from router.http.wire import RefusalError
 
-__all__ = ["Api", "Endpoint", "api_for", "find_endpoint", "is_on", "require_get"]
+__all__ = ["STORED_RESPONSE", "Api", "Endpoint", "api_for", "find_endpoint", "is_on", "require_get"]
 
 _APIS = (Chat(), Responses(), Messages(), Native())
 
@@ -22,6 +22,7 @@ _BY_PATTERN = {
     for each in _ENDPOINTS
     if "{id}" in each.name
 }
+STORED_RESPONSE = next(each for each in _ENDPOINTS if each.name == "/v1/responses/{id}")
 
 
 def find_endpoint(method: str, path: str) -> tuple[Endpoint, str | None]:

@@ -22,7 +22,10 @@ class Chat(Api):
             usage_on_request=True,
         )
         yield generating(
-            "/v1/chat/completions", aliases=("/chat/completions",), turns_field="messages"
+            "/v1/chat/completions",
+            aliases=("/chat/completions",),
+            turns_field="messages",
+            output_limits=("max_tokens", "max_completion_tokens"),
         )
         yield generating("/v1/completions")
         yield Endpoint("/v1/embeddings", self)

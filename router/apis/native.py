@@ -2,14 +2,12 @@
 
 import re
 from collections.abc import Iterator
+from functools import partial
 from typing import Any
 
 from router.apis.api import Api, Endpoint
 
-_GENERATING = (
-    *("/inference/v1/generate", "/invocations", "/v1/chat/completions/batch"),
-    *("/cohere/v2/chat", "/api/chat", "/api/generate"),
-)
+_GENERATING = ("/invocations", "/v1/chat/completions/batch", "/cohere/v2/chat")
 _ONE_PASS = (
     *("/v2/embed", "/embedding", "/pooling", "/tts"),
     *("/rerank", "/v1/rerank", "/v2/rerank", "/reranking"),
@@ -39,12 +37,25 @@ class Native(Api):
         def route(path: str, **traits: Any) -> Endpoint:
             return Endpoint(path, self, _ALIASES.get(path, ()), **traits)
 
-        yield route("/generate", generates=True, hands_over=True, counts_each_sequence=True)
-        yield route("/encode", counts_each_sequence=True)
+        generating = partial(route, generates=True)
+        yield generating(
+            "/generate",
+            output_limits=("max_new_tokens",),
+            settings_field="sampling_params",
+            hands_over=True,
+            counts_each_sequence=True,
+        )
+        yield generating("/inference/v1/generate", settings_field="sampling_params")
         for path in ("/completion", "/infill"):
-            yield route(
-                path, generates=True, takes_sampling_defaults=True, counts_each_sequence=True
+            yield generating(
+                path,
+                output_limits=("n_predict", "max_tokens"),
+                takes_sampling_defaults=True,
+                counts_each_sequence=True,
             )
-        yield from (route(path, generates=True) for path in _GENERATING)
+        for path in ("/api/chat", "/api/generate"):
+            yield generating(path, output_limits=("num_predict",), settings_field="options")
+        yield from map(generating, _GENERATING)
+        yield route("/encode", counts_each_sequence=True)
         yield from map(route, _ONE_PASS)
         yield from (route(path, prefills=False) for path in _COUNTING)

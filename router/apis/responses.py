@@ -27,6 +27,7 @@ class Responses(Api):
             aliases=("/responses",),
             turns_field="input",
             generates=True,
+            output_limits=("max_output_tokens",),
             takes_sampling_defaults=True,
             hands_over=True,
             stores=True,

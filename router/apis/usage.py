@@ -10,7 +10,7 @@ from messages.routing import Usage
 TAIL_BYTES = 4096
 USAGE_OBJECT = rb"\{(?:[^{}]++|\{[^{}]*+\})*+\}"  # a pattern; it may hold objects of details
 
-_SECTIONS = (b'"usage"', b'"meta_info"', b'"timings"')
+_SECTIONS = (b'"usage"', b'"meta_info"', b'"timings"', b'"prompt_eval_count"')
 _COUNT = re.compile(rb'"(\w{1,32})":\s*(\d{1,10})\b')
 _USAGE = re.compile(rb'"usage":\s*(%b)' % USAGE_OBJECT)
 _USAGES_READ = 8  # at each end of a read; a client can have a reply repeat any number of them
@@ -33,14 +33,14 @@ def usage_from(counts: Counts) -> Usage | None:
                 return int(counts[name])
         return None
 
-    prompt = first(b"prompt_tokens")
+    prompt = first(b"prompt_tokens", b"prompt_eval_count")
     if prompt is None and (prompt := first(b"input_tokens", b"prompt_n")) is not None:
         # The messages API and llama.cpp's timings leave cached tokens out of that count.
         if b"cached_tokens" not in counts:
             prompt += first(b"cache_read_input_tokens", b"cache_n") or 0
         prompt += first(b"cache_creation_input_tokens") or 0
     cached = first(b"cached_tokens", b"cache_read_input_tokens", b"cache_n")
-    output = first(b"completion_tokens", b"output_tokens", b"predicted_n")
+    output = first(b"completion_tokens", b"output_tokens", b"predicted_n", b"eval_count")
     return None if prompt is cached is output is None else Usage(prompt, cached, output)
 
 

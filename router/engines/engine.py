@@ -39,6 +39,8 @@ class Engine:
     partly_counted_routes: tuple[str, ...] = ()  # a batch's reply has one sequence's counts there
     uncached_routes: tuple[str, ...] = ("/v1/audio/", "/v1/images/")  # they keep no prompts
     reuses_in_isolation = True  # else it keeps keys apart by computing every prompt anew
+    trusts_media_ids = True  # it caches an item under the client's id for it, without the salt
+    health_generates = False  # the check for a `stalled` engine passes on any step's end
     calls_encoders = False  # itself, so that the router need not
     id_field: str | None = None  # holds the client's own ids, which a retry may not repeat
     # The flags that `check` advises, for KV events, for `cached_tokens` and for load reports.

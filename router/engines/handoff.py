@@ -12,7 +12,10 @@ from router.http.client import HttpClient
 Amend = Callable[[bytes], bytes]  # edits whole events, or a whole body
 
 _DEFAULT_BOOTSTRAP_PORT = 8998
-_CONNECTING_FIELDS = ("kv_transfer_params", "ec_transfer_params", "kv_hints", "bootstrap_host")
+_CONNECTING_FIELDS = (
+    *("kv_transfer_params", "ec_transfer_params"),  # vLLM's
+    *("kv_hints", "bootstrap_host", "encoder_urls", "encoder_handoff", "http_worker_ipc"),
+)
 
 
 class Handoff:

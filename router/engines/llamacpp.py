@@ -31,7 +31,7 @@ class LlamaCpp(Engine):
     )
     stream_usage = "unasked"  # as `timings`, which asking would move to the hidden chunk
     partly_counted_routes = ("/v1/chat/completions", "/v1/completions", "/v1/responses")
-    reuses_in_isolation = False
+    reuses_in_isolation = trusts_media_ids = False
     load_flag = "--metrics"
 
     def kept_of_billing(self, text: str) -> str:

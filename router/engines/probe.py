@@ -20,7 +20,7 @@ from router.engines.catalogue import ENGINES, engine_for, with_engine_facts
 from router.engines.client import EngineClient
 from router.engines.engine import Engine
 from router.engines.model_cards import context_tokens, read_cards
-from router.engines.pulse import TRIAL_SECS, ask_its_core, is_answered, pulse_of, signs_of_work
+from router.engines.pulse import TRIAL_SECS, ask_its_core, pulse_of, pulse_of_check, signs_of_work
 from router.http.client import HttpClient
 
 if TYPE_CHECKING:
@@ -113,8 +113,8 @@ class HttpProbe:
             return await self._begin().read_load(self._asking)
 
     async def take_pulse(self, model: str) -> Pulse:
-        if self._framework == "sglang":  # its costly check passes on any step's end
-            return "alive" if await is_answered(partial(self.check_health, True)) else "stopped"
+        if engine_for(self._framework).health_generates:
+            return await pulse_of_check(partial(self.check_health, True))
         patient = EngineClient(self._client, self._spec, 2 * TRIAL_SECS)
         trial = partial(ask_its_core, patient, self._framework, model)
         return await pulse_of(trial, partial(signs_of_work, self._asking))

@@ -23,17 +23,22 @@ _SMALLEST_REQUESTS: dict[str, dict[str, object]] = {
 }
 
 
-async def is_answered(trial: Question) -> bool:
+async def _is_answered(trial: Question) -> bool:
     """An error is an answer too: health checks and the breaker judge those."""
     with trio.move_on_after(TRIAL_SECS) as waiting, suppress(ProbeFailed):
         await trial()
     return not waiting.cancelled_caught
 
 
+async def pulse_of_check(generating_check: Question) -> Pulse:
+    """For an engine whose costly health check passes on any step's end."""
+    return "alive" if await _is_answered(generating_check) else "stopped"
+
+
 async def pulse_of(trial: Question, read_signs: Question) -> Pulse:
     """A trial may only be queued, so what changes meanwhile counts too. Empty signs are none."""
     before = await _if_told(read_signs)
-    if await is_answered(trial):
+    if await _is_answered(trial):
         return "alive"
     if not (before and (after := await _if_told(read_signs))):
         return "unknown"

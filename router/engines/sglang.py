@@ -1,6 +1,5 @@
 """SGLang tells its shape at /server_info. Its /health generates a token, so /ready comes first."""
 
-import re
 from collections.abc import Iterator
 from contextlib import suppress
 from typing import Any
@@ -23,13 +22,13 @@ from router.engines.client import (
 from router.engines.engine import EVENT_SOCKETS, Advice, Engine
 from router.engines.event_sockets import reachable
 from router.engines.prometheus import by_rank
+from router.engines.releases import release_before
 from router.engines.sglang_chat import SglangChat
 from router.engines.sglang_handoff import SglangHandoff
 
 _GENERATING_CHECK_SECS = 25.0  # /health gives its scheduler 20 s
 _ROLES: dict[str | None, Role] = {"prefill": "prefill", "decode": "decode"}
 _PAIRS_SINCE = {"/v1/responses": (0, 5, 20), "/v1/messages": (0, 5, 22)}
-_RELEASE = re.compile(r"(\d{1,6})\.(\d{1,6})\.(\d{1,6})")
 _SALTED_SINCE = {  # the oldest release known to read `cache_salt` there
     **dict.fromkeys(("/v1/chat/completions", "/v1/completions", "/v1/responses"), (0, 5, 9)),
     "/invocations": (0, 5, 9),
@@ -52,9 +51,10 @@ class Sglang(Engine):
     decodes_alone = False
     chat_format = SglangChat()
     handoff = SglangHandoff
-    calls_encoders = True
+    calls_encoders = health_generates = True
     stream_usage = "last_chunk"
     partly_counted_routes = ("/v1/rerank",)
+    trusts_media_ids = False
     uncached_routes = ("/v1/images/",)
     id_field = "rid"  # it refuses the id of an attempt that it is still aborting
     events_flag = f"--kv-events-config '{{{EVENT_SOCKETS}}}'"
@@ -71,10 +71,10 @@ class Sglang(Engine):
     def takes_salt(self, path: str, given: frozenset[str], version: str | None) -> bool:
         if path == "/invocations" and given.isdisjoint(("messages", "prompt")):  # an embedding
             return False
-        return path in _SALTED_SINCE and not _release_before(_SALTED_SINCE[path], version)
+        return path in _SALTED_SINCE and not release_before(_SALTED_SINCE[path], version)
 
     def cannot_hand_over(self, path: str, facts: WorkerFacts) -> str | None:
-        if (needed := _PAIRS_SINCE.get(path)) and (old := _release_before(needed, facts.version)):
+        if (needed := _PAIRS_SINCE.get(path)) and (old := release_before(needed, facts.version)):
             since = ".".join(map(str, needed))
             return f"SGLang {old} cannot split {path} between workers; that needs {since}."
         return None
@@ -117,12 +117,6 @@ class Sglang(Engine):
         rows = as_tables(reply.get("loads") if isinstance(reply, dict) else reply, MAX_RANKS)
         loads = {load.rank: load for load in map(_from_row, rows)}
         return tuple(loads[rank] for rank in sorted(loads))
-
-
-def _release_before(needed: tuple[int, int, int], version: str | None) -> str | None:
-    """The release, if it is older. A build from source without tags calls itself 0.0.0."""
-    found = _RELEASE.match(version or "")
-    return found[0] if found and (0, 0, 0) < tuple(map(int, found.groups())) < needed else None
 
 
 async def _server_info(client: EngineClient) -> dict[str, Any]:

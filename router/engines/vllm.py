@@ -20,9 +20,18 @@ from router.engines.client import (
 from router.engines.engine import EVENT_SOCKETS, Advice, Engine
 from router.engines.event_sockets import reachable
 from router.engines.prometheus import Sample, by_rank, samples
+from router.engines.releases import release_before
 from router.engines.vllm_handoff import VllmHandoff
 
 _UNSALTED = ("/v1/audio/", "/v2/embed", "/cohere/")
+_SALTED_SINCE = {  # the oldest release known to read `cache_salt` there
+    **dict.fromkeys(("/v1/chat/completions", "/v1/completions", "/v1/responses"), (0, 10, 0)),
+    **dict.fromkeys(("/v1/embeddings", "/pooling"), (0, 17, 0)),
+    "/v1/chat/completions/batch": (0, 26, 0),
+    "/v1/messages": (0, 27, 0),
+    **dict.fromkeys(("/generative_scoring", "/v1/systemone", "/v1/decisions"), (0, 32, 0)),
+}
+_OTHERS_SALTED_SINCE = (0, 22, 0)
 
 
 class Vllm(Engine):
@@ -39,7 +48,8 @@ class Vllm(Engine):
         return text.partition("\n")[2]
 
     def takes_salt(self, path: str, given: frozenset[str], version: str | None) -> bool:
-        return not path.startswith(_UNSALTED)
+        needed = _SALTED_SINCE.get(path, _OTHERS_SALTED_SINCE)
+        return not (path.startswith(_UNSALTED) or release_before(needed, version))
 
     def with_hint(self, fields: Mapping[str, Any], hint: TransferHint) -> dict[str, Any]:
         source = {
@@ -72,6 +82,7 @@ class Vllm(Engine):
             block_size=block_size,
             kv_capacity_tokens=capacity,
             caches_prompts=_caches_prompts(metrics),
+            version=as_name(as_table(await client.first_json("/version")).get("version")),
             ranks=len(engines),
             event_sources=tuple(filter(None, sources)),
         )

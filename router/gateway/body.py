@@ -11,13 +11,13 @@ from msgspec import UNSET, Raw, Struct
 from router.gateway.large_json import LargeJson
 from router.http.wire import Body, RefusalError
 from router.process.threads import SharedThreads, TooMuchWork, in_thread
+from router.prompts.media_names import CHAT_MEDIA
 
 T = TypeVar("T")
 
 Changes = Mapping[str, Any]  # top-level fields; UNSET removes one
 
 LARGE_BYTES = 2**20  # a larger body is worked on in a thread, and never copied
-MEDIA_TYPES = ("image_url", "video_url", "audio_url", "input_audio")
 
 _THREADS = 2
 
@@ -84,7 +84,7 @@ def media_only(body: bytes) -> bytes | None:
             for message in msgspec.json.decode(members["messages"], type=list[_Message])
             if memoryview(message.content)[0] == ord("[")
             for part in msgspec.json.decode(message.content, type=list[Raw])
-            if msgspec.json.decode(part, type=_Part).type in MEDIA_TYPES
+            if msgspec.json.decode(part, type=_Part).type in CHAT_MEDIA
         ]
     except ValueError:  # an odd chat is for the worker that answers it to judge
         return None

@@ -37,7 +37,7 @@ class Booker:
         self._config = config
         self._metrics = metrics
         self._tried: frozenset[int] = frozenset()
-        self._is_portable = plan.endpoint.api.is_common and not plan.request.adapter
+        self._is_portable = plan.is_portable
         self._framework: str | None = None  # to which retries are confined
         self._transport = plan.transport
         self._repeats = False
@@ -46,7 +46,7 @@ class Booker:
         # A request counts against a worker once, however often it fails there.
         self._main.finish("declined" if failed.worker.id in self._tried else outcome)
         self._tried |= {failed.worker.id}
-        if not self._is_portable:  # engines have routes of their own, and name adapters differently
+        if not self._is_portable:
             self._framework = failed.worker.facts.framework
 
     async def book_avoiding(self, workers: set[int]) -> Booking | Refusal:

@@ -1,7 +1,7 @@
 """Phase three: send the plan to workers until a response comes that cannot be retried."""
 
 import random
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 
 import trio
 from msgspec.structs import replace
@@ -9,10 +9,11 @@ from msgspec.structs import replace
 from actors.attempt import Attempt
 from messages.config import Config
 from messages.load import Rediscover
-from messages.routing import Booking, Refusal, Request
+from messages.routing import UNSENT, Booking, Refusal, Request
 from router.gateway.blame import FAULTS, OVERLOADS, Suspects, note_reply
 from router.gateway.body import media_only, sized_for
 from router.gateway.booker import ONLY_TRIED, Booker, unpinned
+from router.gateway.earlier_response import earlier_tokens
 from router.gateway.legs import Choice, Legs
 from router.gateway.pair import Pair
 from router.gateway.plan import Plan
@@ -29,17 +30,24 @@ _ERROR_BYTES = 4096
 _LATE_OWNER_SECS = 0.25
 
 OnSend = Callable[[Booking, int], None]  # who is to answer, and the cached tokens expected
+OnEarlier = Callable[[int | None], Awaitable[None]]  # the tokens of the response that it continues
 
 
 class Dispatcher:
     def __init__(self, core: CoreAccess, client: HttpClient, metrics: Metrics) -> None:
-        self.transports = Transports(client)
+        self.transports = Transports(client, core.fleet)
         self._core = core
         self._client = client
         self._metrics = metrics
         self._erring: set[int] = set()  # workers that have served nothing since their last error
 
-    async def dispatch(self, plan: Plan, attempt: Attempt, on_send: OnSend | None = None) -> Answer:
+    async def dispatch(
+        self,
+        plan: Plan,
+        attempt: Attempt,
+        on_send: OnSend | None = None,
+        on_earlier: OnEarlier | None = None,
+    ) -> Answer:
         """The caller finishes `attempt`, and releases the answer's response."""
         if encoders := plan.legs.encoders:
             await self._encode(plan, encoders, attempt)
@@ -55,6 +63,12 @@ class Dispatcher:
                 booking = await booker.book()
             if isinstance(booking, Refusal):
                 raise error_for(booking)
+            if on_earlier:
+                try:
+                    await on_earlier(await earlier_tokens(self.transports, plan, booking))
+                except RefusalError:
+                    attempt.reply = UNSENT
+                    raise
             retries, suspects, stalled_before = 0, Suspects(), False
             refusal: Refusal | None = None
             while True:

@@ -9,6 +9,7 @@ import trio
 from msgspec.structs import replace
 
 from actors.runtime.replies import NoAnswer, ask
+from messages.limits import Leave
 from messages.load import InspectSelector, SelectorStatus
 from messages.routing import StopAdmitting
 from router.apis import find_endpoint, require_get
@@ -19,7 +20,6 @@ from router.gateway.meter import Meter
 from router.gateway.models import MODELS_PATH, Rediscovery, answer_models
 from router.gateway.open_request import OpenRequest
 from router.gateway.plan import make_plan
-from router.gateway.prompt_estimate import ResponseSizes
 from router.gateway.recorder import outline
 from router.gateway.relay import Relay, error_in_place_of_stream
 from router.gateway.request_log import CLIENT_LEFT, PROBES, RequestLog
@@ -63,7 +63,6 @@ class Gateway:
         self._dispatcher = Dispatcher(core, client, metrics)
         self.transports = self._dispatcher.transports
         self._keys = Keys(core)
-        self._response_sizes = ResponseSizes()
         self._rediscovery = Rediscovery(core.fleet)
         self._log = RequestLog(core.config, metrics)
         self._server = HttpServer(self._handle, core.config, self._refused)
@@ -226,14 +225,17 @@ class Gateway:
             plan = replace(plan, spans=request.spans)
         if endpoint.prefills and core.config.value.record_trace:
             request.outline = outline(plan.request, core.key.recording)
+        on_earlier = None
         if plan.billing:
-            tenant, follows = plan.request.tenant, plan.request.follows_response
-            request.meter = Meter(plan, self._response_sizes.get(tenant, follows) if follows else 0)
-            if key and key.tokens_per_minute and request.ticket:
-                await self._keys.reserve(request.ticket, request.meter.reservation)
+            request.meter = meter = Meter(plan)
+            ticket = request.ticket if key and key.tokens_per_minute else None
+            if plan.request.follows_response:
+                on_earlier = partial(self._reserve_continuation, meter, ticket)
+            elif ticket:
+                await self._keys.reserve(ticket, meter.reservation)
         with core.attempt() as attempt:
             request.attempt, attempt.on_wait = attempt, request.note_wait
-            answer = await self._dispatcher.dispatch(plan, attempt, request.note_send)
+            answer = await self._dispatcher.dispatch(plan, attempt, request.note_send, on_earlier)
             try:
                 metrics.released_bytes += len(plan.body)
                 hides_usage = plan.asks_usage_of(answer.booking.worker)
@@ -252,6 +254,13 @@ class Gateway:
             finally:
                 answer.response.release()
 
+    async def _reserve_continuation(
+        self, meter: Meter, ticket: Leave | None, earlier_tokens: int | None
+    ) -> None:
+        meter.continues(earlier_tokens)
+        if ticket:
+            await self._keys.reserve(ticket, meter.reservation)
+
     async def _read_body(self, exchange: Exchange) -> bytes:
         body = await exchange.read_body()
         if coding := exchange.headers.pop("content-encoding", None):
@@ -265,9 +274,6 @@ class Gateway:
         if self.draining and not self._open:
             self._drained.set()
         finished = self._log.report(request, status)
-        if finished and request.relay and (stored := request.relay.stored_id):
-            tokens = (finished.prompt_tokens or 0) + (finished.completion_tokens or 0)
-            self._response_sizes.note(request.key_name or "", stored, tokens)
         if request.ticket:
             meter = request.meter
             self._keys.leave(request.ticket, meter.charge(finished) if meter and finished else 0)

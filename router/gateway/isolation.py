@@ -13,6 +13,7 @@ from messages.routing import Prompt
 from router.apis import Endpoint
 from router.config.isolation import SHARING_REMEDY, isolated_groups
 from router.engines import engine_for
+from router.gateway.survey import Surveyor
 from router.http.wire import RefusalError
 
 _LONGEST_SALT = 1024
@@ -43,6 +44,17 @@ class CacheSecrets:
             raise RefusalError(400, "invalid_cache_salt", message)
         text = b"warmroute cache salt\0" + own.encode(errors="surrogatepass")
         return hmac.digest(secret, text, "sha256").hex()
+
+
+async def refuse_media_ids(surveyor: Surveyor, pools: ModelPools) -> None:
+    """For every key while any is isolated, since an id can also be the hash of another's item."""
+    trusts_them = any(engine_for(name).trusts_media_ids for name in pools.pools)
+    if trusts_them and (await surveyor.media()).names_media:
+        message = (
+            "The engine caches media under a client's 'uuid' or 'mm_hashes' for all keys alike."
+            f" Send the media without them, or {SHARING_REMEDY}."
+        )
+        raise RefusalError(400, "isolation_not_supported", message)
 
 
 class Isolation(Struct, frozen=True):

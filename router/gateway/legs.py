@@ -10,11 +10,12 @@ from messages.config import Role
 from messages.fleet import ModelPools
 from messages.routing import Constraints, Request
 from router.apis import Endpoint, is_on
+from router.apis.sizes import batch_size
 from router.engines import engine_for
-from router.engines.client import as_tables
+from router.engines.client import as_name, as_tables
 from router.engines.engine import Engine
-from router.gateway.body import MEDIA_TYPES
 from router.http.wire import RefusalError
+from router.prompts.media_names import CHAT_MEDIA
 
 MAX_BATCH = 65536
 
@@ -65,7 +66,10 @@ def legs_by_role(pools: ModelPools, endpoint: Endpoint, parsed: dict[str, Any]) 
         return tuple(name for name in names if able(engine_for(name)))
 
     alone = Choice("decode", having("decode", able=lambda engine: engine.decodes_alone))
-    regular, batch, path = Choice("regular", having("regular")), _batch_size(parsed), endpoint.name
+    regular, batch, path = Choice("regular", having("regular")), batch_size(parsed), endpoint.name
+    if batch > MAX_BATCH:
+        message = f"A disaggregated model takes at most {MAX_BATCH} prompts in a request."
+        raise RefusalError(400, "batch_too_large", message)
     if not endpoint.generates:
         choices = [
             regular,
@@ -118,19 +122,9 @@ def _pair_of(pairing: tuple[str, ...], pools: ModelPools, path: str) -> tuple[Ch
     return Choice("decode", tuple(frameworks), True, able), next(iter(unable.values()))
 
 
-def _batch_size(parsed: dict[str, Any]) -> int:
-    prompts = parsed.get("prompt") or parsed.get("text") or parsed.get("input_ids")
-    if not (isinstance(prompts, list) and prompts and isinstance(prompts[0], str | list)):
-        return 0
-    if len(prompts) > MAX_BATCH:
-        message = f"A disaggregated model takes at most {MAX_BATCH} prompts in a request."
-        raise RefusalError(400, "batch_too_large", message)
-    return len(prompts)
-
-
 def _has_media(parsed: dict[str, Any]) -> bool:
     return any(
-        part.get("type") in MEDIA_TYPES
+        as_name(part.get("type")) in CHAT_MEDIA
         for message in as_tables(parsed.get("messages"))
         for part in as_tables(message.get("content"))
     )

@@ -1,6 +1,7 @@
 """Finds out how many tokens a request used: from the engine's counts, or else by an estimate."""
 
 import re
+from itertools import filterfalse
 
 from messages.fleet import Worker
 from messages.requests import FinishedRequest
@@ -8,7 +9,7 @@ from messages.routing import Usage
 from router.apis.usage import TAIL_BYTES, usages_in
 from router.engines import engine_for
 from router.gateway.plan import Plan
-from router.gateway.prompt_estimate import BYTES_A_TOKEN
+from router.gateway.survey import BYTES_A_TOKEN
 
 _STREAM_BYTES_A_TOKEN = 5  # generous, so that it matters only where a chunk holds several tokens
 _USUAL_CONTEXT_TOKENS = 32768
@@ -16,28 +17,42 @@ _TEXT = re.compile(
     rb'"(?:content|text|response|reasoning|reasoning_content|arguments)": ?"((?:[^"\\]++|\\.)*+)'
 )
 
+# An engine holds back text that may begin a stop string, but not its steps, ids or logprobs.
+_STEP = re.compile(rb'"finish_reason": ?null|"stop": ?false|"delta": ?""')
+_OPENING = re.compile(rb'"role": ?"')
+_LISTED = re.compile(rb'"(?:token_ids|token_logprobs|tokens)": ?\[([-\d][^\]]*+)')
+_DESCRIBED = re.compile(rb'"top_logprobs": ?\[')
+
 
 class Meter:
     """Sees all of a response. A request has one only if something wants its counts."""
 
-    def __init__(self, plan: Plan, earlier_tokens: int | None) -> None:
-        """`earlier_tokens` are those of the response that it continues; None if not known."""
+    def __init__(self, plan: Plan) -> None:
         assert plan.billing
         self._billing, self._endpoint = plan.billing, plan.endpoint
         self.predicted_prompt_tokens = plan.request.prompt.tokens
-        self._prompt_estimate = plan.billing.prompt_tokens + (earlier_tokens or 0)
-        self.reservation = self._prompt_estimate + plan.billing.reserved_output
+        self._prompt_estimate = plan.billing.prompt_tokens
+        self._may_fill_context = False
+        self._most_prompt_tokens: int | None = None
         self.saw_end = False
-        self._may_fill_context = earlier_tokens is None
         self._counts_one = False  # of the request's several sequences
         self._prefill: Usage | None = None
         api = plan.endpoint.api
         self._awaited_event = api.counted_event  # counts before it are the client's
         self._echoes = api.counted_event is not None
-        self._find_text = api.generated.findall
+        self._generated = api.generated
         self._reported = Usage()
-        self._chunks = self._text_bytes = self._body_bytes = 0
+        self._chunks = self._textless_tokens = self._text_bytes = self._body_bytes = 0
         self._overlap = b""
+
+    @property
+    def reservation(self) -> int:
+        return self._prompt_estimate + self._billing.reserved_output
+
+    def continues(self, earlier_tokens: int | None) -> None:
+        """Those of the stored response that it follows; None if they are not known."""
+        self._prompt_estimate += earlier_tokens or 0
+        self._may_fill_context = earlier_tokens is None
 
     def sent_to(self, worker: Worker) -> None:
         endpoint, several = self._endpoint, self._billing.sequences > 1
@@ -45,9 +60,10 @@ class Meter:
             self._counts_one = several or not endpoint.generates
         else:
             self._counts_one = several and endpoint.counts_each_sequence
+        context, windows = worker.facts.context_tokens, self._billing.windows
+        self._most_prompt_tokens = context and windows and context * windows
         if self._may_fill_context:
-            context = worker.facts.context_tokens or _USUAL_CONTEXT_TOKENS
-            self._prompt_estimate = max(self._prompt_estimate, context)
+            self._prompt_estimate = max(self._prompt_estimate, context or _USUAL_CONTEXT_TOKENS)
 
     def prefilled_elsewhere(self, usage: Usage | None) -> None:
         """A decode worker calls all that it was handed cached, so the prefill worker has to say."""
@@ -55,9 +71,13 @@ class Meter:
 
     def read_events(self, events: bytes) -> bool:
         """Take whole events, and say whether any of them has counts."""
-        for text in self._find_text(events):
+        texts = self._generated.findall(events)
+        for text in texts:
             self._chunks += 1
             self._text_bytes += len(text)
+        if len(texts) < events.count(b"data:"):
+            textless = filterfalse(self._generated.search, events.splitlines())
+            self._textless_tokens += sum(map(_tokens_in, filter(None, textless)))
         if self._awaited_event and (found := self._awaited_event.search(events)):
             self._awaited_event, events = None, events[found.start() :]
         return self._read(events)
@@ -101,7 +121,8 @@ class Meter:
             output = max(output or 0, self._output_seen()) or output
         is_one_of_many = self._counts_one and (billing.prompts > 1 or not generates)
         if prompt is None or is_one_of_many or billing.background_output:
-            prompt, cached = max(self._prompt_estimate, prompt or 0), predicted_cached
+            estimate = min(self._prompt_estimate, self._most_prompt_tokens or self._prompt_estimate)
+            prompt, cached = max(estimate, prompt or 0), predicted_cached
             estimated = True
         return Usage(prompt, cached and min(cached, prompt), output), estimated
 
@@ -117,13 +138,20 @@ class Meter:
     def _output_seen(self) -> int:
         if self._body_bytes:  # its client may have asked for the output in another form than text
             return (self._text_bytes or self._body_bytes) // BYTES_A_TOKEN
-        return max(self._chunks, self._text_bytes // _STREAM_BYTES_A_TOKEN)
+        return max(self._chunks, self._text_bytes // _STREAM_BYTES_A_TOKEN) + self._textless_tokens
 
     def _read(self, data: bytes) -> bool:
         found = usages_in(data)
         for usage in found:
             self.note(usage)
         return bool(found)
+
+
+def _tokens_in(event: bytes) -> int:
+    """Of one that has no text."""
+    is_step = bool(_STEP.search(event)) and not _OPENING.search(event)
+    listed = (each.count(b",") + 1 for each in _LISTED.findall(event))
+    return max(int(is_step), len(_DESCRIBED.findall(event)), *listed)
 
 
 def _lower(one: int | None, other: int | None) -> int | None:

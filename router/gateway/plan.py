@@ -9,6 +9,7 @@ from messages.config import ClientKey, Transport
 from messages.fleet import Worker
 from messages.routing import Booking, Prompt, Request
 from router.apis import Endpoint, is_on
+from router.apis.sizes import OUTPUT_LIMITS, output_limit
 from router.engines import engine_for
 from router.engines.handoff import connecting_field, is_one_sequence
 from router.gateway.agents import agent_of
@@ -18,16 +19,17 @@ from router.gateway.allowance import (
     require_models,
     require_open_labels,
 )
-from router.gateway.billing import OUTPUT_LIMITS, Billing, billing_of
+from router.gateway.billing import Billing, billing_of
 from router.gateway.body import aside, sized_for
 from router.gateway.headers import forwardable, routing_hints
-from router.gateway.isolation import CacheSecrets, Isolation
+from router.gateway.isolation import CacheSecrets, Isolation, refuse_media_ids
 from router.gateway.legs import PLAIN, TO_OWNER, Legs, has_roles, legs_by_role, narrowed
 from router.gateway.models import Rediscovery, find_model
 from router.gateway.opening import opening_of
 from router.gateway.parse import parse_body, with_model
 from router.gateway.prompt_estimate import estimate_prompt
 from router.gateway.stream_usage import options_with_usage
+from router.gateway.survey import Surveyor
 from router.http.wire import Headers, RefusalError
 from router.process.metrics import Metrics
 from router.process.token_counts import counts_usage
@@ -75,6 +77,11 @@ class Plan(Struct, frozen=True, kw_only=True, weakref=True):
     def transport(self) -> Transport | None:
         """The one that it is confined to."""
         return None if self.tokenized else "http"
+
+    @property
+    def is_portable(self) -> bool:
+        """To another framework. Engines have routes of their own, and name adapters differently."""
+        return self.endpoint.api.is_common and not self.request.adapter
 
     def asks_usage_of(self, worker: Worker) -> bool:
         wanted = self.stream_options is not None and self.request.streamed
@@ -135,6 +142,7 @@ async def make_plan(
         parsed = await parse_body(
             endpoint, body, config.max_json_values, prompts.turn_cache, tenant
         )
+        surveyor = Surveyor(parsed, prompts.turn_cache, tenant)
         if metrics:
             metrics.parse_seconds.observe(perf_counter() - began)
         if not config.allow_kv_transfer_fields and (field := connecting_field(parsed)):
@@ -160,6 +168,8 @@ async def make_plan(
             takes_hint = endpoint.hands_over and is_one_sequence(parsed)
         if has_roles(pools):
             legs = await sized_for(body, legs_by_role, pools, endpoint, with_turns_decoded(parsed))
+        if key and cache_secrets:
+            await refuse_media_ids(surveyor, pools)
         if key and cache_secrets and endpoint.prefills:
             salt = cache_secrets.salt(key.key, parsed.get("cache_salt"))
             isolation = Isolation(salt, endpoint, frozenset(parsed))
@@ -202,7 +212,7 @@ async def make_plan(
     limits_tokens = key and key.tokens_per_minute
     if endpoint.prefills and (limits_tokens or is_observed):
         billing = billing_of(
-            endpoint, parsed, key, await estimate_prompt(endpoint, body, parsed, prompt)
+            endpoint, parsed, key, await estimate_prompt(endpoint, body, surveyor, prompt)
         )
         if streamed and endpoint.usage_on_request and (limits_tokens or counts_usage(config)):
             stream_options = options_with_usage(parsed.get("stream_options"))
@@ -238,7 +248,7 @@ async def make_plan(
             generates=endpoint.generates,
             takes_hint=takes_hint,
             follows_response=follows and _for_actors(follows),
-            expected_output_tokens=_output_limit(parsed),
+            expected_output_tokens=output_limit(endpoint, parsed),
             **hints,
         ),
     )
@@ -267,12 +277,3 @@ async def _require_allowed(
     require_models(key, models_named(parsed), fleet, config)
     if not parsed.get("model"):
         require_models(key, [find_model(parsed, fleet, config)[0].name], fleet, config)
-
-
-def _output_limit(parsed: dict[str, Any]) -> int | None:
-    nested = parsed.get("sampling_params")
-    fields = nested if isinstance(nested, dict) else parsed
-    for name in OUTPUT_LIMITS:
-        if type(limit := fields.get(name)) is int and 0 < limit < 2**31:
-            return limit
-    return None

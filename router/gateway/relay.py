@@ -40,7 +40,6 @@ class Relay:
         self.failure_code: str | None = None
         self.first_token_secs: float | None = None
         self.status = answer.status
-        self.stored_id: str | None = None
         self._meter = request.meter if answer.status < 400 else None
         self._hides_usage = hides_usage  # the router asked for it, and the client did not
         self._hides_fields = (
@@ -200,7 +199,7 @@ class Relay:
 
     def _look_for_id(self, data: bytes) -> None:
         if stored := response_id(data):
-            self._awaits_id, self.stored_id = False, stored
+            self._awaits_id = False
             self._attempt.response_stored(stored)
 
 

@@ -102,12 +102,13 @@ class Sender(Struct, frozen=True):
         result: Result
         try:
             transport = self.transports.to(booking.worker.url)
-            response = await transport.send(plan, booking, self.retries, changes, deadline)
-            try:
-                result = await _await_answer(plan, booking, response, config, whole)
-            except BaseException:
-                response.release()
-                raise
+            with self.transports.awaited.wait(plan, booking.worker):
+                response = await transport.send(plan, booking, self.retries, changes, deadline)
+                try:
+                    result = await _await_answer(plan, booking, response, config, whole)
+                except BaseException:
+                    response.release()
+                    raise
         except HttpError as error:
             result = silence(plan, booking, error, heard=response is not None)
         if spans:

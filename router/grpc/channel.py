@@ -1,9 +1,9 @@
 """The connections to one gRPC server, and calls that a task reads message by message."""
 
-from collections import deque
+from collections import Counter, deque
 from collections.abc import AsyncIterator, Sequence
 from contextlib import asynccontextmanager
-from itertools import islice
+from functools import partial
 
 import trio
 
@@ -31,6 +31,7 @@ class Channel:
 
     def __init__(self, client: HttpClient, url: str) -> None:
         self.connections: dict[Connection, None] = {}
+        self._held = Counter[str]()  # the open calls of batches, by each of their owners
         self._client = client
         self._origin = "http" + url.removeprefix("grpc")
         scheme, _, authority = self._origin.encode().partition(b"://")
@@ -47,25 +48,46 @@ class Channel:
         key: str | None,
         deadline: float,
         metadata: Sequence[tuple[bytes, bytes]] = (),
+        owners: tuple[str, ...] = (),
         further: bool = False,
     ) -> Call:
         """Start a call, without waiting for its answer. Raises `HttpError`.
 
-        The `further` calls of batches keep to half of the connections, to leave room for others.
+        A batch's `owners` are its key and itself. A `further` call of it waits while they hold, on
+        average, as many calls as are free. So there is always room for other keys and batches.
         """
-        most = MAX_CONNECTIONS // 2 if further else MAX_CONNECTIONS
-        while not (connection := self._with_room(most)):
-            await self._make_room(most, deadline)
-        return connection.call([*self._head(method, key), *metadata], request, receiver)
+        while True:
+            has_share = not further or self._has_share(owners)
+            if has_share and (connection := self._with_room()):
+                break
+            await self._make_room(has_share, deadline)
+        call = connection.call([*self._head(method, key), *metadata], request, receiver)
+        if owners and call.id in connection.calls:
+            self._held.update(owners)
+            call.on_end = partial(self._release, owners)
+        return call
+
+    def _has_share(self, owners: tuple[str, ...]) -> bool:
+        if not self.connections:
+            return True
+        room = MAX_CONNECTIONS * max(each.most_calls for each in self.connections)
+        free = room - sum(len(each.calls) for each in self.connections)
+        return sum(self._held[owner] for owner in owners) < free * len(owners)
+
+    def _release(self, owners: tuple[str, ...]) -> None:
+        for owner in owners:
+            self._held[owner] -= 1
+            if not self._held[owner]:
+                del self._held[owner]
 
     def tell(self, method: str, request: bytes, key: str | None) -> bool:
         """A call whose answer is not wanted. False if no connection has room for it now."""
-        if connection := self._with_room(MAX_CONNECTIONS):
+        if connection := self._with_room():
             connection.tell(self._head(method, key), request)
         return connection is not None
 
-    def _with_room(self, among_first: int) -> Connection | None:
-        return next((each for each in islice(self.connections, among_first) if each.has_room), None)
+    def _with_room(self) -> Connection | None:
+        return next((each for each in self.connections if each.has_room), None)
 
     def _head(self, method: str, key: str | None) -> Metadata:
         head = [
@@ -103,8 +125,9 @@ class Channel:
         for connection in list(self.connections):
             connection.fail(HttpError("the connection was closed"))
 
-    async def _make_room(self, most: int, deadline: float) -> None:
-        if (is_full := len(self.connections) >= most) or self._connecting:
+    async def _make_room(self, has_share: bool, deadline: float) -> None:
+        is_full = not has_share or len(self.connections) >= MAX_CONNECTIONS
+        if is_full or self._connecting:
             if self._news is None:
                 self._news = trio.Event()
             with trio.move_on_at(deadline):

@@ -68,7 +68,7 @@ class _Unheard:
 
 
 class Call:
-    __slots__ = ("connection", "id", "owed", "paused", "receiver", "unframer", "unsent")
+    __slots__ = ("connection", "id", "on_end", "owed", "paused", "receiver", "unframer", "unsent")
 
     def __init__(self, connection: "Connection", id: int, receiver: Receiver) -> None:
         self.connection, self.id, self.receiver = connection, id, receiver
@@ -76,6 +76,7 @@ class Call:
         self.unsent = memoryview(b"")
         self.owed = 0  # bytes that have arrived since its window was last renewed
         self.paused = False
+        self.on_end: Callable[[], None] | None = None
 
     def pause(self) -> None:
         """The server stops once it has used up this call's window."""
@@ -107,7 +108,7 @@ class Connection(Link):
         self._held = b""  # the start of the next frame
         self._owed = 0
         self._pinged_at = -math.inf
-        self._most_calls = 0
+        self.most_calls = 0
         self._h2 = _H2(_CONFIGURATION)
         self._h2.local_settings = Settings(
             initial_values={
@@ -123,7 +124,7 @@ class Connection(Link):
 
     @property
     def has_room(self) -> bool:
-        return len(self.calls) < self._most_calls and not (self.retiring or self.closed)
+        return len(self.calls) < self.most_calls and not (self.retiring or self.closed)
 
     def call(self, head: Metadata, request: bytes, receiver: Receiver) -> Call:
         """Only while it `has_room`."""
@@ -143,6 +144,8 @@ class Connection(Link):
     def forget(self, call: Call, reset: bool) -> bool:
         if self.calls.pop(call.id, None) is None:
             return False
+        if call.on_end:
+            call.on_end()
         del call.receiver  # which holds the call: a cycle might be frozen
         call.unsent = memoryview(b"")
         if (self._sending.pop(call.id, None) or reset) and not self.closed:
@@ -233,7 +236,7 @@ class Connection(Link):
                 self._finish(call, _NOT_TAKEN if refused else HttpError("the call was reset"))
         elif isinstance(event, events.WindowUpdated | events.RemoteSettingsChanged):
             if isinstance(event, events.RemoteSettingsChanged):
-                self._most_calls = min(self._h2.remote_settings.max_concurrent_streams, MAX_CALLS)
+                self.most_calls = min(self._h2.remote_settings.max_concurrent_streams, MAX_CALLS)
                 self.greeted.set()
                 self._changed(self)
             for call in list(self._sending.values()):

@@ -8,6 +8,7 @@ from xxhash import xxh3_128_hexdigest
 _BLOB_BYTES = 65536
 _BLOB = re.compile(rb'"data(?::[\w.+/-]{1,99};base64,|": ?")(?=[\w+/\\]{%d})' % _BLOB_BYTES)
 _DIGEST = re.compile(rb'(;base64,|"data":")([0-9a-f]{32})(?=")')
+_ABRIDGED = re.compile(r"(?:data:[\w.+/-]{1,99};base64,)?([0-9a-f]{32})")
 _BACKSLASH = ord("\\")
 _SEARCH_BYTES = 2**20  # at a time, since no other thread runs meanwhile
 
@@ -31,6 +32,17 @@ def restored(text: bytes, original: bytes, max_bytes: int) -> bytes | None:
     pieces = _DIGEST.split(text) if blobs else [text]
     parts = [blobs.get(piece, piece) if at % 3 == 2 else piece for at, piece in enumerate(pieces)]
     return b"".join(parts) if sum(map(len, parts)) <= max_bytes else None
+
+
+def digest_in(text: str) -> tuple[str, ...]:
+    """The digest, if a string looks like one that was abridged."""
+    return found.groups() if (found := _ABRIDGED.fullmatch(text)) else ()
+
+
+def blob_sizes(original: bytes) -> dict[str, int]:
+    """The length of what `abridged` takes out for each digest."""
+    view = memoryview(original)
+    return {_digest(view[start:end]).decode(): end - start for start, end in _blobs(original)}
 
 
 def _blobs(body: bytes) -> Iterator[tuple[int, int]]:

@@ -14,6 +14,7 @@ from actors.blockkeys import ROUGH_BLOCK_BYTES, TOKEN_BYTES, chain, pack_tokens
 from messages.media import MAX_MEDIA
 from router.engines.chat_format import BILLING_LINE
 from router.prompts.changing_heads import OPENING_CHARACTERS
+from router.prompts.media_names import PROMPT_MEDIA
 from router.prompts.turn_cache import Recall
 from router.prompts.turns import Stretch, Turns
 
@@ -36,7 +37,6 @@ _FORMS: dict[str, Form] = {
 }
 _PROMPT_FIELDS = ("prompt", "input", "text", "input_ids", "token_ids", "content", "texts", "inputs")
 _PAIR_FIELDS = ("query", "queries", "text_1", "data_1", "documents", "items", "text_2", "data_2")
-_MEDIA_FIELDS = ("image_data", "video_data", "audio_data", "prompt_embeds", "input_embeds")
 # Each makes the engine's tokens depend on something that the router does not have or run.
 _OPAQUE_FIELDS = (
     "chat_template",
@@ -45,16 +45,12 @@ _OPAQUE_FIELDS = (
     "previous_response_id",
     "previous_input_messages",
 )
-_UNUSUAL_FIELDS = frozenset(_MEDIA_FIELDS + _OPAQUE_FIELDS)
+_UNUSUAL_FIELDS = frozenset((*PROMPT_MEDIA, *_OPAQUE_FIELDS))
 _TEXT_FIELDS = (
     *("role", "name", "reasoning", "reasoning_content", "thinking"),
     *("text", "refusal", "content", "output", "tool_name"),
 )
 _CALL_FIELDS = ("tool_calls", "arguments", "input", "tool")
-MEDIA_TYPES = (
-    *("image_url", "video_url", "audio_url", "input_audio"),
-    *("image", "input_image"),  # in the messages and the responses API
-)
 # A part of any other type counts as media, which errs towards giving no credit.
 _TEXT_TYPES = (
     *("text", "input_text", "output_text", "refusal", "message"),
@@ -127,7 +123,7 @@ def _find(path: str, body: dict[str, Any], flat: "_Flattener") -> FlatPrompt:
     opaque = False
     if not _UNUSUAL_FIELDS.isdisjoint(body):
         opaque = any(body.get(field) for field in _OPAQUE_FIELDS)
-        for field in _MEDIA_FIELDS:
+        for field in PROMPT_MEDIA:
             if body.get(field):
                 flat.add_media(body[field])  # first, since its place in the text is unknown
 

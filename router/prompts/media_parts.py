@@ -8,7 +8,8 @@ import msgspec
 from xxhash import xxh3_128
 
 from router.engines.chat_format import Json
-from router.prompts.flatten import MEDIA_TYPES, Form
+from router.prompts.flatten import Form
+from router.prompts.media_names import MEDIA_TYPES
 from router.prompts.turns import with_turns_decoded
 
 _STAND_IN = "[media]"

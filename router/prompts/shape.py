@@ -11,7 +11,8 @@ from xxhash import xxh32_intdigest
 
 from router.engines.chat_format import Json
 from router.engines.client import as_tables
-from router.prompts.flatten import MEDIA_TYPES, Form
+from router.prompts.flatten import Form
+from router.prompts.media_names import MEDIA_TYPES
 from router.prompts.turn_cache import Recall
 from router.prompts.turns import Stretch, Turns
 

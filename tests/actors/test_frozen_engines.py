@@ -109,13 +109,11 @@ async def test_an_engine_that_cannot_show_its_work_gets_two_minutes_and_keeps_it
 
 
 @pytest.mark.parametrize("has_stand_in", [False, True])
-async def test_patient_requests_are_sent_elsewhere_in_the_end(
-    nursery, autojump_clock, has_stand_in
-):
+async def test_patient_requests_are_given_up_in_the_end(nursery, autojump_clock, has_stand_in):
     core = await start(nursery, engine := Engine(), *[Engine()] * has_stand_in)
     nursery.start_soon(give_up_and_ask_again, core, 1000)
     assert await is_frozen(core, after=299) and not engine.abandoned
-    assert await is_frozen(core, after=12) and bool(engine.abandoned) == has_stand_in
+    assert await is_frozen(core, after=12) and engine.abandoned
     with core.attempt() as attempt:
         booking = await attempt.select(replace(PINNED, constraints=None))
         assert booking.worker.id == 1 + has_stand_in

@@ -126,19 +126,18 @@ async def test_slow_probes_are_forgiven_only_while_tokens_flow(
 
 
 @pytest.mark.parametrize(
-    ("fault", "other", "health", "abandoned"),
+    ("fault", "health", "abandoned"),
     [
-        (NotReady("503"), "vllm", "unhealthy", 0),
-        (NotAsked("too many open files"), "vllm", "ready", 0),
-        (Asleep("asleep"), "vllm", "asleep", 1),
-        (ProbeFailed("refused"), "vllm", "unhealthy", 1),
-        (ProbeFailed("refused"), "sglang", "unhealthy", 1),
+        (NotReady("503"), "unhealthy", 0),
+        (NotAsked("too many open files"), "ready", 0),
+        (Asleep("asleep"), "asleep", 1),
+        (ProbeFailed("refused"), "unhealthy", 1),
     ],
 )
-async def test_requests_are_abandoned_only_when_hopeless_and_another_can_serve(
-    nursery, autojump_clock, fault, other, health, abandoned
+async def test_requests_are_abandoned_only_when_hopeless(
+    nursery, autojump_clock, fault, health, abandoned
 ):
-    core = await start(nursery, engine := Engine(), Engine(other))
+    core = await start(nursery, engine := Engine(), Engine())
     engine.fault = fault
     assert ((await condition(core, after=30)).health, engine.abandoned) == (health, abandoned)
     engine.fault = None

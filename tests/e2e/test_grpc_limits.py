@@ -86,19 +86,23 @@ async def test_a_render_has_bounds(nursery, tmp_path, monkeypatch, source, messa
     await client.chat("Hi", **fields)
 
 
-async def test_batches_leave_half_of_a_workers_connections_to_others(nursery, monkeypatch):
+@pytest.mark.parametrize("other", [A, B])
+async def test_a_batch_leaves_room_for_other_prompts_and_batches(nursery, monkeypatch, other):
     monkeypatch.setattr(channel, "MAX_CONNECTIONS", 4)
     monkeypatch.setattr(connection, "MAX_CALLS", 4)
     worker = await start_grpc_worker(nursery, speed=1)
-    client = (await route(nursery, worker)).client
+    client = (await route(nursery, worker, client_keys=KEYS)).client
     batch = {"model": "sim", "prompt": ["a"] * 20, "max_tokens": 10_000, "ignore_eos": True}
     async with trio.open_nursery() as batches:
-        batches.start_soon(client.post, COMPLETIONS, batch)
+        batches.start_soon(client.post, COMPLETIONS, batch, A)
         await eventually(lambda: worker.engine.in_flight >= 8)
-        await client.chat("Hi")
+        with trio.fail_after(10):
+            for prompt in ("a", ["a"] * 12):
+                small = batch | {"prompt": prompt, "max_tokens": 1}
+                assert (await client.post(COMPLETIONS, small, other)).status == 200
         await eventually(lambda: worker.engine.in_flight == 8)
         batches.cancel_scope.cancel()
-    reply = await client.post(COMPLETIONS, batch | {"max_tokens": 1})
+    reply = await client.post(COMPLETIONS, batch | {"max_tokens": 1}, A)
     assert len(reply.json["choices"]) == 20
 
 

@@ -18,6 +18,7 @@ TEMPLATE = Path(__file__).with_name("template.jinja")
 TEXT_MODEL = ("--model", MODEL_FOLDER, "--chat-template", TEMPLATE)
 _ADMIN_TOKEN = "admin"
 _VLLM_ENVIRONMENT = {
+    "VLLM_ENABLE_RESPONSES_API_STORE": "1",
     "VLLM_NO_USAGE_STATS": "1",
     "HF_HUB_OFFLINE": "1",
     "VLLM_HOST_IP": "127.0.0.1",

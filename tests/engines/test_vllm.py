@@ -1,8 +1,11 @@
 """The router's predictions against vLLM's own `cached_tokens`: `make test-vllm`."""
 
 import json
+import re
 import time
 from contextlib import contextmanager
+from itertools import islice
+from urllib.request import ProxyHandler, Request, build_opener
 
 import openai
 import pytest
@@ -123,3 +126,32 @@ def test_only_the_keys_of_one_group_find_each_others_prompts(tmp_path, servers, 
             reply = ask(router, key, path, secret)
             assert (reply.cached, reply.predicted) == (0, 0)
         assert ask(router, "a2", path, secret).cached > 2 * BLOCK_TOKENS
+
+
+def test_what_the_router_does_not_see_is_billed_at_about_its_size(tmp_path, servers):
+    log = tmp_path / "access.jsonl"
+
+    def post(path, **fields):
+        headers = {"content-type": "application/json", "x-api-key": "b"}
+        request = Request(
+            router.url + path, json.dumps({"model": MODEL} | fields).encode(), headers
+        )
+        return build_opener(ProxyHandler({})).open(request, timeout=300)
+
+    def bill(number):
+        wait_until(lambda: log.exists() and log.read_text().count("\n") > number)
+        return json.loads(log.read_text().splitlines()[number])
+
+    with with_keys(tmp_path, servers[0], settings=f"access_log = {json.dumps(str(log))}") as router:
+        fields = {"max_tokens": 400, "ignore_eos": True, "stop": ["x" * 5000], "stream": True}
+        chat = [{"role": "user", "content": "Hello"}]
+        with post("/v1/chat/completions", messages=chat, logprobs=True, **fields) as reply:
+            events = b"".join(islice(reply, 2 * 41))
+        assert not re.search(rb'"delta":\{"content":"[^"]', events)
+        assert 40 <= events.count(b'"top_logprobs"') <= bill(0)["completion_tokens"] < 100
+
+        with post("/v1/responses", input=new_prompt(), max_output_tokens=8) as reply:
+            first = json.load(reply)
+        fields = {"previous_response_id": first["id"], "max_output_tokens": 8}
+        post("/v1/responses", input="hi", background=True, **fields).close()
+        assert 0 <= bill(2)["prompt_tokens"] - first["usage"]["total_tokens"] < 30

@@ -20,7 +20,7 @@ from router.engines.catalogue import with_engine_facts
 from router.engines.client import NotOffered
 from router.engines.grpc import SERVICES, service_for
 from router.engines.grpc.sampling import Generation
-from router.engines.pulse import TRIAL_SECS, is_answered, pulse_of
+from router.engines.pulse import TRIAL_SECS, pulse_of, pulse_of_check
 from router.http.client import HttpClient
 
 if TYPE_CHECKING:
@@ -78,8 +78,8 @@ class GrpcProbe:
         return report
 
     async def take_pulse(self, model: str) -> Pulse:
-        if service_for(self._framework).health_generates:  # it passes on any step's end
-            return "alive" if await is_answered(partial(self.check_health, True)) else "stopped"
+        if service_for(self._framework).health_generates:
+            return await pulse_of_check(partial(self.check_health, True))
         return await pulse_of(self._ask_its_core, self._signs_of_work)
 
     async def _signs_of_work(self) -> list[float]:

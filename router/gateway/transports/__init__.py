@@ -1,5 +1,8 @@
 """The protocols that reach workers. A new one is a `Transport`, listed under its URL scheme."""
 
+from actors.runtime.snapshots import Published
+from messages.fleet import Fleet
+from router.gateway.awaited import Awaited
 from router.gateway.transports.http import HttpTransport
 from router.gateway.transports.transport import Transport
 from router.http.client import HttpClient
@@ -8,8 +11,9 @@ from router.http.client import HttpClient
 class Transports:
     """Implements `actors.gateway.Connections`."""
 
-    def __init__(self, client: HttpClient) -> None:
+    def __init__(self, client: HttpClient, fleet: Published[Fleet]) -> None:
         http = HttpTransport(client)
+        self.awaited = Awaited(fleet)
         self._client = client
         self._by_scheme: dict[str, Transport] = {"http": http, "https": http}
 
@@ -21,8 +25,7 @@ class Transports:
         return self._by_scheme[scheme]
 
     def abandon(self, worker: str, reason: str) -> None:
-        if self._was_used(worker):
-            self.to(worker).abandon(worker, reason)
+        self.awaited.abandon(worker, reason)
 
     def silent_secs(self, worker: str) -> float | None:
         return self.to(worker).silent_secs(worker) if self._was_used(worker) else None

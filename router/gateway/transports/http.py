@@ -12,7 +12,7 @@ from router.http.wire import Body
 class HttpTransport:
     def __init__(self, client: HttpClient) -> None:
         self._open = client.open
-        self.abandon, self.silent_secs = client.abandon, client.silent_secs
+        self.silent_secs = client.silent_secs
 
     async def send(
         self, plan: Plan, booking: Booking, retries: int, changes: Changes, deadline: float

@@ -3,7 +3,6 @@
 from collections.abc import Callable
 from typing import Protocol
 
-from actors.gateway import Connections
 from messages.routing import Booking, Usage
 from router.gateway.body import Changes
 from router.gateway.plan import Plan
@@ -39,7 +38,10 @@ class WorkerResponse(Protocol):
         """Let go of it, once. That cancels the request if the response is not complete."""
 
 
-class Transport(Connections, Protocol):
+class Transport(Protocol):
+    def silent_secs(self, worker: str) -> float | None:
+        """As in `actors.gateway.Connections`."""
+
     async def send(
         self, plan: Plan, booking: Booking, retries: int, changes: Changes, deadline: float
     ) -> WorkerResponse:

@@ -139,6 +139,11 @@ async def hang_up_when(condition, scope, wanted):
         ({"max_tokens": 10, "prompt": [1, 2, 3]}, 10),
         ({"max_tokens": 500, "sampling_params": {"max_tokens": 1}}, 500),
         ({"max_tokens": -1, "n": "x", "prompt": []}, 1024),
+        ({"n_predict": 1}, 1024),
+        ({"n_predict": 5000}, 5000),
+        ({"max_output_tokens": 1, "sampling_params": {"max_tokens": 1}}, 1024),
+        ({"max_tokens": 1, "n_predict": -1}, 1024),
+        ({"max_tokens": None, "max_completion_tokens": 7}, 7),
         ({"max_tokens": 10**40}, 2**31),
         ({"max_tokens": "5000", "n": 2.0}, 10_000),
         ({"max_tokens": float("inf"), "n": True}, 1024),
@@ -147,6 +152,23 @@ async def hang_up_when(condition, scope, wanted):
 def test_what_a_request_reserves(body, tokens):
     billing = billing_of(find_endpoint("POST", CHAT)[0], body, key("a", tokens_per_minute=2**40), 0)
     assert billing.reserved_output == tokens
+
+
+@pytest.mark.parametrize(
+    ("path", "obeyed", "ignored"),
+    [
+        ("/v1/completions", {"max_tokens": 1}, {"max_completion_tokens": 1}),
+        ("/v1/responses", {"max_output_tokens": 1}, {"max_tokens": 1}),
+        ("/generate", {"sampling_params": {"max_new_tokens": 1}}, {"max_new_tokens": 1}),
+        ("/inference/v1/generate", {"sampling_params": {"max_tokens": 1}}, {"max_tokens": 1}),
+        ("/completion", {"n_predict": 1}, {"max_new_tokens": 1}),
+        ("/api/chat", {"options": {"num_predict": 1}}, {"max_tokens": 1}),
+    ],
+)
+def test_only_a_limit_that_the_route_obeys_lowers_a_reservation(path, obeyed, ignored):
+    endpoint, limited = find_endpoint("POST", path)[0], key("a", tokens_per_minute=2**40)
+    bills = [billing_of(endpoint, body, limited, 0) for body in (obeyed, ignored)]
+    assert [each.reserved_output for each in bills] == [1, 1024]
 
 
 @pytest.mark.parametrize("model", ["never-heard-of", "down"])

@@ -119,12 +119,65 @@ async def test_a_route_that_drops_the_salt_is_served_only_where_nothing_is_cache
     assert len(caching.requests) == 1
 
 
-async def test_a_release_that_drops_the_salt_on_a_route_is_passed_over_there():
-    old, new = (engine("sglang", version=version) for version in ("0.5.23", "1.0.1"))
+@pytest.mark.parametrize(
+    ("framework", "versions"), [("sglang", ("0.5.23", "1.0.1")), ("vllm", ("0.26.0", "0.27.0"))]
+)
+async def test_a_release_that_drops_the_salt_on_a_route_is_passed_over_there(framework, versions):
+    old, new = (engine(framework, version=version) for version in versions)
     async with running(old, new, client_keys=TWO) as rig:
         for path in ("/v1/messages", CHAT):
             assert {(await rig.post(path, auth("a"))).status for _ in range(4)} == {200}
     assert {seen.path for seen in old.requests} == {CHAT}
+
+
+async def test_a_vllms_release_is_discovered(nursery):
+    cluster = await start_cluster(nursery, "none", engine={"framework": "vllm"})
+    assert cluster.core.fleet.value.workers[1].facts.version == "0.32.0"
+
+
+NAMED = {"type": "image_url", "image_url": None, "uuid": "scan"}
+LONG = [{"role": "user", "content": "word " * 4000}] * 8
+
+
+def says(*parts):
+    return [{"role": "user", "content": parts}]
+
+
+@pytest.mark.parametrize(
+    ("path", "fields"),
+    [
+        (CHAT, {"messages": says(NAMED)}),
+        (CHAT, {"messages": LONG + says(NAMED) + LONG}),
+        (CHAT, {"messages": says(*[{"type": "text"}] * 5000, NAMED)}),
+        (CHAT, {"messages": says({"type": "text", "video_url": "a", "uuid": "", "role": "user"})}),
+        (CHAT, {"messages": says({"image_embeds": None, "uuid": "scan"})}),
+        ("/v1/chat/completions/batch", {"messages": [says(NAMED)]}),
+        ("/v1/responses", {"input": [{"output": [NAMED | {"type": "input_image"}]}]}),
+        ("/v1/embeddings", {"messages": says(NAMED)}),
+        ("/tokenize", {"messages": says(NAMED)}),
+        ("/score", {"data_1": "a", "data_2": [{"content": [NAMED]}]}),
+        ("/rerank", {"query": {"content": [NAMED]}}),
+        ("/inference/v1/generate", {"content_parts": [{"type": "image_url", "uuid": "scan"}]}),
+        ("/inference/v1/generate", {"features": {"mm_hashes": {"image": ["scan"]}}}),
+    ],
+    ids=range(13),
+)
+async def test_no_key_chooses_the_id_of_cached_media_while_one_is_isolated(path, fields):
+    async with running(engine("vllm"), client_keys=(*TWO, key("c", isolate_cache=False))) as rig:
+        for name in "aac":  # the second finds the turn cache filled
+            refused = await rig.post(path, auth(name), **fields)
+            assert error_code(refused) == (400, "isolation_not_supported")
+    for framework, keys in ("vllm", GROUP), ("sglang", TWO):
+        async with running(engine(framework, caches_prompts=False), client_keys=keys) as rig:
+            assert (await rig.post(path, auth("a"), **fields)).status == 200
+
+
+async def test_a_uuid_that_names_no_media_passes():
+    call = {"type": "tool_use", "input": NAMED}
+    messages = [{"role": "user", "uuid": "a", "content": [call, NAMED | {"uuid": None}]}]
+    async with running(engine("vllm"), client_keys=TWO) as rig:
+        reply = await rig.post(CHAT, auth("a"), messages=messages, tools=[{"parameters": NAMED}])
+    assert reply.status == 200
 
 
 @pytest.mark.parametrize(("framework", "status"), [("vllm", 400), ("llamacpp", 400), ("tts", 200)])

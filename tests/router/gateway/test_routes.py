@@ -7,8 +7,8 @@ import pytest
 import trio
 from msgspec.structs import replace
 
-from messages.config import ClientKey, Config, ModelSettings
-from messages.fleet import Fleet, WorkerFacts
+from messages.config import ClientKey, ModelSettings
+from messages.fleet import WorkerFacts
 from router.engines.model_cards import read_cards
 from router.gateway import allowance
 from router.http.wire import JSON
@@ -112,11 +112,21 @@ def test_a_field_that_could_not_be_passed_on_is_left_out_alone(odd):
     assert "odd" not in card and card["plain"] == 1
 
 
-def test_listing_a_keys_models_resolves_each_name_twice_at_most(monkeypatch):
-    names, resolved = tuple(f"adapter{n}" for n in range(2000)), []
+async def test_listing_a_keys_models_resolves_each_name_twice_at_most(monkeypatch):
+    names, resolved = tuple(f"model{n}" for n in range(50)), []
     monkeypatch.setattr(allowance, "_resolved", lambda name, *_: resolved.append(name) or name)
-    is_allowed = allowance.allowed_by(ClientKey(name="a", key="a", models=names), Fleet(), Config())
-    assert all(map(is_allowed, names)) and len(resolved) == 2 * len(names)
+    worker = Worker(facts=WorkerFacts(models=(*names, "other")))
+    async with running(worker, client_keys=(ClientKey(name="a", key="a", models=names),)) as rig:
+        reply = await rig.fetch("GET", "/v1/models", headers={"x-api-key": "a"})
+    assert {card["id"] for card in json.loads(reply.body)["data"]} == set(names)
+    assert max(map(resolved.count, names)) == 2
+
+
+@pytest.mark.parametrize("field", ["encoder_urls", "encoder_handoff", "http_worker_ipc"])
+async def test_a_client_cannot_name_an_engines_encoders_or_sockets(field):
+    async with running(worker := Worker()) as rig:
+        reply = await rig.post("/generate", **{field: [worker.url]})
+    assert error_code(reply) == (400, "kv_transfer_not_allowed") and not worker.requests
 
 
 @pytest.mark.parametrize("may_pin", [False, True])

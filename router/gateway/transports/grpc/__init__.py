@@ -68,13 +68,21 @@ class GrpcTransport:
             return GrpcResponse.refusing(400, str(error))
         channel, key = self._channel(worker.url), worker.spec.api_key
         path, metadata = service.method(method), _trace_context(plan.headers)
+        owners = (plan.request.tenant, ids[0]) if len(ids) > 1 else ()
         try:
             for number, prompt in enumerate(tokenized.prompts):
                 if number and not number % _CALLS_A_TURN:
                     await trio.lowlevel.checkpoint()
                 request = prompt + (next(requests) if number else first)
                 call = await channel.call(
-                    path, request, receiver(number), key, deadline, metadata, further=number > 0
+                    path,
+                    request,
+                    receiver(number),
+                    key,
+                    deadline,
+                    metadata,
+                    owners,
+                    further=number > 0,
                 )
                 response.calls.append(call)
                 if abort := service.abort(ids[number]):
@@ -84,10 +92,6 @@ class GrpcTransport:
             response.release()
             raise
         return response
-
-    def abandon(self, worker: str, reason: str) -> None:
-        for response in self._responses(worker):
-            response.abandon(reason)
 
     def silent_secs(self, worker: str) -> float | None:
         heard = (response.heard_at for response in self._responses(worker))

@@ -86,10 +86,6 @@ class GrpcResponse(Waiter):
             self._error = error
             self.wake()
 
-    def abandon(self, reason: str) -> None:
-        if not self._copying:
-            self.fail(HttpError(reason))
-
     def _pass_on(self, data: bytes) -> None:
         if self._copying and not self._paused:
             exchange, inspect = self._copying
