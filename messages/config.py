@@ -117,6 +117,7 @@ class ModelSettings(Settings, frozen=True, kw_only=True):
 class ClientKey(Settings, frozen=True, kw_only=True):
     name: Annotated[Name, about("Stands for the key in logs.")]
     key: Annotated[Secret, about("The bearer token.")]
+    previous_key: Annotated[Secret | None, about("Also accepted, during a rotation.")] = None
     requests_per_second: Annotated[Positive | None, about("The key's sustained rate.")] = None
     burst: Annotated[Count | None, about("Requests at once; by default, those of a second.")] = None
     max_concurrent_requests: Annotated[Count | None, about("The most requests open at once.")] = (
@@ -136,6 +137,10 @@ class ClientKey(Settings, frozen=True, kw_only=True):
         bool | None,
         about("Share no cached prompt with other keys. Unless given: on with several keys."),
     ] = None
+
+    @property
+    def secrets(self) -> tuple[str, ...]:
+        return (self.key, self.previous_key) if self.previous_key else (self.key,)
 
 
 class QueueClass(Settings, frozen=True, kw_only=True):

@@ -85,6 +85,7 @@ def _secrets(config: Config) -> Iterator[tuple[str, str | None]]:
     yield "cluster.password", config.cluster.password if config.cluster else None
     for i, client in enumerate(config.client_keys):
         yield f"client_keys[{i}].key", client.key
+        yield f"client_keys[{i}].previous_key", client.previous_key
     for i, source in enumerate(config.discovery):
         for name in secrets_of(worker_settings(source)):
             yield f"discovery[{i}].{name}", getattr(source, name)

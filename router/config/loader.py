@@ -322,7 +322,7 @@ def _check_combinations(config: Config) -> None:
     for i, client in enumerate(config.client_keys):
         if client.name in names:
             raise ConfigError(f"client_keys[{i}].name", f"{client.name!r} is used twice")
-        if client.key in keys:
+        if keys.intersection(client.secrets):
             raise ConfigError(f"client_keys[{i}].key", "repeats api_key or an earlier key")
         if client.burst and not client.requests_per_second:
             raise ConfigError(f"client_keys[{i}].burst", "needs requests_per_second")
@@ -330,4 +330,4 @@ def _check_combinations(config: Config) -> None:
             problem = f"there is no [{subkey('queue_classes', str(client.queue_class))}]"
             raise ConfigError(f"client_keys[{i}].queue_class", problem)
         names.add(client.name)
-        keys.add(client.key)
+        keys.update(client.secrets)

@@ -190,7 +190,7 @@ class Gateway:
         if key := self._keys.identify(exchange.headers):
             request.key_name = key.name
             working_for.set(key.name)
-            exchange.tenant = key.name if self._keys.several else None
+            exchange.tenant = key.name if core.config.value.has_several_keys else None
         cache_secrets = self._keys.cache_secrets  # a reload may take the key out of later ones
         if lists_models:
             await answer_models(exchange, self._rediscovery, core.config.value, key)

@@ -42,10 +42,6 @@ class Keys:
         message = "Send a valid key as 'Authorization: Bearer KEY' or 'x-api-key: KEY'."
         raise RefusalError(401, "invalid_api_key", message, {"www-authenticate": "Bearer"})
 
-    @property
-    def several(self) -> bool:
-        return len(self._by_digest) > 1
-
     def ticket(self, key: ClientKey) -> Leave | None:
         """For a key with limits: `enter` with this, and always `leave` with it."""
         if key.requests_per_second or key.max_concurrent_requests or key.tokens_per_minute:
@@ -81,7 +77,9 @@ class Keys:
 
     def _configure(self, config: Config) -> None:
         self._config = config
-        self._by_digest = {self._digest(key.key.encode()): key for key in config.keys}
+        self._by_digest = {
+            self._digest(secret.encode()): key for key in config.keys for secret in key.secrets
+        }
         self.cache_secrets = CacheSecrets(config)
 
     def _digest(self, key: bytes) -> bytes:

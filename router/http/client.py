@@ -128,12 +128,6 @@ class HttpClient:
         self._idle_since[upstream] = trio.current_time()
         self._idle.setdefault(upstream.origin, {})[upstream] = None
 
-    def abandon(self, worker: str, reason: str) -> None:
-        """Fail the requests that were opened for this worker. Others may share its origin."""
-        for upstream in self._connections:
-            if upstream.worker == worker:
-                upstream.abandon(reason)
-
     def silent_secs(self, worker: str) -> float | None:
         """How long ago any open response from this worker brought a byte; None without one."""
         heard = [each.heard_at for each in self._connections if each.worker == worker]

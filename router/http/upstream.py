@@ -148,12 +148,6 @@ class Upstream(Link):
             del self._parser  # or the two would wait for a full collection
         super().close()
 
-    def abandon(self, reason: str) -> None:
-        """Fail a response that is awaited, unless it is being copied to a client already."""
-        if not (self.complete or self._copying):
-            self.heard = True  # so that it is not taken for a stale connection, and tried again
-            self._fail(reason)
-
     async def _await_more(self) -> None:
         if self.closed:
             raise HttpError(self._error)

@@ -156,9 +156,7 @@ class ModelRows:
     def labelled(self, label: str) -> Mask:
         """Which targets carry "name" or "name=value"."""
         if (mask := self._labelled.get(label)) is None:
-            name, has_value, value = label.partition("=")
-            found = (target.worker.spec.labels.get(name) for target in self.pools.targets)
-            mask = np.array([v == value if has_value else v is not None for v in found])
+            mask = np.array([target.worker.has_label(label) for target in self.pools.targets])
             if len(self._labelled) >= _MASKS_KEPT:
                 self._labelled.clear()
             self._labelled[label] = mask

@@ -189,6 +189,16 @@ async def test_a_reload_adds_and_rotates_a_key_from_a_file(site, tmp_path):
         assert await site.status_of(daemon, {"x-api-key": "rotated"}) == 200
 
 
+async def test_a_previous_key_is_the_same_client(site):
+    site.write(KEY_A.replace("secret-a", "old") + KEY_B)
+    async with site.daemon() as daemon:
+        made = await daemon.client.post("/v1/responses", response(), old := {"x-api-key": "old"})
+        site.write(KEY_A + 'previous_key = "old"\n' + KEY_B)
+        await site.reload(daemon)
+        assert (await daemon.client.get(f"/v1/responses/{made.json['id']}", old)).status == 200
+        await assert_only_a_has(daemon.client, made)
+
+
 async def test_a_key_that_is_revoked_during_an_upgrade_is_revoked_everywhere(manager, site):
     site.write(KEY_A + KEY_B)
     async with site.daemon() as daemon:

@@ -1,5 +1,3 @@
-import math
-
 import pytest
 import trio
 
@@ -107,32 +105,6 @@ async def test_the_pool_is_bounded_and_expires(nursery, monkeypatch, idle_secs, 
             "GET", f"http://127.0.0.1:{await raw_server(nursery, script)}", timeout=20
         )
     await until(lambda: len(closed) == closes)
-
-
-async def test_abandoning_a_worker_spares_others_at_its_origin(nursery):
-    asked, ended, answer = [], {}, trio.Event()
-
-    async def script(stream):
-        asked.append(await read_until(stream, b"\r\n\r\n"))
-        await answer.wait()
-        await stream.send_all(OK)
-
-    async def ask(worker):
-        try:
-            upstream = await client.open("GET", f"{worker}/x", {}, b"", math.inf, worker)
-            ended[worker] = upstream.status
-            client.release(upstream)
-        except HttpError as error:
-            ended[worker] = str(error)
-
-    client, origin = new_client(nursery), f"http://127.0.0.1:{await raw_server(nursery, script)}"
-    for worker in (origin, f"{origin}/b"):
-        nursery.start_soon(ask, worker)
-    await until(lambda: len(asked) == 2)
-    client.abandon(origin, "gone")
-    answer.set()
-    await until(lambda: len(ended) == 2)
-    assert ended == {origin: "gone", f"{origin}/b": 200}
 
 
 async def test_silence_times_out(nursery):
