@@ -220,6 +220,7 @@ class Gateway:
             is_observed=bool(self._log.readers or request.spans or core.config.value.record_trace),
         )
         request.model, request.streamed = plan.request.model, plan.request.streamed
+        request.stores = plan.stores
         request.keep_alive_in_queue = core.config.value.keep_alive_in_queue
         if request.spans:
             plan = replace(plan, spans=request.spans)

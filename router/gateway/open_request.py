@@ -28,7 +28,7 @@ if TYPE_CHECKING:
 class OpenRequest(Timer):
     """How to stop it, and what has become known of it."""
 
-    streamed = False
+    streamed = stores = False
     refusal_status = attempts = 0
     queued_secs = 0.0
     predicted_cached_tokens: int | None = None

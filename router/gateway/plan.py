@@ -64,6 +64,7 @@ class Plan(Struct, frozen=True, kw_only=True, weakref=True):
     fields: frozenset[str]  # the names at the top of the body
     answers_soon: bool  # it is streamed, or asks for one token
     holds_opening: bool  # the client need not see a stream's opening events before its content
+    stores: bool = False  # its worker keeps the response, so the router keeps its owner
     isolation: Isolation | None = None  # set if any key's cache is kept apart
     spans: "Spans | None" = None  # if tracing is on
     request: Request
@@ -229,6 +230,7 @@ async def make_plan(
         answers_soon=streamed,
         # A background response can be cancelled only by the id in its first event.
         holds_opening=streamed and not is_on(parsed.get("background")),
+        stores=endpoint.stores and parsed.get("store") is not False,
         isolation=isolation,
         legs=legs,
         tokenized=tokenized,

@@ -54,7 +54,7 @@ class Relay:
         self._config = config
         self._metrics = metrics
         self._events = EventStream(endpoint.api) if answer.streamed else None
-        self._awaits_id = endpoint.stores and answer.status == 200
+        self._awaits_id = request.stores and answer.status == 200
         self._passes_through = False  # nothing more is wanted of its events
         self._tail = b""
         self._chunks = self._reported_chunks = 0

@@ -142,3 +142,12 @@ async def test_a_reload_gives_the_store_a_new_password(nursery):
         await daemon.reload(replace(CONFIG, cluster=replace(settings, password="new")))
         await eventually(lambda: daemon.core.cluster.value.state == "live")
         assert not daemon.lifecycle.awaiting_restart
+
+
+async def test_responses_that_are_not_stored_push_out_no_owner(nursery):
+    cluster = await start_cluster(nursery, "none", max_sessions=2)
+    body = {"input": "a", "max_output_tokens": 2}
+    made = await cluster.client.post("/v1/responses", body)
+    for _ in range(3):
+        assert (await cluster.client.post("/v1/responses", body | {"store": False})).status == 200
+    assert (await cluster.client.get(f"/v1/responses/{made.json['id']}")).status == 200
