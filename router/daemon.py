@@ -221,11 +221,11 @@ class Daemon:
         if delay := self.core.config.value.shutdown_delay_secs:
             self.gateway.go_unready()  # load balancers take a while to notice
             await trio.sleep(delay)
-        if self._socket_activated or self.core.config.value.reuse_port:
-            if self._socket_activated:  # systemd keeps it open, so newcomers wait for a restart
-                self._gateway_port.pause()
-            else:
-                self._gateway_port.leave_to_others()
+        if self._socket_activated:  # systemd keeps it open, so newcomers wait for a restart
+            self._gateway_port.pause()
+            await self.gateway.hand_over()
+        elif self.core.config.value.reuse_port:
+            self._gateway_port.leave_to_others()
             await self.gateway.hand_over()
         await self.gateway.drain()
         await self._leave_records()

@@ -60,7 +60,7 @@ async def _serve(config: Config, load: Load, predecessor: Predecessor | None) ->
         config,
         sockets=_activated_sockets(),
         predecessor=predecessor,
-        catch_up=partial(_reload, load=load, unless=config),  # a key may be revoked meanwhile
+        catch_up=partial(_read_again, load=load, unless=config),  # a key may have been revoked
     )
     with trio.open_signal_receiver(signal.SIGHUP, signal.SIGUSR2, *STOP_SIGNALS) as signals:
         async with trio.open_nursery() as nursery:
@@ -132,10 +132,14 @@ async def _drain(daemon: Daemon, everything: trio.CancelScope) -> None:
     everything.cancel()
 
 
-async def _reload(daemon: Daemon, load: Load, unless: Config | None = None) -> None:
-    """With `unless`, it is part of starting, and does nothing if it reads that."""
-    if not unless:
-        systemd.notify_reloading()
+async def _reload(daemon: Daemon, load: Load) -> None:
+    systemd.notify_reloading()
+    await _read_again(daemon, load)
+    systemd.notify("READY=1", f"STATUS={_status(daemon)}")
+
+
+async def _read_again(daemon: Daemon, load: Load, unless: Config | None = None) -> None:
+    """Apply the configuration, unless it equals the one given."""
     try:
         if (config := await read_in_time(load)) != unless:
             await daemon.reload(config)
@@ -147,8 +151,6 @@ async def _reload(daemon: Daemon, load: Load, unless: Config | None = None) -> N
             "reload failed; the old configuration stays", error=str(error), exc_info=unexpected
         )
         daemon.lifecycle.reload_error = str(error)
-    if not unless:
-        systemd.notify("READY=1", f"STATUS={_status(daemon)}")
 
 
 def _status(daemon: Daemon) -> str:

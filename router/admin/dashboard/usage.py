@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from messages.config import Config
 from messages.processes import MetricFamily
 from router.admin.dashboard.tables import Json
-from router.process.token_counts import KINDS, counts_usage
+from router.process.token_counts import FAMILIES, KINDS, counts_usage
 
 _ROWS_SHOWN = 50
 
@@ -17,7 +17,7 @@ def usage_summary(config: Config, families: Iterable[MetricFamily]) -> Json | No
         return None
     rows = defaultdict[tuple[str, str], Counter[str]](Counter)
     for family in families:
-        if family.name in ("warmroute_tokens", "warmroute_estimated_tokens"):
+        if family.name in FAMILIES:
             for _, labels, value in family.samples:
                 row, kind = rows[labels["key"], labels["model"]], labels["kind"]
                 if family.name == "warmroute_tokens":

@@ -28,7 +28,5 @@ class Transports:
         self.awaited.abandon(worker, reason)
 
     def silent_secs(self, worker: str) -> float | None:
-        return self.to(worker).silent_secs(worker) if self._was_used(worker) else None
-
-    def _was_used(self, worker_url: str) -> bool:
-        return worker_url.partition(":")[0].lower() in self._by_scheme
+        used = self._by_scheme.get(worker.partition(":")[0].lower())
+        return used.silent_secs(worker) if used else None
