@@ -28,11 +28,11 @@ from router.config import access
 from router.config.convert import ConfigError
 from router.config.loader import checked_config
 from router.discovery import Discovery
-from router.engines import probe_for, subscribe
 from router.gateway import Gateway
-from router.gateway.reports import Reports
+from router.gateway.report.tallies import Reports
 from router.http.client import HttpClient
 from router.multiprocess.processes import GatewayProcesses
+from router.probes import probe_for, subscribe
 from router.process.listeners import Port, load_certificate
 from router.process.log_file import why_unwritable
 from router.process.metrics import Metrics

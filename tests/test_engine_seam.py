@@ -1,4 +1,4 @@
-"""Outside router/engines/ and the simulator, no code names an engine."""
+"""Outside router/engines/, router/grpc/services/ and the simulator, no code names an engine."""
 
 import ast
 import re
@@ -13,6 +13,7 @@ SOURCES = [
     for package in ("router", "actors", "messages")
     for path in (ROOT / package).rglob("*.py")
     if not path.is_relative_to(ROOT / "router/engines")
+    and not path.is_relative_to(ROOT / "router/grpc/services")
     and not path.is_relative_to(ROOT / "router/sim")
 ]
 

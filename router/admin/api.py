@@ -14,9 +14,9 @@ from messages.address import Address, Reply
 from messages.selection import Body
 from router.config import text
 from router.config.convert import convert
-from router.gateway.body import sized_for
-from router.gateway.large_json import LargeJson
-from router.gateway.reports import Reports
+from router.gateway.accept.large_json import LargeJson
+from router.gateway.plan.edits import sized_for
+from router.gateway.report.tallies import Reports
 from router.http.wire import RefusalError
 from router.prompts import Prompts
 from router.storage.state_file import StateFile

@@ -29,9 +29,9 @@ from messages.routing import Leg, Refusal, Request
 from router.admin.api import Admin, AdminApi, ApiError, inquire, request_bytes
 from router.admin.reasons import numbered, with_reasons
 from router.apis import find_endpoint
-from router.gateway.booker import unpinned
-from router.gateway.headers import request_id
-from router.gateway.plan import Plan, make_plan
+from router.gateway.dispatch.booker import unpinned
+from router.gateway.plan.headers import request_id
+from router.gateway.plan.planner import Plan, make_plan
 from router.http.wire import Headers
 
 api = AdminApi("explanations")

@@ -15,7 +15,7 @@ from messages.selection import DEFAULT, Overrides, PromptBody
 from router.admin.api import Admin, ApiError
 from router.admin.guard import refuse_read_token
 from router.engines.rendering import spans_of
-from router.gateway.refusals import REFUSAL_STATUS
+from router.gateway.dispatch.refusals import REFUSAL_STATUS
 
 GROUP_LABEL = "routing_group"
 

@@ -33,7 +33,7 @@ from router.config.references import expand
 from router.config.schema import Setting, settings_of
 from router.config.store import store_address
 from router.config.workers import HTTP, checked_new_worker, worker_url
-from router.outputs import OFF, REASONING_PARSERS, TOOL_PARSERS
+from router.grpc.replies import OFF, REASONING_PARSERS, TOOL_PARSERS
 
 _OTHER_FLAGS = {"config", "prefill", "decode", "model_alias", "help"}
 _BARE_MODEL_HEADER = re.compile(

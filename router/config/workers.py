@@ -12,8 +12,8 @@ from messages.config import WorkerSpec
 from router.config.convert import ConfigError, respelled, subkey
 from router.config.schema import settings_of, stated
 from router.engines import ENGINES
-from router.engines.grpc import SERVICES
-from router.engines.grpc.sampling import SAMPLING_FIELDS, sampling_in
+from router.grpc.services import SERVICES
+from router.grpc.services.sampling import SAMPLING_FIELDS, sampling_in
 
 HTTP = ("http", "https")
 _DEFAULT_PORTS = {"http": 80, "https": 443, "grpc": 80, "grpcs": 443}

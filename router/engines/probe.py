@@ -1,16 +1,16 @@
 """The load tracker's view of one worker: which engine it is, and what that engine tells."""
 
 import math
-from collections.abc import AsyncIterator, Iterator
-from contextlib import AbstractAsyncContextManager, contextmanager, suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import trio
 from msgspec.structs import replace
 
 from actors.blockkeys import pack_tokens
-from actors.probe import Asleep, EngineProbe, NotAsked, ProbeFailed, Pulse
+from actors.probe import Asleep, NotAsked, ProbeFailed, Pulse
 from actors.runtime.pacing import take_turn
 from actors.runtime.snapshots import Published
 from messages.config import Config, WorkerSpec
@@ -23,9 +23,6 @@ from router.engines.model_cards import context_tokens, read_cards
 from router.engines.pulse import TRIAL_SECS, ask_its_core, pulse_of, pulse_of_check, signs_of_work
 from router.http.client import HttpClient
 
-if TYPE_CHECKING:
-    from actors.subscriber.stream import Batch
-
 # Details change only with a restart, and this catches one that no probe noticed.
 _DETAILS_TTL_SECS = 600.0
 
@@ -37,23 +34,6 @@ async def engine_tokens(client: EngineClient, framework: str, request: dict[str,
         return pack_tokens(tokens)
     except (TypeError, OverflowError):
         raise ProbeFailed("/tokenize answered with something other than token ids") from None
-
-
-def probe_for(client: HttpClient, config: Published[Config], spec: WorkerSpec) -> EngineProbe:
-    if spec.transport == "http":
-        return HttpProbe(client, config, spec)
-    from router.engines.grpc.probe import GrpcProbe
-
-    return GrpcProbe(client, config, spec)
-
-
-def subscribe(
-    client: HttpClient, spec: WorkerSpec, framework: str, timeout: float
-) -> "AbstractAsyncContextManager[AsyncIterator[Batch]]":
-    """To the KV events of a gRPC worker that has been discovered."""
-    from router.engines.grpc import events
-
-    return events.subscribe(client, spec, framework, timeout)
 
 
 class HttpProbe:

@@ -13,16 +13,16 @@ from messages.limits import Leave
 from messages.load import InspectSelector, SelectorStatus
 from messages.routing import StopAdmitting
 from router.apis import find_endpoint, require_get
-from router.gateway.cors import allow_origin, answer_preflight, is_preflight
-from router.gateway.dispatch import Dispatcher
-from router.gateway.keys import Keys
-from router.gateway.meter import Meter
-from router.gateway.models import MODELS_PATH, Rediscovery, answer_models
-from router.gateway.open_request import OpenRequest
-from router.gateway.plan import make_plan
-from router.gateway.recorder import outline
-from router.gateway.relay import Relay, error_in_place_of_stream
-from router.gateway.request_log import CLIENT_LEFT, PROBES, RequestLog
+from router.gateway.accept.cors import allow_origin, answer_preflight, is_preflight
+from router.gateway.accept.keys import Keys
+from router.gateway.dispatch.dispatcher import Dispatcher
+from router.gateway.plan.models import MODELS_PATH, Rediscovery, answer_models
+from router.gateway.plan.planner import make_plan
+from router.gateway.relay.meter import Meter
+from router.gateway.relay.relay import Relay, error_in_place_of_stream
+from router.gateway.report.request_log import CLIENT_LEFT, PROBES, RequestLog
+from router.gateway.report.trace import outline
+from router.gateway.request import OpenRequest
 from router.http.client import HttpClient
 from router.http.compression import inflated
 from router.http.link import LinkError
@@ -35,7 +35,7 @@ from router.prompts import Prompts
 from router.tree import CoreAccess
 
 if TYPE_CHECKING:
-    from router.gateway.spans import Spans
+    from router.gateway.report.spans import Spans
 
 _FAREWELL_SECS = 1.0
 _HANDOVER_SECS = 0.25
@@ -45,7 +45,7 @@ _LAST_IDLE_SECS = 2.0
 def _span_starter() -> "Callable[[str, Headers], Spans] | None":
     if not (found := tracer()):
         return None
-    from router.gateway.spans import Spans  # it needs the extra
+    from router.gateway.report.spans import Spans  # it needs the extra
 
     return partial(Spans, found)
 

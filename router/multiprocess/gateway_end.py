@@ -34,7 +34,7 @@ from messages.processes import (
 from messages.routing import Abandon, InspectSilence, ResponseStored
 from router.config.convert import ConfigError
 from router.gateway import Gateway
-from router.gateway.reports import report_of
+from router.gateway.report.tallies import report_of
 from router.http.client import HttpClient
 from router.multiprocess.handoff import take_connection
 from router.multiprocess.protocol import AS_JSON, KINDS, Granted, changed

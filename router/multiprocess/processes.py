@@ -27,7 +27,7 @@ from messages.processes import (
     InspectReadiness,
     SeeOut,
 )
-from router.gateway.reports import Reports
+from router.gateway.report.tallies import Reports
 from router.multiprocess.core_end import CoreEnd
 from router.multiprocess.handoff import Handoff
 from router.multiprocess.protocol import RELEASE

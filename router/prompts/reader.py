@@ -16,14 +16,14 @@ from messages.routing import Constraints, Prompt
 from router.engines import engine_for
 from router.engines.chat_format import Json
 from router.engines.engine import NO_PREFILL
+from router.grpc.requests.tokenizing import RequiredTokens
 from router.http.client import HttpClient
-from router.prompts.changing_heads import ChangingHeads
-from router.prompts.exact import CAUSES, INLINE_BYTES, Chains, ExactTokens, Inexact
-from router.prompts.flatten import TooLarge, flatten
-from router.prompts.media import MediaTokens, chains_of
+from router.prompts.exact.token_sources import excludes_any, token_sources
+from router.prompts.exact.tokens import CAUSES, INLINE_BYTES, Chains, ExactTokens, Inexact
+from router.prompts.media.tokens import MediaTokens, chains_of
 from router.prompts.mooncake import Mooncake, Runs
-from router.prompts.required import RequiredTokens
-from router.prompts.token_sources import excludes_any, token_sources
+from router.prompts.rough.changing_heads import ChangingHeads
+from router.prompts.rough.flatten import TooLarge, flatten
 from router.prompts.turn_cache import Recall, TurnCache
 
 _MOST_STATED = 2**20  # tokens

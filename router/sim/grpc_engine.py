@@ -14,8 +14,8 @@ from google.protobuf.json_format import MessageToDict
 from smg_grpc_proto.generated import common_pb2
 
 from actors.blockkeys import TOKEN_BYTES
-from router.engines.grpc import service_for
-from router.grpc.wire import Code
+from router.grpc.client.wire import Code
+from router.grpc.services import service_for
 from router.sim import grpc_tokenizer
 from router.sim.dialects import Completion, Dialect, Json
 from router.sim.engine import ODD_BODY, Fault, Received, SimEngine

@@ -10,7 +10,7 @@ from h2.config import H2Configuration
 from h2.connection import H2Connection
 from h2.exceptions import H2Error
 
-from router.grpc.wire import Code, Unframer, framed
+from router.grpc.client.wire import Code, Unframer, framed
 
 _HEAD = [(":status", "200"), ("content-type", "application/grpc")]
 

@@ -18,7 +18,7 @@ from messages.config import Config
 from messages.fleet import Fleet, MergeWorkers
 from messages.upgrade import Handover, Inheritance, TakeDebts, TokenDebt
 from router.config.access import is_open_unasked
-from router.gateway.reports import Reports
+from router.gateway.report.tallies import Reports
 from router.http.client import HttpClient, HttpError
 from router.process import systemd
 from router.process.stand_in import StandIn

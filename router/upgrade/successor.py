@@ -19,7 +19,7 @@ from actors.runtime.replies import NoAnswer, ask
 from messages.config import ClientKey
 from messages.fleet import MergeWorkers
 from messages.upgrade import Handover, Inheritance, InspectDebts, KeyUsage
-from router.gateway.reports import Reports
+from router.gateway.report.tallies import Reports
 from router.process import systemd
 from router.process.listeners import Port
 from router.process.token_counts import FAMILIES

@@ -16,10 +16,10 @@ from messages.config import ClientKey, ModelSettings, WorkerSpec
 from router.commands.checks import check_fleet
 from router.config.convert import ConfigError
 from router.config.workers import checked_worker
-from router.gateway.tokenized import Tokenized
-from router.gateway.transports.grpc.response import GrpcResponse
-from router.grpc.connection import STREAM_WINDOW
-from router.outputs.reply import Completions
+from router.grpc.client.connection import STREAM_WINDOW
+from router.grpc.replies.reply import Completions
+from router.grpc.requests.tokenized import Tokenized
+from router.grpc.transport.response import GrpcResponse
 from router.sim.engine import Fault
 from router.sim.grpc_tokenizer import archive
 from tests.e2e.test_transfer_hints import P2P, complete
@@ -201,7 +201,7 @@ async def test_hanging_up_aborts_the_generation(nursery, framework, stream):
 
 
 async def test_a_batch_that_fills_its_connection_is_aborted_too(nursery, monkeypatch):
-    monkeypatch.setattr("router.grpc.connection.MAX_CALLS", 3)
+    monkeypatch.setattr("router.grpc.client.connection.MAX_CALLS", 3)
     worker = await start_grpc_worker(nursery, framework="sglang", speed=1)
     cluster = await route(nursery, worker)
     body = {"prompt": ["a", "b", "c"], "max_tokens": 100_000}
@@ -232,7 +232,7 @@ async def test_a_fault_in_one_reply_spares_the_others_on_its_connection(
 ):
     worker = await start_grpc_worker(nursery, speed=2)
     client = (await route(nursery, worker)).client
-    monkeypatch.setattr(f"router.outputs.choice.ChatChoice.{broken}", None)
+    monkeypatch.setattr(f"router.grpc.replies.choice.ChatChoice.{broken}", None)
     async with client.open(
         "POST", "/v1/chat/completions", client.chat_body("a", max_tokens=99)
     ) as other:
@@ -366,7 +366,12 @@ async def test_gateway_processes_serve_grpc_workers(nursery):
 async def test_without_the_extra_a_worker_says_what_to_install(nursery):
     worker, (port, admin_port) = await start_grpc_worker(nursery), free_ports(2)
     hidden = "import sys; sys.modules['smg_grpc_proto'] = sys.modules['google'] = None"
-    command = [sys.executable, "-c", f"{hidden}; import router.cli; router.cli.main()", "serve"]
+    command = [
+        sys.executable,
+        "-c",
+        f"{hidden}; import router.commands.cli; router.commands.cli.main()",
+        "serve",
+    ]
     flags = ["--port", str(port), "--admin-port", str(admin_port), "--worker-urls", worker.url]
     async with running(command + flags) as program:
         await eventually(lambda: "pip install 'warmroute[grpc]'" in program.output)
@@ -375,10 +380,12 @@ async def test_without_the_extra_a_worker_says_what_to_install(nursery):
 
 
 def test_the_daemon_loads_no_protobuf_for_http_workers():
-    loaded = "import sys, router.cli, router.daemon; print(*sys.modules)"
+    loaded = "import sys, router.commands.cli, router.daemon; print(*sys.modules)"
     modules = subprocess.check_output([sys.executable, "-c", loaded], text=True).split()
     assert "router.daemon" in modules
-    assert not [name for name in modules if name.startswith(("google", "smg", "router.grpc"))]
+    assert not [
+        name for name in modules if name.startswith(("google", "smg", "router.grpc.client"))
+    ]
 
 
 async def test_a_client_that_does_not_read_stalls_no_other_and_loses_nothing(nursery):

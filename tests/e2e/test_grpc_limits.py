@@ -9,10 +9,10 @@ import trio
 from msgspec.structs import replace
 
 from messages.config import ClientKey, ModelSettings
-from router.grpc import channel, connection
+from router.grpc.client import channel, connection
 from router.process import threads
-from router.prompts import render_limits
-from router.prompts.local import LocalTokenizer
+from router.prompts.exact import render_limits
+from router.prompts.exact.local import LocalTokenizer
 from router.sim.grpc_tokenizer import archive
 from tests.support.grpc import last_request, route, start_grpc_worker
 from tests.support.waiting import eventually

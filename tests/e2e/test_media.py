@@ -6,7 +6,7 @@ import pytest
 import trio
 
 from messages.config import ClientKey
-from router.prompts import media
+from router.prompts.media import tokens as media
 from tests.support.client import Client, document
 from tests.support.cluster import start_cluster
 from tests.support.images import data_url

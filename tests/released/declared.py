@@ -14,7 +14,7 @@ from prometheus_client.metrics import MetricWrapperBase
 import messages.config
 from actors.selector import policy, policy_settings_types
 from router.bridge import BridgeSettings
-from router.cli import COMMANDS
+from router.commands.cli import COMMANDS
 from router.daemon import Metrics
 from router.sim.settings import EngineSettings
 

@@ -5,7 +5,7 @@ from importlib.metadata import version
 
 import pytest
 
-from router.cli import main
+from router.commands.cli import main
 from tests.support.command import warmroute
 
 

@@ -14,7 +14,11 @@ import trio
 from router.http.client import HttpError
 from tests.support.waiting import eventually
 
-_FROM_SOURCE = [sys.executable, "-c", "import sys, router.cli; sys.exit(router.cli.main())"]
+_FROM_SOURCE = [
+    sys.executable,
+    "-c",
+    "import sys, router.commands.cli; sys.exit(router.commands.cli.main())",
+]
 
 
 def warmroute(*arguments):

@@ -7,7 +7,7 @@ import trio
 from prometheus_client.parser import text_string_to_metric_families
 
 import router.sim.dialects
-from router.prompts.local import LocalTokenizer
+from router.prompts.exact.local import LocalTokenizer
 from router.sim.engine import Fault
 from tests.support.waiting import eventually
 

@@ -6,9 +6,9 @@ from router.commands.checks.report import Report
 from router.engines import engine_for, engine_tokens
 from router.engines.chat_format import Json, text_part
 from router.engines.client import Declined, EngineClient, NotOffered, as_count, as_table
-from router.prompts.calibration import ask_traits
-from router.prompts.local import LocalTokenizer
-from router.prompts.samples import FUNCTION, reason
+from router.prompts.exact.calibration import ask_traits
+from router.prompts.exact.local import LocalTokenizer
+from router.prompts.exact.samples import FUNCTION, reason
 
 _QUESTION = {"role": "user", "content": "Will it rain?"}
 _TOOL = {

@@ -10,14 +10,14 @@ from messages.config import ModelSettings, WorkerSpec
 from messages.fleet import WorkerFacts
 from router.commands.checks.report import Report
 from router.commands.checks.trial import ANSWER_SECS, Trial, trial_length
-from router.engines.grpc import service_for
-from router.engines.grpc.client import GrpcClient
-from router.engines.grpc.sampling import Generation
+from router.grpc.replies import REASONING_PARSERS, TOOL_PARSERS, parser_for
+from router.grpc.services import service_for
+from router.grpc.services.questions import GrpcClient
+from router.grpc.services.sampling import Generation
+from router.grpc.tokenizers import fetch_tokenizer
 from router.http.client import HttpClient
-from router.outputs import REASONING_PARSERS, TOOL_PARSERS, parser_for
-from router.prompts.local import LocalTokenizer
-from router.prompts.samples import SAMPLES, difference, reason
-from router.prompts.worker_tokenizers import fetch_tokenizer
+from router.prompts.exact.local import LocalTokenizer
+from router.prompts.exact.samples import SAMPLES, difference, reason
 
 
 async def run_trial(client: HttpClient, spec: WorkerSpec, facts: WorkerFacts, rank: int) -> Trial:

@@ -9,8 +9,8 @@ from messages.findings import Finding
 from router.commands.checks.report import Report
 from router.engines import engine_tokens
 from router.engines.client import Declined, EngineClient
-from router.prompts.local import LocalTokenizer
-from router.prompts.samples import SAMPLES, difference, reason
+from router.prompts.exact.local import LocalTokenizer
+from router.prompts.exact.samples import SAMPLES, difference, reason
 
 Tokenizers = dict[str, LocalTokenizer]  # by model
 

@@ -25,10 +25,11 @@ from router.commands.checks.report import Report
 from router.commands.checks.tokens import Tokenizers, check_tokens
 from router.commands.checks.trial import ANSWER_SECS, Trial, run_trial
 from router.commands.terminal import counted
-from router.engines import engine_for, engine_tokens, probe_for, subscribe
+from router.engines import engine_for, engine_tokens
 from router.engines.client import EngineClient
 from router.engines.engine import Engine
 from router.http.client import HttpClient
+from router.probes import probe_for, subscribe
 
 _MAX_TRIED_RANKS = 16
 _MAX_MODELS = 8

@@ -18,10 +18,10 @@ from smg_grpc_proto.generated import common_pb2
 
 from actors.runtime.snapshots import Published
 from messages.config import Config
-from router.grpc.wire import Code
+from router.grpc.client.wire import Code
 from router.http.server import HttpServer
 from router.http.wire import JSON
-from router.prompts.local import LocalTokenizer
+from router.prompts.exact.local import LocalTokenizer
 from router.sim.grpc_server import Abort, serve_grpc
 from tests.bench.cpu.tokenizing import TOKENIZER
 from tests.bench.cpu.workers import BLOCK_SIZE, CAPACITY_TOKENS, MODEL

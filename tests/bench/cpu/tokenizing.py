@@ -5,7 +5,7 @@ import time
 from statistics import median
 
 from actors.blockkeys import TOKEN_BYTES
-from router.prompts.local import LocalTokenizer
+from router.prompts.exact.local import LocalTokenizer
 from router.prompts.turn_cache import TurnCache
 from tests.bench.cpu import rig
 from tests.bench.cpu.figures import Figure

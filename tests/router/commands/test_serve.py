@@ -14,11 +14,11 @@ from tests.support.systemd import ACTIVATE, hold_a_chat
 from tests.support.waiting import eventually
 
 CRASH_THE_SELECTOR = """
-import functools, sys, router.cli, router.tree
+import functools, sys, router.commands.cli, router.tree
 async def crash(*arguments): raise RuntimeError("broken")
 router.tree.run_selector = crash
 router.tree.ChildSpec = functools.partial(router.tree.ChildSpec, intensity=1)
-sys.exit(router.cli.main())
+sys.exit(router.commands.cli.main())
 """
 
 

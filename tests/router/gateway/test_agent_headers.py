@@ -3,7 +3,7 @@
 import pytest
 
 from messages.routing import Route
-from router.gateway.agents import agent_of
+from router.gateway.plan.agents import agent_of
 from tests.router.gateway.rig import CHAT, Worker, running
 
 CLAUDE = {"x-claude-code-session-id": "s"}

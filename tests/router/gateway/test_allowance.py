@@ -11,7 +11,7 @@ from messages.fleet import WorkerFacts
 from messages.routing import Route
 from router.apis import find_endpoint
 from router.config.convert import ConfigError
-from router.gateway.billing import billing_of
+from router.gateway.plan.billing import billing_of
 from tests.router.config.test_loader import load
 from tests.router.gateway.rig import CHAT, TOKEN, Worker, error_code, hangs, running, streams
 from tests.support.client import Client

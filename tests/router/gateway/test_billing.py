@@ -8,7 +8,7 @@ import trio
 
 from messages.config import ClientKey, WorkerSpec
 from messages.fleet import WorkerFacts
-from router.gateway import survey
+from router.gateway.plan import media_survey as survey
 from tests.router.gateway.rig import CHAT, DONE, TOKEN, Worker, hangs, replies, running, streams
 from tests.router.gateway.test_usage import AUTH, KEYS, USAGE, counted, engine
 from tests.support.client import Client

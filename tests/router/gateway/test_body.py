@@ -6,8 +6,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from msgspec import UNSET
 
-from router.gateway.body import edited
-from router.prompts.blobs import abridged, restored
+from router.gateway.plan.edits import edited
+from router.prompts.media.blobs import abridged, restored
 
 NAMES = st.sampled_from(["a", "b", 'q"}', "é", "\ud800"])
 VALUES = st.recursive(

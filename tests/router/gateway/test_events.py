@@ -8,7 +8,7 @@ from messages.routing import Usage
 from router.apis import api_for
 from router.apis.native import Native
 from router.apis.usage import token_counts, usage_from
-from router.gateway.events import EventStream
+from router.gateway.relay.events import EventStream
 from router.http.wire import RefusalError
 
 # Generated text that imitates everything the relay searches for.

@@ -8,7 +8,7 @@ import trio
 from messages.config import Config
 from messages.fleet import WorkerFacts
 from messages.routing import Finished
-from router.gateway.dispatch import backoff_secs
+from router.gateway.dispatch.dispatcher import backoff_secs
 from tests.router.gateway.rig import (
     CHAT,
     DONE,

@@ -13,8 +13,8 @@ import trustme
 from structlog.testing import capture_logs
 
 from messages.routing import Finished, Queued, Refusal, Route
-from router.gateway import keep_alive
-from router.gateway.open_request import OpenRequest
+from router.gateway.relay import keep_alive
+from router.gateway.request import OpenRequest
 from router.http.exchange import Exchange
 from router.sim.tokenizer import OUTPUT_TEXT
 from tests.router.gateway.rig import (

@@ -4,8 +4,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from router.gateway import large_json
-from router.gateway.large_json import LargeJson
+from router.gateway.accept import large_json
+from router.gateway.accept.large_json import LargeJson
 from router.http.wire import RefusalError
 
 TEXT = st.text('a\\"[]{},:é😀\n', max_size=5)

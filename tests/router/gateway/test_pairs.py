@@ -9,9 +9,9 @@ import trio
 
 from messages.fleet import WorkerFacts
 from messages.routing import Finished, FirstToken, Route
-from router.gateway import plan
-from router.gateway.legs import MAX_BATCH
-from router.gateway.plan import Plan
+from router.gateway.plan import planner as plan
+from router.gateway.plan.legs import MAX_BATCH
+from router.gateway.plan.planner import Plan
 from tests.router.gateway.rig import (
     CHAT,
     DONE,

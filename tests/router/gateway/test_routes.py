@@ -10,7 +10,7 @@ from msgspec.structs import replace
 from messages.config import ClientKey, ModelSettings
 from messages.fleet import WorkerFacts
 from router.engines.model_cards import read_cards
-from router.gateway import allowance
+from router.gateway.plan import allowance
 from router.http.wire import JSON
 from tests.router.gateway.rig import Worker, error_code, replies, running
 from tests.support.client import Client

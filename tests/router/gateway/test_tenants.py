@@ -13,7 +13,7 @@ from actors.runtime.snapshots import Published
 from messages.config import ClientKey, Config
 from messages.fleet import WorkerFacts
 from messages.routing import Route
-from router.gateway import request_log
+from router.gateway.report import request_log
 from router.process.metrics import Metrics
 from tests.router.gateway.rig import CHAT, Worker, error_code, hangs, replies, running
 from tests.router.gateway.test_pairs import bodies, pair

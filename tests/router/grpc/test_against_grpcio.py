@@ -12,9 +12,9 @@ import trustme
 
 from actors.runtime.snapshots import Published
 from messages.config import Config
-from router.grpc.channel import CallFailed, Channel
-from router.grpc.connection import STREAM_WINDOW
-from router.grpc.wire import MAX_MESSAGE_BYTES, Code
+from router.grpc.client.channel import CallFailed, Channel
+from router.grpc.client.connection import STREAM_WINDOW
+from router.grpc.client.wire import MAX_MESSAGE_BYTES, Code
 from router.http.client import HttpClient, HttpError
 from tests.support.waiting import eventually
 

@@ -10,8 +10,8 @@ from h2.connection import H2Connection
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from router.grpc.connection import QUIET_SECS, Connection
-from router.grpc.wire import Code, Status, Unframer, framed
+from router.grpc.client.connection import QUIET_SECS, Connection
+from router.grpc.client.wire import Code, Status, Unframer, framed
 from router.http.client import HttpError
 
 seeded = settings(derandomize=True, max_examples=150, deadline=None, database=None)

@@ -7,13 +7,13 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from router.outputs import REASONING_PARSERS, TOOL_PARSERS, parser_for
-from router.outputs.forced import NamedCall, RequiredCalls, calls_schema
-from router.outputs.hermes import Hermes
-from router.outputs.parser import through
-from router.outputs.text import Stops, Text
-from router.outputs.think import Think
-from router.outputs.vocabulary import Detokenizer, Vocabulary
+from router.grpc.replies import REASONING_PARSERS, TOOL_PARSERS, parser_for
+from router.grpc.replies.forced import NamedCall, RequiredCalls, calls_schema
+from router.grpc.replies.hermes import Hermes
+from router.grpc.replies.parser import through
+from router.grpc.replies.text import Stops, Text
+from router.grpc.replies.think import Think
+from router.grpc.replies.vocabulary import Detokenizer, Vocabulary
 from router.sim.grpc_tokenizer import EOS_TOKEN, tokenizer
 
 seeded = settings(derandomize=True, max_examples=200, deadline=None, database=None)

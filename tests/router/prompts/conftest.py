@@ -17,6 +17,6 @@ def folder():
 
 @pytest.fixture(scope="session")
 def local(folder):
-    from router.prompts.local import LocalTokenizer
+    from router.prompts.exact.local import LocalTokenizer
 
     return LocalTokenizer(folder)

@@ -4,7 +4,7 @@ import pytest
 import trio
 from structlog.testing import capture_logs
 
-from router.prompts import changing_heads
+from router.prompts.rough import changing_heads
 from tests.router.prompts.builders import CHAT, pools, reader, worker
 
 RULES = "".join(f"Rule {number}: be brief and exact.\n" for number in range(100))

@@ -7,11 +7,11 @@ from pathlib import Path
 import pytest
 
 from router.apis import find_endpoint
-from router.gateway import known_turns
-from router.gateway.parse import parse_body, read_json_object
+from router.gateway.accept import known_turns
+from router.gateway.accept.decode import parse_body, read_json_object
 from router.http.wire import RefusalError
-from router.prompts.blobs import abridged
-from router.prompts.local import LocalTokenizer
+from router.prompts.exact.local import LocalTokenizer
+from router.prompts.media.blobs import abridged
 from router.prompts.turn_cache import TurnCache
 from router.prompts.turns import Turns, with_turns_decoded
 from tests.router.prompts.builders import CHAT, configured, loaded, pools, reader, worker

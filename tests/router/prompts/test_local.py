@@ -13,10 +13,10 @@ from actors.blockkeys import chain, pack_tokens
 from actors.runtime.snapshots import Published
 from messages.config import Config
 from router.prompts import turn_cache
-from router.prompts.local import LocalTokenizer
-from router.prompts.markers import choose_marker
-from router.prompts.samples import SAMPLES
-from router.prompts.template import ChatTemplate
+from router.prompts.exact.local import LocalTokenizer
+from router.prompts.exact.markers import choose_marker
+from router.prompts.exact.samples import SAMPLES
+from router.prompts.exact.template import ChatTemplate
 from router.prompts.turn_cache import TurnCache, chain_in_pieces
 from tests.router.engines.canned import MODEL, Canned, captured, reply
 from tests.router.prompts.builders import (

@@ -4,7 +4,7 @@ import random
 
 import pytest
 
-from router.prompts.template import ChatTemplate
+from router.prompts.exact.template import ChatTemplate
 
 
 def each(body, before="", over="messages"):

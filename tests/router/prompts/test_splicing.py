@@ -5,8 +5,8 @@ import random
 
 import pytest
 
-from router.prompts.local import LocalTokenizer
-from router.prompts.splicing import Splicer
+from router.prompts.exact.local import LocalTokenizer
+from router.prompts.exact.splicing import Splicer
 from router.prompts.turn_cache import TurnCache
 from tests.router.engines.canned import Canned, reply
 from tests.router.prompts.builders import CHAT, chat, keys, pools, reader, worker

@@ -6,7 +6,7 @@ import pytest
 from jinja2 import TemplateError
 
 from router.engines import engine_for
-from router.prompts.template import ChatTemplate
+from router.prompts.exact.template import ChatTemplate
 from tests.router.prompts.agents import messages_agent, responses_agent
 from tests.router.prompts.builders import chat
 

@@ -6,8 +6,8 @@ from zipfile import ZIP_BZIP2, ZIP_DEFLATED, ZipFile
 
 import pytest
 
-from router.prompts import worker_tokenizers
-from router.prompts.worker_tokenizers import unpacked
+from router.grpc import tokenizers as worker_tokenizers
+from router.grpc.tokenizers import unpacked
 from router.sim.grpc_tokenizer import archive
 
 

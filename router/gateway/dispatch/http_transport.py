@@ -1,0 +1,44 @@
+"""HTTP/1.1: the worker gets the client's own bytes, with a few fields and headers of ours."""
+
+from messages.routing import Booking
+from router.engines import engine_for
+from router.gateway.plan.edits import Changes, edited, sized_for, suffixed
+from router.gateway.plan.headers import CREDENTIALS
+from router.gateway.plan.planner import Plan
+from router.http.client import HttpClient, Upstream
+from router.http.wire import Body
+
+
+class HttpTransport:
+    def __init__(self, client: HttpClient) -> None:
+        self._open = client.open
+        self.silent_secs = client.silent_secs
+
+    async def send(
+        self, plan: Plan, booking: Booking, retries: int, changes: Changes, deadline: float
+    ) -> Upstream:
+        worker, headers = booking.worker, plan.headers.copy()
+        # An engine may make this the id of its own request, which can outlive a failed attempt.
+        suffix = f"-retry{retries}" if retries else ""
+        headers["x-request-id"] = plan.request.id + suffix
+        if worker.spec.api_key:
+            for name in CREDENTIALS:
+                headers.pop(name, None)
+            headers["authorization"] = f"Bearer {worker.spec.api_key}"
+        if worker.facts.ranks > 1:
+            headers["x-data-parallel-rank"] = str(booking.rank)
+        body = await sized_for(plan.body, _body, plan, booking, suffix, changes)
+        url = worker.url
+        return await self._open(plan.method, url + plan.target, headers, body, deadline, url)
+
+
+def _body(plan: Plan, booking: Booking, id_suffix: str, for_leg: Changes) -> Body:
+    if plan.endpoint.body != "json":
+        return plan.body
+    changes, engine = plan.changes_for(booking.worker), engine_for(booking.worker.facts.framework)
+    if booking.worker.facts.ranks > 1:
+        changes |= engine.rank_fields(booking.rank)
+    if id_suffix and engine.id_field and engine.id_field in plan.fields:
+        changes |= suffixed(plan.body, engine.id_field, id_suffix)
+    changes |= for_leg
+    return edited(plan.body, plan.fields, changes) if changes else plan.body

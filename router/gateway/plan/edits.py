@@ -1,0 +1,100 @@
+"""Reads and edits parts of a JSON body without decoding or copying the rest."""
+
+import json
+from collections.abc import Callable, Mapping
+from typing import Any, TypeVar
+
+import msgspec
+import trio
+from msgspec import UNSET, Raw, Struct
+
+from router.gateway.accept.large_json import LargeJson
+from router.http.wire import Body, RefusalError
+from router.process.threads import SharedThreads, TooMuchWork, in_thread
+from router.prompts.media.names import CHAT_MEDIA
+
+T = TypeVar("T")
+
+Changes = Mapping[str, Any]  # top-level fields; UNSET removes one
+
+LARGE_BYTES = 2**20  # a larger body is worked on in a thread, and never copied
+
+_THREADS = 2
+
+_limiter = trio.lowlevel.RunVar[SharedThreads | None]("large bodies", default=None)
+_decode_members = msgspec.json.Decoder(dict[str, Raw]).decode
+
+
+class _Part(Struct):
+    type: str = ""
+
+
+class _Message(Struct):
+    content: Raw = Raw(b"null")
+
+
+async def sized_for(body: bytes, work: Callable[..., T], *args: object) -> T:
+    """Run `work` here, or in a thread if the body is large, so that streams flow meanwhile."""
+    return await aside(work, *args) if len(body) > LARGE_BYTES else work(*args)
+
+
+async def aside(work: Callable[..., T], *args: object) -> T:
+    """In one of a few threads, since each takes turns with the streams for the interpreter."""
+    if (limiter := _limiter.get()) is None:
+        _limiter.set(limiter := SharedThreads(_THREADS))
+    try:
+        return await in_thread(work, *args, limiter=limiter)
+    except TooMuchWork as error:
+        raise RefusalError(413, "payload_too_large", f"The body is too large: {error}.") from None
+
+
+def edited(body: bytes, fields: frozenset[str], changes: Changes) -> Body:
+    """`fields` names what the body has. Every other field keeps the client's own bytes."""
+    added = {name: value for name, value in changes.items() if value is not UNSET}
+    parts: list[bytes | memoryview]
+    if not fields.isdisjoint(changes):
+        parts = []
+        for name, value in _members(body).items():
+            if name not in changes:
+                parts += b"," if parts else b"{", json.dumps(name).encode(), b":", memoryview(value)
+    else:
+        parts = [memoryview(body)[: body.rindex(b"}")]] if fields else []
+    closing = msgspec.json.encode(added)
+    if parts:
+        closing = b"," + closing[1:] if added else b"}"
+    return (*parts, closing) if len(body) > LARGE_BYTES else b"".join((*parts, closing))
+
+
+def suffixed(body: bytes, field: str, suffix: str) -> Changes:
+    """The change that adds a suffix to a field's string, or to each string in its list."""
+    try:
+        text = memoryview(_members(body)[field])[:LARGE_BYTES]
+        given: str | list[str] = msgspec.json.decode(text, type=str | list[str])
+    except ValueError:  # an odd one is for the worker to judge
+        return {}
+    return {field: given + suffix if isinstance(given, str) else [each + suffix for each in given]}
+
+
+def media_only(body: bytes) -> bytes | None:
+    """A chat of one token that holds this chat's media and none of its text."""
+    members = _members(body)
+    try:
+        media = [
+            part
+            for message in msgspec.json.decode(members["messages"], type=list[_Message])
+            if memoryview(message.content)[0] == ord("[")
+            for part in msgspec.json.decode(message.content, type=list[Raw])
+            if msgspec.json.decode(part, type=_Part).type in CHAT_MEDIA
+        ]
+    except ValueError:  # an odd chat is for the worker that answers it to judge
+        return None
+    kept = ("model", "mm_processor_kwargs", "media_io_kwargs")
+    chat = {"messages": [{"role": "user", "content": media}], "max_tokens": 1, "stream": False}
+    return msgspec.json.encode({name: members[name] for name in kept if name in members} | chat)
+
+
+def _members(body: bytes) -> dict[str, Raw]:
+    try:
+        return _decode_members(body)
+    except ValueError:  # it holds what only `json` takes, such as NaN
+        return {name: Raw(text) for name, text in LargeJson(body).members().items()}

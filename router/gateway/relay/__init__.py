@@ -1,0 +1,1 @@
+"""Step four: pass the worker's answer to the client."""

@@ -1,0 +1,148 @@
+"""One choice of a chat or a completion, as the JSON of a chunk or of a whole answer."""
+
+import secrets
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from msgspec import Raw, json
+
+from router.grpc.replies.parser import Parser, Piece, through
+from router.grpc.replies.text import Text
+from router.grpc.replies.vocabulary import Vocabulary
+
+Json = dict[str, Any]
+
+_PARSED_AT_ONCE = 8192  # characters: a parser copies the rest of its text at each tag
+_LEAST_LOGPROB = -9999.0  # JSON has no infinity
+
+
+class Choice:
+    """Of a completion. What `take` gives is not given again."""
+
+    def __init__(self, index: int, text: Text, vocabulary: Vocabulary, logprobs: bool) -> None:
+        self.index = index
+        self.text = text
+        self.finish_reason: str | None = None
+        self.opened = False  # something has been taken
+        self._stop_reason: str | int | None = None
+        self._token: Callable[[int], str] = vocabulary.token
+        self._logprobs: list[Any] | None = [] if logprobs else None
+        self._pieces: list[Piece] = []
+        self._offset = 0
+
+    @property
+    def has_news(self) -> bool:
+        return bool(self._pieces or self._logprobs or self.finish_reason or not self.opened)
+
+    def add(self, text: str, last: bool = False) -> None:
+        if text:
+            self._pieces.append(("content", text))
+
+    def add_logprobs(self, given: Any) -> int:
+        """`given` has `token_ids`, `token_logprobs` and `top_logprobs`. Returns the bytes added."""
+        assert self._logprobs is not None
+        size, tops = 0, list(given.top_logprobs)
+        for at, (id, value) in enumerate(zip(given.token_ids, given.token_logprobs, strict=False)):
+            top = zip(tops[at].token_ids, tops[at].values, strict=False) if at < len(tops) else ()
+            others = [(self._token(each), max(p, _LEAST_LOGPROB)) for each, p in top]
+            self._logprobs.append(
+                self._logprob(self._token(id), max(value, _LEAST_LOGPROB), others)
+            )
+            size += 96 * (1 + len(others))
+        return size
+
+    def finish(self, reason: str, stop_reason: str | int | None) -> None:
+        by_token = reason == "stop" and not isinstance(stop_reason, str)
+        self.add(self.text.finish(by_token) if self.text.matched is None else "", last=True)
+        if self.text.matched is not None:
+            reason, stop_reason = "stop", self.text.matched
+        self.finish_reason, self._stop_reason = reason, stop_reason
+
+    def take(self, streamed: bool) -> Json:
+        pieces, self._pieces = self._pieces, []
+        choice = {"index": self.index, **self._body(pieces, streamed), "logprobs": None}
+        if self._logprobs or (self._logprobs is not None and not streamed):
+            choice["logprobs"], self._logprobs = self._gathered(self._logprobs), []
+        choice["finish_reason"] = self.finish_reason
+        if self.finish_reason:
+            choice["stop_reason"] = self._stop_reason
+        self.opened = True
+        return choice
+
+    def _body(self, pieces: list[Piece], streamed: bool) -> Json:
+        return {"text": "".join([text for _, text in pieces])}
+
+    def _logprob(self, token: str, value: float, others: list[tuple[str, float]]) -> Any:
+        offset, self._offset = self._offset, self._offset + len(token)
+        return offset, value, token, Raw(json.encode(dict(others) | {token: value}))
+
+    def _gathered(self, logprobs: list[Any]) -> Json:
+        names = ("text_offset", "token_logprobs", "tokens", "top_logprobs")
+        return {name: [each[at] for each in logprobs] for at, name in enumerate(names)}
+
+
+class ChatChoice(Choice):
+    parsers: Sequence[Parser] = ()
+    most_calls = 2**31
+    announces_calls = True  # by its finish reason, which a call that the client named does not
+
+    _calls = _calls_taken = 0
+
+    def add(self, text: str, last: bool = False) -> None:
+        if not self.parsers:
+            super().add(text)
+            return
+        while len(text) > _PARSED_AT_ONCE:
+            self.add(text[:_PARSED_AT_ONCE])
+            text = text[_PARSED_AT_ONCE:]
+        for piece in through(self.parsers, text, last):
+            self._calls += piece[0] == "call"
+            if self._calls <= self.most_calls or piece[0] in ("content", "reasoning"):
+                self._pieces.append(piece)
+
+    def finish(self, reason: str, stop_reason: str | int | None) -> None:
+        super().finish(reason, stop_reason)
+        if self._calls and self.announces_calls and self.finish_reason == "stop":
+            self.finish_reason = "tool_calls"
+
+    def _body(self, pieces: list[Piece], streamed: bool) -> Json:
+        message: Json = {} if self.opened else {"role": "assistant", "content": ""}
+        texts: dict[str, list[str]] = {}
+        calls: dict[int, tuple[str | None, list[str]]] = {}
+        for kind, text in pieces:
+            if kind == "call":
+                calls[self._calls_taken] = (text, [])
+                self._calls_taken += 1
+            elif kind == "arguments":
+                calls.setdefault(self._calls_taken - 1, (None, []))[1].append(text)
+            else:
+                texts.setdefault(kind, []).append(text)
+        message |= {field: "".join(parts) for field, parts in texts.items()}
+        if "reasoning" in message:  # engines, and so clients, are split over its name
+            message["reasoning_content"] = message["reasoning"]
+        if calls:
+            message["tool_calls"] = [
+                _call(name, "".join(arguments)) | ({"index": index} if streamed else {})
+                for index, (name, arguments) in calls.items()
+            ]
+            if not streamed and not message["content"].strip():
+                message["content"] = None
+        return {"delta" if streamed else "message": message}
+
+    def _logprob(self, token: str, value: float, others: list[tuple[str, float]]) -> Any:
+        top = [_entry(*other) for other in others]
+        return Raw(json.encode(_entry(token, value) | {"top_logprobs": top}))
+
+    def _gathered(self, logprobs: list[Any]) -> Json:
+        return {"content": logprobs}
+
+
+def _call(name: str | None, arguments: str) -> Json:
+    if name is None:
+        return {"function": {"arguments": arguments}}
+    function = {"name": name, "arguments": arguments}
+    return {"id": f"call_{secrets.token_hex(12)}", "type": "function", "function": function}
+
+
+def _entry(token: str, logprob: float) -> Json:
+    return {"token": token, "logprob": logprob, "bytes": list(token.encode())}

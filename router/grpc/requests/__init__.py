@@ -1,0 +1,1 @@
+"""From a client's body to what a gRPC worker takes: tokens, sampling and constraints."""

@@ -1,0 +1,36 @@
+"""What a model's gRPC workers are like, worked out once for each change of the fleet."""
+
+from collections import Counter
+from typing import NamedTuple
+
+from messages.fleet import ModelPools
+from router.grpc.services import service_for
+
+
+class GrpcPool(NamedTuple):
+    model: str
+    has_http: bool
+    framework: str | None  # the commonest, whose way with a chat is followed; None: all pending
+    lacking: dict[str, set[int]]  # by sampling field, the workers that cannot take it
+    workers: frozenset[int]  # on either transport, but for those that are pending
+    vocabulary: int  # its size
+
+
+def grpc_pool(pools: ModelPools) -> GrpcPool:
+    everyone = [target.worker for target in pools.targets if not target.rank]
+    http = [each.id for each in everyone if each.transport == "http"]
+    known = [(each.id, each.facts.framework, each.facts.tokens) for each in everyone]
+    told = [(id, framework, tokens) for id, framework, tokens in known if tokens]
+    frameworks = Counter(framework for _, framework, _ in told)
+    lacking: dict[str, set[int]] = {}
+    for id, framework, _ in told:
+        for name in service_for(framework).lacks:
+            lacking.setdefault(name, set()).add(id)
+    return GrpcPool(
+        model=pools.name,
+        has_http=bool(http),
+        framework=max(frameworks, key=frameworks.__getitem__, default=None),
+        lacking=lacking,
+        workers=frozenset([*http, *(id for id, _, _ in told)]),
+        vocabulary=min((tokens.vocabulary or 2**31 for _, _, tokens in told), default=2**31),
+    )

@@ -1,0 +1,156 @@
+"""Renders a chat template as the engines' libraries do."""
+
+import json
+import secrets
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import suppress
+from datetime import datetime
+from functools import partial
+from typing import Any, NoReturn
+
+from jinja2 import TemplateError, nodes
+from jinja2.ext import Extension, loopcontrols
+from jinja2.parser import Parser
+from jinja2.runtime import LoopContext
+from jinja2.sandbox import ImmutableSandboxedEnvironment
+from msgspec.structs import replace
+
+from router.engines import engine_for
+from router.engines.chat_format import Json, TemplateInput
+from router.prompts.exact.loops import Passage, passages, rewrite_loops
+from router.prompts.exact.render_limits import with_limits
+from router.prompts.exact.traits import EFFORT_TRIALS, SYSTEM_TRIALS, traits_from
+
+_DICT_ATTRIBUTES = frozenset(dir(dict))
+_LOOP_POSITIONS = frozenset({"first", "last", "index", "index0", "length"})
+
+
+class ChatTemplate:
+    def __init__(self, source: str, special_tokens: dict[str, str]) -> None:
+        environment = _environment(_GenerationTag)
+        environment.filters["tojson"] = _tojson
+        environment.globals |= {"raise_exception": _raise, "strftime_now": _strftime_now}
+        self._template = environment.from_string(
+            with_limits(environment.parse(source), environment)
+        )
+        # The seed keeps its passages apart from those of the tokenizer's other template.
+        environment.extend(passages=partial(passages, secrets.randbits(64)))
+        rewrite_loops(tree := environment.parse(source))
+        self._in_passages = environment.from_string(with_limits(tree, environment))
+        self._special_tokens = special_tokens
+        self.traits = replace(
+            traits_from(self._trials(source)),
+            source=source,
+            content_loops=frozenset(_content_loops(environment.parse(source))),
+        )
+
+    def render(self, chat: Json, framework: str) -> tuple[str, str]:
+        """The prompt, and any text after it that the engine tokenizes apart."""
+        given = engine_for(framework).chat_format.template_input(chat, self.traits)
+        return self._whole(given), given.appended
+
+    def render_parts(self, chat: Json, framework: str) -> tuple[Iterable[Passage | str], str]:
+        """The same, with passages that need not be rendered if they are known."""
+        given = engine_for(framework).chat_format.template_input(chat, self.traits)
+        parts = self._parts(given) if given.continued is None else [self._whole(given)]
+        return parts, given.appended
+
+    def _whole(self, given: TemplateInput) -> str:
+        text = self._template.render(self._special_tokens | given.variables)
+        return text if given.continued is None else _up_to(text, given.continued)
+
+    def _parts(self, given: TemplateInput) -> Iterator[Passage | str]:
+        for part in self._in_passages.generate(self._special_tokens | given.variables):
+            yield from (part,) if isinstance(part, str) else part
+
+    def _trials(self, source: str) -> dict[str, str | None]:
+        def bare(chat: Json) -> str:  # engines try system messages with nothing else defined
+            return _environment().from_string(source).render(chat, add_generation_prompt=False)
+
+        def thinking(chat: Json) -> str:
+            switch = {"enable_thinking": chat["reasoning_effort"] != "none"}
+            variables = self._special_tokens | chat | switch
+            return self._template.render(variables, add_generation_prompt=True)
+
+        return _tried(bare, SYSTEM_TRIALS) | _tried(thinking, EFFORT_TRIALS)
+
+
+def _environment(*extensions: type[Extension]) -> "_Sandbox":
+    return _Sandbox(trim_blocks=True, lstrip_blocks=True, extensions=[loopcontrols, *extensions])
+
+
+def _tried(render: Callable[[Json], str], trials: dict[str, Json]) -> dict[str, str | None]:
+    results: dict[str, str | None] = dict.fromkeys(trials)
+    for name, chat in trials.items():
+        with suppress(Exception):  # a template can raise anything
+            results[name] = render(chat)
+    return results
+
+
+def _up_to(rendered: str, final: str) -> str:
+    """Takes the end of turn off the message that is to be continued."""
+    start = rendered.rindex(final.strip())
+    keeps_spaces = rendered.startswith(final.lstrip(), start)
+    return rendered[:start] + (final.lstrip() if keeps_spaces else final.strip())
+
+
+def _content_loops(tree: nodes.Template) -> Iterator[str]:
+    """Whose content the template loops over; "" where that is in a variable or a macro."""
+    for loop in tree.find_all(nodes.For):
+        if (owner := _owner_of_content(loop.iter)) is not None:
+            yield owner
+    for macro in tree.find_all(nodes.Macro):
+        looped = {getattr(loop.iter, "name", None) for loop in macro.find_all(nodes.For)}
+        for call in tree.find_all(nodes.Call):
+            if getattr(call.node, "name", None) == macro.name:
+                given = dict(zip((each.name for each in macro.args), call.args, strict=False))
+                given |= {keyword.key: keyword.value for keyword in call.kwargs}
+                if any(name in looped and _owner_of_content(arg) for name, arg in given.items()):
+                    yield ""
+
+
+def _owner_of_content(node: nodes.Node | None) -> str | None:
+    match node:
+        case nodes.Filter(node=inner) | nodes.Getitem(node=inner, arg=nodes.Slice()):
+            return _owner_of_content(inner)
+        case (
+            nodes.Getattr(node=nodes.Name(name=owner), attr="content")
+            | nodes.Getitem(node=nodes.Name(name=owner), arg=nodes.Const(value="content"))
+        ):
+            return owner
+        case nodes.Name(name="content"):
+            return ""
+    return None
+
+
+class _Sandbox(ImmutableSandboxedEnvironment):
+    """Skips the checks on `message.role` and `loop.first`, which are most of a render's time."""
+
+    def getattr(self, obj: Any, attribute: str) -> Any:
+        if type(obj) is dict and attribute in obj and attribute not in _DICT_ATTRIBUTES:
+            return obj[attribute]
+        if type(obj) is LoopContext and attribute in _LOOP_POSITIONS:
+            return getattr(obj, attribute)
+        return super().getattr(obj, attribute)
+
+
+class _GenerationTag(Extension):
+    """`{% generation %}` marks text for training, and renders as its body."""
+
+    tags = {"generation"}  # noqa: RUF012
+
+    def parse(self, parser: Parser) -> list[nodes.Node]:
+        next(parser.stream)
+        return parser.parse_statements(("name:endgeneration",), drop_needle=True)
+
+
+def _tojson(value: Any, ensure_ascii: bool = False, **options: Any) -> str:
+    return json.dumps(value, ensure_ascii=ensure_ascii, **options)
+
+
+def _raise(message: str) -> NoReturn:
+    raise TemplateError(message)
+
+
+def _strftime_now(form: str) -> str:
+    return datetime.now().strftime(form)

@@ -1,0 +1,53 @@
+"""Which of a model's workers decide its tokens, and may be shown a prompt for that."""
+
+from collections import Counter
+from collections.abc import Iterable
+from itertools import count
+from typing import NamedTuple
+
+from messages.fleet import ANONYMOUS, ModelPools, Worker
+from messages.routing import Constraints
+from router.grpc.services.pool import GrpcPool, grpc_pool
+
+
+class TokenSources(NamedTuple):
+    pools: ModelPools
+    framework: str  # the commonest among those with a feed, whose tokens must be matched
+    workers: tuple[Worker, ...]  # of that framework, and not draining
+    turn: "count[int]"
+    grpc: GrpcPool | None = None
+
+
+def token_sources(
+    pools: ModelPools, turn: "count[int]", constraints: Constraints | None
+) -> TokenSources:
+    everyone: Iterable[Worker] = {each.worker.id: each.worker for each in pools.targets}.values()
+    if constraints:
+        everyone = [worker for worker in everyone if _allows(constraints, worker)]
+    everyone = [worker for worker in everyone if worker.transport == "http"] or everyone
+    fed = [worker for worker in everyone if worker.subscriber is not None] or everyone
+    frameworks = Counter(w.facts.framework for w in [w for w in fed if not w.draining] or fed)
+    commonest = max(frameworks, key=frameworks.__getitem__, default=ANONYMOUS)
+    workers = tuple(w for w in fed if w.facts.framework == commonest and not w.draining)
+    asked = tuple(w for w in workers if w.transport == "http")  # gRPC has no /tokenize
+    grpc = grpc_pool(pools) if pools.has_grpc and not constraints else None
+    return TokenSources(pools, commonest, asked, turn, grpc)
+
+
+def excludes_any(constraints: Constraints) -> bool:
+    named = constraints.pinned_worker is not None or constraints.allowed_workers is not None
+    return named or bool(constraints.required_labels)
+
+
+def _allows(constraints: Constraints, worker: Worker) -> bool:
+    allowed = constraints.allowed_workers
+    return (
+        constraints.pinned_worker in (None, worker.id)
+        and (allowed is None or worker.id in allowed)
+        and all(_has(worker, label) for label in constraints.required_labels)
+    )
+
+
+def _has(worker: Worker, label: str) -> bool:
+    name, has_value, value = label.partition("=")
+    return worker.spec.labels.get(name) == value if has_value else name in worker.spec.labels
