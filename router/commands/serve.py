@@ -14,6 +14,7 @@ from actors.runtime.supervisor import CrashLoop
 from messages.config import Config
 from router.commands import STOP_SIGNALS, announce_ready, raise_descriptor_limit
 from router.config.convert import ConfigError
+from router.config.flags import shorten_help
 from router.config.loader import add_config_arguments, load_config
 from router.daemon import Daemon, read_in_time, serve
 from router.process import systemd
@@ -23,11 +24,14 @@ from router.upgrade import Predecessor, UpgradeError
 
 log = structlog.get_logger()
 
-add_arguments = add_config_arguments
-
 _EXIT_SECS = 30.0  # after the drain
 
 Load = Callable[[], Config]
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    shorten_help(parser)
+    add_config_arguments(parser)
 
 
 def run(arguments: argparse.Namespace) -> int:

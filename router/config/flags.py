@@ -8,6 +8,31 @@ from msgspec import inspect
 
 from router.config.schema import Setting, is_table, item_shape
 
+# What most people need: `warmroute serve --help` shows these, and the manual opens with them.
+COMMON_SETTINGS = (
+    "host",
+    "port",
+    "admin_host",
+    "admin_port",
+    "gateway_processes",
+    "worker_urls",
+    "state_dir",
+    "policy",
+    "max_concurrent_requests",
+    "worker_max_concurrent_requests",
+    "queue_size",
+    "queue_timeout_secs",
+    "cache_wait_secs",
+    "request_timeout_secs",
+    "api_key",
+    "admin_token",
+    "tls_cert_path",
+    "tls_key_path",
+    "log_level",
+    "log_format",
+    "access_log",
+)
+
 
 def add_flags(parser: argparse.ArgumentParser, title: str, settings: Mapping[str, Setting]) -> None:
     """Values stay text, so that they pass the same checks as those of a file."""
@@ -31,6 +56,34 @@ def add_flags(parser: argparse.ArgumentParser, title: str, settings: Mapping[str
             help=text.replace("%", "%%"),
             **options,
         )
+
+
+def shorten_help(parser: argparse.ArgumentParser) -> None:
+    """Leave only the common settings in `--help`, and add `--help-all` for the rest."""
+    parser.formatter_class = _CommonFlagsFormatter
+    parser.add_argument(
+        "--help-all",
+        action=_PrintAllFlags,
+        nargs=0,
+        default=argparse.SUPPRESS,
+        help="Show every flag; --help has only the common ones.",
+    )
+
+
+class _CommonFlagsFormatter(argparse.HelpFormatter):
+    def __init__(self, prog: str) -> None:
+        super().__init__(prog, max_help_position=32)  # most flags then take one line
+
+    def add_argument(self, action: argparse.Action) -> None:
+        if action.dest in ("help", "help_all", "config", *COMMON_SETTINGS):
+            super().add_argument(action)
+
+
+class _PrintAllFlags(argparse.Action):
+    def __call__(self, parser: argparse.ArgumentParser, *_: object, **__: object) -> None:
+        parser.formatter_class = argparse.HelpFormatter
+        parser.print_help()
+        parser.exit()
 
 
 def given_flags(arguments: argparse.Namespace, settings: Mapping[str, Setting]) -> dict[str, Any]:

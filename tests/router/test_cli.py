@@ -25,7 +25,7 @@ def test_the_version_needs_no_heavy_import():
 
 
 def test_help_shows_descriptions_and_defaults(capsys):
-    status, text = run(capsys, "serve", "--help")
+    status, text = run(capsys, "serve", "--help-all")
     assert status == 0
     assert "--port N The gateway's port. Default: 30000." in text
     assert "--cache-threshold" in text and "--worker-urls URL [URL ...]" in text

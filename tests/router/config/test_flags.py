@@ -1,0 +1,32 @@
+import os
+import re
+import subprocess
+
+from messages.config import Config
+from router.config.flags import COMMON_SETTINGS
+from router.config.loader import policy_settings
+from router.config.schema import is_table, settings_of
+from tests.support.command import warmroute
+
+
+def printed_by(flag):
+    environment = os.environ | {"COLUMNS": "100"}
+    return subprocess.check_output(warmroute("serve", flag), env=environment, text=True)
+
+
+def flags_in(text):
+    return set(re.findall(r"^  (--[\w-]+)", text, re.M))
+
+
+def test_help_shows_the_common_settings_on_one_screen():
+    text = printed_by("--help")
+    common = {settings_of(Config)[name].flag for name in COMMON_SETTINGS}
+    assert flags_in(text) == common | {"--config", "--help-all"}
+    assert len(text.splitlines()) <= 45
+
+
+def test_help_all_shows_every_setting():
+    settings = settings_of(Config) | policy_settings()
+    flags = {setting.flag for setting in settings.values() if not is_table(setting.shape)}
+    others = {"--config", "--prefill", "--model-alias", "--cluster-url"}
+    assert flags_in(printed_by("--help-all")) >= flags - {"--version"} | others
