@@ -41,9 +41,9 @@ class WorkerSpec(Settings, frozen=True, kw_only=True):
     kv_events_token: Annotated[Secret | None, about("The bridge's bearer token.")] = None
     api_key: Annotated[Secret | None, about("Sent to this worker, and to no other.")] = None
     role: Annotated[Role, about("The worker's part in disaggregated serving.")] = "regular"
-    labels: Annotated[Labels, about("Free labels for policies and constraints.")] = {}
+    labels: Annotated[Labels, about("A table of labels, for requests and policies.")] = {}
     framework: Annotated[Name | None, about("vllm, sglang, llamacpp or another name.")] = None
-    models: Annotated[tuple[Name, ...], about("The models served, if not those listed.")] = ()
+    models: Annotated[tuple[Name, ...], about("A list of its models, in place of its own.")] = ()
     block_size: Annotated[Count | None, about("Tokens in a KV block.")] = None
     kv_capacity_tokens: Annotated[Count | None, about("KV cache size of one rank.")] = None
     ranks: Annotated[Ranks | None, about("Data-parallel ranks.")] = None
@@ -55,7 +55,7 @@ class WorkerSpec(Settings, frozen=True, kw_only=True):
         Name | None, about("Its p2p KV tier, tcp://HOST:PORT. Turns on transfer hints for it.")
     ] = None
     sampling_defaults: Annotated[
-        dict[Name, Any], about("Body fields to add where the client left them out.")
+        dict[Name, Any], about("A table of body fields to add where the client left them out.")
     ] = {}
 
     @property
@@ -95,7 +95,7 @@ class SharedCache(Settings, frozen=True, kw_only=True):
 
 
 class ModelSettings(Settings, frozen=True, kw_only=True):
-    tokenizer: Annotated[Name | None, about("A hub name or a folder.")] = None
+    tokenizer: Annotated[Name | None, about("A Hugging Face name, or a folder.")] = None
     chat_template: Annotated[Name | None, about("The file given to the engines, if any.")] = None
     tool_parser: Annotated[
         Name | None, about("For gRPC workers: hermes or none; by default, the template tells.")
@@ -116,14 +116,16 @@ class ModelSettings(Settings, frozen=True, kw_only=True):
 
 class ClientKey(Settings, frozen=True, kw_only=True):
     name: Annotated[Name, about("Stands for the key in logs.")]
-    key: Annotated[Secret, about("The bearer token.")]
+    key: Annotated[Secret, about("The secret that clients present.")]
     previous_key: Annotated[Secret | None, about("Also accepted, during a rotation.")] = None
     requests_per_second: Annotated[Positive | None, about("The key's sustained rate.")] = None
     burst: Annotated[Count | None, about("Requests at once; by default, those of a second.")] = None
     max_concurrent_requests: Annotated[Count | None, about("The most requests open at once.")] = (
         None
     )
-    tokens_per_minute: Annotated[Count | None, about("Prompt and completion tokens.")] = None
+    tokens_per_minute: Annotated[
+        Count | None, about("Its limit on prompt and completion tokens.")
+    ] = None
     models: Annotated[
         tuple[Name, ...] | None, about("The models and adapters that it may use; else all.")
     ] = None
@@ -174,11 +176,15 @@ class Config(Settings, frozen=True, kw_only=True):
     cluster: Annotated[ClusterSettings | None, about("Route as one with other replicas.")] = None
 
     # Fleet
-    worker_urls: Annotated[tuple[Name, ...], about("Workers that need no other setting.")] = ()
+    worker_urls: Annotated[
+        tuple[Name, ...], about("The engines' URLs: http(s):// or grpc(s)://.")
+    ] = ()
     workers: Annotated[tuple[WorkerSpec, ...], about("The workers.")] = ()
     discovery: Annotated[tuple[DiscoverySettings, ...], about("Sources of more workers.")] = ()
     models: Annotated[dict[Name, ModelSettings], about("Settings by model name.")] = {}
-    aliases: Annotated[dict[Name, Name], about("Further names, each with its model.")] = {}
+    aliases: Annotated[
+        dict[Name, Name], about("A table of further names, each with its model.")
+    ] = {}
     min_initial_workers: Annotated[Count, about("Workers to wait for before being ready.")] = 1
     state_dir: Annotated[
         Name | None, about("The folder for what outlives a restart, or 'off'.")
@@ -199,7 +205,9 @@ class Config(Settings, frozen=True, kw_only=True):
     ] = "soft"
     session_ttl_secs: Annotated[Positive, about("An idle session is forgotten after this.")] = 3600
     max_sessions: Annotated[Count, about("Sessions, and stored responses, remembered.")] = 65536
-    session_lineage: Annotated[bool, about("Keep each session's prefix lineage.")] = False
+    session_lineage: Annotated[bool, about("Let the selection API show sessions' prefixes.")] = (
+        False
+    )
     reservation_ttl_secs: Annotated[
         Positive, about("An untouched reservation of the selection API expires after this.")
     ] = 300
@@ -209,10 +217,10 @@ class Config(Settings, frozen=True, kw_only=True):
         bool, about("Let a decode worker that holds most of a prompt compute the rest itself.")
     ] = False
     local_prefill_max_tokens: Annotated[
-        Count, about("It does so only for fewer uncached tokens than this.")
+        Count, about("A decode worker does so only below this many uncached tokens.")
     ] = 2048
     local_prefill_max_share: Annotated[
-        Fraction, about("It does so only for a smaller share of the prompt than this.")
+        Fraction, about("A decode worker does so only below this share of the prompt.")
     ] = 0.7
 
     # Transfer hints
@@ -226,10 +234,10 @@ class Config(Settings, frozen=True, kw_only=True):
         Positive, about("Route by text when tokenizing takes longer.")
     ] = 1
     render_timeout_secs: Annotated[
-        NonNegative, about("The same for a worker's rendering of new media. 0: never ask for it.")
+        NonNegative, about("Route by text when rendering media takes longer; 0 never renders.")
     ] = 2
     cache_ttl_secs: Annotated[
-        Positive, about("Life of approximate entries where a worker's capacity is unknown.")
+        Positive, about("How long a prompt counts as cached, if capacity is unknown.")
     ] = 600
     index_memory_mb: Annotated[Count, about("The memory budget of all indexes together.")] = 2048
     indexer_url: Annotated[
@@ -241,9 +249,11 @@ class Config(Settings, frozen=True, kw_only=True):
     ] = 0.1
 
     # Admission
-    max_concurrent_requests: Annotated[Count | None, about("Requests running in all.")] = None
+    max_concurrent_requests: Annotated[
+        Count | None, about("The most requests running at once; others wait.")
+    ] = None
     worker_max_concurrent_requests: Annotated[
-        Count | None, about("A rank with this many requests is overloaded.")
+        Count | None, about("The most requests running on one worker's rank.")
     ] = None
     worker_overload_token_usage: Annotated[
         Annotated[float, Meta(gt=0, le=1)] | None,
@@ -257,8 +267,8 @@ class Config(Settings, frozen=True, kw_only=True):
     cache_wait_secs: Annotated[
         NonNegative | None,
         about(
-            "The longest that a cold prompt is held to spare others' caches; 0 turns that off. "
-            "Unless given: 120, and 30 if it is not streamed."
+            "The longest that a long, uncached prompt waits for room in a cache; 0 never waits. "
+            "Unless given: 120, or 30 if it is not streamed."
         ),
     ] = None
     keep_alive_in_queue: Annotated[
@@ -297,7 +307,9 @@ class Config(Settings, frozen=True, kw_only=True):
 
     # Deadlines and limits
     connect_timeout_secs: Annotated[Positive, about("The time to connect to a worker.")] = 3
-    first_byte_timeout_secs: Annotated[Positive, about("Until a stream's first token.")] = 300
+    first_byte_timeout_secs: Annotated[Positive, about("The wait for a stream's first token.")] = (
+        300
+    )
     idle_timeout_secs: Annotated[Positive, about("The longest silence within a response.")] = 120
     request_timeout_secs: Annotated[Positive, about("The time for a whole request.")] = 1800
     upstream_pool_idle_timeout_secs: Annotated[
@@ -340,7 +352,7 @@ class Config(Settings, frozen=True, kw_only=True):
         bool | None, about("Count tokens by key and model. Unless given: on with client_keys.")
     ] = None
     admin_token: Annotated[
-        Secret | None, about("Guards the admin port. With keys, one is made if need be.")
+        Secret | None, about("Guards the admin port. If clients need keys, one is made.")
     ] = None
     admin_read_token: Annotated[
         Secret | None, about("Opens only the admin routes that change nothing.")
@@ -351,11 +363,13 @@ class Config(Settings, frozen=True, kw_only=True):
     cors_origins: Annotated[
         tuple[Name, ...], about("Web origins, beyond loopback, whose pages may call the gateway.")
     ] = ()
-    tls_cert_path: Annotated[Name | None, about("Serve both ports over TLS.")] = None
+    tls_cert_path: Annotated[Name | None, about("A certificate, to serve both ports over TLS.")] = (
+        None
+    )
     tls_key_path: Annotated[Name | None, about("The certificate's key.")] = None
     ca_cert_path: Annotated[Name | None, about("Also trust this CA when connecting.")] = None
     shared_key_path: Annotated[
-        Name | None, about("A secret file, the same for all routers and bridges, that keys hashes.")
+        Name | None, about("A secret file for hashing, the same on all routers and bridges.")
     ] = None
 
     # Logs

@@ -1,4 +1,4 @@
-# The router. docs/kubernetes.md says which secrets to create first.
+# The router. docs/deployment.md says which secrets to create first.
 apiVersion: v1
 kind: ConfigMap
 metadata:

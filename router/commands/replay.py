@@ -95,7 +95,7 @@ class ReplaySettings(Settings, frozen=True, kw_only=True):
     ] = None
     skip: Annotated[CountOrZero, about("Rows to skip at the start of the trace.")] = 0
     timestamp_unit: Annotated[
-        Literal["ms", "s"] | None, about("Of the trace's timestamps; else milliseconds.")
+        Literal["ms", "s"] | None, about("The unit of the trace's timestamps; else ms.")
     ] = None
     speedup: Annotated[
         _Factor, about("How many times faster requests arrive, or agents' time passes.")
@@ -116,7 +116,7 @@ class ReplaySettings(Settings, frozen=True, kw_only=True):
 
     policies: Annotated[
         tuple[Name, ...],
-        about("To compare; else fastest, cache_aware, kv_cost, least_load and round_robin."),
+        about("Compare these; else fastest, cache_aware, kv_cost, least_load and round_robin."),
     ] = ()
     config: Annotated[Name | None, about("A TOML file whose routing settings apply.")] = None
     cache_wait_secs: Annotated[
@@ -124,11 +124,15 @@ class ReplaySettings(Settings, frozen=True, kw_only=True):
     ] = None
     workers: Annotated[Annotated[int, Meta(gt=0, le=4096)], about("Simulated engines.")] = 8
     engine_speeds: Annotated[
-        tuple[_Factor, ...], about("Their speeds, taken in turn; the reference engine's is 1.")
+        tuple[_Factor, ...], about("The engines' speeds, in turn; the reference engine's is 1.")
     ] = ()
     block_size: Annotated[Count, about("Tokens in a KV block.")] = _ENGINE.block_size
-    kv_capacity_tokens: Annotated[Count, about("Each one's KV cache.")] = _ENGINE.kv_capacity_tokens
-    host_capacity_tokens: Annotated[CountOrZero, about("Each one's host tier.")] = 0
+    kv_capacity_tokens: Annotated[Count, about("The tokens in each engine's KV cache.")] = (
+        _ENGINE.kv_capacity_tokens
+    )
+    host_capacity_tokens: Annotated[
+        CountOrZero, about("The tokens in each engine's host tier.")
+    ] = 0
     p2p_tokens_per_sec: Annotated[
         Annotated[float, Meta(ge=1, le=1e12)] | None,
         about("Turns on transfer hints; the engines copy from each other at this rate."),
@@ -138,8 +142,8 @@ class ReplaySettings(Settings, frozen=True, kw_only=True):
 
     url: Annotated[Name | None, about("Drive this router in real time instead.")] = None
     model: Annotated[Name | None, about("The model to ask for; else the first it lists.")] = None
-    api_key: Annotated[Secret | None, about("Its bearer token.")] = None
-    session_header: Annotated[Name | None, about("Agents send their session's id in this.")] = None
+    api_key: Annotated[Secret | None, about("The key to present to that router.")] = None
+    session_header: Annotated[Name | None, about("A header for each agent's session id.")] = None
 
 
 _COMPARED = ("fastest", "cache_aware", "kv_cost", "least_load", "round_robin")

@@ -1,4 +1,8 @@
-"""What a simulated engine is like. The defaults describe the reference engine."""
+"""What a simulated engine is like.
+
+The defaults have the reference engine's speed. They describe no real GPU: for an 8B model, the
+cache alone would take about 160 GB.
+"""
 
 from typing import Annotated, Literal
 

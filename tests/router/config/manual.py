@@ -1,6 +1,5 @@
 """Fills the tables of docs/configuration.md from the structs. `make docs` runs it."""
 
-import re
 from pathlib import Path
 
 from actors.selector import policy_settings_types
@@ -16,60 +15,74 @@ from messages.config import (
     WorkerSpec,
 )
 from router.bridge import BridgeSettings
-from router.config.flags import spelled
-from router.config.schema import describe, settings_of
+from router.config.flags import COMMON_SETTINGS, spelled
+from router.config.schema import settings_of
 from router.daemon import RESTART_SETTINGS
 
 PAGE = Path(__file__).parents[3] / "docs" / "configuration.md"
 
+# Each of these has a section of its own.
+TABLES = {
+    "cluster",
+    "workers",
+    "discovery",
+    "models",
+    "policy_settings",
+    "client_keys",
+    "queue_classes",
+}
 
-def cells(setting):
-    values = "secret text" if setting.shape.secret else describe(setting.shape)
-    values = re.sub(r"text of .*", "text", values)
+
+def default_of(setting):
     if setting.required:
-        default = "required"
-    else:
-        default = "" if setting.default in (None, (), {}) else f"`{spelled(setting.default)}`"
-    return [default, re.sub(r"^an? (finite )?", "", values).replace("'", "`")]
+        return "required"
+    return "" if setting.default in (None, "", (), {}) else f"`{spelled(setting.default)}`"
 
 
-def table(heads, rows):
-    lines = [heads, ["---"] * len(heads), *rows]
-    return "".join("| " + " | ".join(c.replace("|", "\\|") for c in row) + " |\n" for row in lines)
+def meaning_of(setting):
+    """The description, with what the default does not show: the choices, or a small maximum."""
+    sentences, kind = [setting.shape.description], setting.shape.type
+    if len(getattr(kind, "values", ())) > 1:
+        sentences.append("One of " + ", ".join(f"`{value}`" for value in kind.values) + ".")
+    if (most := getattr(kind, "le", None)) and most <= 1024:
+        sentences.append(f"At most {most:g}.")
+    return " ".join(sentences)
 
 
-def struct_table(struct, flags=False, restart=(), only=None):
-    rows = [
-        [
-            f"`{setting.flag if flags else name}`",
-            *cells(setting),
-            setting.shape.description + (" Needs a restart." if name in restart else ""),
-        ]
-        for name, setting in settings_of(struct).items()
-        if only is None or name in only
-    ]
-    return table(["Flag" if flags else "Key", "Default", "Values", "Meaning"], rows)
+def table(settings, flags=False, restart=()):
+    lines = [f"| {'Flag' if flags else 'Key'} | Default | Meaning |\n", "|---|---|---|\n"]
+    for setting in settings:
+        name = f"`{setting.flag if flags else setting.name}`" + "\\*" * (setting.name in restart)
+        lines.append(f"| {name} | {default_of(setting)} | {meaning_of(setting)} |\n")
+    return "".join(lines)
 
 
-def policy_table():
-    readers = {}
+def struct_table(struct, **options):
+    return table(settings_of(struct).values(), **options)
+
+
+def policy_tables():
+    """A table for each policy that has settings of its own."""
+    tables, seen = [], set()
     for policy, struct in sorted(policy_settings_types().items()):
-        for name, setting in settings_of(struct).items():
-            row = (f"`{name}`", *cells(setting), setting.shape.description)
-            readers.setdefault(row, []).append(f"`{policy}`")
-    rows = [[*row, ", ".join(policies)] for row, policies in readers.items()]
-    return table(["Key", "Default", "Values", "Meaning", "Policies"], rows)
+        if own := [setting for name, setting in settings_of(struct).items() if name not in seen]:
+            tables.append(f"For `{policy}`:\n\n{table(own)}")
+            seen.update(settings_of(struct))
+    return "\n".join(tables)
 
 
 def filled(page):
+    top, sources = settings_of(Config), settings_of(DiscoverySettings)
+    others = [name for name in top if name not in TABLES and name not in COMMON_SETTINGS]
     tables = {
-        "top": struct_table(Config, restart=RESTART_SETTINGS),
+        "common": table(map(top.get, COMMON_SETTINGS), restart=RESTART_SETTINGS),
+        "top": table(map(top.get, others), restart=RESTART_SETTINGS),
         "workers": struct_table(WorkerSpec),
-        "discovery": struct_table(DiscoverySettings, only=DiscoverySettings.__annotations__),
+        "discovery": table(map(sources.get, DiscoverySettings.__annotations__)),
         "kubernetes": struct_table(KubernetesPods),
         "models": struct_table(ModelSettings),
         "shared_cache": struct_table(SharedCache),
-        "policies": policy_table(),
+        "policies": policy_tables(),
         "client_keys": struct_table(ClientKey),
         "queue_classes": struct_table(QueueClass),
         "cluster": struct_table(ClusterSettings),

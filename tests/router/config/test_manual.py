@@ -1,5 +1,8 @@
 import re
 
+from messages.config import Config
+from router.config.loader import policy_settings
+from router.config.schema import settings_of
 from tests.router.config.manual import PAGE, filled
 from tests.router.config.test_loader import load
 
@@ -7,6 +10,11 @@ from tests.router.config.test_loader import load
 def test_the_tables_match_the_structs():
     page = PAGE.read_text()
     assert page == filled(page), "run `make docs`"
+
+
+def test_every_setting_has_a_row_or_a_section():
+    named = set(re.findall(r"^(?:\| `|## .*`\[+)(\w+)", PAGE.read_text(), re.M))
+    assert named >= settings_of(Config).keys() | policy_settings().keys()
 
 
 def test_the_example_loads(tmp_path):
