@@ -1,7 +1,7 @@
 """The historian: keeps routing decisions and their outcomes, so that they can be explained."""
 
 import math
-from collections import OrderedDict, defaultdict, deque
+from collections import defaultdict, deque
 from collections.abc import Iterable
 from contextlib import suppress
 from heapq import nlargest
@@ -9,6 +9,7 @@ from itertools import chain, islice
 from typing import assert_never
 
 import trio
+from cachetools import FIFOCache
 from msgspec.structs import replace
 
 from actors.runtime.mailbox import Mailbox
@@ -78,10 +79,11 @@ class History:
         self.totals = HistoryTotals()
         self.slow_secs = slow_secs
         self._latest = deque[_Entry](maxlen=size)
-        self._running = OrderedDict[int, _Entry]()  # by attempt
+        self._running = FIFOCache[int, _Entry](_RUNNING_KEPT)  # by attempt
         # By what went badly, so that one client's flood of errors pushes out no slow request.
         self._notable = defaultdict[str, deque[_Entry]](lambda: deque(maxlen=NOTABLE_KEPT))
-        self._retried = OrderedDict[str, str]()  # by request: how its last attempt went badly
+        # By request: how its last attempt went badly.
+        self._retried = FIFOCache[str, str](NOTABLE_KEPT)
 
     def file(self, decision: Decision) -> None:
         # Most are never asked for, so only those that would keep a large fleet alive are condensed.
@@ -91,8 +93,6 @@ class History:
             self._notable["refused"].append(entry)
         else:
             self._running[decision.attempt] = entry
-            if len(self._running) > _RUNNING_KEPT:
-                self._running.popitem(last=False)
         totals, tokens = self.totals, decision.prompt_tokens
         if decision.held_for != "cache_pressure":
             totals.decisions += 1
@@ -115,8 +115,6 @@ class History:
         if end.outcome in ("failed", "declined"):
             self._notable[end.outcome].append(entry)
             self._retried[decision.request_id] = end.outcome
-            if len(self._retried) > NOTABLE_KEPT:
-                self._retried.popitem(last=False)
         elif self._retried and (kind := self._retried.pop(decision.request_id, None)):
             self._notable[kind].append(entry)
         elif (entry.first_token_at or end.at) - decision.at + decision.queued_secs > self.slow_secs:

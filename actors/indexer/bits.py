@@ -5,6 +5,7 @@ from heapq import heappop, heappush
 from itertools import repeat
 
 import numpy as np
+from cachetools import FIFOCache
 
 from actors.indexer.table import Span
 from messages.routing import Column
@@ -26,7 +27,8 @@ class Bits:
         self._count = 1
         self._positions: dict[Holder, int] = {}
         self._by_position = np.zeros(0, np.intp)
-        self._columns: dict[int, Column] = {}  # by mask; good while `_by_position` stays as it is
+        # By mask; good while `_by_position` stays as it is.
+        self._columns = FIFOCache[int, Column](_COLUMNS_KEPT)
 
     def arrange(self, positions: dict[Holder, int]) -> list[int]:
         """Follow a new order of targets. Returns the bits retired because their holder left."""
@@ -88,8 +90,6 @@ class Bits:
     def _column(self, mask: int) -> Column:
         """1 for each target in the mask. Many targets share few prefixes, so these are kept."""
         if (column := self._columns.get(mask)) is None:
-            if len(self._columns) >= _COLUMNS_KEPT:
-                self._columns.clear()
             packed = np.frombuffer(mask.to_bytes((self._count + 7) // 8, "little"), np.uint8)
             is_set = np.unpackbits(packed, bitorder="little").take(self._by_position)
             column = self._columns[mask] = is_set.astype(float)

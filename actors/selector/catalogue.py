@@ -6,6 +6,7 @@ from importlib.metadata import EntryPoint, entry_points
 from typing import Any, get_args
 
 import msgspec
+from cachetools import FIFOCache
 
 from actors.runtime.snapshots import Published
 from actors.selector.classifier import Classifier, FleetClassifier
@@ -74,12 +75,14 @@ class CacheReaders:
 
     def __init__(self, config: Published[Config]) -> None:
         self._config = config
-        self._known: tuple[Config, dict[str, bool]] = (config.value, {})
+        self._known = FIFOCache[str, bool](_MODELS_KEPT)
+        self._known_under = config.value
 
     def __call__(self, model: str) -> bool:
-        config, known = self._known
-        if config is not self._config.value or len(known) > _MODELS_KEPT:
-            config, known = self._known = (self._config.value, {})
+        config, known = self._config.value, self._known
+        if config is not self._known_under:
+            self._known_under = config
+            known.clear()
         if model not in known:
             try:
                 known[model] = reads_cache(config, model)

@@ -1,6 +1,5 @@
 """The public interface for policies and classifiers, built in and installed alike."""
 
-import math
 from collections.abc import Callable
 from typing import Any, ClassVar, Generic, TypeVar
 
@@ -9,8 +8,9 @@ from msgspec import Struct
 from numpy.typing import DTypeLike, NDArray
 
 from actors.selector.classifier import Classifier, FleetClassifier, FleetView, RankView
+from actors.selector.columns import lowest
 from actors.selector.loads.reference_time import T, prefill_secs
-from actors.selector.placement.candidates import Candidates, Input, Listed, ListedLoads
+from actors.selector.placement.candidates import Candidates, Input
 from messages.config import Config, Settings, about
 from messages.fleet import Target
 from messages.routing import Booking, Column, Mask, Progress, Refusal, Request
@@ -75,16 +75,6 @@ class Scorer(Part):
         raise NotImplementedError
 
 
-class ListScorer(Scorer):
-    """A built-in scorer that can also do without numpy, which is slow on a few candidates."""
-
-    def score_listed(
-        self, request: Request, candidates: Candidates, loads: ListedLoads
-    ) -> dict[str, Listed]:
-        """The same terms as `score` gives."""
-        raise NotImplementedError
-
-
 class Picker(Part):
     _applied_rule: str | None = None  # in its last pick, for the explanation
 
@@ -100,21 +90,12 @@ class Cheapest(Picker):
         self._margin = margin
 
     def pick(self, request: Request, candidates: Candidates, cost: Column) -> int:
-        lowest = cost.item(cost.argmin())
-        tied = cost <= lowest + abs(lowest) * self._margin
-        last_chosen = candidates.last_chosen
-        if tied.item(longest_ago := last_chosen.argmin()):  # as is usual in a large, quiet pool
+        least, last_chosen = lowest(cost), candidates.last_chosen
+        most = least + abs(least) * self._margin
+        if cost.item(longest_ago := last_chosen.argmin()) <= most:  # usual in a large, quiet pool
             return int(longest_ago)
-        return int(np.where(tied, last_chosen, np.inf).argmin())
-
-    def pick_listed(self, cost: Listed, last_chosen: list[float]) -> int:
-        """The same choice, from plain numbers."""
-        lowest = min(cost)
-        most, chosen, chosen_at = lowest + abs(lowest) * self._margin, 0, math.inf
-        for index, each in enumerate(cost):
-            if each <= most and last_chosen[index] < chosen_at:
-                chosen, chosen_at = index, last_chosen[index]
-        return chosen
+        (tied,) = (cost <= most).nonzero()
+        return tied.item(last_chosen[tied].argmin())
 
 
 class Sampled(Picker):
@@ -169,9 +150,9 @@ def least_loaded(candidates: Candidates, among: Mask | None = None) -> int:
 
 def sample(candidates: Candidates, cost: Column, temperature: float) -> int:
     """A random candidate: one of the cheapest, or any with softmax weights if warmer than 0."""
-    lowest, spread = cost.min(), np.ptp(cost)
+    least, spread = lowest(cost), np.ptp(cost)
     if temperature <= 0 or spread == 0:
-        cheapest = np.flatnonzero(cost == lowest)
+        cheapest = np.flatnonzero(cost == least)
         return int(cheapest[candidates.random.randrange(len(cheapest))])
-    weights = np.exp((lowest - cost) / spread / max(temperature, 1e-12)).cumsum()
+    weights = np.exp((least - cost) / spread / max(temperature, 1e-12)).cumsum()
     return int(weights.searchsorted(candidates.random.random() * weights[-1], side="right"))

@@ -7,9 +7,9 @@ from typing import assert_never
 
 from actors.runtime.replies import answer
 from actors.selector.admission.admission import Admission
-from actors.selector.loads.bookings import OpenBooking
+from actors.selector.loads.bookings import ActiveAttempt
 from actors.selector.placement.placement import Placement
-from actors.selector.replicas.sharing import Replicas
+from actors.selector.replicas.sharing import ReplicaSync
 from actors.selector.replicas.succession import Succession
 from actors.selector.status import status_of
 from messages.address import Address
@@ -41,6 +41,8 @@ from messages.upgrade import ShareBindings, TakeBindings
 _SWEEP_SECS = 30.0
 _RECOVERY_SECS = 0.25  # at most
 
+_Question = InspectActivity | CollectDecisions | InspectSelector | InspectLineage
+
 
 class Selector:
     def __init__(
@@ -56,9 +58,9 @@ class Selector:
         self.admission = Admission(self.placement)
         self.table = self.placement.table
         self.bookings = self.placement.bookings
-        self.replicas: Replicas | None = None
+        self.replicas: ReplicaSync | None = None
         if membership:
-            self.replicas = self.placement.replicas = Replicas(
+            self.replicas = self.placement.replicas = ReplicaSync(
                 membership, self.table, self.bookings, bindings
             )
         self._swept_at = -math.inf
@@ -105,12 +107,7 @@ class Selector:
                 self._close(message)
                 self.admission.recheck_soon(now)
             case FirstToken():
-                self.admission.decisions.append(message)
-                if (tallies := self.placement.tallies).is_on:
-                    tallies.first_token(self.bookings.by_attempt.get(message.attempt), message.at)
-                self.bookings.prefilled(message.attempt, message.at)
-                if self.replicas:
-                    self.replicas.prefilled(message)
+                self._first_token(message)
                 self.admission.recheck_soon(now)
             case Heard():
                 if self.replicas:
@@ -122,22 +119,9 @@ class Selector:
                 if (booking := self.bookings.by_attempt.get(message.attempt)) and booking.chooser:
                     booking.chooser.progressed(message)
             case ResponseStored():
-                responses, limit = self.placement.responses, self.placement.config.max_sessions
-                key, tenant = responses.key(message.response_id), responses.key(message.tenant)
-                owner = responses.bind(key, tenant, message.worker_id, message.rank, now, limit)
-                if self.replicas:
-                    self.replicas.bound("response", owner, now)
+                self._bind_response(message, now)
             case Announced():
                 self._adopt(message, now)
-            case InspectActivity():
-                answer(message.reply, self.bookings.activity(message.worker_id))
-            case CollectDecisions():
-                if answer(message.reply, list(self.admission.decisions)):
-                    self.admission.decisions.clear()
-            case InspectSelector():
-                answer(message.reply, self.status(message.workers, now, message.request_id))
-            case InspectLineage():
-                answer(message.reply, self.placement.lineages.of(message.session))
             case ShareBindings():
                 self._succession.share(message)
             case TakeBindings():
@@ -147,7 +131,7 @@ class Selector:
             case Changed():
                 pass
             case _:
-                assert_never(message)
+                self._answer(message, now)
 
     def settle(self, now: float) -> None:
         """Do what has come due. Runs after each batch of messages, and at `due_at`."""
@@ -183,6 +167,35 @@ class Selector:
     ) -> SelectorStatus:
         return status_of(self.admission, self.placement, with_workers, now, request_id)
 
+    def _answer(self, question: _Question, now: float) -> None:
+        match question:
+            case InspectActivity():
+                answer(question.reply, self.bookings.activity(question.worker_id))
+            case CollectDecisions():
+                if answer(question.reply, list(self.admission.decisions)):
+                    self.admission.decisions.clear()
+            case InspectSelector():
+                answer(question.reply, self.status(question.workers, now, question.request_id))
+            case InspectLineage():
+                answer(question.reply, self.placement.lineages.of(question.session))
+            case _:
+                assert_never(question)
+
+    def _first_token(self, token: FirstToken) -> None:
+        self.admission.decisions.append(token)
+        if (tallies := self.placement.tallies).is_on:
+            tallies.first_token(self.bookings.by_attempt.get(token.attempt), token.at)
+        self.bookings.prefilled(token.attempt, token.at)
+        if self.replicas:
+            self.replicas.prefilled(token)
+
+    def _bind_response(self, stored: ResponseStored, now: float) -> None:
+        responses, limit = self.placement.responses, self.placement.config.max_sessions
+        key, tenant = responses.key(stored.response_id), responses.key(stored.tenant)
+        owner = responses.bind(key, tenant, stored.worker_id, stored.rank, now, limit)
+        if self.replicas:
+            self.replicas.bound("response", owner, now)
+
     def _close(self, finished: Finished) -> None:
         queue = self.admission.queue
         if not (booking := self.bookings.close(finished)):
@@ -214,4 +227,4 @@ class Selector:
         for booked in sorted(announced.prefilling + announced.decoding, key=lambda each: each.at):
             target = self.table.target(booked.worker_id, booked.rank)
             if target and booked.attempt not in self.bookings.by_attempt:
-                self.bookings.open(OpenBooking(booked, target), booked.attempt in prefilling, now)
+                self.bookings.open(ActiveAttempt(booked, target), booked.attempt in prefilling, now)

@@ -4,8 +4,9 @@ from collections import defaultdict
 from heapq import nsmallest
 
 from actors.selector.admission.admission import Admission
-from actors.selector.admission.lines import Lines
-from actors.selector.loads.table import Col, Table, TargetState
+from actors.selector.admission.cold_queues import ColdQueues
+from actors.selector.loads.table import Table
+from actors.selector.loads.targets import Col, TargetState
 from actors.selector.placement.placement import Placement
 from actors.selector.pressure.report import pressure_on
 from actors.selector.waiting import Waiting
@@ -37,7 +38,7 @@ def status_of(
         queued=len(waiting),
         queued_tokens=queued,
         plugin_failures=dict(placement.plugin_failures),
-        pressure=_pressure(table, admission.lines, now) if with_workers else {},
+        pressure=_pressure(table, admission.cold_queues, now) if with_workers else {},
         longest_waiting=_longest(waiting, now, request_id) if with_workers else [],
         cache_holds=dict(admission.cache_holds),
         approximated=dict(placement.approximated),
@@ -64,9 +65,9 @@ def _worker_loads(table: Table, now: float) -> dict[int, WorkerLoad]:
     return {worker_id: summed(targets) for worker_id, targets in table.targets.items()}
 
 
-def _pressure(table: Table, lines: Lines, now: float) -> dict[str, CachePressure]:
+def _pressure(table: Table, cold_queues: ColdQueues, now: float) -> dict[str, CachePressure]:
     held = defaultdict[str, list[int]](list)
-    for entry in lines.by_attempt.values():
+    for entry in cold_queues.by_attempt.values():
         held[entry.route.request.model].append(entry.route.request.prompt.tokens)
     return {
         name: pressure_on(model, table.contexts[name], held[name], now)

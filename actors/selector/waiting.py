@@ -3,11 +3,12 @@
 import math
 from collections.abc import Hashable
 
-from actors.selector.loads.table import TargetState
+from actors.selector.columns import highest
+from actors.selector.loads.targets import TargetState
 from actors.selector.pressure.contexts import SHORT
 from messages.config import Config
 from messages.fleet import Target
-from messages.routing import Exclusion, HoldReason, Route
+from messages.routing import Exclusion, HoldReason, Prompt, Route
 
 DEFAULT_CLASS = "default"
 _STREAMED_CACHE_WAIT_SECS = 120.0
@@ -21,11 +22,10 @@ class Waiting:
     turn = SHORT
     held_for: HoldReason | None = None  # at present
     was_held = False  # for the caches' sake
-    line: Hashable = None
+    cold_queue: Hashable = None  # which one, if it is held for that
     harm = 0.0  # the least that it would do, when last asked
-    claim: tuple[TargetState, float] | None = (
-        None  # where it last meant to go, and its prefill time there
-    )
+    # While it binds late: where it last meant to go, and its prefill time there.
+    intended: tuple[TargetState, float] | None = None
 
     def __init__(self, route: Route, now: float, config: Config) -> None:
         self.route = route
@@ -52,5 +52,23 @@ class Waiting:
         return self.route.request.queue_class or DEFAULT_CLASS
 
     @property
-    def lane(self) -> tuple[str, str]:
+    def pool(self) -> tuple[str, str]:
+        """The model and the role whose workers it waits for."""
         return self.route.request.model, self.route.leg.role
+
+    @property
+    def best_overlap(self) -> float:
+        """The most of the prompt that the index found anywhere."""
+        overlaps = self.route.overlaps
+        columns = (overlaps.approximate, overlaps.device) if overlaps else ()
+        best = max(
+            (highest(each) for each in columns if each is not None and len(each)), default=0.0
+        )
+        return min(best, self.route.request.prompt.tokens)
+
+
+def is_misstated(prompt: Prompt) -> bool:
+    """Whether its size rests on an x-prompt-tokens that its text could hardly have."""
+    if prompt.counted or not prompt.stated_tokens:
+        return False
+    return not prompt.characters / 8 <= prompt.tokens <= prompt.characters

@@ -2,19 +2,23 @@
 
 import math
 from collections import Counter, deque
+from dataclasses import dataclass, field
 from heapq import nsmallest
 
 import numpy as np
 from msgspec.structs import replace
 
 from actors.runtime.replies import answer
-from actors.selector.admission.holds import REASONS, SOONEST_SECS, Case, Hold
+from actors.selector.admission.cold_queues import ColdQueues
+from actors.selector.admission.holds import REASONS, SOONEST_SECS, Hold
 from actors.selector.admission.intake import Intake
-from actors.selector.admission.lines import Lines
+from actors.selector.admission.late_binding import secs_until_any_is_free
 from actors.selector.admission.queue import Queue
 from actors.selector.catalogue import policy_name
 from actors.selector.placement import explain
-from actors.selector.placement.placement import OVERLOADED, Placement, Proposal, best_overlap
+from actors.selector.placement.choice import Proposal
+from actors.selector.placement.commit import commit
+from actors.selector.placement.placement import OVERLOADED, Placement
 from actors.selector.waiting import Waiting
 from messages.config import Config
 from messages.history import RoutingEvent
@@ -33,10 +37,25 @@ _SHUTTING_DOWN = Refusal("shutting_down", "The router is shutting down.")
 FAILED = Refusal("router_unavailable", "Routing this request failed; the router's log says why.")
 
 
+@dataclass
+class _QueuePass:
+    """What one look through the waiting requests has found so far."""
+
+    due_at: float  # of the next one
+    all_busy: dict[str, float]  # by model: how long until any target is free
+    further_back: set[Waiting]  # whose turn it is, although many in front are stuck
+    ahead: dict[str, Column] = field(default_factory=dict)  # by model: prefill time of those held
+    stuck: Counter[tuple[str, str]] = field(default_factory=Counter)  # by pool: tried, and held
+    blocked: set[object] = field(default_factory=set)  # kinds of request that found no room
+
+    def look_again_by(self, at: float) -> None:
+        self.due_at = min(self.due_at, at)
+
+
 class Admission:
     def __init__(self, placement: Placement) -> None:
         self.queue = Queue()
-        self.lines = Lines()
+        self.cold_queues = ColdQueues()
         self.cache_holds = Counter[str]()  # by how they ended
         self.due_at = math.inf  # when `serve_queue` next has something to do
         self._placement = placement
@@ -52,7 +71,9 @@ class Admission:
     def arrive(self, route: Route, now: float) -> None:
         if route.refreshes:
             attempt = route.attempt
-            if waiting := self.queue.by_attempt.get(attempt) or self.lines.by_attempt.get(attempt):
+            if waiting := self.queue.by_attempt.get(attempt) or self.cold_queues.by_attempt.get(
+                attempt
+            ):
                 waiting.route = route
             return
         config = self._placement.config
@@ -64,7 +85,7 @@ class Admission:
         if now >= self.due_at and not self.queue.has_room(entry, config):
             self.serve_queue(now)  # room may have come since the last pass
         may_wait = route.leg.books and not self.closed and self.queue.has_room(entry, config)
-        behind_others = entry.lane in self.queue.lanes or (
+        behind_others = entry.pool in self.queue.pools or (
             bool(self.queue) and config.max_concurrent_requests is not None
         )
         if not may_wait:
@@ -72,70 +93,68 @@ class Admission:
             return
         if (behind_others and route.request.generates) or self._try(entry, now, {}):
             if not entry.was_held and answer(route.reply, Queued(entry.deadline - now)):
-                self.queue.push(entry, best_overlap(route), config)
+                self.queue.push(entry, config)
             self._send_excess(now)
             self.recheck_soon(now)
 
     def waiting(self) -> list[Waiting]:
-        return [*self.queue.by_attempt.values(), *self.lines.by_attempt.values()]
+        return [*self.queue.by_attempt.values(), *self.cold_queues.by_attempt.values()]
 
     def drop(self, attempt: int, why: str) -> None:
-        entry = self.queue.remove(attempt) or self.lines.remove(attempt)
+        entry = self.queue.remove(attempt) or self.cold_queues.remove(attempt)
         if entry and entry.was_held:
             self.cache_holds[why] += 1
 
     def recheck_soon(self, now: float) -> None:
         """Something happened that may let a waiting request go."""
-        if self.queue.by_attempt or self.lines.by_attempt:
+        if self.queue.by_attempt or self.cold_queues.by_attempt:
             self.due_at = min(self.due_at, max(now, self._rested_at))
 
     def serve_queue(self, now: float) -> None:
-        placement, config = self._placement, self._placement.config
-        ahead: dict[str, Column] = {}  # by model: the prefill time of requests held so far
-        stuck: Counter[tuple[str, str]] = Counter()  # by lane: considered, and still waiting
-        blocked: set[object] = set()
-        all_busy = {m: placement.secs_until_any_is_free(m, now) for m, _ in self.queue.lanes}
+        """Look at the waiting requests in order, and send on those that can go."""
+        all_busy = {m: secs_until_any_is_free(self._placement, m, now) for m, _ in self.queue.pools}
         further_back = self._longest_overlooked(all_busy)
         stalest = max((entry.considered_at for entry in further_back), default=now)
-        due_at, refreshes = now + _RECHECK_SECS, 0
-        for entry in self.queue.in_order(now - config.queue_timeout_secs / 2):
-            route, expired = entry.route, now >= entry.deadline
+        this, refreshes = _QueuePass(now + _RECHECK_SECS, all_busy, further_back), 0
+        for entry in self.queue.in_order(now - self._placement.config.queue_timeout_secs / 2):
             if refreshes < _REFRESHES_PER_PASS:
                 refreshes += self._refresh_overlaps(entry, now)
-            if not expired:
-                due_at = min(due_at, entry.deadline)
-                if self._lacks_slot(route.leg):
-                    continue
-                if entry.claim and (secs := self._secs_unchanged(entry, all_busy, now)) > 0:
-                    self._add_claim(entry, ahead)
-                    due_at = min(due_at, now + max(secs, SOONEST_SECS))
-                    continue
-                if stuck[entry.lane] >= _STUCK_PER_PASS and entry not in further_back:
-                    if further_back:
-                        self._add_claim(entry, ahead)
-                    continue
-                entry.considered_at, entry.claim = now, None
-                if blocked and placement.kind(route, now) in blocked:
-                    continue
-            if hold := self._try(entry, now, ahead):
-                stuck[entry.lane] += hold.line is None
-                due_at = min(due_at, hold.until)
+            is_due = now >= entry.deadline or self._is_worth_trying(entry, this, now)
+            if is_due and (hold := self._try(entry, now, this.ahead)):
+                this.stuck[entry.pool] += hold.cold_queue is None
+                this.look_again_by(hold.until)
                 if hold.reason == "overload":
-                    blocked.add(placement.kind(route, now))
-        for entry in self.lines.due(now, _STUCK_PER_PASS):
+                    this.blocked.add(self._placement.kind(entry.route, now))
+        for entry in self.cold_queues.due(now, _STUCK_PER_PASS):
             self._refresh_overlaps(entry, now)
-            if hold := self._try(entry, now, ahead):
-                stuck[entry.lane] += 1
-                due_at = min(due_at, hold.until)
+            if hold := self._try(entry, now, this.ahead):
+                this.stuck[entry.pool] += 1
+                this.look_again_by(hold.until)
         self._send_excess(now)
-        pause = stuck.total() * _PAUSE_PER_PROPOSAL_SECS + len(self.queue) * _PAUSE_PER_ENTRY_SECS
+        pause = (
+            this.stuck.total() * _PAUSE_PER_PROPOSAL_SECS + len(self.queue) * _PAUSE_PER_ENTRY_SECS
+        )
         self._rested_at = now + pause
-        if (
-            any(entry.considered_at == now for entry in further_back)
-            and stalest < now - _RECHECK_SECS
-        ):
-            due_at = now  # go on through the back of the queue
-        self.due_at = max(due_at, self._rested_at) if self.queue or self.lines else math.inf
+        if stalest < now - _RECHECK_SECS and any(e.considered_at == now for e in further_back):
+            this.look_again_by(now)  # go on through the back of the queue
+        is_empty = not (self.queue or self.cold_queues)
+        self.due_at = math.inf if is_empty else max(this.due_at, self._rested_at)
+
+    def _is_worth_trying(self, entry: Waiting, this: _QueuePass, now: float) -> bool:
+        """Proposing is dear, so pass over a request that would surely be held again."""
+        this.look_again_by(entry.deadline)
+        if self._lacks_slot(entry.route.leg):
+            return False
+        if entry.intended and (secs := self._secs_unchanged(entry, this.all_busy, now)) > 0:
+            self._count_ahead(entry, this.ahead)
+            this.look_again_by(now + max(secs, SOONEST_SECS))
+            return False
+        if this.stuck[entry.pool] >= _STUCK_PER_PASS and entry not in this.further_back:
+            if this.further_back:
+                self._count_ahead(entry, this.ahead)
+            return False
+        entry.considered_at, entry.intended = now, None
+        return not (this.blocked and self._placement.kind(entry.route, now) in this.blocked)
 
     def close(self, now: float) -> None:
         """Send on the requests that have somewhere to go, and refuse the rest."""
@@ -147,51 +166,52 @@ class Admission:
         """Answer the request, unless there is a reason to hold it."""
         placement, request = self._placement, entry.route.request
         proposal = self._propose(entry, now, ahead.get(request.model))
-        case = Case(entry, proposal, placement, self.lines, now)
         for reason in REASONS:
-            if hold := reason(case):
+            if hold := reason(entry, proposal, placement, self.cold_queues, now):
                 break
         if not isinstance(hold, Hold):
             self._answer(entry, hold or proposal, now)
             return None
         if hold.reason == "late_binding" and isinstance(proposal, Proposal):
-            work = proposal.work(request.prompt.tokens)
-            entry.claim = proposal.target, work * placement.slowness(proposal.target)
-            self._add_claim(entry, ahead)
+            entry.intended = (
+                proposal.target,
+                proposal.work * placement.table.slowness(proposal.target),
+            )
+            self._count_ahead(entry, ahead)
         self._hold(entry, hold, now)
         return hold
 
     def _send_excess(self, now: float) -> None:
-        while entry := self.lines.in_excess(self._placement.config):
+        while entry := self.cold_queues.in_excess(self._placement.config):
             entry.cache_deadline = now  # so it is sent, or if workers are overloaded, queued
             self._try(entry, now, {})
 
     def _hold(self, entry: Waiting, hold: Hold, now: float) -> None:
-        """Move it between the queue and the lines, if its reason to wait calls for that."""
+        """Move it between the main queue and a cold one, as its reason to wait calls for."""
         route, config = entry.route, self._placement.config
         entry.held_for, entry.look_at = hold.reason, hold.until
         entry.seen_changes = self._placement.bookings.changes
-        if hold.line is not None:
+        if hold.cold_queue is not None:
             self.queue.remove(route.attempt)
-            self.lines.remove(route.attempt)
+            self.cold_queues.remove(route.attempt)
             if not entry.was_held:  # the queue's own deadline starts again after this wait
                 entry.was_held = True
                 afterwards = entry.cache_deadline + config.queue_timeout_secs
                 entry.deadline = min(afterwards, entry.gives_up_at)
                 if not answer(route.reply, Queued(entry.deadline - now, for_cache=True)):
                     return
-            entry.line = hold.line
-            self.lines.add(entry)
-        elif hold.reason == "overload" and self.lines.remove(route.attempt):
-            self.queue.push(entry, best_overlap(route), config)
+            entry.cold_queue = hold.cold_queue
+            self.cold_queues.add(entry)
+        elif hold.reason == "overload" and self.cold_queues.remove(route.attempt):
+            self.queue.push(entry, config)
 
     def _answer(self, entry: Waiting, proposal: Proposal | Refusal, now: float) -> None:
         if isinstance(proposal, Refusal):
             self._refuse(entry, proposal, now)
             return
-        if self.queue.by_attempt or self.lines.by_attempt:
+        if self.queue.by_attempt or self.cold_queues.by_attempt:
             self.drop(entry.route.attempt, "room" if now < entry.cache_deadline else "deadline")
-        if decision := self._placement.commit(entry, proposal, now):
+        if decision := commit(self._placement, entry, proposal, now):
             self.decisions.append(decision)
 
     def _secs_unchanged(self, entry: Waiting, all_busy: dict[str, float], now: float) -> float:
@@ -204,23 +224,28 @@ class Admission:
 
     def _longest_overlooked(self, all_busy: dict[str, float]) -> set[Waiting]:
         """Those behind many that are stuck take turns, while a free target might suit one."""
-        lanes = {
-            lane
-            for lane, waiting in self.queue.lanes.items()
-            if waiting > _STUCK_PER_PASS and not all_busy[lane[0]]
+        pools = {
+            pool
+            for pool, waiting in self.queue.pools.items()
+            if waiting > _STUCK_PER_PASS and not all_busy[pool[0]]
         }
-        waiting = (e for e in reversed(self.queue.by_attempt.values()) if e.lane in lanes)
+        waiting = (e for e in reversed(self.queue.by_attempt.values()) if e.pool in pools)
         return set(
-            nsmallest(_STUCK_PER_PASS, waiting, key=lambda e: e.considered_at) if lanes else ()
+            nsmallest(_STUCK_PER_PASS, waiting, key=lambda e: e.considered_at) if pools else ()
         )
 
-    def _add_claim(self, entry: Waiting, ahead: dict[str, Column]) -> None:
+    def _count_ahead(self, entry: Waiting, ahead: dict[str, Column]) -> None:
+        """Those behind it count on its prefill, at the target that it means to go to."""
         name = entry.route.request.model
         model = self._placement.table.models.get(name)
-        if model and entry.claim and (position := model.positions.get(entry.claim[0])) is not None:
+        if (
+            model
+            and entry.intended
+            and (position := model.positions.get(entry.intended[0])) is not None
+        ):
             if name not in ahead:
                 ahead[name] = np.zeros(len(model.targets))
-            ahead[name][position] += entry.claim[1]
+            ahead[name][position] += entry.intended[1]
 
     def _propose(
         self, entry: Waiting, now: float, ahead: Column | None = None

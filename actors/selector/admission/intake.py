@@ -8,9 +8,11 @@ from msgspec.structs import replace
 
 from actors.selector.catalogue import build_classifier
 from actors.selector.classifier import FleetClassifier, FleetView, fleet_view
-from actors.selector.loads.table import ModelRows
+from actors.selector.loads.model_rows import ModelRows
 from actors.selector.placement.placement import Placement
-from actors.selector.waiting import DEFAULT_CLASS, Waiting
+from actors.selector.pressure.contexts import SHORT, Turn
+from actors.selector.pressure.occupancy import LONG_PROMPT_TOKENS
+from actors.selector.waiting import DEFAULT_CLASS, Waiting, is_misstated
 from messages.config import Config
 from messages.fleet import ModelPools
 from messages.routing import Constraints, Refusal, Request
@@ -53,8 +55,22 @@ class Intake:
         if not _is_known_class(request.queue_class, config):
             return Refusal("request_rejected", f"There is no queue class {request.queue_class!r}.")
         if entry.route.leg.books and entry.route.leg.prefills:
-            entry.turn = self._placement.turn_of(request, now)
+            entry.turn = self._turn_of(request, now)
         return None
+
+    def _turn_of(self, request: Request, now: float) -> Turn:
+        """Note that a request has arrived, and find the context that it extends."""
+        prompt, scale = request.prompt, 1.0
+        if is_misstated(prompt):  # or that would be a way round the hold
+            scale = max(prompt.characters / 4, 1) / prompt.tokens
+        if prompt.tokens * scale < LONG_PROMPT_TOKENS and not request.agent:
+            return SHORT
+        contexts = self._placement.table.contexts.get(request.model)
+        if contexts is None or self._placement.config.cache_wait_secs == 0:
+            return SHORT
+        block_tokens = prompt.tokens_per_rough_block * scale
+        turn = contexts.arrived(prompt.rough, block_tokens, request.agent, now)
+        return turn if scale == 1 else turn._replace(scale=scale)
 
     def _view_of(self, name: str) -> FleetView:
         if (model := self._placement.table.models.get(name)) is None:

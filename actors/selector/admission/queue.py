@@ -28,7 +28,7 @@ class _Class:
 class Queue:
     def __init__(self) -> None:
         self.by_attempt: dict[int, Waiting] = {}  # oldest first
-        self.lanes: Counter[tuple[str, str]] = Counter()
+        self.pools: Counter[tuple[str, str]] = Counter()
         self._classes: dict[str, _Class] = {}  # only those with requests; the first has the turn
         self._served = 0  # since the last starving one
 
@@ -40,8 +40,8 @@ class Queue:
         limit = config.queue_classes.get(entry.class_name, _PLAIN).queue_size or math.inf
         return len(self) < config.queue_size and (own is None or len(own.waiting) < limit)
 
-    def push(self, entry: Waiting, cached_tokens: float, config: Config) -> None:
-        request = entry.route.request
+    def push(self, entry: Waiting, config: Config) -> None:
+        request, cached_tokens = entry.route.request, entry.best_overlap
         settings = config.queue_classes.get(entry.class_name, _PLAIN)
         turn = entry.counts_as_arrived
         if (settings.queue_policy or config.queue_policy) == "shortest_first":
@@ -51,7 +51,7 @@ class Queue:
         entry.work = max(1, int(request.prompt.tokens - cached_tokens))
         self._classes.setdefault(entry.class_name, _Class(settings.quantum)).waiting.add(entry)
         self.by_attempt[entry.route.attempt] = entry
-        self.lanes[entry.lane] += 1
+        self.pools[entry.pool] += 1
 
     def remove(self, attempt: int) -> Waiting | None:
         if entry := self.by_attempt.pop(attempt, None):
@@ -59,9 +59,9 @@ class Queue:
             waiting.remove(entry)
             if not waiting:
                 del self._classes[entry.class_name]
-            self.lanes[entry.lane] -= 1
-            if not self.lanes[entry.lane]:
-                del self.lanes[entry.lane]
+            self.pools[entry.pool] -= 1
+            if not self.pools[entry.pool]:
+                del self.pools[entry.pool]
         return entry
 
     def in_order(self, starving_before: float) -> Iterator[Waiting]:

@@ -5,38 +5,55 @@ from collections import Counter
 from collections.abc import Iterator
 from itertools import islice
 from operator import attrgetter
+from typing import Protocol
 
+from actors.selector.affinity import Binding
+from actors.selector.loads.in_flight import PrefixesInFlight
 from actors.selector.loads.recorder import Recorder
 from actors.selector.loads.reference_time import stepped_secs
-from actors.selector.loads.table import Col, Table, TargetState
-from actors.selector.placement.affinity import Binding
-from actors.selector.placement.choice import Chooser
-from actors.selector.placement.overlap import PrefixesInFlight
-from actors.selector.pressure.contexts import SHORT, Contexts
+from actors.selector.loads.table import Table
+from actors.selector.loads.targets import Col, TargetState
+from actors.selector.pressure.contexts import SHORT, Contexts, Turn
 from messages.load import Activity, Ended, Prefill
-from messages.routing import Booked, Finished
+from messages.routing import Booked, Finished, Progress, Prompt
 
 _NOTICEABLE_SECS = 0.05
 # A busy worker's tracker hears of routine ends in batches, once it has had enough to learn from.
 _BATCH_SECS, _BATCH_ENDS, _UNBATCHED_BOOKINGS = 0.1, 32, 64
 
 
-class OpenBooking:
+class AttemptListener(Protocol):
+    """The policy that chose an attempt's target."""
+
+    def progressed(self, progress: Progress) -> None: ...
+
+    def released(self, attempt: int) -> None: ...
+
+
+class ActiveAttempt:
+    """An attempt, from its booking to its end."""
+
     __slots__ = ("booked", "chooser", "contexts", "session", "target", "timed", "turn")
 
-    def __init__(self, booked: Booked, target: TargetState, chooser: Chooser | None = None) -> None:
+    def __init__(
+        self,
+        booked: Booked,
+        target: TargetState,
+        turn: Turn = SHORT,
+        chooser: AttemptListener | None = None,
+    ) -> None:
         self.booked = booked
         self.target = target
+        self.turn = turn
         self.chooser = chooser
         self.session: Binding | None = None
-        self.turn = SHORT
         self.contexts: Contexts | None = None  # if the target's cache is being followed
         self.timed = True  # False for another replica's that was heard of late
 
 
 class Bookings:
     def __init__(self, table: Table) -> None:
-        self.by_attempt: dict[int, OpenBooking] = {}
+        self.by_attempt: dict[int, ActiveAttempt] = {}
         self.in_flight = PrefixesInFlight()
         self.recorder = Recorder(table, self.by_attempt)
         self.slots_taken = 0  # towards max_concurrent_requests
@@ -47,7 +64,7 @@ class Bookings:
         self.changes = 0  # to what the targets have to prefill
         self._unseen: list[tuple[float, int]] = []  # heap: when unstreamed prefills should end
 
-    def open(self, booking: OpenBooking, prefilling: bool, now: float) -> None:
+    def open(self, booking: ActiveAttempt, prefilling: bool, now: float) -> None:
         booked = booking.booked
         self._sequence += 1
         self.changes += 1
@@ -66,6 +83,15 @@ class Bookings:
             if len(self._unseen) > 2 * len(self.by_attempt) + 1024:
                 self._unseen = sorted(due for due in self._unseen if due[1] in self.by_attempt)
 
+    def note_prompt(self, booking: ActiveAttempt, prompt: Prompt, cached_tokens: float) -> None:
+        """Its target now counts as holding the prompt."""
+        booked, target, per_block = booking.booked, booking.target, prompt.tokens_per_rough_block
+        if prompt.rough and (indexer := self._table.fleet.models[booked.model].indexer):
+            self.recorder.sent(indexer, booked, target.worker, prompt.rough, per_block)
+            if booked.attempt in target.prefilling:
+                cached_blocks = cached_tokens / per_block if per_block else 0
+                self.in_flight.add(booked.attempt, target, prompt.rough, cached_blocks)
+
     def prefilled(self, attempt: int, now: float, timed: bool = True) -> None:
         booking = self.by_attempt.get(attempt)
         if not booking or attempt not in booking.target.prefilling:
@@ -81,7 +107,7 @@ class Bookings:
         self._table.prefilled(target, booked, now)
         self.in_flight.prefilled(attempt, now)
 
-    def close(self, finished: Finished) -> OpenBooking | None:
+    def close(self, finished: Finished) -> ActiveAttempt | None:
         attempt = finished.attempt
         booking = self.by_attempt.pop(attempt, None)
         if booking is None:
@@ -115,7 +141,7 @@ class Bookings:
             self.prefilled(attempt, done_at)
         self.in_flight.expire(now)
 
-    def since(self, at: float) -> Iterator[OpenBooking]:
+    def since(self, at: float) -> Iterator[ActiveAttempt]:
         """Newest first."""
         for booking in reversed(self.by_attempt.values()):
             if booking.booked.at >= at:
@@ -137,7 +163,7 @@ class Bookings:
         ends.sort(key=attrgetter("at"))  # a breaker counts failures in a row, over all ranks
         return Activity(min(oldest, default=None), prefills, ends)
 
-    def _tell_tracker(self, booking: OpenBooking, finished: Finished) -> None:
+    def _tell_tracker(self, booking: ActiveAttempt, finished: Finished) -> None:
         """What is kept back goes with a later end, or when the tracker next probes or polls."""
         booked, usage, target = booking.booked, finished.usage, booking.target
         is_whole = usage and booking.timed and finished.outcome == "ok"

@@ -8,7 +8,7 @@ from collections.abc import Mapping
 import numpy as np
 from xxhash import xxh3_64_intdigest
 
-from actors.selector.loads.table import ModelRows
+from actors.selector.loads.model_rows import ModelRows
 from messages.routing import Mask, Request
 from messages.tallies import REST
 

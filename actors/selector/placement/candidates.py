@@ -1,23 +1,18 @@
 """What a policy sees: the eligible targets of one request, as columns."""
 
 from enum import Flag, auto
-from functools import cached_property
-from operator import add
 from random import Random
-from typing import Self
 
 import numpy as np
-from msgspec import Struct
 
-from actors.selector.loads.table import Col, ModelRows, Table
-from actors.selector.placement.overlap import Overlap
-from actors.selector.pressure.contexts import SHORT, Turn
+from actors.selector.loads.model_rows import ModelRows, mean_slowness
+from actors.selector.loads.table import Table
+from actors.selector.loads.targets import Col
+from actors.selector.placement.overlap import CachedTokens
 from actors.selector.pressure.occupancy import LONG_PROMPT_TOKENS
+from actors.selector.waiting import Waiting
 from messages.fleet import Target
-from messages.routing import Column, Leg, Mask, Rows
-
-FEW = 16  # up to so many candidates, plain numbers are quicker than numpy's columns
-Listed = tuple[float, ...]  # a column as plain numbers
+from messages.routing import Column, Exclusion, Mask, Rows
 
 _MOST_ASSESSED, _ASSESSED_IF_WARM = 32, 2  # targets
 _TIER_MEMORY_SECS = 600.0
@@ -35,19 +30,6 @@ class UndeclaredInput(Exception):
     pass
 
 
-class ListedLoads(Struct):
-    """Some of the columns of `Candidates`, as plain numbers."""
-
-    kv_capacity: list[float]
-    last_chosen: list[float]
-    slowness: list[float]
-    running: list[float]
-    active_tokens: list[float]
-    backlog_secs: list[float]
-    overdue_secs: list[float]
-    cached: list[float]
-
-
 class _TableColumn:
     def __init__(self, column: int, needs: Input = Input.LOAD) -> None:
         self._column = column
@@ -61,7 +43,15 @@ class _TableColumn:
 
 
 class Candidates:
-    """Each column has one value for each candidate. Read them; never write to them."""
+    """Each column has one value for each candidate. Read them; never write to them.
+
+    They start as the available targets. Eligibility, and then the policy's filters, narrow them.
+    Names with an underscore are for the selector, and not for policies.
+    """
+
+    _overlaps: CachedTokens  # these two are set before the policy runs
+    _waiting_secs: Column | None  # the prefill that is on its way to each, by position
+    _harm: Column | None  # `eviction_harm`, once it has been assessed
 
     worker_ids = _TableColumn(Col.WORKER_ID, Input.NONE)
     block_size = _TableColumn(Col.BLOCK_SIZE, Input.NONE)  # 0 if unknown
@@ -83,31 +73,16 @@ class Candidates:
     tokens_since_report = _TableColumn(Col.SENT_TOKENS)
 
     def __init__(
-        self,
-        table: Table,
-        model: ModelRows,
-        positions: Rows,
-        overlap: Overlap,
-        leg: Leg,
-        now: float,
-        random: Random,
-        waiting_secs: Column | None = None,
-        turn: Turn = SHORT,
-        prompt_tokens: int = 0,
+        self, table: Table, model: ModelRows, entry: Waiting, now: float, random: Random
     ) -> None:
-        self._turn = turn
-        self._prompt_tokens = prompt_tokens
-        self.leg = leg
+        self.leg = entry.route.leg
         self.now = now
         self.random = random
         self._table = table
         self._model = model
-        self._positions = positions
-        self._overlaps = overlap
-        self._waiting_secs = waiting_secs
-        self._everyone = len(positions) == len(model.targets)
-        self._rows = None if self._everyone and model.is_whole_table else model.rows[positions]
+        self._entry = entry
         self._reads_load = self._reads_cache = True
+        self._become(*model.available(self.leg, entry.route.request.adapter))
 
     def __len__(self) -> int:
         return len(self._positions)
@@ -119,35 +94,30 @@ class Candidates:
         """Which candidates carry "name" or "name=value"."""
         return self._model.labelled(label)[self._positions]
 
-    def _listed(self) -> ListedLoads:
-        capacity, chosen, slowness, running, active, behind, done_at = self._table.listed(
-            self._rows
-        )
-        now, backlog, overdue = self.now, [0.0] * len(running), [0.0] * len(running)
-        for index, at in enumerate(done_at):  # NaN if nothing is being prefilled
-            if at > now:
-                backlog[index] = behind[index] * slowness[index] + (at - now)
-            elif at <= now:
-                backlog[index], overdue[index] = behind[index] * slowness[index], now - at
-        if self._waiting_secs is not None:
-            backlog = list(map(add, backlog, self._select(self._waiting_secs).tolist()))
-        cached = self._select(self._overlaps.device).tolist()
-        return ListedLoads(capacity, chosen, slowness, running, active, backlog, overdue, cached)
+    @property
+    def mean_slowness(self) -> float:
+        """That of a candidate with the mean speed."""
+        return self._model.mean_slowness if self._everyone else mean_slowness(self.slowness)
 
     @property
     def backlog_secs(self) -> Column:
         """Prefill time still owed, counting the requests ahead in the router's queue."""
-        backlog = self._column(Col.WORK_BEHIND) * self.slowness
-        backlog += np.fmax(self._column(Col.HEAD_DONE_AT) - self.now, self._zeros)
-        if self._waiting_secs is not None:
-            backlog += self._select(self._waiting_secs)
-        return backlog
+        return self.wait_secs(0.0)
 
     @property
     def overdue_secs(self) -> Column:
         """How late the oldest first token is."""
-        overdue: Column = np.fmax(self.now - self._column(Col.HEAD_DONE_AT), self._zeros)
+        overdue: Column = np.fmax(self.now - self._column(Col.HEAD_DONE_AT), 0.0)
         return overdue
+
+    def wait_secs(self, overdue_weight: float) -> Column:
+        """`backlog_secs`, plus that share of `overdue_secs`."""
+        due_in = self._column(Col.HEAD_DONE_AT) - self.now
+        wait: Column = np.fmax(np.fmax(due_in, due_in * -overdue_weight), self._zeros)
+        wait += self._column(Col.WORK_BEHIND) * self.slowness
+        if self._waiting_secs is not None:
+            wait += self._select(self._waiting_secs)
+        return wait
 
     @property
     def cached(self) -> Column:
@@ -166,7 +136,7 @@ class Candidates:
     def shared_beyond_device(self) -> Column:
         """Further prompt tokens that a shared store could supply."""
         shared = self._overlaps.shared
-        return self._overlap(np.zeros(len(self._model.targets)) if shared is None else shared)
+        return self._overlap(self._model.zeros if shared is None else shared)
 
     @property
     def may_transfer(self) -> bool:
@@ -200,14 +170,19 @@ class Candidates:
     @property
     def is_long(self) -> bool:
         """Whether the prompt is long enough to have an `eviction_harm`."""
-        return bool(self._turn.cuts)
+        return bool(self._entry.turn.cuts)
 
-    @cached_property
+    @property
     def eviction_harm(self) -> Column:
         """The share of the room that the prompt needs which would come from returning contexts.
 
         It is 0 where the capacity is unknown, and where an evicted context goes to a slower tier.
         """
+        if self._harm is None:
+            self._harm = self._assess_harm()
+        return self._harm
+
+    def _assess_harm(self) -> Column:
         harm, contexts = np.zeros(len(self)), self._table.contexts[self._model.pools.name]
         if self.tiered:
             contexts.tiered_at = self.now
@@ -215,13 +190,14 @@ class Candidates:
             return harm
         if not contexts.returns.are_known(self.now):
             return harm
-        needed, capacity = (self._prompt_tokens - self.cached) * self._turn.scale, self.kv_capacity
+        turn, tokens = self._entry.turn, self._entry.route.request.prompt.tokens
+        needed, capacity = (tokens - self.cached) * turn.scale, self.kv_capacity
         assessed = np.arange(len(self))
         most = _MOST_ASSESSED if needed.min() > LONG_PROMPT_TOKENS else _ASSESSED_IF_WARM
         if len(self) > most:  # the likeliest choices stand for the others
             assessed = (needed + self._column(Col.ACTIVE_TOKENS)).argsort()[:most]
             assessed = np.append(assessed, needed.argmin())
-        turn, now, targets = self._turn, self.now, self._model.targets
+        now, targets = self.now, self._model.targets
         facts = (column[assessed].tolist() for column in (self._positions, needed, capacity))
         found = [
             contexts.harm(turn, tokens, targets[position].occupancy, room, now)
@@ -236,7 +212,7 @@ class Candidates:
     @property
     def _zeros(self) -> Column:
         """numpy compares with a column of them twice as quickly as with one."""
-        return self._model.zeros[: len(self._positions)]
+        return self._model.zeros if self._everyone else self._model.zeros[: len(self)]
 
     def _overlap(self, column: Column) -> Column:
         if not self._reads_cache:
@@ -250,16 +226,20 @@ class Candidates:
         values = self._table.readonly[column]
         return values if self._rows is None else values[self._rows]
 
-    def _narrowed(self, keep: Mask | Rows) -> Self:
-        return type(self)(
-            self._table,
-            self._model,
-            self._positions[keep],
-            self._overlaps,
-            self.leg,
-            self.now,
-            self.random,
-            self._waiting_secs,
-            self._turn,
-            self._prompt_tokens,
-        )
+    def _keep(self, keep: Mask, reason: str) -> bool:
+        """Rule out the others, for that reason. False if none is left."""
+        if not keep.all():
+            excluded = *self._excluded, Exclusion(reason, self._positions[~keep])
+            self._become(self._positions[keep], excluded)
+        return len(self) > 0
+
+    def _prefer(self, keep: Mask, reason: str) -> bool:
+        """Keep only these, unless that leaves none."""
+        return bool(keep.any()) and self._keep(keep, reason)
+
+    def _become(self, positions: Rows, excluded: tuple[Exclusion, ...]) -> None:
+        model = self._model
+        self._positions, self._excluded = positions, excluded
+        self._harm = None
+        self._everyone = len(positions) == len(model.targets)
+        self._rows = None if self._everyone and model.is_whole_table else model.rows[positions]

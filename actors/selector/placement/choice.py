@@ -2,39 +2,54 @@
 
 import math
 from collections import Counter
-from operator import add
+from collections.abc import Mapping
 from operator import index as as_index
 
 import numpy as np
 import structlog
-from msgspec import Struct
 
 from actors.selector.catalogue import parts_of
-from actors.selector.placement.candidates import FEW, Candidates, Listed, ListedLoads
+from actors.selector.loads.reference_time import prefill_secs
+from actors.selector.loads.targets import TargetState
+from actors.selector.placement.candidates import Candidates
 from actors.selector.policy import (
     Booking,
-    Cheapest,
     Input,
-    ListScorer,
     Part,
     Policy,
     Progress,
     least_loaded,
 )
-from messages.routing import Column, Exclusion, Request
+from messages.routing import Column, Refusal, Request
+
+_EVERYTHING = True, True  # loads and caches
 
 log = structlog.get_logger()
 
 
-class Choice(Struct):
-    candidates: Candidates  # those that passed the filters
-    chosen: int | None  # None if none did
-    basis: str
-    terms: dict[str, Column]
-    cost: Column | None
-    filtered: tuple[Exclusion, ...] = ()
-    listed: tuple[ListedLoads, dict[str, Listed]] | None = None  # has the terms, if it is set
+class Proposal:
+    """Where a request would go now, and why."""
+
+    basis = "plugin_failed"  # or else the policy's name
+    terms: Mapping[str, Column] = {}
+    cost: Column | None = None
     rule: str | None = None
+
+    def __init__(self, chooser: "Chooser", candidates: Candidates, chosen: int) -> None:
+        self.chooser = chooser
+        self.candidates = candidates
+        self.chosen = chosen  # among the candidates
+        self.position: int = candidates._positions.item(chosen)  # among the model's targets
+        self.target: TargetState = candidates._model.targets[self.position]
+
+    @property
+    def work(self) -> float:
+        """The prefill that is left to do there, on the reference engine."""
+        cached = self.candidates._overlaps
+        held = cached.disk.item(self.position)
+        if cached.transfers:
+            held += cached.transfers.tokens.item(self.position)
+        return prefill_secs(self.candidates._entry.route.request.prompt.tokens, held)
 
 
 class PluginFailures(Counter[str]):
@@ -56,77 +71,70 @@ class Chooser:
             id(part): (Input.LOAD in part.inputs, Input.CACHE in part.inputs) for part in parts
         }
         self._listeners = [part for part in parts if _listens(part)]
-        self._listing: tuple[ListScorer, Cheapest] | None = None
-        match parts:
-            case [ListScorer() as scorer, Cheapest() as picker] if type(picker) is Cheapest:
-                self._listing = scorer, picker
 
-    def choose(self, request: Request, candidates: Candidates) -> Choice:
+    def choose(self, request: Request, candidates: Candidates) -> Proposal | Refusal:
+        eligible = candidates._positions, candidates._excluded
         try:
-            if choice := self._run_listed(request, candidates):
-                return choice
-            choice = self._run(request, candidates)
+            proposal = self._run(request, candidates)
         except Exception as error:
             self._failures.record(self.name, error)
-            return fall_back(candidates)
-        _allow(choice.candidates, (True, True))
-        return choice
+            candidates._become(*eligible)
+            return self.fall_back(candidates)
+        _allow(candidates, _EVERYTHING)
+        return proposal
 
-    def _run_listed(self, request: Request, candidates: Candidates) -> Choice | None:
-        """`_run` for the common case, in plain numbers. None if this is not that case."""
-        if not self._listing or len(candidates._positions) > FEW or not candidates.leg.books:
-            return None
-        if request.constraints and request.constraints.preferred_labels:
-            return None
-        (scorer, picker), loads = self._listing, candidates._listed()
-        terms = scorer.score_listed(request, candidates, loads)
-        cost, *others = terms.values()
-        for term in others:
-            cost = tuple(map(add, cost, term))
-        chosen = picker.pick_listed(cost, loads.last_chosen)
-        return Choice(candidates, chosen, self.name, {}, None, (), (loads, terms))
+    def fall_back(self, candidates: Candidates) -> Proposal:
+        _allow(candidates, _EVERYTHING)
+        return Proposal(self, candidates, least_loaded(candidates))
 
-    def _run(self, request: Request, candidates: Candidates) -> Choice:
-        policy, filtered = self.policy, []
-        surveys = candidates.leg.surveys
-        for part in () if surveys else policy.filters:
-            _allow(candidates, self._reads[id(part)])
-            keep = part.keep(request, candidates)
-            if keep.dtype != np.bool_ or keep.shape != (len(candidates),):
-                raise ValueError("a filter must give one boolean for each candidate")
-            if not keep.all():
-                reason = f"filter:{type(part).__name__}"
-                filtered.append(Exclusion(reason, candidates._positions[~keep]))
-                candidates = candidates._narrowed(keep)
-            if not len(candidates):
-                return Choice(candidates, None, self.name, {}, None, tuple(filtered))
-        if not policy.scorers and request.constraints and request.constraints.preferred_labels:
+    def _run(self, request: Request, candidates: Candidates) -> Proposal | Refusal:
+        policy, surveys = self.policy, candidates.leg.surveys
+        if policy.filters and not surveys and not self._filter(request, candidates):
+            return Refusal("workers_filtered_out", f"{self.name}'s filters left no worker.")
+        preferred = request.constraints.preferred_labels if request.constraints else None
+        if preferred and not policy.scorers:
             # With no cost to discount, the most preferred are the only candidates.
-            weight = _label_weight(request.constraints.preferred_labels, candidates)
-            best = weight == weight.max()
-            filtered.append(Exclusion("not_preferred", candidates._positions[~best]))
-            candidates = candidates._narrowed(best)
-        terms: dict[str, Column] = {}
-        cost = np.zeros(len(candidates))
-        for scorer in policy.scorers:
-            _allow(candidates, self._reads[id(scorer)])
-            for name, term in scorer.score(request, candidates).items():
-                if term.shape != cost.shape or not isinstance(name, str):
-                    raise ValueError("a scorer must give named columns, one cost a candidate")
-                cost += term
-                terms[name] = terms[name] + term if name in terms else term
-        if terms and not math.isfinite(cost @ cost):
-            raise ValueError("a scorer gave a cost that is not finite")
-        if request.constraints and request.constraints.preferred_labels:
-            weight = _label_weight(request.constraints.preferred_labels, candidates)
+            weight = _label_weight(preferred, candidates)
+            candidates._keep(weight == weight.max(), "not_preferred")
+        terms, cost = self._score(request, candidates)
+        if preferred:
+            weight = _label_weight(preferred, candidates)
             terms["preference"] = np.abs(cost) * np.expm1(-np.tanh(weight))
             cost += terms["preference"]
         _allow(candidates, self._reads[id(policy.picker)])
         chosen = 0 if surveys else as_index(policy.picker.pick(request, candidates, cost))
         if not 0 <= chosen < len(cost):
             raise ValueError(f"the picker chose {chosen} of {len(cost)} candidates")
-        rule = policy.picker._applied_rule
-        return Choice(candidates, chosen, self.name, terms, cost, tuple(filtered), None, rule)
+        proposal = Proposal(self, candidates, chosen)
+        proposal.basis, proposal.rule = self.name, policy.picker._applied_rule
+        proposal.terms, proposal.cost = terms, cost
+        return proposal
+
+    def _filter(self, request: Request, candidates: Candidates) -> bool:
+        """False if no candidate is left."""
+        for part in self.policy.filters:
+            _allow(candidates, self._reads[id(part)])
+            keep = part.keep(request, candidates)
+            if keep.dtype != np.bool_ or keep.shape != (len(candidates),):
+                raise ValueError("a filter must give one boolean for each candidate")
+            if not candidates._keep(keep, f"filter:{type(part).__name__}"):
+                return False
+        return True
+
+    def _score(self, request: Request, candidates: Candidates) -> tuple[dict[str, Column], Column]:
+        """The terms of the cost, and their sum."""
+        terms: dict[str, Column] = {}
+        cost = np.zeros(shape := candidates._positions.shape)
+        for scorer in self.policy.scorers:
+            _allow(candidates, self._reads[id(scorer)])
+            for name, term in scorer.score(request, candidates).items():
+                if term.shape != shape or not isinstance(name, str):
+                    raise ValueError("a scorer must give named columns, one cost a candidate")
+                cost += term
+                terms[name] = terms[name] + term if name in terms else term
+        if terms and not math.isfinite(cost.dot(cost)):
+            raise ValueError("a scorer gave a cost that is not finite")
+        return terms, cost
 
     def booked(self, request: Request, booking: Booking) -> None:
         self._tell("booked", request, booking)
@@ -143,11 +151,6 @@ class Chooser:
                 getattr(part, event)(*details)
             except Exception as error:
                 self._failures.record(self.name, error)
-
-
-def fall_back(candidates: Candidates) -> Choice:
-    _allow(candidates, (True, True))
-    return Choice(candidates, least_loaded(candidates), "plugin_failed", {}, None)
 
 
 def _listens(part: Part) -> bool:

@@ -1,110 +1,58 @@
-"""Which targets a request may use, and why the others are out."""
+"""The steps that narrow a request's candidates, before its policy sees them."""
 
-from collections import defaultdict
 from collections.abc import Collection
 
 import numpy as np
 
-from actors.selector.loads.table import Col, ModelRows, Table
+from actors.selector.loads.targets import Col
+from actors.selector.placement.candidates import Candidates
 from messages.config import Config
-from messages.routing import Column, Constraints, Exclusion, Leg, Mask, Refusal, Request, Rows
-
-_KINDS_OF_LEG_KEPT = 256
+from messages.routing import Constraints, Mask, Refusal, Request
 
 
-class Eligible:
-    """Narrows a model's targets step by step. `refusal` is set once none is left."""
+def keep_able(candidates: Candidates, request: Request, closed: Mask | None) -> Refusal | None:
+    """Keep those that may serve the request. `closed` marks the targets with a share of 0."""
+    leg = candidates.leg
+    if not len(candidates):
+        reasons = ", ".join(f"{len(e.positions)} {e.reason}" for e in candidates._excluded)
+        message = f"No {leg.role} worker for {request.model!r} is available"
+        return Refusal(
+            "no_available_workers", f"{message} ({reasons})." if reasons else f"{message}."
+        )
+    if request.constraints and (refusal := _constrain(candidates, request.constraints)):
+        return refusal
+    if leg.surveys:
+        return None
+    if closed is not None and not candidates._keep(~closed[candidates._positions], "share_is_zero"):
+        message = f"The available workers for {request.model!r} all have a share of 0."
+        return Refusal("no_available_workers", message)
+    if (windows := candidates._model.context_tokens) is not None:
+        # What fits nowhere goes to the longest window, whose engine gives the error.
+        windows = windows[candidates._positions]
+        needed = min(sequence_tokens(request), windows.max())
+        candidates._prefer(windows >= needed, "context_too_short")
+    avoid(candidates, leg.tried, "failed_this_request")
+    return None
 
-    __slots__ = ("_model", "_surveys", "_table", "excluded", "positions", "refusal", "repeats")
 
-    def __init__(
-        self, table: Table, model: ModelRows, request: Request, leg: Leg, closed: Mask | None = None
-    ) -> None:
-        """`closed` marks the targets whose label has a share of 0."""
-        self._table = table
-        self._model = model
-        self._surveys = leg.surveys
-        self.positions, self.excluded = _available(model, leg, request.adapter)
-        self.refusal: Refusal | None = None
-        self.repeats = False  # only workers that already failed this request are left
-        if not len(self.positions):
-            reasons = ", ".join(f"{len(e.positions)} {e.reason}" for e in self.excluded)
-            message = f"No {leg.role} worker for {request.model!r} is available"
-            message += f" ({reasons})." if reasons else "."
-            self.refusal = Refusal("no_available_workers", message)
-        elif request.constraints:
-            self._constrain(request.constraints)
-        if self.refusal or leg.surveys:
-            return
-        if closed is not None and not self._insist(~closed[self.positions], "share_is_zero"):
-            message = f"The available workers for {request.model!r} all have a share of 0."
-            self.refusal = Refusal("no_available_workers", message)
-            return
-        if (windows := model.context_tokens) is not None:
-            # What fits nowhere goes to the longest window, whose engine gives the error.
-            windows = windows[self.positions]
-            self.prefer(
-                windows >= min(sequence_tokens(request), windows.max()), "context_too_short"
-            )
-        if leg.tried:
-            untried = ~np.isin(self._column(Col.WORKER_ID), list(leg.tried))
-            self.repeats = not self.prefer(untried, "failed_this_request")
+def avoid(candidates: Candidates, worker_ids: Collection[int], reason: str) -> None:
+    if worker_ids:
+        candidates._prefer(~np.isin(candidates.worker_ids, list(worker_ids)), reason)
 
-    def avoid(self, worker_ids: Collection[int], reason: str) -> None:
-        if worker_ids:
-            self.prefer(~np.isin(self._column(Col.WORKER_ID), list(worker_ids)), reason)
 
-    def prefer(self, keep: Mask, reason: str) -> bool:
-        """Keep only these, unless that leaves none."""
-        if not keep.any():
-            return False
-        if not keep.all():
-            self.excluded = (*self.excluded, Exclusion(reason, self.positions[~keep]))
-            self.positions = self.positions[keep]
-        return True
+def prefer_target(candidates: Candidates, worker_id: int, rank: int | None, reason: str) -> bool:
+    keep = candidates.worker_ids == worker_id
+    if rank is not None:
+        keep &= candidates._column(Col.RANK) == rank
+    return candidates._prefer(keep, reason)
 
-    def prefer_target(self, worker_id: int, rank: int | None, reason: str) -> bool:
-        keep = self._column(Col.WORKER_ID) == worker_id
-        if rank is not None:
-            keep &= self._column(Col.RANK) == rank
-        return self.prefer(keep, reason)
 
-    def shed_overloaded(self, limits: list[tuple[int, float]]) -> bool:
-        """False if all are overloaded."""
-        overloaded = None
-        for column, limit in () if self._surveys else limits:
-            over = self._column(column) >= limit
-            overloaded = over if overloaded is None else overloaded | over
-        return overloaded is None or self._insist(~overloaded, "overloaded")
-
-    def _constrain(self, constraints: Constraints) -> None:
-        allowed, pinned = constraints.allowed_workers, constraints.pinned_worker
-        if pinned is not None and allowed is not None and pinned not in allowed:
-            message = f"The pinned worker {pinned} is not among the allowed ones."
-            self.refusal = Refusal("pinned_worker_not_allowed", message)
-        elif pinned is not None and not self.prefer_target(
-            pinned, constraints.pinned_rank, "not_pinned"
-        ):
-            message = f"The pinned worker {pinned}, or its rank, is not available for this model."
-            self.refusal = Refusal("no_available_workers", message)
-        elif allowed is not None:
-            keep = np.isin(self._column(Col.WORKER_ID), list(allowed))
-            self._require(keep, "not_allowed", "is among the allowed ones")
-        for label in constraints.required_labels:
-            keep = self._model.labelled(label)[self.positions]
-            self._require(keep, "label_missing", f"has the label {label!r}")
-
-    def _require(self, keep: Mask, reason: str, wanted: str) -> None:
-        if not self.refusal and not self._insist(keep, reason):
-            self.refusal = Refusal("workers_filtered_out", f"No available worker {wanted}.")
-
-    def _insist(self, keep: Mask, reason: str) -> bool:
-        if not (some := self.prefer(keep, reason)):
-            self.excluded = (*self.excluded, Exclusion(reason, self.positions))
-        return some
-
-    def _column(self, column: int) -> Column:
-        return self._table.readonly[column][self._model.rows[self.positions]]
+def shed_overloaded(candidates: Candidates, limits: list[tuple[int, float]]) -> bool:
+    """False if all are overloaded."""
+    overloaded = np.zeros(len(candidates), np.bool_)
+    for column, limit in limits:
+        overloaded |= candidates._column(column) >= limit
+    return candidates._keep(~overloaded, "overloaded")
 
 
 def overload_limits(config: Config) -> list[tuple[int, float]]:
@@ -121,35 +69,20 @@ def sequence_tokens(request: Request) -> int:
     return request.prompt.tokens + (request.expected_output_tokens or 1)
 
 
-def _available(
-    model: ModelRows, leg: Leg, adapter: str | None
-) -> tuple[Rows, tuple[Exclusion, ...]]:
-    """Remembered until the fleet or a worker's availability changes."""
-    kind = (leg.role, leg.frameworks, leg.transport, adapter)
-    if known := model.available.get(kind):
-        return known
-    pooled = sorted(
-        position
-        for framework, roles in model.pools.pools.items()
-        if leg.frameworks is None or framework in leg.frameworks
-        for position in roles.get(leg.role, ())
-    )
-    lacking: set[int] = set()
-    if adapter and leg.role != "encode":
-        targets = model.pools.targets
-        lacking = {p for p, each in enumerate(targets) if adapter not in each.worker.facts.adapters}
-        if len(lacking) == len(targets):
-            lacking = set()  # no engine lists it, so any may be able to load it
-    by_reason: defaultdict[str | None, list[int]] = defaultdict(list)
-    for position in pooled:
-        target = model.targets[position]
-        reason = None if target.usable else target.unavailable
-        if leg.transport not in (None, model.pools.targets[position].worker.transport):
-            reason = "other_transport"
-        by_reason["adapter_missing" if position in lacking else reason].append(position)
-    positions = np.array(by_reason.pop(None, []), dtype=np.intp)
-    excluded = tuple(Exclusion(str(why), np.array(out)) for why, out in by_reason.items())
-    if len(model.available) >= _KINDS_OF_LEG_KEPT:
-        model.available.clear()
-    model.available[kind] = (positions, excluded)
-    return positions, excluded
+def _constrain(candidates: Candidates, constraints: Constraints) -> Refusal | None:
+    allowed, pinned = constraints.allowed_workers, constraints.pinned_worker
+    if pinned is not None:
+        if allowed is not None and pinned not in allowed:
+            message = f"The pinned worker {pinned} is not among the allowed ones."
+            return Refusal("pinned_worker_not_allowed", message)
+        if not prefer_target(candidates, pinned, constraints.pinned_rank, "not_pinned"):
+            message = f"The pinned worker {pinned}, or its rank, is not available for this model."
+            return Refusal("no_available_workers", message)
+    if allowed is not None and not candidates._keep(
+        np.isin(candidates.worker_ids, list(allowed)), "not_allowed"
+    ):
+        return Refusal("workers_filtered_out", "No available worker is among the allowed ones.")
+    for label in constraints.required_labels:
+        if not candidates._keep(candidates.labelled(label), "label_missing"):
+            return Refusal("workers_filtered_out", f"No available worker has the label {label!r}.")
+    return None

@@ -1,8 +1,8 @@
 """Each session's prefixes and where they went. It informs operators, never the cost."""
 
 from array import array
-from collections import OrderedDict
 
+from cachetools import FIFOCache
 from msgspec import Struct
 from msgspec.structs import replace
 
@@ -37,8 +37,7 @@ class _Branch(Struct, frozen=True):
 
 class Lineages:
     def __init__(self) -> None:
-        self._branches: OrderedDict[int, list[_Branch]] = OrderedDict()
-        self._keys = 0
+        self._branches = FIFOCache[int, list[_Branch]](_KEYS, _size)
 
     def record(self, session: str, request: Request, worker: Worker, rank: int) -> None:
         """On one target, a longer prefix replaces its ancestor. Any other is a further branch."""
@@ -50,15 +49,16 @@ class Lineages:
             {each: array("Q", keys) for each, keys in prompt.chains.items() if each == size},
         )
         branches = self._branches.pop(hash(session), [])
-        self._keys -= sum(map(len, branches))
         if not any(branch.extends(new) for branch in branches):
             branches = [branch for branch in branches if not new.extends(branch)]
             branches = [*branches[1 - _BRANCHES :], new]
         self._branches[hash(session)] = branches
-        self._keys += sum(map(len, branches))
-        while len(self._branches) > _SESSIONS or self._keys > _KEYS:
-            self._keys -= sum(map(len, self._branches.popitem(last=False)[1]))
 
     def of(self, session: str) -> list[Branch]:
         """As they were sent. Only the index knows how much of each is still held."""
         return [branch.unpacked() for branch in self._branches.get(hash(session), ())]
+
+
+def _size(branches: list[_Branch]) -> int:
+    """In keys. Every session counts for some, which bounds their number too."""
+    return min(max(sum(map(len, branches)), _KEYS // _SESSIONS), _KEYS)

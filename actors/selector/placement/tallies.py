@@ -9,7 +9,7 @@ from heapq import nsmallest
 
 import numpy as np
 
-from actors.selector.loads.bookings import OpenBooking
+from actors.selector.loads.bookings import ActiveAttempt
 from actors.selector.loads.table import Table
 from actors.selector.placement.canaries import members
 from messages.config import Config
@@ -39,7 +39,7 @@ class Tallies:
         )
         self._by_worker = {each: self._by_worker.get(each) or Tally() for each in oldest}
 
-    def first_token(self, booking: OpenBooking | None, at: float) -> None:
+    def first_token(self, booking: ActiveAttempt | None, at: float) -> None:
         if (
             booking
             and booking.booked.streamed
@@ -48,7 +48,7 @@ class Tallies:
             for tally in self._of(booking):
                 _observe(tally.first_token, at - booking.booked.at)
 
-    def ended(self, booking: OpenBooking, finished: Finished) -> None:
+    def ended(self, booking: ActiveAttempt, finished: Finished) -> None:
         for tally in () if finished.reply == UNSENT else self._of(booking):
             tally.attempts[finished.outcome] += 1
             if finished.outcome == "ok":
@@ -74,7 +74,7 @@ class Tallies:
             )
         return found
 
-    def _of(self, booking: OpenBooking) -> Iterator[Tally]:
+    def _of(self, booking: ActiveAttempt) -> Iterator[Tally]:
         if (booked := booking.booked).remote:
             return
         if tally := self._by_worker.get(booked.worker_id):

@@ -5,8 +5,10 @@ from urllib.parse import urlsplit
 import numpy as np
 from msgspec import Struct
 
+from actors.selector.loads.model_rows import ModelRows
 from actors.selector.loads.reference_time import prefill_secs
-from actors.selector.loads.table import Col, ModelRows, Table, TargetState
+from actors.selector.loads.table import Table
+from actors.selector.loads.targets import Col, TargetState
 from messages.routing import Column, TransferHint
 
 MIN_TRANSFER_TOKENS = 2048

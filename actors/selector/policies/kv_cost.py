@@ -54,7 +54,7 @@ class KvCostSettings(Settings, frozen=True, kw_only=True):
 
 
 @dataclass(slots=True)
-class _Running:
+class _ActivePrompt:
     target: int
     last: Run
     prompt_tokens: int
@@ -72,7 +72,7 @@ class BlockCost(Scorer):
         self._settings = settings
         self._targets = PerTarget(lambda target: _code(target.worker.id, target.rank), np.int64)
         self._blocks = ActiveBlocks()
-        self._running: dict[int, _Running] = {}
+        self._running: dict[int, _ActivePrompt] = {}
         self._corrections: dict[int, float] = {}  # tokens, by target
 
     def score(self, request: Request, candidates: Candidates) -> dict[str, Column]:
@@ -95,7 +95,7 @@ class BlockCost(Scorer):
         target = _code(booking.worker.id, booking.rank)
         last = self._blocks.add(target, *self._keys(request.prompt))
         block_size = booking.worker.facts.block_size or DEFAULT_BLOCK_SIZE
-        self._running[booking.attempt] = _Running(
+        self._running[booking.attempt] = _ActivePrompt(
             target, last, request.prompt.tokens, block_size, request.expected_output_tokens
         )
         self._correct(target, -repeated_tokens(target, last))

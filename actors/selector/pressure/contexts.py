@@ -1,15 +1,14 @@
 """Follows one model's long prompts from turn to turn, to tell what a placement would harm."""
 
 import math
-from collections import OrderedDict
 from operator import itemgetter
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple
+
+from cachetools import FIFOCache
 
 from actors.selector.pressure.occupancy import Cut, Occupancy, cuts_of
 from actors.selector.pressure.returns import Context, Returns
 from messages.routing import Agent, Booked, Finished
-
-K = TypeVar("K")
 
 _CONTEXTS_KEPT = 65536
 _SCALE_MEMORY = 0.98
@@ -34,8 +33,8 @@ class Contexts:
         self.has_long_prompts = False  # until then, no cache need be followed
         self.token_scale = 1.0  # engines' counts over ours, which for text are estimates
         self.tiered_at = -math.inf  # when a prompt was last found on a slower tier
-        self._by_cut = OrderedDict[int, Context]()  # by a key near its end
-        self._by_session = OrderedDict[str, Context]()
+        self._by_cut = FIFOCache[int, Context](_CONTEXTS_KEPT)  # by a key near its end
+        self._by_session = FIFOCache[str, Context](_CONTEXTS_KEPT)
 
     def arrived(
         self, rough: list[int], block_tokens: float, agent: Agent | None, now: float
@@ -64,9 +63,9 @@ class Contexts:
             context = Context(end.at, (booked.worker_id, booked.rank))
             self.returns.sample(context, turn.previous)
             # Not the last cut: a client may rewrite the end of its history.
-            _keep(self._by_cut, turn.cuts[max(-2, -len(turn.cuts))][0], context)
+            self._by_cut[turn.cuts[max(-2, -len(turn.cuts))][0]] = context
             if agent:
-                _keep(self._by_session, agent.session, context)
+                self._by_session[agent.session] = context
             if usage and usage.prompt_tokens and not booked.guessed:
                 ratio = usage.prompt_tokens / booked.prompt_tokens
                 ratio = min(max(ratio, _SCALE_RANGE[0]), _SCALE_RANGE[1])
@@ -89,10 +88,3 @@ def _rest(turn: Turn, booked: Booked) -> float:
     if booked.guessed:
         return 0.0
     return max(0.0, booked.prompt_tokens - sum(map(itemgetter(1), turn.cuts)))
-
-
-def _keep(contexts: OrderedDict[K, Context], key: K, context: Context) -> None:
-    contexts[key] = context
-    contexts.move_to_end(key)
-    if len(contexts) > _CONTEXTS_KEPT:
-        contexts.popitem(last=False)

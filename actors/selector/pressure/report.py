@@ -3,7 +3,7 @@
 import math
 from functools import partial
 
-from actors.selector.loads.table import ModelRows
+from actors.selector.loads.model_rows import ModelRows
 from actors.selector.pressure.contexts import Contexts
 from messages.load import CachePressure
 

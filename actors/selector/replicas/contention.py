@@ -6,15 +6,15 @@ out not to have heard of yet. That is nothing unless requests come in bursts or 
 
 from bisect import bisect_left
 from collections import deque
+from weakref import WeakKeyDictionary
 
 import numpy as np
 
-from actors.selector.loads.table import ModelRows
+from actors.selector.loads.model_rows import ModelRows
 from messages.routing import Booked, Column
 
 _MEMORY = 0.98  # a booking's weight after each later one
 _OWN_KEPT = 64
-_MODELS_KEPT = 1024
 _CAUTION = 2.0  # a collision delays the later request, and all that follow it there
 
 
@@ -32,7 +32,7 @@ class Contention:
         self._replicas = [replica]
         self._unseen_work = 0.0  # of the others, at the mean own booking
         self._booked_at: deque[float] = deque(maxlen=_OWN_KEPT)
-        self._foreign: dict[str, tuple[ModelRows, Column]] = {}
+        self._foreign = WeakKeyDictionary[ModelRows, Column]()
 
     @property
     def has_company(self) -> bool:
@@ -61,13 +61,9 @@ class Contention:
         return unseen if ahead is None else unseen + ahead
 
     def _dealt_to_others(self, model: ModelRows) -> Column:
-        known = self._foreign.get(model.pools.name)
-        if known is None or known[0] is not model:
+        if (foreign := self._foreign.get(model)) is None:
             names = [(t.worker.role, t.worker.url, t.rank) for t in model.pools.targets]
             order = sorted(range(len(names)), key=names.__getitem__)  # the same on every replica
-            foreign = np.ones(len(names))
+            foreign = self._foreign[model] = np.ones(len(names))
             foreign[order[self._replicas.index(self._replica) :: len(self._replicas)]] = 0
-            if len(self._foreign) >= _MODELS_KEPT:
-                self._foreign.clear()
-            known = self._foreign[model.pools.name] = model, foreign
-        return known[1]
+        return foreign

@@ -10,9 +10,10 @@ from dataclasses import dataclass, field
 from itertools import islice
 from typing import assert_never
 
-from actors.selector.loads.bookings import Bookings, OpenBooking
+from actors.selector.affinity import Binding, Bindings
+from actors.selector.loads.bookings import ActiveAttempt, Bookings
 from actors.selector.loads.table import Table
-from actors.selector.placement.affinity import Binding, Bindings
+from actors.selector.loads.targets import TargetState
 from actors.selector.replicas.contention import Contention
 from messages.cluster import (
     HEARTBEAT_SECS,
@@ -43,7 +44,7 @@ _ALWAYS = 1e9
 
 
 @dataclass(slots=True)
-class _Replica:
+class _OtherReplica:
     replica: int
     seq: int = -1
     heard_at: float = -math.inf
@@ -53,7 +54,7 @@ class _Replica:
         return ~(hash((self.replica, attempt)) % 2**63)
 
 
-class Replicas:
+class ReplicaSync:
     def __init__(
         self,
         membership: Membership,
@@ -67,7 +68,7 @@ class Replicas:
         self._bookings = bookings
         self._bindings = bindings
         self.contention = Contention(membership.replica)
-        self._others: dict[int, _Replica] = {}
+        self._others: dict[int, _OtherReplica] = {}
         self._by_url: tuple[Fleet, dict[str, Worker]] = (Fleet(), {})
         self._items: list[Item] = []
         self._seq = 0
@@ -84,7 +85,7 @@ class Replicas:
     def in_flight(self) -> int:
         return sum(len(other.open) for other in self._others.values())
 
-    def opened(self, booking: OpenBooking, prompt: Prompt) -> None:
+    def opened(self, booking: ActiveAttempt, prompt: Prompt) -> None:
         self.contention.booked(booking.booked.at)
         rough = prompt.rough[:_MAX_SHARED_BLOCKS]
         self._items.append(_described(booking, rough, prompt.tokens_per_rough_block))
@@ -158,13 +159,13 @@ class Replicas:
                     case _:
                         assert_never(item)
 
-    def _meet(self, replica: int, now: float) -> _Replica:
+    def _meet(self, replica: int, now: float) -> _OtherReplica:
         if len(self._others) >= MAX_REPLICAS:
             stalest = min(self._others.values(), key=lambda other: other.heard_at)
             self._reconcile(self._others.pop(stalest.replica), [], now)
-        return self._others.setdefault(replica, _Replica(replica))
+        return self._others.setdefault(replica, _OtherReplica(replica))
 
-    def _reconcile(self, other: _Replica, bookings: list[Opened], now: float) -> None:
+    def _reconcile(self, other: _OtherReplica, bookings: list[Opened], now: float) -> None:
         for attempt in other.open - {each.attempt for each in bookings}:
             self._close(other, Closed(attempt, now, "cancelled"), now)
         for each in bookings:
@@ -173,7 +174,7 @@ class Replicas:
             elif not each.prefilling:
                 self._bookings.prefilled(other.local(each.attempt), now, timed=False)
 
-    def _open(self, other: _Replica, opened: Opened, at: float | None, now: float) -> None:
+    def _open(self, other: _OtherReplica, opened: Opened, at: float | None, now: float) -> None:
         worker, model = self._worker(opened.url), self._table.models.get(opened.model)
         target = worker and self._table.target(worker.id, opened.rank)
         if not (worker and target and model and target in model.positions):
@@ -196,21 +197,27 @@ class Replicas:
             remote=True,
         )
         other.open.add(opened.attempt)
-        booking = OpenBooking(booked, target)
-        booking.timed = at is not None
-        contexts = self._table.contexts[opened.model]
-        booking.turn = contexts.arrived(opened.rough, opened.tokens_per_rough_block, None, now)
-        if booking.timed:
+        self._book(booked, target, opened, at is not None, now)
+
+    def _book(
+        self, booked: Booked, target: TargetState, opened: Opened, timely: bool, now: float
+    ) -> None:
+        rough, per_block = opened.rough, opened.tokens_per_rough_block
+        turn = self._table.contexts[opened.model].arrived(rough, per_block, None, now)
+        booking = ActiveAttempt(booked, target, turn)
+        booking.timed = timely
+        if timely:
             self.contention.heard(booked)
         self._bookings.open(booking, opened.prefilling, now)
-        rough, per_block = opened.rough, opened.tokens_per_rough_block
-        if rough and per_block and (indexer := model.pools.indexer):
-            self._bookings.recorder.sent(indexer, booked, worker, rough, per_block)
-            if opened.prefilling:
-                cached_blocks = (opened.prompt_tokens - opened.uncached_tokens) / per_block
-                self._bookings.in_flight.add(booked.attempt, target, rough, cached_blocks)
+        if per_block:
+            prompt = Prompt(
+                tokens=opened.prompt_tokens, rough=rough, tokens_per_rough_block=per_block
+            )
+            self._bookings.note_prompt(
+                booking, prompt, opened.prompt_tokens - opened.uncached_tokens
+            )
 
-    def _close(self, other: _Replica, closed: Closed, at: float) -> None:
+    def _close(self, other: _OtherReplica, closed: Closed, at: float) -> None:
         other.open.discard(closed.attempt)
         usage = Usage(output_tokens=closed.output_tokens)
         self._bookings.close(Finished(other.local(closed.attempt), closed.outcome, at, usage))
@@ -234,7 +241,7 @@ class Replicas:
         return self._by_url[1].get(url)
 
 
-def _described(booking: OpenBooking, rough: list[int], per_block: float) -> Opened:
+def _described(booking: ActiveAttempt, rough: list[int], per_block: float) -> Opened:
     booked = booking.booked
     return Opened(
         booked.attempt,

@@ -8,7 +8,7 @@ from collections import deque
 from functools import partial
 from itertools import count
 
-from actors.selector.placement.affinity import Binding, Bindings
+from actors.selector.affinity import Binding, Bindings
 from messages.address import Address
 from messages.cluster import BindingKind, Bound
 from messages.fleet import Fleet

@@ -8,7 +8,7 @@ from msgspec.structs import replace
 from actors.blockkeys import chain, pack_tokens
 from actors.load_tracker.state import WorkerState
 from actors.registry.roster import Roster
-from actors.selector.loads.table import Col
+from actors.selector.loads.targets import Col
 from actors.selector.state import Selector
 from messages.config import Config, WorkerSpec
 from messages.fleet import Fleet, WorkerFacts

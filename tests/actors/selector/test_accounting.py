@@ -2,7 +2,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from actors.runtime.mailbox import Mailbox
-from actors.selector.placement.overlap import PrefixesInFlight
+from actors.selector.loads.in_flight import PrefixesInFlight
 from actors.selector.state import Selector
 from messages.load import RankLoad, Republish
 from messages.routing import Announce, Announced, Finished

@@ -128,7 +128,7 @@ def test_the_lines_stay_bounded_while_the_worker_is_busy():
     for _ in range(50):
         stranger(rig)
         rig.wait(0.02)
-    assert len(rig.selector.admission.lines) <= 8
+    assert len(rig.selector.admission.cold_queues) <= 8
 
 
 def test_padded_bodies_push_nobody_else_out_of_the_line():
@@ -157,7 +157,7 @@ def test_a_client_that_leaves_is_dropped_and_shutdown_sends_the_rest():
     gone, staying = stranger(rig, body_bytes=9), stranger(rig)
     rig.finish(gone, "cancelled")
     rig.tell(StopAdmitting())
-    assert (staying.worker, rig.selector.admission.lines.body_bytes) == (1, 0)
+    assert (staying.worker, rig.selector.admission.cold_queues.body_bytes) == (1, 0)
     assert rig.selector.admission.cache_holds["client_left"] == 1
 
 

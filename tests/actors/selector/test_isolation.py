@@ -5,7 +5,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from actors.selector.placement import placement
-from actors.selector.placement.placement import Proposal
+from actors.selector.placement.choice import Proposal
 from messages.fleet import WorkerFacts
 from messages.routing import (
     Constraints,

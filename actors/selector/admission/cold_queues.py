@@ -1,4 +1,4 @@
-"""The cold prompts that are held for the caches' sake. They wait apart from the queue."""
+"""The cold prompts that are held for the caches' sake. They wait apart from the main queue."""
 
 from collections import Counter
 from collections.abc import Hashable
@@ -12,13 +12,13 @@ from messages.config import Config
 _SHARE_OF_BODY_BUDGET = 0.25
 
 
-class Lines:
-    """Requests with the same candidates form a line: by priority, then first come first served."""
+class ColdQueues:
+    """Requests with the same candidates share a queue: by priority, and then by arrival."""
 
     def __init__(self) -> None:
         self.by_attempt: dict[int, Waiting] = {}
         self.body_bytes = 0
-        self._lines: dict[Hashable, SortedKeyList[Waiting, tuple[float, ...]]] = {}
+        self._queues: dict[Hashable, SortedKeyList[Waiting, tuple[float, ...]]] = {}
 
     def __len__(self) -> int:
         return len(self.by_attempt)
@@ -33,25 +33,25 @@ class Lines:
             return min((e for e in held if e.route.request.tenant == tenant), key=_place)
         return None
 
-    def has_earlier(self, entry: Waiting, line: Hashable) -> bool:
-        return line in self._lines and _place(self._lines[line][0]) < _place(entry)
+    def has_earlier(self, entry: Waiting, queue: Hashable) -> bool:
+        return queue in self._queues and _place(self._queues[queue][0]) < _place(entry)
 
     def add(self, entry: Waiting) -> None:
         self.by_attempt[entry.route.attempt] = entry
         self.body_bytes += entry.route.request.body_bytes
-        self._lines.setdefault(entry.line, SortedKeyList(key=_place)).add(entry)
+        self._queues.setdefault(entry.cold_queue, SortedKeyList(key=_place)).add(entry)
 
     def remove(self, attempt: int) -> Waiting | None:
         if entry := self.by_attempt.pop(attempt, None):
             self.body_bytes -= entry.route.request.body_bytes
-            self._lines[entry.line].remove(entry)
-            if not self._lines[entry.line]:
-                del self._lines[entry.line]
+            self._queues[entry.cold_queue].remove(entry)
+            if not self._queues[entry.cold_queue]:
+                del self._queues[entry.cold_queue]
         return entry
 
     def due(self, now: float, most: int) -> list[Waiting]:
-        """The first of each line, and those that have asked for another look by now."""
-        first = {line[0] for line in self._lines.values()}
+        """The first of each queue, and those that have asked for another look by now."""
+        first = {queue[0] for queue in self._queues.values()}
         due = (e for e in self.by_attempt.values() if e.look_at <= now or e in first)
         return sorted(nsmallest(most, due, key=lambda entry: entry.look_at), key=_place)
 

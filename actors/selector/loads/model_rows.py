@@ -1,0 +1,157 @@
+"""One model's targets, and what is worked out once for all of its requests."""
+
+import math
+from collections import defaultdict, deque
+from functools import cached_property
+from itertools import count
+
+import numpy as np
+from cachetools import FIFOCache
+
+from actors.selector.loads.targets import Col, TargetState
+from messages.fleet import ModelPools, Target
+from messages.routing import Column, Exclusion, Leg, Mask, Rows
+
+_POOL_EVIDENCE = 3.0  # observations before a worker's own speed counts as much as its pool's
+_DOUBT_PER_TURN = 0.5
+_SPEED_REFRESH_SECS = 0.05
+_MASKS_KEPT = _KINDS_OF_LEG_KEPT = 256
+_EARLIER_FLEETS_KEPT = 4
+
+_Available = tuple[Rows, tuple[Exclusion, ...]]  # positions, and why the others are out
+
+
+class ModelRows:
+    """One model's part of the table. A position is an index into its `pools.targets`."""
+
+    def __init__(self, pools: ModelPools, targets: list[TargetState], table_size: int) -> None:
+        self.pools = pools
+        self.targets = targets
+        self.rows: Rows = np.array([target.row for target in targets], dtype=np.intp)
+        self.is_whole_table = bool(np.array_equal(self.rows, np.arange(table_size)))
+        self.positions = dict(zip(targets, count()))
+        self.mean_slowness = 1.0
+        self._speeds_at = self._speeds_kept_until = -math.inf
+        self.zeros = self._routed = self._routed_when_chosen = np.zeros(len(targets))
+        self.zeros.flags.writeable = False
+        self._available = FIFOCache[object, _Available](_KINDS_OF_LEG_KEPT)
+        self._labelled = FIFOCache[str, Mask](_MASKS_KEPT)
+        self._earlier: deque[tuple[tuple[Target, ...], Rows]] = deque(maxlen=_EARLIER_FLEETS_KEPT)
+
+    @cached_property
+    def reads_shared_store(self) -> Mask:
+        return np.array([t.worker.facts.reads_shared_store for t in self.pools.targets])
+
+    @cached_property
+    def transfers_kv(self) -> Mask:
+        """Which targets take transfer hints, and may be named in them."""
+        workers = (target.worker for target in self.pools.targets)
+        return np.array([bool(w.spec.kv_p2p) and w.facts.takes_transfer_hints for w in workers])
+
+    @cached_property
+    def context_tokens(self) -> Column | None:
+        """The longest sequence that each target takes; None if they are all alike."""
+        windows = [t.worker.facts.context_tokens or math.inf for t in self.pools.targets]
+        return np.array(windows) if len(set(windows)) > 1 else None
+
+    @property
+    def serving(self) -> bool:
+        """Whether the available workers of some framework can answer between them."""
+        for pool in self.pools.pools.values():
+            up = {r for r in pool if any(self.targets[p].usable for p in pool[r])}
+            decoders = (self.pools.targets[p].worker for p in pool.get("decode", ()))
+            alone = any(worker.facts.decodes_alone for worker in decoders)
+            if "regular" in up or ("decode" in up and ("prefill" in up or alone)):
+                return True
+        return False
+
+    def available(self, leg: Leg, adapter: str | None) -> _Available:
+        """The targets that could serve such a leg now."""
+        kind = (leg.role, leg.frameworks, leg.transport, adapter)
+        if (known := self._available.get(kind)) is None:
+            known = self._available[kind] = self._find_available(leg, adapter)
+        return known
+
+    def availability_changed(self) -> None:
+        self._available.clear()
+
+    def _find_available(self, leg: Leg, adapter: str | None) -> _Available:
+        pooled = sorted(
+            position
+            for framework, roles in self.pools.pools.items()
+            if leg.frameworks is None or framework in leg.frameworks
+            for position in roles.get(leg.role, ())
+        )
+        lacking: set[int] = set()
+        if adapter and leg.role != "encode":
+            targets = self.pools.targets
+            lacking = {p for p, t in enumerate(targets) if adapter not in t.worker.facts.adapters}
+            if len(lacking) == len(targets):
+                lacking = set()  # no engine lists it, so any may be able to load it
+        by_reason: defaultdict[str | None, list[int]] = defaultdict(list)
+        for position in pooled:
+            target = self.targets[position]
+            reason = None if target.usable else target.unavailable
+            if leg.transport not in (None, self.pools.targets[position].worker.transport):
+                reason = "other_transport"
+            by_reason["adapter_missing" if position in lacking else reason].append(position)
+        positions = np.array(by_reason.pop(None, []), dtype=np.intp)
+        excluded = tuple(Exclusion(str(why), np.array(out)) for why, out in by_reason.items())
+        return positions, excluded
+
+    def refresh_speeds(self, columns: list[Column], changed_at: float, now: float) -> None:
+        """Whole answers give a first guess at each speed, and first tokens correct it."""
+        if changed_at < self._speeds_at or now < self._speeds_kept_until:
+            return
+        self._speeds_at = now
+        rows = self.rows
+        guess = _pooled(
+            np.log(columns[Col.ANSWER_SLOWNESS][rows]), columns[Col.ANSWER_EVIDENCE][rows]
+        )
+        error = np.log(columns[Col.OWN_SLOWNESS][rows]) - guess
+        learned = guess + _pooled(error, columns[Col.EVIDENCE][rows])
+        # A worker that is passed over is never measured again, so it gets the benefit of the doubt.
+        evidence = np.maximum(columns[Col.EVIDENCE][rows], columns[Col.ANSWER_EVIDENCE][rows])
+        doubt = _DOUBT_PER_TURN * self._turns_missed(columns[Col.ROUTED][rows]) / (1 + evidence)
+        columns[Col.SLOWNESS][rows] = np.exp(np.maximum(learned - doubt, learned.min()))
+        self.mean_slowness = mean_slowness(columns[Col.SLOWNESS][rows])
+        if evidence.any():  # the prior may be far off, so the first measurement counts at once
+            self._speeds_kept_until = now + _SPEED_REFRESH_SECS
+
+    def _turns_missed(self, routed: Column) -> Column:
+        """How often each would have been chosen since it last was, had all taken turns."""
+        total = routed.sum()
+        self._routed_when_chosen = np.where(routed > self._routed, total, self._routed_when_chosen)
+        self._routed = routed
+        missed: Column = (total - self._routed_when_chosen) / len(routed)
+        return missed
+
+    def positions_among(self, earlier: tuple[Target, ...]) -> Rows:
+        """Where each target stood in an earlier fleet, or -1. All requests under way will ask."""
+        for targets, positions in self._earlier:
+            if targets is earlier:
+                return positions
+        old = {(t.worker.id, t.worker.incarnation, t.rank): i for i, t in enumerate(earlier)}
+        names = ((t.worker.id, t.worker.incarnation, t.rank) for t in self.pools.targets)
+        positions = np.array([old.get(name, -1) for name in names], dtype=np.intp)
+        self._earlier.append((earlier, positions))
+        return positions
+
+    def labelled(self, label: str) -> Mask:
+        """Which targets carry "name" or "name=value"."""
+        if (mask := self._labelled.get(label)) is None:
+            mask = np.array([target.worker.has_label(label) for target in self.pools.targets])
+            self._labelled[label] = mask
+        return mask
+
+
+def _pooled(values: Column, evidence: Column) -> Column:
+    """Shrink each towards the pool's, so that an unmeasured worker is an average one."""
+    weight = evidence / (evidence + _POOL_EVIDENCE)
+    pool = float(weight @ values) / (float(weight.sum()) + 0.01)
+    return pool + weight * (values - pool)
+
+
+def mean_slowness(slowness: Column) -> float:
+    """That of a target with the mean speed."""
+    return len(slowness) / float(np.reciprocal(slowness).sum())

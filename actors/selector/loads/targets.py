@@ -1,0 +1,80 @@
+"""What the selector knows of one target: its state, and the measures in its row of the table."""
+
+import math
+from itertools import count
+
+import numpy as np
+
+from actors.selector.loads.reference_time import ReferenceClock
+from actors.selector.pressure.occupancy import Occupancy
+from messages.fleet import Worker
+from messages.load import Ended, Load, Prefill
+from messages.routing import Booked
+
+_next_column = count().__next__
+
+
+class Col:  # not an enum, whose members are slow to look up
+    WORKER_ID = _next_column()
+    RANK = _next_column()
+    BLOCK_SIZE = _next_column()
+    TRUSTED = _next_column()
+    ROUTED = _next_column()
+    PREFILL_TOKENS = _next_column()
+    CAPACITY = _next_column()
+    LAST_CHOSEN = _next_column()
+    SLOWNESS = _next_column()
+    RUNNING = _next_column()
+    ACTIVE_TOKENS = _next_column()
+    WORK_BEHIND = _next_column()  # prefill work behind the one now running
+    HEAD_DONE_AT = _next_column()  # when the one now running should end; NaN if there is none
+    OWN_SLOWNESS = _next_column()
+    EVIDENCE = _next_column()
+    ANSWER_SLOWNESS = _next_column()  # slowness as whole answers show it
+    ANSWER_EVIDENCE = _next_column()
+    KV_USAGE = _next_column()  # the engine's report: NaN without one
+    WAITING = _next_column()
+    WAITING_TOKENS = _next_column()
+    TOKENS_PER_SECOND = _next_column()
+    SENT_REQUESTS = _next_column()  # since that report
+    SENT_TOKENS = _next_column()
+
+
+REPORTED = (Col.KV_USAGE, Col.WAITING, Col.WAITING_TOKENS, Col.TOKENS_PER_SECOND)
+BLANK_ROW = np.zeros(_next_column())
+BLANK_ROW[[*REPORTED, Col.HEAD_DONE_AT]] = math.nan
+BLANK_ROW[[Col.OWN_SLOWNESS, Col.ANSWER_SLOWNESS, Col.SLOWNESS]] = 1.0
+
+
+class TargetState:
+    """One target's state, and its row in the table. A removed one has a spare row."""
+
+    def __init__(self, worker: Worker, rank: int) -> None:
+        self.worker = worker
+        self.rank = rank
+        self.row = -1
+        self.load = Load(worker_id=worker.id)
+        self.reference = ReferenceClock()
+        self.occupancy = Occupancy()
+        self.booked_at: dict[int, float] = {}  # by open attempt, oldest first
+        self.unreported: list[Prefill] = []  # first tokens that its tracker has yet to hear of
+        self.unreported_ends: list[Ended] = []  # and ends
+        self.told_at = -math.inf  # when it last heard of an end
+        self.unseen_until = -math.inf  # when the prefills that report no first token should end
+        self.prefilling: dict[int, Booked] = {}  # oldest first
+        self.work = 0.0
+        self.streamed_work = 0.0
+
+    @property
+    def unavailable(self) -> str | None:
+        if self.worker.draining:
+            return "draining"
+        if self.load.health != "ready":
+            return self.load.health
+        return "breaker_open" if self.load.breaker == "open" else None
+
+    @property
+    def usable(self) -> bool:
+        """Also as a last resort: error responses alone never leave a request without a worker."""
+        reason = self.unavailable
+        return reason is None or (reason == "breaker_open" and self.load.responsive)
