@@ -28,7 +28,7 @@ from router.config import access
 from router.config.convert import ConfigError
 from router.config.loader import checked_config
 from router.discovery import Discovery
-from router.gateway import Gateway
+from router.gateway import GatewayServer
 from router.gateway.report.tallies import Reports
 from router.http.client import HttpClient
 from router.multiprocess.processes import GatewayProcesses
@@ -76,7 +76,7 @@ _SAVE_SECS = _READ_SECS = 10.0
 @dataclass
 class Daemon:
     core: Core
-    gateway: Gateway | GatewayProcesses
+    gateway: GatewayServer | GatewayProcesses
     _gateway_port: Port
     _admin_port: Port
     _tls: ssl.SSLContext | None
@@ -112,7 +112,7 @@ class Daemon:
             await self.discover(_DISCOVERY_SECS)
         port = self._gateway_port  # a gateway process does its own TLS
         await self.gateway.serve(
-            port.listeners if isinstance(self.gateway, Gateway) else port.plain
+            port.listeners if isinstance(self.gateway, GatewayServer) else port.plain
         )
 
     async def serve_admin(self, app: QuartTrio) -> None:
@@ -241,7 +241,7 @@ class Daemon:
         except (NoAnswer, trio.TooSlowError):
             log.warning("the supervisor, the registry or the selector does not answer")
             return False
-        return isinstance(self.gateway, Gateway) or self.gateway.answering
+        return isinstance(self.gateway, GatewayServer) or self.gateway.answering
 
 
 async def read_in_time(read: Callable[..., T], *args: object) -> T:
@@ -316,12 +316,12 @@ async def serve(
             )
         index = use_remote_index(core, client, config.indexer_url) if config.indexer_url else None
         reports = Reports(metrics, prompts, core.gateway_processes)
-        gateway: Gateway | GatewayProcesses
+        gateway: GatewayServer | GatewayProcesses
         if config.gateway_processes > 1:
             gateway = GatewayProcesses(core, reports)
             connections, processes = None, gateway.actors()
         else:
-            gateway = Gateway(core, client, prompts, metrics)
+            gateway = GatewayServer(core, client, prompts, metrics)
             connections, processes = gateway.transports, []
         lifecycle = Lifecycle(made_token=bool(admin_token.made))
         admin = Admin(core, prompts, reports, state, lifecycle, gateway.unready_reason)
@@ -335,7 +335,8 @@ async def serve(
         async with trio.open_nursery() as nursery:
             nursery.start_soon(core.run, connections, sampler.run, cluster, processes, index)
             nursery.start_soon(client.run)
-            nursery.start_soon(prompts.run, core.fleet)
+            for run in prompts.upkeep(core.fleet).values():
+                nursery.start_soon(run)
             await daemon.actors_answer(_START_SECS)  # the stored workers are in the fleet by then
             await daemon.sync_ledger()
             daemon.log_access(config)

@@ -14,8 +14,8 @@ from messages.address import Address, Reply
 from messages.selection import Body
 from router.config import text
 from router.config.convert import convert
+from router.gateway.accept.large_bodies import sized_for
 from router.gateway.accept.large_json import LargeJson
-from router.gateway.plan.edits import sized_for
 from router.gateway.report.tallies import Reports
 from router.http.wire import RefusalError
 from router.prompts import Prompts

@@ -5,13 +5,12 @@ from functools import partial
 from typing import Any
 
 import trio
-from msgspec import Struct
 from msgspec.structs import asdict, replace
 from quart import request
 
 from actors.historian import chosen_row, condense
 from actors.runtime.replies import ask
-from messages.fleet import Target, Worker
+from messages.fleet import Target
 from messages.history import (
     AttemptOutcome,
     Candidate,
@@ -25,27 +24,22 @@ from messages.history import (
     Record,
 )
 from messages.load import InspectSelector, SelectorStatus
-from messages.routing import Leg, Refusal, Request
+from messages.routing import Booking, Refusal
 from router.admin.api import Admin, AdminApi, ApiError, inquire, request_bytes
 from router.admin.reasons import numbered, with_reasons
 from router.apis import find_endpoint
-from router.gateway.dispatch.booker import unpinned
-from router.gateway.plan.headers import request_id
-from router.gateway.plan.planner import Plan, make_plan
-from router.http.wire import Headers
+from router.gateway.accept.acceptor import Accepted
+from router.gateway.accept.decode import decode_body
+from router.gateway.dispatch.booker import DryRunBooker
+from router.gateway.plan.plan import Plan
+from router.gateway.plan.planner import Planner
+from router.gateway.request import request_id
 
 api = AdminApi("explanations")
 
 _LISTED = 100
 _ATTEMPTS = 32  # a client may use one id for many requests
 _CANDIDATES = 16
-
-
-class _Head(Struct):
-    method: str
-    path: str
-    query: str
-    headers: Headers
 
 
 @api.operation("GET", "/explanations")
@@ -90,21 +84,9 @@ async def explain_request(admin: Admin) -> Explanation:
     The query's `route` is the gateway's route, by default /v1/chat/completions.
     """
     plan = await _read_plan(admin)
-    attempts: list[ExplainedDecision] = []
-    for choice in plan.legs.choices:  # as the gateway does, it takes the first that works
-        leg = Leg(
-            role=choice.role, frameworks=choice.frameworks, prefills=not choice.paired, books=False
-        )
-        asked, leg = choice.confine(plan.request), replace(leg, transport=plan.transport)
-        explained, worker = await _dry_run(admin, asked, leg)
-        attempts.append(explained)
-        if worker and choice.paired:
-            leg = Leg(role="prefill", frameworks=(worker.facts.framework,), books=False)
-            leg = replace(leg, transport=worker.transport)
-            explained, worker = await _dry_run(admin, unpinned(asked), leg)
-            attempts.append(explained)
-        if worker:
-            break
+    with admin.core.attempt() as attempt, DryRunBooker(admin.core, plan, attempt) as booker:
+        await booker.book()
+    attempts = [_explain_dry_run(answer) for answer in booker.answers]
     status = await _selector_status(admin)
     pressure = status.pressure.get(plan.request.model) if status else None
     return Explanation(plan.request.id, numbered(attempts), pressure=pressure)
@@ -121,27 +103,19 @@ async def _read_plan(admin: Admin) -> Plan:
     if endpoint.body == "none":
         raise ApiError(400, "invalid_request", "that route goes to the worker with the response")
     headers = {name.lower(): value for name, value in request.headers.items()}
-    return await make_plan(
-        _Head("POST", route, "", headers),
-        endpoint,
-        request_id(headers),
-        await request_bytes(),
-        admin.core,
-        admin.prompts,
+    config, raw = admin.core.config.value, await request_bytes()
+    body = await decode_body(endpoint, raw, config, admin.prompts, tenant="")
+    accepted = Accepted(
+        id=request_id(headers), method="POST", target=route, headers=headers, body=body
     )
+    return await Planner(admin.core, admin.prompts).plan(accepted)
 
 
-async def _dry_run(
-    admin: Admin, asked: Request, leg: Leg
-) -> tuple[ExplainedDecision, Worker | None]:
-    with admin.core.attempt() as attempt:
-        result = await attempt.select(asked, leg)
-    if result.decision is None:  # the selector did not answer
+def _explain_dry_run(answer: Booking | Refusal) -> ExplainedDecision:
+    if answer.decision is None:  # the selector did not answer
         raise ApiError(503, "router_unavailable", "the selector is not answering")
-    explained = replace(explain(condense(result.decision)), outcome=None)
-    if isinstance(result, Refusal):
-        return replace(explained, refusal=result.message), None
-    return explained, result.worker
+    refusal = answer.message if isinstance(answer, Refusal) else None
+    return replace(explain(condense(answer.decision)), outcome=None, refusal=refusal)
 
 
 def summarise(record: Record) -> DecisionSummary:

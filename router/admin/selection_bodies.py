@@ -1,7 +1,6 @@
 """Turns the selection API's bodies into the selector's terms, and asks it."""
 
 import math
-import time
 from typing import get_args
 
 from msgspec.structs import replace
@@ -16,6 +15,7 @@ from router.admin.api import Admin, ApiError
 from router.admin.guard import refuse_read_token
 from router.engines.rendering import spans_of
 from router.gateway.dispatch.refusals import REFUSAL_STATUS
+from router.gateway.plan.models import find_model
 
 GROUP_LABEL = "routing_group"
 
@@ -44,20 +44,9 @@ def block_size_of(pools: ModelPools) -> int:
 
 def model_named(admin: Admin, name: str) -> tuple[ModelPools, str | None]:
     """Also gives the adapter, if that is what was named."""
-    fleet = admin.core.fleet.value
-    if not fleet.models:
-        raise ApiError(503, "no_available_workers", "no worker is ready")
-    name = admin.core.config.value.aliases.get(name, name)
-    if name == DEFAULT and len(fleet.models) == 1:
-        name = next(iter(fleet.models))
-    model, adapter = (
-        (name, None) if name in fleet.models else fleet.adapters.get(name, (name, None))
-    )
-    if fleet.has_just_lost(name, time.time()):
-        raise ApiError(503, "no_available_workers", f"no worker serves {name!r} at present")
-    if model not in fleet.models:
-        raise ApiError(404, "model_not_found", f"no worker serves the model_name {name!r}")
-    return fleet.models[model], adapter
+    fleet, config = admin.core.fleet.value, admin.core.config.value
+    is_the_only_one = name == DEFAULT and name not in config.aliases and len(fleet.models) == 1
+    return find_model("" if is_the_only_one else name, None, fleet, config)
 
 
 def group_of(routing_group: str) -> tuple[Role, Constraints | None]:

@@ -55,10 +55,3 @@ def connecting_field(body: Json) -> str | None:
         f for table in tables for f in _CONNECTING_FIELDS if as_table(table).get(f) is not None
     )
     return next(given, None)
-
-
-def is_one_sequence(body: Json) -> bool:
-    """A transfer has one id, so an engine refuses it for a batch, or would mix up the copies."""
-    prompt = body.get("prompt")
-    is_batch = isinstance(prompt, list) and len(prompt) > 1 and not isinstance(prompt[0], int)
-    return not (is_batch or body.get("use_beam_search")) and body.get("n") in (None, 1)

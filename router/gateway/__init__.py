@@ -1,5 +1,5 @@
-"""The inference port. A request is parsed, planned, dispatched and relayed, in that order."""
+"""The clients' port. `gateway.py` lists the steps of a request, and each step is a folder."""
 
-from router.gateway.gateway import Gateway
+from router.gateway.server import GatewayServer
 
-__all__ = ["Gateway"]
+__all__ = ["GatewayServer"]

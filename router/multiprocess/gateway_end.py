@@ -33,7 +33,7 @@ from messages.processes import (
 )
 from messages.routing import Abandon, InspectSilence, ResponseStored
 from router.config.convert import ConfigError
-from router.gateway import Gateway
+from router.gateway import GatewayServer
 from router.gateway.report.tallies import report_of
 from router.http.client import HttpClient
 from router.multiprocess.handoff import take_connection
@@ -141,14 +141,15 @@ class GatewayEnd(Link):
         client = HttpClient(config)
         self._metrics = Metrics()
         self._prompts = Prompts(config, client, welcome.key_seed)
-        self._gateway = Gateway(core, client, self._prompts, self._metrics)
+        self._gateway = GatewayServer(core, client, self._prompts, self._metrics)
         self._gateway.had_initial_workers = welcome.was_ready
         self._tls = load_certificate(welcome.config)
         listener: trio.abc.Listener[Any] = self._connections
         if self._tls:
             listener = trio.SSLListener(listener, self._tls, https_compatible=True)
         self._nursery.start_soon(client.run)
-        self._nursery.start_soon(self._prompts.run, core.fleet)
+        for run in self._prompts.upkeep(core.fleet).values():
+            self._nursery.start_soon(run)
         self._nursery.start_soon(self._gateway.serve, [listener])
         self._nursery.start_soon(
             run_gateway_inbox, self._inbox, caller, self._gateway.transports, {}

@@ -58,7 +58,7 @@ class _Process:
 
 
 class GatewayProcesses:
-    """Stands in for the `Gateway` in the core process."""
+    """Stands in for the `GatewayServer` in the core process."""
 
     def __init__(self, core: Core, reports: Reports) -> None:
         self._core = core

@@ -2,6 +2,7 @@
 
 import math
 from collections import Counter
+from collections.abc import Awaitable, Callable
 from typing import Any
 
 from msgspec.structs import replace
@@ -43,9 +44,9 @@ class Prompts:
         # Requests that were placed by rough blocks although a feed could have used their tokens.
         self.approximated = Counter(dict.fromkeys(CAUSES, 0))
 
-    async def run(self, fleet: Published[Fleet] | None = None) -> None:
-        """With a `fleet`, it also fetches the tokenizers of gRPC workers."""
-        await self._exact.run(fleet)
+    def upkeep(self, fleet: Published[Fleet]) -> dict[str, Callable[[], Awaitable[None]]]:
+        """Loops that must run for as long as prompts are read, by name."""
+        return self._exact.upkeep(fleet)
 
     @property
     def ready(self) -> bool:

@@ -1,11 +1,14 @@
-"""Phase one: parse the body, or refuse the request."""
+"""Decodes a body for routing, or refuses the request."""
 
 import re
 from contextlib import suppress
 from typing import Any
 
+from messages.config import Config
 from router.apis import Endpoint
+from router.apis.body import DecodedBody, routing_fields
 from router.gateway.accept.known_turns import parse_conversation
+from router.gateway.accept.large_bodies import LARGE_BYTES, aside, sized_for
 from router.gateway.accept.large_json import (
     MAX_JSON_DEPTH,
     QUICK_BRACKETS,
@@ -15,8 +18,8 @@ from router.gateway.accept.large_json import (
     decoded,
     too_deep,
 )
-from router.gateway.plan.edits import LARGE_BYTES, aside, edited, sized_for
 from router.http.wire import RefusalError
+from router.prompts import Prompts
 from router.prompts.media.blobs import abridged
 from router.prompts.turn_cache import TurnCache
 
@@ -29,6 +32,15 @@ _FORM_MODEL = re.compile(
 )
 _FORM_STEP_BYTES = 2**18
 _FORM_FIELD_BYTES = 2048
+
+
+async def decode_body(
+    endpoint: Endpoint, raw: bytes, config: Config, prompts: Prompts, tenant: str
+) -> DecodedBody:
+    parsed = {}
+    if endpoint.body != "none":
+        parsed = await parse_body(endpoint, raw, config.max_json_values, prompts.turn_cache, tenant)
+    return DecodedBody(endpoint, raw, parsed, routing_fields(endpoint, parsed))
 
 
 async def parse_body(
@@ -58,20 +70,11 @@ async def read_json_object(body: bytes, max_values: int) -> dict[str, Any]:
     return _json_object(body, max_values, False)
 
 
-def with_model(endpoint: Endpoint, body: bytes, model: str) -> bytes:
-    """The same body, which named another model."""
-    if endpoint.body == "form" and (field := _form_field(body)):
-        view = memoryview(body)
-        return b"".join((view[: field.start(1)], model.encode(), view[field.end(1) :]))
-    parts = edited(body, frozenset({"model"}), {"model": model})
-    return parts if isinstance(parts, bytes) else b"".join(parts)
-
-
 def _form_model(body: bytes) -> dict[str, Any]:
-    return {"model": field[1].decode(errors="replace")} if (field := _form_field(body)) else {}
+    return {"model": field[1].decode(errors="replace")} if (field := form_field(body)) else {}
 
 
-def _form_field(body: bytes) -> re.Match[bytes] | None:
+def form_field(body: bytes) -> re.Match[bytes] | None:
     for start in range(0, len(body), _FORM_STEP_BYTES):  # other threads run between the steps
         if field := _FORM_MODEL.search(body, start, start + _FORM_STEP_BYTES + _FORM_FIELD_BYTES):
             return field

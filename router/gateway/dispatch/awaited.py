@@ -8,7 +8,7 @@ import trio
 from actors.runtime.snapshots import Published
 from messages.fleet import Fleet, Worker
 from messages.routing import Constraints
-from router.gateway.plan.planner import Plan
+from router.gateway.plan.plan import Plan
 from router.http.client import HttpError
 
 

@@ -1,122 +1,105 @@
-"""Phase three: send the plan to workers until a response comes that cannot be retried."""
+"""Sends the plan to one worker after another, until a response comes that is not retried."""
 
 import random
-from collections.abc import Awaitable, Callable
 
 import trio
 from msgspec.structs import replace
 
-from actors.attempt import Attempt
 from messages.config import Config
-from messages.load import Rediscover
-from messages.routing import UNSENT, Booking, Refusal, Request
-from router.gateway.dispatch.blame import FAULTS, OVERLOADS, Suspects, note_reply
+from messages.routing import UNSENT, Booking, Refusal
+from router.gateway.accept.large_bodies import sized_for
+from router.gateway.accept.limits import Limits
+from router.gateway.dispatch.blame import FAULTS, Suspects, note_reply
 from router.gateway.dispatch.booker import ONLY_TRIED, Booker, unpinned
 from router.gateway.dispatch.earlier_response import earlier_tokens
 from router.gateway.dispatch.pair import Pair
-from router.gateway.dispatch.refusals import error_for
+from router.gateway.dispatch.refusals import error_after, error_for
 from router.gateway.dispatch.send import Answer, Result, Sender, Silence, discard, reply_of
 from router.gateway.dispatch.transports import Transports
-from router.gateway.plan.edits import media_only, sized_for
-from router.gateway.plan.legs import Choice, Legs
-from router.gateway.plan.planner import Plan
+from router.gateway.plan.edits import media_only
+from router.gateway.plan.legs import Legs, Staffing
+from router.gateway.plan.plan import Plan
+from router.gateway.request import OpenRequest
 from router.http.client import HttpClient
 from router.http.wire import RefusalError
 from router.process.metrics import Metrics
 from router.tree import CoreAccess
 
 _NO_ENCODER = ("no_available_workers", "workers_filtered_out", "worker_failed", "worker_timeout")
-_ERROR_BYTES = 4096
 _LATE_OWNER_SECS = 0.25
-
-OnSend = Callable[[Booking, int], None]  # who is to answer, and the cached tokens expected
-OnEarlier = Callable[[int | None], Awaitable[None]]  # the tokens of the response that it continues
 
 
 class Dispatcher:
-    def __init__(self, core: CoreAccess, client: HttpClient, metrics: Metrics) -> None:
+    def __init__(
+        self, core: CoreAccess, client: HttpClient, limits: Limits, metrics: Metrics
+    ) -> None:
         self.transports = Transports(client, core.fleet)
-        self._core = core
-        self._client = client
-        self._metrics = metrics
+        self._core, self._client, self._limits, self._metrics = core, client, limits, metrics
         self._erring: set[int] = set()  # workers that have served nothing since their last error
 
-    async def dispatch(
-        self,
-        plan: Plan,
-        attempt: Attempt,
-        on_send: OnSend | None = None,
-        on_earlier: OnEarlier | None = None,
+    async def dispatch(self, request: OpenRequest, plan: Plan) -> Answer:
+        """The caller finishes the request's attempt, and releases the answer's response."""
+        if request.meter and not plan.request.follows_response:
+            await self._limits.reserve_tokens(request)
+        if plan.legs.encoders:
+            await self._encode_media(request, plan, plan.legs.encoders)
+        with Booker(self._core, plan, request.attempt, self._metrics, request.spans) as booker:
+            booking = await _book_first(booker)
+            if request.meter and plan.request.follows_response:
+                request.meter.continues(await earlier_tokens(self.transports, plan, booking))
+                await self._reserve_unsent(request)
+            return await self._send_until_answered(booker, booking, request)
+
+    async def _reserve_unsent(self, request: OpenRequest) -> None:
+        try:
+            await self._limits.reserve_tokens(request)
+        except RefusalError:
+            request.attempt.reply = UNSENT
+            raise
+
+    async def _send_until_answered(
+        self, booker: Booker, booking: Booking, request: OpenRequest | None
     ) -> Answer:
-        """The caller finishes `attempt`, and releases the answer's response."""
-        if encoders := plan.legs.encoders:
-            await self._encode(plan, encoders, attempt)
-        config = self._core.config.value
-        with self._core.attempt() as prefill:
-            prefill.on_wait = attempt.on_wait
-            booker = Booker(plan, attempt, prefill, config, self._metrics)
-            booking = await booker.book()
-            is_unknown = isinstance(booking, Refusal) and booking.code == "model_not_found"
-            if is_unknown and plan.request.follows_response:
-                # Another replica, or the daemon before an upgrade, may have only just stored it.
-                await trio.sleep(_LATE_OWNER_SECS)
-                booking = await booker.book()
-            if isinstance(booking, Refusal):
-                raise error_for(booking)
-            if on_earlier:
-                try:
-                    await on_earlier(await earlier_tokens(self.transports, plan, booking))
-                except RefusalError:
-                    attempt.reply = UNSENT
-                    raise
-            retries, suspects, stalled_before = 0, Suspects(), False
-            refusal: Refusal | None = None
-            while True:
-                if on_send:
-                    on_send(booking, plan.cached_tokens(prefill.booking or booking))
-                sender = Sender(self.transports, config, plan, retries)
-                if prefill.booking:
-                    result = await Pair(sender, prefill, attempt).run(self._client)
-                else:
-                    result = await sender.send(booking)
-                worker, outcome = result.booking.worker, result.outcome
-                if result.booking is attempt.booking:
-                    note_reply(attempt, plan, result)
-                if isinstance(result, Silence):
-                    if outcome == "cancelled":
-                        raise RefusalError(503, "router_unavailable", result.message)
-                    if result.broke_off:
-                        suspects.broke_off(worker)
-                    elif result.timed_out and stalled_before:
-                        outcome = "declined"  # it may stall on any worker
-                    stalled_before |= result.timed_out
-                elif result.status in FAULTS:
-                    suspects.erred(worker)
-                    self._erring.add(worker.id)
-                elif result.status == 404 and _lacks_model(plan.request, result):
-                    worker.tracker.offer(Rediscover())
-                elif result.status not in OVERLOADS:
-                    if self._erring and outcome == "ok":
-                        self._erring -= result.worker_ids
-                    break
-                booker.failed(result.booking, outcome)
-                retries += 1
-                if retries >= config.retry_max_retries or suspects.confirmed:
-                    break
-                try:
-                    booking = await self._book_again(booker, suspects, result, retries)
-                except BaseException:
-                    discard(result)
-                    raise
-                if isinstance(booking, Refusal):
-                    refusal = booking
-                    break
+        """Each attempt is noted in `request`, if its client is to get the answer."""
+        suspects, failures, refusal = Suspects(booker.plan.request, self._erring), 0, None
+        while True:
+            if request:
+                _note_attempt(request, booker, booking)
+            result = await self._send(booker, booking, failures)
+            if (failure := suspects.judge(result)) is None:
+                break
+            booker.failed(result.booking, failure)
+            failures += 1
+            if failures >= self._core.config.value.retry_max_retries or suspects.confirmed:
+                break
+            try:
+                found = await self._book_again(booker, suspects, result, failures)
+            except BaseException:
                 discard(result)
-                self._metrics.retries.labels(str(reply_of(result))).inc()
-        if retries:
-            suspects.settle(attempt, result if isinstance(result, Answer) else None)
+                raise
+            if isinstance(found, Refusal):
+                refusal = found
+                break
+            discard(result)
+            booking = found
+            self._metrics.retries.labels(str(reply_of(result))).inc()
+        if failures:
+            suspects.settle(booker.main, result if isinstance(result, Answer) else None)
         if isinstance(result, Silence):
-            raise _error_after(result, refusal)
+            raise error_after(result, refusal)
+        return result
+
+    async def _send(self, booker: Booker, booking: Booking, retries: int) -> Result:
+        config = self._core.config.value
+        sender = Sender(self.transports, config, booker.plan, retries, booker.spans)
+        if booker.prefill.booking:
+            result = await Pair(sender, booker.prefill, booker.main).run(self._client)
+        else:
+            result = await sender.send(booking)
+        if result.booking is booker.main.booking:
+            note_reply(booker.main, booker.plan, result)
+        if isinstance(result, Silence) and result.outcome == "cancelled":
+            raise RefusalError(503, "router_unavailable", result.message)
         return result
 
     async def _book_again(
@@ -137,7 +120,7 @@ class Dispatcher:
             booking = await booker.book(repeats=True)
         return booking
 
-    async def _encode(self, plan: Plan, encoders: Choice, main: Attempt) -> None:
+    async def _encode_media(self, request: OpenRequest, plan: Plan, encoders: Staffing) -> None:
         """Fill the encoders' cache. If that fails, the worker that prefills does their work."""
         if not (body := await sized_for(plan.body, media_only, plan.body)):
             return
@@ -149,10 +132,11 @@ class Dispatcher:
             request=replace(unpinned(plan.request), streamed=False, generates=False),
             legs=Legs((encoders,)),
         )
-        with self._core.attempt() as attempt:
-            attempt.on_wait = main.on_wait
+        attempt = self._core.attempt()
+        attempt.on_wait = request.attempt.on_wait
+        with attempt, Booker(self._core, media, attempt, self._metrics, request.spans) as booker:
             try:
-                answer = await self.dispatch(media, attempt)
+                answer = await self._send_until_answered(booker, await _book_first(booker), None)
             except RefusalError as error:
                 if error.code not in _NO_ENCODER:
                     raise
@@ -161,21 +145,25 @@ class Dispatcher:
                 answer.response.release()
 
 
-def _lacks_model(request: Request, answer: Answer) -> bool:
-    """Whether a 404 means that the worker has dropped a name that it listed, and not a route."""
-    if request.follows_response or not request.model:
-        return False
-    if request.adapter:
-        return request.adapter in answer.booking.worker.facts.adapters
-    return b"model" in answer.response.peek()[:_ERROR_BYTES].lower()
+async def _book_first(booker: Booker) -> Booking:
+    booking = await booker.book()
+    is_unknown = isinstance(booking, Refusal) and booking.code == "model_not_found"
+    if is_unknown and booker.plan.request.follows_response:
+        # Another replica, or the daemon before an upgrade, may have only just stored it.
+        await trio.sleep(_LATE_OWNER_SECS)
+        booking = await booker.book()
+    if isinstance(booking, Refusal):
+        raise error_for(booking)
+    return booking
 
 
-def _error_after(last: Silence, refusal: Refusal | None) -> RefusalError:
-    if last.timed_out:
-        return RefusalError(504, "worker_timeout", last.message)
-    if refusal and refusal.code != "retry_budget_exhausted":
-        return RefusalError(503, "no_available_workers", f"{last.message} No other can take over.")
-    return RefusalError(502, "worker_failed", last.message)
+def _note_attempt(request: OpenRequest, booker: Booker, booking: Booking) -> None:
+    request.attempts += 1
+    request.worker = booking.worker.url
+    request.predicted_cached_tokens = booker.plan.cached_tokens(booker.prefill.booking or booking)
+    request.hides_usage = booker.plan.asks_usage_of(booking.worker)
+    if request.meter:
+        request.meter.sent_to(booking.worker)
 
 
 def backoff_secs(config: Config, retries: int) -> float:

@@ -10,7 +10,7 @@ from messages.routing import Booking
 from router.apis import STORED_RESPONSE
 from router.apis.usage import token_counts, usage_from
 from router.gateway.dispatch.transports import Transports
-from router.gateway.plan.planner import Plan
+from router.gateway.plan.plan import Plan
 from router.http.client import HttpError
 
 _PATIENCE_SECS = 5.0

@@ -2,9 +2,10 @@
 
 from messages.routing import Booking
 from router.engines import engine_for
-from router.gateway.plan.edits import Changes, edited, sized_for, suffixed
+from router.gateway.accept.large_bodies import sized_for
+from router.gateway.plan.edits import Changes, edited, suffixed
 from router.gateway.plan.headers import CREDENTIALS
-from router.gateway.plan.planner import Plan
+from router.gateway.plan.plan import Plan
 from router.http.client import HttpClient, Upstream
 from router.http.wire import Body
 
@@ -38,7 +39,7 @@ def _body(plan: Plan, booking: Booking, id_suffix: str, for_leg: Changes) -> Bod
     changes, engine = plan.changes_for(booking.worker), engine_for(booking.worker.facts.framework)
     if booking.worker.facts.ranks > 1:
         changes |= engine.rank_fields(booking.rank)
-    if id_suffix and engine.id_field and engine.id_field in plan.fields:
+    if id_suffix and engine.id_field and engine.id_field in plan.fields.names:
         changes |= suffixed(plan.body, engine.id_field, id_suffix)
     changes |= for_leg
-    return edited(plan.body, plan.fields, changes) if changes else plan.body
+    return edited(plan.body, plan.fields.names, changes) if changes else plan.body

@@ -29,7 +29,7 @@ class Pair:
         framework = self._source.worker.facts.framework
         handoff = engine_for(framework).handoff
         assert handoff  # or its workers would not have been booked as a pair
-        self._handoff = handoff(self._source, self._plan.legs.batch)
+        self._handoff = handoff(self._source, self._plan.fields.batch)
         self._merges = framework in self._plan.legs.merging
 
     async def run(self, client: HttpClient) -> Result:
@@ -68,7 +68,7 @@ class Pair:
         if handoff.side_by_side:
             await self._side_by_side(fields)
             return
-        one_token = _UNSTREAMED | plan.endpoint.api.one_token(plan.fields)
+        one_token = _UNSTREAMED | plan.endpoint.api.one_token(plan.fields.names)
         self._result = await self._send_prefill(one_token | fields) or await self._sender.send(
             self._sink, handoff.decode_fields(self._prefilled)
         )

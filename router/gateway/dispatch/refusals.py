@@ -1,6 +1,7 @@
-"""The status and headers with which a client gets the selector's refusals."""
+"""The error that a client gets if the selector refuses its request, or no worker answers it."""
 
 from messages.routing import Refusal, RefusalCode
+from router.gateway.dispatch.send import Silence
 from router.http.wire import RefusalError
 
 REFUSAL_STATUS: dict[RefusalCode, int] = {
@@ -22,3 +23,11 @@ _WORTH_ASKING_AGAIN = ("workers_overloaded", "queue_full", "queue_timeout")
 def error_for(refusal: Refusal) -> RefusalError:
     headers = {"retry-after": "1"} if refusal.code in _WORTH_ASKING_AGAIN else {}
     return RefusalError(REFUSAL_STATUS[refusal.code], refusal.code, refusal.message, headers)
+
+
+def error_after(last: Silence, refusal: Refusal | None) -> RefusalError:
+    if last.timed_out:
+        return RefusalError(504, "worker_timeout", last.message)
+    if refusal and refusal.code != "retry_budget_exhausted":
+        return RefusalError(503, "no_available_workers", f"{last.message} No other can take over.")
+    return RefusalError(502, "worker_failed", last.message)

@@ -1,6 +1,7 @@
 """Sends a plan to one worker, and waits until its response can be judged."""
 
 import math
+from typing import TYPE_CHECKING
 
 import structlog
 import trio
@@ -9,13 +10,7 @@ from msgspec.structs import replace
 
 from messages.config import Config
 from messages.routing import Booking, Outcome, Usage
-from router.engines import engine_for
-from router.engines.handoff import Amend
-from router.gateway.dispatch.transport import WorkerResponse
-from router.gateway.dispatch.transports import Transports
-from router.gateway.plan.edits import Changes
-from router.gateway.plan.planner import Plan
-from router.gateway.relay.events import (
+from router.apis.events import (
     MAX_HELD_BYTES,
     error_in,
     has_whole_event,
@@ -23,7 +18,16 @@ from router.gateway.relay.events import (
     is_past_opening,
     stated_status,
 )
+from router.engines import engine_for
+from router.engines.handoff import Amend
+from router.gateway.dispatch.transport import WorkerResponse
+from router.gateway.dispatch.transports import Transports
+from router.gateway.plan.edits import Changes
+from router.gateway.plan.plan import Plan
 from router.http.client import HttpError, HttpTimeout, OutOfResources
+
+if TYPE_CHECKING:
+    from router.gateway.report.spans import Spans
 
 _WHOLE_BYTES = 64 * 2**20
 _UNCHANGED: Changes = {}
@@ -80,6 +84,7 @@ class Sender(Struct, frozen=True):
     config: Config
     plan: Plan
     retries: int
+    spans: "Spans | None"
 
     async def send(
         self,
@@ -97,7 +102,7 @@ class Sender(Struct, frozen=True):
         deadline = trio.current_time() + patience + extra_secs
         if booking.hint:
             changes = engine_for(booking.worker.facts.framework).with_hint(changes, booking.hint)
-        if spans := plan.spans:
+        if spans := self.spans:
             plan = replace(plan, headers=spans.sending(booking, self.retries, plan.headers))
         result: Result
         try:

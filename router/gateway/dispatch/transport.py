@@ -5,7 +5,7 @@ from typing import Protocol
 
 from messages.routing import Booking, Usage
 from router.gateway.plan.edits import Changes
-from router.gateway.plan.planner import Plan
+from router.gateway.plan.plan import Plan
 from router.http.exchange import Exchange
 from router.http.wire import Headers
 

@@ -7,6 +7,9 @@ from typing import Any
 from messages.config import ClientKey, Config
 from messages.fleet import Fleet
 from messages.routing import Constraints
+from router.gateway.accept.acceptor import Accepted
+from router.gateway.accept.large_bodies import aside
+from router.gateway.plan.models import find_model, resolve_name
 from router.http.wire import RefusalError
 
 
@@ -14,11 +17,27 @@ def allowed_by(key: ClientKey | None, fleet: Fleet, config: Config) -> Callable[
     """An alias stands for its model, in a request and in the key's list alike."""
     if key is None or key.models is None:
         return lambda name: True
-    allowed = {_resolved(each, fleet, config) for each in key.models}
-    return lambda name: _resolved(name, fleet, config) in allowed
+    allowed = {resolve_name(each, fleet, config) for each in key.models}
+    return lambda name: resolve_name(name, fleet, config) in allowed
 
 
-def require_models(key: ClientKey, names: Iterable[object], fleet: Fleet, config: Config) -> None:
+async def require_allowed(key: ClientKey, accepted: Accepted, fleet: Fleet, config: Config) -> None:
+    """A name is refused alike whether or not it is served."""
+    body, fields = accepted.body, accepted.body.fields
+    if body.endpoint.body == "form":
+        from router.gateway.accept.multipart import require_only_model  # few need its library
+
+        content_type = accepted.headers.get("content-type", "")
+        await aside(require_only_model, body.raw, content_type, fields.model)
+    # Some engines ignore `lora_path`, so the model beside it must be allowed too.
+    adapters = fields.lora_path if isinstance(fields.lora_path, list) else [fields.lora_path]
+    _require_names(key, [fields.model, *adapters], fleet, config)
+    if not fields.model:
+        pools, _ = find_model("", fields.lora_path, fleet, config)
+        _require_names(key, [pools.name], fleet, config)
+
+
+def _require_names(key: ClientKey, names: Iterable[object], fleet: Fleet, config: Config) -> None:
     named = {name for name in names if name and isinstance(name, str)}
     if others := named.difference(key.models or ()):  # resolving a long list would cost more
         for name in filterfalse(allowed_by(key, fleet, config), others):
@@ -38,22 +57,10 @@ def require_open_labels(constraints: Constraints, model: str, config: Config) ->
             raise RefusalError(403, "label_not_allowed", message)
 
 
-def models_named(parsed: dict[str, Any]) -> list[object]:
-    """Some engines ignore `lora_path`, so the model beside it must be allowed too."""
-    adapters = parsed.get("lora_path")
-    return [parsed.get("model"), *(adapters if isinstance(adapters, list) else [adapters])]
-
-
-def _resolved(name: str, fleet: Fleet, config: Config) -> str | tuple[str, str]:
-    name = config.aliases.get(name, name)
-    if name in fleet.models:
-        return name
-    return fleet.adapters.get(name) or fleet.aliases.get(name, name)
-
-
-def place_in_queue(key: ClientKey, hints: dict[str, Any]) -> None:
+def place_in_queue(key: ClientKey, hints: dict[str, Any]) -> dict[str, Any]:
     """The key's settings replace what its client's headers asked for."""
     if key.priority is not None:
         hints["strict_priority"], hints["priority_jump"] = key.priority, 0.0
     if key.queue_class is not None:
         hints["queue_class"] = key.queue_class
+    return hints

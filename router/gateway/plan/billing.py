@@ -6,11 +6,10 @@ from msgspec import Struct
 
 from messages.config import ClientKey
 from router.apis import Endpoint, is_on
-from router.apis.sizes import MOST_OUTPUT_TOKENS, OUTPUT_LIMITS, batch_size, counts, output_limit
+from router.apis.body import MOST_OUTPUT_TOKENS, DecodedBody
 from router.http.wire import RefusalError
 
 _USUAL_OUTPUT_TOKENS = 1024  # reserved for a request that sets no limit
-_COPIES = ("n", "best_of", "n_cmpl")
 
 
 class Billing(Struct, frozen=True, kw_only=True):
@@ -23,25 +22,22 @@ class Billing(Struct, frozen=True, kw_only=True):
     shows_all_output: bool
 
 
-def billing_of(
-    endpoint: Endpoint, parsed: dict[str, Any], key: ClientKey | None, prompt_tokens: int
-) -> Billing:
-    prompts, bound = batch_size(parsed) or 1, output_limit(endpoint, parsed)
-    sequences = prompts * max([1, *counts(parsed, _COPIES)])
+def billing_of(body: DecodedBody, key: ClientKey | None, prompt_tokens: int) -> Billing:
+    endpoint, fields, parsed = body.endpoint, body.fields, body.parsed
     # A limit that some engine ignores can raise the reservation, but not lower it.
-    one = bound or max([_USUAL_OUTPUT_TOKENS, *counts(parsed, OUTPUT_LIMITS)])
-    most = min(one * sequences, MOST_OUTPUT_TOKENS) if endpoint.generates else 0
+    one = fields.output_limit or max(_USUAL_OUTPUT_TOKENS, fields.highest_limit)
+    most = min(one * fields.sequences, MOST_OUTPUT_TOKENS) if endpoint.generates else 0
     limit = (key and key.tokens_per_minute) or 0
-    in_background = endpoint.stores and is_on(parsed.get("background"))
-    if in_background and limit and not bound:
+    in_background = endpoint.stores and fields.background
+    if in_background and limit and not fields.output_limit:
         # The router never learns what a background response has used, so it needs a bound.
         message = "This key has a token limit, so a background response needs max_output_tokens."
         raise RefusalError(400, "max_output_tokens_required", message)
     return Billing(
         prompt_tokens=prompt_tokens,
-        prompts=prompts,
+        prompts=fields.batch or 1,
         windows=_windows(endpoint, parsed),
-        sequences=sequences,
+        sequences=fields.sequences,
         reserved_output=min(most, limit),
         background_output=most if in_background else 0,
         shows_all_output=is_on(parsed.get("include_reasoning", True)),

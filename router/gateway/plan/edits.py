@@ -1,27 +1,21 @@
 """Reads and edits parts of a JSON body without decoding or copying the rest."""
 
 import json
-from collections.abc import Callable, Mapping
-from typing import Any, TypeVar
+from collections.abc import Mapping
+from typing import Any
 
 import msgspec
-import trio
 from msgspec import UNSET, Raw, Struct
 
+from router.apis import Endpoint
+from router.gateway.accept.decode import form_field
+from router.gateway.accept.large_bodies import LARGE_BYTES
 from router.gateway.accept.large_json import LargeJson
-from router.http.wire import Body, RefusalError
-from router.process.threads import SharedThreads, TooMuchWork, in_thread
+from router.http.wire import Body
 from router.prompts.media.names import CHAT_MEDIA
-
-T = TypeVar("T")
 
 Changes = Mapping[str, Any]  # top-level fields; UNSET removes one
 
-LARGE_BYTES = 2**20  # a larger body is worked on in a thread, and never copied
-
-_THREADS = 2
-
-_limiter = trio.lowlevel.RunVar[SharedThreads | None]("large bodies", default=None)
 _decode_members = msgspec.json.Decoder(dict[str, Raw]).decode
 
 
@@ -33,19 +27,13 @@ class _Message(Struct):
     content: Raw = Raw(b"null")
 
 
-async def sized_for(body: bytes, work: Callable[..., T], *args: object) -> T:
-    """Run `work` here, or in a thread if the body is large, so that streams flow meanwhile."""
-    return await aside(work, *args) if len(body) > LARGE_BYTES else work(*args)
-
-
-async def aside(work: Callable[..., T], *args: object) -> T:
-    """In one of a few threads, since each takes turns with the streams for the interpreter."""
-    if (limiter := _limiter.get()) is None:
-        _limiter.set(limiter := SharedThreads(_THREADS))
-    try:
-        return await in_thread(work, *args, limiter=limiter)
-    except TooMuchWork as error:
-        raise RefusalError(413, "payload_too_large", f"The body is too large: {error}.") from None
+def with_model(endpoint: Endpoint, body: bytes, model: str) -> bytes:
+    """The same body, which named another model."""
+    if endpoint.body == "form" and (field := form_field(body)):
+        view = memoryview(body)
+        return b"".join((view[: field.start(1)], model.encode(), view[field.end(1) :]))
+    parts = edited(body, frozenset({"model"}), {"model": model})
+    return parts if isinstance(parts, bytes) else b"".join(parts)
 
 
 def edited(body: bytes, fields: frozenset[str], changes: Changes) -> Body:

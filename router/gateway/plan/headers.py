@@ -1,6 +1,5 @@
 """What a client's headers ask of routing, and which of them a worker sees."""
 
-import random
 import re
 from collections.abc import Callable
 from typing import Any
@@ -11,14 +10,8 @@ from router.http.wire import Headers, RefusalError, end_to_end
 
 CREDENTIALS = ("authorization", "x-api-key")
 
-_SAFE_ID = re.compile(r"[\w.:/=+@-]{1,128}", re.ASCII)
 # These would let a client overrule the router at the engine.
 _WITHHELD_PREFIXES = ("x-override-", "x-warmroute-", "x-data-parallel-rank")
-
-
-def request_id(headers: Headers) -> str:
-    given = headers.get("x-request-id")
-    return given if given and _SAFE_ID.fullmatch(given) else f"{random.getrandbits(96):024x}"
 
 
 def forwardable(headers: Headers) -> Headers:

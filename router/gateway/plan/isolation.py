@@ -1,49 +1,17 @@
 """Keeps a key's cached prompts from the keys outside its group."""
 
-import hashlib
-import hmac
 from typing import Any
 
 from msgspec import Struct
 from msgspec.structs import replace
 
-from messages.config import Config
 from messages.fleet import ModelPools, Worker
 from messages.routing import Prompt
 from router.apis import Endpoint
-from router.config.isolation import SHARING_REMEDY, isolated_groups
+from router.config.isolation import SHARING_REMEDY
 from router.engines import engine_for
 from router.gateway.plan.media_survey import Surveyor
 from router.http.wire import RefusalError
-
-_LONGEST_SALT = 1024
-
-
-class CacheSecrets:
-    """Derived from the keys alone, so every replica agrees, and no outsider can work one out."""
-
-    def __init__(self, config: Config) -> None:
-        self._by_key: dict[str, bytes] = {}
-        for group in isolated_groups(config):
-            secrets = sorted(key.key.encode() for key in group)
-            secret = hashlib.sha256(b"\0".join(secrets)).digest() if secrets[1:] else secrets[0]
-            self._by_key |= dict.fromkeys((key.key for key in group), secret)
-
-    def __bool__(self) -> bool:
-        return bool(self._by_key)
-
-    def salt(self, key: str, clients_own: object) -> str | None:
-        """None for a key that uses the common cache."""
-        if (secret := self._by_key.get(key)) is None:
-            return None
-        own = "" if clients_own is None else clients_own
-        if not isinstance(own, str) or len(own) > _LONGEST_SALT:
-            message = (
-                f"With this key, 'cache_salt' must be a string of up to {_LONGEST_SALT} characters."
-            )
-            raise RefusalError(400, "invalid_cache_salt", message)
-        text = b"warmroute cache salt\0" + own.encode(errors="surrogatepass")
-        return hmac.digest(secret, text, "sha256").hex()
 
 
 async def refuse_media_ids(surveyor: Surveyor, pools: ModelPools) -> None:

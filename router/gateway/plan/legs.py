@@ -9,18 +9,18 @@ from msgspec.structs import replace
 from messages.config import Role
 from messages.fleet import ModelPools
 from messages.routing import Constraints, Request
-from router.apis import Endpoint, is_on
-from router.apis.sizes import batch_size
+from router.apis.body import DecodedBody
 from router.engines import engine_for
 from router.engines.client import as_name, as_tables
 from router.engines.engine import Engine
 from router.http.wire import RefusalError
 from router.prompts.media.names import CHAT_MEDIA
+from router.prompts.turns import with_turns_decoded
 
 MAX_BATCH = 65536
 
 
-class Choice(Struct, frozen=True):
+class Staffing(Struct, frozen=True):
     """One kind of worker, or of pair, that could serve a request."""
 
     role: Role  # of the worker that answers
@@ -43,66 +43,72 @@ def narrowed(constraints: Constraints | None, workers: frozenset[int]) -> Constr
 class Legs(Struct, frozen=True):
     """What is kept of a body for the sake of its legs."""
 
-    choices: tuple[Choice, ...]
+    choices: tuple[Staffing, ...]
     by_role: bool = True  # False where all workers are regular ones
-    batch: int = 0  # the number of prompts, if they are given as a list
     merging: tuple[str, ...] = ()  # frameworks whose pairs must merge their replies
-    encoders: Choice | None = None  # set if it has media for them
+    encoders: Staffing | None = None  # set if it has media for them
 
 
-_REGULAR = Choice("regular")
+_REGULAR = Staffing("regular")
 
 PLAIN = Legs((_REGULAR,), by_role=False)
-TO_OWNER = Legs((_REGULAR, Choice("decode")))  # of a stored response
+TO_OWNER = Legs((_REGULAR, Staffing("decode")))  # of a stored response
 
 
 def has_roles(pools: ModelPools) -> bool:
     return any(len(roles) > 1 or "regular" not in roles for roles in pools.pools.values())
 
 
-def legs_by_role(pools: ModelPools, endpoint: Endpoint, parsed: dict[str, Any]) -> Legs:
-    def having(*wanted: Role, able: Callable[[Engine], object] = bool) -> tuple[str, ...]:
-        names = (name for name, roles in pools.pools.items() if any(map(roles.get, wanted)))
-        return tuple(name for name in names if able(engine_for(name)))
-
-    alone = Choice("decode", having("decode", able=lambda engine: engine.decodes_alone))
-    regular, batch, path = Choice("regular", having("regular")), batch_size(parsed), endpoint.name
-    if batch > MAX_BATCH:
+def legs_by_role(pools: ModelPools, body: DecodedBody) -> Legs:
+    endpoint, fields, parsed = body.endpoint, body.fields, with_turns_decoded(body.parsed)
+    if fields.batch > MAX_BATCH:
         message = f"A disaggregated model takes at most {MAX_BATCH} prompts in a request."
         raise RefusalError(400, "batch_too_large", message)
-    if not endpoint.generates:
-        choices = [
-            regular,
-            Choice("prefill", having("prefill")),
-            Choice("decode", having("decode")),
-        ]
-    elif endpoint.api.follows(parsed):
+    if endpoint.generates and fields.follows:
         return TO_OWNER  # no prefill worker has the conversation
-    elif not endpoint.hands_over or is_on(parsed.get("background")):
-        choices = [regular, alone]
-    else:
-        sampling = parsed.get("sampling_params")
-        copies = (sampling if isinstance(sampling, dict) else parsed).get("n") not in (None, 1)
-        many = copies or batch > 1
-        pairing = having(
-            "prefill", "decode", able=lambda e: e.handoff and (e.handoff.takes_several or not many)
-        )
-        pair, obstacle = _pair_of(pairing, pools, path)
-        choices = [*((regular, pair) if copies else (pair, regular)), alone]
-        if obstacle and not any(choice.frameworks for choice in choices):
-            message = f"No prefill and decode pair can serve {path}: {obstacle}"
-            raise RefusalError(400, "handoff_not_supported", message)
-    encoders = Choice("encode", having("encode", able=lambda engine: not engine.calls_encoders))
-    encodes = encoders.frameworks and path == "/v1/chat/completions" and _has_media(parsed)
+    path = endpoint.name
+    encoding = _having(pools, "encode", able=lambda engine: not engine.calls_encoders)
+    encodes = encoding and path == "/v1/chat/completions" and _has_media(parsed)
     return Legs(
-        choices=tuple(choice for choice in choices if choice.frameworks) or PLAIN.choices,
-        batch=batch,
-        merging=having("prefill", able=lambda e: e.handoff and e.handoff.merges(path, parsed)),
-        encoders=encoders if encodes else None,
+        choices=tuple(each for each in _choices(pools, body) if each.frameworks) or PLAIN.choices,
+        merging=_having(
+            pools, "prefill", able=lambda e: e.handoff and e.handoff.merges(path, parsed)
+        ),
+        encoders=Staffing("encode", encoding) if encodes else None,
     )
 
 
-def _pair_of(pairing: tuple[str, ...], pools: ModelPools, path: str) -> tuple[Choice, str | None]:
+def _choices(pools: ModelPools, body: DecodedBody) -> list[Staffing]:
+    endpoint, fields = body.endpoint, body.fields
+    if not endpoint.generates:
+        roles: tuple[Role, ...] = ("regular", "prefill", "decode")
+        return [Staffing(role, _having(pools, role)) for role in roles]
+    regular = Staffing("regular", _having(pools, "regular"))
+    alone = Staffing("decode", _having(pools, "decode", able=lambda engine: engine.decodes_alone))
+    if not endpoint.hands_over or fields.background:
+        return [regular, alone]
+
+    def hands_over(engine: Engine) -> object:
+        return engine.handoff and (engine.handoff.takes_several or fields.sequences == 1)
+
+    pairing = _having(pools, "prefill", "decode", able=hands_over)
+    pair, obstacle = _pair_of(pairing, pools, endpoint.name)
+    choices = [regular, pair, alone] if fields.copies > 1 else [pair, regular, alone]
+    if obstacle and not any(choice.frameworks for choice in choices):
+        message = f"No prefill and decode pair can serve {endpoint.name}: {obstacle}"
+        raise RefusalError(400, "handoff_not_supported", message)
+    return choices
+
+
+def _having(
+    pools: ModelPools, *wanted: Role, able: Callable[[Engine], object] = bool
+) -> tuple[str, ...]:
+    """The frameworks that have a worker in one of these roles, and whose engine is able."""
+    names = (name for name, roles in pools.pools.items() if any(map(roles.get, wanted)))
+    return tuple(name for name in names if able(engine_for(name)))
+
+
+def _pair_of(pairing: tuple[str, ...], pools: ModelPools, path: str) -> tuple[Staffing, str | None]:
     """Leave out the workers that cannot hand over on this route, and say why one cannot."""
     unable: dict[int, str] = {}
     frameworks = []
@@ -117,9 +123,9 @@ def _pair_of(pairing: tuple[str, ...], pools: ModelPools, path: str) -> tuple[Ch
         if staffed:
             frameworks.append(framework)
     if not unable:
-        return Choice("decode", pairing, paired=True), None
+        return Staffing("decode", pairing, paired=True), None
     able = frozenset(target.worker.id for target in pools.targets).difference(unable)
-    return Choice("decode", tuple(frameworks), True, able), next(iter(unable.values()))
+    return Staffing("decode", tuple(frameworks), True, able), next(iter(unable.values()))
 
 
 def _has_media(parsed: dict[str, Any]) -> bool:

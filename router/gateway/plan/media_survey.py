@@ -10,7 +10,7 @@ from typing import Any
 from msgspec import Struct, json, msgpack
 from xxhash import xxh3_128_digest
 
-from router.gateway.plan.edits import aside
+from router.gateway.accept.large_bodies import aside
 from router.process.threads import checkpoint
 from router.prompts.media.blobs import digest_in
 from router.prompts.media.names import MEDIA_FIELDS, MEDIA_TYPES

@@ -1,281 +1,210 @@
-"""Phase two: reduce a request to what an attempt needs. The parsed body ends here."""
+"""Makes the plan, one concern after another. The decoded body ends here."""
 
 from time import perf_counter
-from typing import TYPE_CHECKING, Any, Protocol
+from typing import Any
 
-from msgspec import UNSET, Struct
+from msgspec.structs import replace
 
-from messages.config import ClientKey, Transport
-from messages.fleet import Worker
-from messages.routing import Booking, Prompt, Request
-from router.apis import Endpoint, is_on
-from router.apis.sizes import OUTPUT_LIMITS, output_limit
-from router.engines import engine_for
-from router.engines.handoff import connecting_field, is_one_sequence
-from router.gateway.accept.decode import parse_body, with_model
+from messages.config import Config
+from messages.fleet import ModelPools
+from messages.routing import Prompt, Request
+from router.apis.body import DecodedBody
+from router.engines.handoff import connecting_field
+from router.gateway.accept.acceptor import Accepted
+from router.gateway.accept.large_bodies import sized_for
 from router.gateway.plan.agents import agent_of
-from router.gateway.plan.allowance import (
-    models_named,
-    place_in_queue,
-    require_models,
-    require_open_labels,
-)
-from router.gateway.plan.billing import Billing, billing_of
+from router.gateway.plan.allowance import place_in_queue, require_allowed, require_open_labels
+from router.gateway.plan.billing import billing_of
 from router.gateway.plan.conversation import opening_of
-from router.gateway.plan.edits import aside, sized_for
+from router.gateway.plan.edits import with_model
 from router.gateway.plan.headers import forwardable, routing_hints
-from router.gateway.plan.isolation import CacheSecrets, Isolation, refuse_media_ids
-from router.gateway.plan.legs import PLAIN, TO_OWNER, Legs, has_roles, legs_by_role, narrowed
+from router.gateway.plan.isolation import Isolation, refuse_media_ids
+from router.gateway.plan.legs import TO_OWNER, has_roles, legs_by_role
 from router.gateway.plan.media_survey import Surveyor
-from router.gateway.plan.models import Rediscovery, find_model
+from router.gateway.plan.models import find_model
+from router.gateway.plan.plan import Plan
 from router.gateway.plan.prompt_estimate import estimate_prompt
+from router.gateway.plan.rediscovery import Rediscovery
 from router.gateway.relay.stream_usage import options_with_usage
-from router.http.wire import Headers, RefusalError
+from router.http.wire import RefusalError
 from router.process.metrics import Metrics
 from router.process.token_counts import counts_usage
 from router.prompts import Prompts
-from router.prompts.turns import with_turns_decoded
 from router.tree import CoreAccess
-
-if TYPE_CHECKING:
-    from router.gateway.report.spans import Spans
-    from router.grpc.requests.tokenized import Tokenized
 
 _NAME_CHARACTERS = 1024  # more than any adapter's name or stored response's id has
 _OWN_ID = "request_id"
 _NO_PROMPT, _UNREAD_PROMPT = Prompt(tokens=0), Prompt(tokens=1)
 
 
-class Head(Protocol):
-    method: str
-    path: str
-    query: str
-    headers: Headers
+class Planner:
+    def __init__(
+        self,
+        core: CoreAccess,
+        prompts: Prompts,
+        rediscovery: Rediscovery | None = None,
+        metrics: Metrics | None = None,
+    ) -> None:
+        self._core, self._prompts = core, prompts
+        self._rediscovery, self._metrics = rediscovery, metrics
 
-
-class Plan(Struct, frozen=True, kw_only=True, weakref=True):
-    """Enough to send a request to any worker, any number of times."""
-
-    endpoint: Endpoint
-    method: str
-    target: str  # path and query
-    headers: Headers
-    body: bytes
-    fields: frozenset[str]  # the names at the top of the body
-    answers_soon: bool  # it is streamed, or asks for one token
-    holds_opening: bool  # the client need not see a stream's opening events before its content
-    stores: bool = False  # its worker keeps the response, so the router keeps its owner
-    isolation: Isolation | None = None  # set if any key's cache is kept apart
-    spans: "Spans | None" = None  # if tracing is on
-    request: Request
-    legs: Legs
-    tokenized: "Tokenized | None" = None  # set if gRPC workers can take it
-    stream_options: dict[str, bool] | None = None  # set if only the router wants a stream's counts
-    billing: Billing | None = None  # set if something wants its counts
-    withheld: tuple[str, ...] = ()  # fields of the client's that no worker gets
-
-    @property
-    def transport(self) -> Transport | None:
-        """The one that it is confined to."""
-        return None if self.tokenized else "http"
-
-    @property
-    def is_portable(self) -> bool:
-        """To another framework. Engines have routes of their own, and name adapters differently."""
-        return self.endpoint.api.is_common and not self.request.adapter
-
-    def asks_usage_of(self, worker: Worker) -> bool:
-        wanted = self.stream_options is not None and self.request.streamed
-        return wanted and engine_for(worker.facts.framework).stream_usage != "unasked"
-
-    def cached_tokens(self, booking: Booking) -> int:
-        """What the worker that computes the prompt is expected to report."""
-        engine = engine_for(booking.worker.facts.framework)
-        return 0 if self.isolation and not engine.reuses_in_isolation else booking.cached_tokens
-
-    def changes_for(self, worker: Worker) -> dict[str, Any]:
-        """The fields that this worker's settings and engine add to the client's."""
-        changes: dict[str, Any] = {}
-        if (defaults := worker.spec.sampling_defaults) and self.endpoint.takes_sampling_defaults:
-            given = self.fields
-            if not given.isdisjoint(OUTPUT_LIMITS):  # they are one setting under several names
-                given = given.union(OUTPUT_LIMITS)
-            changes = {name: value for name, value in defaults.items() if name not in given}
-        if self.stream_options and self.asks_usage_of(worker):
-            changes["stream_options"] = self.stream_options
-        if self.isolation:
-            changes |= self.isolation.fields_for(worker)
-        if self.withheld:
-            changes |= dict.fromkeys(self.withheld, UNSET)
-        return changes
-
-
-async def make_plan(
-    head: Head,
-    endpoint: Endpoint,
-    request_id: str,
-    body: bytes,
-    core: CoreAccess,
-    prompts: Prompts,
-    *,
-    stored_id: str | None = None,
-    key: ClientKey | None = None,
-    cache_secrets: CacheSecrets | None = None,
-    rediscovery: Rediscovery | None = None,
-    metrics: Metrics | None = None,
-    is_observed: bool = False,
-) -> Plan:
-    began, config = perf_counter(), core.config.value
-    hints = routing_hints(head.headers, config)
-    if key:
-        place_in_queue(key, hints)
-    stated_tokens = hints.pop("stated_tokens", None)
-    if not (head.query.isascii() and head.query.isprintable()):
-        raise RefusalError(400, "malformed_request", "The query must be percent-encoded.")
-    headers = forwardable(head.headers)
-    tenant = key.name if key else ""
-    parsed: dict[str, Any] = {}
-    model, adapter, prompt, legs = "", None, _NO_PROMPT, TO_OWNER
-    isolation, salt = None, None
-    tokenized, tokens, tokenizing_secs = None, b"", 0.0
-    takes_hint = False
-    if endpoint.body != "none":
-        parsed = await parse_body(
-            endpoint, body, config.max_json_values, prompts.turn_cache, tenant
-        )
-        surveyor = Surveyor(parsed, prompts.turn_cache, tenant)
-        if metrics:
-            metrics.parse_seconds.observe(perf_counter() - began)
-        if not config.allow_kv_transfer_fields and (field := connecting_field(parsed)):
-            message = f"This router does not take {field!r} (allow_kv_transfer_fields)."
-            raise RefusalError(400, "kv_transfer_not_allowed", message)
-        name = parsed.get("model")
-        if config.aliases and isinstance(name, str) and name in config.aliases:
-            name = parsed["model"] = config.aliases[name]
-            body = await sized_for(body, with_model, endpoint, body, name)
-        if rediscovery and name and isinstance(name, str) and name not in core.fleet.value.models:
-            await rediscovery.look_for(name)
-        if key and key.models is not None:
-            await _require_allowed(key, head, endpoint, body, parsed, core)
-        pools, adapter = find_model(parsed, core.fleet.value, config)
-        adapter = adapter and _for_actors(adapter)
-        model, legs, prompt = pools.name, PLAIN, _UNREAD_PROMPT
-        if asked := hints.get("constraints"):
-            require_open_labels(asked, model, config)
-        if pools.has_p2p:
-            if field := connecting_field(parsed):  # or a client could write a hint of its own
-                message = f"This router does not take {field!r} for a model with kv_p2p workers."
-                raise RefusalError(400, "kv_transfer_not_allowed", message)
-            takes_hint = endpoint.hands_over and is_one_sequence(parsed)
+    async def plan(self, accepted: Accepted, wants_counts: bool = False) -> Plan:
+        config, body = self._core.config.value, accepted.body
+        hints = routing_hints(accepted.headers, config)
+        stated_tokens = hints.pop("stated_tokens", None)
+        if body.endpoint.body == "none":
+            plan = self._begin(accepted, "", None, hints)
+            plan.legs = TO_OWNER
+            return plan
+        pools, adapter = await self._find_model(accepted)
+        if body.fields.model in config.aliases:
+            body = await _naming(config.aliases[body.fields.model], body)
+            accepted = replace(accepted, body=body)
+        plan = self._begin(accepted, pools.name, adapter, hints)
+        if plan.request.constraints:
+            require_open_labels(plan.request.constraints, pools.name, config)
+        _check_transfers(plan, body, pools, config)
         if has_roles(pools):
-            legs = await sized_for(body, legs_by_role, pools, endpoint, with_turns_decoded(parsed))
-        if key and cache_secrets:
-            await refuse_media_ids(surveyor, pools)
-        if key and cache_secrets and endpoint.prefills:
-            salt = cache_secrets.salt(key.key, parsed.get("cache_salt"))
-            isolation = Isolation(salt, endpoint, frozenset(parsed))
-            if able := isolation.able_workers(pools):
-                hints["constraints"] = narrowed(hints.get("constraints"), able)
-        if pools.has_grpc and not salt:
-            from router.grpc.requests.plan import plan_for_grpc
+            plan.legs = await sized_for(body.raw, legs_by_role, pools, body)
+        surveyor = Surveyor(body.parsed, self._prompts.turn_cache, accepted.tenant)
+        if accepted.cache_secrets:
+            await _isolate(plan, accepted, pools, surveyor)
+        await self._read_prompt(plan, accepted, pools, stated_tokens)
+        limits_tokens = accepted.key and accepted.key.tokens_per_minute
+        if body.endpoint.prefills and (limits_tokens or wants_counts):
+            await _prepare_billing(plan, accepted, surveyor, config)
+        return plan
 
-            began, asked = perf_counter(), hints.get("constraints")
-            tokenized, tokens, hints["constraints"] = await plan_for_grpc(
-                endpoint, parsed, body, pools, adapter, key, asked, config, prompts
-            )
-            tokenizing_secs = perf_counter() - began
-        headers.setdefault("content-type", "application/json")
-    fields = frozenset(parsed)
-    if endpoint.prefills:
-        began = perf_counter()
-        prompt = await prompts.read(
-            endpoint.name,
-            parsed | {"cache_salt": salt} if salt else parsed,
-            pools,
+    async def _find_model(self, accepted: Accepted) -> tuple[ModelPools, str | None]:
+        core, fields, key = self._core, accepted.body.fields, accepted.key
+        config = core.config.value
+        if self._rediscovery and fields.model and fields.model not in core.fleet.value.models:
+            await self._rediscovery.look_for(config.aliases.get(fields.model, fields.model))
+        if key and key.models is not None:
+            await require_allowed(key, accepted, core.fleet.value, config)
+        return find_model(fields.model, fields.lora_path, core.fleet.value, config)
+
+    def _begin(
+        self, accepted: Accepted, model: str, adapter: str | None, hints: dict[str, Any]
+    ) -> Plan:
+        """All that follows from the head and the routing fields."""
+        body, tenant, key = accepted.body, accepted.tenant, accepted.key
+        endpoint, fields, headers = body.endpoint, body.fields, forwardable(accepted.headers)
+        if endpoint.body != "none":
+            headers.setdefault("content-type", "application/json")
+        follows = accepted.stored_id or fields.follows
+        request = Request(
+            id=accepted.id,
+            model=model,
+            prompt=_NO_PROMPT if endpoint.body == "none" else _UNREAD_PROMPT,
+            adapter=adapter and _for_actors(adapter),
             tenant=tenant,
-            adapter=adapter,
+            agent=agent_of(accepted.headers, tenant, self._core.key.seed),
+            opening=self._conversation(body, model),
+            body_bytes=len(body.raw),
+            streamed=fields.streamed,
+            generates=endpoint.generates,
+            follows_response=follows and _for_actors(follows),
+            expected_output_tokens=fields.output_limit,
+            **(place_in_queue(key, hints) if key else hints),
+        )
+        # With an id of its own choice, a key could replace another's stored response.
+        chooses_id = endpoint.stores and _OWN_ID in fields.names
+        return Plan(
+            endpoint=endpoint,
+            method=accepted.method,
+            target=accepted.target,
+            headers=headers,
+            body=body.raw,
+            fields=fields,
+            request=request,
+            answers_soon=fields.streamed,
+            withheld=(_OWN_ID,) if chooses_id and self._core.config.value.has_several_keys else (),
+        )
+
+    def _conversation(self, body: DecodedBody, model: str) -> int | None:
+        """Only canaries and the recorded trace need to recognise one."""
+        config, field = self._core.config.value, body.endpoint.turns_field
+        has_shares = model in config.models and config.models[model].shares
+        if field and (has_shares or config.record_trace):
+            return opening_of(body.parsed.get(field), self._core.key.seed)
+        return None
+
+    async def _read_prompt(
+        self, plan: Plan, accepted: Accepted, pools: ModelPools, stated_tokens: int | None
+    ) -> None:
+        began, body, tokens = perf_counter(), accepted.body, b""
+        salt = plan.isolation and plan.isolation.salt
+        if pools.has_grpc and not salt:
+            from router.grpc.requests.plan import tokenize_for_grpc
+
+            config = self._core.config.value
+            plan.tokenized, tokens = await tokenize_for_grpc(
+                body, pools, plan.request, config, self._prompts
+            )
+            if plan.tokenized and plan.tokenized.workers is not None:
+                plan.confine_to(plan.tokenized.workers)
+        if not body.endpoint.prefills:
+            return
+        prompt = await self._prompts.read(
+            body.endpoint.name,
+            body.parsed | {"cache_salt": salt} if salt else body.parsed,
+            pools,
+            tenant=accepted.tenant,
+            adapter=plan.request.adapter,
             stated_tokens=stated_tokens,
-            constraints=hints.get("constraints"),
-            original=body,
+            constraints=plan.request.constraints,
+            original=plan.body,
             known=tokens,
         )
-        if isolation:
-            prompt = isolation.as_cached(prompt, pools)
-        if metrics:
-            metrics.prompt_seconds.observe(perf_counter() - began + tokenizing_secs)
-    opening = None
-    has_shares = model in config.models and config.models[model].shares
-    if endpoint.turns_field and (has_shares or config.record_trace):
-        opening = opening_of(parsed.get(endpoint.turns_field), core.key.seed)
-    streamed = endpoint.generates and is_on(parsed.get("stream"))
-    follows = stored_id or endpoint.api.follows(parsed)
-    billing = stream_options = None
-    limits_tokens = key and key.tokens_per_minute
-    if endpoint.prefills and (limits_tokens or is_observed):
-        billing = billing_of(
-            endpoint, parsed, key, await estimate_prompt(endpoint, body, surveyor, prompt)
-        )
-        if streamed and endpoint.usage_on_request and (limits_tokens or counts_usage(config)):
-            stream_options = options_with_usage(parsed.get("stream_options"))
-    # With an id of its own choice, a key could replace another's stored response.
-    chooses_id = endpoint.stores and _OWN_ID in fields and config.has_several_keys
-    path = head.path if stored_id else endpoint.name
-    return Plan(
-        endpoint=endpoint,
-        method=head.method,
-        target=f"{path}?{head.query}" if head.query else path,
-        headers=headers,
-        body=body,
-        fields=fields,
-        answers_soon=streamed,
-        # A background response can be cancelled only by the id in its first event.
-        holds_opening=streamed and not is_on(parsed.get("background")),
-        stores=endpoint.stores and parsed.get("store") is not False,
-        isolation=isolation,
-        legs=legs,
-        tokenized=tokenized,
-        stream_options=stream_options,
-        billing=billing,
-        withheld=(_OWN_ID,) if chooses_id else (),
-        request=Request(
-            id=request_id,
-            model=model,
-            prompt=prompt,
-            adapter=adapter,
-            tenant=tenant,
-            agent=agent_of(head.headers, tenant, core.key.seed),
-            opening=opening,
-            body_bytes=len(body),
-            streamed=streamed,
-            generates=endpoint.generates,
-            takes_hint=takes_hint,
-            follows_response=follows and _for_actors(follows),
-            expected_output_tokens=output_limit(endpoint, parsed),
-            **hints,
-        ),
-    )
+        if plan.isolation:
+            prompt = plan.isolation.as_cached(prompt, pools)
+        plan.request = replace(plan.request, prompt=prompt)
+        if self._metrics:
+            self._metrics.prompt_seconds.observe(perf_counter() - began)
+
+
+async def _naming(model: str, body: DecodedBody) -> DecodedBody:
+    """Workers do not know the router's aliases."""
+    raw = await sized_for(body.raw, with_model, body.endpoint, body.raw, model)
+    return replace(body, raw=raw, parsed=body.parsed | {"model": model})
+
+
+def _check_transfers(plan: Plan, body: DecodedBody, pools: ModelPools, config: Config) -> None:
+    """Refuse fields that make an engine connect elsewhere, and say if the router may add one."""
+    allowed = config.allow_kv_transfer_fields
+    if (pools.has_p2p or not allowed) and (field := connecting_field(body.parsed)):
+        # With kv_p2p workers, a client could write a hint of its own.
+        why = "for a model with kv_p2p workers" if allowed else "(allow_kv_transfer_fields)"
+        message = f"This router does not take {field!r} {why}."
+        raise RefusalError(400, "kv_transfer_not_allowed", message)
+    # A transfer has one id, so an engine refuses it for a batch, or would mix up the copies.
+    is_one_sequence = body.fields.sequences == 1 and not body.fields.searches_beams
+    if pools.has_p2p and body.endpoint.hands_over and is_one_sequence:
+        plan.request = replace(plan.request, takes_hint=True)
+
+
+async def _isolate(plan: Plan, accepted: Accepted, pools: ModelPools, surveyor: Surveyor) -> None:
+    assert accepted.key and accepted.cache_secrets
+    await refuse_media_ids(surveyor, pools)
+    if plan.endpoint.prefills:
+        salt = accepted.cache_secrets.salt(accepted.key.key, accepted.body.parsed.get("cache_salt"))
+        plan.isolation = Isolation(salt, plan.endpoint, plan.fields.names)
+        if able := plan.isolation.able_workers(pools):
+            plan.confine_to(able)
+
+
+async def _prepare_billing(
+    plan: Plan, accepted: Accepted, surveyor: Surveyor, config: Config
+) -> None:
+    body, key = accepted.body, accepted.key
+    prompt_tokens = await estimate_prompt(body.endpoint, plan.body, surveyor, plan.request.prompt)
+    plan.billing = billing_of(body, key, prompt_tokens)
+    needs_true_counts = (key and key.tokens_per_minute) or counts_usage(config)
+    if body.fields.streamed and body.endpoint.usage_on_request and needs_true_counts:
+        plan.stream_options = options_with_usage(body.parsed.get("stream_options"))
 
 
 def _for_actors(name: str) -> str:
     """A body's string may be huge, or no valid text, but a message is small and can be encoded."""
     return name[:_NAME_CHARACTERS].encode(errors="backslashreplace").decode()
-
-
-async def _require_allowed(
-    key: ClientKey,
-    head: Head,
-    endpoint: Endpoint,
-    body: bytes,
-    parsed: dict[str, Any],
-    core: CoreAccess,
-) -> None:
-    """A name is refused alike whether or not it is served."""
-    if endpoint.body == "form":
-        from router.gateway.accept.multipart import require_only_model  # few need its library
-
-        content_type = head.headers.get("content-type", "")
-        await aside(require_only_model, body, content_type, parsed.get("model"))
-    fleet, config = core.fleet.value, core.config.value
-    require_models(key, models_named(parsed), fleet, config)
-    if not parsed.get("model"):
-        require_models(key, [find_model(parsed, fleet, config)[0].name], fleet, config)

@@ -5,7 +5,7 @@ Routing leaves out text on purpose, so this starts from the whole body, and leav
 
 from messages.routing import Prompt
 from router.apis import Endpoint
-from router.gateway.plan.edits import sized_for
+from router.gateway.accept.large_bodies import sized_for
 from router.gateway.plan.media_survey import BYTES_A_TOKEN, Surveyor
 from router.prompts.media.blobs import blob_sizes
 

@@ -1,76 +1,14 @@
-"""Follows a stream of server-sent events by searching its bytes. No event is decoded."""
+"""Follows a stream of server-sent events as it passes: its first content, its end, its errors."""
 
-import re
 from collections import deque
 
 from messages.routing import Usage
 from router.apis import Api
+from router.apis.events import BLANK_LINES, MAX_HELD_BYTES, end_of_events, error_in
 from router.apis.usage import TAIL_BYTES
-from router.http.wire import Headers, RefusalError
-
-MAX_HELD_BYTES = 2**20
+from router.http.wire import RefusalError
 
 _READS_KEPT = 8  # of whole events: enough for the finish reason, the usage and the last event
-_BLANK_LINES = (b"\n\n", b"\n\r\n")
-
-# Each pattern holds a bare quote or line break, which generated text cannot.
-_ERROR = re.compile(
-    rb'\n(?:data: ?\{ ?"(?:error": ?["{]|(?:object|type)": ?"error")'
-    rb"|event: ?(?:error|response\.failed)\r?\n|error:)"
-)
-_ERROR_CODE = re.compile(rb'"code": ?([45]\d\d)\b')
-_ERROR_NAMES = {
-    b"invalid_request_error": 400,
-    b"invalid_prompt": 400,
-    b"context_length_exceeded": 400,
-    b"authentication_error": 401,
-    b"permission_error": 403,
-    b"not_found_error": 404,
-    b"request_too_large": 413,
-    b"rate_limit_error": 429,
-    b"rate_limit_exceeded": 429,
-    b"overloaded_error": 503,
-    b"server_is_overloaded": 503,
-    b"timeout_error": 504,
-}
-_ERROR_NAME = re.compile(rb'"(?:type|code)": ?"(%b)"' % b"|".join(_ERROR_NAMES))
-
-
-def is_event_stream(headers: Headers) -> bool:
-    return (
-        headers.get("content-type", "").startswith("text/event-stream")
-        and headers.get("content-encoding", "identity") == "identity"
-    )
-
-
-def is_past_opening(api: Api, data: bytes) -> bool:
-    """Whether a stream has shown more than that it began. A comment asks to be passed on."""
-    events = data[: _end_of_events(data)]
-    return bool(
-        api.content.search(events)
-        or api.last_event.search(events)
-        or error_in(events)
-        or b"\n:" in b"\n" + events
-    )
-
-
-def has_whole_event(data: bytes) -> bool:
-    return _end_of_events(data) > 0
-
-
-def error_in(events: bytes, before: re.Pattern[bytes] | None = None) -> bytes | None:
-    """An engine's error event and what follows it, unless `before` matches ahead of it."""
-    if not (error := _ERROR.search(b"\n" + events)):
-        return None
-    return None if before and before.search(events, 0, error.start()) else events[error.start() :]
-
-
-def stated_status(error: bytes) -> int:
-    """The status that an error event gives, as a number or by name."""
-    if code := _ERROR_CODE.search(error):
-        return int(code[1])
-    name = _ERROR_NAME.search(error)
-    return _ERROR_NAMES[name[1]] if name else 500
 
 
 class EventStream:
@@ -127,7 +65,7 @@ class EventStream:
 
     def error_events(self, refusal: RefusalError) -> bytes:
         tail = self._tail
-        gap = b"" if not tail or tail.endswith(_BLANK_LINES) else b"\n\n"
+        gap = b"" if not tail or tail.endswith(BLANK_LINES) else b"\n\n"
         return gap + self._api.error_events(refusal, self._opening, tail)
 
     def _shows_finish(self, events: bytes) -> bool:
@@ -137,17 +75,9 @@ class EventStream:
         held = self._held
         start = max(len(held) - 2, 0)
         held += data
-        end = _end_of_events(held, start)
+        end = end_of_events(held, start)
         if len(held) - end > MAX_HELD_BYTES:
             end = len(held)
         whole = bytes(held[:end])
         del held[:end]
         return whole
-
-
-def _end_of_events(data: bytes | bytearray, start: int = 0) -> int:
-    end = 0
-    for blank_line in _BLANK_LINES:
-        if (found := data.rfind(blank_line, start)) >= 0:
-            end = max(end, found + len(blank_line))
-    return end

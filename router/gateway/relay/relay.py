@@ -1,117 +1,94 @@
-"""Phase four: pass a worker's response to the client, and report on it to the selector."""
+"""Copies a worker's response to the client, and reports on it to the selector."""
 
 from contextlib import suppress
 
-import msgspec
 import trio
 
-from actors.attempt import Attempt
 from messages.config import Config
-from router.apis import Endpoint
 from router.apis.usage import TAIL_BYTES, response_id
 from router.engines import engine_for
-from router.engines.client import as_name, as_table
 from router.gateway.accept.cors import without_cors
 from router.gateway.dispatch.blame import FAULTS
 from router.gateway.dispatch.send import Answer, event_status
+from router.gateway.relay.errors import FAREWELL_SECS, error_in_place_of_stream
 from router.gateway.relay.events import EventStream
+from router.gateway.relay.keep_alive import KeepAlive
 from router.gateway.relay.meter import Meter
 from router.gateway.relay.stream_usage import without_usage_chunk, without_usage_fields
 from router.gateway.request import OpenRequest
 from router.http.client import HttpError, HttpTimeout
-from router.http.wire import RefusalError, WorkerError, end_to_end
+from router.http.link import LinkError
+from router.http.wire import Headers, RefusalError, end_to_end
 from router.process.metrics import Metrics
-
-_LONGEST_ERROR_BYTES = 16384
 
 
 class Relay:
     def __init__(
-        self,
-        request: OpenRequest,
-        endpoint: Endpoint,
-        answer: Answer,
-        attempt: Attempt,
-        config: Config,
-        metrics: Metrics,
-        hides_usage: bool,
+        self, request: OpenRequest, answer: Answer, config: Config, metrics: Metrics
     ) -> None:
-        self.failure: str | None = None  # why the response went wrong after it had begun
-        self.failure_code: str | None = None
-        self.first_token_secs: float | None = None
-        self.status = answer.status
+        self._request, self._answer, self._config, self._metrics = request, answer, config, metrics
+        self._exchange, self._attempt = request.exchange, request.attempt
         self._meter = request.meter if answer.status < 400 else None
-        self._hides_usage = hides_usage  # the router asked for it, and the client did not
-        self._hides_fields = (
-            hides_usage
-            and engine_for(answer.booking.worker.facts.framework).stream_usage == "every_chunk"
-        )
-        self._endpoint, self._model, self._began = endpoint, request.model, request.began
+        self._events = EventStream(request.endpoint.api) if answer.streamed else None
         self._awaits_token = answer.status == 200
-        self._exchange = exchange = request.exchange
-        self._answer = answer
-        self._attempt = attempt
-        self._config = config
-        self._metrics = metrics
-        self._events = EventStream(endpoint.api) if answer.streamed else None
         self._awaits_id = request.stores and answer.status == 200
         self._passes_through = False  # nothing more is wanted of its events
         self._tail = b""
         self._chunks = self._reported_chunks = 0
-        self._headers = end_to_end(answer.response.headers)
-        if "origin" in exchange.headers:
-            self._headers = without_cors(self._headers)
-        self._headers["x-request-id"] = request.id
-        self._headers["x-warmroute-worker"] = answer.booking.worker.url
-        if answer.status < 400:  # or a refused request would be a free look into the cache
-            self._headers["x-warmroute-cached-tokens"] = str(request.predicted_cached_tokens)
-        if answer.prefill:
-            self._headers["x-warmroute-prefill-worker"] = answer.prefill.worker.url
-            if self._meter:
-                self._meter.prefilled_elsewhere(answer.prefill_usage)
-
-    @property
-    def delivered(self) -> bool:
-        """Clients hang up as soon as they have a stream's last event."""
-        return self._exchange.finished or bool(self._events and self._events.ended)
 
     async def run(self) -> None:
-        response = self._answer.response
+        request, answer = self._request, self._answer
+        request.worker = answer.booking.worker.url
+        if answer.prefill and self._meter:
+            self._meter.prefilled_elsewhere(answer.prefill_usage)
         try:
-            if self._events:
-                await self._relay_events(self._events)
-            elif response.complete:
-                body = self._inspect_body(response.take())
-                self._finish_body()
-                if self._answer.amend:
-                    body = self._answer.amend(body)
-                await self._exchange.respond(response.status, self._headers, body)
-            else:
-                self._exchange.start(response.status, self._headers)
-                await response.copy_to(self._exchange, self._inspect_body)
-                self._finish_body()
-                await self._exchange.end()
+            if request.keep_alive:
+                await self._take_over_from(request.keep_alive)
+            request.answer_status = answer.status
+            await (self._relay_events(self._events) if self._events else self._relay_body())
         except HttpError as error:
-            worker, timed_out = self._answer.booking.worker, isinstance(error, HttpTimeout)
-            # An engine also breaks off when a request makes it raise.
-            if not timed_out:
-                self._attempt.blame(worker, proven=False)
-            self._attempt.finish("failed" if timed_out else "declined")
-            code = "worker_timeout" if timed_out else "worker_failed"
-            message = f"The worker {worker.url} failed: {error}."
-            await self.break_off(RefusalError(502, code, message))
+            await self._break_off(self._worker_failed(error))
+        finally:
+            answer.response.release()
+            if request.interruption and request.answer_status:
+                self._attempt.finish("cancelled")
+                with trio.move_on_after(FAREWELL_SECS, shield=True), suppress(LinkError):
+                    await self._break_off(request.interruption)
 
-    async def break_off(self, reason: RefusalError) -> None:
-        """End a stream with an error event. Any other response is left to be cut."""
-        if self._exchange.finished:
-            return
-        if self._events and self._events.ended:
-            await self._exchange.end()
-            return
-        self.failure, self.failure_code = str(reason), reason.code
-        self._metrics.broken_responses.labels(reason.code).inc()
+    async def _take_over_from(self, keep_alive: KeepAlive) -> None:
+        if not self._events:
+            self._attempt.finish("declined")
+            raise error_in_place_of_stream(self._answer)
+        await keep_alive.finish()
+
+    def _headers(self) -> Headers:
+        request, answer = self._request, self._answer
+        headers = end_to_end(answer.response.headers)
+        if "origin" in self._exchange.headers:
+            headers = without_cors(headers)
+        headers["x-request-id"] = request.id
+        headers["x-warmroute-worker"] = answer.booking.worker.url
+        if answer.status < 400:  # or a refused request would be a free look into the cache
+            headers["x-warmroute-cached-tokens"] = str(request.predicted_cached_tokens)
+        if answer.prefill:
+            headers["x-warmroute-prefill-worker"] = answer.prefill.worker.url
         if self._events:
-            await self._exchange.end(self._events.error_events(reason))
+            headers["x-accel-buffering"] = "no"
+        return headers
+
+    async def _relay_body(self) -> None:
+        response = self._answer.response
+        if response.complete:
+            body = self._inspect_body(response.take())
+            self._finish_body()
+            if self._answer.amend:
+                body = self._answer.amend(body)
+            await self._exchange.respond(response.status, self._headers(), body)
+        else:
+            self._exchange.start(response.status, self._headers())
+            await response.copy_to(self._exchange, self._inspect_body)
+            self._finish_body()
+            await self._exchange.end()
 
     def _inspect_body(self, data: bytes) -> bytes:
         if self._awaits_id:
@@ -122,7 +99,7 @@ class Relay:
         return data
 
     def _finish_body(self) -> None:
-        usage = self._endpoint.api.usage(b"", self._tail)
+        usage = self._request.endpoint.api.usage(b"", self._tail)
         self._attempt.finish(self._answer.outcome, usage)
         if self._meter:
             self._meter.note(usage)
@@ -130,8 +107,7 @@ class Relay:
 
     async def _relay_events(self, events: EventStream) -> None:
         if not self._exchange.status:  # else keep-alives have begun the response
-            self._headers["x-accel-buffering"] = "no"
-            self._exchange.start(200, self._headers)
+            self._exchange.start(200, self._headers())
         rest = b""
         try:
             await self._answer.response.copy_to(self._exchange, self._inspect_events)
@@ -143,6 +119,7 @@ class Relay:
                 raise
         finally:
             # Also when cancelled: clients hang up as soon as they have the last event.
+            self._request.had_last_event = events.ended
             usage = self._answer.response.usage or events.usage()
             if error := events.error():
                 self._finish_with_error(error)
@@ -160,11 +137,10 @@ class Relay:
         status = event_status(booking, error)
         self._attempt.finish("declined")
         # An error that opened the stream has been judged already.
-        if status in FAULTS and self._answer.status == 200 and self._endpoint.prefills:
+        if status in FAULTS and self._answer.status == 200 and self._request.endpoint.prefills:
             self._attempt.blame(booking.worker, proven=False)
-        self.failure = f"The worker sent an error event with status {status}."
-        self.failure_code = "worker_error"
-        self._metrics.broken_responses.labels("worker_error").inc()
+        self._request.error_code = "worker_error"
+        self._request.error_message = f"The worker sent an error event with status {status}."
 
     def _inspect_events(self, data: bytes) -> bytes:
         events = self._events
@@ -175,11 +151,7 @@ class Relay:
         if self._awaits_id:
             self._look_for_id(data)
         if self._awaits_token and events.generating:
-            self._awaits_token = False
-            self.first_token_secs = trio.current_time() - self._began
-            self._metrics.first_token(self._model, self.first_token_secs)
-            self._attempt.first_token()
-            self._answer.response.expect_bytes_every(self._config.idle_timeout_secs)
+            self._note_first_token()
         if (every := self._answer.booking.progress_every) and events.generating:
             self._chunks += data.count(b"data:")  # an event stands for a token
             if self._chunks - self._reported_chunks >= every:
@@ -192,25 +164,42 @@ class Relay:
         )
         return self._answer.amend(data) if self._answer.amend else data
 
+    def _note_first_token(self) -> None:
+        self._awaits_token = False
+        self._request.first_token_secs = seconds = trio.current_time() - self._request.began
+        self._metrics.first_token(self._request.model, seconds)
+        self._attempt.first_token()
+        self._answer.response.expect_bytes_every(self._config.idle_timeout_secs)
+
     def _metered(self, meter: Meter, events: bytes) -> bytes:
-        if meter.read_events(events) and self._hides_usage:
+        has_counts = meter.read_events(events)
+        if not self._request.hides_usage:
+            return events
+        if has_counts:
             events = without_usage_chunk(events)
-        return without_usage_fields(events) if self._hides_fields else events
+        engine = engine_for(self._answer.booking.worker.facts.framework)
+        return without_usage_fields(events) if engine.stream_usage == "every_chunk" else events
 
     def _look_for_id(self, data: bytes) -> None:
         if stored := response_id(data):
             self._awaits_id = False
             self._attempt.response_stored(stored)
 
+    def _worker_failed(self, error: HttpError) -> RefusalError:
+        worker, timed_out = self._answer.booking.worker, isinstance(error, HttpTimeout)
+        if not timed_out:  # an engine also breaks off when a request makes it raise
+            self._attempt.blame(worker, proven=False)
+        self._attempt.finish("failed" if timed_out else "declined")
+        code = "worker_timeout" if timed_out else "worker_failed"
+        return RefusalError(502, code, f"The worker {worker.url} failed: {error}.")
 
-def error_in_place_of_stream(answer: Answer) -> RefusalError:
-    """For a client that was promised a stream. Agents recover by an error's words, so they stay."""
-    if answer.status < 400:
-        message = f"The worker {answer.booking.worker.url} did not answer with a stream."
-        return RefusalError(502, "worker_failed", message)
-    text, error = answer.response.peek()[:_LONGEST_ERROR_BYTES].decode(errors="replace"), {}
-    with suppress(ValueError, RecursionError):
-        body = as_table(msgspec.json.decode(text))
-        error = as_table(body.get("error")) or body
-    message = str(error.get("message") or text or f"The worker answered {answer.status}.")
-    return WorkerError(answer.status, as_name(error.get("code")) or "worker_error", message)
+    async def _break_off(self, reason: RefusalError) -> None:
+        """End a stream with an error event. Any other response is left to be cut."""
+        if self._exchange.finished:
+            return
+        if self._events and self._events.ended:
+            await self._exchange.end()
+            return
+        self._request.error_code, self._request.error_message = reason.code, str(reason)
+        if self._events:
+            await self._exchange.end(self._events.error_events(reason))

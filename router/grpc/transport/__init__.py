@@ -2,16 +2,15 @@
 
 import re
 import secrets
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from functools import partial
+from typing import Any, Protocol
 
 import trio
 from msgspec import UNSET
 
 from messages.fleet import Worker
-from messages.routing import Booking
-from router.gateway.plan.edits import Changes
-from router.gateway.plan.planner import Plan
+from messages.routing import Booking, Request
 from router.grpc.client.channel import Channel
 from router.grpc.replies.reply import Completions, Embeddings
 from router.grpc.replies.text import Stops
@@ -30,13 +29,24 @@ _TRACE_HEADERS = ("traceparent", "tracestate", "baggage")
 _METADATA = re.compile(r"[ -~]{1,1024}")
 
 
+Changes = Mapping[str, Any]  # to the fields at the top of a body
+
+
+class GrpcPlan(Protocol):
+    """What this needs of the gateway's `Plan`."""
+
+    request: Request
+    headers: Headers
+    tokenized: Tokenized | None
+
+
 class GrpcTransport:
     def __init__(self, client: HttpClient) -> None:
         self._client = client
         self._channels: dict[str, Channel] = {}
 
     async def send(
-        self, plan: Plan, booking: Booking, retries: int, changes: Changes, deadline: float
+        self, plan: GrpcPlan, booking: Booking, retries: int, changes: Changes, deadline: float
     ) -> GrpcResponse:
         worker, tokenized = booking.worker, plan.tokenized
         assert tokenized  # or only HTTP workers would have been booked

@@ -1,7 +1,7 @@
 """The tokens that an engine will make of a prompt, from a local tokenizer or from a worker."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from functools import partial
 from itertools import count
 from typing import TYPE_CHECKING, TypeVar
@@ -66,12 +66,12 @@ class ExactTokens:
         self._hashing = SharedThreads(2)
         self._warned = Cooldowns(_WARN_EVERY_SECS)
 
-    async def run(self, fleet: Published[Fleet] | None) -> None:
-        async with trio.open_nursery() as nursery:
-            nursery.start_soon(self._calibrator.run)
-            if fleet:
-                nursery.start_soon(self.tokenizers.of_workers.run, fleet)
-            await self.tokenizers.run()
+    def upkeep(self, fleet: Published[Fleet]) -> dict[str, Callable[[], Awaitable[None]]]:
+        return {
+            "tokenizers": self.tokenizers.run,
+            "worker_tokenizers": partial(self.tokenizers.of_workers.run, fleet),
+            "calibration": self._calibrator.run,
+        }
 
     def status(self) -> dict[str, str]:
         """By model with a tokenizer here: "loading", "loaded" or "failed: <reason>"."""

@@ -13,7 +13,7 @@ from messages.config import Config, WorkerSpec
 from messages.fleet import WorkerFacts
 from messages.load import InspectSelector
 from messages.routing import Prompt
-from router.gateway import Gateway
+from router.gateway import GatewayServer
 from router.http.client import HttpClient
 from router.http.server import HttpServer
 from router.http.wire import JSON
@@ -116,7 +116,7 @@ class Rig:
         self.core = Core(config, lambda spec: by_url[spec.url])
         self.client = HttpClient(self.core.config)
         self.prompts, self.metrics = Prompts(), Metrics()
-        self.gateway = Gateway(self.core, self.client, self.prompts, self.metrics)
+        self.gateway = GatewayServer(self.core, self.client, self.prompts, self.metrics)
         self.blamed = blamed = []  # worker ids, each with whether its fault was proven
 
         class Noting(Attempt):

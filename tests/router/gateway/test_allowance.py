@@ -10,12 +10,19 @@ from messages.config import ClientKey, ModelSettings, QueueClass
 from messages.fleet import WorkerFacts
 from messages.routing import Route
 from router.apis import find_endpoint
+from router.apis.body import DecodedBody, routing_fields
 from router.config.convert import ConfigError
 from router.gateway.plan.billing import billing_of
 from tests.router.config.test_loader import load
 from tests.router.gateway.rig import CHAT, TOKEN, Worker, error_code, hangs, running, streams
 from tests.support.client import Client
 from tests.support.waiting import eventually
+
+
+def reserved(path, parsed):
+    endpoint, _ = find_endpoint("POST", path)
+    body = DecodedBody(endpoint, b"", parsed, routing_fields(endpoint, parsed))
+    return billing_of(body, key("a", tokens_per_minute=2**40), 0).reserved_output
 
 
 def key(name, **settings):
@@ -150,8 +157,7 @@ async def hang_up_when(condition, scope, wanted):
     ],
 )
 def test_what_a_request_reserves(body, tokens):
-    billing = billing_of(find_endpoint("POST", CHAT)[0], body, key("a", tokens_per_minute=2**40), 0)
-    assert billing.reserved_output == tokens
+    assert reserved(CHAT, body) == tokens
 
 
 @pytest.mark.parametrize(
@@ -166,9 +172,7 @@ def test_what_a_request_reserves(body, tokens):
     ],
 )
 def test_only_a_limit_that_the_route_obeys_lowers_a_reservation(path, obeyed, ignored):
-    endpoint, limited = find_endpoint("POST", path)[0], key("a", tokens_per_minute=2**40)
-    bills = [billing_of(endpoint, body, limited, 0) for body in (obeyed, ignored)]
-    assert [each.reserved_output for each in bills] == [1, 1024]
+    assert [reserved(path, body) for body in (obeyed, ignored)] == [1, 1024]
 
 
 @pytest.mark.parametrize("model", ["never-heard-of", "down"])

@@ -9,7 +9,7 @@ from messages.config import ClientKey, Config, DiscoverySettings, WorkerSpec
 from messages.fleet import WorkerFacts
 from router.config.convert import ConfigError
 from router.config.isolation import check_isolation
-from router.gateway.plan.isolation import CacheSecrets
+from router.gateway.accept.keys import CacheSecrets
 from router.http.wire import JSON
 from tests.router.gateway.rig import CHAT, Worker, error_code, replies, running
 from tests.router.gateway.test_pairs import bodies

@@ -12,8 +12,12 @@ import trio
 import trustme
 from structlog.testing import capture_logs
 
+from actors.attempt import Attempt, Caller
+from messages.config import Config
 from messages.routing import Finished, Queued, Refusal, Route
+from router.gateway.deadline import Deadline
 from router.gateway.relay import keep_alive
+from router.gateway.relay.errors import ErrorsToClient
 from router.gateway.request import OpenRequest
 from router.http.exchange import Exchange
 from router.sim.tokenizer import OUTPUT_TEXT
@@ -85,12 +89,13 @@ async def test_who_gets_keep_alives_and_when(autojump_clock, for_cache, in_queue
             return not written.append(trio.current_time())
 
     written = []
-    request = OpenRequest(Exchange(Link(), trio.CancelScope(), None, path=CHAT), timeout=1000)
-    request.streamed, request.keep_alive_in_queue = streamed, in_queue
-    request.start()
-    request.note_wait(Queued(120, for_cache))
-    await trio.sleep(55)
-    request.close()
+    exchange = Exchange(Link(), trio.CancelScope(), None, path=CHAT)
+    request = OpenRequest(exchange, Attempt(Caller(None, None)))
+    request.streamed = streamed
+    async with ErrorsToClient(request):
+        with Deadline(request, Config(keep_alive_in_queue=in_queue)):
+            request.attempt.on_wait(Queued(120, for_cache))
+            await trio.sleep(55)
     await trio.sleep(100)
     expected = [30, 40, 50] if streamed and (for_cache or in_queue) else []
     assert [math.floor(at + 0.01) for at in written] == expected

@@ -9,9 +9,9 @@ import trio
 
 from messages.fleet import WorkerFacts
 from messages.routing import Finished, FirstToken, Route
-from router.gateway.plan import planner as plan
+from router.gateway.accept import decode as decoding
 from router.gateway.plan.legs import MAX_BATCH
-from router.gateway.plan.planner import Plan
+from router.gateway.plan.plan import Plan
 from tests.router.gateway.rig import (
     CHAT,
     DONE,
@@ -158,7 +158,7 @@ async def test_the_parsed_body_and_the_plan_are_freed_as_early_as_can_be(monkeyp
     class Parsed(dict):
         pass
 
-    parsed, alive, decode = [], [], plan.parse_body
+    parsed, alive, decode = [], [], decoding.parse_body
 
     async def watched(*args):
         parsed.append(weakref.ref(result := Parsed(await decode(*args))))
@@ -172,7 +172,7 @@ async def test_the_parsed_body_and_the_plan_are_freed_as_early_as_can_be(monkeyp
         await (replies(503) if len(alive) == 1 else streams(TOKEN, trio.Event()))(exchange)
 
     workers = pair(framework, decode=script) if framework else (Worker(script), Worker(script))
-    monkeypatch.setattr(plan, "parse_body", watched)
+    monkeypatch.setattr(decoding, "parse_body", watched)
     gc.collect()
     gc.disable()  # a cycle must not be what frees them
     try:

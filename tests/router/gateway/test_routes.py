@@ -114,7 +114,7 @@ def test_a_field_that_could_not_be_passed_on_is_left_out_alone(odd):
 
 async def test_listing_a_keys_models_resolves_each_name_twice_at_most(monkeypatch):
     names, resolved = tuple(f"model{n}" for n in range(50)), []
-    monkeypatch.setattr(allowance, "_resolved", lambda name, *_: resolved.append(name) or name)
+    monkeypatch.setattr(allowance, "resolve_name", lambda name, *_: resolved.append(name) or name)
     worker = Worker(facts=WorkerFacts(models=(*names, "other")))
     async with running(worker, client_keys=(ClientKey(name="a", key="a", models=names),)) as rig:
         reply = await rig.fetch("GET", "/v1/models", headers={"x-api-key": "a"})

@@ -14,7 +14,6 @@ from messages.config import ClientKey, Config
 from messages.fleet import WorkerFacts
 from messages.routing import Route
 from router.gateway.report import request_log
-from router.process.metrics import Metrics
 from tests.router.gateway.rig import CHAT, Worker, error_code, hangs, replies, running
 from tests.router.gateway.test_pairs import bodies, pair
 from tests.router.http.sockets import until
@@ -142,7 +141,7 @@ async def test_refusals_are_logged_but_no_client_floods_the_log(monkeypatch):
 
 
 async def test_lines_that_were_left_out_are_counted(nursery, autojump_clock):
-    log = request_log.RequestLog(Published(Config()), Metrics())
+    log = request_log.RequestLog(Published(Config()))
     nursery.start_soon(log.run)
     assert [log._has_room("a", 429) for _ in range(25)].count(True) == 20
     with capture_logs() as lines:

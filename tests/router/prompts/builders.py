@@ -6,7 +6,7 @@ from actors.blockkeys import chain, pack_tokens
 from actors.runtime.mailbox import Mailbox
 from actors.runtime.snapshots import Published
 from messages.config import Config, ModelSettings, WorkerSpec
-from messages.fleet import IndexerAddress, ModelPools, Target, Worker, WorkerFacts
+from messages.fleet import Fleet, IndexerAddress, ModelPools, Target, Worker, WorkerFacts
 from router.http.client import HttpClient
 from router.prompts import Prompts
 from tests.router.engines.canned import MODEL
@@ -50,7 +50,7 @@ def configured(tokenizer, template=None, timeout=60):
 
 async def loaded(nursery, config):
     prompts = reader(Published(config))
-    nursery.start_soon(prompts.run)
+    keep_up(nursery, prompts)
     await until(lambda: prompts.ready)
     assert prompts.status() == {MODEL: "loaded"}
     return prompts
@@ -75,3 +75,8 @@ def keys(ids, size, root=0):
 def shared(one, other):
     """How many leading rough blocks two prompts have in common."""
     return sum(a == b for a, b in zip(one.rough, other.rough, strict=False))
+
+
+def keep_up(nursery, prompts):
+    for run in prompts.upkeep(Published(Fleet())).values():
+        nursery.start_soon(run)

@@ -24,6 +24,7 @@ from tests.router.prompts.builders import (
     COMPLETIONS,
     chat,
     configured,
+    keep_up,
     loaded,
     pools,
     reader,
@@ -150,7 +151,7 @@ async def test_tokenizers_follow_reloads(nursery, folder, tmp_path):
     config = Published(configured(tmp_path / "absent"))
     prompts = reader(config)
     assert not prompts.ready
-    nursery.start_soon(prompts.run)
+    keep_up(nursery, prompts)
     await until(lambda: prompts.ready)
     assert prompts.status() == {MODEL: f"failed: {tmp_path / 'absent'} is not a folder"}
     config.publish(configured(folder))
@@ -181,7 +182,7 @@ async def test_a_reload_reads_edited_files_again(nursery, folder, tmp_path):
     template.write_text("one")
     config = Published(configured(folder, template))
     prompts = reader(config)
-    nursery.start_soon(prompts.run)
+    keep_up(nursery, prompts)
     await until(lambda: prompts.ready)
 
     async def tokens():

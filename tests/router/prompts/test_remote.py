@@ -8,7 +8,16 @@ from msgspec.structs import replace
 
 from messages.routing import Constraints
 from tests.router.engines.canned import HANG, MODEL, Canned, captured, reply
-from tests.router.prompts.builders import CHAT, COMPLETIONS, chat, keys, pools, reader, worker
+from tests.router.prompts.builders import (
+    CHAT,
+    COMPLETIONS,
+    chat,
+    keep_up,
+    keys,
+    pools,
+    reader,
+    worker,
+)
 
 TOKENIZED = captured("vllm", "tokenize-chat")
 IDS = json.loads(TOKENIZED.partition(b"\r\n\r\n")[2])["tokens"]
@@ -121,7 +130,7 @@ async def test_earlier_reasoning_reaches_vllms_tokenize(nursery):
 async def test_a_templates_traits_are_learned_through_tokenize(nursery):
     [server], pool = await fleet(nursery, captured("vllm", "error-missing-messages"))
     prompts = reader()
-    nursery.start_soon(prompts.run)
+    keep_up(nursery, prompts)
     body = chat("q", system="A", thinking={"type": "disabled"})
     body["messages"].append({"role": "system", "content": "B"})
     learned = [{"role": "system", "content": "AB"}, {"role": "user", "content": "q"}]

@@ -1,0 +1,110 @@
+"""A request's body once it is decoded, and the fields of it that routing needs."""
+
+from typing import Any
+
+from msgspec import Struct
+
+from router.apis.api import Endpoint, is_on
+from router.http.wire import RefusalError
+
+OUTPUT_LIMITS = (
+    *("max_completion_tokens", "max_tokens", "max_output_tokens", "max_new_tokens"),
+    *("n_predict", "num_predict"),
+)
+MOST_OUTPUT_TOKENS = 2**31
+
+_COPIES = ("n", "best_of", "n_cmpl")
+_PROMPTS = ("prompt", "text", "input_ids")
+_NESTED_SETTINGS = ("sampling_params", "options")
+
+Table = dict[str, Any]
+
+
+class RoutingFields(Struct, frozen=True, kw_only=True):
+    """Read as leniently as engines read them, and wherever some engine looks."""
+
+    names: frozenset[str]  # of all the fields at the top of the body
+    model: str  # empty if it names none
+    lora_path: object
+    streamed: bool
+    background: bool
+    stores: bool  # its worker will keep the response
+    follows: str | None  # the id of the stored response that it continues
+    batch: int  # the number of prompts if they are given as a list, else 0
+    copies: int  # of the answer to each prompt
+    searches_beams: bool
+    output_limit: int | None  # of one sequence, if it holds on every engine
+    highest_limit: int  # that it states, though an engine may ignore it; 0 without one
+
+    @property
+    def sequences(self) -> int:
+        return (self.batch or 1) * self.copies
+
+
+class DecodedBody(Struct, frozen=True):
+    endpoint: Endpoint
+    raw: bytes  # what a worker gets
+    parsed: Table  # for routing only
+    fields: RoutingFields
+
+
+def routing_fields(endpoint: Endpoint, body: Table) -> RoutingFields:
+    if not isinstance(model := body.get("model"), str | None):
+        raise RefusalError(400, "invalid_model", "The field 'model' must be a string.")
+    tables = _sampling_tables(body)
+    limits = _counts(tables, OUTPUT_LIMITS)
+    return RoutingFields(
+        names=frozenset(body),
+        model=model or "",
+        lora_path=body.get("lora_path"),
+        streamed=endpoint.generates and is_on(body.get("stream")),
+        background=is_on(body.get("background")),
+        stores=endpoint.stores and body.get("store") is not False,
+        follows=endpoint.api.follows(body),
+        batch=_batch_size(body),
+        copies=max([1, *_counts(tables, _COPIES)]),
+        searches_beams=bool(body.get("use_beam_search")),
+        output_limit=_output_limit(endpoint, body, limits),
+        highest_limit=max(limits, default=0),
+    )
+
+
+def _batch_size(body: Table) -> int:
+    sizes = [_length(body[name], (str, list, dict)) for name in _PROMPTS if name in body]
+    return max([*sizes, _length(body.get("messages"), (list,))])
+
+
+def _length(value: object, kinds: tuple[type, ...]) -> int:
+    return len(value) if isinstance(value, list) and value and isinstance(value[0], kinds) else 0
+
+
+def _output_limit(endpoint: Endpoint, body: Table, limits: list[int]) -> int | None:
+    """Engines differ in which of several limits they obey, and take -1 for none."""
+    table = body.get(endpoint.settings_field) if endpoint.settings_field else body
+    if not (limits and all(limits) and isinstance(table, dict)):
+        return None
+    if all(table.get(name) is None for name in endpoint.output_limits):
+        return None
+    return min(max(limits), MOST_OUTPUT_TOKENS)
+
+
+def _sampling_tables(body: Table) -> list[Table]:
+    tables = [body]
+    for nested in map(body.get, _NESTED_SETTINGS):
+        if isinstance(nested, list) and nested:  # one for each prompt, and all must agree on `n`
+            nested = nested[0]
+        if isinstance(nested, dict):
+            tables.append(nested)
+    return tables
+
+
+def _counts(tables: list[Table], names: tuple[str, ...]) -> list[int]:
+    return [_count(table[n]) for table in tables for n in names if table.get(n) is not None]
+
+
+def _count(value: Any) -> int:
+    """Engines also take 5.0 and "5" for 5. An odd value gives 0."""
+    try:
+        return max(int(float(value[:64]) if isinstance(value, str) else value), 0)
+    except (TypeError, ValueError, OverflowError):
+        return 0

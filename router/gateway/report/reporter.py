@@ -1,0 +1,123 @@
+"""Counts a request that has ended, and passes its record to whatever reads those."""
+
+from collections.abc import Callable
+from datetime import UTC, datetime, timedelta
+from functools import partial
+from typing import TYPE_CHECKING
+
+import trio
+
+from messages.config import Config
+from messages.requests import FinishedRequest
+from messages.routing import Usage
+from router.gateway.plan.plan import Plan
+from router.gateway.report.request_log import CLIENT_LEFT, RequestLog
+from router.gateway.report.trace import outline, trace_row
+from router.gateway.request import OpenRequest
+from router.http.wire import Headers
+from router.process.metrics import Metrics
+from router.process.token_counts import counts_usage
+from router.process.tracing import tracer
+from router.tree import CoreAccess
+
+if TYPE_CHECKING:
+    from router.gateway.report.spans import Spans
+
+PROBES = ("/health", "/readiness")
+
+
+class Reporter:
+    def __init__(self, core: CoreAccess, metrics: Metrics) -> None:
+        self._core, self._metrics = core, metrics
+        self.log = RequestLog(core.config)
+        self._start_spans = _span_starter()
+        self._configured: Config | None = None
+        self._readers: list[Callable[[FinishedRequest], None]] = []
+
+    @property
+    def readers(self) -> list[Callable[[FinishedRequest], None]]:
+        """What wants each request's record. With none, the request path makes none."""
+        if (config := self._core.config.value) is not self._configured:
+            self._configured, self._readers = config, []
+            self._metrics.access_log.write_to(config.access_log)
+            self._metrics.recording.write_to(config.record_trace)
+            if counts_usage(config):
+                self._readers.append(self._metrics.tokens.add)
+            if config.access_log:
+                self._readers.append(self._metrics.access_log.write)
+        return self._readers
+
+    def begin(self, request: OpenRequest) -> None:
+        if self._start_spans:
+            request.spans = self._start_spans(request.exchange.method, request.exchange.headers)
+
+    def wants_counts(self, request: OpenRequest) -> bool:
+        return bool(self.readers or request.spans or self._core.config.value.record_trace)
+
+    def note_plan(self, request: OpenRequest, plan: Plan) -> None:
+        if plan.endpoint.prefills and self._core.config.value.record_trace:
+            request.outline = outline(plan.request, self._core.key.recording)
+
+    def report(self, request: OpenRequest) -> FinishedRequest | None:
+        """Gives the request's record, if it had a meter or there are readers."""
+        seconds, finished = trio.current_time() - request.began, None
+        status = request.exchange.status or request.refusal_status or CLIENT_LEFT
+        if request.counted:
+            self._metrics.request_ended(request.endpoint.name, request.model, status, seconds)
+        wanted = (readers := self.readers) or request.meter or request.spans
+        if wanted and request.exchange.path not in PROBES:
+            finished = _finished(request, status, seconds)
+            for read in readers:
+                read(finished)
+            if request.spans:
+                request.spans.end(finished)
+            if request.outline and (row := trace_row(request.outline, finished)):
+                self._metrics.recording.write(row)
+        if request.error_code and (request.answer_status or request.keep_alive):
+            self._metrics.broken_responses.labels(request.error_code).inc()
+            status = request.refusal_status or status  # the client has a 200, and an error event
+        self.log.write(request, status, seconds)
+        return finished
+
+
+def _span_starter() -> "Callable[[str, Headers], Spans] | None":
+    if not (found := tracer()):
+        return None
+    from router.gateway.report.spans import Spans  # it needs the extra
+
+    return partial(Spans, found)
+
+
+def _finished(request: OpenRequest, status: int, seconds: float) -> FinishedRequest:
+    meter, error, exchange = request.meter, request.error_code, request.exchange
+    if request.answer_status:
+        # Clients hang up as soon as they have a stream's last event.
+        delivered, worked = exchange.finished or request.had_last_event, request.answer_status < 400
+    else:  # without an answer, an engine worked on it unless the attempts failed
+        delivered = bool(exchange.status) and not request.keep_alive
+        worked = error in (None, "request_timeout")
+    used, estimated = Usage(), False
+    if meter and request.attempts and worked:
+        used, estimated = meter.used(request.predicted_cached_tokens or 0)
+    return FinishedRequest(
+        time=datetime.now(UTC) - timedelta(seconds=seconds),
+        id=request.id,
+        key=request.key_name,
+        method=exchange.method,
+        route=request.endpoint.name,
+        model=request.model or None,
+        streamed=request.streamed,
+        status=status,
+        error=error or (None if delivered else "client_left"),
+        worker=request.worker,
+        attempts=request.attempts,
+        queue_secs=round(request.queued_secs, 6),
+        first_token_secs=request.first_token_secs and round(request.first_token_secs, 6),
+        duration_secs=round(seconds, 6),
+        predicted_prompt_tokens=meter.predicted_prompt_tokens if meter else None,
+        predicted_cached_tokens=request.predicted_cached_tokens,
+        prompt_tokens=used.prompt_tokens,
+        cached_tokens=used.cached_tokens,
+        completion_tokens=used.output_tokens,
+        estimated=estimated,
+    )
