@@ -98,7 +98,7 @@ class Dialect:
         return OUTPUT_TEXT * (self.jobs[index].generated - seen)
 
 
-class Completion(Dialect):
+class CompletionDialect(Dialect):
     whole_object = chunk_object = "text_completion"
 
     def prompts(self) -> list[bytes]:
@@ -144,7 +144,7 @@ class Completion(Dialect):
         }
 
 
-class Chat(Completion):
+class ChatDialect(CompletionDialect):
     id_prefix = "chatcmpl-"
     whole_object, chunk_object = "chat.completion", "chat.completion.chunk"
 
@@ -164,7 +164,7 @@ class Chat(Completion):
         return event(self.envelope([opening])) + super().delta(index, seen)
 
 
-class Responses(Dialect):
+class ResponsesDialect(Dialect):
     id_prefix = "resp_"
 
     @staticmethod
@@ -220,7 +220,7 @@ class Responses(Dialect):
         return _named([{"type": f"response.{name}", "response": response}])
 
 
-class Messages(Dialect):
+class MessagesDialect(Dialect):
     id_prefix = "chatcmpl-"
 
     def prompts(self) -> list[bytes]:
@@ -268,7 +268,7 @@ class Messages(Dialect):
         )
 
 
-class Generate(Dialect):
+class GenerateDialect(Dialect):
     """SGLang's own route. Each event carries all of the text so far."""
 
     id_prefix = ""
@@ -303,8 +303,8 @@ def _named(events: list[Json]) -> bytes:
 
 
 GENERATING: dict[str, type[Dialect]] = {
-    "/v1/chat/completions": Chat,
-    "/v1/completions": Completion,
-    "/v1/responses": Responses,
-    "/v1/messages": Messages,
+    "/v1/chat/completions": ChatDialect,
+    "/v1/completions": CompletionDialect,
+    "/v1/responses": ResponsesDialect,
+    "/v1/messages": MessagesDialect,
 }

@@ -9,13 +9,22 @@ from typing import Any
 
 import msgspec
 import trio
+from cachetools import FIFOCache
 from msgspec import Struct
 
 from actors.runtime.snapshots import Published
 from messages.config import Config
 from router.http.server import Exchange, HttpServer
 from router.http.wire import JSON
-from router.sim.dialects import GENERATING, Chat, Completion, Dialect, Generate, Json, Responses
+from router.sim.dialects import (
+    GENERATING,
+    ChatDialect,
+    CompletionDialect,
+    Dialect,
+    GenerateDialect,
+    Json,
+    ResponsesDialect,
+)
 from router.sim.handoff import Handoffs, ReceivingScheduler, TransferFailed
 from router.sim.p2p import P2pTier, open_p2p_ports
 from router.sim.pooling import POOLING
@@ -74,7 +83,8 @@ class SimEngine:
         self.healthy = True  # False makes health probes answer 503
         self.asleep = False  # as vLLM after POST /sleep: healthy, but new requests wait
         self.frozen = False  # as if its core had stopped: whatever is newly asked of that waits
-        self._stored: dict[str, tuple[Json, list[Json]]] = {}  # a response and its conversation
+        # By id: a response, and its conversation.
+        self._stored = FIFOCache[str, tuple[Json, list[Json]]](_STORED_RESPONSES)
 
     @property
     def url(self) -> str:
@@ -158,7 +168,7 @@ class SimEngine:
 
     def _dialect_for(self, path: str) -> type[Dialect] | None:
         if path == "/generate" and self.settings.framework == "sglang":
-            return Generate
+            return GenerateDialect
         return GENERATING.get(path) or POOLING.get(path)
 
     def _manage(self, method: str, path: str, body: bytes) -> Any:
@@ -170,7 +180,7 @@ class SimEngine:
                 return {"count": len(tokens), "max_model_len": limit, "tokens": tokens}
             case "POST", "/v1/chat/completions/render" if self.settings.image_tokens:
                 self.rendered.append(chat := _parse(body))
-                job = self._read(Chat, chat, "").jobs[0]
+                job = self._read(ChatDialect, chat, "").jobs[0]
                 return {"token_ids": unpack(job.tokens), "features": features_of(job)}
             case "POST", "/v1/messages/count_tokens":
                 counted = self._read(GENERATING["/v1/messages"], _parse(body), "")
@@ -199,7 +209,9 @@ class SimEngine:
 
     def _tokenize(self, body: Json) -> list[int]:
         return unpack(
-            self._read(Chat if "messages" in body else Completion, body, "").jobs[0].tokens
+            self._read(ChatDialect if "messages" in body else CompletionDialect, body, "")
+            .jobs[0]
+            .tokens
         )
 
     def _recall(self, response_id: str) -> tuple[Json, list[Json]]:
@@ -207,18 +219,16 @@ class SimEngine:
             raise EngineError(404, f"Response with id '{response_id}' not found.")
         return self._stored[response_id]
 
-    def _store(self, request: Responses) -> None:
+    def _store(self, request: ResponsesDialect) -> None:
         reply = {"role": "assistant", "content": request.text()}
         self._stored[request.id] = request.whole(), [*request.items(request.body), reply]
-        if len(self._stored) > _STORED_RESPONSES:
-            del self._stored[next(iter(self._stored))]
 
     def _read(self, dialect: type[Dialect], body: Json, request_id: str) -> Dialect:
         try:
-            if dialect is Responses and (previous := body.get("previous_response_id")):
-                body = body | {"input": self._recall(previous)[1] + Responses.items(body)}
+            if dialect is ResponsesDialect and (previous := body.get("previous_response_id")):
+                body = body | {"input": self._recall(previous)[1] + ResponsesDialect.items(body)}
             images = None
-            if dialect is Chat and self.settings.image_tokens:
+            if dialect is ChatDialect and self.settings.image_tokens:
                 images = Images(body, self.settings.image_tokens)
                 body = images.chat
             request = dialect(
@@ -262,7 +272,9 @@ class SimEngine:
             raise EngineError(fault.status, "An injected fault.")
         if fault.cut_after_tokens == 0:
             return
-        request_id = exchange.headers.get("x-request-id") if dialect is not Responses else None
+        request_id = (
+            exchange.headers.get("x-request-id") if dialect is not ResponsesDialect else None
+        )
         request = self._read(dialect, body, request_id or secrets.token_hex(8))
         received.rank = self._rank_for(exchange, body)
         rank = self.ranks[received.rank]
@@ -285,7 +297,7 @@ class SimEngine:
             received.jobs = request.jobs
             if not await self._generate(exchange, request, rank, fault.cut_after_tokens):
                 return
-        if isinstance(request, Responses) and body.get("store") is not False:
+        if isinstance(request, ResponsesDialect) and body.get("store") is not False:
             self._store(request)
         if request.streamed:
             await exchange.end(request.closing())

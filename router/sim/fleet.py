@@ -15,7 +15,7 @@ from router.sim.settings import EngineSettings
 Feed = Literal["bridge", "zmq", "none"]
 
 
-class Service:
+class StoppableTask:
     """A task that reports when it is ready, and can be stopped and started again."""
 
     def __init__(self, nursery: trio.Nursery, run: Callable[..., Awaitable[object]]) -> None:
@@ -55,8 +55,8 @@ class SimWorker:
 
             self.feed, kind = "none" if feed == "none" else "grpc", GrpcEngine
         self.engine = kind(replace(settings, events=feed != "none"), remember)
-        self.server = Service(nursery, self.engine.serve)
-        self.bridge = Service(nursery, self._run_bridge)
+        self.server = StoppableTask(nursery, self.engine.serve)
+        self.bridge = StoppableTask(nursery, self._run_bridge)
         self._bridge_port = 0
 
     async def start(self) -> None:

@@ -17,7 +17,7 @@ from actors.blockkeys import TOKEN_BYTES
 from router.grpc.client.wire import Code
 from router.grpc.services import service_for
 from router.sim import grpc_tokenizer
-from router.sim.dialects import Completion, Dialect, Json
+from router.sim.dialects import CompletionDialect, Dialect, Json
 from router.sim.engine import ODD_BODY, Fault, Received, SimEngine
 from router.sim.grpc_server import Abort, ServerCall, serve_grpc
 from router.sim.handoff import TransferFailed
@@ -186,7 +186,7 @@ class GrpcEngine(SimEngine):
         rank = self.ranks[number := seen.get("data_parallel_rank", 0)]
         async with AsyncExitStack() as running:
             try:
-                request = Completion(body, self.settings.model, None, asked.request_id)
+                request = CompletionDialect(body, self.settings.model, None, asked.request_id)
                 added = await running.enter_async_context(self._handoffs.leg(request, number))
                 for job in request.jobs:
                     running.enter_context(rank.generating(job))

@@ -24,7 +24,9 @@ class Abort(Exception):
 
 
 class ServerCall:
-    def __init__(self, connection: "_Connection", id: int, headers: Mapping[str, str]) -> None:
+    def __init__(
+        self, connection: "_ServedConnection", id: int, headers: Mapping[str, str]
+    ) -> None:
         self.headers = dict(headers)
         self.method = headers[":path"]
         self.request = b""
@@ -64,14 +66,14 @@ Handler = Callable[[ServerCall], Awaitable[None]]
 async def serve_grpc(handler: Handler, listeners: list[trio.SocketListener]) -> None:
     async def serve_one(stream: trio.SocketStream) -> None:
         try:
-            await _Connection(stream, handler).run()
+            await _ServedConnection(stream, handler).run()
         except* (trio.BrokenResourceError, H2Error):
             pass
 
     await trio.serve_listeners(serve_one, listeners)
 
 
-class _Connection:
+class _ServedConnection:
     def __init__(self, stream: trio.SocketStream, handler: Handler) -> None:
         self.h2 = H2Connection(H2Configuration(client_side=False, header_encoding="latin-1"))
         self.window_opened = trio.Event()

@@ -11,6 +11,7 @@ from typing import Any
 
 import msgspec
 import trio
+from cachetools import FIFOCache
 from xxhash import xxh3_64_hexdigest
 
 from actors.runtime.snapshots import Published
@@ -59,7 +60,8 @@ class Handoffs:
         self._settings = settings
         self._id = secrets.token_hex(8)
         self._client = HttpClient(Published(Config()))
-        self._transfers: dict[str, _Transfer] = {}  # spent ones stay, so that reuse is refused
+        # Spent ones stay, so that reuse is refused.
+        self._transfers = FIFOCache[str, _Transfer](_TRANSFERS_KEPT)
 
     async def serve(self, listeners: list[trio.SocketListener]) -> None:
         async with trio.open_nursery() as nursery:
@@ -194,8 +196,6 @@ class Handoffs:
         return [t.prompt if trio.current_time() < t.expires_at else None for t in transfers]
 
     def _transfer(self, name: str) -> _Transfer:
-        if len(self._transfers) >= _TRANSFERS_KEPT:
-            del self._transfers[next(iter(self._transfers))]
         return self._transfers.setdefault(name, _Transfer())
 
 

@@ -7,7 +7,7 @@ from xxhash import xxh3_64_digest
 from router.sim.dialects import Dialect, Json, read_prompts
 
 
-class Embeddings(Dialect):
+class EmbeddingsDialect(Dialect):
     id_prefix = "embd-"
     streams = False
     listed_as = "data"
@@ -31,7 +31,7 @@ class Embeddings(Dialect):
         return head | {self.listed_as: results, "usage": usage}
 
 
-class Classify(Embeddings):
+class Classify(EmbeddingsDialect):
     id_prefix = "classify-"
 
     def result(self, numbers: list[float]) -> Json:
@@ -39,7 +39,7 @@ class Classify(Embeddings):
         return {"label": f"LABEL_{probs.index(max(probs))}", "probs": probs, "num_classes": 2}
 
 
-class Score(Embeddings):
+class Score(EmbeddingsDialect):
     id_prefix = "score-"
 
     def prompts(self) -> list[bytes]:
@@ -66,7 +66,7 @@ class Rerank(Score):
 
 
 POOLING: dict[str, type[Dialect]] = {
-    "/v1/embeddings": Embeddings,
+    "/v1/embeddings": EmbeddingsDialect,
     **dict.fromkeys(("/classify", "/v1/classify"), Classify),
     **dict.fromkeys(("/score", "/v1/score"), Score),
     **dict.fromkeys(("/rerank", "/v1/rerank", "/v2/rerank"), Rerank),

@@ -1,8 +1,8 @@
 """One rank's continuous batching, as synchronous state that takes time as an argument.
 
-The costs are a roofline estimate for an 8B model on an H100, not a measurement. Every decoder
-gains one token a step, so they are kept as a count and a sum of contexts, and a run of steps
-without prefill is priced at once.
+The costs are round estimates, and measure no real GPU. Every decoder gains one token a step, so
+they are kept as a count and a sum of contexts, and a run of steps without prefill is priced at
+once.
 """
 
 import heapq

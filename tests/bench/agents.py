@@ -1,6 +1,6 @@
 """Coding agents in a closed loop, against the targets: in virtual time, or beside peer routers.
 
-`python -m tests.bench.agents SESSIONS`; see docs/replay.md.
+`python -m tests.bench.agents SESSIONS`; see docs/benchmarks.md.
 """
 
 import argparse

@@ -1,6 +1,6 @@
 """Three replicas beside one router and three that share nothing; and what sharing costs.
 
-`python -m tests.bench.cluster TRACE`; see docs/cluster.md.
+`python -m tests.bench.cluster TRACE`; see docs/benchmarks.md.
 """
 
 import argparse

@@ -1,6 +1,6 @@
 """Routing quality in real time: warmroute and its peers, each before its own simulated fleet.
 
-`python -m tests.bench.routing TRACE`; see docs/routing-benchmark.md.
+`python -m tests.bench.routing TRACE`; see docs/benchmarks.md.
 """
 
 import argparse

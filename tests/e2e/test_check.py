@@ -14,7 +14,7 @@ from messages.config import ClusterSettings, ModelSettings, WorkerSpec
 from router.bridge import BridgeSettings, run_bridge
 from router.commands.checks import check_fleet
 from router.engines import HttpProbe, engine_for
-from router.sim.dialects import Completion
+from router.sim.dialects import CompletionDialect
 from tests.support.cluster import CONFIG, start_worker
 from tests.support.command import warmroute
 from tests.support.store import Store, needs_redis
@@ -69,8 +69,8 @@ async def test_a_rank_that_connects_late_is_given_time_to_catch_up(nursery, monk
 
 @pytest.mark.parametrize("framework", ["vllm", "sglang"])
 async def test_missing_flags_are_spelled_as_in_the_manual(nursery, monkeypatch, framework):
-    whole = Completion.whole
-    monkeypatch.setattr(Completion, "whole", lambda request: whole(request) | {"usage": {}})
+    whole = CompletionDialect.whole
+    monkeypatch.setattr(CompletionDialect, "whole", lambda request: whole(request) | {"usage": {}})
     findings = await check((await start_worker(nursery, "none", framework=framework)).spec)
     flags = [each.engine_flag for each in findings if each.engine_flag]
     assert flags == [engine_for(framework).events_flag, engine_for(framework).usage_flag]
@@ -181,7 +181,7 @@ async def test_an_api_that_the_engine_restates_otherwise(nursery, monkeypatch):
     def without_tools(request):
         return [router.sim.dialects.encode_chat(request.body["messages"])]
 
-    monkeypatch.setattr(router.sim.dialects.Messages, "prompts", without_tools)
+    monkeypatch.setattr(router.sim.dialects.MessagesDialect, "prompts", without_tools)
     problem = await only_problem((await start_worker(nursery, "zmq")).spec)
     assert (problem.level, problem.title) == ("warning", "apis")
     assert "/v1/messages with tools has" in problem.detail

@@ -17,7 +17,7 @@ from router.commands.checks import check_fleet
 from router.config.convert import ConfigError
 from router.config.workers import checked_worker
 from router.grpc.client.connection import STREAM_WINDOW
-from router.grpc.replies.reply import Completions
+from router.grpc.replies.reply import CompletionsWriter
 from router.grpc.requests.tokenized import Tokenized
 from router.grpc.transport.response import GrpcResponse
 from router.sim.engine import Fault
@@ -477,7 +477,7 @@ async def test_no_reply_is_left_to_the_garbage_collector(nursery):
         await client.chat("Hi", stop="sim", max_tokens=1000)
         await client.post("/v1/completions", {"prompt": "a", "n": 0})
         await eventually(lambda: not worker.engine.in_flight)
-        kinds = (GrpcResponse, Tokenized, Completions)
+        kinds = (GrpcResponse, Tokenized, CompletionsWriter)
         await eventually(lambda: not [each for each in gc.get_objects() if type(each) in kinds], 2)
     finally:
         gc.enable()

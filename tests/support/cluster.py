@@ -16,7 +16,7 @@ from messages.config import Config
 from messages.load import InspectSelector
 from messages.supervision import InspectSupervisor
 from router.daemon import serve
-from router.sim.fleet import Service, SimWorker
+from router.sim.fleet import SimWorker, StoppableTask
 from router.sim.settings import EngineSettings
 from tests.support.client import Client
 from tests.support.waiting import eventually
@@ -54,7 +54,7 @@ class Cluster:
         specs = tuple(worker.spec for worker in sim_workers)
         self.config = replace(CONFIG, **{"workers": specs, **config})
         self._nursery = nursery
-        self.router = Service(
+        self.router = StoppableTask(
             nursery, lambda task_status: serve(self.config, task_status=task_status)
         )
 

@@ -19,7 +19,7 @@ class Transports:
 
     def to(self, worker_url: str) -> Transport:
         if (scheme := worker_url.partition(":")[0].lower()) not in self._by_scheme:
-            from router.grpc.transport import GrpcTransport  # it needs an extra
+            from router.grpc.transport.transport import GrpcTransport  # it needs an extra
 
             self._by_scheme["grpc"] = self._by_scheme["grpcs"] = GrpcTransport(self._client)
         return self._by_scheme[scheme]

@@ -1,7 +1,7 @@
 """The connections to one gRPC server, and calls that a task reads message by message."""
 
 from collections import Counter, deque
-from collections.abc import AsyncIterator, Sequence
+from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from functools import partial
 
@@ -42,12 +42,10 @@ class Channel:
 
     async def call(
         self,
-        method: str,
+        head: Metadata,
         request: bytes,
         receiver: Receiver,
-        key: str | None,
         deadline: float,
-        metadata: Sequence[tuple[bytes, bytes]] = (),
         owners: tuple[str, ...] = (),
         further: bool = False,
     ) -> Call:
@@ -61,7 +59,7 @@ class Channel:
             if has_share and (connection := self._with_room()):
                 break
             await self._make_room(has_share, deadline)
-        call = connection.call([*self._head(method, key), *metadata], request, receiver)
+        call = connection.call(head, request, receiver)
         if owners and call.id in connection.calls:
             self._held.update(owners)
             call.on_end = partial(self._release, owners)
@@ -83,13 +81,13 @@ class Channel:
     def tell(self, method: str, request: bytes, key: str | None) -> bool:
         """A call whose answer is not wanted. False if no connection has room for it now."""
         if connection := self._with_room():
-            connection.tell(self._head(method, key), request)
+            connection.tell(self.head(method, key), request)
         return connection is not None
 
     def _with_room(self) -> Connection | None:
         return next((each for each in self.connections if each.has_room), None)
 
-    def _head(self, method: str, key: str | None) -> Metadata:
+    def head(self, method: str, key: str | None) -> Metadata:
         head = [
             *self._place,
             (b":path", method.encode()),
@@ -107,7 +105,7 @@ class Channel:
         """Leaving the block cancels the call."""
         replies = Replies()
         replies.deadline = deadline
-        replies.call = await self.call(method, request, replies, key, deadline)
+        replies.call = await self.call(self.head(method, key), request, replies, deadline)
         try:
             yield replies
         finally:

@@ -34,7 +34,7 @@ class ReplyShape(Struct, frozen=True, kw_only=True):
     base64: bool = False
 
 
-class Reply:
+class ReplyWriter:
     """`prompt` is a place in the batch. Each method returns what can be sent at once."""
 
     held_bytes = 0  # roughly, of what waits for the end
@@ -49,7 +49,7 @@ class Reply:
         return None
 
 
-class Embeddings(Reply):
+class EmbeddingsWriter(ReplyWriter):
     def __init__(self, shape: ReplyShape) -> None:
         self._shape = shape
         self._tokens = 0
@@ -71,7 +71,7 @@ class Embeddings(Reply):
         return _encode(head | {"usage": {"prompt_tokens": tokens, "total_tokens": tokens}})
 
 
-class Completions(Reply):
+class CompletionsWriter(ReplyWriter):
     """Of a chat too."""
 
     def __init__(

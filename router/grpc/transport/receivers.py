@@ -5,7 +5,7 @@ from typing import Any
 import structlog
 
 from router.grpc.client.wire import Status
-from router.grpc.replies.reply import Completions, Embeddings
+from router.grpc.replies.reply import CompletionsWriter, EmbeddingsWriter
 from router.grpc.services.sampling import Generation
 from router.grpc.services.service import DecodeError, Service
 from router.grpc.transport.response import GrpcResponse
@@ -14,7 +14,7 @@ from router.http.client import HttpError
 log = structlog.get_logger()
 
 
-class Receiver:
+class ReplyReceiver:
     """Implements `router.grpc.client.connection.Receiver`."""
 
     _cut_short = False  # the reply needs no more of it, though the engine is still generating
@@ -68,9 +68,9 @@ class Receiver:
         raise NotImplementedError
 
 
-class EmbedReceiver(Receiver):
+class EmbedReceiver(ReplyReceiver):
     def __init__(
-        self, response: GrpcResponse, service: Service, reply: Embeddings, prompt: int
+        self, response: GrpcResponse, service: Service, reply: EmbeddingsWriter, prompt: int
     ) -> None:
         super().__init__(response, service, prompt)
         self._reply = reply
@@ -81,12 +81,12 @@ class EmbedReceiver(Receiver):
         return b""
 
 
-class GenerateReceiver(Receiver):
+class GenerateReceiver(ReplyReceiver):
     def __init__(
         self,
         response: GrpcResponse,
         service: Service,
-        reply: Completions,
+        reply: CompletionsWriter,
         asked: Generation,
         hands_over: bool,
         prompt: int,

@@ -8,7 +8,7 @@ import trio
 from actors.runtime.deadlines import Waiter
 from messages.routing import Usage
 from router.grpc.client.connection import Call
-from router.grpc.replies.reply import Reply
+from router.grpc.replies.reply import ReplyWriter
 from router.http.client import HttpError, HttpTimeout
 from router.http.exchange import Exchange
 from router.http.wire import JSON, Headers, WorkerError
@@ -22,7 +22,7 @@ _READ_AHEAD_BYTES = 65536
 class GrpcResponse(Waiter):
     """Implements `WorkerResponse`. Every wait ends at `deadline`, with `HttpTimeout`."""
 
-    def __init__(self, reply: Reply, prompts: int, streamed: bool, deadline: float) -> None:
+    def __init__(self, reply: ReplyWriter, prompts: int, streamed: bool, deadline: float) -> None:
         self.reply = reply
         self.status = 0
         self.headers: Headers = _EVENT_STREAM if streamed else JSON
@@ -41,7 +41,7 @@ class GrpcResponse(Waiter):
 
     @classmethod
     def refusing(cls, status: int, message: str) -> "GrpcResponse":
-        response = cls(Reply(), 0, False, 0)
+        response = cls(ReplyWriter(), 0, False, 0)
         response.refuse(status, message)
         return response
 

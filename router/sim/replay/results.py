@@ -26,7 +26,7 @@ class Result(Struct, frozen=True):
 Record = Callable[[Result], object]
 
 
-class Summary(NamedTuple):
+class RunSummary(NamedTuple):
     """Of the requests that succeeded; NaN where there is nothing to measure."""
 
     mean_ttft: float
@@ -45,12 +45,12 @@ class Summary(NamedTuple):
 HEADINGS = ("Mean TTFT", "p50 TTFT", "p99 TTFT", "Mean E2E", "p99 E2E", "Cache hits", "Failed")
 
 
-def summarise(results: list[Result]) -> Summary:
+def summarise(results: list[Result]) -> RunSummary:
     good = [result for result in results if result.error is None]
     first = np.array([result.first_token_secs for result in good] or [np.nan])
     total = np.array([result.total_secs for result in good] or [np.nan])
     counted = sum(result.prompt_tokens for result in good if result.cached_tokens is not None)
-    return Summary(
+    return RunSummary(
         mean_ttft=float(first.mean()),
         median_ttft=float(np.median(first)),
         p99_ttft=float(np.percentile(first, 99)),

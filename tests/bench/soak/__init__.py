@@ -1,1 +1,1 @@
-"""`make soak`. docs/reliability.md has the method."""
+"""`make soak`. docs/benchmarks.md has the method."""

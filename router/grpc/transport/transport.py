@@ -1,0 +1,92 @@
+"""gRPC: the worker gets tokens and sends tokens, and the router writes the reply."""
+
+import re
+from functools import partial
+from typing import Protocol
+
+import trio
+
+from messages.fleet import Worker
+from messages.routing import Booking, Request
+from router.grpc.client.channel import Channel
+from router.grpc.requests.tokenized import Tokenized
+from router.grpc.services import service_for
+from router.grpc.transport.calls import Calls, Changes, calls_for
+from router.grpc.transport.receivers import ReplyReceiver
+from router.grpc.transport.response import GrpcResponse
+from router.http.client import HttpClient, HttpError
+from router.http.wire import Headers
+
+_CALLS_A_TURN = 8  # of a batch, before other tasks run
+_CHANNELS_KEPT = 8192
+_TRACE_HEADERS = ("traceparent", "tracestate", "baggage")
+_METADATA = re.compile(r"[ -~]{1,1024}")
+
+
+class GrpcPlan(Protocol):
+    """What this needs of the gateway's `Plan`."""
+
+    request: Request
+    headers: Headers
+    tokenized: Tokenized | None
+
+
+class GrpcTransport:
+    def __init__(self, client: HttpClient) -> None:
+        self._client = client
+        self._channels: dict[str, Channel] = {}
+
+    async def send(
+        self, plan: GrpcPlan, booking: Booking, retries: int, changes: Changes, deadline: float
+    ) -> GrpcResponse:
+        worker, tokenized = booking.worker, plan.tokenized
+        assert tokenized  # or only HTTP workers would have been booked
+        if worker.facts.tokens is None:
+            raise HttpError("it has not been discovered yet")
+        try:
+            calls = calls_for(tokenized, plan.request, booking, changes, deadline)
+        except ValueError as error:
+            return GrpcResponse.refusing(400, str(error))
+        try:
+            await self._start(calls, plan, worker, deadline)
+            await calls.response.begun()
+        except BaseException:
+            calls.response.release()
+            raise
+        return calls.response
+
+    async def _start(self, calls: Calls, plan: GrpcPlan, worker: Worker, deadline: float) -> None:
+        channel, key = self._channel(worker.url), worker.spec.api_key
+        service, response = service_for(worker.facts.framework), calls.response
+        head = [*channel.head(service.method(calls.method), key), *_trace_context(plan.headers)]
+        owners = (plan.request.tenant, calls.ids[0]) if len(calls.ids) > 1 else ()
+        for number, request in enumerate(calls.requests):
+            if number and not number % _CALLS_A_TURN:
+                await trio.lowlevel.checkpoint()
+            receiver = calls.receiver(number)
+            call = await channel.call(head, request, receiver, deadline, owners, further=number > 0)
+            response.calls.append(call)
+            if abort := service.abort(calls.ids[number]):
+                response.aborts[number] = partial(channel.tell, *abort, key)
+
+    def silent_secs(self, worker: str) -> float | None:
+        heard = (response.heard_at for response in self._responses(worker))
+        return min((trio.current_time() - at for at in heard if at is not None), default=None)
+
+    def _responses(self, worker: str) -> list[GrpcResponse]:
+        connections = self._channels[worker].connections if worker in self._channels else {}
+        receivers = (call.receiver for each in connections for call in each.calls.values())
+        return [each.response for each in receivers if isinstance(each, ReplyReceiver)]
+
+    def _channel(self, url: str) -> Channel:
+        if url not in self._channels:
+            if len(self._channels) >= _CHANNELS_KEPT:
+                self._channels = {at: one for at, one in self._channels.items() if one.connections}
+            self._channels[url] = Channel(self._client, url)
+        return self._channels[url]
+
+
+def _trace_context(headers: Headers) -> list[tuple[bytes, bytes]]:
+    """A value that gRPC does not allow would fail the call, or the connection that others share."""
+    values = ((name, headers.get(name, "").strip()) for name in _TRACE_HEADERS)
+    return [(name.encode(), value.encode()) for name, value in values if _METADATA.fullmatch(value)]
