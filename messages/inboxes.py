@@ -15,10 +15,8 @@ from messages import (
 )
 
 SupervisorInbox = (
-    supervision.StartTracker
-    | supervision.StartSubscriber
-    | supervision.StartIndexer
-    | supervision.StartSource
+    supervision.Start
+    | supervision.CrashRecord
     | supervision.StopChild
     | supervision.RestartChild
     | supervision.InspectSupervisor

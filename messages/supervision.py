@@ -67,7 +67,11 @@ class StartSource(Struct, frozen=True):
     number: int
 
 
-Start = StartTracker | StartSubscriber | StartIndexer | StartSource
+class StartUpkeep(Struct, frozen=True):
+    name: str
+
+
+Start = StartTracker | StartSubscriber | StartIndexer | StartSource | StartUpkeep
 
 
 class StopChild(Struct, frozen=True):

@@ -2,21 +2,20 @@
 
 import socket
 import ssl
-from collections.abc import Awaitable, Callable, Mapping, Sequence
-from contextlib import ExitStack, closing, suppress
-from dataclasses import dataclass, field
+from collections.abc import AsyncIterator, Awaitable, Callable, Mapping, Sequence
+from contextlib import asynccontextmanager, closing, suppress
 from functools import partial
 from pathlib import Path
-from typing import TypeVar
+from typing import NamedTuple, TypeVar
 
 import structlog
 import trio
 from msgspec.structs import replace
-from quart_trio import QuartTrio
 
 from actors.runtime.replies import NoAnswer, ask
+from actors.runtime.snapshots import Published
 from messages.config import Config
-from messages.fleet import UpdateWorker
+from messages.fleet import Fleet, UpdateWorker
 from messages.load import InspectSelector, SelectorStatus
 from messages.supervision import InspectSupervisor, Watching
 from messages.upgrade import SyncLedger
@@ -37,9 +36,10 @@ from router.process.listeners import Port, load_certificate
 from router.process.log_file import why_unwritable
 from router.process.metrics import Metrics
 from router.prompts import Prompts
-from router.remote_index import use_remote_index
+from router.remote_index import HttpIndexLink
 from router.storage.admin_token import AdminToken, dashboard_url
 from router.storage.ledger_file import LedgerFile
+from router.storage.shared_key import load_shared_key
 from router.storage.state_file import StateFile
 from router.storage.state_folder import last_had_keys, make_state_folder, note_keys
 from router.tree import Core
@@ -70,54 +70,112 @@ _START_SECS = 60.0
 _DISCOVERY_SECS = 5.0
 _SUCCESSOR_DISCOVERY_SECS = 30.0
 _LAST_ADMIN_SECS = 2.0
-_SAVE_SECS = _READ_SECS = 10.0
+_SAVE_SECS = _FILE_SECS = 10.0
 
 
-@dataclass
+class Ports(NamedTuple):
+    gateway: Port
+    admin: Port
+    tls: ssl.SSLContext | None
+    socket_activated: bool
+
+
 class Daemon:
-    core: Core
-    gateway: GatewayServer | GatewayProcesses
-    _gateway_port: Port
-    _admin_port: Port
-    _tls: ssl.SSLContext | None
-    _socket_activated: bool
-    _discovery: Discovery
-    _sampler: Sampler
-    lifecycle: Lifecycle
-    _reports: Reports
-    _state_folder: Path | None
-    _admin_token: AdminToken
-    _predecessor: Predecessor | None
-    successor: Successor | None = None  # once it has the ports
-    _admin_life: trio.CancelScope = field(default_factory=trio.CancelScope)
+    """Builds the router's parts, and then starts, reloads, upgrades and stops them."""
 
-    @property
-    def url(self) -> str:
-        return self._gateway_port.url
+    def __init__(
+        self,
+        config: Config,
+        ports: Ports,
+        folder: Path | None,
+        predecessor: Predecessor | None,
+        first_fleet: Fleet | None,
+    ) -> None:
+        self.url, self.admin_url = ports.gateway.url, ports.admin.url
+        self.successor: Successor | None = None  # once it has the ports
+        self.lifecycle = Lifecycle(admin_token=AdminToken().renewed(config, folder))
+        self._ports, self._state_folder, self._predecessor = ports, folder, predecessor
+        self._admin_life = trio.CancelScope()
 
-    @property
-    def admin_url(self) -> str:
-        return self._admin_port.url
+        client = HttpClient(guarded := Published(self.lifecycle.admin_token.added_to(config)))
+        state = StateFile(folder) if folder else None
+        self.core = core = self._make_core(guarded, client, state, first_fleet)
+        self._discovery = Discovery()
+        core.use_sources(self._discovery.sources_for(config.discovery))
+
+        prompts, metrics = Prompts(guarded, client, core.key.seed), Metrics()
+        core.keep_up({"connection_pool": client.run, **prompts.upkeep(core.fleet)})
+        self._reports = Reports(metrics, prompts, core.gateway_processes)
+        self.gateway: GatewayServer | GatewayProcesses
+        if config.gateway_processes > 1:
+            self.gateway = GatewayProcesses(core, self._reports)
+        else:
+            self.gateway = GatewayServer(core, client, prompts, metrics)
+            core.keep_up(self.gateway.upkeep)
+
+        unready_reason = self.gateway.unready_reason
+        admin = Admin(core, prompts, self._reports, state, self.lifecycle, unready_reason)
+        self._sampler = Sampler(admin)
+        self._app = create_app(admin, self._sampler)
+
+    def _make_core(
+        self,
+        config: Published[Config],
+        client: HttpClient,
+        state: StateFile | None,
+        first_fleet: Fleet | None,
+    ) -> Core:
+        key, indexer_url = load_shared_key(config.value.shared_key_path), config.value.indexer_url
+        cluster = None
+        if settings := config.value.cluster:
+            from router.storage.cluster import cluster_link  # its libraries take time and memory
+
+            default_name = f"{socket.gethostname()}:{self._ports.admin.number}"
+            cluster = cluster_link(config, settings, key, default_name)
+        return Core(
+            config,
+            partial(probe_for, client, config),
+            key=key,
+            first_fleet=first_fleet,
+            subscribe=partial(subscribe, client),
+            store=state,
+            ledger_store=LedgerFile(self._state_folder) if self._state_folder else None,
+            cluster_link=cluster,
+            index_link=HttpIndexLink(client, config, indexer_url) if indexer_url else None,
+        )
 
     @property
     def dashboard_url(self) -> str:
         """With the token that the router made, if any, so it is not for a log."""
-        return dashboard_url(self.admin_url, self._admin_token.made)
+        return dashboard_url(self.admin_url, self.lifecycle.admin_token.made)
 
-    async def serve_gateway(self, discovered: bool) -> None:
+    async def start_actors(self, nursery: trio.Nursery) -> None:
+        gateway, sampler = self.gateway, self._sampler.run
+        if isinstance(gateway, GatewayServer):
+            nursery.start_soon(self.core.run, gateway.transports, sampler)
+        else:
+            nursery.start_soon(self.core.run, None, sampler, gateway.actors())
+        await self.actors_answer(_START_SECS)  # the stored workers are in the fleet by then
+        await self.sync_ledger()
+        if isinstance(gateway, GatewayProcesses):
+            await gateway.started()
+
+    async def serve_gateway(self) -> None:
         config = self.core.config.value
-        inherited = self._socket_activated and (self.core.fleet.value.workers or config.discovery)
-        if not discovered and (config.reuse_port or inherited):
+        inherited = self._ports.socket_activated and (
+            self.core.fleet.value.workers or config.discovery
+        )
+        if not self._predecessor and (config.reuse_port or inherited):
             # Those who waited through a restart would be refused before workers are discovered.
             await self.discover(_DISCOVERY_SECS)
-        port = self._gateway_port  # a gateway process does its own TLS
+        port = self._ports.gateway  # a gateway process does its own TLS
         await self.gateway.serve(
             port.listeners if isinstance(self.gateway, GatewayServer) else port.plain
         )
 
-    async def serve_admin(self, app: QuartTrio) -> None:
+    async def serve_admin(self) -> None:
         with self._admin_life:
-            await serve_admin(app, self._admin_port.listeners)
+            await serve_admin(self._app, self._ports.admin.listeners)
 
     async def discover(self, timeout: float) -> None:
         """Wait until it is ready, and every worker has had its first probe."""
@@ -127,16 +185,17 @@ class Daemon:
 
     async def upgrade(self, nursery: trio.Nursery) -> None:
         """Returns once a successor has the ports. After an `UpgradeError`, nothing has changed."""
-        ports = {"gateway": self._gateway_port, "admin": self._admin_port}
+        ports = {"gateway": self._ports.gateway, "admin": self._ports.admin}
         was_ready = not await self.gateway.unready_reason()
         successor = Successor(self.core, self._reports)
-        await nursery.start(successor.run, ports, self._socket_activated, was_ready)
+        await nursery.start(successor.run, ports, self._ports.socket_activated, was_ready)
         self.successor = successor
         for port in ports.values():
             port.close()
         self._admin_life.deadline = trio.current_time() + _LAST_ADMIN_SECS
 
-    async def take_over(self, predecessor: Predecessor) -> None:
+    async def take_over(self, predecessor: Predecessor, nursery: trio.Nursery) -> None:
+        await nursery.start(predecessor.inherit, self.core, self._reports)
         await self.discover(min(_SUCCESSOR_DISCOVERY_SECS, predecessor.secs_left))
         with trio.move_on_after(predecessor.secs_left):
             while predecessor.was_ready and await self.gateway.unready_reason():
@@ -187,15 +246,15 @@ class Daemon:
             if getattr(running, name) != getattr(config, name)
         }
         config = checked_config(replace(config, **kept))
-        hosts = (self._gateway_port.hosts, self._admin_port.hosts)
+        hosts = (self._ports.gateway.hosts, self._ports.admin.hosts)
         access.check_access(config, *hosts, had_keys=bool(running.keys))
-        await read_in_time(load_certificate, config, self._tls)
-        await read_in_time(_require_writable, config, running)
-        guarded = await trio.to_thread.run_sync(self._admin_token.added_to, config)
-        await trio.to_thread.run_sync(note_keys, self._state_folder, config)
-        self.core.config.publish(guarded)
+        await in_time(load_certificate, config, self._ports.tls)
+        await in_time(_require_writable, config, running)
+        token = await in_time(self.lifecycle.admin_token.renewed, config, self._state_folder)
+        await in_time(note_keys, self._state_folder, config)
+        self.core.config.publish(token.added_to(config))
         self.core.use_sources(self._discovery.sources_for(config.discovery))
-        self.lifecycle.made_token = bool(self._admin_token.made)
+        self.lifecycle.admin_token = token
         self.lifecycle.reload_error = self.lifecycle.upgrade_error = None
         self.lifecycle.awaiting_restart = tuple(kept)
         self.log_access(config)
@@ -203,14 +262,13 @@ class Daemon:
             log.warning("some changes need a restart", settings=", ".join(kept))
 
     def log_access(self, config: Config) -> None:
-        hosts = self._gateway_port.hosts
-        users = {
-            "gateway": access.gateway_users(config, hosts),
-            "admin": access.admin_users(config),
-        }
-        if self.lifecycle.made_token:
-            users["admin_token"] = self._admin_token.whereabouts
-        log.info("who can get in", **users)
+        hosts = self._ports.gateway.hosts
+        log.info(
+            "who can get in",
+            gateway=access.gateway_users(config, hosts),
+            admin=access.admin_users(config),
+            admin_token=self.lifecycle.admin_token.whereabouts,
+        )
         for risk in access.risks(config, hosts):
             log.warning("access may be wider than meant", detail=risk.detail, remedy=risk.remedy)
 
@@ -221,11 +279,11 @@ class Daemon:
         if delay := self.core.config.value.shutdown_delay_secs:
             self.gateway.go_unready()  # load balancers take a while to notice
             await trio.sleep(delay)
-        if self._socket_activated:  # systemd keeps it open, so newcomers wait for a restart
-            self._gateway_port.pause()
+        if self._ports.socket_activated:  # systemd keeps it open, so newcomers wait for a restart
+            self._ports.gateway.pause()
             await self.gateway.hand_over()
         elif self.core.config.value.reuse_port:
-            self._gateway_port.leave_to_others()
+            self._ports.gateway.leave_to_others()
             await self.gateway.hand_over()
         await self.gateway.drain()
         await self._leave_records()
@@ -244,11 +302,11 @@ class Daemon:
         return isinstance(self.gateway, GatewayServer) or self.gateway.answering
 
 
-async def read_in_time(read: Callable[..., T], *args: object) -> T:
+async def in_time(work: Callable[..., T], *args: object) -> T:
     """Signals wait for a reload, so a mount that hangs must not hold that up for ever."""
-    with trio.move_on_after(_READ_SECS):
-        return await trio.to_thread.run_sync(read, *args, abandon_on_cancel=True)
-    raise ConfigError("", f"a file was not read within {_READ_SECS:g} s")
+    with trio.move_on_after(_FILE_SECS):
+        return await trio.to_thread.run_sync(work, *args, abandon_on_cancel=True)
+    raise ConfigError("", f"a file was not read or written within {_FILE_SECS:g} s")
 
 
 def _require_writable(config: Config, running: Config | None = None) -> None:
@@ -270,85 +328,44 @@ async def serve(
 
     `catch_up` runs once the predecessor has given way, before the first connection is accepted.
     """
-    sockets = predecessor.sockets if predecessor else sockets
-    activated = predecessor.socket_activated if predecessor else "gateway" in sockets
     config = checked_config(config)
-    tls = load_certificate(config)
     _require_writable(config)
-    with ExitStack() as ports:
-        gateway_port = await Port.open(
-            config.host, config.port, sockets.get("gateway", ()), tls, config.reuse_port
-        )
-        ports.enter_context(closing(gateway_port))
-        admin_port = await Port.open(
-            config.admin_host, config.admin_port, sockets.get("admin", ()), tls
-        )
-        ports.enter_context(closing(admin_port))
-        folder = make_state_folder(
-            replace(config, admin_port=config.admin_port and admin_port.number)
-        )
+    activated = predecessor.socket_activated if predecessor else "gateway" in sockets
+    inherited = predecessor.sockets if predecessor else sockets
+    async with _open_ports(config, inherited, activated) as ports:
+        admin_port = config.admin_port and ports.admin.number
+        folder = make_state_folder(replace(config, admin_port=admin_port))
         if predecessor:
-            had_keys = await predecessor.has_keys(gateway_port.url, config)
+            had_keys = await predecessor.has_keys(ports.gateway.url, config)
         else:
-            had_keys = last_had_keys(folder, config, access.is_local(gateway_port.hosts))
-        access.check_access(config, gateway_port.hosts, admin_port.hosts, had_keys)
-        state, ledger = (StateFile(folder), LedgerFile(folder)) if folder else (None, None)
-        admin_token = AdminToken(folder)
-        guarded = admin_token.added_to(config)
-
-        core: Core = Core(
-            guarded, lambda spec: probe_for(client, core.config, spec), state, ledger_store=ledger
-        )
-        if predecessor:
-            core.fleet.publish(await predecessor.first_fleet())
-        discovery = Discovery()
-        core.use_sources(discovery.sources_for(config.discovery))
-        client = HttpClient(core.config)
-        core.subscribe = partial(subscribe, client)
-        prompts = Prompts(core.config, client, core.key.seed)
-        metrics = Metrics()
-        cluster = None
-        if config.cluster:
-            from router.storage.cluster import join_cluster  # its libraries take time and memory
-
-            cluster = join_cluster(
-                core, config.cluster, f"{socket.gethostname()}:{admin_port.number}"
-            )
-        index = use_remote_index(core, client, config.indexer_url) if config.indexer_url else None
-        reports = Reports(metrics, prompts, core.gateway_processes)
-        gateway: GatewayServer | GatewayProcesses
-        if config.gateway_processes > 1:
-            gateway = GatewayProcesses(core, reports)
-            connections, processes = None, gateway.actors()
-        else:
-            gateway = GatewayServer(core, client, prompts, metrics)
-            connections, processes = gateway.transports, []
-        lifecycle = Lifecycle(made_token=bool(admin_token.made))
-        admin = Admin(core, prompts, reports, state, lifecycle, gateway.unready_reason)
-        sampler = Sampler(admin)
-        daemon = Daemon(
-            *(core, gateway, gateway_port, admin_port, tls, activated, discovery),
-            *(sampler, lifecycle, reports, folder, admin_token, predecessor),
-        )
-        app = create_app(admin, sampler)
+            had_keys = last_had_keys(folder, config, access.is_local(ports.gateway.hosts))
+        access.check_access(config, ports.gateway.hosts, ports.admin.hosts, had_keys)
+        first_fleet = await predecessor.first_fleet() if predecessor else None
+        daemon = Daemon(config, ports, folder, predecessor, first_fleet)
 
         async with trio.open_nursery() as nursery:
-            nursery.start_soon(core.run, connections, sampler.run, cluster, processes, index)
-            nursery.start_soon(client.run)
-            for run in prompts.upkeep(core.fleet).values():
-                nursery.start_soon(run)
-            await daemon.actors_answer(_START_SECS)  # the stored workers are in the fleet by then
-            await daemon.sync_ledger()
+            await daemon.start_actors(nursery)
             daemon.log_access(config)
-            if isinstance(gateway, GatewayProcesses):
-                await gateway.started()
             if predecessor:
-                await nursery.start(predecessor.inherit, core, reports)
-                await daemon.take_over(predecessor)
+                await daemon.take_over(predecessor, nursery)
             note_keys(folder, config)
             if predecessor and catch_up:
                 await catch_up(daemon)
-            nursery.start_soon(daemon.serve_gateway, predecessor is not None)
-            nursery.start_soon(daemon.serve_admin, app)
+            # These two are not supervised: a restart would close the port and every connection.
+            nursery.start_soon(daemon.serve_gateway)
+            nursery.start_soon(daemon.serve_admin)
             log.info("listening", gateway=daemon.url, admin=daemon.admin_url)
             task_status.started(daemon)
+
+
+@asynccontextmanager
+async def _open_ports(
+    config: Config, inherited: Mapping[str, Sequence[socket.socket]], socket_activated: bool
+) -> AsyncIterator[Ports]:
+    tls = load_certificate(config)
+    of_gateway, of_admin = inherited.get("gateway", ()), inherited.get("admin", ())
+    gateway = await Port.open(config.host, config.port, of_gateway, tls, config.reuse_port)
+    with closing(gateway):
+        admin = await Port.open(config.admin_host, config.admin_port, of_admin, tls)
+        with closing(admin):
+            yield Ports(gateway, admin, tls, socket_activated)

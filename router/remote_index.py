@@ -1,14 +1,12 @@
 """Makes a router take its overlaps from the admin port of another."""
 
-from dataclasses import dataclass
 from typing import TypeVar
 
 import msgspec
 
 from actors.findings import Cause
-from actors.remote_index import IndexFailure, RemoteIndex
+from actors.remote_index import IndexFailure
 from actors.runtime.snapshots import Published
-from actors.subscriber.feed import key_fingerprint
 from messages.admin import ErrorResponse
 from messages.config import Config
 from messages.remote_index import (
@@ -21,7 +19,6 @@ from messages.remote_index import (
     RemoteIndexStatus,
 )
 from router.http.client import HttpClient, HttpError
-from router.tree import Core, Run
 
 T = TypeVar("T")
 
@@ -34,26 +31,12 @@ _CAUSES = {  # by error code
 }
 
 
-def use_remote_index(core: Core, client: HttpClient, url: str) -> Run:
-    """Gives the actor, for `core.run`."""
-    core.remote_index = Published(RemoteIndexStatus(url=url, state="connecting"))
-    return RemoteIndex(
-        HttpLink(client, core.config, url),
-        key_fingerprint(core.key.seed),
-        core.config.value.indexer_timeout_secs,
-        core.remote_index_inbox,
-        core.remote_index,
-        core.fleet,
-        core.selector,
-        core.registry,
-    ).run
+class HttpIndexLink:
+    """The `remote_index` actor's `IndexLink`."""
 
-
-@dataclass(frozen=True)
-class HttpLink:
-    _client: HttpClient
-    _config: Published[Config]
-    _url: str
+    def __init__(self, client: HttpClient, config: Published[Config], url: str) -> None:
+        self.status = Published(RemoteIndexStatus(url=url, state="connecting"))
+        self._client, self._config, self._url = client, config, url
 
     async def feeds(self) -> IndexFeeds:
         feeds = await self._fetch("GET", FEEDS_PATH, b"", IndexFeeds)

@@ -6,6 +6,7 @@
     ├── ledger                                      (if state is kept)
     ├── remote_index                                (with indexer_url, in place of the subscribers)
     ├── gateway_process:N                           (if there are several)
+    ├── upkeep:NAME                                 (the loops that are not actors)
     ├── source:N                                    (each [[discovery]] table)
     ├── indexer:MODEL                               (essential)
     └── worker:ID
@@ -16,12 +17,13 @@ An essential actor that keeps crashing ends the daemon. The others are restarted
 The daemon, the replay and the benchmarks all run this tree.
 """
 
-from collections.abc import Awaitable, Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import partial
 from itertools import zip_longest
-from typing import Any, TypeVar, cast
+from typing import TypeVar, cast
 
 from actors.attempt import Attempt, Caller
+from actors.cluster import Cluster, ClusterLink
 from actors.gateway import Connections, run_gateway_inbox
 from actors.historian import run_historian
 from actors.indexer import run_indexer
@@ -30,28 +32,37 @@ from actors.limiter import run_limiter
 from actors.load_tracker import LoadTracker
 from actors.probe import EngineProbe
 from actors.registry import Registry, WorkerSource, WorkerStore
+from actors.remote_index import IndexLink, RemoteIndex
 from actors.reservations import run_reservations
 from actors.runtime.mailbox import Mailbox
 from actors.runtime.snapshots import Published
-from actors.runtime.supervisor import ChildSpec, Supervisor
+from actors.runtime.supervisor import ChildSpec, Run, Supervisor, essential, for_ever
 from actors.selector import CacheReaders, Succession, run_selector
 from actors.subscriber import run_subscriber
+from actors.subscriber.feed import key_fingerprint
 from actors.subscriber.stream import Subscribe
 from messages import inboxes
 from messages.address import Address
-from messages.cluster import ClusterStatus, Membership
+from messages.cluster import Membership
 from messages.config import Config, WorkerSpec
 from messages.fleet import Changed, Fleet, Worker
-from messages.remote_index import RemoteIndexStatus
-from messages.supervision import Start, StartIndexer, StartSource, StartTracker, StopChild
-from router.storage.shared_key import SharedKey, load_shared_key
+from messages.supervision import (
+    Start,
+    StartIndexer,
+    StartSource,
+    StartSubscriber,
+    StartTracker,
+    StartUpkeep,
+    StopChild,
+)
+from router.storage.shared_key import SharedKey
+
+__all__ = ["Core", "CoreAccess", "Run"]
 
 T = TypeVar("T")
-Run = Callable[[], Awaitable[None]]
 
 # A full mailbox refuses questions. What must not be lost, such as a release, uses its reserve.
 _RESERVE = 1_000_000  # above anything that can be outstanding
-_FOR_EVER: dict[str, Any] = {"escalates": False, "max_backoff": 5.0, "period": 120.0}
 
 
 class CoreAccess:
@@ -83,18 +94,22 @@ class Core(CoreAccess):
 
     def __init__(
         self,
-        config: Config,
+        config: Published[Config],
         probe_for: Callable[[WorkerSpec], EngineProbe],
+        *,
+        key: SharedKey | None = None,
+        first_fleet: Fleet | None = None,  # a predecessor's ids
+        subscribe: Subscribe | None = None,  # to the KV events of gRPC workers
         store: WorkerStore | None = None,
-        seed: int | None = None,
         ledger_store: LedgerStore | None = None,
+        cluster_link: ClusterLink | None = None,
+        index_link: IndexLink | None = None,
+        seed: int | None = None,  # makes the policies' random choices repeatable
     ) -> None:
-        super().__init__(
-            Published(config),
-            Caller(Published(Fleet()), Mailbox[inboxes.SelectorInbox](65536, _RESERVE)),
-            Mailbox[inboxes.LimiterInbox](65536, _RESERVE),
-            load_shared_key(config.shared_key_path),
-        )
+        selector = Mailbox[inboxes.SelectorInbox](65536, _RESERVE)
+        caller = Caller(Published(first_fleet or Fleet()), selector)
+        limiter = Mailbox[inboxes.LimiterInbox](65536, _RESERVE)
+        super().__init__(config, caller, limiter, key or SharedKey())
         self.supervisor = Mailbox[inboxes.SupervisorInbox](1024, _RESERVE)
         self.registry = Mailbox[inboxes.RegistryInbox](8192, _RESERVE)
         self.reservations = Mailbox[inboxes.ReservationsInbox](8192, _RESERVE)
@@ -110,16 +125,14 @@ class Core(CoreAccess):
         self.config.watch(self.registry)
 
         self.sources = [WorkerSource("config", self.config)]  # the first to list a worker owns it
-        self._handing_over = False
-        self.membership: Membership | None = None  # `join_cluster` sets these two
-        self.cluster: Published[ClusterStatus] | None = None
-        self.remote_index: Published[RemoteIndexStatus] | None = None  # `use_remote_index` sets it
         self.reads_cache = CacheReaders(self.config)
-        self.subscribe: Subscribe | None = None  # to the KV events of gRPC workers
-        self._probe_for = probe_for
-        self._store = store
-        self._ledger_store = ledger_store
-        self._seed = seed  # makes the policies' random choices repeatable
+        self.cluster = cluster_link.status if cluster_link else None
+        self.remote_index = index_link.status if index_link else None
+        self._handing_over = False
+        self._upkeep: dict[str, Run] = {}
+        self._probe_for, self._subscribe, self._seed = probe_for, subscribe, seed
+        self._store, self._ledger_store = store, ledger_store
+        self._cluster_link, self._index_link = cluster_link, index_link
 
     @property
     def handing_over(self) -> bool:
@@ -143,90 +156,99 @@ class Core(CoreAccess):
                 self.registry.deliver(Changed())
         self.sources[1:] = sources
 
+    def keep_up(self, loops: Mapping[str, Run]) -> None:
+        """Run each of these for ever, as the child `upkeep:NAME`."""
+        self._upkeep |= loops
+        for name in loops:
+            self.supervisor.deliver(StartUpkeep(name))
+
     async def run(
         self,
         connections: Connections | None = None,
         sampler: Run | None = None,
-        cluster: Run | None = None,
         gateway_processes: Sequence[Run] = (),
-        remote_index: Run | None = None,
     ) -> None:
         """Run until cancelled, or until an essential actor's crash loop raises `CrashLoop`."""
-        fleet, config, callers = self.fleet, self.config, (self.gateway, self.reservations)
-        remote_secs = config.value.indexer_timeout_secs if remote_index else 0.0
-        workers = (self.reads_cache, self.sources, self._store, lambda: self.handing_over)
-        registry = Registry(self.registry, fleet, config, self.supervisor, *workers, remote_secs)
-        kept = (Succession(self.key.seed), self._seed)
-        selector = partial(
-            run_selector, self.selector, fleet, config, callers, *kept, self.membership
-        )
-        limiter = partial(
-            run_limiter, self.limiter, config, self.cluster, self.cluster_inbox, self.key.seed
-        )
-        reservations = partial(
-            run_reservations, self.reservations, config, Caller(fleet, self.selector)
-        )
         gateway = partial(
             run_gateway_inbox, self.gateway, self.caller, connections, self.gateway_processes
         )
         historian = partial(run_historian, self.historian, self.selector, self.config)
         permanent = [
-            _spec("registry", registry.run, self.registry),
-            _spec("selector", selector, self.selector),
-            _spec("limiter", limiter, self.limiter),
-            _spec("reservations", reservations, self.reservations),
-            _spec("gateway", gateway, self.gateway, **_FOR_EVER),
-            _spec("historian", historian, self.historian, **_FOR_EVER),
+            *self._essential_actors(),
+            for_ever("gateway", gateway, self.gateway),
+            for_ever("historian", historian, self.historian),
+            *self._optional_actors(),
         ]
         for number, run in enumerate(gateway_processes, 1):
-            rule = _FOR_EVER | {"max_backoff": 2.0}
-            permanent.append(_spec(f"gateway_process:{number}", run, **rule))
-        if self.ledger and self._ledger_store:
-            peers = (self.selector, self.limiter)
-            ledger = partial(run_ledger, self.ledger, self._ledger_store, config, *peers)
-            permanent.append(_spec("ledger", ledger, self.ledger, **_FOR_EVER))
+            permanent.append(for_ever(f"gateway_process:{number}", run, max_backoff=2.0))
         if sampler:
-            permanent.append(_spec("sampler", sampler, self.sampler, **_FOR_EVER))
-        if cluster:
-            rule = _FOR_EVER | {"max_backoff": 2.0}
-            permanent.append(_spec("cluster", cluster, self.cluster_inbox, **rule))
-        if remote_index:  # requests pass through it, so it is back soon
-            rule = _FOR_EVER | {"max_backoff": 0.1}
-            permanent.append(_spec("remote_index", remote_index, self.remote_index_inbox, **rule))
+            permanent.append(for_ever("sampler", sampler, self.sampler))
         await Supervisor(self.supervisor, self._started_by).run(permanent)
 
+    def _essential_actors(self) -> Iterator[ChildSpec]:
+        fleet, config, key_seed = self.fleet, self.config, self.key.seed
+        remote_secs = config.value.indexer_timeout_secs if self.remote_index else 0.0
+        workers = (self.reads_cache, self.sources, self._store, lambda: self.handing_over)
+        registry = Registry(self.registry, fleet, config, self.supervisor, *workers, remote_secs)
+        yield essential("registry", registry.run, self.registry)
+
+        link, callers = self._cluster_link, (self.gateway, self.reservations)
+        membership = Membership(link.roll.own_id, self.cluster_inbox) if link else None
+        kept = (Succession(key_seed), self._seed, membership)
+        run = partial(run_selector, self.selector, fleet, config, callers, *kept)
+        yield essential("selector", run, self.selector)
+
+        run = partial(run_limiter, self.limiter, config, self.cluster, self.cluster_inbox, key_seed)
+        yield essential("limiter", run, self.limiter)
+
+        run = partial(run_reservations, self.reservations, config, Caller(fleet, self.selector))
+        yield essential("reservations", run, self.reservations)
+
+    def _optional_actors(self) -> Iterator[ChildSpec]:
+        peers = (self.fleet, self.selector, self.registry)
+        if self.ledger and (store := self._ledger_store):
+            run = partial(run_ledger, self.ledger, store, self.config, self.selector, self.limiter)
+            yield for_ever("ledger", run, self.ledger)
+        if self._cluster_link:
+            cluster = Cluster(self._cluster_link, self.cluster_inbox, *peers, self.limiter)
+            yield for_ever("cluster", cluster.run, self.cluster_inbox, max_backoff=2.0)
+        if self._index_link:  # requests pass through it, so it is back soon
+            inbox, secs = self.remote_index_inbox, self.config.value.indexer_timeout_secs
+            fingerprint = key_fingerprint(self.key.seed)
+            index = RemoteIndex(self._index_link, fingerprint, secs, inbox, *peers)
+            yield for_ever("remote_index", index.run, inbox, max_backoff=0.1)
+
     def _started_by(self, order: Start) -> Iterator[ChildSpec]:
-        """The actors that come and go with sources, models and workers."""
+        """The children that start later, and those that come and go."""
         fleet, config = self.fleet, self.config
-        if isinstance(order, StartSource):
-            if order.number < len(self.sources):  # or a later reload has removed it
-                yield _spec(f"source:{order.number}", self.sources[order.number].run, **_FOR_EVER)
-            return
-        if isinstance(order, StartIndexer):
-            queries, events = _inbox(order.address.queries), _inbox(order.address.events)
-            onward = self.remote_index_inbox if self.remote_index else self.selector
-            run = partial(run_indexer, order.model, queries, events, fleet, config, onward)
-            yield _spec(f"indexer:{order.model}", run, queries, events)
-            return
-        worker = order.worker
-        below = _FOR_EVER | {"parent": f"worker:{worker.id}", "worker": worker.url}
-        if isinstance(order, StartTracker):
-            inbox, peers = _inbox(worker.tracker), (self.selector, self.registry, self.gateway)
-            tracker = LoadTracker(worker, inbox, self._probe_for, fleet, config, *peers)
-            yield _spec(f"worker:{worker.id}", None, worker=worker.url)
-            yield _spec(f"load_tracker:{worker.id}", tracker.run, inbox, **below)
-        elif worker.subscriber and not self.remote_index:
-            flag = _inbox(worker.subscriber)
-            yield _spec(f"subscriber:{worker.id}", self.subscriber(worker, flag), flag, **below)
+        match order:
+            case StartUpkeep(name):
+                yield for_ever(f"upkeep:{name}", self._upkeep[name])
+            case StartSource(number) if number < len(self.sources):  # else a reload has removed it
+                yield for_ever(f"source:{number}", self.sources[number].run)
+            case StartIndexer(model, address):
+                queries, events = _inbox(address.queries), _inbox(address.events)
+                onward = self.remote_index_inbox if self.remote_index else self.selector
+                run = partial(run_indexer, model, queries, events, fleet, config, onward)
+                yield essential(f"indexer:{model}", run, queries, events)
+            case StartTracker(worker):
+                inbox, peers = _inbox(worker.tracker), (self.selector, self.registry, self.gateway)
+                tracker = LoadTracker(worker, inbox, self._probe_for, fleet, config, *peers)
+                yield ChildSpec(name=f"worker:{worker.id}", worker=worker.url)
+                yield _below(worker, "load_tracker", tracker.run, inbox)
+            case StartSubscriber(worker) if worker.subscriber and not self.remote_index:
+                flag = _inbox(worker.subscriber)
+                yield _below(worker, "subscriber", self.subscriber(worker, flag), flag)
 
     def subscriber(self, worker: Worker, inbox: Mailbox[inboxes.SubscriberInbox]) -> Run:
         """The replay has simulated feeds in its place."""
         peers = (self.fleet, self.config, self.registry)
-        return partial(run_subscriber, worker, inbox, *peers, self.key.seed, self.subscribe)
+        return partial(run_subscriber, worker, inbox, *peers, self.key.seed, self._subscribe)
 
 
-def _spec(name: str, run: Run | None, *mailboxes: Mailbox[Any], **rule: Any) -> ChildSpec:
-    return ChildSpec(name=name, kind=name.partition(":")[0], run=run, mailboxes=mailboxes, **rule)
+def _below(worker: Worker, kind: str, run: Run, inbox: Mailbox[T]) -> ChildSpec:
+    branch = f"worker:{worker.id}"
+    return for_ever(f"{kind}:{worker.id}", run, inbox, parent=branch, worker=worker.url)
 
 
 def _inbox(address: Address[T]) -> Mailbox[T]:

@@ -5,13 +5,13 @@ from collections.abc import AsyncIterator, Callable, Mapping, Sequence
 from contextlib import AbstractAsyncContextManager, suppress
 from dataclasses import dataclass
 from functools import partial
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 import structlog
 import trio
 from msgspec.structs import replace
 
-from actors.cluster.replicas import Replicas
+from actors.cluster.replicas import ReplicaRoll
 from actors.cluster.workers import Differences, Records, SharedWorkers
 from actors.findings import Cause
 from actors.runtime.failure import ActorFailure, first_cause
@@ -23,7 +23,7 @@ from messages.cluster import HEARTBEAT_SECS, SILENCE_SECS, Batch, ClusterStatus,
 from messages.fleet import Changed, Fleet, MergeWorkers
 from messages.inboxes import ClusterInbox, LimiterInbox, RegistryInbox, SelectorInbox
 
-__all__ = ["Cluster", "Replicas", "Store"]
+__all__ = ["Cluster", "ClusterLink", "ReplicaRoll", "Store"]
 
 log = structlog.get_logger()
 
@@ -48,20 +48,27 @@ class Store(Protocol):
     ) -> None: ...
 
 
+class ClusterLink(NamedTuple):
+    """What makes a router one replica of a cluster."""
+
+    connect: Callable[[], AbstractAsyncContextManager[Store]]
+    roll: ReplicaRoll
+    records: Records
+    status: Published[ClusterStatus]
+
+
 @dataclass(eq=False)
 class Cluster:
-    _connect: Callable[[], AbstractAsyncContextManager[Store]]
-    _replicas: Replicas
-    _records: Records
+    _link: ClusterLink
     _inbox: Mailbox[ClusterInbox]
-    _status: Published[ClusterStatus]
     _fleet: Published[Fleet]
     _selector: Address[SelectorInbox]
     _registry: Address[RegistryInbox]
     _limiter: Address[LimiterInbox]
 
     def __post_init__(self) -> None:
-        self._workers = SharedWorkers(self._records)
+        self._replicas, self._status = self._link.roll, self._link.status
+        self._workers = SharedWorkers(self._link.records)
         self._stale_workers = Mailbox[Changed](1)  # one change stands for any number
         self._compared: object = None
 
@@ -69,7 +76,7 @@ class Cluster:
         """Runs until the connection fails. The supervisor's backoff paces the next one."""
         detail = "the cluster actor was restarted"
         try:
-            async with self._connect() as store, trio.open_nursery() as nursery:
+            async with self._link.connect() as store, trio.open_nursery() as nursery:
                 # Workers first, or what the others say about them would be lost.
                 await self._compare_workers(store)
                 list(self._inbox.pending(self._inbox.capacity))  # the next summary says it all

@@ -32,7 +32,7 @@ _decode_report = msgspec.msgpack.Decoder(KeyReport).decode
 
 
 @dataclass(slots=True)
-class _Replica:
+class _RollEntry:
     name: str
     heard_at: float
     state: ReplicaState = "live"
@@ -42,19 +42,19 @@ class _Replica:
     in_flight: int = 0
 
 
-class Replicas:
+class ReplicaRoll:
     def __init__(self, replica: int, name: str, key_fingerprint: str) -> None:
         self.name = name
         self.sent = self.received = self.skipped = 0
         self.round_trip = 0.0  # of our own last message, through the store
-        self._replica = replica
+        self.own_id = replica
         self._fingerprint = key_fingerprint
-        self._known: dict[int, _Replica] = {}
+        self._known: dict[int, _RollEntry] = {}
 
     def write(self, batch: Batch | KeyReport) -> bytes:
         self.sent += 1
         body = msgspec.Raw(_encode(batch))
-        return _encode(Envelope(CLUSTER_VERSION, self._replica, self.name, self._fingerprint, body))
+        return _encode(Envelope(CLUSTER_VERSION, self.own_id, self.name, self._fingerprint, body))
 
     def read(self, message: bytes, now: float) -> Heard | None:
         """What the selector should hear of it, if anything."""
@@ -79,7 +79,7 @@ class Replicas:
         with suppress(*_UNREADABLE):
             envelope = _decode_envelope(message)
             if (envelope.version, envelope.key_fingerprint) == (CLUSTER_VERSION, self._fingerprint):
-                replica = None if envelope.replica == self._replica else envelope.replica
+                replica = None if envelope.replica == self.own_id else envelope.replica
                 return HeardOfKeys(replica, _decode_report(envelope.batch))
         self.skipped += 1
         return None
@@ -94,7 +94,7 @@ class Replicas:
         return tuple(
             ReplicaStatus(
                 name=each.name,
-                is_self=replica == self._replica,
+                is_self=replica == self.own_id,
                 state=each.state if now < each.heard_at + SILENCE_SECS else "silent",
                 lag_secs=round(each.delay, 4),
                 heard_secs_ago=round(now - each.heard_at, 3),
@@ -103,21 +103,21 @@ class Replicas:
             for replica, each in sorted(known.items(), key=lambda pair: pair[1].name)
         )
 
-    def _sender(self, envelope: Envelope, now: float) -> _Replica:
+    def _sender(self, envelope: Envelope, now: float) -> _RollEntry:
         known = self._known
         if envelope.replica not in known:
             if len(known) >= MAX_REPLICAS:
                 del known[min(known, key=lambda replica: known[replica].heard_at)]
-            known[envelope.replica] = _Replica(envelope.name, now)
+            known[envelope.replica] = _RollEntry(envelope.name, now)
         return known[envelope.replica]
 
-    def _accept(self, replica: int, sender: _Replica, batch: Batch, now: float) -> Heard | None:
+    def _accept(self, replica: int, sender: _RollEntry, batch: Batch, now: float) -> Heard | None:
         if batch.at < sender.sent_at:
             return None  # left over in a connection that the sender has given up
         since = now - sender.heard_at
         # No two clocks need agree: the quickest message of late shows how far apart they are.
         sender.offset = min(now - batch.at, sender.offset + since * _CLOCK_DRIFT)
-        if replica == self._replica:
+        if replica == self.own_id:
             delay = self.round_trip = now - batch.at
         else:
             delay = now - batch.at - sender.offset + self.round_trip
@@ -126,4 +126,4 @@ class Replicas:
         for item in batch.items:
             if isinstance(item, Summary):
                 sender.in_flight = len(item.bookings)
-        return None if replica == self._replica else Heard(replica, sender.offset, batch)
+        return None if replica == self.own_id else Heard(replica, sender.offset, batch)

@@ -45,7 +45,9 @@ class IndexFailure(Exception):
 
 
 class IndexLink(Protocol):
-    """Both raise only `IndexFailure`."""
+    """Both methods raise only `IndexFailure`."""
+
+    status: Published[RemoteIndexStatus]  # the actor publishes it
 
     async def feeds(self) -> IndexFeeds: ...
 
@@ -58,7 +60,6 @@ class RemoteIndex:
     key_fingerprint: str
     timeout_secs: float
     inbox: Mailbox[RemoteIndexInbox]
-    status: Published[RemoteIndexStatus]
     fleet: Published[Fleet]
     selector: Address[SelectorInbox]
     registry: Address[RegistryInbox]
@@ -133,7 +134,7 @@ class RemoteIndex:
                     deadline = trio.current_time() + self.timeout_secs
                     await self._query(Columns(self.key_fingerprint), [], deadline)
                     self._failures = 0
-                    log.info("remote index in use", url=self.status.value.url)
+                    log.info("remote index in use", url=self.link.status.value.url)
             except IndexFailure as failure:
                 self._lose(failure)
             else:
@@ -166,12 +167,12 @@ class RemoteIndex:
     def _report(self) -> None:
         lacking = self._feeds.follow(self.fleet.value, self._theirs)
         finding = lacking_workers(lacking) if lacking else self._problem
-        if finding and all(each.cause != finding.cause for each in self.status.value.findings):
+        if finding and all(each.cause != finding.cause for each in self.link.status.value.findings):
             fields = {"cause": finding.cause, "detail": finding.detail, "remedy": finding.remedy}
-            log.warning("remote index impaired", url=self.status.value.url, **fields)
-        self.status.publish(
+            log.warning("remote index impaired", url=self.link.status.value.url, **fields)
+        self.link.status.publish(
             RemoteIndexStatus(
-                url=self.status.value.url,
+                url=self.link.status.value.url,
                 state="down" if self._problem else "connecting" if self._theirs is None else "live",
                 findings=(finding,) if finding else (),
                 unindexed_workers=len(lacking),

@@ -3,7 +3,7 @@
 import time
 import traceback
 from collections import Counter, defaultdict, deque
-from collections.abc import Awaitable, Callable, Iterable
+from collections.abc import Awaitable, Callable, Iterable, Mapping
 from typing import Any, assert_never
 
 import structlog
@@ -27,6 +27,8 @@ from messages.supervision import (
 
 log = structlog.get_logger()
 
+Run = Callable[[], Awaitable[None]]
+
 _CRASHES_KEPT = 100  # with a traceback, and as many without
 _CRASHES_KEPT_AN_ACTOR = 10  # likewise
 _REASONS_PER_KIND = 32  # they become metric labels
@@ -40,9 +42,8 @@ class CrashLoop(Exception):
 
 
 class ChildSpec(Struct, frozen=True, kw_only=True):
-    name: str
-    kind: str
-    run: Callable[[], Awaitable[None]] | None = None  # None for a branch, which only has children
+    name: str  # its kind, then a colon and a word if there are several of that kind
+    run: Run | None = None  # None for a branch, which only has children
     mailboxes: tuple[Mailbox[Any], ...] = ()
     parent: str = "supervisor"
     worker: str | None = None  # the URL of the worker that it serves
@@ -51,6 +52,25 @@ class ChildSpec(Struct, frozen=True, kw_only=True):
     period: float = 30.0
     backoff: float = 0.05
     max_backoff: float = 1.0
+
+    @property
+    def kind(self) -> str:
+        return self.name.partition(":")[0]
+
+
+def for_ever(name: str, run: Run | None, *mailboxes: Mailbox[Any], **rule: Any) -> ChildSpec:
+    """A child that is restarted however often it crashes."""
+    patient: dict[str, Any] = {"escalates": False, "max_backoff": 5.0, "period": 120.0}
+    return ChildSpec(name=name, run=run, mailboxes=mailboxes, **patient | rule)
+
+
+def essential(name: str, run: Run, *mailboxes: Mailbox[Any]) -> ChildSpec:
+    """A child whose crash loop ends the process."""
+    return ChildSpec(name=name, run=run, mailboxes=mailboxes)
+
+
+def upkeep_children(loops: Mapping[str, Run]) -> list[ChildSpec]:
+    return [for_ever(f"upkeep:{name}", run) for name, run in loops.items()]
 
 
 class CrashLog:
@@ -121,19 +141,23 @@ class Child:
 
 
 class Supervisor:
-    """`specs_for` says what to run for each of the registry's orders, parents first."""
+    """`specs_for` says what to run for each order, parents first. `report` hears of each crash."""
 
     def __init__(
-        self, inbox: Mailbox[SupervisorInbox], specs_for: Callable[[Start], Iterable[ChildSpec]]
+        self,
+        inbox: Mailbox[SupervisorInbox] | None = None,
+        specs_for: Callable[[Start], Iterable[ChildSpec]] = lambda order: (),
+        report: Callable[[CrashRecord], None] = lambda record: None,
     ) -> None:
-        self._inbox = inbox
+        self._inbox = inbox or Mailbox[SupervisorInbox](0)
         self._specs_for = specs_for
+        self._report = report
         self._children: dict[str, Child] = {}
         self._crashes = CrashLog(_CRASHES_KEPT)
         self._failures: defaultdict[str, Counter[str]] = defaultdict(Counter)
 
     async def run(self, permanent: Iterable[ChildSpec]) -> None:
-        spec = ChildSpec(name="supervisor", kind="supervisor", mailboxes=(self._inbox,), parent="")
+        spec = ChildSpec(name="supervisor", mailboxes=(self._inbox,), parent="")
         own_record = Child(spec, trio.current_time())
         async with trio.open_nursery() as nursery:
             self._start(permanent, nursery)
@@ -150,6 +174,8 @@ class Supervisor:
                     answer(message.reply, await self._status(listed))
                 elif isinstance(message, InspectCrashes):
                     answer(message.reply, self._crashes_of(message.actor))
+                elif isinstance(message, CrashRecord):  # in a gateway process
+                    self._count(message)
                 else:
                     assert_never(message)
 
@@ -197,7 +223,7 @@ class Supervisor:
         failures = {kind: dict(reasons) for kind, reasons in self._failures.items()}
         return SupervisorStatus(actors, list(self._crashes.records), failures)
 
-    async def _supervise(self, child: Child, run: Callable[[], Awaitable[None]]) -> None:
+    async def _supervise(self, child: Child, run: Run) -> None:
         child.task = trio.lowlevel.current_task()
         with child.life:
             while True:
@@ -224,8 +250,6 @@ class Supervisor:
     def _record(self, child: Child, error: BaseException) -> None:
         spec = child.spec
         reason = error.reason if isinstance(error, ActorFailure) else type(error).__name__
-        counts = self._failures[spec.kind]
-        counts[reason if reason in counts or len(counts) < _REASONS_PER_KIND else "other"] += 1
         child.restarts += 1
         child.last_error = f"{reason}: {error}"[:_ERROR_CHARACTERS]
         fields = {"actor": spec.name, "worker": spec.worker, "error": child.last_error}
@@ -245,8 +269,14 @@ class Supervisor:
         record = CrashRecord(
             time.time(), spec.name, spec.kind, reason, child.last_error, child.last_traceback
         )
-        self._crashes.add(record)
         child.history.add(record)
+        self._count(record)
+        self._report(record)
+
+    def _count(self, record: CrashRecord) -> None:
+        counts, reason = self._failures[record.kind], record.reason
+        counts[reason if reason in counts or len(counts) < _REASONS_PER_KIND else "other"] += 1
+        self._crashes.add(record)
 
 
 def _where_it_waits(task: trio.lowlevel.Task) -> str:

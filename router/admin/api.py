@@ -2,7 +2,7 @@
 
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, TypeVar, get_origin, get_type_hints
 
 import msgspec
@@ -19,6 +19,7 @@ from router.gateway.accept.large_json import LargeJson
 from router.gateway.report.tallies import Reports
 from router.http.wire import RefusalError
 from router.prompts import Prompts
+from router.storage.admin_token import AdminToken
 from router.storage.state_file import StateFile
 from router.tree import Core
 
@@ -39,7 +40,7 @@ class Lifecycle:
     upgrade_error: str | None = None
     awaiting_restart: tuple[str, ...] = ()  # settings that a reload could not change
     stopping: bool = False
-    made_token: bool = False  # the admin token is not from the configuration
+    admin_token: AdminToken = field(default_factory=AdminToken)
 
 
 @dataclass(frozen=True, eq=False)

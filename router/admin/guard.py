@@ -45,7 +45,7 @@ def guard(caller: BaseRequestWebsocket) -> None:
     host = headers.get("Host", "").lower()
     # Without a token, a page whose name resolves to loopback would count as the same site.
     admin_token = current_admin().core.config.value.admin_token
-    if current_admin().lifecycle.made_token and caller.path == "/metrics":
+    if current_admin().lifecycle.admin_token.made and caller.path == "/metrics":
         admin_token = None  # a scraper cannot read the state folder
     if not admin_token and not is_loopback(re.sub(r":\d+$", "", host)):
         raise ApiError(403, "foreign_host", "without an admin_token, Host must be a loopback name")

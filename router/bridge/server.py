@@ -1,8 +1,8 @@
 """Serves an engine's feed to each router that connects."""
 
 import hmac
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping
+from functools import partial
 
 import msgspec
 import structlog
@@ -14,6 +14,7 @@ from trio_websocket import (
     wrap_server_stream,
 )
 
+from actors.runtime.supervisor import Run, Supervisor, essential, upkeep_children
 from actors.subscriber.feed import EngineFeed, Follower, key_fingerprint
 from actors.subscriber.zeromq import event_sources
 from messages.feed import FEED_VERSION, Hello
@@ -32,6 +33,7 @@ async def run_bridge(
     settings: BridgeSettings,
     *,
     narrate: Callable[..., object] | None = None,
+    upkeep: Mapping[str, Run] = {},
     task_status: trio.TaskStatus[int] = trio.TASK_STATUS_IGNORED,
 ) -> None:
     """Runs until cancelled. Unusable settings raise ValueError, and a taken port OSError.
@@ -39,12 +41,7 @@ async def run_bridge(
     `narrate` logs what is no cause for concern, which a program with many bridges does not want.
     """
     narrate = narrate or log.debug  # as a default, it would be bound before logs are configured
-    seed = load_shared_key(settings.shared_key_path).seed
-    sources = event_sources(settings.source, settings.replay, settings.ranks)
-    feed = EngineFeed(sources, seed=seed, max_blocks=settings.max_blocks)
-    fingerprint, heartbeat = key_fingerprint(seed), settings.heartbeat_secs
-    hello = Hello(version=FEED_VERSION, key_fingerprint=fingerprint, heartbeat_secs=heartbeat)
-    server = _Server(settings, feed, hello, narrate)
+    server = _Server(settings, narrate)
     try:
         listeners = await trio.open_tcp_listeners(settings.port, host=settings.host)
     except UnicodeError:
@@ -52,12 +49,14 @@ async def run_bridge(
     except OSError as error:
         raise OSError(f"cannot listen on {settings.host}:{settings.port}: {error}") from None
     port = listeners[0].socket.getsockname()[1]
-    async with trio.open_nursery() as nursery:
-        nursery.start_soon(feed.run, _SOURCE_CONNECT_SECS)
-        nursery.start_soon(_log_changes, feed, narrate)
-        await nursery.start(trio.serve_listeners, server.serve, listeners)
-        narrate("bridge listening", host=settings.host, port=port, source=settings.source)
+    narrate("bridge listening", host=settings.host, port=port, source=settings.source)
+    feed = essential("feed", partial(server.run, listeners))
+    try:
         task_status.started(port)
+        await Supervisor().run([feed, *upkeep_children(upkeep)])
+    finally:
+        for listener in listeners:
+            listener.socket.close()
 
 
 async def _log_changes(feed: EngineFeed, narrate: Callable[..., object]) -> None:
@@ -78,16 +77,24 @@ async def _log_changes(feed: EngineFeed, narrate: Callable[..., object]) -> None
             (log.warning if troubled else narrate)("source changed", **fields)
 
 
-@dataclass(eq=False)
 class _Server:
-    _settings: BridgeSettings
-    _feed: EngineFeed
-    _hello: Hello
-    _narrate: Callable[..., object]
-    _connections: int = 0
+    def __init__(self, settings: BridgeSettings, narrate: Callable[..., object]) -> None:
+        self._settings, self._narrate = settings, narrate
+        self._seed = load_shared_key(settings.shared_key_path).seed
+        self._sources = event_sources(settings.source, settings.replay, settings.ranks)
+        self._token, self._tls = required_token(settings), tls_context(settings)
+        self._connections = 0
 
-    def __post_init__(self) -> None:
-        self._token, self._tls = required_token(self._settings), tls_context(self._settings)
+    async def run(self, listeners: list[trio.SocketListener]) -> None:
+        """After a crash the feed starts afresh, and the routers connect again to the same port."""
+        self._feed = EngineFeed(
+            self._sources, seed=self._seed, max_blocks=self._settings.max_blocks
+        )
+        copies = [trio.SocketListener(each.socket.dup()) for each in listeners]
+        async with trio.open_nursery() as nursery:
+            nursery.start_soon(self._feed.run, _SOURCE_CONNECT_SECS)
+            nursery.start_soon(_log_changes, self._feed, self._narrate)
+            await trio.serve_listeners(self.serve, copies)
 
     async def serve(self, socket: trio.SocketStream) -> None:
         """Whatever one connection does, it ends only that connection."""
@@ -139,7 +146,11 @@ class _Server:
         self, connection: WebSocketConnection, follower: Follower, life: trio.CancelScope
     ) -> None:
         heartbeat_secs = self._settings.heartbeat_secs
-        await connection.send_message(msgspec.msgpack.encode(self._hello))
+        fingerprint = key_fingerprint(self._seed)
+        hello = Hello(
+            version=FEED_VERSION, key_fingerprint=fingerprint, heartbeat_secs=heartbeat_secs
+        )
+        await connection.send_message(msgspec.msgpack.encode(hello))
         while True:
             life.relative_deadline = heartbeat_secs + _SEND_SECS
             update = await follower.next_update(heartbeat_secs)

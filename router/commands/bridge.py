@@ -38,10 +38,12 @@ def run(arguments: argparse.Namespace) -> int:
 
 
 async def _bridge(settings: BridgeSettings) -> None:
+    run = partial(
+        run_bridge, settings, narrate=log.info, upkeep={"watchdog": systemd.feed_watchdog}
+    )
     async with trio.open_nursery() as nursery:
         try:
-            port = await nursery.start(partial(run_bridge, settings, narrate=log.info))
+            port = await nursery.start(run)
         except ValueError as error:
             raise ConfigError("", str(error)) from None
         announce_ready(f"Serving on port {port}")
-        await systemd.feed_watchdog()

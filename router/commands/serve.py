@@ -16,9 +16,9 @@ from router.commands import STOP_SIGNALS, announce_ready, raise_descriptor_limit
 from router.config.convert import ConfigError
 from router.config.flags import shorten_help
 from router.config.loader import add_config_arguments, load_config
-from router.daemon import Daemon, read_in_time, serve
+from router.daemon import Daemon, in_time, serve
 from router.process import systemd
-from router.process.garbage_collection import return_free_memory, sweep_young_objects
+from router.process.garbage_collection import MEMORY_UPKEEP
 from router.process.logs import configure_logs
 from router.upgrade import Predecessor, UpgradeError
 
@@ -69,12 +69,11 @@ async def _serve(config: Config, load: Load, predecessor: Predecessor | None) ->
     with trio.open_signal_receiver(signal.SIGHUP, signal.SIGUSR2, *STOP_SIGNALS) as signals:
         async with trio.open_nursery() as nursery:
             daemon: Daemon = await nursery.start(start)
-            nursery.start_soon(systemd.feed_watchdog, daemon.actors_answer)
-            nursery.start_soon(return_free_memory)
+            watchdog = partial(systemd.feed_watchdog, daemon.actors_answer)
+            daemon.core.keep_up({"watchdog": watchdog, **MEMORY_UPKEEP})
             announce_ready(_status(daemon))
             if sys.stdout.isatty():  # else the token would reach a log
                 print(f"Dashboard: {daemon.dashboard_url}", flush=True)
-            nursery.start_soon(sweep_young_objects)
             upgrade = _Upgrade(daemon, load)
             while (number := await anext(signals)) not in STOP_SIGNALS:
                 if number == signal.SIGHUP and daemon.core.handing_over:
@@ -145,7 +144,7 @@ async def _reload(daemon: Daemon, load: Load) -> None:
 async def _read_again(daemon: Daemon, load: Load, unless: Config | None = None) -> None:
     """Apply the configuration, unless it equals the one given."""
     try:
-        if (config := await read_in_time(load)) != unless:
+        if (config := await in_time(load)) != unless:
             await daemon.reload(config)
             configure_logs(config.log_level, config.log_format)
             log.info("configuration reloaded")

@@ -56,10 +56,7 @@ class GatewayServer:
         return self._gateway.acceptor.draining
 
     async def serve(self, listeners: Sequence[trio.abc.Listener[Any]]) -> None:
-        async with trio.open_nursery() as nursery:
-            nursery.start_soon(self._http.serve, listeners)
-            for run in self.upkeep.values():
-                nursery.start_soon(run)
+        await self._http.serve(listeners)
 
     async def _handle(self, exchange: Exchange) -> None:
         """Every request begins here, once its head has arrived."""

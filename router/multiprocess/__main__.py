@@ -13,11 +13,7 @@ import trio
 from router.multiprocess.gateway_end import GatewayEnd
 from router.multiprocess.protocol import RELEASE
 from router.process import logs
-from router.process.garbage_collection import (
-    keep_collections_short,
-    return_free_memory,
-    sweep_young_objects,
-)
+from router.process.garbage_collection import keep_collections_short
 
 log = structlog.get_logger()
 
@@ -40,8 +36,6 @@ class _CoresClock(trio.abc.Clock):
 
 async def _serve(messages: socket.socket, connections: socket.socket) -> None:
     async with trio.open_nursery() as nursery:
-        nursery.start_soon(return_free_memory)
-        nursery.start_soon(sweep_young_objects)
         await GatewayEnd(messages, connections, nursery).run()
         _exit(0)
 

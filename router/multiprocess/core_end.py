@@ -14,6 +14,7 @@ from messages.fleet import Fleet
 from messages.limits import Enter, Leave
 from messages.processes import Reconfigured, Welcome
 from messages.routing import Booking, Finished, FirstToken, Refusal, Route
+from messages.supervision import CrashRecord
 from router.multiprocess.protocol import AS_JSON, KINDS, Granted, change_between
 from router.tree import Core
 
@@ -21,9 +22,12 @@ from router.tree import Core
 class CoreEnd(Link):
     """Its bookings count among the core's own, so a new selector hears of them at once."""
 
-    def __init__(self, sock: socket.socket, core: Core, first_id: int, was_ready: bool) -> None:
+    def __init__(
+        self, sock: socket.socket, core: Core, name: str, first_id: int, was_ready: bool
+    ) -> None:
         super().__init__(sock, KINDS, AS_JSON)
         self._core = core
+        self._name = name  # of its actor
         self._config = core.config.value  # as the gateway process has them
         self._fleet = Fleet()
         self._asking = WeakValueDictionary[int, RemoteReply[Any]]()  # by attempt
@@ -60,6 +64,9 @@ class CoreEnd(Link):
             booked.finish("cancelled")
         for ticket in self._tickets:
             self._core.limiter.deliver(ticket)
+
+    def received(self, crash: CrashRecord) -> None:
+        self._core.supervisor.deliver(replace(crash, actor=f"{self._name}/{crash.actor}"))
 
     def arriving(self, message: Any) -> Any:
         match message:

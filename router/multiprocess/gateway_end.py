@@ -3,6 +3,7 @@
 import socket
 import ssl
 from collections.abc import Awaitable, Callable
+from functools import partial
 from itertools import count
 from typing import Any, TypeVar, assert_never
 
@@ -16,6 +17,7 @@ from actors.runtime.link import Link
 from actors.runtime.mailbox import Mailbox
 from actors.runtime.replies import answer
 from actors.runtime.snapshots import Published
+from actors.runtime.supervisor import Supervisor, for_ever, upkeep_children
 from messages.address import Reply
 from messages.config import Config
 from messages.fleet import Fleet
@@ -38,6 +40,7 @@ from router.gateway.report.tallies import report_of
 from router.http.client import HttpClient
 from router.multiprocess.handoff import take_connection
 from router.multiprocess.protocol import AS_JSON, KINDS, Granted, changed
+from router.process.garbage_collection import MEMORY_UPKEEP
 from router.process.listeners import load_certificate
 from router.process.logs import configure_logs
 from router.process.metrics import Metrics
@@ -147,13 +150,13 @@ class GatewayEnd(Link):
         listener: trio.abc.Listener[Any] = self._connections
         if self._tls:
             listener = trio.SSLListener(listener, self._tls, https_compatible=True)
-        self._nursery.start_soon(client.run)
-        for run in self._prompts.upkeep(core.fleet).values():
-            self._nursery.start_soon(run)
         self._nursery.start_soon(self._gateway.serve, [listener])
-        self._nursery.start_soon(
-            run_gateway_inbox, self._inbox, caller, self._gateway.transports, {}
-        )
+
+        inbox = partial(run_gateway_inbox, self._inbox, caller, self._gateway.transports, {})
+        loops = {"connection_pool": client.run, **self._prompts.upkeep(core.fleet)}
+        upkeep = upkeep_children({**loops, **self._gateway.upkeep, **MEMORY_UPKEEP})
+        supervisor = Supervisor(report=self.peer.deliver)  # the core counts the crashes
+        self._nursery.start_soon(supervisor.run, [for_ever("gateway", inbox), *upkeep])
 
 
 async def _answer_with(reply: Reply[T], work: Callable[[], Awaitable[T]]) -> None:

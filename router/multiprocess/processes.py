@@ -168,7 +168,8 @@ class GatewayProcesses:
                 program = await _start(number, [their_messages.fileno(), handoff.far_end.fileno()])
             try:
                 log.info("gateway process started", process=number, pid=program.pid)
-                link = CoreEnd(messages, self._core, next(self._first_ids), self._was_ready)
+                name, first_id = f"gateway_process:{number}", next(self._first_ids)
+                link = CoreEnd(messages, self._core, name, first_id, self._was_ready)
                 await self._attend(number, _Process(link, handoff))
             finally:
                 await _stop(program, messages)

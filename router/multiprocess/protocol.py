@@ -10,6 +10,7 @@ from messages import inboxes, routing
 from messages.address import Reply
 from messages.fleet import Fleet, Target
 from messages.processes import ChangedPools, FleetChange, Reconfigured, Welcome
+from messages.supervision import CrashRecord
 
 RELEASE = version("warmroute")  # the two ends must be of the same one
 
@@ -27,7 +28,8 @@ def _kinds(*inboxes: object) -> list[type]:
     replies = (each for hint in hints for each in (hint, *get_args(hint)))  # some are optional
     answers = [get_args(reply)[0] for reply in replies if get_origin(reply) is Reply]
     kinds += (each for answer in answers for each in (answer, *get_args(answer)))
-    return [kind for kind in dict.fromkeys([*kinds, Granted, NoneType]) if isinstance(kind, type)]
+    kinds += (Granted, CrashRecord, NoneType)
+    return [kind for kind in dict.fromkeys(kinds) if isinstance(kind, type)]
 
 
 KINDS = _kinds(

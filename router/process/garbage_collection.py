@@ -56,7 +56,11 @@ async def sweep_young_objects() -> None:
 
 async def return_free_memory() -> None:
     """glibc keeps what was freed after a peak, and in time touches all of it."""
-    trim = getattr(ctypes.CDLL(None), "malloc_trim", None)
-    while trim:
+    if not (trim := getattr(ctypes.CDLL(None), "malloc_trim", None)):
+        await trio.sleep_forever()
+    while True:
         await trio.sleep(_TRIM_EVERY_SECS)
         await trio.to_thread.run_sync(trim, ctypes.c_size_t(0))
+
+
+MEMORY_UPKEEP = {"garbage_collection": sweep_young_objects, "free_memory": return_free_memory}

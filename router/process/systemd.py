@@ -60,7 +60,7 @@ async def feed_watchdog(is_alive: Callable[[float], Awaitable[bool]] | None = No
     period = os.environ.get("WATCHDOG_USEC", "")
     pid = str(os.getpid())
     if not period.isdecimal() or not int(period) or os.environ.get("WATCHDOG_PID", pid) != pid:
-        return
+        await trio.sleep_forever()
     interval = int(period) / 1e6 / 4
     while True:
         next_check = trio.current_time() + interval

@@ -2,6 +2,7 @@
 
 import secrets
 from contextlib import suppress
+from dataclasses import dataclass, field
 from pathlib import Path
 from urllib.parse import quote
 
@@ -11,33 +12,30 @@ from messages.config import Config
 from router.storage.state_folder import write_privately
 
 _FILE = "admin.token"
+_REMEDY = "set admin_token to choose one"
 
 
+@dataclass(frozen=True)
 class AdminToken:
-    def __init__(self, folder: Path | None) -> None:
-        self.made: str | None = None
-        self.whereabouts = "not kept, since state_dir is off; set admin_token to choose one"
-        self._folder = folder
+    made: str | None = field(default=None, repr=False)  # None if the router needs none
+    whereabouts: str | None = None
+
+    def renewed(self, config: Config, folder: Path | None) -> "AdminToken":
+        """Blocks. Without the file there is a new token, so deleting it rotates the token."""
+        if config.admin_token or not config.keys:
+            return AdminToken()
+        new = secrets.token_urlsafe(32)
+        if not folder:
+            return AdminToken(self.made or new, f"not kept, since state_dir is off; {_REMEDY}")
+        try:
+            if not (kept := read_admin_token(folder)):
+                write_privately(folder / _FILE, f"{new}\n".encode())
+        except OSError as error:  # the port stays closed, and the gateway serves
+            return AdminToken(new, f"not kept ({error}); {_REMEDY}")
+        return AdminToken(kept or new, f"in {folder / _FILE}")
 
     def added_to(self, config: Config) -> Config:
-        """Blocks."""
-        if config.admin_token or not config.keys:
-            self.made = None
-            return config
-        if self._folder:
-            self._keep_in(self._folder)
-        self.made = self.made or secrets.token_urlsafe(32)
-        return replace(config, admin_token=self.made)
-
-    def _keep_in(self, folder: Path) -> None:
-        """Without the file there is a new token, so deleting it and reloading rotates that."""
-        self.made, self.whereabouts = read_admin_token(folder), f"in {folder / _FILE}"
-        if not self.made:
-            self.made = secrets.token_urlsafe(32)
-            try:
-                write_privately(folder / _FILE, f"{self.made}\n".encode())
-            except OSError as error:  # the port stays closed, and the gateway serves
-                self.whereabouts = f"not kept ({error}); set admin_token to choose one"
+        return replace(config, admin_token=self.made) if self.made else config
 
 
 def read_admin_token(folder: Path) -> str | None:

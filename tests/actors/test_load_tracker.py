@@ -12,6 +12,7 @@ from actors.load_tracker.state import WorkerState
 from actors.probe import ProbeFailed
 from actors.runtime.mailbox import Mailbox
 from actors.runtime.replies import ask
+from actors.runtime.snapshots import Published
 from messages.config import Config, WorkerSpec
 from messages.fleet import Worker, WorkerFacts
 from messages.load import Activity, Ended, FeedStatus, InspectSelector, Prefill
@@ -180,7 +181,7 @@ class Engine:
 
 async def test_a_worker_is_adopted_ejected_and_recovered_with_its_bookings(nursery, autojump_clock):
     engine = Engine()
-    core = Core(Config(workers=(WorkerSpec(url="http://a"),)), lambda spec: engine)
+    core = Core(Published(Config(workers=(WorkerSpec(url="http://a"),))), lambda spec: engine)
     nursery.start_soon(core.run)
 
     async def after(seconds, up):
@@ -202,7 +203,7 @@ async def test_a_worker_is_adopted_ejected_and_recovered_with_its_bookings(nurse
 
 async def test_an_engine_without_a_feed_is_taken_to_come_back_empty(nursery, autojump_clock):
     engine = Engine()
-    core = Core(Config(workers=(WorkerSpec(url="http://a"),)), lambda spec: engine)
+    core = Core(Published(Config(workers=(WorkerSpec(url="http://a"),))), lambda spec: engine)
     nursery.start_soon(core.run)
     request = Request(id="r", model="m", prompt=Prompt(tokens=200, rough=[1, 2, 3]))
 
@@ -219,7 +220,7 @@ async def test_an_open_breaker_and_its_error_outlive_the_tracker(nursery, autoju
     engine = Engine()
     engine.up = True
     config = Config(workers=(WorkerSpec(url="http://a"),), cb_failure_threshold=1)
-    core = Core(config, lambda spec: engine)
+    core = Core(Published(config), lambda spec: engine)
     nursery.start_soon(core.run)
 
     async def after(seconds):
@@ -262,7 +263,7 @@ async def test_a_large_fleet_is_probed_and_polled_evenly(nursery, autojump_clock
             return ()
 
     workers = tuple(WorkerSpec(url=f"http://w{n}") for n in range(600))
-    core = Core(Config(workers=workers, policy="round_robin"), lambda spec: Counted())
+    core = Core(Published(Config(workers=workers, policy="round_robin")), lambda spec: Counted())
     nursery.start_soon(core.run)
     await trio.sleep(30)
     asked.clear()

@@ -10,6 +10,7 @@ from actors.registry.roster import Roster
 from actors.registry.sources import WorkerSource, listed_by
 from actors.runtime.replies import ask
 from actors.runtime.snapshots import Published
+from actors.selector import CacheReaders
 from messages.config import Config, WorkerSpec
 from messages.discovery import Listing
 from messages.fleet import (
@@ -33,7 +34,7 @@ VLLM = WorkerFacts(framework="vllm", models=("m",), block_size=16)
 
 
 def roster_for(**config):
-    return Roster(Fleet(), Core(Config(**config), probe_for=None).reads_cache)
+    return Roster(Fleet(), CacheReaders(Published(Config(**config))))
 
 
 def configure(roster, *specs):
@@ -150,7 +151,7 @@ class FullDisk:
 
 
 async def test_an_edit_that_cannot_be_saved_is_refused_whole(nursery, autojump_clock):
-    core = Core(Config(), lambda spec: Down(), FullDisk())
+    core = Core(Published(Config()), lambda spec: Down(), store=FullDisk())
     nursery.start_soon(core.run)
     refusal = await ask(core.registry, partial(AddWorker, WorkerSpec(url="http://new")))
     await trio.sleep(1)
@@ -168,7 +169,7 @@ def urls(core):
 
 
 async def test_draining_a_configured_worker_needs_no_disk(nursery, autojump_clock):
-    core = Core(Config(workers=(OLD,)), lambda spec: Down(), FullDisk())
+    core = Core(Published(Config(workers=(OLD,))), lambda spec: Down(), store=FullDisk())
     nursery.start_soon(core.run)
     drained = await ask(core.registry, partial(UpdateWorker, 1, draining=True))
     assert (drained.url, drained.draining) == (OLD.url, True)
@@ -178,7 +179,7 @@ async def test_draining_a_configured_worker_needs_no_disk(nursery, autojump_cloc
 async def test_a_worker_that_the_file_takes_over_is_no_longer_stored(nursery, tmp_path, at_start):
     store = StateFile(tmp_path)
     await store.save([StoredWorker(OLD)], Identities())
-    core = Core(Config(workers=(OLD,) * at_start), lambda spec: Down(), store)
+    core = Core(Published(Config(workers=(OLD,) * at_start)), lambda spec: Down(), store=store)
     nursery.start_soon(core.run)
     if not at_start:
         await eventually(lambda: urls(core))
@@ -208,7 +209,9 @@ class Slow:
 async def test_a_dropped_worker_serves_until_its_successor_answers_or_a_deadline(
     nursery, autojump_clock, answers_after, gone_after
 ):
-    core = Core(Config(workers=(OLD,)), lambda spec: Slow(answers_after if spec == NEW else 0))
+    core = Core(
+        Published(Config(workers=(OLD,))), lambda spec: Slow(answers_after if spec == NEW else 0)
+    )
     nursery.start_soon(core.run)
     await trio.sleep(1)
     core.config.publish(Config(workers=(NEW,)))
@@ -235,7 +238,7 @@ async def test_a_further_source_shares_the_fleet_with_the_file(nursery, autojump
         await trio.sleep(10)
         return {worker.url: worker.origin for worker in core.fleet.value.workers.values()}
 
-    core = Core(Config(workers=(OLD,)), lambda spec: Slow(0))
+    core = Core(Published(Config(workers=(OLD,))), lambda spec: Slow(0))
     core.use_sources([WorkerSource("dns", found, discover)])
     nursery.start_soon(core.run)
     assert await origins() == {OLD.url: "config", NEW.url: "dns"}
@@ -252,7 +255,7 @@ async def test_a_further_source_shares_the_fleet_with_the_file(nursery, autojump
 
 def discovering(nursery, store=None):
     found = Published(Listing())
-    core = Core(Config(), lambda spec: Slow(600 if spec == NEW else 0), store)
+    core = Core(Published(Config()), lambda spec: Slow(600 if spec == NEW else 0), store=store)
     core.use_sources([WorkerSource("kubernetes", found, trio.sleep_forever)])
     nursery.start_soon(core.run)
 

@@ -8,6 +8,7 @@ from msgspec.structs import replace
 
 from actors.probe import Asleep, NotAsked, NotReady, ProbeFailed
 from actors.runtime.replies import ask
+from actors.runtime.snapshots import Published
 from messages.config import Config, WorkerSpec
 from messages.fleet import WorkerFacts
 from messages.load import InspectSelector, RankLoad, Rediscover
@@ -65,7 +66,9 @@ class Engine:
 
 async def start(nursery, *engines):
     by_url = {f"http://w{n}": engine for n, engine in enumerate(engines)}
-    core = Core(Config(workers=tuple(WorkerSpec(url=u) for u in by_url)), lambda s: by_url[s.url])
+    core = Core(
+        Published(Config(workers=tuple(WorkerSpec(url=u) for u in by_url))), lambda s: by_url[s.url]
+    )
     nursery.start_soon(core.run, engines[0])
     await trio.sleep(1)
     return core

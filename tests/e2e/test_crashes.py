@@ -8,12 +8,14 @@ import trio
 from actors.runtime.replies import ask
 from messages.config import ClientKey
 from messages.supervision import RestartChild
+from router.gateway.plan.rediscovery import Rediscovery
 from router.sim.tokenizer import OUTPUT_TEXT
 from tests.e2e.test_cache_routing import assert_follow_ups_hit, warm
 from tests.support.client import document
 from tests.support.cluster import start_cluster
 from tests.support.waiting import eventually
 
+CHAT = "/v1/chat/completions"
 USERS = 6
 KINDS = ["registry", "selector", "indexer", "load_tracker", "subscriber", "gateway", "historian"]
 
@@ -138,3 +140,20 @@ async def test_a_stored_response_keeps_its_owner_through_crashes(nursery, tmp_pa
     await cluster.restart_router()
     await cluster.settled()
     assert await statuses(first) == await statuses(second) == [200, 404]
+
+
+async def test_a_loop_that_is_no_actor_is_restarted_and_counted(nursery, monkeypatch):
+    def crash_once(self):
+        monkeypatch.undo()
+        raise ZeroDivisionError
+
+    monkeypatch.setattr(Rediscovery, "_next_workers", crash_once)
+    cluster = await start_cluster(nursery, "none")
+    refused = await cluster.client.post(CHAT, cluster.client.chat_body("Hi") | {"model": "new"})
+    assert refused.status == 404
+
+    actor = (await cluster.actors())["upkeep:rediscovery"]
+    assert (actor.state, actor.crashes) == ("running", 1)
+    counted = b'warmroute_actor_restarts_total{kind="upkeep",reason="ZeroDivisionError"} 1'
+    assert counted in (await cluster.admin.get("/metrics")).body
+    await cluster.client.chat("Hello")

@@ -4,6 +4,7 @@ import json
 import os
 import signal
 import ssl
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -331,3 +332,33 @@ async def test_a_huge_or_invalid_name_in_a_body_stays_off_the_link(nursery, monk
         body = json.dumps({"input": "a", "max_output_tokens": 1, field: name}).encode()
         assert (await cluster.client.post("/v1/responses", body)).status < 500
     assert len(names) == 2 and max(map(len, names)) <= 1024
+
+
+CRASHES_ONCE = """
+from router.gateway.plan.rediscovery import Rediscovery
+
+async def crash(self, run=Rediscovery.run):
+    if vars(self).setdefault("crashed", False):
+        await run(self)
+    self.crashed = True
+    raise ZeroDivisionError
+
+Rediscovery.run = crash
+"""
+
+
+async def test_a_crash_of_a_loop_in_a_process_is_counted_by_the_core(
+    nursery, tmp_path, monkeypatch
+):
+    (tmp_path / "sitecustomize.py").write_text(CRASHES_ONCE)
+    monkeypatch.syspath_prepend(tmp_path)  # which the processes inherit
+    cluster = await start(nursery, "none")
+    await cluster.client.chat("Hello")
+
+    restarts = partial(total, cluster, "actor_restarts_total")
+    assert await restarts(kind="upkeep", reason="ZeroDivisionError") == await restarts() == 2
+    crashes = (await cluster.admin.get("/supervisor")).json["crashes"]
+    names = {f"gateway_process:{number}/upkeep:rediscovery" for number in (1, 2)}
+    assert {each["actor"] for each in crashes if each["traceback"]} == names
+    findings = (await cluster.admin.get("/status")).json["findings"]
+    assert "crash" in {each["cause"] for each in findings}

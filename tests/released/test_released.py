@@ -13,7 +13,7 @@ import trio
 from msgspec.structs import replace
 from trio_websocket import serve_websocket
 
-from actors.cluster import Replicas
+from actors.cluster import ReplicaRoll
 from actors.subscriber.feed import key_fingerprint
 from messages.cluster import Bound, Closed, Opened, Prefilled, Summary
 from messages.config import ClusterSettings, WorkerSpec
@@ -116,7 +116,7 @@ async def test_its_workers_in_the_store(cluster):
 
 def test_its_batches(cluster):
     written, key = cluster
-    replicas = Replicas(1, "today", key_fingerprint(key.seed))
+    replicas = ReplicaRoll(1, "today", key_fingerprint(key.seed))
     heard = [replicas.read(b64decode(message), 0.0) for message in written["messages"]]
     kinds = {type(item) for each in heard for item in each.batch.items}
     assert kinds >= {Opened, Prefilled, Closed, Summary, Bound}

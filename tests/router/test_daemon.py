@@ -12,7 +12,7 @@ from messages.config import ClientKey, ClusterSettings
 from messages.supervision import StopChild
 from messages.upgrade import Inheritance
 from router.config.convert import ConfigError
-from router.daemon import read_in_time, serve
+from router.daemon import in_time, serve
 from router.process import systemd
 from router.upgrade import Predecessor
 from tests.support.cluster import CONFIG, start_cluster
@@ -113,10 +113,10 @@ async def test_a_daemon_that_does_not_say_whether_it_has_keys_is_asked(nursery, 
 
 
 async def test_a_file_that_hangs_fails_the_reload(monkeypatch, tmp_path):
-    monkeypatch.setattr("router.daemon._READ_SECS", 0.05)
+    monkeypatch.setattr("router.daemon._FILE_SECS", 0.05)
     os.mkfifo(pipe := tmp_path / "key")
-    with pytest.raises(ConfigError, match="not read within"):
-        await read_in_time(pipe.read_text)
+    with pytest.raises(ConfigError, match="not read or written within"):
+        await in_time(pipe.read_text)
     pipe.write_text("lets the thread go")
 
 

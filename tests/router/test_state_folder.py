@@ -33,17 +33,17 @@ def test_only_a_folder_that_was_asked_for_must_be_possible(tmp_path, monkeypatch
     with pytest.raises(ConfigError, match="state_dir: cannot create"):
         make_state_folder(Config(state_dir=f"{blocked}/state"))
     monkeypatch.setenv("XDG_STATE_HOME", str(blocked))
-    token = AdminToken(make_state_folder(Config()))
+    token = AdminToken().renewed(Config(api_key="k"), make_state_folder(Config()))
     assert token.added_to(Config(api_key="k")).admin_token
     assert "not kept" in token.whereabouts
 
 
 def test_a_made_token_lasts_until_its_file_is_deleted(tmp_path):
-    def made():
-        return AdminToken(tmp_path).added_to(Config(api_key="k")).admin_token
+    def made(api_key="k", **settings):
+        config = Config(api_key=api_key, **settings)
+        return AdminToken().renewed(config, tmp_path).added_to(config).admin_token
 
-    assert AdminToken(tmp_path).added_to(Config()).admin_token is None
-    assert AdminToken(tmp_path).added_to(Config(api_key="k", admin_token="t")).admin_token == "t"
+    assert (made(api_key=None), made(admin_token="t")) == (None, "t")
     assert not os.listdir(tmp_path)
     first = made()
     assert made() == first and (tmp_path / "admin.token").stat().st_mode & 0o077 == 0

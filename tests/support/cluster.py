@@ -62,7 +62,7 @@ class Cluster:
         self.daemon = await self.router.start()
         self.core = self.daemon.core
         self.client = Client(self._nursery, self.daemon.url)
-        made = self.core.config.value.admin_token if self.daemon.lifecycle.made_token else None
+        made = self.daemon.lifecycle.admin_token.made
         headers = {"authorization": f"Bearer {made}"} if made else {}
         self.admin = Client(self._nursery, self.daemon.admin_url, headers=headers)
 

@@ -14,7 +14,7 @@ from router.commands.checks.tokens import load_tokenizers
 from router.commands.checks.worker import WorkerCheck
 from router.config.store import store_address
 from router.http.client import HttpClient
-from router.remote_index import HttpLink
+from router.remote_index import HttpIndexLink
 from router.storage.shared_key import load_shared_key
 
 _WORKERS_AT_ONCE = 32
@@ -40,7 +40,7 @@ async def check_fleet(config: Config, *, passive: bool) -> list[Finding]:
     async with trio.open_nursery() as pool:
         pool.start_soon(client.run)
         if config.indexer_url:
-            link = HttpLink(client, Published(config), config.indexer_url)
+            link = HttpIndexLink(client, Published(config), config.indexer_url)
             await check_index(link, config, key_fingerprint(seed), Report("remote index", findings))
         async with trio.open_nursery() as nursery:
             for _ in range(_WORKERS_AT_ONCE):

@@ -124,7 +124,7 @@ class _SimulatedCore(Core):
             for url, engine in self.engines.items()
         )
         config = replace(config, workers=workers, worker_urls=())
-        super().__init__(config, lambda spec: self.engines[spec.url], seed=seed)
+        super().__init__(Published(config), lambda spec: self.engines[spec.url], seed=seed)
 
     def subscriber(self, worker: Worker, inbox: Mailbox[SubscriberInbox]) -> Run:
         return partial(self.engines[worker.url].feed, worker, self.fleet)

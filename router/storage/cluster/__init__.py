@@ -3,40 +3,28 @@
 import secrets
 from contextlib import AbstractAsyncContextManager
 
-from actors.cluster import Cluster, Replicas, Store
+from actors.cluster import ClusterLink, ReplicaRoll, Store
 from actors.runtime.snapshots import Published
 from actors.subscriber.feed import key_fingerprint
-from messages.cluster import ClusterStatus, Membership
-from messages.config import ClusterSettings
+from messages.cluster import ClusterStatus
+from messages.config import ClusterSettings, Config
 from router.config.store import store_address
 from router.storage.cluster.records import WorkerRecords
 from router.storage.cluster.store import RedisStore
-from router.tree import Core, Run
+from router.storage.shared_key import SharedKey
 
 
-def join_cluster(core: Core, settings: ClusterSettings, default_name: str) -> Run:
-    """Gives the cluster actor, for `core.run`."""
-    address, fingerprint = store_address(settings), key_fingerprint(core.key.seed)
-    replica, name = secrets.randbits(53), settings.name or default_name
-    core.membership = Membership(replica, core.cluster_inbox)
-    core.cluster = Published(ClusterStatus(name=name, store=str(address), state="connecting"))
+def cluster_link(
+    config: Published[Config], settings: ClusterSettings, key: SharedKey, default_name: str
+) -> ClusterLink:
+    fingerprint, name = key_fingerprint(key.seed), settings.name or default_name
 
     def connect() -> AbstractAsyncContextManager[Store]:
-        config = core.config.value  # a reload may have changed the password
-        store = RedisStore(
-            store_address(config.cluster or settings), settings.namespace, fingerprint
-        )
-        return store.connect(config.ca_cert_path, config.connect_timeout_secs)
+        latest = config.value  # a reload may have changed the password
+        address = store_address(latest.cluster or settings)
+        store = RedisStore(address, settings.namespace, fingerprint)
+        return store.connect(latest.ca_cert_path, latest.connect_timeout_secs)
 
-    actor = Cluster(
-        connect,
-        Replicas(replica, name, fingerprint),
-        WorkerRecords(core.key.sealing),
-        core.cluster_inbox,
-        core.cluster,
-        core.fleet,
-        core.selector,
-        core.registry,
-        core.limiter,
-    )
-    return actor.run
+    roll = ReplicaRoll(secrets.randbits(53), name, fingerprint)
+    status = ClusterStatus(name=name, store=str(store_address(settings)), state="connecting")
+    return ClusterLink(connect, roll, WorkerRecords(key.sealing), Published(status))

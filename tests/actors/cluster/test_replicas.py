@@ -3,14 +3,14 @@ import random
 import msgspec
 import pytest
 
-from actors.cluster import Replicas
+from actors.cluster import ReplicaRoll
 from messages.cluster import MAX_REPLICAS, Batch, Opened, Summary
 
 BOOKING = Opened(1, 0.0, "http://w", 0, "m", 10, 10, 0.1, True, False, True)
 
 
 def message(at=0.0, items=(), replica=2, name="b", key="key"):
-    return Replicas(replica, name, key).write(Batch(0, at, list(items)))
+    return ReplicaRoll(replica, name, key).write(Batch(0, at, list(items)))
 
 
 def states(replicas, now):
@@ -19,7 +19,7 @@ def states(replicas, now):
 
 @pytest.fixture
 def ours():
-    return Replicas(1, "a", "key")
+    return ReplicaRoll(1, "a", "key")
 
 
 def test_lag_and_times_need_no_common_clock(ours):

@@ -5,10 +5,11 @@ import pytest
 from actors.cluster.workers import Differences, SharedWorkers
 from actors.registry.api_edits import apply, merge
 from actors.registry.roster import Roster
+from actors.runtime.snapshots import Published
+from actors.selector import CacheReaders
 from messages.config import Config, WorkerSpec
 from messages.fleet import AddWorker, Fleet, RemoveWorker, UpdateWorker
 from router.storage.cluster.records import WorkerRecords
-from router.tree import Core
 from tests.actors.test_registry import configure
 
 KEY = b"k" * 32
@@ -18,7 +19,7 @@ DAY = 86400
 
 class Replica:
     def __init__(self, *configured, key=KEY, state=(), started_at=0.0):
-        self.roster = Roster(Fleet(), Core(Config(), probe_for=None))
+        self.roster = Roster(Fleet(), CacheReaders(Published(Config())))
         configure(self.roster, *configured)
         self.shared, self.started_at = SharedWorkers(WorkerRecords(key)), started_at
         for edit in state:

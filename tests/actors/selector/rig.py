@@ -8,6 +8,8 @@ from msgspec.structs import replace
 from actors.blockkeys import chain, pack_tokens
 from actors.load_tracker.state import WorkerState
 from actors.registry.roster import Roster
+from actors.runtime.snapshots import Published
+from actors.selector import CacheReaders
 from actors.selector.loads.targets import Col
 from actors.selector.state import Selector
 from messages.config import Config, WorkerSpec
@@ -25,7 +27,6 @@ from messages.routing import (
     Request,
     Route,
 )
-from router.tree import Core
 
 QUEUES = Speed(slowness=1.0, evidence=10.0, queues=True)
 _unique = count(10**6)
@@ -68,7 +69,7 @@ class Rig:
         self.config = Config(**config)
         self.now = 100.0
         self.trackers = {}
-        self.roster = Roster(Fleet(), Core(self.config, probe_for=None).reads_cache)
+        self.roster = Roster(Fleet(), CacheReaders(Published(self.config)))
         self.selector = Selector(self.config, seed=1)
         self._speed = speed or Speed()
         self._attempts = count(1)

@@ -229,3 +229,17 @@ async def test_the_router_hears_of_a_cache_that_holds_no_prefixes(nursery, engin
         engine.publish(STORE | {"kv_cache_spec_kind": "sliding_window"})
         await until(lambda: rig.status.unusable_cache == "sliding_window")
         assert (rig.status.stored_blocks, rig.status.malformed_events) == (0, 0)
+
+
+async def test_after_a_crash_the_feed_starts_afresh_on_the_same_port(nursery, engine, monkeypatch):
+    def crash_once(self, payload):
+        monkeypatch.undo()
+        raise ZeroDivisionError
+
+    url = await start(nursery, engine)
+    monkeypatch.setattr(Normaliser, "apply", crash_once)
+    engine.publish(stored([21], [5, 6]))
+    await engine.subscribed()
+    engine.publish(STORE)
+    async with subscribing(kv_events=url) as rig:
+        await rig.holds(KEYS)

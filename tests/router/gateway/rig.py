@@ -113,7 +113,7 @@ class Prompts:
 class Rig:
     def __init__(self, config, workers):
         by_url = {worker.url: worker for worker in workers}
-        self.core = Core(config, lambda spec: by_url[spec.url])
+        self.core = Core(Published(config), lambda spec: by_url[spec.url])
         self.client = HttpClient(self.core.config)
         self.prompts, self.metrics = Prompts(), Metrics()
         self.gateway = GatewayServer(self.core, self.client, self.prompts, self.metrics)
@@ -183,7 +183,7 @@ async def running(*workers, tls=None, **settings):
         rig.url = f"{'https' if tls else 'http'}://127.0.0.1:{rig.port}"
         rig.nursery = nursery
         nursery.start_soon(rig.core.run, rig.gateway.transports)
-        nursery.start_soon(rig.client.run)
+        rig.core.keep_up({"connection_pool": rig.client.run, **rig.gateway.upkeep})
         nursery.start_soon(rig.gateway.serve, _secured(listeners, tls))
         up = sum(worker.up for worker in workers)
         await rig.until_selector(lambda status: status.available_workers == up)
