@@ -13,7 +13,6 @@ import trio
 from actors.load_tracker.schedule import PROBES_PER_DISCOVERY, Schedule
 from actors.load_tracker.state import WorkerState, is_news
 from actors.probe import Asleep, EngineProbe, ProbeFailed
-from actors.runtime.failure import open_helpers
 from actors.runtime.mailbox import Mailbox
 from actors.runtime.pacing import take_turn
 from actors.runtime.replies import NoAnswer, answer, ask
@@ -68,7 +67,7 @@ class LoadTracker:
         self._watches_stall = False
         self._engine: EngineProbe | None = None
         self._asking: list[Reply[WorkerFacts | None] | None] = []  # for a new discovery
-        async with open_helpers() as nursery:
+        async with trio.open_nursery() as nursery:
             nursery.start_soon(self._monitor, nursery)
             while True:
                 routine = True

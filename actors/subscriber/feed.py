@@ -3,11 +3,9 @@
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from functools import partial
 from itertools import chain
 from math import inf
 from typing import Any, Literal
-from weakref import proxy
 
 import trio
 from msgspec.structs import replace
@@ -160,7 +158,7 @@ class EngineFeed(Feed):
             RankReader(
                 source,
                 Normaliser(source.rank, seed=seed, block_size=block_size, max_blocks=max_blocks),
-                partial(EngineFeed._publish, proxy(self)),  # a cycle might be frozen
+                self._publish,
             )
             for source in sources
         ]

@@ -27,12 +27,6 @@ _UNREAD_TIMEOUT_MS = 30_000
 
 
 class _Handler(TCPServer):
-    async def run(self) -> None:
-        try:
-            await super().run()
-        finally:
-            vars(self).pop("protocol", None)  # the two are a cycle, which might be frozen
-
     async def _read_data(self) -> None:
         await super()._read_data()
         # Hypercorn would sit out its keep-alive timer, though the client has gone. Only the

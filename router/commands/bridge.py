@@ -7,6 +7,7 @@ from functools import partial
 import structlog
 import trio
 
+from actors.runtime.supervisor import Run
 from messages.config import Config
 from router.bridge import BridgeSettings, run_bridge
 from router.commands import announce_ready, raise_descriptor_limit, until_stopped
@@ -15,6 +16,7 @@ from router.config.flags import add_flags, given_flags
 from router.config.references import expand
 from router.config.schema import settings_of
 from router.process import systemd
+from router.process.garbage_collection import thaw_when_grown
 from router.process.logs import configure_logs
 
 log = structlog.get_logger()
@@ -38,9 +40,8 @@ def run(arguments: argparse.Namespace) -> int:
 
 
 async def _bridge(settings: BridgeSettings) -> None:
-    run = partial(
-        run_bridge, settings, narrate=log.info, upkeep={"watchdog": systemd.feed_watchdog}
-    )
+    upkeep: dict[str, Run] = {"watchdog": systemd.feed_watchdog, "thaw": thaw_when_grown}
+    run = partial(run_bridge, settings, narrate=log.info, upkeep=upkeep)
     async with trio.open_nursery() as nursery:
         try:
             port = await nursery.start(run)

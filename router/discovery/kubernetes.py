@@ -6,7 +6,6 @@ import structlog
 import trio
 
 from actors.findings import Cause
-from actors.runtime.failure import open_helpers
 from actors.runtime.snapshots import Published
 from messages.config import Config, DiscoverySettings, WorkerSpec
 from router.config.convert import ConfigError
@@ -41,9 +40,10 @@ class KubernetesSource(Source):
         """Lists the pods, and follows them until the server asks for a new list."""
         # A client of its own, so that the cluster's CA vouches for nothing else.
         client = HttpClient(Published(Config(ca_cert_path=ca_path(self._pods))))
-        async with open_helpers() as helpers:
+        async with trio.open_nursery() as helpers:
             helpers.start_soon(client.run)
             failure = await self._follow(PodsApi(self._pods, client))
+            helpers.cancel_scope.cancel()
         if failure:
             raise failure
 

@@ -84,7 +84,7 @@ class Exchange:
             await self.flush()
 
     async def refuse(self, refusal: RefusalError) -> None:
-        # Its frames hold the request, often in a cycle, which the collector may have frozen.
+        # Its frames hold the body, which must be freed with its share of max_total_payload_size.
         refusal.__traceback__ = refusal.__context__ = None
         body = self.error_body(refusal) if self.error_body else refusal.body
         await self.respond(refusal.status, refusal.headers, body)

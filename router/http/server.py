@@ -176,7 +176,6 @@ class _Connection(Link):
         if self._uploading is None:
             self._uploading = Exchange(self, self.present, self._config.value)
             self._exchanges.append(self._uploading)
-        refusal.__traceback__ = None  # or it would hold this connection in a cycle
         self._uploading.fault = refusal
         self._uploading.upload.close()
         self._bodies.release(self._uploading)

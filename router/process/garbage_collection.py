@@ -2,12 +2,13 @@
 
 A full collection visits every object, at half a microsecond each, and a large fleet has millions.
 So once a collection takes long its survivors are frozen, and later ones skip them. A frozen object
-is freed as soon as nothing refers to it, but a frozen cycle never is. So whatever lives long must
-end without leaving a cycle, which tests/e2e/test_frozen_garbage.py checks.
+is freed as soon as nothing refers to it. A frozen cycle is freed by a thaw, which is one long
+pause, and so is made only when the process has grown.
 """
 
 import ctypes
 import gc
+import resource
 import time
 from collections.abc import Mapping
 
@@ -19,6 +20,8 @@ _OLDEST = 2
 _SWEEP_EVERY_SECS = 0.25
 _BUSY_SWEEP_EVERY_SECS = 0.05  # a sweep costs by the new objects, so this costs little more
 _TRIM_EVERY_SECS = 5.0
+_THAW_EVERY_SECS = 300.0  # at most
+_THAW_AT_GROWTH = 1.25  # of the peak memory, since the last thaw
 
 
 class Freezer:
@@ -54,6 +57,20 @@ async def sweep_young_objects() -> None:
         await trio.sleep(_BUSY_SWEEP_EVERY_SECS if took > _LONG_SECS / 2 else _SWEEP_EVERY_SECS)
 
 
+async def thaw_when_grown() -> None:
+    thawed_at = _peak_memory()
+    while True:
+        await trio.sleep(_THAW_EVERY_SECS)
+        if _peak_memory() >= thawed_at * _THAW_AT_GROWTH:
+            gc.unfreeze()
+            gc.collect()  # after which the `Freezer` freezes the survivors again
+            thawed_at = _peak_memory()
+
+
+def _peak_memory() -> int:
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+
+
 async def return_free_memory() -> None:
     """glibc keeps what was freed after a peak, and in time touches all of it."""
     if not (trim := getattr(ctypes.CDLL(None), "malloc_trim", None)):
@@ -63,4 +80,8 @@ async def return_free_memory() -> None:
         await trio.to_thread.run_sync(trim, ctypes.c_size_t(0))
 
 
-MEMORY_UPKEEP = {"garbage_collection": sweep_young_objects, "free_memory": return_free_memory}
+MEMORY_UPKEEP = {
+    "sweep": sweep_young_objects,
+    "thaw": thaw_when_grown,
+    "free_memory": return_free_memory,
+}

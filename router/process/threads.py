@@ -6,7 +6,7 @@ import time
 from collections import Counter
 from collections.abc import Callable
 from contextvars import ContextVar
-from typing import Any, TypeVar, cast
+from typing import Any, TypeVar
 
 import trio
 
@@ -86,24 +86,13 @@ def checkpoint() -> None:
 
 
 async def in_thread(work: Callable[..., T], *args: object, **options: Any) -> T:
-    """`trio.to_thread.run_sync`, but for the reference cycle that it makes of an error.
-
-    That cycle holds every caller's variables, request bodies among them, and the garbage
-    collector may have frozen it.
-    """
-    result, errors = await trio.to_thread.run_sync(_caught, work, args, **options)
-    if errors:
-        raise errors.pop()  # so that no frame in its traceback refers to it
-    return cast(T, result)
+    """`trio.to_thread.run_sync`, for work that calls `checkpoint`."""
+    return await trio.to_thread.run_sync(_limited, work, args, **options)
 
 
-def _caught(
-    work: Callable[..., T], args: tuple[object, ...]
-) -> tuple[T | None, list[BaseException]]:
+def _limited(work: Callable[..., T], args: tuple[object, ...]) -> T:
     _work.slice_ends, _work.cpu_ends = time.monotonic() + _SLICE_SECS, math.inf
     try:
-        return work(*args), []
-    except (Exception, trio.Cancelled) as error:
-        return None, [error]
+        return work(*args)
     finally:
         _work.slice_ends = math.inf

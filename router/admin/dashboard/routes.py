@@ -14,7 +14,6 @@ import trio
 from msgspec import Struct
 from quart import Blueprint, Quart, Response, abort, current_app, websocket
 
-from actors.runtime.failure import open_helpers
 from actors.runtime.mailbox import Mailbox
 from messages.fleet import Changed
 from messages.supervision import Watching
@@ -107,7 +106,7 @@ class _Page:
 
     async def serve(self) -> None:
         with self._sampler.board.changes() as stale:
-            async with open_helpers() as nursery:
+            async with trio.open_nursery() as nursery:
                 nursery.start_soon(self._send_boards, stale)
                 while True:
                     self._wish = await _receive_wish()

@@ -112,9 +112,8 @@ def _index_of(size):
         _settle(router)
         yield pause("all feeds dropping and connecting", "<=", 50)
         garbage = [_ask_stopwatch(router, signal.SIGWINCH)]
-        yield Figure(
-            f"{size:,} workers: frozen garbage after all this", garbage, "objects", "<", 5000
-        )
+        yield pause("a thaw")
+        yield Figure(f"{size:,} workers: garbage that the thaw freed", garbage, "objects")
         peak = rig.resident_bytes(router.pid, "VmHWM") / 1e6
         yield Figure(f"{size:,} workers: the daemon's peak memory", [peak], "MB", "<", 1000)
 

@@ -1,8 +1,7 @@
 """`warmroute`, with a stopwatch on its event loop.
 
 SIGUSR1 writes the longest turn since the last such signal to the file $PAUSE_FILE. SIGALRM runs
-a full garbage collection. SIGWINCH writes how many frozen objects are garbage, which the daemon
-itself never looks for.
+a full garbage collection. SIGWINCH thaws what is frozen, as the daemon does when it has grown.
 """
 
 import gc
@@ -36,7 +35,6 @@ class Stopwatch(trio.abc.Instrument):
                 _write(self.longest)
                 self.longest = 0.0
             else:
-                gc.collect()
                 gc.unfreeze()
                 _write(gc.collect())
 
