@@ -12,7 +12,6 @@ from quart import Blueprint, Response, current_app, request
 from actors.runtime.replies import NoAnswer, ask
 from messages.address import Address, Reply
 from messages.selection import Body
-from router.config import text
 from router.config.convert import convert
 from router.gateway.accept.large_bodies import sized_for
 from router.gateway.accept.large_json import LargeJson
@@ -172,7 +171,7 @@ def _prompt_body(data: bytes, body_type: Any, max_values: int) -> Any:
 def _settings(data: bytes, body_type: Any, max_values: int) -> Any:
     """A struct gets the checks of the configuration file; any other type, the object as it is."""
     try:
-        body = decode_json(text.decode(data).encode(), dict[str, Any], max_values)
+        body = decode_json(data.decode("utf-8-sig").encode(), dict[str, Any], max_values)
     except ValueError as error:
         raise _not_an_object(error) from None
     is_struct = isinstance(body_type, type) and issubclass(body_type, Struct)

@@ -24,7 +24,7 @@ from messages.config import (
     WorkerSpec,
 )
 from messages.tallies import REST
-from router.config import access, text
+from router.config import access
 from router.config.convert import ConfigError, convert, convert_values, respelled, subkey
 from router.config.discovery import checked_discovery
 from router.config.flags import add_flags, given_flags
@@ -32,10 +32,11 @@ from router.config.isolation import check_isolation
 from router.config.references import expand
 from router.config.schema import Setting, settings_of
 from router.config.store import store_address
+from router.config.text import read_text
 from router.config.workers import HTTP, checked_new_worker, worker_url
 from router.grpc.replies import OFF, REASONING_PARSERS, TOOL_PARSERS
 
-_OTHER_FLAGS = {"config", "prefill", "decode", "model_alias", "help"}
+_OTHER_FLAGS = {"config", "prefill", "decode", "model_alias", "help", "help_all"}
 _BARE_MODEL_HEADER = re.compile(
     r"""\s*\[models\.([^"'\]]*[/:@ ][^"'\]]*?)(\.policy_settings|\.shared_cache|\.shares)?]"""
 )
@@ -162,7 +163,7 @@ def _policy_flags() -> dict[str, Setting]:
 
 def read_toml(path: Path) -> dict[str, Any]:
     try:
-        data = _parse(text.decode(text.read_bytes(path)))
+        data = _parse(read_text(path))
     except OSError as error:
         raise ConfigError(str(path), f"cannot be read: {error.strerror}") from None
     except (ValueError, RecursionError) as error:

@@ -5,8 +5,8 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from router.config import text
 from router.config.convert import ConfigError, Referenced, subkey
+from router.config.text import read_text
 
 _NAME = r"[A-Za-z_][A-Za-z0-9_]*"
 _REFERENCE = re.compile(
@@ -48,7 +48,7 @@ def refuse_unexpanded(secret: str | None, key: str) -> None:
 
 def _read(path: str, key: str) -> str:
     try:
-        content = text.decode(text.read_bytes(Path(path))).strip()
+        content = read_text(Path(path)).strip()
     except OSError as error:
         raise ConfigError(key, f"cannot read {path}: {error.strerror}") from None
     except ValueError as error:

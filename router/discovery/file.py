@@ -8,9 +8,9 @@ import trio
 
 from actors.findings import Cause
 from messages.config import DiscoverySettings, WorkerSpec
-from router.config import text
 from router.config.convert import ConfigError
 from router.config.discovery import found_worker
+from router.config.text import read_text
 from router.discovery.source import ANSWER_SECS, Source, SourceError, require_at_most
 
 
@@ -21,7 +21,7 @@ class FileSource(Source):
     def __init__(self, settings: DiscoverySettings) -> None:
         super().__init__(settings)
         self._one_thread = trio.CapacityLimiter(1)  # a hung mount keeps it
-        self._last: tuple[bytes, list[WorkerSpec] | SourceError] | None = None
+        self._last: tuple[str, list[WorkerSpec] | SourceError] | None = None
 
     async def look(self) -> None:
         with trio.move_on_after(ANSWER_SECS):
@@ -39,24 +39,24 @@ class FileSource(Source):
         try:
             if not stat.S_ISREG(path.stat().st_mode):
                 raise ValueError("it is not a regular file")
-            data = text.read_bytes(path)
+            document = read_text(path)
         except OSError as error:
             return SourceError(Cause.source_file, f"it cannot be read: {error.strerror}")
         except ValueError as error:
             return SourceError(Cause.source_file, str(error))
-        if self._last is None or self._last[0] != data:
+        if self._last is None or self._last[0] != document:
             try:
-                self._last = (data, self._parse(data))
+                self._last = (document, self._parse(document))
             except SourceError as error:
-                self._last = (data, error.with_traceback(None))
+                self._last = (document, error)
             except RecursionError:
-                self._last = (data, SourceError(Cause.source_file, "it is nested too deeply"))
+                self._last = (document, SourceError(Cause.source_file, "it is nested too deeply"))
             except ValueError as error:
-                self._last = (data, SourceError(Cause.source_file, str(error)))
+                self._last = (document, SourceError(Cause.source_file, str(error)))
         return self._last[1]
 
-    def _parse(self, data: bytes) -> list[WorkerSpec]:
-        if not (document := text.decode(data)).strip():
+    def _parse(self, document: str) -> list[WorkerSpec]:
+        if not document.strip():
             raise ValueError("it is empty; for no workers, write []")
         try:
             entries = json.loads(document)

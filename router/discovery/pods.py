@@ -11,7 +11,6 @@ from msgspec import Struct
 
 from actors.findings import Cause
 from messages.config import KubernetesPods
-from router.config import text
 from router.config.discovery import url_at
 from router.discovery.source import ANSWER_SECS, SourceError
 from router.http.client import HttpClient, Upstream
@@ -146,7 +145,7 @@ def _server(pods: KubernetesPods) -> str:
 
 async def _read(path: str) -> str:
     try:
-        return text.decode(await trio.Path(path).read_bytes()).strip()
+        return (await trio.Path(path).read_text("utf-8-sig")).strip()
     except (OSError, ValueError) as error:
         raise SourceError(Cause.source_kubernetes, f"a file cannot be read: {error}") from None
 

@@ -137,9 +137,9 @@ def _read(path: Path, kind: type[_Line], skip: int = 0, limit: int | None = None
 def _lines(path: Path) -> Generator[str]:
     with _OPENERS.get(path.suffix.lower(), open)(path, "rb") as raw:
         try:
-            file = TextIOWrapper(raw, json.detect_encoding(raw.peek(4)), errors="replace")
+            file = TextIOWrapper(raw, json.detect_encoding(raw.peek(4)))
             yield from iter(lambda: file.readline(_LONGEST_LINE), "")
-        except (OSError, EOFError, lzma.LZMAError, zlib.error) as error:
+        except (OSError, EOFError, UnicodeError, lzma.LZMAError, zlib.error) as error:
             raise TraceError(f"{path} cannot be read: {error}") from None
 
 
