@@ -17,7 +17,7 @@ from messages.routing import Abandon, Announce, InspectSilence
 _ANSWER_SECS = 0.5
 
 
-class Connections(Protocol):
+class WorkerConnections(Protocol):
     """The gateway's connections to workers."""
 
     def abandon(self, worker: str, reason: str) -> None:
@@ -33,7 +33,7 @@ Processes = Mapping[int, Address[Abandon | InspectSilence]]
 async def run_gateway_inbox(
     inbox: Mailbox[GatewayInbox],
     caller: Caller,
-    connections: Connections | None,
+    connections: WorkerConnections | None,
     processes: Processes,
 ) -> None:
     """Where gateway `processes` hold the connections, it passes the questions on to them."""

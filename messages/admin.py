@@ -54,15 +54,15 @@ class WorkerView(Struct, frozen=True, kw_only=True):
     prediction_accuracy: float | None
     spec: dict[str, Any]  # the settings that were given, without the secret ones
     secrets: tuple[str, ...]  # the names of those
-    # Some of the same in Dynamo's words. `warmroute status` may ask a router that lacks them.
-    worker_id: int = 0
-    endpoint: str = ""
-    model_name: str | None = None
-    routing_group: str = ""
-    lifecycle: Lifecycle = "incomplete"
-    not_schedulable_reasons: tuple[str, ...] = ()
     withdrawn: bool = False  # by its source, so it stays draining whatever an operator says
     rejects_with: str | None = None  # the error status of all its latest replies
+    # Some of the same in Dynamo's words.
+    worker_id: int
+    endpoint: str
+    model_name: str | None
+    routing_group: str
+    lifecycle: Lifecycle
+    not_schedulable_reasons: tuple[str, ...]
 
 
 class WorkerList(Struct, frozen=True):

@@ -17,7 +17,7 @@ RankList = Annotated[
 ]
 
 
-class Versioned(Struct, frozen=True):
+class FeedHead(Struct, frozen=True):
     """The part of a hello that every version of the protocol keeps."""
 
     version: int
@@ -29,7 +29,7 @@ class Hello(Struct, frozen=True, kw_only=True, tag="hello"):
     heartbeat_secs: Annotated[float, Meta(gt=0, le=300)]
 
 
-class SourceStatus(Struct, frozen=True, kw_only=True, omit_defaults=True):
+class PublisherStatus(Struct, frozen=True, kw_only=True, omit_defaults=True):
     """How well the sender hears its engine."""
 
     state: Literal["connecting", "syncing", "live", "down"]
@@ -48,7 +48,7 @@ class Update(Struct, frozen=True, kw_only=True, tag="update"):
 
     epoch: CountOrZero  # a new one voids all that came before, and starts with a snapshot
     seq: CountOrZero  # from 0 in each epoch
-    status: SourceStatus
+    status: PublisherStatus
     events: list[CacheEvent] = []
 
 

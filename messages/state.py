@@ -10,19 +10,19 @@ from messages.fleet import EditKind, Identities
 STATE_VERSION = 2
 
 
-class Versioned(Struct, frozen=True):
+class StateHead(Struct, frozen=True):
     """What every version of the file has."""
 
     version: int
 
 
 class SavedWorker(Struct, frozen=True, forbid_unknown_fields=True, omit_defaults=True):
-    spec: dict[str, Any]  # a `WorkerSpec` without its defaults, so that older releases can read it
+    spec: dict[str, Any]  # a `WorkerSpec` without its defaults, which a release may change
     draining: bool = False
     kind: EditKind = "added"
     changed_at: NonNegative | None = None
 
 
-class State(Versioned, frozen=True, forbid_unknown_fields=True):
+class State(StateHead, frozen=True, forbid_unknown_fields=True):
     workers: list[SavedWorker]
     identities: Identities = Identities()  # since version 2

@@ -5,7 +5,7 @@ from contextlib import AbstractAsyncContextManager
 
 from actors.probe import EngineProbe
 from actors.runtime.snapshots import Published
-from actors.subscriber.stream import Batch
+from actors.subscriber.stream import EventBatch
 from messages.config import Config, WorkerSpec
 from router.engines import HttpProbe
 from router.grpc.services.probe import GrpcProbe
@@ -18,7 +18,7 @@ def probe_for(client: HttpClient, config: Published[Config], spec: WorkerSpec) -
 
 def subscribe(
     client: HttpClient, spec: WorkerSpec, framework: str, timeout: float
-) -> AbstractAsyncContextManager[AsyncIterator[Batch]]:
+) -> AbstractAsyncContextManager[AsyncIterator[EventBatch]]:
     """To the KV events of a gRPC worker that has been discovered."""
     from router.grpc.services import events  # it needs the extra
 

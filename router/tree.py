@@ -24,7 +24,7 @@ from typing import TypeVar, cast
 
 from actors.attempt import Attempt, Caller
 from actors.cluster import Cluster, ClusterLink
-from actors.gateway import Connections, run_gateway_inbox
+from actors.gateway import WorkerConnections, run_gateway_inbox
 from actors.historian import run_historian
 from actors.indexer import run_indexer
 from actors.ledger import LedgerStore, run_ledger
@@ -164,7 +164,7 @@ class Core(CoreAccess):
 
     async def run(
         self,
-        connections: Connections | None = None,
+        connections: WorkerConnections | None = None,
         sampler: Run | None = None,
         gateway_processes: Sequence[Run] = (),
     ) -> None:

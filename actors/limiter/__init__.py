@@ -9,7 +9,7 @@ from typing import assert_never
 
 import trio
 
-from actors.limiter.accounts import Limits
+from actors.limiter.accounts import KeyAccounts
 from actors.limiter.debts import debts_of, take_debts
 from actors.limiter.sharing import SharedLimits
 from actors.runtime.mailbox import Mailbox
@@ -32,7 +32,7 @@ async def run_limiter(
     outbox: Address[KeyReport],
     seed: int,
 ) -> None:
-    limits, configured = Limits(), None
+    limits, configured = KeyAccounts(), None
     shared = SharedLimits(limits, seed)
     while True:
         messages: Iterable[LimiterInbox] = ()

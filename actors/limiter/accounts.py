@@ -71,7 +71,7 @@ class Account:
         return None
 
 
-class Limits:
+class KeyAccounts:
     def __init__(self) -> None:
         self.accounts: dict[str, Account] = {}
         self.changed: set[str] = set()  # since the other replicas were last told

@@ -1,10 +1,10 @@
 """Carries what keys owe over an upgrade or a restart. No I/O."""
 
-from actors.limiter.accounts import Limits
+from actors.limiter.accounts import KeyAccounts
 from messages.upgrade import TokenDebt
 
 
-def debts_of(limits: Limits, now: float, in_cluster: bool) -> list[TokenDebt]:
+def debts_of(limits: KeyAccounts, now: float, in_cluster: bool) -> list[TokenDebt]:
     """In a cluster the store reports each charge. Elsewhere all of them stay unreported."""
     return [
         TokenDebt(name, debt.at(now), debt.rate, 0 if in_cluster else debt.unreported)
@@ -13,7 +13,7 @@ def debts_of(limits: Limits, now: float, in_cluster: bool) -> list[TokenDebt]:
     ]
 
 
-def take_debts(limits: Limits, debts: list[TokenDebt], now: float) -> None:
+def take_debts(limits: KeyAccounts, debts: list[TokenDebt], now: float) -> None:
     for debt in debts:
         if account := limits.accounts.get(debt.key_name):
             account.tokens.add(debt.charged, now)

@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 from xxhash import xxh3_64_intdigest
 
-from actors.limiter.accounts import Account, Claim, Limits
+from actors.limiter.accounts import Account, Claim, KeyAccounts
 from messages.cluster import (
     HEARTBEAT_SECS,
     MAX_REPLICAS,
@@ -33,7 +33,7 @@ class _Announced(NamedTuple):
 
 
 class SharedLimits:
-    def __init__(self, limits: Limits, seed: int) -> None:
+    def __init__(self, limits: KeyAccounts, seed: int) -> None:
         self._limits, self._seed = limits, seed
         self._names: dict[int, str] = {}  # by hash
         self._waiting: dict[int, _Announced] = {}  # by ticket, oldest first

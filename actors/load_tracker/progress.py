@@ -14,7 +14,7 @@ _STALLED_SECS = 15.0
 _BLIND_SECS = 120.0  # for an engine that might be at work without showing it
 
 
-class Progress:
+class EngineProgress:
     def __init__(self) -> None:
         self.model: str | None = None  # the latest that was asked of it
         self._busy_since: float | None = None  # the oldest open booking

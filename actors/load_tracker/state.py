@@ -5,7 +5,7 @@ import math
 from actors.load_tracker.breaker import Breaker
 from actors.load_tracker.feed_checks import FeedChecks
 from actors.load_tracker.health import Probes
-from actors.load_tracker.progress import Progress
+from actors.load_tracker.progress import EngineProgress
 from actors.load_tracker.rejections import Rejections
 from actors.load_tracker.speed import AnswerSpeed, PrefillSpeed
 from actors.probe import NotAsked, ProbeFailed
@@ -24,7 +24,7 @@ class WorkerState:
         self.worker = worker
         self.probes = Probes()
         self.breaker = Breaker()
-        self.progress = Progress()
+        self.progress = EngineProgress()
         self.feed_checks = FeedChecks()
         self.report: tuple[RankLoad, ...] = ()
         self.reported_at: float | None = None

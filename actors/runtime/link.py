@@ -30,7 +30,7 @@ _FULL_BYTES = 64 * 2**20  # unsent; `deliver` goes beyond, and the core ends a p
 class RemoteAddress(Generic[T]):
     """A mailbox in the other process. If that is full, a question's reply is closed."""
 
-    def __init__(self, link: "Link", number: int) -> None:
+    def __init__(self, link: "ProcessLink", number: int) -> None:
         self._link = link
         self._number = number
 
@@ -45,7 +45,7 @@ class RemoteAddress(Generic[T]):
 
 
 class RemoteReply(Generic[T]):
-    def __init__(self, link: "Link", number: int) -> None:
+    def __init__(self, link: "ProcessLink", number: int) -> None:
         self.abandoned = False  # the asker is known to have left
         self._link = link
         self._number = number
@@ -60,7 +60,7 @@ class RemoteReply(Generic[T]):
         self._link.send(self._number, _CLOSE, None)
 
 
-class Link:
+class ProcessLink:
     """One end. Both ends list the same `kinds` of message; those `as_json` may hold any number."""
 
     def __init__(

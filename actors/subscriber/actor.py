@@ -17,7 +17,7 @@ from actors.subscriber.zeromq import event_sources
 from messages.address import Address
 from messages.cache import CacheEvent, CacheEvents, Cleared, Resynchronise, Stored
 from messages.config import Config
-from messages.feed import SourceStatus, Update
+from messages.feed import PublisherStatus, Update
 from messages.fleet import SUBSCRIBER_STOPPED, FeedBlockSize, Fleet, Worker
 from messages.inboxes import RegistryInbox, SubscriberInbox
 from messages.load import FeedStatus, PingBridge
@@ -61,7 +61,7 @@ async def run_subscriber(
             reporter.update(replace(reporter.status, state="down", detail=detail, pinging=False))
 
 
-class Reporter:
+class FeedReporter:
     """Tells the tracker of a new state at once, of counters each second, else seldom."""
 
     def __init__(self, tracker: Address[FeedStatus]) -> None:
@@ -108,7 +108,7 @@ class _Subscriber:
         seed: int,
         subscribe: Subscribe | None,
     ) -> None:
-        self.reporter = Reporter(worker.tracker)
+        self.reporter = FeedReporter(worker.tracker)
         self._worker = worker
         self._inbox = inbox
         self._fleet = fleet
@@ -116,7 +116,7 @@ class _Subscriber:
         self._registry = registry
         self._seed = seed
         self._subscribe = subscribe
-        self._baseline: SourceStatus | None = None  # a bridge counts from its own start
+        self._baseline: PublisherStatus | None = None  # a bridge counts from its own start
         self._block_size: int | None = None
         self._stored_blocks = 0
         self._doubt = trio.Event()  # that the bridge still runs

@@ -14,7 +14,7 @@ from xxhash import xxh3_64_hexdigest
 from actors.subscriber.normaliser import MAX_BLOCKS, Normaliser
 from actors.subscriber.zeromq import RankReader
 from messages.cache import MAX_KEYS_PER_EVENT, CacheEvent, Cleared
-from messages.feed import SourceStatus, Update
+from messages.feed import PublisherStatus, Update
 from messages.fleet import EventSource
 
 MAX_QUEUED_KEYS = 1_000_000
@@ -36,7 +36,7 @@ class Follower:
     def __init__(
         self,
         snapshot: Callable[[], Iterator[CacheEvent]],
-        status: Callable[[], SourceStatus],
+        status: Callable[[], PublisherStatus],
         max_queued_keys: int = MAX_QUEUED_KEYS,
     ) -> None:
         self._take_snapshot = snapshot
@@ -111,7 +111,7 @@ class Feed:
     async def run(self, connect_timeout: float) -> None:
         raise NotImplementedError
 
-    def status(self) -> SourceStatus:
+    def status(self) -> PublisherStatus:
         raise NotImplementedError
 
     @contextmanager
@@ -123,9 +123,9 @@ class Feed:
         finally:
             self.followers.remove(follower)
 
-    def _status(self, **of_source: Any) -> SourceStatus:
+    def _status(self, **of_source: Any) -> PublisherStatus:
         ranks = self._ranks
-        return SourceStatus(
+        return PublisherStatus(
             block_size=max((rank.block_size or 0 for rank in ranks), default=0) or None,
             incomplete_ranks=tuple(rank.rank for rank in ranks if rank.incomplete),
             malformed_events=sum(rank.malformed for rank in ranks),
@@ -171,7 +171,7 @@ class EngineFeed(Feed):
             await trio.sleep(connect_timeout)
             self._publish([])
 
-    def status(self) -> SourceStatus:
+    def status(self) -> PublisherStatus:
         readers = self._readers
         away = [reader.source.endpoint for reader in readers if reader.state == "away"]
         state: Literal["connecting", "syncing", "live", "down"] = "live"

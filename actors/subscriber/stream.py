@@ -14,11 +14,11 @@ from actors.subscriber.feed import Feed
 from actors.subscriber.normaliser import Normaliser
 from actors.subscriber.zeromq import free_litter
 from messages.config import WorkerSpec
-from messages.feed import SourceStatus
+from messages.feed import PublisherStatus
 from messages.fleet import WorkerFacts
 
 
-class Batch(NamedTuple):
+class EventBatch(NamedTuple):
     rank: int
     sent_at: float  # Unix time
     events: list[dict[str, Any]]  # as engines publish them
@@ -27,7 +27,9 @@ class Batch(NamedTuple):
 
 
 # Takes a worker, its framework and the seconds to connect in. It fails with `ActorFailure`.
-Subscribe = Callable[[WorkerSpec, str, float], AbstractAsyncContextManager[AsyncIterator[Batch]]]
+Subscribe = Callable[
+    [WorkerSpec, str, float], AbstractAsyncContextManager[AsyncIterator[EventBatch]]
+]
 
 
 class StreamFeed(Feed):
@@ -64,7 +66,7 @@ class StreamFeed(Feed):
                 rank.clear()
             await self._free_litter()
 
-    def apply(self, batch: Batch) -> None:
+    def apply(self, batch: EventBatch) -> None:
         if not 0 <= batch.rank < len(self._ranks):
             self._ranks[0].malformed += 1
             self._publish([])
@@ -80,7 +82,7 @@ class StreamFeed(Feed):
         self._lag_secs = lag if 0 < lag < 86400 else 0.0
         self._publish(changes)
 
-    def status(self) -> SourceStatus:
+    def status(self) -> PublisherStatus:
         return self._status(
             state="live" if self._live else "connecting",
             heard_ranks=tuple(sorted(self._heard)),

@@ -23,7 +23,7 @@ from actors.runtime.tls import client_context
 from actors.subscriber.feed import key_fingerprint
 from messages.cache import MAX_KEYS_PER_EVENT, Cleared
 from messages.config import Config
-from messages.feed import FEED_VERSION, MAX_FEED_MESSAGE_BYTES, MAX_RANKS, Hello, Update, Versioned
+from messages.feed import FEED_VERSION, MAX_FEED_MESSAGE_BYTES, MAX_RANKS, FeedHead, Hello, Update
 
 T = TypeVar("T")
 
@@ -37,7 +37,7 @@ class FeedChecker:
     """Decodes one connection's messages, and raises `ActorFailure` at any breach. No I/O."""
 
     def __init__(self, greeting: bytes | str, seed: int) -> None:
-        version = _decode(greeting, Versioned).version
+        version = _decode(greeting, FeedHead).version
         if version != FEED_VERSION:
             detail = f"the feed speaks version {version}, and this router version {FEED_VERSION}"
             raise ActorFailure("incompatible", detail)

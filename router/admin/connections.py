@@ -13,21 +13,21 @@ _LOG_EVERY_SECS = 10.0
 
 
 @dataclass(eq=False)
-class Connection:
+class AdminConnection:
     used_at: float
     life: trio.CancelScope = field(default_factory=trio.CancelScope)
     trusted: bool = False  # it has shown the admin token, or made a request where none is needed
     answering: int = 0  # requests that have arrived whole, and are not yet answered
 
 
-class Connections:
+class AdminConnections:
     def __init__(self, limit: int) -> None:
         self._limit = limit
-        self._open: set[Connection] = set()
+        self._open: set[AdminConnection] = set()
         self._logged_at = -math.inf
         self._closed = 0
 
-    def admit(self, now: float) -> Connection | None:
+    def admit(self, now: float) -> AdminConnection | None:
         """None if every place is taken by a request that deserves its answer."""
         if len(self._open) >= self._limit:
             self._note_full(now)
@@ -37,10 +37,10 @@ class Connections:
             if not (group := max(strangers, idle, key=len)):
                 return None
             self.close(min(group, key=attrgetter("used_at")))
-        self._open.add(connection := Connection(now))
+        self._open.add(connection := AdminConnection(now))
         return connection
 
-    def close(self, connection: Connection) -> None:
+    def close(self, connection: AdminConnection) -> None:
         connection.life.cancel()
         self._open.discard(connection)
 

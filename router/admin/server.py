@@ -18,7 +18,7 @@ from hypercorn.typing import ConnectionState
 from hypercorn.utils import wrap_app
 from quart_trio import QuartTrio
 
-from router.admin.connections import Connection, Connections
+from router.admin.connections import AdminConnection, AdminConnections
 
 log = structlog.get_logger()
 
@@ -44,7 +44,7 @@ async def serve_admin(app: QuartTrio, listeners: Sequence[trio.abc.Listener[Any]
     config.websocket_max_message_size = 2**16
 
     async def watched(scope: Any, receive: Any, send: Any) -> None:
-        connection: Connection = scope["state"]["connection"]
+        connection: AdminConnection = scope["state"]["connection"]
         arrived = False
 
         async def noting_arrival() -> Any:
@@ -68,7 +68,7 @@ async def serve_admin(app: QuartTrio, listeners: Sequence[trio.abc.Listener[Any]
             connection.used_at = trio.current_time()
 
     asgi = wrap_app(watched, config.wsgi_max_body_size, "asgi")
-    connections = Connections(_MAX_CONNECTIONS)
+    connections = AdminConnections(_MAX_CONNECTIONS)
 
     async def handle(stream: Any) -> None:
         if not (connection := connections.admit(trio.current_time())):

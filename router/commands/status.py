@@ -45,6 +45,16 @@ _WAITING_SHOWN = 10
 _MAX_BYTES = 256 * 2**20
 
 
+class RouterState(SupervisorStatus, frozen=True, kw_only=True):
+    """What `--json` prints."""
+
+    verdict: Verdict
+    workers: list[WorkerView]
+    queue: QueueView
+    remote_index: RemoteIndexStatus | None
+    discovery: list[SourceStatus]
+
+
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.epilog = (
         f"The admin token is ${TOKEN_VARIABLE}, else the file's admin_token, else the one that "
@@ -68,26 +78,15 @@ def run(arguments: argparse.Namespace) -> int:
     url = worker_url(arguments.url, "url", HTTP) if arguments.url else _admin_url(config)
     given = token or config.admin_token
     tokens = [given] if given else _made_tokens(config, url)
-    verdict, workers, tree, queue, index, sources = trio.run(_fetch, config, url, tokens)
-    verdict = verdict or _first_releases_verdict(workers, tree.actors)
+    state = trio.run(_fetch, config, url, tokens)
     if arguments.json:
-        report: dict[str, object] = {"version": _JSON_VERSION, "status": verdict.status}
-        report["workers"] = workers
-        report |= msgspec.structs.asdict(tree) | {"queue": queue, "remote_index": index}
-        report |= {"discovery": sources, "verdict": verdict}
-        print(json.dumps(msgspec.to_builtins(report), indent=2))
+        head = {"version": _JSON_VERSION, "status": state.verdict.status}
+        print(json.dumps(head | msgspec.to_builtins(state), indent=2))
     else:
-        print_lines(_lines(verdict, workers, tree.actors, queue, index, sources))
+        print_lines(_lines(state))
         if tokens and not given and sys.stdout.isatty():  # else the token would reach a log
             print_lines(["", f"Dashboard: {dashboard_url(url, tokens[0])}"])
-    return EXIT_STATUSES[verdict.status]
-
-
-def _first_releases_verdict(workers: list[WorkerView], actors: list[ActorStatus]) -> Verdict:
-    """A router that has not been restarted since an upgrade may have no /status."""
-    if not any(worker.available for worker in workers):
-        return Verdict("down", "", False, [])
-    return Verdict("impaired" if any(_troubles(workers, actors)) else "ok", "", True, [])
+    return EXIT_STATUSES[state.verdict.status]
 
 
 def _admin_settings(path: Path | None, has_token: bool) -> Config:
@@ -119,16 +118,7 @@ def _admin_url(config: Config) -> str:
     return listener_url(config.admin_host, config.admin_port, encrypted=bool(config.tls_cert_path))
 
 
-async def _fetch(
-    config: Config, url: str, tokens: list[str]
-) -> tuple[
-    Verdict | None,
-    list[WorkerView],
-    SupervisorStatus,
-    QueueView | None,
-    RemoteIndexStatus | None,
-    list[SourceStatus],
-]:
+async def _fetch(config: Config, url: str, tokens: list[str]) -> RouterState:
     """Leaves the token that was accepted first in `tokens`."""
     client = HttpClient(Published(config))
 
@@ -157,18 +147,17 @@ async def _fetch(
     async with trio.open_nursery() as nursery:
         nursery.start_soon(client.run)
         fleet, tree = await get("/workers", WorkerList), await get("/supervisor", SupervisorStatus)
-        verdict = queue = None
-        with suppress(OSError):  # a router of the first release lacks these
-            queue = await get("/queue", QueueView)
-            verdict = await get("/status", Verdict)
-        index = None
-        if any(actor.kind == "remote_index" for actor in tree.actors):
-            index = await get("/remote_index", RemoteIndexStatus)
-        sources = []
-        if any(actor.kind == "source" for actor in tree.actors):
-            sources = (await get("/discovery", SourceList)).sources
+        has_index = any(actor.kind == "remote_index" for actor in tree.actors)
+        state = RouterState(
+            **msgspec.structs.asdict(tree),
+            workers=fleet.workers,
+            queue=await get("/queue", QueueView),
+            verdict=await get("/status", Verdict),
+            remote_index=await get("/remote_index", RemoteIndexStatus) if has_index else None,
+            discovery=(await get("/discovery", SourceList)).sources,
+        )
         nursery.cancel_scope.cancel()
-    return verdict, fleet.workers, tree, queue, index, sources
+    return state
 
 
 def _troubles(workers: list[WorkerView], actors: list[ActorStatus]) -> Iterator[str]:
@@ -192,19 +181,13 @@ def _troubles(workers: list[WorkerView], actors: list[ActorStatus]) -> Iterator[
             yield f"  {remedies[kind]}"
 
 
-def _lines(
-    verdict: Verdict,
-    workers: list[WorkerView],
-    actors: list[ActorStatus],
-    queue: QueueView | None,
-    index: RemoteIndexStatus | None,
-    sources: list[SourceStatus],
-) -> Iterator[str]:
+def _lines(state: RouterState) -> Iterator[str]:
+    verdict, workers, actors = state.verdict, state.workers, state.actors
     available = sum(worker.available for worker in workers)
     requests = counted(sum(worker.in_flight for worker in workers), "request")
     fleet = counted(len(workers), "worker")
     yield f"{verdict.status}: {available} of {fleet} available, {requests} open"
-    if index:
+    if index := state.remote_index:
         yield f"The remote index at {index.url} is {index.state}."
     of_workers = (worker_finding(each.status, each.degraded, each.last_error) for each in workers)
     told_below = {"cache_pressure", *(finding.cause for finding in of_workers if finding)}
@@ -217,12 +200,12 @@ def _lines(
     headings = "ID URL STATUS ROLE MODELS OPEN KV FEED BREAKER PREDICTED REPORTED"
     yield from table(headings.split(), map(_worker_row, workers))
     yield ""
-    if sources:
+    if sources := state.discovery:
         rows = ((each.name, each.origin, each.place, each.state, each.workers) for each in sources)
         yield from table(["SOURCE", "KIND", "PLACE", "STATE", "WORKERS"], rows)
         yield ""
-    if queue and queue.pressure:
-        yield from _queue_lines(queue)
+    if state.queue.pressure:
+        yield from _queue_lines(state.queue)
     kinds: dict[str, list[ActorStatus]] = {}
     for actor in actors:
         kinds.setdefault(actor.kind, []).append(actor)

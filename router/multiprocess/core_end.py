@@ -8,7 +8,7 @@ import trio
 from msgspec.structs import replace
 
 from actors.attempt import Attempt
-from actors.runtime.link import Link, RemoteReply
+from actors.runtime.link import ProcessLink, RemoteReply
 from messages.config import Config
 from messages.fleet import Fleet
 from messages.limits import Enter, Leave
@@ -19,7 +19,7 @@ from router.multiprocess.protocol import AS_JSON, KINDS, Granted, change_between
 from router.tree import Core
 
 
-class CoreEnd(Link):
+class CoreEnd(ProcessLink):
     """Its bookings count among the core's own, so a new selector hears of them at once."""
 
     def __init__(

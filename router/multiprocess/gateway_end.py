@@ -13,7 +13,7 @@ from msgspec.structs import force_setattr, replace
 
 from actors.attempt import Caller
 from actors.gateway import run_gateway_inbox
-from actors.runtime.link import Link
+from actors.runtime.link import ProcessLink
 from actors.runtime.mailbox import Mailbox
 from actors.runtime.replies import answer
 from actors.runtime.snapshots import Published
@@ -78,7 +78,7 @@ class _HandedConnections(trio.abc.Listener[trio.SocketStream]):
         self._socket.close()
 
 
-class GatewayEnd(Link):
+class GatewayEnd(ProcessLink):
     def __init__(
         self, messages: socket.socket, connections: socket.socket, nursery: trio.Nursery
     ) -> None:

@@ -21,7 +21,7 @@ def take_connection(sock: socket.socket) -> trio.SocketStream | None:
     return None
 
 
-class Handoff:
+class ConnectionHandoff:
     """The core keeps both ends, so that it can take back what the process leaves waiting.
 
     The kernel gives each connection to exactly one of the two.

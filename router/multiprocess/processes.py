@@ -29,7 +29,7 @@ from messages.processes import (
 )
 from router.gateway.report.tallies import Reports
 from router.multiprocess.core_end import CoreEnd
-from router.multiprocess.handoff import Handoff
+from router.multiprocess.handoff import ConnectionHandoff
 from router.multiprocess.protocol import RELEASE
 from router.tree import Core, Run
 
@@ -47,7 +47,7 @@ _HOLD_SECS, _RETRY_SECS = 10.0, 0.01  # for a connection that no process can tak
 @dataclass
 class _Process:
     link: CoreEnd
-    handoff: Handoff
+    handoff: ConnectionHandoff
     closed: int = 0
     loading: bool = False  # its tokenizers
     stalled: bool = False  # late with its report, or in taking connections
@@ -163,7 +163,7 @@ class GatewayProcesses:
         if self._draining:
             await trio.sleep_forever()
         messages, their_messages = socket.socketpair()
-        with messages, closing(Handoff()) as handoff:
+        with messages, closing(ConnectionHandoff()) as handoff:
             with their_messages:
                 program = await _start(number, [their_messages.fileno(), handoff.far_end.fileno()])
             try:

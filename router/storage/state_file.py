@@ -8,8 +8,7 @@ import trio
 
 from messages.config import WorkerSpec
 from messages.fleet import Identities, StoredWorker
-from messages.state import STATE_VERSION, SavedWorker, State, Versioned
-from router.config import text
+from messages.state import STATE_VERSION, SavedWorker, State, StateHead
 from router.config.convert import convert
 from router.config.schema import stated
 from router.config.workers import checked_worker
@@ -26,7 +25,6 @@ class StateFile:
         self.problem: str | None = None  # why the file was last found unusable
         self.write_error: str | None = None  # until a write succeeds
         self.identities = Identities()
-        self._version = STATE_VERSION  # of the file on disk
         self._known_good: bytes | None = None
         self._unread = False
 
@@ -50,7 +48,7 @@ class StateFile:
 
     def _read(self) -> list[StoredWorker]:
         try:
-            data = text.read_bytes(self.path)
+            data = self.path.read_bytes()
             state = _parse(data)
             workers = [restored(w, f"workers[{i}].spec") for i, w in enumerate(state.workers)]
         except (FileNotFoundError, NotADirectoryError):
@@ -58,7 +56,7 @@ class StateFile:
         except (ValueError, RecursionError) as error:
             self._set_aside(str(error))
             return []
-        self._known_good, self._version, self.identities = data, state.version, state.identities
+        self._known_good, self.identities = data, state.identities
         return workers
 
     def _set_aside(self, reason: str) -> None:
@@ -68,8 +66,8 @@ class StateFile:
 
     def _changed_by_others(self) -> bool:
         try:
-            return text.read_bytes(self.path) != self._known_good
-        except (OSError, ValueError):
+            return self.path.read_bytes() != self._known_good
+        except OSError:
             return True
 
     def _write(self, workers: list[StoredWorker], identities: Identities) -> None:
@@ -78,17 +76,15 @@ class StateFile:
         self._unread = False
         if self._changed_by_others():
             self._read()  # sets it aside if it is damaged
-        if self._version < STATE_VERSION and self._known_good:  # for a return to that release
-            write_privately(Path(f"{self.path}.v{self._version}"), self._known_good)
         state = State(STATE_VERSION, [saved(worker) for worker in workers], identities)
         data = msgspec.json.format(msgspec.json.encode(state)) + b"\n"
         write_privately(self.path, data)
-        self._known_good, self._version = data, STATE_VERSION
+        self._known_good = data
 
 
 def _parse(data: bytes) -> State:
-    document = text.decode(data)
-    version = msgspec.json.decode(document, type=Versioned).version
+    document = data.decode("utf-8-sig")
+    version = msgspec.json.decode(document, type=StateHead).version
     if not 1 <= version <= STATE_VERSION:
         raise ValueError(f"it has version {version}, and this release reads 1 to {STATE_VERSION}")
     state = msgspec.json.decode(document, type=State)

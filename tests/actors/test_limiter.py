@@ -2,7 +2,7 @@ import random
 
 import pytest
 
-from actors.limiter import Limits
+from actors.limiter import KeyAccounts
 from actors.limiter.sharing import PATIENCE_SECS, SharedLimits
 from messages.cluster import SILENCE_SECS, HeardOfKeys
 from messages.config import ClientKey
@@ -10,7 +10,7 @@ from messages.limits import Enter, Leave, Reserve
 
 
 def limits_for(**settings):
-    limits = Limits()
+    limits = KeyAccounts()
     limits.configure((ClientKey(name="a", key="k", **settings),), 0)
     return limits
 

@@ -83,7 +83,7 @@ async def test_ids_and_draining_survive_restarts_and_no_id_is_dealt_twice(nurser
     assert await listed(cluster.admin, "draining", draining | {b.url: False}) == ids
 
 
-async def test_the_first_releases_state_file_opens_and_is_kept(nursery, tmp_path):
+async def test_the_first_releases_state_file_is_migrated(nursery, tmp_path):
     worker = await start_worker(nursery, "none")
     [stored] = json.loads(RELEASED_STATE.read_text())["workers"]
     written = RELEASED_STATE.read_text().replace(stored["spec"]["url"], worker.url)
@@ -94,7 +94,6 @@ async def test_the_first_releases_state_file_opens_and_is_kept(nursery, tmp_path
         shown = await edit(cluster, "GET", worker)
         assert (shown["id"], shown["draining"], shown["secrets"]) == (1, True, ["api_key"])
     assert json.loads((tmp_path / "workers.json").read_text())["version"] == 2
-    assert (tmp_path / "workers.json.v1").read_text() == written
 
 
 async def test_a_full_disk_stops_no_drain_and_is_reported(nursery, tmp_path, monkeypatch):

@@ -11,7 +11,7 @@ from actors.runtime.replies import ask
 from messages.config import ClusterSettings
 from messages.supervision import RestartChild
 from router.admin.dashboard.findings import findings
-from router.admin.dashboard.survey import Survey
+from router.admin.dashboard.survey import RouterSurvey
 from router.commands.checks import check_fleet
 from tests.e2e.test_status import status
 from tests.support.client import document
@@ -122,7 +122,7 @@ async def test_without_it_the_replica_guesses_and_says_so_until_it_returns(nurse
     _, output = await status("--url", replica.daemon.admin_url, "--json")
     assert json.loads(output)["remote_index"]["state"] == "down"
     core = replica.core
-    survey = Survey(
+    survey = RouterSurvey(
         at=0,
         config=core.config.value,
         fleet=core.fleet.value,

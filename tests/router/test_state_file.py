@@ -5,7 +5,6 @@ import pytest
 
 from messages.config import WorkerSpec
 from messages.fleet import Identities, Identity, StoredWorker
-from router.config import text
 from router.storage.state_file import StateFile
 
 WORKERS = [
@@ -75,7 +74,7 @@ async def test_a_file_that_cannot_be_read_is_neither_set_aside_nor_replaced(tmp_
     running, starting = StateFile(tmp_path), StateFile(tmp_path)
     await running.save(WORKERS, Identities())
     with monkeypatch.context() as patch:
-        patch.setattr(text, "read_bytes", no_descriptor)
+        patch.setattr("pathlib.Path.read_bytes", no_descriptor)
         with pytest.raises(OSError, match="Too many"):
             await running.save([], Identities())
         assert await starting.load() == []

@@ -12,7 +12,7 @@ from messages.admin import Verdict
 from messages.findings import Finding, Level
 from messages.load import UNAUTHORISED, Load
 from messages.supervision import CrashRecord
-from router.admin.dashboard.survey import REQUESTED, Survey, held_requests
+from router.admin.dashboard.survey import REQUESTED, RouterSurvey, held_requests
 from router.admin.workers import Standing
 
 LATELY_SECS = 60
@@ -59,7 +59,7 @@ _REPLY_FAULTS: dict[str, tuple[Level, str, str]] = {
 }
 
 
-def verdict(survey: Survey) -> Verdict:
+def verdict(survey: RouterSurvey) -> Verdict:
     found = findings(survey)
     problems = [finding for finding in found if finding.level != "info"]
     ready = not (survey.unready_reason or survey.lifecycle.stopping)
@@ -79,7 +79,7 @@ def verdict(survey: Survey) -> Verdict:
     return Verdict(status, headline, ready, found)
 
 
-def findings(survey: Survey) -> list[Finding]:
+def findings(survey: RouterSurvey) -> list[Finding]:
     """The gravest first."""
     checks = (
         *(_lifecycle, _service, _workers, _replies, _cluster, _remote_index),
@@ -104,12 +104,12 @@ def _workers_are(workers: Sequence[Standing], state: str) -> str:
     return f"1 worker is {state}" if len(workers) == 1 else f"{len(workers):,} workers are {state}"
 
 
-def _recent(survey: Survey, seconds: float) -> list[CrashRecord]:
+def _recent(survey: RouterSurvey, seconds: float) -> list[CrashRecord]:
     crashes = survey.supervisor.crashes if survey.supervisor else []
     return [crash for crash in crashes if crash.at > survey.at - seconds]
 
 
-def _lifecycle(survey: Survey) -> Iterator[Finding]:
+def _lifecycle(survey: RouterSurvey) -> Iterator[Finding]:
     lifecycle, delay = survey.lifecycle, survey.config.shutdown_delay_secs
     if lifecycle.stopping:
         detail = "/readiness answers 503, and new requests are refused"
@@ -126,7 +126,7 @@ def _lifecycle(survey: Survey) -> Iterator[Finding]:
         yield Cause.restart_needed(", ".join(settings), level="info", title=title)
 
 
-def _service(survey: Survey) -> Iterator[Finding]:
+def _service(survey: RouterSurvey) -> Iterator[Finding]:
     """Whatever makes /readiness fail is critical: in detail if it is known here, else as told."""
     found = list(_outages(survey))
     yield from found
@@ -135,7 +135,7 @@ def _service(survey: Survey) -> Iterator[Finding]:
         yield Cause.not_ready(detail, level="error", title="The router is not ready")
 
 
-def _outages(survey: Survey) -> Iterator[Finding]:
+def _outages(survey: RouterSurvey) -> Iterator[Finding]:
     for name, status in (("selector", survey.selector), ("supervisor", survey.supervisor)):
         if status is None:
             title = f"The {name} does not answer"
@@ -159,7 +159,7 @@ def _outages(survey: Survey) -> Iterator[Finding]:
             yield Cause.role_missing(detail, level="error", title=title, subject=missing)
 
 
-def _workers(survey: Survey) -> Iterator[Finding]:
+def _workers(survey: RouterSurvey) -> Iterator[Finding]:
     """One for each cause, in the words of the first worker that has it."""
     by_cause: dict[str, tuple[Finding, list[Standing]]] = {}
     # A subscriber that was restarted on purpose takes a moment to get its feed back.
@@ -188,7 +188,7 @@ def _workers(survey: Survey) -> Iterator[Finding]:
         yield Cause.no_feed(detail, level="info", title=title, subject="no_feed")
 
 
-def _replies(survey: Survey) -> Iterator[Finding]:
+def _replies(survey: RouterSurvey) -> Iterator[Finding]:
     """What only the replies of workers in use can show."""
     groups = defaultdict[str, list[Standing]](list)
     accepting = set[tuple[str, str]]()
@@ -217,7 +217,7 @@ def reply_faults(load: Load) -> Iterator[str]:
         yield "transfers_failing"
 
 
-def _cluster(survey: Survey) -> Iterator[Finding]:
+def _cluster(survey: RouterSurvey) -> Iterator[Finding]:
     if (cluster := survey.cluster) is None:
         return
     if cluster.state != "live":
@@ -245,7 +245,7 @@ def _cluster(survey: Survey) -> Iterator[Finding]:
         yield Cause.unshared_workers(detail, title="Some workers are not shared")
 
 
-def _remote_index(survey: Survey) -> tuple[Finding, ...]:
+def _remote_index(survey: RouterSurvey) -> tuple[Finding, ...]:
     return survey.remote_index.findings if survey.remote_index else ()
 
 
@@ -254,7 +254,7 @@ def _is_fault(crash: CrashRecord) -> bool:
     return not (reconnects or crash.reason in REQUESTED)
 
 
-def _crashes(survey: Survey) -> Iterator[Finding]:
+def _crashes(survey: RouterSurvey) -> Iterator[Finding]:
     recent = _recent(survey, LATELY_SECS)
     faults = list(filter(_is_fault, recent))
     counts = Counter(crash.actor for crash in faults)
@@ -274,7 +274,7 @@ def _crashes(survey: Survey) -> Iterator[Finding]:
         yield Finding("drill", detail, "", "info", "Drill")
 
 
-def _traffic(survey: Survey) -> Iterator[Finding]:
+def _traffic(survey: RouterSurvey) -> Iterator[Finding]:
     errors, requests = survey.lately.get("errors", 0), survey.lately.get("requests", 0)
     if errors and errors >= _SOME_ERRORS * requests:
         total = max(errors, requests)
@@ -295,7 +295,7 @@ def _traffic(survey: Survey) -> Iterator[Finding]:
         yield Cause.long_queue(detail, title="The queue is long")
 
 
-def _caches(survey: Survey) -> Iterator[Finding]:
+def _caches(survey: RouterSurvey) -> Iterator[Finding]:
     for remedy in survey.changing_heads.values():
         detail = "A line near the top is new in every request, so nothing after it is ever cached."
         yield Cause.changing_head(detail, remedy, title="The head of a prompt keeps changing")
@@ -311,7 +311,7 @@ def _caches(survey: Survey) -> Iterator[Finding]:
             yield Cause.holding_off(detail, title=f"The caches of {model} are full")
 
 
-def _parts(survey: Survey) -> Iterator[Finding]:
+def _parts(survey: RouterSurvey) -> Iterator[Finding]:
     if late := [f"gateway_process:{number}" for number in survey.late_processes]:
         detail = "Its open requests are stalled. It gets no new connections, and is replaced soon."
         yield Cause.no_answer(detail, title=f"{_some(late)} does not answer")

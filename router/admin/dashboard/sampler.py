@@ -23,7 +23,7 @@ from messages.supervision import InspectSupervisor, SupervisorStatus
 from router.admin.api import Admin, inquire
 from router.admin.dashboard.canaries import SideTrends
 from router.admin.dashboard.findings import JUST_NOW_SECS, LATELY_SECS, as_shown, verdict
-from router.admin.dashboard.survey import Survey, held_requests
+from router.admin.dashboard.survey import RouterSurvey, held_requests
 from router.admin.dashboard.tables import (
     ActorTree,
     Json,
@@ -50,7 +50,7 @@ _TROUBLE_FIRST = {"unhealthy": 0, "degraded": 1, "pending": 2, "asleep": 3}
 
 @dataclass(frozen=True, eq=False)
 class Overview:
-    survey: Survey
+    survey: RouterSurvey
     actors: ActorTree
     summary: Json  # the same for every browser
 
@@ -145,7 +145,7 @@ class Sampler:
             counts["cluster_skipped"] = core.cluster.value.skipped_messages
         self._trends.routing.add(now, counts)
 
-    async def survey(self, selector: SelectorStatus | None) -> Survey:
+    async def survey(self, selector: SelectorStatus | None) -> RouterSurvey:
         """It changes nothing, so any task may call it."""
         admin, fleet = self._admin, self._admin.core.fleet.value
         loads = selector.workers if selector else {}
@@ -156,7 +156,7 @@ class Sampler:
         )
         unready_reason = None if admin.lifecycle.stopping else await admin.unready_reason()
         gateway = admin.reports.total()
-        return Survey(
+        return RouterSurvey(
             at=time.time(),
             config=admin.core.config.value,
             fleet=fleet,

@@ -23,7 +23,7 @@ def held_requests(selector: SelectorStatus) -> int:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Survey:
+class RouterSurvey:
     at: float  # Unix time
     config: Config
     fleet: Fleet

@@ -12,7 +12,7 @@ from msgspec.structs import asdict
 from messages.load import SelectorStatus
 from messages.supervision import ActorStatus, CrashRecord
 from router.admin.dashboard.findings import reply_faults
-from router.admin.dashboard.survey import Survey
+from router.admin.dashboard.survey import RouterSurvey
 from router.admin.workers import Standing, view_of
 
 T = TypeVar("T")
@@ -79,7 +79,7 @@ def _serves(standing: Standing) -> bool:
     return standing.available and not standing.condition.load.rejects_with
 
 
-def worker_table(survey: Survey, view: View) -> Json:
+def worker_table(survey: RouterSurvey, view: View) -> Json:
     """A row's `peers` are, by model, the other available workers that could do its work."""
     rows, paging = _page(_matching(survey.workers, view.worker_search, _words), view.worker_page)
     serving = Counter(p for each in survey.workers if _serves(each) for p in _pools_of(each))
@@ -91,7 +91,7 @@ def worker_table(survey: Survey, view: View) -> Json:
     return {"rows": list(map(row, rows)), **paging}
 
 
-def fleet_summary(survey: Survey) -> Json:
+def fleet_summary(survey: RouterSurvey) -> Json:
     pools: defaultdict[tuple[str, str, str], list[Standing]] = defaultdict(list)
     for each in survey.workers:
         for model in each.worker.facts.models:

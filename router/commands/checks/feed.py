@@ -10,7 +10,7 @@ from actors.subscriber.feed import Feed
 from actors.subscriber.websocket import read_bridge
 from messages.cache import Stored
 from messages.config import Config, WorkerSpec
-from messages.feed import SourceStatus, Update
+from messages.feed import PublisherStatus, Update
 
 SYNC_SECS = 30.0
 _MAX_KEYS = 1_000_000
@@ -19,7 +19,7 @@ _MAX_KEYS = 1_000_000
 class Listener:
     def __init__(self, seed: int) -> None:
         self._seed = seed
-        self.status = SourceStatus(state="connecting")
+        self.status = PublisherStatus(state="connecting")
         self.failure: ActorFailure | None = None
         self.stored: defaultdict[int, set[int]] = defaultdict(set)  # by rank, once it is live
         self._keys = 0

@@ -9,7 +9,7 @@ from smg_grpc_proto.generated import common_pb2
 
 from actors.probe import ProbeFailed
 from actors.runtime.failure import ActorFailure
-from actors.subscriber.stream import Batch
+from actors.subscriber.stream import EventBatch
 from messages.config import WorkerSpec
 from router.engines.client import NotOffered
 from router.grpc.client.channel import Replies
@@ -37,7 +37,7 @@ async def offers_events(client: GrpcClient, service: Service) -> bool:
 @asynccontextmanager
 async def subscribe(
     client: HttpClient, spec: WorkerSpec, framework: str, timeout: float
-) -> AsyncIterator[AsyncIterator[Batch]]:
+) -> AsyncIterator[AsyncIterator[EventBatch]]:
     """Raises `ActorFailure`."""
     reason = "refused"
     try:
@@ -57,19 +57,19 @@ class _Batches:
     def __aiter__(self) -> "_Batches":
         return self
 
-    async def __anext__(self) -> Batch:
+    async def __anext__(self) -> EventBatch:
         while (batch := read_batch(await anext(self._replies))) is None:
             pass
         return batch
 
 
-def read_batch(message: bytes) -> Batch | None:
+def read_batch(message: bytes) -> EventBatch | None:
     """None for a heartbeat."""
     batch = common_pb2.KvEventBatch.FromString(message)
     if batch.load.load_only:
         return None
     is_snapshot = batch.HasField("snapshot")
-    return Batch(
+    return EventBatch(
         rank=batch.dp_rank,
         sent_at=0.0 if is_snapshot else batch.timestamp,
         events=[restated for event in batch.events if (restated := _restated(event))],

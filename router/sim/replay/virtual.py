@@ -15,7 +15,7 @@ from actors.blockkeys import ROUGH_BLOCK_BYTES, TOKEN_BYTES, chain, root_key
 from actors.probe import Pulse
 from actors.runtime.mailbox import Mailbox
 from actors.runtime.snapshots import Published
-from actors.subscriber.actor import Reporter
+from actors.subscriber.actor import FeedReporter
 from messages.cache import MAX_KEYS_PER_EVENT, CacheEvent, CacheEvents, Removed, Stored, Tier
 from messages.config import Config, WorkerSpec
 from messages.fleet import Fleet, ModelPools, Worker, WorkerFacts
@@ -73,7 +73,7 @@ class _Engine:
         )
 
     async def feed(self, worker: Worker, fleet: Published[Fleet]) -> None:
-        reporter, stored = Reporter(worker.tracker), 0
+        reporter, stored = FeedReporter(worker.tracker), 0
         status = FeedStatus(state="live", block_size=self.settings.block_size, heard_ranks=(0,))
         self._batches = batches = deque[list[KvEvent]]()
         async with trio.open_nursery() as nursery:

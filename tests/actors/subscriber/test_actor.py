@@ -12,7 +12,7 @@ from trio_websocket import ConnectionClosed, serve_websocket
 
 from actors.runtime.mailbox import Mailbox
 from actors.subscriber import zeromq
-from actors.subscriber.actor import Reporter
+from actors.subscriber.actor import FeedReporter
 from actors.subscriber.feed import key_fingerprint
 from messages.cache import Cleared, Resynchronise
 from messages.config import Config
@@ -179,7 +179,7 @@ async def test_a_feed_that_goes_wrong_after_its_hello(nursery, last, reason):
 
 async def test_reports_are_prompt_for_states_and_sparing_otherwise(autojump_clock, nursery):
     tracker = Mailbox(1000)
-    reporter = Reporter(tracker)
+    reporter = FeedReporter(tracker)
     nursery.start_soon(reporter.run)
     reporter.update(FeedStatus(state="live"))
     assert [status.state for status in tracker.pending()] == ["live"]

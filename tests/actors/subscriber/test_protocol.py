@@ -11,10 +11,10 @@ from actors.subscriber.normaliser import Normaliser
 from actors.subscriber.sequence import Sequencer
 from actors.subscriber.websocket import FeedChecker
 from messages.cache import Cleared, Stored
-from messages.feed import SourceStatus, Update
+from messages.feed import PublisherStatus, Update
 from tests.actors.subscriber.support import Held, batch, keys, removed, stored
 
-LIVE = SourceStatus(state="live")
+LIVE = PublisherStatus(state="live")
 HELLO = {"type": "hello", "version": 1, "key_fingerprint": key_fingerprint(0), "heartbeat_secs": 1}
 
 

@@ -8,14 +8,14 @@ from contextlib import contextmanager
 import msgspec
 
 from messages.cache import MAX_KEYS_PER_EVENT, Stored
-from messages.feed import MAX_FEED_MESSAGE_BYTES, SourceStatus, Update
+from messages.feed import MAX_FEED_MESSAGE_BYTES, PublisherStatus, Update
 from tests.bench import peers
 from tests.bench.cpu import rig
 from tests.bench.cpu.figures import Figure
 from tests.bench.cpu.rig import FEW, OURS
 from tests.bench.cpu.workers import BLOCK_SIZE, MODEL, Workers
 
-_LIVE = SourceStatus(state="live", block_size=BLOCK_SIZE, heard_ranks=(0,))
+_LIVE = PublisherStatus(state="live", block_size=BLOCK_SIZE, heard_ranks=(0,))
 _MOST_EVENTS = MAX_FEED_MESSAGE_BYTES // (9 * MAX_KEYS_PER_EVENT + 64)  # that fit in one update
 _TURNOVERS = 4
 

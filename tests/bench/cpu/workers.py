@@ -23,7 +23,7 @@ import numpy as np
 
 from actors.subscriber.feed import key_fingerprint
 from messages.cache import Stored
-from messages.feed import FEED_VERSION, Hello, SourceStatus, Update
+from messages.feed import FEED_VERSION, Hello, PublisherStatus, Update
 from router.bridge import BridgeSettings
 from router.config.schema import settings_of
 
@@ -34,7 +34,7 @@ CAPACITY_TOKENS = 1_228_800
 _HEARTBEAT_SECS = int(settings_of(BridgeSettings)["heartbeat_secs"].default)
 _EVENT_KEYS = 250
 _UPDATE_KEYS = 1000
-_LIVE = SourceStatus(state="live", block_size=BLOCK_SIZE, heard_ranks=(0,))
+_LIVE = PublisherStatus(state="live", block_size=BLOCK_SIZE, heard_ranks=(0,))
 _LENGTH = re.compile(rb"(?i)\ncontent-length: *(\d+)")
 _PACE = re.compile(rb'"max_tokens": ?(\d+)')
 

@@ -4,7 +4,7 @@ import pytest
 import trio
 
 from router.admin import connections, server
-from router.admin.connections import Connections
+from router.admin.connections import AdminConnections
 from tests.router.admin.test_guard import connect, head, status
 from tests.support.cluster import start_cluster
 from tests.support.waiting import eventually
@@ -15,8 +15,8 @@ HALF_A_POST = b"POST /select HTTP/1.1\r\nHost: localhost\r\nContent-Length: 900\
 
 @pytest.fixture
 def table(monkeypatch):
-    monkeypatch.setattr(server, "Connections", lambda limit: table)
-    return (table := Connections(8))
+    monkeypatch.setattr(server, "AdminConnections", lambda limit: table)
+    return (table := AdminConnections(8))
 
 
 @pytest.mark.parametrize(
@@ -66,7 +66,7 @@ async def test_strangers_do_not_displace_a_holder_of_the_token(nursery, table):
 
 
 def test_requests_being_answered_keep_their_places_and_a_full_port_is_logged_seldom(monkeypatch):
-    table = Connections(2)
+    table = AdminConnections(2)
     for busy in (table.admit(0), table.admit(0)):
         busy.trusted, busy.answering = True, 1
     logged = []

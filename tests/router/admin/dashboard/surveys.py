@@ -5,7 +5,7 @@ from messages.config import Config, WorkerSpec
 from messages.fleet import Fleet, IndexerAddress, ModelPools, Worker, WorkerFacts
 from messages.load import Load, SelectorStatus, WorkerLoad
 from messages.supervision import ActorStatus, CrashRecord, SupervisorStatus
-from router.admin.dashboard.survey import Survey
+from router.admin.dashboard.survey import RouterSurvey
 from router.admin.workers import Standing, status_of
 
 NOW = 1000.0
@@ -67,7 +67,7 @@ def survey(*workers, crashes=(), actors=(), queued=0, pressure=None, waiting=(),
         longest_waiting=list(waiting),
         workers={},
     )
-    return Survey(
+    return RouterSurvey(
         at=NOW,
         config=Config(),
         fleet=Fleet(workers={each.worker.id: each.worker for each in workers}, models=models),
