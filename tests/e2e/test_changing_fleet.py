@@ -1,7 +1,6 @@
 """Workers come and go, and the router restarts: identity, discovery and the shutdown delay."""
 
 import json
-from pathlib import Path
 from urllib.parse import quote
 
 import pytest
@@ -10,6 +9,7 @@ from msgspec.structs import replace
 
 from messages.config import DiscoverySettings
 from tests.e2e.test_status import status
+from tests.released import FIXTURES
 from tests.support.cluster import Cluster, start_cluster, start_worker
 from tests.support.command import warmroute
 from tests.support.faults import CHAT, holding, metric
@@ -17,7 +17,7 @@ from tests.support.replicas import listed, replica, sees
 from tests.support.store import Store, needs_redis
 from tests.support.waiting import eventually
 
-RELEASED_STATE = Path(__file__).parents[1] / "released" / "fixtures" / "workers.json"
+RELEASED_STATE = FIXTURES / "a284ae4" / "workers.json"
 
 
 def write(path, *workers):

@@ -15,6 +15,7 @@ from messages.config import Config
 from tests.support.client import Client, document
 from tests.support.cluster import start_cluster, start_worker
 from tests.support.command import free_ports, running, warmroute
+from tests.support.plugins import install
 from tests.support.waiting import eventually
 
 MANUAL = (Path(__file__).parents[2] / "docs" / "plugins.md").read_text()
@@ -45,19 +46,6 @@ bad_priority = lambda request: replace(request, priority_jump=float("nan"))
 """
 POLICIES = re.findall(r"^(\w+) = policy", FAULTY, re.M)
 CLASSIFIERS = re.findall(r"^(\w+) = lambda", FAULTY, re.M)
-
-
-def install(folder, name, source, entry_points):
-    """Leave what an installer would."""
-    (folder / f"{name}.py").write_text(source)
-    (record := folder / f"{name}-1.0.dist-info").mkdir()
-    (record / "METADATA").write_text(f"Metadata-Version: 2.1\nName: {name}\nVersion: 1.0\n")
-    (record / "entry_points.txt").write_text(
-        "".join(
-            f"[{group}]\n" + "".join(f"{key} = {value}\n" for key, value in entries.items())
-            for group, entries in entry_points.items()
-        )
-    )
 
 
 def from_manual(language):

@@ -1,15 +1,18 @@
-"""What a running warmroute shows its users, as one line for each promise."""
+"""What a running warmroute shows its users, as one line for each promise.
+
+A line's last word is the name that it promises.
+"""
 
 import json
 import re
-import sys
-from contextlib import AsyncExitStack, asynccontextmanager
 
 import trio
 from prometheus_client.parser import text_string_to_metric_families
 
-from tests.support.client import Client, document
-from tests.support.command import free_ports, running, warmroute
+from tests.released.programs import listed, serving
+from tests.support.client import document
+from tests.support.cluster import start_worker
+from tests.support.command import warmroute
 from tests.support.waiting import eventually
 
 CHAT = "/v1/chat/completions"
@@ -19,8 +22,12 @@ POSTED = """
     /invocations /completion /infill /v1/embeddings /v2/embed /embedding /encode /pooling /rerank
     /v1/rerank /v2/rerank /reranking /score /v1/score /classify /v1/classify /tokenize /detokenize
     /apply-template /v1/messages/count_tokens /v1/audio/transcriptions /v1/audio/translations
+    /v1/audio/speech /v1/responses/input_tokens
 """
-STORED = ("GET /v1/responses/r", "DELETE /v1/responses/r", "POST /v1/responses/r/cancel")
+STORED = (
+    *("GET /v1/responses/r", "DELETE /v1/responses/r", "POST /v1/responses/r/cancel"),
+    "GET /v1/responses/r/input_items",
+)
 HEADERS = (
     *({"x-prompt-tokens": "many"}, {"x-warmroute-max-wait-secs": "soon"}),
     *({"x-warmroute-require-labels": "absent"}, {"x-warmroute-prefer-labels": "a;weight=heavy"}),
@@ -30,7 +37,7 @@ HEADERS = (
     {"x-warmroute-pin-worker": "1", "x-warmroute-allow-workers": "2"},
     *({"authorization": "Bearer wrong"}, {"authorization": "", "x-api-key": "client-key"}),
     *({"authorization": "Bearer slow-key"},) * 2,
-    *({"x-session-id": "s"}, {"x-routing-key": "k"}, {"content-encoding": "unheard-of"}),
+    *({"x-session-id": "s"}, {"content-encoding": "unheard-of"}),
 )
 PROMPT = {"token_ids": list(range(200))}
 ADMIN = (
@@ -38,6 +45,8 @@ ADMIN = (
     *("GET /explanations", "GET /explanations/asked", "GET /explanations/absent", "GET /absent"),
     *("GET /loads", "GET /ready", "GET /dump", "GET /sessions/s/lineage", "PUT /workers"),
     *("GET /", "GET /sessions/absent/lineage", "DELETE /reservations/absent"),
+    *("GET /discovery", "GET /status", "GET /queue", "GET /supervisor/crashes?actor=selector"),
+    *("GET /remote_index", "GET /index/feeds", "GET /workers?url=http://absent"),
     ("POST /explain", {"messages": [{"role": "user", "content": "Hello"}]}),
     *(("POST /select", PROMPT), ("POST /select", {}), ("POST /overlap_scores", PROMPT)),
     ("POST /potential_loads", PROMPT),
@@ -51,45 +60,24 @@ ADMIN = (
 )
 
 
-@asynccontextmanager
-async def simulated(engines, feed="bridge"):
-    """`python -m router.sim`, and the workers that it prints."""
-    command = [sys.executable, "-m", "router.sim", "--engines", str(engines), "--feed", feed]
-    async with running([*command, "--settings", '{"speed": 50, "block_size": 16}']) as program:
-        listing = await eventually(lambda: re.search(r'^\{"workers".*\n', program.output, re.M))
-        yield json.loads(listing[0])["workers"]
-
-
-@asynccontextmanager
-async def serving(nursery, path, settings, *flags, command=warmroute, **options):
-    """`warmroute serve` with these settings, and clients for its two ports."""
-    port, admin_port = free_ports(2)
-    path.write_text(f"port = {port}\nadmin_port = {admin_port}\n{settings}")
-    async with running(command("serve", "--config", path, *flags), **options) as program:
-        client, admin = (Client(nursery, f"http://127.0.0.1:{p}") for p in (port, admin_port))
-        await program.ready(client)
-        yield client, admin
-
-
-def listed(workers):
-    return f"min_initial_workers = {len(workers)}\n" + "".join(
-        f'[[workers]]\nurl = "{w["url"]}"\nkv_events = "{w["kv_events"] or "off"}"\n'
-        for w in workers
-    )
-
-
 async def observe(nursery, folder, store):
-    async with AsyncExitStack() as stack:
-        workers = await stack.enter_async_context(simulated(2))
-        settings = (
-            'api_key = "client-key"\nallow_pin_headers = true\nallow_priority_headers = true\n'
-            f'session_lineage = true\ntokenize_timeout_secs = 10\ncluster.url = "{store.url}"\n'
-            'admin_token = "admin-token"\n'  # the changelog's step for a router with keys
-            'client_keys = [{name = "slow", key = "slow-key", requests_per_second = 0.001}]\n'
-        )
-        path = folder / "warmroute.toml"
-        router = serving(nursery, path, settings + listed(workers))
-        client, admin = await stack.enter_async_context(router)
+    workers = [await start_worker(nursery, speed=50) for _ in range(2)]
+    (folder / "found.json").write_text("[]")
+    settings = f"""
+        api_key = "client-key"
+        admin_token = "admin-token"
+        allow_pin_headers = true
+        allow_priority_headers = true
+        session_lineage = true
+        metrics_by_worker = true
+        tokenize_timeout_secs = 10
+        cluster.url = "{store.url}"
+        client_keys = [{{name = "slow", key = "slow-key", requests_per_second = 0.001}}]
+        discovery = [{{file = "{folder}/found.json"}}]
+        models.sim.shares = {{"track=canary" = 0.1}}
+    """
+    async with serving(nursery, folder, settings + listed(workers)) as router:
+        admin = router.admin
         admin.headers["authorization"] = "Bearer admin-token"
 
         async def feeds_are_live():
@@ -97,24 +85,20 @@ async def observe(nursery, folder, store):
             return all(each["feed_trusted"] and each["reported_load"] for each in shown)
 
         await eventually(feeds_are_live)
-        seen = set(_fields("python -m router.sim", workers))
-        seen.update([line async for line in _gateway(client)])
+        seen = {line async for line in _gateway(router.client)}
         for command in ("status", "check"):
-            words = warmroute(command, "--json", "--config", path)
+            words = warmroute(command, "--json", "--config", router.config)
             done = await trio.run_process(words, capture_stdout=True, check=False)
-            report = json.loads(done.stdout)
-            seen.update(_fields(f"warmroute {command} exits {done.returncode}:", report))
-            seen.update(f"check reports on {each['topic']}" for each in report.get("findings", ()))
+            seen.update(_fields(f"warmroute {command} prints", json.loads(done.stdout)))
         seen.update([line async for line in _admin(admin)])
         # An engine is no bridge, so this feed fails.
-        no_bridge = workers[0]["url"].replace("http", "ws")
+        no_bridge = workers[0].url.replace("http", "ws")
         await admin.request("PATCH", "/workers/1", {"kv_events": no_bridge})
 
         async def is_degraded():
             return (await admin.get("/workers/1")).json["degraded"]
 
-        degraded = await eventually(is_degraded)
-        seen.update(_fields(f"degraded by {degraded['cause']}", degraded))
+        seen.add(f"degraded by {(await eventually(is_degraded))['cause']}")
         return seen | set(_metrics(await admin.get("/metrics")))
 
 
@@ -123,7 +107,7 @@ async def _gateway(client):
         reply = await client.request(*route.split(), {"model": "absent"}, KEY)
         if b"route_not_found" not in reply.body and reply.status != 405:
             yield f"gateway serves {route}"
-    for path in ("/health", "/readiness", "/v1/models", "/absent", CHAT):
+    for path in ("/health", "/readiness", "/v1/models", "/v1/models/sim", "/absent", CHAT):
         for line in _reply(f"gateway GET {path}", await client.get(path, KEY)):
             yield line
     chat = client.chat_body(document("a", 300), stream=False)
@@ -143,8 +127,6 @@ async def _gateway(client):
 
 
 async def _admin(admin):
-    for actor in (await admin.get("/supervisor")).json["actors"]:
-        yield f"actor {actor['name']} of kind {actor['kind']}"
     for call in ADMIN:
         route, body = (call, b"") if isinstance(call, str) else call
         for line in _reply(f"admin {route}", await admin.request(*route.split(), body)):
@@ -159,18 +141,22 @@ async def _admin(admin):
 
 
 def _metrics(reply):
-    for family in text_string_to_metric_families(reply.body.decode()):
-        yield f"metric {family.name} is a {family.type}"
-        yield from (f"metric {sample.name}{sorted(sample.labels)}" for sample in family.samples)
+    text = reply.body.decode()
+    yield from (
+        f"{kind} {name}" for name, kind in re.findall(r"# TYPE warmroute_(\w+) (\w+)", text)
+    )
+    for family in text_string_to_metric_families(text):
+        for sample in family.samples:
+            if not sample.name.endswith("_created"):
+                yield from (f"{family.name} has the label {label}" for label in sample.labels)
 
 
 def _reply(name, reply, fields=True):
-    name = f"{name} {reply.status}"
-    yield name
-    yield from (f"{name} header {h}" for h in reply.headers if re.match("x-|retry-|allow", h))
+    yield f"{name} answers {reply.status}"
+    yield from (f"{name} has {h}" for h in reply.headers if re.match("x-|retry-|allow", h))
     if fields and "json" in reply.headers.get("content-type", ""):
         if reply.status >= 400 and "error" in reply.json:
-            yield f"{name} error {reply.json['error']['type']} {reply.json['error']['code']}"
+            yield f"{name} is refused with {reply.json['error']['code']}"
         elif not name.startswith("admin"):  # whose fields are all in its OpenAPI document
             yield from _fields(name, reply.json)
 
@@ -178,9 +164,9 @@ def _reply(name, reply, fields=True):
 def _fields(name, value):
     if isinstance(value, dict):
         for key, item in value.items():
-            yield f"{name} .{key}"
-            if key not in ("failures", "crashes"):  # what these hold is down to chance
-                yield from _fields(f"{name} .{key}", item)
+            yield f"{name} {key}"
+            if key not in ("failures", "crashes", "findings"):  # what these hold is down to chance
+                yield from _fields(f"{name} {key}", item)
     elif isinstance(value, list):
         for item in value:
             yield from _fields(name, item)
@@ -190,11 +176,10 @@ def _operations(openapi):
     def schema(name, node):
         if "$ref" in node:
             yield from schema(name, openapi["components"]["schemas"][node["$ref"].split("/")[-1]])
-        if "type" in node:
-            yield f"{name}: {node['type']}"
         yield from (f"{name} may be {value}" for value in node.get("enum", ()))
         for key, inner in node.get("properties", {}).items():
-            yield from schema(f"{name}.{key}", inner)
+            yield f"{name} {key}"
+            yield from schema(f"{name} {key}", inner)
         for inner in (*node.get("anyOf", ()), node.get("items"), node.get("additionalProperties")):
             if isinstance(inner, dict):
                 yield from schema(name, inner)
@@ -202,10 +187,11 @@ def _operations(openapi):
     for path, methods in openapi["paths"].items():
         for method, operation in methods.items():
             name = f"openapi {method} {path}"
-            yield f"{name} is {operation['operationId']}"
             yield from (f"{name} {each['in']} {each['name']}" for each in operation["parameters"])
             bodies = {**operation["responses"], "body": operation.get("requestBody", {})}
             del bodies["default"]
+            if path.startswith("/workers") and (method, path) != ("get", "/workers"):
+                bodies = {"body": bodies["body"]}  # they answer with a worker, as that list has it
             for part, body in bodies.items():
                 for content in body.get("content", {}).values():
-                    yield from schema(f"{name} {part} ", content["schema"])
+                    yield from schema(f"{name} {part}", content["schema"])

@@ -1,11 +1,9 @@
-"""All that a284ae4 released still works. `record.py` made the fixtures by running it."""
+"""What a284ae4 and ae8ee81 stored still opens. `record.py` wrote it by running them."""
 
 import json
-import os
-import tomllib
+import re
 from base64 import b64decode
 from functools import partial
-from pathlib import Path
 
 import msgspec
 import pytest
@@ -17,81 +15,62 @@ from actors.cluster import ReplicaRoll
 from actors.subscriber.feed import key_fingerprint
 from messages.cluster import Bound, Closed, Opened, Prefilled, Summary
 from messages.config import ClusterSettings, WorkerSpec
-from messages.fleet import StoredWorker
 from router.config.store import store_address
 from router.storage.cluster.records import WorkerRecords
 from router.storage.cluster.store import RedisStore
 from router.storage.shared_key import SharedKey, load_shared_key
-from router.storage.state_file import StateFile
-from tests.e2e.test_plugins import install
-from tests.released.declared import DECLARED, ROOT
-from tests.released.observed import CHAT, observe, serving
+from tests.released import FIXTURES
+from tests.released.programs import loaded, serving
 from tests.released.record import ADDED, PROMPT, SHARED_KEY
-from tests.support.client import document
 from tests.support.cluster import Cluster, start_worker
+from tests.support.command import warmroute
 from tests.support.replicas import replica, sees
 from tests.support.store import Store, needs_redis
 from tests.support.waiting import eventually
 
-FIXTURES = Path(__file__).with_name("fixtures")
-WRITTEN = json.loads((FIXTURES / "written.json").read_text())
+
+@pytest.fixture(params=["a284ae4", "ae8ee81"])
+def release(request):
+    return FIXTURES / request.param
 
 
-def promised(name):
-    return (FIXTURES / f"{name}.txt").read_text().splitlines()
+@pytest.fixture
+def written(release):
+    return json.loads((release / "written.json").read_text())
 
 
-def assert_kept(name, today):
-    broken = [line for line in promised(name) if line not in today]
-    assert not broken, "\n".join(["No longer true:", *broken])
+def test_its_example_configuration(release):
+    assert loaded("--config", release / "warmroute.toml").workers
 
 
-@pytest.mark.parametrize("describe", DECLARED)
-def test_what_it_declared(describe):
-    assert_kept(describe.__name__, set(describe()))
+async def test_its_state_file(nursery, tmp_path, release, written):
+    worker = await start_worker(nursery, "none")
+    stored = (release / "workers.json").read_text()
+    (tmp_path / "workers.json").write_text(stored.replace(written["plain"]["urls"][1], worker.url))
+    other = await start_worker(nursery, "none")
+    settings = f'state_dir = "{tmp_path}"\nworker_urls = ["{other.url}"]'
+    async with serving(nursery, tmp_path, settings) as router:
+        shown = (await router.admin.get(f"/workers?url={worker.url}")).json
+    assert (shown["draining"], shown["secrets"]) == (True, ["api_key"])
+    assert shown["spec"] == {"url": worker.url, **ADDED}
 
 
-@needs_redis
-async def test_routes_headers_errors_fields_actors_and_metrics(nursery, tmp_path):
-    with Store() as store:
-        assert_kept("observed", await observe(nursery, tmp_path, store))
-
-
-def test_codes_and_headers_that_take_a_fault_to_show_are_still_in_the_source():
-    paths = [path for name in ("router", "actors") for path in (ROOT / name).rglob("*.py")]
-    assert_kept("words", "".join(path.read_text() for path in paths))
-
-
-async def test_its_plugin_example(nursery, tmp_path):
-    project = tomllib.loads((FIXTURES / "plugin.toml").read_text())["project"]
-    install(tmp_path, "thrifty", (FIXTURES / "plugin.py.txt").read_text(), project["entry-points"])
-    large, small = [await start_worker(nursery, "none") for _ in range(2)]
-    settings = (
-        f'min_initial_workers = 2\n[[workers]]\nurl = "{large.url}"\nlabels = {{ price = "50" }}\n'
-        f'[[workers]]\nurl = "{small.url}"\nlabels = {{ small = "yes" }}\n'
+async def test_its_recorded_trace(tmp_path):
+    trace = FIXTURES / "ae8ee81" / "trace.jsonl"
+    command = warmroute("replay", "--trace", trace, "--policies", "fastest")
+    done = await trio.run_process(command, capture_stdout=True, cwd=tmp_path)
+    assert "3 requests of trace.jsonl" in done.stdout.decode()
+    assert re.search(r"^fastest .* [1-9]\d\.\d% +0$", done.stdout.decode(), re.M), (
+        "its prefixes are shared"
     )
-    flags = ("--policy", "thrifty", "--small-max-tokens", 1000, "--classifier", "short_first")
-    environment = os.environ | {"PYTHONPATH": f"{tmp_path}{os.pathsep}{ROOT}"}
-    router = serving(nursery, tmp_path / "warmroute.toml", settings, *flags, env=environment)
-    async with router as (client, _):
-        workers = [(await client.chat(document(n, n))).worker for n in (200, 800, 1500)]
-        assert workers == [small.url, small.url, large.url]
-        huge = await client.post(CHAT, client.chat_body("word " * 50_000))
-        assert (huge.status, huge.json["error"]["code"]) == (400, "request_rejected")
-
-
-async def test_its_state_file(tmp_path):
-    (tmp_path / "workers.json").write_bytes((FIXTURES / "workers.json").read_bytes())
-    spec = WorkerSpec(url=WRITTEN["plain"]["urls"][1], api_key="secret", **ADDED)
-    assert await StateFile(tmp_path).load() == [StoredWorker(spec, draining=True)]
 
 
 @pytest.fixture(params=["plain", "sealed"])
-def cluster(request, tmp_path):
+def cluster(request, tmp_path, written):
     """What a replica wrote, and its key."""
     (tmp_path / "key").write_text(SHARED_KEY)
     key = load_shared_key(str(tmp_path / "key")) if request.param == "sealed" else SharedKey()
-    return WRITTEN[request.param], key
+    return written[request.param], key
 
 
 @needs_redis
@@ -123,8 +102,8 @@ def test_its_batches(cluster):
 
 
 @needs_redis
-async def test_a_session_that_it_bound_stays_on_its_worker(nursery):
-    written, workers = WRITTEN["plain"], [await start_worker(nursery, "none") for _ in range(2)]
+async def test_a_session_that_it_bound_stays_on_its_worker(nursery, written):
+    written, workers = written["plain"], [await start_worker(nursery, "none") for _ in range(2)]
     old, new = (msgspec.msgpack.encode(url) for url in (written["bound"], workers[1].url))
     with Store() as store:
         today = await replica(nursery, store.url, workers, policy="round_robin")
@@ -139,10 +118,10 @@ async def test_a_session_that_it_bound_stays_on_its_worker(nursery):
             assert reply.worker == workers[1].url
 
 
-async def test_its_feed_predicts_a_prompt_that_this_router_never_sent(nursery):
+async def test_its_feed_predicts_a_prompt_that_this_router_never_sent(nursery, written):
     async def bridge(request):
         connection = await request.accept()
-        for message in WRITTEN["feed"]:
+        for message in written["feed"]:
             await connection.send_message(b64decode(message))
         await trio.sleep_forever()
 
