@@ -33,7 +33,7 @@ def root_key(adapter: str | None = None, salt: str | None = None, seed: int = 0)
     key = seed
     for tag, part in ((b"adapter:", adapter), (b"salt:", salt)):
         if part:
-            key = xxh3_64_intdigest(tag + part.encode("utf-8", "surrogatepass"), key)
+            key = xxh3_64_intdigest(tag + part.encode(), key)
     return key
 
 

@@ -67,7 +67,7 @@ class Request(Struct, frozen=True, kw_only=True):
     agent: Agent | None = None
     body_bytes: int = 0  # what the gateway keeps of it while it waits
     routing_key: str | None = None  # for hashing policies; the session stands in for it
-    opening: int | None = None  # hash of what its user said first; for `shares` and recordings
+    conversation: int | None = None  # hash of what its user said first; for `shares` and traces
     follows_response: str | None = None  # must reach the worker that stored this response
     constraints: Constraints | None = None
     priority_jump: float = 0.0  # seconds of waiting to credit it with

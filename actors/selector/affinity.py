@@ -36,7 +36,7 @@ class Bindings:
     def key(self, name: str) -> int:
         if not name:
             return 0
-        return xxh3_64_intdigest(name.encode("utf-8", "surrogatepass"), self._key_seed)
+        return xxh3_64_intdigest(name.encode(), self._key_seed)
 
     def get(self, name: str, idle_since: float) -> Binding | None:
         binding = self._bindings.get(self.key(name))

@@ -104,7 +104,9 @@ async def _read_plan(admin: Admin) -> Plan:
         raise ApiError(400, "invalid_request", "that route goes to the worker with the response")
     headers = {name.lower(): value for name, value in request.headers.items()}
     config, raw = admin.core.config.value, await request_bytes()
-    body = await decode_body(endpoint, raw, config, admin.prompts, tenant="")
+    body = await decode_body(
+        endpoint, headers, raw, config.max_json_values, admin.prompts.turn_cache
+    )
     accepted = Accepted(
         id=request_id(headers), method="POST", target=route, headers=headers, body=body
     )

@@ -3,6 +3,7 @@
 import math
 from typing import get_args
 
+import msgspec
 from msgspec.structs import replace
 from quart import request as http_request
 
@@ -13,12 +14,16 @@ from messages.routing import DEFAULT_BLOCK_SIZE, Booking, Constraints, Leg, Prom
 from messages.selection import DEFAULT, Overrides, PromptBody
 from router.admin.api import Admin, ApiError
 from router.admin.guard import refuse_read_token
+from router.apis import find_endpoint
+from router.apis.body import decoded_body
 from router.engines.rendering import spans_of
 from router.gateway.dispatch.refusals import REFUSAL_STATUS
 from router.gateway.plan.models import find_model
 
 GROUP_LABEL = "routing_group"
 
+_CHAT, _ = find_endpoint("POST", "/v1/chat/completions")
+_COMPLETION, _ = find_endpoint("POST", "/v1/completions")
 _ANYWHERE = Constraints()
 _STATUS = REFUSAL_STATUS | {"queue_timeout": 429}  # as Dynamo answers
 _ROLES: dict[str, Role] = {role: role for role in get_args(Role)} | {DEFAULT: "regular"}
@@ -109,9 +114,8 @@ async def _prompt_of(
         if body.token_ids or body.sequence_hashes or not body.chat.get("messages"):
             raise invalid("chat needs messages, and goes without token_ids and sequence_hashes")
         chat = {"cache_salt": body.cache_salt} | body.chat
-        return await admin.prompts.read(
-            "/v1/chat/completions", chat, pools, adapter=adapter, constraints=constraints
-        )
+        decoded = decoded_body(_CHAT, msgspec.json.encode(chat), chat)
+        return await admin.prompts.read(decoded, pools, adapter=adapter, constraints=constraints)
     if body.token_ids is None:
         return _hashed_prompt(body, pools)
     try:
@@ -119,7 +123,9 @@ async def _prompt_of(
     except ValueError as error:
         raise invalid(str(error)) from None
     fields = {"prompt": body.token_ids, "cache_salt": body.cache_salt}
-    return await admin.prompts.read_rendered(fields, spans, pools, adapter)
+    return await admin.prompts.read_rendered(
+        decoded_body(_COMPLETION, b"", fields), spans, pools, adapter
+    )
 
 
 def _hashed_prompt(body: PromptBody, pools: ModelPools) -> Prompt:

@@ -1,10 +1,12 @@
 """A request's body once it is decoded, and the fields of it that routing needs."""
 
+from collections.abc import Sequence
 from typing import Any
 
 from msgspec import Struct
 
 from router.apis.api import Endpoint, is_on
+from router.apis.turns import Stretch
 from router.http.wire import RefusalError
 
 OUTPUT_LIMITS = (
@@ -44,11 +46,29 @@ class RoutingFields(Struct, frozen=True, kw_only=True):
 class DecodedBody(Struct, frozen=True):
     endpoint: Endpoint
     raw: bytes  # what a worker gets
-    parsed: Table  # for routing only
+    parsed: Table  # for routing only: long base64 strings are abridged, and `turns` left out
+    turns: Sequence[Stretch]  # the list in the endpoint's `turns_field`
     fields: RoutingFields
 
+    def whole(self) -> Table:
+        """`parsed`, with all its messages decoded."""
+        if not self.turns:
+            return self.parsed
+        messages = [message for stretch in self.turns for message in stretch.messages]
+        return self.parsed | {str(self.endpoint.turns_field): messages}
 
-def routing_fields(endpoint: Endpoint, body: Table) -> RoutingFields:
+
+def decoded_body(
+    endpoint: Endpoint, raw: bytes, parsed: Table, turns: Sequence[Stretch] = ()
+) -> DecodedBody:
+    """Messages that are still in `parsed` become one stretch."""
+    fields, name = _routing_fields(endpoint, parsed), endpoint.turns_field
+    if name and (messages := parsed.get(name)) and isinstance(messages, list):
+        parsed, turns = parsed | {name: []}, [Stretch(lambda _: messages)]
+    return DecodedBody(endpoint, raw, parsed, turns, fields)
+
+
+def _routing_fields(endpoint: Endpoint, body: Table) -> RoutingFields:
     if not isinstance(model := body.get("model"), str | None):
         raise RefusalError(400, "invalid_model", "The field 'model' must be a string.")
     tables = _sampling_tables(body)

@@ -40,7 +40,7 @@ class SglangChat(ChatFormat):
     )
 
     def from_messages(self, body: Json, traits: Traits) -> Json:
-        opening = list(filter(None, texts_of(body.get("system"))))
+        preamble = list(filter(None, texts_of(body.get("system"))))
         messages: list[Json] = []
         for turn in body["messages"]:
             if turn["role"] != "system" or traits.later_system == "kept":
@@ -49,9 +49,9 @@ class SglangChat(ChatFormat):
                 if messages:
                     _attach(f"<system>{text}</system>", messages)
                 else:
-                    opening.append(text)
-        if opening:
-            messages.insert(0, {"role": "system", "content": "\n".join(opening)})
+                    preamble.append(text)
+        if preamble:
+            messages.insert(0, {"role": "system", "content": "\n".join(preamble)})
         effort = (body.get("output_config") or {}).get("effort")
         # Unlike a chat's effort, this one sets no switch; `thinking` does.
         variables = without_nulls({"reasoning_effort": "max" if effort == "xhigh" else effort})
@@ -72,8 +72,8 @@ class SglangChat(ChatFormat):
                 messages.append(message)
         if traits.later_system != "kept":
             texts = [t for m in messages if m["role"] == "system" for t in texts_of(m["content"])]
-            opening = [{"role": "system", "content": "\n\n".join(texts)}] if texts else []
-            messages = opening + [message for message in messages if message["role"] != "system"]
+            preamble = [{"role": "system", "content": "\n\n".join(texts)}] if texts else []
+            messages = preamble + [message for message in messages if message["role"] != "system"]
         shown = (t for t in body.get("tools") or () if not t["type"].startswith(HOSTED_TOOLS))
         return {
             "messages": messages,

@@ -40,18 +40,18 @@ class VllmChat(ChatFormat):
 
     def from_messages(self, body: Json, traits: Traits) -> Json:
         system = body.get("system") or ""
-        opening = system if isinstance(system, str) else _system_text(system)
+        preamble = system if isinstance(system, str) else _system_text(system)
         messages: list[Json] = []
         for turn in body["messages"]:
             if turn["role"] != "system":
                 messages += _from_turn(turn["role"], turn["content"])
             elif traits.later_system == "rejected":
                 checkpoint()  # each one may copy all before it
-                opening += _system_text(turn["content"])
+                preamble += _system_text(turn["content"])
             elif text := _system_text(turn["content"]):
                 messages.append({"role": "system", "content": text})
-        if opening:
-            messages.insert(0, {"role": "system", "content": opening})
+        if preamble:
+            messages.insert(0, {"role": "system", "content": preamble})
         effort = (body.get("output_config") or {}).get("effort")
         if (body.get("thinking") or {}).get("type") == "disabled":
             effort = "none" if traits.can_stop_thinking else "low"

@@ -7,6 +7,7 @@ service. Here one failure is enough, since all that is lost meanwhile is some pr
 from collections.abc import Hashable
 
 import trio
+from cachetools import FIFOCache
 
 _MAX_KEYS = 16384
 
@@ -14,7 +15,7 @@ _MAX_KEYS = 16384
 class Cooldowns:
     def __init__(self, seconds: float) -> None:
         self._seconds = seconds
-        self._until: dict[Hashable, float] = {}
+        self._until = FIFOCache[Hashable, float](_MAX_KEYS)
 
     def __contains__(self, key: Hashable) -> bool:
         return key in self._until
@@ -34,8 +35,6 @@ class Cooldowns:
 
     def begin(self, key: Hashable, seconds: float) -> None:
         self._until[key] = trio.current_time() + seconds
-        if len(self._until) > _MAX_KEYS:
-            del self._until[next(iter(self._until))]
 
     def end(self, key: Hashable) -> None:
         self._until.pop(key, None)

@@ -213,7 +213,6 @@ async def test_bad_requests_are_refused_with_their_cause_and_reach_no_worker(vll
         ("completions", {"prompt": "a", "logit_bias": {"9999999": 1}}, "vocabulary"),
         ("completions", {"prompt": "a", "max_tokens": 10**6}, "maximum context length"),
         ("completions", {"prompt": "a", "regex": "a", "ebnf": "b"}, "more than one"),
-        ("completions", {"prompt": "a", "stop": "\ud800"}, ""),
         ("completions", {"prompt": "a", "user": "a" * 2**24}, "a body of over"),
         ("completions", {"prompt": ["a"] * 256, "regex": "a" * 2**15}, "a schema or grammar"),
         ("completions", {"prompt": "a", "structured_outputs": {"choice": ["a"] * 4097}}, "4096"),

@@ -1,4 +1,4 @@
-"""Prompts with images match a feed exactly, and each image is rendered once."""
+"""Prompts with images match a feed exactly, and only a turn with a new image is rendered."""
 
 import json
 
@@ -56,7 +56,7 @@ async def approximated(cluster, cause):
 
 
 @pytest.mark.parametrize("feed", ["bridge", "zmq"])
-async def test_predictions_are_exact_and_each_image_is_rendered_once(nursery, feed):
+async def test_predictions_are_exact_and_only_a_turn_with_a_new_image_is_rendered(nursery, feed):
     cluster = await start_cluster(nursery, feed, feed, engine=VISION)
     turns = question(image(1))
     earlier = await send(cluster, turns)
@@ -66,7 +66,7 @@ async def test_predictions_are_exact_and_each_image_is_rendered_once(nursery, fe
         assert reply.worker == earlier.worker
         assert reply.predicted_tokens == reply.cached_tokens > earlier.usage["prompt_tokens"] - 32
         earlier = reply
-    urls = [[data_url(seed, 160) for seed in seeds] for seeds in ([1], [2, 3], [1])]
+    urls = [[data_url(seed, 160) for seed in seeds] for seeds in ([1], [1, 2, 3], [1, 2, 3, 1])]
     assert sorted(rendered(cluster)) == sorted(urls)
 
     other = await send(cluster, question(image(4)))

@@ -20,7 +20,7 @@ def side_of(request: Request, shares: Shares) -> str:
     prompt, agent = request.prompt, request.agent
     named = request.session or (agent.session if agent else request.routing_key)
     whole_prompt = prompt.head and (prompt.head, prompt.rough[-1:])
-    conversation = named or request.opening or whole_prompt or request.id
+    conversation = named or request.conversation or whole_prompt or request.id
     draw = xxh3_64_intdigest(repr((request.model, request.tenant, conversation)).encode()) / 2**64
     for label, share in shares.items():
         if (draw := draw - share) < 0:

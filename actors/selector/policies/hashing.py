@@ -81,7 +81,7 @@ def _stated_key(request: Request) -> int | None:
 
 
 def _hash(text: str) -> int:
-    return xxh3_64_intdigest(text.encode("utf-8", "surrogatepass"))
+    return xxh3_64_intdigest(text.encode())
 
 
 CONSISTENT_HASHING = PolicyType(Settings, lambda settings: Policy(picker=KeyOwner()))

@@ -14,10 +14,10 @@ from router.grpc.replies import REASONING_PARSERS, TOOL_PARSERS, parser_for
 from router.grpc.services import service_for
 from router.grpc.services.questions import GrpcClient
 from router.grpc.services.sampling import Generation
-from router.grpc.tokenizers import fetch_tokenizer
 from router.http.client import HttpClient
 from router.prompts.exact.local import LocalTokenizer
 from router.prompts.exact.samples import SAMPLES, difference, reason
+from router.prompts.exact.tokenizers import fetch_tokenizer
 
 
 async def run_trial(client: HttpClient, spec: WorkerSpec, facts: WorkerFacts, rank: int) -> Trial:

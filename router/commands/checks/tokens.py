@@ -1,7 +1,5 @@
 """Loads the configured tokenizers, and compares their tokens with an engine's."""
 
-import trio
-
 from actors.findings import Cause
 from actors.probe import ProbeFailed
 from messages.config import Config
@@ -11,10 +9,9 @@ from router.engines import engine_tokens
 from router.engines.client import Declined, EngineClient
 from router.prompts.exact.local import LocalTokenizer
 from router.prompts.exact.samples import SAMPLES, difference, reason
+from router.prompts.exact.tokenizers import load_tokenizer
 
 Tokenizers = dict[str, LocalTokenizer]  # by model
-
-_LOAD_SECS = 120.0
 
 
 async def load_tokenizers(config: Config, findings: list[Finding]) -> Tokenizers:
@@ -24,13 +21,7 @@ async def load_tokenizers(config: Config, findings: list[Finding]) -> Tokenizers
         if settings.tokenizer is None:
             continue
         try:
-            with trio.fail_after(_LOAD_SECS):
-                loaded[model] = local = await trio.to_thread.run_sync(
-                    LocalTokenizer,
-                    settings.tokenizer,
-                    settings.chat_template,
-                    abandon_on_cancel=True,
-                )
+            loaded[model] = local = await load_tokenizer(settings.tokenizer, settings.chat_template)
         except Exception as error:  # the libraries raise all kinds
             detail = f"{settings.tokenizer} does not load: {reason(error)}"
             found.error("tokenizer", Cause.tokenizer(detail))

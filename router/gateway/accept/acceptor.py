@@ -95,8 +95,9 @@ class Acceptor:
         return body
 
     async def _decode(self, request: OpenRequest, raw: bytes) -> DecodedBody:
-        began, tenant = perf_counter(), request.key_name or ""
-        body = await decode_body(request.endpoint, raw, self._config.value, self._prompts, tenant)
+        began, headers = perf_counter(), request.exchange.headers
+        most, cache = self._config.value.max_json_values, self._prompts.turn_cache
+        body = await decode_body(request.endpoint, headers, raw, most, cache)
         if request.endpoint.body != "none":
             self._metrics.parse_seconds.observe(perf_counter() - began)
         return body

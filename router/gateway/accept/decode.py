@@ -1,108 +1,134 @@
-"""Decodes a body for routing, or refuses the request."""
+"""Decodes a body for routing, or refuses the request.
 
-import re
+Nearly every JSON body is decoded at once. One that could hold up the streams, or that is not
+standard JSON, is decoded in a thread.
+"""
+
+import gc
 from contextlib import suppress
+from functools import cache
 from typing import Any
 
-from messages.config import Config
+import msgspec
+import numpy as np
+from msgspec import Raw
+from xxhash import xxh3_64_intdigest
+
 from router.apis import Endpoint
-from router.apis.body import DecodedBody, routing_fields
-from router.gateway.accept.known_turns import parse_conversation
-from router.gateway.accept.large_bodies import LARGE_BYTES, aside, sized_for
-from router.gateway.accept.large_json import (
-    MAX_JSON_DEPTH,
-    QUICK_BRACKETS,
-    LargeJson,
-    brackets_in,
-    check_depth,
-    decoded,
-    too_deep,
-)
-from router.http.wire import RefusalError
-from router.prompts import Prompts
+from router.apis.body import DecodedBody, Table, decoded_body
+from router.apis.turns import Stretch, stretches_of
+from router.gateway.accept.large_bodies import LARGE_BYTES, aside
+from router.gateway.accept.large_json import MAX_JSON_DEPTH, LargeJson, too_deep
+from router.http.wire import Headers, RefusalError
 from router.prompts.media.blobs import abridged
 from router.prompts.turn_cache import TurnCache
 
 MAX_FIELDS = 1024  # at the top of a body, where they are listed and edited
 
-_ALWAYS_QUICK_BYTES = 2**17
-_LONG_CHAT_BYTES = 2**16  # a shorter one is quicker to decode whole, and has nothing to abridge
-_FORM_MODEL = re.compile(
-    rb'; name="?model"?\r\n(?:[^\r\n]{1,200}\r\n){0,4}\r\n([^\r\n]{1,512})\r\n'
-)
-_FORM_STEP_BYTES = 2**18
-_FORM_FIELD_BYTES = 2048
+_QUICK_BRACKETS = 40_000  # lists and objects are the slowest values to make
+_SHORT_BYTES = 2**16  # such a body is quicker to decode than to count or to look up
+_MAX_MESSAGES = 8192  # of a chat that is looked up
 
 
 async def decode_body(
-    endpoint: Endpoint, raw: bytes, config: Config, prompts: Prompts, tenant: str
+    endpoint: Endpoint, headers: Headers, raw: bytes, max_values: int, turn_cache: TurnCache
 ) -> DecodedBody:
-    parsed = {}
-    if endpoint.body != "none":
-        parsed = await parse_body(endpoint, raw, config.max_json_values, prompts.turn_cache, tenant)
-    return DecodedBody(endpoint, raw, parsed, routing_fields(endpoint, parsed))
-
-
-async def parse_body(
-    endpoint: Endpoint, body: bytes, max_values: int, cache: TurnCache, tenant: str
-) -> dict[str, Any]:
-    """For routing only: long base64 strings are abridged, and a long chat's list is `Turns`."""
+    if endpoint.body == "none":
+        return decoded_body(endpoint, raw, {})
     if endpoint.body == "form":
-        return await sized_for(body, _form_model, body)
-    if len(body) < min(_LONG_CHAT_BYTES, max_values):
-        return _json_object(body, max_values, False)
-    if large := len(body) > LARGE_BYTES:
-        body = await aside(abridged, body)
-    if endpoint.turns_field and _LONG_CHAT_BYTES <= len(body) <= min(LARGE_BYTES, max_values):
-        with suppress(ValueError, RecursionError, RefusalError), cache.recalling(tenant) as recall:
-            parsed = parse_conversation(body, endpoint.turns_field, recall)
-            if len(parsed) <= MAX_FIELDS:
-                return parsed
-    return await read_json_object(body if large else abridged(body), max_values)
+        from router.gateway.accept.multipart import form_fields  # few need its library
+
+        return decoded_body(endpoint, raw, await aside(form_fields, raw, headers))
+    text = await aside(abridged, raw) if len(raw) > LARGE_BYTES else raw
+    if len(text) <= min(LARGE_BYTES, max_values):  # a value takes a byte at least
+        with suppress(ValueError, RecursionError):
+            parsed, turns = _at_once(text, endpoint.turns_field, turn_cache)
+            _check_depth(parsed, MAX_JSON_DEPTH)
+            return decoded_body(endpoint, raw, _as_object(parsed), turns)
+    return decoded_body(endpoint, raw, _as_object(await aside(_in_pieces, text, max_values)))
 
 
-async def read_json_object(body: bytes, max_values: int) -> dict[str, Any]:
-    """Decode a body of any size without holding up streams, or raise `RefusalError`."""
-    if len(body) > min(LARGE_BYTES, max_values) or (
-        len(body) > _ALWAYS_QUICK_BYTES and brackets_in(body) > QUICK_BRACKETS
-    ):
-        return await aside(_json_object, body, max_values, True)
-    return _json_object(body, max_values, False)
+def _at_once(text: bytes, field: str | None, turn_cache: TurnCache) -> tuple[Any, list[Stretch]]:
+    """A long chat's messages come apart from the rest, and those seen before stay undecoded."""
+    if len(text) < _SHORT_BYTES:
+        return _decoded(text), []
+    if messages := _messages_in(text, field) if field else []:
+        start, end = _offset(messages[0], text), _offset(messages[-1], text) + len(messages[-1])
+        text = text[:start] + text[end:]
+    spare = _QUICK_BRACKETS - _brackets_in(text, _QUICK_BRACKETS)
+    parsed = _decoded(text)
+    if not messages:
+        return parsed, []
+    # Salts are kept apart, so that timing tells a client nothing of another's prompts.
+    salts = msgspec.json.encode([parsed.get("cache_salt"), parsed.get("extra_key")])
+    turns = list(stretches_of(messages, xxh3_64_intdigest(salts), _decoded))
+    with turn_cache.memo() as memo:
+        for stretch in turns:
+            spare -= memo.of(stretch, _validated, most_brackets=spare)
+    if spare < 0:
+        raise ValueError("too many brackets")
+    return parsed, turns
 
 
-def _form_model(body: bytes) -> dict[str, Any]:
-    return {"model": field[1].decode(errors="replace")} if (field := form_field(body)) else {}
-
-
-def form_field(body: bytes) -> re.Match[bytes] | None:
-    for start in range(0, len(body), _FORM_STEP_BYTES):  # other threads run between the steps
-        if field := _FORM_MODEL.search(body, start, start + _FORM_STEP_BYTES + _FORM_FIELD_BYTES):
-            return field
-    return None
-
-
-def _json_object(body: bytes, max_values: int, large: bool) -> dict[str, Any]:
+def _in_pieces(text: bytes, max_values: int) -> Any:
     try:
-        parsed = LargeJson(body, max_values).value() if large else decoded(body)
-    except RecursionError:
-        raise too_deep() from None
+        return LargeJson(abridged(text), max_values).value()
     except ValueError as error:
         raise RefusalError(400, "invalid_json", f"The body is not valid JSON: {error}.") from None
+
+
+def _as_object(parsed: Any) -> Table:
     if not isinstance(parsed, dict):
         raise RefusalError(400, "invalid_json", "The body must be a JSON object.")
     if len(parsed) > MAX_FIELDS:
         message = f"The body has over {MAX_FIELDS} fields at its top level."
         raise RefusalError(413, "too_many_json_values", message)
-    if not large and _could_be_too_deep(body):
-        check_depth(parsed)
     return parsed
 
 
-def _could_be_too_deep(body: bytes) -> bool:
-    brackets = 0
-    for bracket in b"{[":
-        at = -1
-        # `find` scans many times faster than `count`, and stops early.
-        while brackets <= MAX_JSON_DEPTH and (at := body.find(bracket, at + 1)) >= 0:
-            brackets += 1
-    return brackets > MAX_JSON_DEPTH
+def _decoded(text: bytes) -> Any:
+    return msgspec.json.decode(abridged(text))
+
+
+def _messages_in(text: bytes, field: str) -> list[Raw]:
+    with suppress(msgspec.ValidationError):  # the field holds no list
+        messages: list[Raw] = _messages_decoder(field).decode(text).messages
+        if len(messages) <= _MAX_MESSAGES:
+            return messages
+    return []
+
+
+@cache
+def _messages_decoder(field: str) -> msgspec.json.Decoder[Any]:
+    fields = [("messages", list[Raw])]
+    return msgspec.json.Decoder(msgspec.defstruct("Body", fields, rename={"messages": field}))
+
+
+def _offset(part: Raw, text: bytes) -> int:
+    """A `Raw` is a view of the bytes that it was decoded from."""
+    inner, outer = (np.frombuffer(each, np.uint8).ctypes.data for each in (part, text))
+    return inner - outer
+
+
+def _validated(stretch: Stretch, most_brackets: int) -> int:
+    """How many brackets it has."""
+    brackets = _brackets_in(stretch.text, most_brackets)
+    _check_depth(stretch.messages, MAX_JSON_DEPTH - 1)  # their list lies in the body
+    return brackets
+
+
+def _brackets_in(text: bytes, most: int) -> int:
+    """At least as many as it has lists and objects."""
+    folded = np.frombuffer(text, np.uint8) | ord("[") ^ ord("{")  # they differ in one bit
+    if (brackets := int(np.count_nonzero(folded == ord("{")))) > most:
+        raise ValueError("too many brackets")
+    return brackets
+
+
+def _check_depth(value: Any, most: int) -> None:
+    level = [value]
+    for _ in range(most):
+        if not (level := gc.get_referents(*level)):  # the values in its lists and objects
+            return
+    if any(isinstance(each, list | dict) for each in level):
+        raise too_deep()

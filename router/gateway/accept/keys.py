@@ -67,5 +67,5 @@ class CacheSecrets:
                 f"With this key, 'cache_salt' must be a string of up to {_LONGEST_SALT} characters."
             )
             raise RefusalError(400, "invalid_cache_salt", message)
-        text = b"warmroute cache salt\0" + own.encode(errors="surrogatepass")
+        text = b"warmroute cache salt\0" + own.encode()
         return hmac.digest(secret, text, "sha256").hex()

@@ -1,4 +1,8 @@
-"""Decodes large JSON piece by piece. Python holds up every other thread during one decode."""
+"""Decodes large JSON piece by piece. Python holds up every other thread during one decode.
+
+Engines parse with `json`, which also takes NaN, lone surrogates and a byte order mark. So does
+this module, and no other needs to know: every string that it gives is valid text.
+"""
 
 import json
 import math
@@ -9,12 +13,12 @@ from typing import Any
 
 import msgspec
 import numpy as np
+from msgspec import Raw
 
 from router.http.wire import RefusalError
 from router.process.threads import checkpoint
 
 MAX_JSON_DEPTH = 128
-QUICK_BRACKETS = 40_000  # in one decode, since lists and objects are the slowest values to make
 
 _PIECE_BYTES = 2**16
 _SCAN_BYTES = _STRING_PIECE_BYTES = 2**18
@@ -22,40 +26,21 @@ _LONGEST_PIECE_BYTES = 2**22  # only a number or blank space cannot be split to 
 _LONGEST_CHARACTER_BYTES = 12  # an escaped surrogate pair
 _QUOTE, _OPEN, _CLOSE, _COMMA, _COLON = range(1, 6)
 _KIND_OF = {'"': _QUOTE, "[": _OPEN, "{": _OPEN, "]": _CLOSE, "}": _CLOSE, ",": _COMMA, ":": _COLON}
-_LOW_HALF = re.compile(rb"\\u[dD][c-fC-F]")
+_SURROGATE_PAIR = re.compile(rb"\\u[dD][89abAB]..\\u[dD][c-fC-F]")
+_LONE_SURROGATE = re.compile("[\ud800-\udfff]")
 _KINDS = bytes(_KIND_OF.get(chr(byte), 0) for byte in range(256))
-
-
-def decoded(text: bytes | memoryview) -> Any:
-    try:
-        return msgspec.json.decode(text)
-    except ValueError:
-        # Engines parse with `json`, which also takes NaN, lone surrogates and a byte order mark.
-        return json.loads(str(text, "utf-8-sig", "surrogatepass"))
 
 
 def too_deep() -> RefusalError:
     return RefusalError(400, "json_too_deep", f"The body nests over {MAX_JSON_DEPTH} levels deep.")
 
 
-def brackets_in(text: bytes) -> int:
-    """At least as many as it has lists and objects."""
-    folded = np.frombuffer(text, np.uint8) | ord("[") ^ ord("{")  # they differ in one bit
-    return int(np.count_nonzero(folded == ord("{")))
-
-
-def check_depth(parsed: dict[str, Any]) -> None:
-    level: list[Any] = [parsed]
-    for _ in range(MAX_JSON_DEPTH):
-        level = [
-            child
-            for parent in level
-            for child in (parent.values() if type(parent) is dict else parent)
-            if type(child) is dict or type(child) is list
-        ]
-        if not level:
-            return
-    raise too_deep()
+def members_of(text: bytes) -> dict[str, Raw]:
+    """The client's own bytes for each field of a body that has been accepted."""
+    try:
+        return msgspec.json.decode(text, type=dict[str, Raw])
+    except ValueError:
+        return LargeJson(text).members()
 
 
 class LargeJson:
@@ -99,14 +84,14 @@ class LargeJson:
     def value(self) -> Any:
         return self._value(0, len(self._text), 1)
 
-    def members(self) -> dict[str, memoryview]:
+    def members(self) -> dict[str, Raw]:
         """The text of each field of a valid object."""
         if len(self._places) <= 2:
             return {}
         members = {}
         for before, end in pairwise(self._bounds(0, len(self._places), 1).tolist()):
             name, start = self._name(before + 1, end)
-            members[name] = self._text[start:end]
+            members[name] = Raw(self._text[start:end])
         return members
 
     def _value(self, start: int, end: int, depth: int) -> Any:
@@ -119,7 +104,7 @@ class LargeJson:
         if high - low < 2:
             return _piece(start, end, text[start:end])
         bounds = self._bounds(low, high, depth)
-        opening, closing = text[bounds[0] :][:1], text[bounds[-1] :][:1]
+        left, right = text[bounds[0] :][:1], text[bounds[-1] :][:1]
         whole = _piece(start, end, text[start : bounds[0] + 1], text[bounds[-1] : end])  # empty
         if high - low == 2 and self._is_blank(int(bounds[0]) + 1, int(bounds[-1])):
             return whole
@@ -131,7 +116,7 @@ class LargeJson:
             at = max(int(bounds.searchsorted(start + _PIECE_BYTES, "right")) - 1, at + 1)
             end = int(bounds[at])
             if end - start <= _PIECE_BYTES:
-                if not (items := _piece(start, end, opening, text[start:end], closing)):
+                if not (items := _piece(start, end, left, text[start:end], right)):
                     raise _malformed(start, end)
                 add(items)
             elif isinstance(whole, list):
@@ -156,8 +141,8 @@ class LargeJson:
             wanted = min(at + _STRING_PIECE_BYTES, last)
             for cut in range(wanted, min(wanted + _LONGEST_CHARACTER_BYTES, last) + 1):
                 with suppress(ValueError):
-                    piece = decoded(b'"%b"' % self._bytes[at:cut])
-                    if not ("\ud800" <= piece[-1] < "\udc00" and _LOW_HALF.match(text, cut)):
+                    if not _SURROGATE_PAIR.match(text, cut - _LONGEST_CHARACTER_BYTES // 2):
+                        piece = _decoded(b'"%b"' % self._bytes[at:cut])
                         break
             else:
                 raise _malformed(at, wanted)
@@ -183,9 +168,17 @@ def _piece(start: int, end: int, *parts: bytes | memoryview) -> Any:
     if sum(map(len, parts)) > _LONGEST_PIECE_BYTES:
         raise ValueError(f"a number or blank space near byte {start} is too long")
     try:
-        return decoded(b"".join(parts) if len(parts) > 1 else parts[0])
-    except (ValueError, RecursionError):
-        raise _malformed(start, end) from None
+        return _decoded(b"".join(parts))
+    except json.JSONDecodeError as error:
+        raise ValueError(f"{error.msg}, near byte {start + error.pos}") from None
+
+
+def _decoded(text: bytes) -> Any:
+    try:
+        return msgspec.json.decode(text)
+    except ValueError:
+        value = json.loads(text.decode("utf-8-sig", "surrogatepass"))
+        return json.loads(_LONE_SURROGATE.sub("\ufffd", json.dumps(value, ensure_ascii=False)))
 
 
 def _malformed(start: int, end: int) -> ValueError:

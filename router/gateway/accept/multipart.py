@@ -1,53 +1,79 @@
-"""Reads a form part by part, as an engine will. Routing alone makes do with a quicker search."""
+"""Finds the model in a form, which it reads part by part as an engine will."""
 
 from collections.abc import Iterator
+from typing import NamedTuple
 
 from werkzeug.exceptions import RequestEntityTooLarge
 from werkzeug.http import parse_options_header
 from werkzeug.sansio import multipart
 
-from router.http.wire import RefusalError
+from router.http.wire import Headers, RefusalError
+from router.process.threads import checkpoint
 
 _MOST_PARTS = 128
 _MOST_HEADER_CHARACTERS = 2**15  # of all parts together, since they are slow to parse
 _STEP_BYTES = 2**14  # other threads run between the steps
 
 
-def require_only_model(body: bytes, content_type: str, model: str | None) -> None:
-    """Otherwise the router could check one name, and the engine use another."""
+class _FormPart(NamedTuple):
+    name: str
+    head: bytes
+    data: list[bytes]  # in pieces
+
+
+def form_fields(body: bytes, headers: Headers) -> dict[str, str]:
+    """Those that routing needs. A body of another kind has none."""
+    if not (boundary := boundary_of(headers)):
+        return {}
     try:
-        kind, options = parse_options_header(content_type)
-        if kind.lower() != "multipart/form-data" or not options.get("boundary"):
-            raise ValueError("another kind of body")
-        named = _models(body, options["boundary"])
+        parts = _parts(body, boundary, only="model")
+        names = [b"".join(part.data) for part in parts]
     except (ValueError, RequestEntityTooLarge):
-        message = f"The body must be a multipart form of at most {_MOST_PARTS} plain parts."
-        raise RefusalError(400, "malformed_request", message) from None
-    if named != ([model.encode()] if model else []):
-        message = "The form must name its model once, in a plain field called 'model'."
-        raise RefusalError(400, "invalid_model", message)
+        raise malformed_form() from None
+    if len(names) > 1:  # the router could check one, and the engine use another
+        raise RefusalError(400, "invalid_model", "The form must name its model only once.")
+    return {"model": names[0].decode(errors="replace")} if names else {}
 
 
-def _models(body: bytes, boundary: str) -> list[bytearray]:
-    found: list[bytearray] = []
-    in_model, spare = False, _MOST_HEADER_CHARACTERS
+def form_with_model(body: bytes, headers: Headers, model: str) -> bytes:
+    """The same form, which named another model."""
+    boundary = boundary_of(headers)
+    pieces = []
+    for part in _parts(body, boundary):
+        pieces += [b"--%b\r\n" % boundary, part.head]
+        pieces += [*([model.encode()] if part.name == "model" else part.data), b"\r\n"]
+    return b"".join([*pieces, b"--%b--\r\n" % boundary])
+
+
+def boundary_of(headers: Headers) -> bytes:
+    """Empty unless the body is a multipart form."""
+    kind, options = parse_options_header(headers.get("content-type"))
+    return options.get("boundary", "").encode() if kind.lower() == "multipart/form-data" else b""
+
+
+def malformed_form() -> RefusalError:
+    message = f"The body must be a multipart form of at most {_MOST_PARTS} plain parts."
+    return RefusalError(400, "malformed_request", message)
+
+
+def _parts(body: bytes, boundary: bytes, only: str | None = None) -> Iterator[_FormPart]:
+    spare = _MOST_HEADER_CHARACTERS
     for event in _events(body, boundary):
         if isinstance(event, multipart.Field | multipart.File):
-            spare -= sum(len(name) + len(value) + 4 for name, value in event.headers)
-            if spare < 0:
+            spare -= len(str(event.headers))
+            if spare < 0 or len(event.headers.getlist("content-disposition")) > 1:
                 raise ValueError("too many headers")
-            if len(event.headers.getlist("content-disposition")) > 1:
-                raise ValueError("a part has several names")
-            if in_model := event.name == "model":
-                found.append(bytearray())
-        elif in_model and isinstance(event, multipart.Data):
-            found[-1] += event.data
-    return found
+            part = _FormPart(event.name, str(event.headers).encode(), [])
+        elif isinstance(event, multipart.Data) and only in (None, part.name):
+            part.data.append(event.data)
+            if not event.more_data:
+                yield part
 
 
-def _events(body: bytes, boundary: str) -> Iterator[multipart.Event]:
-    decoder = multipart.MultipartDecoder(boundary.encode(), 2 * _STEP_BYTES, max_parts=_MOST_PARTS)
+def _events(body: bytes, boundary: bytes) -> Iterator[multipart.Event]:
+    decoder = multipart.MultipartDecoder(boundary, 2 * _STEP_BYTES, max_parts=_MOST_PARTS)
     for start in range(0, len(body) + _STEP_BYTES, _STEP_BYTES):
+        checkpoint()
         decoder.receive_data(body[start : start + _STEP_BYTES] or None)
         while not isinstance(event := decoder.next_event(), multipart.NeedData):
             if isinstance(event, multipart.Epilogue):

@@ -8,7 +8,6 @@ from messages.config import ClientKey, Config
 from messages.fleet import Fleet
 from messages.routing import Constraints
 from router.gateway.accept.acceptor import Accepted
-from router.gateway.accept.large_bodies import aside
 from router.gateway.plan.models import find_model, resolve_name
 from router.http.wire import RefusalError
 
@@ -21,14 +20,14 @@ def allowed_by(key: ClientKey | None, fleet: Fleet, config: Config) -> Callable[
     return lambda name: resolve_name(name, fleet, config) in allowed
 
 
-async def require_allowed(key: ClientKey, accepted: Accepted, fleet: Fleet, config: Config) -> None:
+def require_allowed(key: ClientKey, accepted: Accepted, fleet: Fleet, config: Config) -> None:
     """A name is refused alike whether or not it is served."""
     body, fields = accepted.body, accepted.body.fields
     if body.endpoint.body == "form":
-        from router.gateway.accept.multipart import require_only_model  # few need its library
+        from router.gateway.accept.multipart import boundary_of, malformed_form
 
-        content_type = accepted.headers.get("content-type", "")
-        await aside(require_only_model, body.raw, content_type, fields.model)
+        if not boundary_of(accepted.headers):  # it may name a model that the router has not seen
+            raise malformed_form()
     # Some engines ignore `lora_path`, so the model beside it must be allowed too.
     adapters = fields.lora_path if isinstance(fields.lora_path, list) else [fields.lora_path]
     _require_names(key, [fields.model, *adapters], fleet, config)

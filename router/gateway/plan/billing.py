@@ -5,10 +5,17 @@ from typing import Any
 from msgspec import Struct
 
 from messages.config import ClientKey
+from messages.routing import Prompt
 from router.apis import Endpoint, is_on
 from router.apis.body import MOST_OUTPUT_TOKENS, DecodedBody
+from router.gateway.plan.contents import Contents
 from router.http.wire import RefusalError
 
+BYTES_A_TOKEN = 4
+
+_MOST_BYTES_A_TOKEN = 8  # with more, the router's count has missed something
+_FORM_BYTES_A_TOKEN = 512  # of sound or of an image
+_SETTINGS_BYTES = 128  # of a usual body: the model's name, limits and so on
 _USUAL_OUTPUT_TOKENS = 1024  # reserved for a request that sets no limit
 
 
@@ -42,6 +49,21 @@ def billing_of(body: DecodedBody, key: ClientKey | None, prompt_tokens: int) -> 
         background_output=most if in_background else 0,
         shows_all_output=is_on(parsed.get("include_reasoning", True)),
     )
+
+
+def estimate_prompt(body: DecodedBody, contents: Contents, prompt: Prompt) -> int:
+    """What it costs if its engine gives no count.
+
+    Routing leaves out text on purpose, so this starts from the whole body, less its media.
+    """
+    if body.endpoint.body == "form":
+        return max(prompt.tokens, len(body.raw) // _FORM_BYTES_A_TOKEN)
+    text_bytes = len(body.raw) - _SETTINGS_BYTES
+    if text_bytes > _MOST_BYTES_A_TOKEN * prompt.tokens or contents.media_tokens:
+        text_bytes = min(contents.text_bytes, len(body.raw))
+    if prompt.counted and text_bytes <= _MOST_BYTES_A_TOKEN * prompt.tokens:
+        return prompt.tokens
+    return max(prompt.tokens, text_bytes // BYTES_A_TOKEN + contents.media_tokens)
 
 
 def _windows(endpoint: Endpoint, parsed: dict[str, Any]) -> int | None:

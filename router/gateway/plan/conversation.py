@@ -6,34 +6,31 @@ from typing import Any
 
 from xxhash import xxh3_64
 
-from router.prompts.turns import Turns
+from router.apis.body import DecodedBody
 
 _MOST_ITEMS = 16  # messages, and parts of each
 _EDGE_CHARACTERS = 2048
 
 
-def opening_of(turns: object, seed: int) -> int | None:
+def conversation_key(body: DecodedBody, seed: int) -> int | None:
     """A hash of the user's text before the first answer. A system prompt is shared, or changes."""
     digest, found = xxh3_64(seed=seed), False
-    for message in islice(_messages(turns), _MOST_ITEMS):
+    for message in islice(_messages(body), _MOST_ITEMS):
         role = message.get("role") if isinstance(message, dict) else None
         if role not in ("system", "developer", "user"):
             break
         for text in _texts(message.get("content")) if role == "user" else ():
             edges = text[:_EDGE_CHARACTERS] + text[-_EDGE_CHARACTERS:]
-            digest.update(edges.encode(errors="surrogatepass"))
+            digest.update(edges.encode())
             found = True
     return digest.intdigest() if found else None
 
 
-def _messages(turns: object) -> Iterator[Any]:
-    if isinstance(turns, Turns):
-        for stretch in turns.stretches:
-            yield from stretch.items
-    elif isinstance(turns, list):
-        yield from turns
-    elif isinstance(turns, str):
-        yield {"role": "user", "content": turns}
+def _messages(body: DecodedBody) -> Iterator[Any]:
+    if isinstance(question := body.parsed.get(str(body.endpoint.turns_field)), str):
+        yield {"role": "user", "content": question}
+    for stretch in body.turns:
+        yield from stretch.messages
 
 
 def _texts(content: object) -> Iterator[str]:

@@ -1,22 +1,18 @@
 """Reads and edits parts of a JSON body without decoding or copying the rest."""
 
-import json
 from collections.abc import Mapping
 from typing import Any
 
 import msgspec
 from msgspec import UNSET, Raw, Struct
 
-from router.apis import Endpoint
-from router.gateway.accept.decode import form_field
+from router.apis.body import DecodedBody
 from router.gateway.accept.large_bodies import LARGE_BYTES
-from router.gateway.accept.large_json import LargeJson
-from router.http.wire import Body
+from router.gateway.accept.large_json import members_of
+from router.http.wire import Body, Headers
 from router.prompts.media.names import CHAT_MEDIA
 
 Changes = Mapping[str, Any]  # top-level fields; UNSET removes one
-
-_decode_members = msgspec.json.Decoder(dict[str, Raw]).decode
 
 
 class _Part(Struct):
@@ -27,12 +23,13 @@ class _Message(Struct):
     content: Raw = Raw(b"null")
 
 
-def with_model(endpoint: Endpoint, body: bytes, model: str) -> bytes:
+def with_model(body: DecodedBody, headers: Headers, model: str) -> bytes:
     """The same body, which named another model."""
-    if endpoint.body == "form" and (field := form_field(body)):
-        view = memoryview(body)
-        return b"".join((view[: field.start(1)], model.encode(), view[field.end(1) :]))
-    parts = edited(body, frozenset({"model"}), {"model": model})
+    if body.endpoint.body == "form":
+        from router.gateway.accept.multipart import form_with_model
+
+        return form_with_model(body.raw, headers, model)
+    parts = edited(body.raw, frozenset({"model"}), {"model": model})
     return parts if isinstance(parts, bytes) else b"".join(parts)
 
 
@@ -42,9 +39,9 @@ def edited(body: bytes, fields: frozenset[str], changes: Changes) -> Body:
     parts: list[bytes | memoryview]
     if not fields.isdisjoint(changes):
         parts = []
-        for name, value in _members(body).items():
+        for name, value in members_of(body).items():
             if name not in changes:
-                parts += b"," if parts else b"{", json.dumps(name).encode(), b":", memoryview(value)
+                parts += b"," if parts else b"{", msgspec.json.encode(name), b":", memoryview(value)
     else:
         parts = [memoryview(body)[: body.rindex(b"}")]] if fields else []
     closing = msgspec.json.encode(added)
@@ -56,7 +53,7 @@ def edited(body: bytes, fields: frozenset[str], changes: Changes) -> Body:
 def suffixed(body: bytes, field: str, suffix: str) -> Changes:
     """The change that adds a suffix to a field's string, or to each string in its list."""
     try:
-        text = memoryview(_members(body)[field])[:LARGE_BYTES]
+        text = memoryview(members_of(body)[field])[:LARGE_BYTES]
         given: str | list[str] = msgspec.json.decode(text, type=str | list[str])
     except ValueError:  # an odd one is for the worker to judge
         return {}
@@ -65,7 +62,7 @@ def suffixed(body: bytes, field: str, suffix: str) -> Changes:
 
 def media_only(body: bytes) -> bytes | None:
     """A chat of one token that holds this chat's media and none of its text."""
-    members = _members(body)
+    members = members_of(body)
     try:
         media = [
             part
@@ -79,10 +76,3 @@ def media_only(body: bytes) -> bytes | None:
     kept = ("model", "mm_processor_kwargs", "media_io_kwargs")
     chat = {"messages": [{"role": "user", "content": media}], "max_tokens": 1, "stream": False}
     return msgspec.json.encode({name: members[name] for name in kept if name in members} | chat)
-
-
-def _members(body: bytes) -> dict[str, Raw]:
-    try:
-        return _decode_members(body)
-    except ValueError:  # it holds what only `json` takes, such as NaN
-        return {name: Raw(text) for name, text in LargeJson(body).members().items()}

@@ -15,7 +15,6 @@ from router.engines.client import as_name, as_tables
 from router.engines.engine import Engine
 from router.http.wire import RefusalError
 from router.prompts.media.names import CHAT_MEDIA
-from router.prompts.turns import with_turns_decoded
 
 MAX_BATCH = 65536
 
@@ -60,7 +59,7 @@ def has_roles(pools: ModelPools) -> bool:
 
 
 def legs_by_role(pools: ModelPools, body: DecodedBody) -> Legs:
-    endpoint, fields, parsed = body.endpoint, body.fields, with_turns_decoded(body.parsed)
+    endpoint, fields, parsed = body.endpoint, body.fields, body.whole()
     if fields.batch > MAX_BATCH:
         message = f"A disaggregated model takes at most {MAX_BATCH} prompts in a request."
         raise RefusalError(400, "batch_too_large", message)

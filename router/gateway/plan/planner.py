@@ -1,7 +1,8 @@
 """Makes the plan, one concern after another. The decoded body ends here."""
 
+from functools import cached_property
 from time import perf_counter
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from msgspec.structs import replace
 
@@ -14,16 +15,15 @@ from router.gateway.accept.acceptor import Accepted
 from router.gateway.accept.large_bodies import sized_for
 from router.gateway.plan.agents import agent_of
 from router.gateway.plan.allowance import place_in_queue, require_allowed, require_open_labels
-from router.gateway.plan.billing import billing_of
-from router.gateway.plan.conversation import opening_of
+from router.gateway.plan.billing import billing_of, estimate_prompt
+from router.gateway.plan.contents import Contents, contents_of
+from router.gateway.plan.conversation import conversation_key
 from router.gateway.plan.edits import with_model
 from router.gateway.plan.headers import forwardable, routing_hints
 from router.gateway.plan.isolation import Isolation, refuse_media_ids
 from router.gateway.plan.legs import TO_OWNER, has_roles, legs_by_role
-from router.gateway.plan.media_survey import Surveyor
 from router.gateway.plan.models import find_model
 from router.gateway.plan.plan import Plan
-from router.gateway.plan.prompt_estimate import estimate_prompt
 from router.gateway.plan.rediscovery import Rediscovery
 from router.gateway.relay.stream_usage import options_with_usage
 from router.http.wire import RefusalError
@@ -31,6 +31,9 @@ from router.process.metrics import Metrics
 from router.process.token_counts import counts_usage
 from router.prompts import Prompts
 from router.tree import CoreAccess
+
+if TYPE_CHECKING:
+    from router.grpc.requests.preparer import GrpcPreparer
 
 _NAME_CHARACTERS = 1024  # more than any adapter's name or stored response's id has
 _OWN_ID = "request_id"
@@ -58,7 +61,7 @@ class Planner:
             return plan
         pools, adapter = await self._find_model(accepted)
         if body.fields.model in config.aliases:
-            body = await _naming(config.aliases[body.fields.model], body)
+            body = await _naming(config.aliases[body.fields.model], accepted)
             accepted = replace(accepted, body=body)
         plan = self._begin(accepted, pools.name, adapter, hints)
         if plan.request.constraints:
@@ -66,13 +69,15 @@ class Planner:
         _check_transfers(plan, body, pools, config)
         if has_roles(pools):
             plan.legs = await sized_for(body.raw, legs_by_role, pools, body)
-        surveyor = Surveyor(body.parsed, self._prompts.turn_cache, accepted.tenant)
-        if accepted.cache_secrets:
-            await _isolate(plan, accepted, pools, surveyor)
-        await self._read_prompt(plan, accepted, pools, stated_tokens)
         limits_tokens = accepted.key and accepted.key.tokens_per_minute
-        if body.endpoint.prefills and (limits_tokens or wants_counts):
-            await _prepare_billing(plan, accepted, surveyor, config)
+        is_billed, contents = body.endpoint.prefills and (limits_tokens or wants_counts), None
+        if is_billed or accepted.cache_secrets:
+            contents = await contents_of(body, self._prompts.turn_cache)
+        if contents and accepted.cache_secrets:
+            _isolate(plan, accepted, pools, contents)
+        await self._read_prompt(plan, body, pools, stated_tokens)
+        if contents and is_billed:
+            _prepare_billing(plan, accepted, contents, config)
         return plan
 
     async def _find_model(self, accepted: Accepted) -> tuple[ModelPools, str | None]:
@@ -81,7 +86,7 @@ class Planner:
         if self._rediscovery and fields.model and fields.model not in core.fleet.value.models:
             await self._rediscovery.look_for(config.aliases.get(fields.model, fields.model))
         if key and key.models is not None:
-            await require_allowed(key, accepted, core.fleet.value, config)
+            require_allowed(key, accepted, core.fleet.value, config)
         return find_model(fields.model, fields.lora_path, core.fleet.value, config)
 
     def _begin(
@@ -97,14 +102,14 @@ class Planner:
             id=accepted.id,
             model=model,
             prompt=_NO_PROMPT if endpoint.body == "none" else _UNREAD_PROMPT,
-            adapter=adapter and _for_actors(adapter),
+            adapter=adapter and adapter[:_NAME_CHARACTERS],
             tenant=tenant,
             agent=agent_of(accepted.headers, tenant, self._core.key.seed),
-            opening=self._conversation(body, model),
+            conversation=self._conversation(body, model),
             body_bytes=len(body.raw),
             streamed=fields.streamed,
             generates=endpoint.generates,
-            follows_response=follows and _for_actors(follows),
+            follows_response=follows and follows[:_NAME_CHARACTERS],
             expected_output_tokens=fields.output_limit,
             **(place_in_queue(key, hints) if key else hints),
         )
@@ -127,35 +132,28 @@ class Planner:
         config, field = self._core.config.value, body.endpoint.turns_field
         has_shares = model in config.models and config.models[model].shares
         if field and (has_shares or config.record_trace):
-            return opening_of(body.parsed.get(field), self._core.key.seed)
+            return conversation_key(body, self._core.key.seed)
         return None
 
     async def _read_prompt(
-        self, plan: Plan, accepted: Accepted, pools: ModelPools, stated_tokens: int | None
+        self, plan: Plan, body: DecodedBody, pools: ModelPools, stated_tokens: int | None
     ) -> None:
-        began, body, tokens = perf_counter(), accepted.body, b""
-        salt = plan.isolation and plan.isolation.salt
-        if pools.has_grpc and not salt:
-            from router.grpc.requests.plan import tokenize_for_grpc
-
-            config = self._core.config.value
-            plan.tokenized, tokens = await tokenize_for_grpc(
-                body, pools, plan.request, config, self._prompts
-            )
+        began, tokens = perf_counter(), b""
+        if salt := plan.isolation and plan.isolation.salt:
+            body = replace(body, parsed=body.parsed | {"cache_salt": salt})
+        elif pools.has_grpc:
+            plan.tokenized, tokens = await self._grpc.prepare(body, pools, plan.request.adapter)
             if plan.tokenized and plan.tokenized.workers is not None:
                 plan.confine_to(plan.tokenized.workers)
         if not body.endpoint.prefills:
             return
         prompt = await self._prompts.read(
-            body.endpoint.name,
-            body.parsed | {"cache_salt": salt} if salt else body.parsed,
+            body,
             pools,
-            tenant=accepted.tenant,
             adapter=plan.request.adapter,
             stated_tokens=stated_tokens,
             constraints=plan.request.constraints,
-            original=plan.body,
-            known=tokens,
+            tokens=tokens,
         )
         if plan.isolation:
             prompt = plan.isolation.as_cached(prompt, pools)
@@ -163,10 +161,17 @@ class Planner:
         if self._metrics:
             self._metrics.prompt_seconds.observe(perf_counter() - began)
 
+    @cached_property
+    def _grpc(self) -> "GrpcPreparer":
+        from router.grpc.requests.preparer import GrpcPreparer  # few routers need it
 
-async def _naming(model: str, body: DecodedBody) -> DecodedBody:
+        return GrpcPreparer(self._core.config, self._prompts)
+
+
+async def _naming(model: str, accepted: Accepted) -> DecodedBody:
     """Workers do not know the router's aliases."""
-    raw = await sized_for(body.raw, with_model, body.endpoint, body.raw, model)
+    body = accepted.body
+    raw = await sized_for(body.raw, with_model, body, accepted.headers, model)
     return replace(body, raw=raw, parsed=body.parsed | {"model": model})
 
 
@@ -184,9 +189,9 @@ def _check_transfers(plan: Plan, body: DecodedBody, pools: ModelPools, config: C
         plan.request = replace(plan.request, takes_hint=True)
 
 
-async def _isolate(plan: Plan, accepted: Accepted, pools: ModelPools, surveyor: Surveyor) -> None:
+def _isolate(plan: Plan, accepted: Accepted, pools: ModelPools, contents: Contents) -> None:
     assert accepted.key and accepted.cache_secrets
-    await refuse_media_ids(surveyor, pools)
+    refuse_media_ids(contents, pools)
     if plan.endpoint.prefills:
         salt = accepted.cache_secrets.salt(accepted.key.key, accepted.body.parsed.get("cache_salt"))
         plan.isolation = Isolation(salt, plan.endpoint, plan.fields.names)
@@ -194,17 +199,10 @@ async def _isolate(plan: Plan, accepted: Accepted, pools: ModelPools, surveyor: 
             plan.confine_to(able)
 
 
-async def _prepare_billing(
-    plan: Plan, accepted: Accepted, surveyor: Surveyor, config: Config
-) -> None:
+def _prepare_billing(plan: Plan, accepted: Accepted, contents: Contents, config: Config) -> None:
     body, key = accepted.body, accepted.key
-    prompt_tokens = await estimate_prompt(body.endpoint, plan.body, surveyor, plan.request.prompt)
+    prompt_tokens = estimate_prompt(body, contents, plan.request.prompt)
     plan.billing = billing_of(body, key, prompt_tokens)
     needs_true_counts = (key and key.tokens_per_minute) or counts_usage(config)
     if body.fields.streamed and body.endpoint.usage_on_request and needs_true_counts:
         plan.stream_options = options_with_usage(body.parsed.get("stream_options"))
-
-
-def _for_actors(name: str) -> str:
-    """A body's string may be huge, or no valid text, but a message is small and can be encoded."""
-    return name[:_NAME_CHARACTERS].encode(errors="backslashreplace").decode()

@@ -38,7 +38,7 @@ def outline(request: Request, secret: bytes) -> Outline:
     ends = prompt.rough[_BLOCKS_PER_ID - 1 :: _BLOCKS_PER_ID][: length // TOKENS_PER_ID]
     ids = [hashed(key.to_bytes(8)) for key in ends]
     ids += [_unique() for _ in range(-(-length // TOKENS_PER_ID) - len(ids))]
-    name = request.session or (request.agent.session if request.agent else request.opening)
+    name = request.session or (request.agent.session if request.agent else request.conversation)
     session = hashed(repr((request.tenant, name)).encode()) if name else _unique()
     return Outline(f"{session:012x}", length, ids)
 

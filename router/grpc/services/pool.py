@@ -8,7 +8,7 @@ from router.grpc.services import service_for
 
 
 class GrpcPool(NamedTuple):
-    model: str
+    pools: ModelPools
     has_http: bool
     framework: str | None  # the commonest, whose way with a chat is followed; None: all pending
     lacking: dict[str, set[int]]  # by sampling field, the workers that cannot take it
@@ -27,7 +27,7 @@ def grpc_pool(pools: ModelPools) -> GrpcPool:
         for name in service_for(framework).lacks:
             lacking.setdefault(name, set()).add(id)
     return GrpcPool(
-        model=pools.name,
+        pools=pools,
         has_http=bool(http),
         framework=max(frameworks, key=frameworks.__getitem__, default=None),
         lacking=lacking,

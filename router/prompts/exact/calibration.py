@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING
 
 import structlog
 import trio
+from cachetools import FIFOCache
 
 from actors.probe import ProbeFailed
 from actors.runtime.mailbox import Mailbox
@@ -49,14 +50,12 @@ class Calibration:
 class Calibrator:
     def __init__(self, client: HttpClient) -> None:
         self._client = client
-        self._known: dict[tuple[str, str], Calibration] = {}  # by model and framework
+        self._known = FIFOCache[tuple[str, str], Calibration](_MAX_MODELS)  # by model, framework
         self._wanted = Mailbox[tuple[Calibration, Sequence[Worker]]](_MAX_MODELS)
 
     def get(self, model: str, framework: str, local: "LocalTokenizer | None") -> Calibration:
         known = self._known.get((model, framework))
         if known is None or known.local is not local:
-            if len(self._known) >= _MAX_MODELS:
-                self._known.clear()
             known = self._known[model, framework] = Calibration(model, framework, local)
         return known
 

@@ -1,20 +1,20 @@
-"""Which features of an API a request uses. Predictions are trusted or doubted shape by shape.
+"""Which features of an API a request uses. Predictions are trusted or doubted for each set.
 
-No client's text enters a shape, and the turns of one conversation mostly have the same one.
+No client's text enters a set's hash, and the turns of one conversation mostly have the same one.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
-import msgspec
 from xxhash import xxh32_intdigest
 
+from router.apis.body import DecodedBody
+from router.apis.turns import Stretch
 from router.engines.chat_format import Json
-from router.engines.client import as_tables
+from router.engines.client import as_table, as_tables
 from router.prompts.media.names import MEDIA_TYPES
 from router.prompts.rough.flatten import Form
-from router.prompts.turn_cache import Recall
-from router.prompts.turns import Stretch, Turns
+from router.prompts.turn_cache import Memo
 
 _MAX_TOOLS = 1024
 _MAX_DEPTH = 3
@@ -37,21 +37,22 @@ _FEATURES = {
         )
     },
 }
-_decode = msgspec.msgpack.Decoder(tuple[list[str], str | None]).decode
 
 
-def shape_of(form: Form, body: Json, recall: Recall) -> int:
-    """0 for a plain completion, and for a chat of plain turns."""
+def feature_set_of(form: Form, body: DecodedBody, memo: Memo) -> int:
+    """0 for token ids, for a plain completion, and for a chat of plain turns."""
+    if form in ("ids", "opaque"):
+        return 0
     if form == "text":
-        features = {"bare"} if body.get("add_special_tokens") is False else set()
+        features = {"bare"} if body.parsed.get("add_special_tokens") is False else set()
     else:
-        features = set(_features(form, body, recall))
+        features = {*_of_settings(body.parsed), *_of_turns(form, body.turns, memo)}
     if not features and form in ("text", "chat"):
         return 0
     return xxh32_intdigest(",".join([form, *sorted(features)]).encode()) or 1
 
 
-def _features(form: Form, body: Json, recall: Recall) -> Iterator[str]:
+def _of_settings(body: Json) -> Iterator[str]:
     yield from _set_in(body)
     if body.get("add_generation_prompt") is False or body.get("add_special_tokens"):
         yield "prompt options"
@@ -62,43 +63,27 @@ def _features(form: Form, body: Json, recall: Recall) -> Iterator[str]:
         yield from _set_in(tool.get("function"))
         if (kind := tool.get("type")) not in (None, "function"):
             yield _FEATURES.get(str(kind), "other tools")
-    turns = body.get("input" if form == "responses" else "messages")
-    if type(turns) is Turns:
-        last_role = None
-        for stretch in turns.stretches:
-            key = ("shape", form, last_role is None, stretch.digest)
-            features, role = _decode(recall.get(key, _of_stretch, form, stretch, last_role))
-            last_role = role or last_role
-            yield from features
-    else:
-        last_role = _last_role(turns := as_tables(turns))
-        yield from _of_turns(form, turns, begun=False)
-    if last_role == "assistant":
+
+
+def _of_turns(form: Form, turns: Sequence[Stretch], memo: Memo) -> Iterator[str]:
+    for number, stretch in enumerate(turns):
+        yield from memo.of(stretch, _of_stretch, form, number > 0)
+    if turns and as_table(turns[-1].messages[-1]).get("role") == "assistant":
         yield "final answer"
 
 
-def _of_stretch(form: Form, stretch: Stretch, role_before: str | None) -> bytes:
-    turns = as_tables(stretch.items)
-    features = set(_of_turns(form, turns, begun=role_before is not None))
-    return msgspec.msgpack.encode((features, _last_role(turns)))
-
-
-def _last_role(turns: list[Json]) -> str | None:
-    if not turns:
-        return None
-    return "assistant" if turns[-1].get("role") == "assistant" else "other"
-
-
-def _of_turns(form: Form, turns: list[Json], begun: bool) -> Iterator[str]:
-    for position, turn in enumerate(turns, begun):
+def _of_stretch(stretch: Stretch, form: Form, begun: bool) -> frozenset[str]:
+    features = set()
+    for position, turn in enumerate(as_tables(stretch.messages), begun):
         role = turn.get("role")
         if role in _PLAIN_ROLES and len(turn) == 2 and type(turn.get("content")) is str:
             continue
         if role == "system" and position:
-            yield "later system"
+            features.add("later system")
         if form == "chat" and (isinstance(turn.get("content"), list) or "name" in turn):
-            yield "rich turns"
-        yield from _of_item(turn, 0)
+            features.add("rich turns")
+        features.update(_of_item(turn, 0))
+    return frozenset(features)
 
 
 def _of_item(item: Json, depth: int) -> Iterator[str]:

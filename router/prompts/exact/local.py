@@ -2,20 +2,19 @@
 
 import json
 import secrets
-from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
 from tokenizers import Tokenizer
+from xxhash import xxh3_128_digest
 
 from actors.blockkeys import pack_tokens
 from messages.fleet import ANONYMOUS
 from router.engines.chat_format import Json
-from router.grpc.replies.vocabulary import Vocabulary
 from router.process.threads import checkpoint
-from router.prompts.exact.markers import PieceEncoder, choose_marker
+from router.prompts.exact.markers import choose_marker, cut
 from router.prompts.exact.template import ChatTemplate
-from router.prompts.turn_cache import Recall
+from router.prompts.turn_cache import Memo
 
 _FILES = [
     *("tokenizer.json", "tokenizer_config.json", "special_tokens_map.json"),
@@ -32,7 +31,7 @@ class LocalTokenizer:
         self._read_as = self._stamps()
         if not (folder / "tokenizer.json").is_file():
             raise FileNotFoundError(f"{name} has no tokenizer.json")
-        self._tokenizer = Tokenizer.from_file(str(folder / "tokenizer.json")).compile()
+        self.tokenizer = Tokenizer.from_file(str(folder / "tokenizer.json")).compile()
         settings = _json(folder / "special_tokens_map.json") | _json(
             folder / "tokenizer_config.json"
         )
@@ -48,7 +47,7 @@ class LocalTokenizer:
             if use in sources
         }
         self._sample_chat = self._sample()
-        self._marker = choose_marker(self._tokenizer.added_tokens.values(), self._sample_chat)
+        self._marker = choose_marker(self.tokenizer.added_tokens.values(), self._sample_chat)
         self._seed = secrets.randbits(64)  # keeps its pieces apart from other tokenizers'
 
     @property
@@ -59,10 +58,6 @@ class LocalTokenizer:
     def has_own_template(self) -> bool:
         """One that came with the tokenizer, and that the operator did not choose."""
         return self.has_template and not self._template_files
-
-    @cached_property
-    def vocabulary(self) -> Vocabulary:
-        return Vocabulary(self._tokenizer)
 
     def check_can_replace(self, old: "LocalTokenizer | None") -> None:
         """A template may compile and still be of no use, as an emptied file is."""
@@ -78,7 +73,7 @@ class LocalTokenizer:
 
     def encode(self, text: str, add_special_tokens: bool) -> bytes:
         checkpoint()
-        encoding = self._tokenizer.encode(
+        encoding = self.tokenizer.encode(
             text, add_special_tokens=add_special_tokens, padding=None, truncation=None
         )
         return pack_tokens(encoding.ids)
@@ -91,17 +86,19 @@ class LocalTokenizer:
         return "".join(self.template_for(chat).render(chat, framework))
 
     def encode_chat(
-        self, template: ChatTemplate, chat: Json, framework: str, recall: Recall, root: int
-    ) -> bytes:
-        """`root` keeps salts apart, so that timing tells a client nothing of another's prompts."""
+        self, template: ChatTemplate, chat: Json, framework: str, memo: Memo, root: int
+    ) -> list[bytes]:
+        """Its tokens, in pieces. `root` keeps salts apart, so that timing tells nothing of them."""
+        text, appended = template.render(chat, framework)
         if chat.get("add_special_tokens"):
-            text, appended = template.render(chat, framework)
-            tokens = self.encode(text, add_special_tokens=True)
+            pieces = [self.encode(text, add_special_tokens=True)]
         else:
-            parts, appended = template.render_parts(chat, framework)
-            encode = partial(self.encode, add_special_tokens=False)
-            tokens = PieceEncoder(encode, self._marker, recall, self._seed ^ root).tokens(parts)
-        return tokens + self.encode(appended, add_special_tokens=False) if appended else tokens
+            seed = self._seed ^ root
+            pieces = [
+                memo.get(xxh3_128_digest(piece.encode(), seed), self.encode, piece, False)
+                for piece in cut(text, self._marker)
+            ]
+        return [*pieces, self.encode(appended, add_special_tokens=False)] if appended else pieces
 
     def _stamps(self) -> dict[Path, tuple[int, int]]:
         files = [file for pattern in _FILES for file in self._folder.glob(pattern)]

@@ -1,7 +1,7 @@
 """Tokens from a worker: for models without a tokenizer of their own here, and for media."""
 
 from collections.abc import Awaitable, Callable, Sequence
-from itertools import count
+from functools import partial
 from typing import Any, TypeVar
 
 import structlog
@@ -13,6 +13,7 @@ from router.engines import engine_tokens
 from router.engines.client import Declined, EngineClient, NotOffered
 from router.http.client import HttpClient
 from router.prompts.cooldowns import Cooldowns
+from router.prompts.exact.token_sources import TokenSources
 
 T = TypeVar("T")
 
@@ -31,38 +32,32 @@ class RemoteTokenizer:
         self._resting = Cooldowns(_REST_SECS)  # by worker and incarnation
 
     async def tokenize(
-        self,
-        workers: Sequence[Worker],
-        turn: "count[int]",
-        request: dict[str, Any],
-        deadline: float,
+        self, sources: TokenSources, deadline: float, request: dict[str, Any]
     ) -> bytes | None:
-        """Packed tokens from the next worker in `turn`, or None if there are none in time."""
-        return await self.ask(
-            workers, turn, lambda client, name: engine_tokens(client, name, request), deadline
-        )
+        """Packed tokens from the next worker in turn, or None if there are none in time."""
+        question = partial(engine_tokens, framework=sources.framework, request=request)
+        return await self.ask(sources, deadline, question)
 
     def may_ask(self, workers: Sequence[Worker]) -> bool:
         return not all(self._resting.is_on((each.id, each.incarnation)) for each in workers)
 
     async def ask(
         self,
-        workers: Sequence[Worker],
-        turn: "count[int]",
-        question: Callable[[EngineClient, str], Awaitable[T]],
+        sources: TokenSources,
         deadline: float,
+        question: Callable[[EngineClient], Awaitable[T]],
         blames: bool = True,
     ) -> T | None:
-        """`question` gets the worker's framework. Unless it `blames`, a failure rests nobody."""
-        for attempt in range(min(_ATTEMPTS, len(workers))):
+        """Unless it `blames`, a failure rests nobody."""
+        for attempt in range(min(_ATTEMPTS, len(sources.workers))):
             remaining = deadline - trio.current_time()
-            if remaining <= 0 or (worker := self._next(workers, turn)) is None:
+            if remaining <= 0 or (worker := self._next(sources)) is None:
                 break
             client = EngineClient(self._client, worker.spec, remaining)
             key = (worker.id, worker.incarnation)
             try:
                 with trio.fail_at(deadline):
-                    answer = await question(client, worker.facts.framework)
+                    answer = await question(client)
                 self._resting.end(key)
                 return answer
             except Declined:
@@ -76,9 +71,9 @@ class RemoteTokenizer:
                     self._rest(worker, error)
         return None
 
-    def _next(self, workers: Sequence[Worker], turn: "count[int]") -> Worker | None:
-        for _ in range(min(len(workers), _MAX_LOOKED_AT)):
-            worker = workers[next(turn) % len(workers)]
+    def _next(self, sources: TokenSources) -> Worker | None:
+        for _ in range(min(len(sources.workers), _MAX_LOOKED_AT)):
+            worker = sources.workers[next(sources.turn) % len(sources.workers)]
             if self._resting.allows((worker.id, worker.incarnation)):
                 return worker
         return None

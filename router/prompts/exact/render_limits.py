@@ -22,14 +22,10 @@ def with_limits(tree: nodes.Template, environment: Environment) -> nodes.Templat
     return tree
 
 
-def check_length(characters: int) -> None:
-    if characters > MAX_CHARACTERS:
-        raise TooMuchWork(f"it comes to over {MAX_CHARACTERS} characters")
-
-
 def _joined(parts: Iterable[str]) -> str:
     kept, characters = [], 0
     for part in parts:
-        check_length(characters := characters + len(part))
+        if (characters := characters + len(part)) > MAX_CHARACTERS:
+            raise TooMuchWork(f"it comes to over {MAX_CHARACTERS} characters")
         kept.append(part)
     return "".join(kept)

@@ -7,14 +7,14 @@ such as a user's, often changes how earlier turns are rendered, so that chat is 
 """
 
 from collections.abc import Awaitable, Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import msgspec
-from xxhash import xxh3_128, xxh3_128_digest
+from xxhash import xxh3_128
 
 from actors.blockkeys import TOKEN_BYTES
 from router.engines.chat_format import Json
-from router.prompts.turn_cache import Recall
+from router.prompts.turn_cache import Memo
 
 Tokenize = Callable[[Json], Awaitable[bytes | None]]
 
@@ -25,12 +25,11 @@ _UNPROVEN, _DISPROVEN = 0, -1
 _MAX_NEW_MESSAGES = 64
 _MAX_CUE_BYTES = 16 * TOKEN_BYTES  # the cue for an answer, which the answer may replace
 _SEAM_BYTES = 8 * TOKEN_BYTES
-_CHUNK_BYTES = 2**15  # tokens are kept in chunks, which a chat's turns share
 _QUESTION = {"role": "user", "content": "Go on."}  # templates want one before an answer
 
 
-class _Known(msgspec.Struct, array_like=True):
-    chunks: list[bytes]  # the keys of its tokens
+class _EarlierTurn(NamedTuple):
+    tokens: bytes
     trust: int  # how many further turns need no proof
 
 
@@ -42,9 +41,9 @@ def is_worth_splicing(request: Json, text_bytes: int) -> bool:
 
 
 class Splicer:
-    def __init__(self, request: Json, recall: Recall, root: int) -> None:
+    def __init__(self, request: Json, memo: Memo, root: int) -> None:
         """This hashes the whole chat."""
-        self._request, self._recall, self._root = request, recall, root
+        self._request, self._memo = request, memo
         messages: list[Json] = request["messages"]
         first_new = len(messages)
         while first_new > max(1, len(messages) - _MAX_NEW_MESSAGES):
@@ -59,14 +58,14 @@ class Splicer:
                 self._keys[length] = ("chat", hasher.digest())
 
     async def tokens(self, tokenize: Tokenize) -> bytes | None:
-        length, before, trust = self._longest_known()
+        length, (before, trust) = self._longest_known()
         if trust > _UNPROVEN and (tokens := await self._spliced(tokenize, length, before)):
-            self._keep(tokens, trust - 1)
+            self._replace(length, _EarlierTurn(tokens, trust - 1))
         elif tokens := await tokenize(self._request):
             if before and trust == _UNPROVEN:
                 spliced = await self._spliced(tokenize, length, before)
                 trust = _TURNS_A_PROOF if spliced == tokens else _DISPROVEN if spliced else trust
-            self._keep(tokens, trust)
+            self._replace(length, _EarlierTurn(tokens, trust))
         return tokens
 
     async def _spliced(self, tokenize: Tokenize, length: int, before: bytes) -> bytes | None:
@@ -79,21 +78,16 @@ class Splicer:
         new = old and await tokenize(rest | {"messages": step + messages[length:]})
         return _splice(before, old, new) if old and new else None
 
-    def _longest_known(self) -> tuple[int, bytes, int]:
+    def _longest_known(self) -> tuple[int, _EarlierTurn]:
         for length, key in list(self._keys.items())[-2::-1]:  # the last is this turn's own
-            if found := self._recall.all_of([key]):
-                known = msgspec.msgpack.decode(found[0], type=_Known)
-                if chunks := self._recall.all_of(known.chunks):
-                    return length, b"".join(chunks), known.trust
-        return 0, b"", _UNPROVEN
+            if known := self._memo.peek(key):
+                return length, known
+        return 0, _EarlierTurn(b"", _UNPROVEN)
 
-    def _keep(self, tokens: bytes, trust: int) -> None:
-        known = _Known([], trust)
-        for start in range(0, len(tokens), _CHUNK_BYTES):
-            chunk = tokens[start : start + _CHUNK_BYTES]
-            known.chunks.append(key := xxh3_128_digest(chunk, self._root))
-            self._recall.get(key, bytes, chunk)
-        self._recall.get(self._keys[len(self._request["messages"])], msgspec.msgpack.encode, known)
+    def _replace(self, length: int, this_turn: _EarlierTurn) -> None:
+        if length:
+            self._memo.put(self._keys[length], None)
+        self._memo.put(self._keys[len(self._request["messages"])], this_turn)
 
 
 def _splice(before: bytes, old: bytes, new: bytes) -> bytes | None:

@@ -1,11 +1,9 @@
 """Renders a chat template as the engines' libraries do."""
 
 import json
-import secrets
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from datetime import datetime
-from functools import partial
 from typing import Any, NoReturn
 
 from jinja2 import TemplateError, nodes
@@ -16,13 +14,13 @@ from jinja2.sandbox import ImmutableSandboxedEnvironment
 from msgspec.structs import replace
 
 from router.engines import engine_for
-from router.engines.chat_format import Json, TemplateInput
-from router.prompts.exact.loops import Passage, passages, rewrite_loops
+from router.engines.chat_format import Json
 from router.prompts.exact.render_limits import with_limits
 from router.prompts.exact.traits import EFFORT_TRIALS, SYSTEM_TRIALS, traits_from
 
 _DICT_ATTRIBUTES = frozenset(dir(dict))
 _LOOP_POSITIONS = frozenset({"first", "last", "index", "index0", "length"})
+_usual_json = json.JSONEncoder(ensure_ascii=False, check_circular=False).encode
 
 
 class ChatTemplate:
@@ -33,10 +31,6 @@ class ChatTemplate:
         self._template = environment.from_string(
             with_limits(environment.parse(source), environment)
         )
-        # The seed keeps its passages apart from those of the tokenizer's other template.
-        environment.extend(passages=partial(passages, secrets.randbits(64)))
-        rewrite_loops(tree := environment.parse(source))
-        self._in_passages = environment.from_string(with_limits(tree, environment))
         self._special_tokens = special_tokens
         self.traits = replace(
             traits_from(self._trials(source)),
@@ -47,21 +41,8 @@ class ChatTemplate:
     def render(self, chat: Json, framework: str) -> tuple[str, str]:
         """The prompt, and any text after it that the engine tokenizes apart."""
         given = engine_for(framework).chat_format.template_input(chat, self.traits)
-        return self._whole(given), given.appended
-
-    def render_parts(self, chat: Json, framework: str) -> tuple[Iterable[Passage | str], str]:
-        """The same, with passages that need not be rendered if they are known."""
-        given = engine_for(framework).chat_format.template_input(chat, self.traits)
-        parts = self._parts(given) if given.continued is None else [self._whole(given)]
-        return parts, given.appended
-
-    def _whole(self, given: TemplateInput) -> str:
         text = self._template.render(self._special_tokens | given.variables)
-        return text if given.continued is None else _up_to(text, given.continued)
-
-    def _parts(self, given: TemplateInput) -> Iterator[Passage | str]:
-        for part in self._in_passages.generate(self._special_tokens | given.variables):
-            yield from (part,) if isinstance(part, str) else part
+        return text if given.continued is None else _up_to(text, given.continued), given.appended
 
     def _trials(self, source: str) -> dict[str, str | None]:
         def bare(chat: Json) -> str:  # engines try system messages with nothing else defined
@@ -127,8 +108,8 @@ class _Sandbox(ImmutableSandboxedEnvironment):
     """Skips the checks on `message.role` and `loop.first`, which are most of a render's time."""
 
     def getattr(self, obj: Any, attribute: str) -> Any:
-        if type(obj) is dict and attribute in obj and attribute not in _DICT_ATTRIBUTES:
-            return obj[attribute]
+        if type(obj) is dict and attribute not in _DICT_ATTRIBUTES:
+            return obj[attribute] if attribute in obj else self.undefined(obj=obj, name=attribute)
         if type(obj) is LoopContext and attribute in _LOOP_POSITIONS:
             return getattr(obj, attribute)
         return super().getattr(obj, attribute)
@@ -145,6 +126,8 @@ class _GenerationTag(Extension):
 
 
 def _tojson(value: Any, ensure_ascii: bool = False, **options: Any) -> str:
+    if not (ensure_ascii or options):
+        return _usual_json(value)
     return json.dumps(value, ensure_ascii=ensure_ascii, **options)
 
 

@@ -7,7 +7,6 @@ from typing import NamedTuple
 
 from messages.fleet import ANONYMOUS, ModelPools, Worker
 from messages.routing import Constraints
-from router.grpc.services.pool import GrpcPool, grpc_pool
 
 
 class TokenSources(NamedTuple):
@@ -15,7 +14,6 @@ class TokenSources(NamedTuple):
     framework: str  # the commonest among those with a feed, whose tokens must be matched
     workers: tuple[Worker, ...]  # of that framework, and not draining
     turn: "count[int]"
-    grpc: GrpcPool | None = None
 
 
 def token_sources(
@@ -30,8 +28,7 @@ def token_sources(
     commonest = max(frameworks, key=frameworks.__getitem__, default=ANONYMOUS)
     workers = tuple(w for w in fed if w.facts.framework == commonest and not w.draining)
     asked = tuple(w for w in workers if w.transport == "http")  # gRPC has no /tokenize
-    grpc = grpc_pool(pools) if pools.has_grpc and not constraints else None
-    return TokenSources(pools, commonest, asked, turn, grpc)
+    return TokenSources(pools, commonest, asked, turn)
 
 
 def excludes_any(constraints: Constraints) -> bool:

@@ -1,111 +1,188 @@
-"""Keeps the configured tokenizers loaded, through reloads and failed downloads."""
+"""Keeps each model's tokenizer loaded: the configured one, or else one that workers hand out."""
 
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from itertools import count
 from typing import TYPE_CHECKING, NamedTuple
 
 import structlog
 import trio
 
 from actors.runtime.snapshots import Published
-from messages.config import Config
-from router.grpc.tokenizers import WorkerTokenizers, failed
+from messages.config import Config, ModelSettings, WorkerSpec
+from messages.fleet import Fleet, Worker
+from router.grpc.services.tokenizer_files import commonest_tokenizer, fetch_archive, unpacked
 from router.http.client import HttpClient
+from router.process.threads import in_thread
+from router.prompts.exact.samples import reason
 
 if TYPE_CHECKING:
     from router.prompts.exact.local import LocalTokenizer
 
-_LOAD_TIMEOUT_SECS = 120.0
-_RETRY_SECS = 300.0
-_AWAIT_SECS = 30.0
+_LOAD_SECS = 120.0
+_LOADS_AT_ONCE = 4
+_WORKERS_ASKED = 3  # before it counts as a failure
+_LONGEST_PAUSE_SECS = 60.0
+_REST_SECS = 0.05  # between two looks at a fleet that keeps changing
 
 log = structlog.get_logger()
 
 
-class _Source(NamedTuple):
+class _Files(NamedTuple):
+    """Models with the same files share a tokenizer."""
+
     tokenizer: str
     chat_template: str | None
+    # If workers hand it out: the oldest one's id and restarts. It is the last to get new files.
+    process: tuple[int, int] | None = None
+
+
+@dataclass
+class _Loading:
+    loaded: "LocalTokenizer | None" = None
+    failure: str | None = None
+    workers: Sequence[Worker] = ()
+    scope: trio.CancelScope = field(default_factory=trio.CancelScope)
 
 
 class Tokenizers:
     def __init__(self, config: Published[Config], client: HttpClient) -> None:
-        self.of_workers = WorkerTokenizers(config, client)
-        self._config = config
-        self._loaded: dict[_Source, LocalTokenizer] = {}
+        self._config, self._client = config, client
+        self._wanted: dict[str, _Files] = {}  # by model
+        self._loadings: dict[_Files, _Loading] = {}
         self._in_use: dict[str, LocalTokenizer] = {}  # by model, until its successor has loaded
-        self._failed: dict[_Source, str] = {}
-        self._limiter = trio.CapacityLimiter(4)
+        self._limiter = trio.CapacityLimiter(_LOADS_AT_ONCE)
 
     def get(self, model: str) -> "LocalTokenizer | None":
-        configured = self._in_use.get(model) if self._source(model) else None
-        return configured or self.of_workers.get(model)
+        return self._in_use.get(model)
 
     def status(self) -> dict[str, str]:
-        configured = {name: self._state(name, source) for name, source in self._sources().items()}
-        return self.of_workers.status() | configured
+        """The workers' one is left out while it loads, so that the router stays ready."""
+        states = {}
+        handed_out = {model: files for model, files in self._wanted.items() if files.process}
+        for model, files in (handed_out | self._configured()).items():
+            if (loading := self._loadings.get(files)) and loading.failure:
+                before = "The one loaded before stays in use. " if self.get(model) else ""
+                states[model] = f"failed: {before}{loading.failure}"
+            elif self.get(model) or not files.process:
+                states[model] = "loaded" if self.get(model) else "loading"
+        return states
 
-    async def awaited(self, model: str, patient: bool) -> "LocalTokenizer | str":
-        """For a request that cannot go on without it. Text says why there is none."""
-        deadline = trio.current_time() + _AWAIT_SECS
-        while not (local := self.get(model)):
-            state = self.status().get(model, "loading")
-            if state != "loading" or not patient or trio.current_time() > deadline:
-                return state
-            await trio.sleep(0.05)
-        return local
+    async def run(self, fleet: Published[Fleet]) -> None:
+        async with trio.open_nursery() as nursery:
+            with fleet.changes() as changes:
+                self._config.watch(changes)
+                try:
+                    config = None
+                    while True:
+                        reloaded, config = config is not self._config.value, self._config.value
+                        self._follow(fleet.value, reloaded, nursery)
+                        await trio.sleep(_REST_SECS if self._wanted else 0)
+                        await changes.receive()
+                finally:
+                    self._config.unwatch(changes)
 
-    async def run(self) -> None:
-        with self._config.changes() as reloads:
-            reloaded = True
-            while True:
-                sources = self._sources()
-                wanted = set(sources.values())
-                self._in_use = {m: self._in_use[m] for m in sources.keys() & self._in_use.keys()}
-                self._loaded = {s: self._loaded[s] for s in wanted & self._loaded.keys()}
-                self._failed = {s: self._failed[s] for s in wanted & self._failed.keys()}
-                async with trio.open_nursery() as nursery:
-                    for source in wanted if reloaded else self._failed:
-                        models = [model for model in sources if sources[model] == source]
-                        nursery.start_soon(self._load, source, models)
-                with trio.move_on_after(_RETRY_SECS) as waiting:
-                    await reloads.receive()
-                reloaded = not waiting.cancelled_caught
+    def _follow(self, fleet: Fleet, reloaded: bool, nursery: trio.Nursery) -> None:
+        wanted, workers = self._configured(), {}
+        for model, pools in fleet.models.items():
+            if pools.has_grpc and model not in wanted:
+                in_use = self._wanted[model].tokenizer if model in self._wanted else None
+                name, having = commonest_tokenizer(pools, in_use)
+                if having and (facts := having[0].facts.tokens):
+                    template = self._config.value.models.get(model, ModelSettings()).chat_template
+                    wanted[model] = _Files(name, template, (having[0].id, facts.restarts))
+                    workers[wanted[model]] = having
+        former, self._loadings, self._wanted = self._loadings, {}, wanted
+        self._in_use = {model: local for model, local in self._in_use.items() if model in wanted}
+        for files in set(wanted.values()):
+            if files in former and not reloaded:
+                loading = former.pop(files)
+            else:
+                old = former.get(files, _Loading())
+                loading = _Loading(old.loaded, old.failure)
+                nursery.start_soon(self._keep_trying, files, loading)
+            loading.workers, self._loadings[files] = workers.get(files, ()), loading
+        for loading in former.values():
+            loading.scope.cancel()
+        for model in wanted.keys() - self._in_use.keys():  # it may share one that has loaded
+            if local := self._loadings[wanted[model]].loaded:
+                self._in_use[model] = local
 
-    async def _load(self, source: _Source, models: list[str]) -> None:
-        old = self._loaded.get(source)
-        try:
-            with trio.fail_after(_LOAD_TIMEOUT_SECS):
-                local = await trio.to_thread.run_sync(
-                    _open, source, old, abandon_on_cancel=True, limiter=self._limiter
-                )
-            for model in models:
-                local.check_can_replace(self.get(model))
-        except Exception as error:  # the libraries raise all kinds, bare Exception among them
-            reason = "timed out" if isinstance(error, trio.TooSlowError) else str(error)
-            self._failed[source] = " ".join(reason.split())[:300] or type(error).__name__
-            log.error("tokenizer failed", tokenizer=source.tokenizer, error=self._failed[source])
-        else:
-            self._loaded[source] = local
-            self._in_use |= dict.fromkeys(models, local)
-            self._failed.pop(source, None)
-            if local is not old:
-                log.info("tokenizer loaded", tokenizer=source.tokenizer)
+    def _configured(self) -> dict[str, _Files]:
+        return {
+            model: _Files(settings.tokenizer, settings.chat_template)
+            for model, settings in self._config.value.models.items()
+            if settings.tokenizer
+        }
 
-    def _state(self, model: str, source: _Source) -> str:
-        if source in self._failed:
-            return failed(self._failed[source], self.get(model))
-        return "loaded" if self.get(model) else "loading"
+    async def _keep_trying(self, files: _Files, loading: _Loading) -> None:
+        turns, pause = count(), 1.0
+        with loading.scope:
+            while failure := await self._try(files, loading, turns):
+                if failure != loading.failure:
+                    log.error("tokenizer failed", tokenizer=files.tokenizer, error=failure)
+                loading.failure = failure
+                await trio.sleep(pause)
+                pause = min(2 * pause, _LONGEST_PAUSE_SECS)
+            loading.failure = None
 
-    def _source(self, model: str) -> _Source | None:
-        settings = self._config.value.models.get(model)
-        if settings is None or settings.tokenizer is None:
-            return None
-        return _Source(settings.tokenizer, settings.chat_template)
+    async def _try(self, files: _Files, loading: _Loading, turns: Iterator[int]) -> str | None:
+        """Says why it failed."""
+        for _ in range(min(len(loading.workers), _WORKERS_ASKED) or 1):
+            worker = loading.workers[next(turns) % len(loading.workers)] if files.process else None
+            try:
+                async with self._limiter:
+                    local = await self._load(files, worker, loading.loaded)
+                self._adopt(files, loading, local)
+                return None
+            except Exception as error:  # the libraries raise all kinds, bare Exception among them
+                failure = reason(error)
+        whose = f"none is configured, and {worker.url} gave none that loads: " if worker else ""
+        return whose + failure
 
-    def _sources(self) -> dict[str, _Source]:
-        models = self._config.value.models
-        return {model: source for model in models if (source := self._source(model))}
+    async def _load(
+        self, files: _Files, worker: Worker | None, old: "LocalTokenizer | None"
+    ) -> "LocalTokenizer":
+        if not worker:
+            return await load_tokenizer(files.tokenizer, files.chat_template, old)
+        framework = worker.facts.framework
+        return await fetch_tokenizer(self._client, worker.spec, framework, files.chat_template)
+
+    def _adopt(self, files: _Files, loading: _Loading, local: "LocalTokenizer") -> None:
+        models = [model for model, wanted in self._wanted.items() if wanted == files]
+        for model in models:
+            local.check_can_replace(self.get(model))
+        if local is not loading.loaded:
+            log.info("tokenizer loaded", tokenizer=files.tokenizer)
+        loading.loaded = local
+        self._in_use |= dict.fromkeys(models, local)
 
 
-def _open(source: _Source, old: "LocalTokenizer | None") -> "LocalTokenizer":
+async def load_tokenizer(
+    name: str, chat_template: str | None, old: "LocalTokenizer | None" = None
+) -> "LocalTokenizer":
+    """`old` is kept if its files have not changed."""
+
+    def load() -> "LocalTokenizer":
+        return old if old and not old.is_outdated() else _open(name, chat_template)
+
+    with trio.move_on_after(_LOAD_SECS):
+        return await in_thread(load, abandon_on_cancel=True)
+    raise TimeoutError("timed out")
+
+
+async def fetch_tokenizer(
+    client: HttpClient, spec: WorkerSpec, framework: str, chat_template: str | None
+) -> "LocalTokenizer":
+    def load(archive: bytes) -> "LocalTokenizer":
+        with unpacked(archive) as folder:
+            return _open(folder, chat_template)
+
+    archive = await fetch_archive(client, spec, framework)
+    return await in_thread(load, archive, abandon_on_cancel=True)
+
+
+def _open(name: str, chat_template: str | None) -> "LocalTokenizer":
     from router.prompts.exact.local import LocalTokenizer  # slow to import, and often not needed
 
-    return old if old and not old.is_outdated() else LocalTokenizer(*source)
+    return LocalTokenizer(name, chat_template)

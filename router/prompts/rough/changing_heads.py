@@ -4,10 +4,11 @@ An engine reuses only an unchanged prefix, so such a line makes it compute all t
 Only hashes are kept.
 """
 
-from collections import Counter, OrderedDict
+from collections import Counter
 
 import structlog
 import trio
+from cachetools import FIFOCache
 
 from router.engines import engine_for
 from router.engines.chat_format import BILLING_LINE
@@ -18,7 +19,7 @@ REMEDIES = {
     "other": "Move what changes, such as a time or an id, to the end of the prompt.",
 }
 _HEAD_CHARACTERS = 512  # the line must end within these
-OPENING_CHARACTERS = _HEAD_CHARACTERS + 1024  # and the rest must be the same as before
+WATCHED_CHARACTERS = _HEAD_CHARACTERS + 1024  # and the rest must be the same as before
 
 _IN_A_ROW = 16
 _REMEMBERED = 8192
@@ -31,8 +32,8 @@ class ChangingHeads:
     def __init__(self) -> None:
         self.requests = Counter(dict.fromkeys(REMEDIES, 0))  # by cause, once it was noticed
         self._noticed_at: dict[str, float] = {}  # by cause
-        self._heads: OrderedDict[int, None] = OrderedDict()
-        self._new_in_a_row: OrderedDict[int, int] = OrderedDict()  # by what follows the head
+        self._heads = FIFOCache[int, None](_REMEMBERED)
+        self._new_in_a_row = FIFOCache[int, int](_REMEMBERED)  # by what follows the head
         self._warned = Cooldowns(_REPORT_SECS)
 
     def remedies(self) -> dict[str, str]:
@@ -40,24 +41,19 @@ class ChangingHeads:
         since = trio.current_time() - _REPORT_SECS
         return {cause: REMEDIES[cause] for cause, at in self._noticed_at.items() if at > since}
 
-    def observe(self, opening: str, model: str, framework: str) -> None:
-        """`opening` is the first `OPENING_CHARACTERS` of a flattened prompt, after its tools."""
-        end = max(
-            opening.rfind("\n", 0, _HEAD_CHARACTERS), opening.rfind("\0", 0, _HEAD_CHARACTERS)
-        )
+    def observe(self, start: str, model: str, framework: str) -> None:
+        """`start` is the first `WATCHED_CHARACTERS` of a flattened prompt, after its tools."""
+        end = max(start.rfind("\n", 0, _HEAD_CHARACTERS), start.rfind("\0", 0, _HEAD_CHARACTERS))
         if end <= 0:
             return
-        rest = hash((model, opening[end : end + OPENING_CHARACTERS - _HEAD_CHARACTERS]))
-        if (head := hash((rest, opening[:end]))) in self._heads:
+        rest = hash((model, start[end : end + WATCHED_CHARACTERS - _HEAD_CHARACTERS]))
+        if (head := hash((rest, start[:end]))) in self._heads:
             self._new_in_a_row.pop(rest, None)
             return
         self._heads[head] = None
         self._new_in_a_row[rest] = in_a_row = self._new_in_a_row.pop(rest, 0) + 1
-        for table in (self._heads, self._new_in_a_row):
-            if len(table) > _REMEMBERED:
-                table.popitem(last=False)
         if in_a_row >= _IN_A_ROW:
-            self._report(BILLING_LINE in opening, model, framework)
+            self._report(BILLING_LINE in start, model, framework)
 
     def _report(self, billed: bool, model: str, framework: str) -> None:
         if billed and not engine_for(framework).kept_of_billing(BILLING_LINE):

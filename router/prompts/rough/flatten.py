@@ -3,20 +3,24 @@
 This runs for every request. The bytes of a conversation only grow at the end as turns are added.
 """
 
-import json
-from collections.abc import Callable
-from typing import Any, Literal
+from array import array
+from collections.abc import Sequence
+from typing import Any, Literal, NamedTuple
 
 import msgspec
-from xxhash import xxh3_64_intdigest, xxh3_128_digest, xxh3_128_hexdigest
+from xxhash import xxh3_64_intdigest, xxh3_128_hexdigest
 
 from actors.blockkeys import ROUGH_BLOCK_BYTES, TOKEN_BYTES, chain, pack_tokens
 from messages.media import MAX_MEDIA
+from router.apis.body import DecodedBody
+from router.apis.turns import Stretch
+from router.engines import engine_for
 from router.engines.chat_format import BILLING_LINE
+from router.prompts.budget import Budget
+from router.prompts.chains import chain_onward
 from router.prompts.media.names import PROMPT_MEDIA
-from router.prompts.rough.changing_heads import OPENING_CHARACTERS
-from router.prompts.turn_cache import Recall
-from router.prompts.turns import Stretch, Turns
+from router.prompts.rough.changing_heads import WATCHED_CHARACTERS
+from router.prompts.turn_cache import Memo
 
 # Which API a conversation is written in; "ids" and "text" are bare prompts. The tokens that an
 # engine makes of an "opaque" prompt cannot be known here.
@@ -26,14 +30,14 @@ _HEAD_TOKENS = 256
 _HEAD_CHARACTERS = 1024
 _MEDIA_BYTES = 512 * TOKEN_BYTES  # a guess at the tokens of one image or clip
 _ITEM_COST = 256  # visiting an item takes about as long as hashing this many bytes
-_MAX_ITEMS_COST = 2**18 * _ITEM_COST
+_MAX_ITEMS = 2**18
 _MAX_DEPTH = 8
 _MAX_HASHED_BYTES = 16 * 2**20
 
 _FORMS: dict[str, Form] = {
-    "/chat/completions": "chat",
-    "/messages": "messages",
-    "/responses": "responses",
+    "/v1/chat/completions": "chat",
+    "/v1/messages": "messages",
+    "/v1/responses": "responses",
 }
 _PROMPT_FIELDS = ("prompt", "input", "text", "input_ids", "token_ids", "content", "texts", "inputs")
 _PAIR_FIELDS = ("query", "queries", "text_1", "data_1", "documents", "items", "text_2", "data_2")
@@ -61,90 +65,82 @@ _TEXT_TYPES = (
 )
 
 
-class TooLarge(Exception):
-    """The body needs more work than the budget allows."""
-
-
 class FlatPrompt(msgspec.Struct):
     form: Form
     data: bytes  # packed ids or flattened text; of a batch, the first prompt's
-    length: int  # of `data`, which for `Turns` holds only the start
+    length: int  # of `data`, which holds only the start of a long chat
     size: int  # as `length`, but of the whole batch
     characters: int
     head: int | None
     text: str = ""  # the prompt, if the form is "text"
-    opening: str = ""  # how it begins after its tools, if it is long enough to be worth caching
+    after_tools: str = ""  # the start of its text, if it is long enough to be worth caching
     rough: list[int] = []  # the keys of its rough blocks
 
 
-class _Addition(msgspec.Struct, array_like=True):
+class _Addition(NamedTuple):
     """What a stretch of messages adds to all that comes before it."""
 
-    rough: list[int]
+    rough: bytes  # its keys, packed
     left_over: bytes  # short of a whole block
     length: int
     characters: int
     media: int
-    items_cost: int
-
-
-_decode_addition = msgspec.msgpack.Decoder(_Addition).decode
+    items: int
 
 
 def flatten(
-    path: str,
-    body: dict[str, Any],
-    budget: float,
-    kept_of_billing: Callable[[str], str],
-    root: int | None,
-    recall: Recall,
+    body: DecodedBody, framework: str, root: int | None, memo: Memo, budget: Budget
 ) -> FlatPrompt:
-    """`budget` is in bytes of text; past it this raises `TooLarge` before doing the work.
-
-    Without a `root` there are no rough blocks.
-    """
-    flat = _Flattener(budget, kept_of_billing)
-    found = _find(path, body, flat)
+    """`budget` is in bytes of text. Without a `root` there are no rough blocks."""
+    flat = _Flattener(framework, budget)
+    found = _find(body, flat)
     if root is not None:
         found.rough = chain(found.data[:_MAX_HASHED_BYTES], ROUGH_BLOCK_BYTES, root)
     if flat.unread:
-        flat.add_unread(found, recall)
+        flat.add_unread(found, memo)
     return found
 
 
-def conversation_form(path: str, body: dict[str, Any]) -> Form | None:
+def conversation_form(body: DecodedBody) -> Form | None:
     """The form that a conversation would have without its media, unless that is opaque too."""
-    if any(map(body.get, _UNUSUAL_FIELDS)):
-        return None
-    return next((form for end, form in _FORMS.items() if path.endswith(end)), None)
+    return None if any(map(body.parsed.get, _UNUSUAL_FIELDS)) else _FORMS.get(body.endpoint.name)
 
 
-def _find(path: str, body: dict[str, Any], flat: "_Flattener") -> FlatPrompt:
-    opaque = False
-    if not _UNUSUAL_FIELDS.isdisjoint(body):
-        opaque = any(body.get(field) for field in _OPAQUE_FIELDS)
-        for field in PROMPT_MEDIA:
-            if body.get(field):
-                flat.add_media(body[field])  # first, since its place in the text is unknown
+def _find(body: DecodedBody, flat: "_Flattener") -> FlatPrompt:
+    parsed, opaque = body.parsed, False
+    if not _UNUSUAL_FIELDS.isdisjoint(parsed):
+        opaque = any(map(parsed.get, _OPAQUE_FIELDS))
+        for item in filter(None, map(parsed.get, PROMPT_MEDIA)):
+            flat.add_media(item)  # first, since its place in the text is unknown
 
-    form: Form = "opaque"
-    if path.endswith("/responses"):
-        form = "responses"
-        turns = body.get("input")
-        turns = [{"role": "user", "content": turns}] if isinstance(turns, str) else turns
-        flat.add_conversation(body.get("tools"), body.get("instructions"), turns)
-    elif "messages" in body:
-        if path.endswith("/messages"):
-            form = "messages"
-        elif path.endswith("/chat/completions"):
-            form = "chat"
-        flat.add_conversation(body.get("tools"), body.get("system"), body["messages"])
-    elif pair := [body[field] for field in _PAIR_FIELDS if body.get(field)]:
+    form = _FORMS.get(body.endpoint.name, "opaque")
+    if form == "responses":
+        flat.add_preamble(parsed.get("tools"), parsed.get("instructions"))
+        if isinstance(question := parsed.get("input"), str):
+            flat.add(["user", question])
+    elif "messages" in parsed:
+        flat.add_preamble(parsed.get("tools"), parsed.get("system"))
+        flat.add(parsed["messages"])  # those of a route that has no turns
+    elif pair := [parsed[field] for field in _PAIR_FIELDS if parsed.get(field)]:
         flat.add(pair)
+        form = "opaque"
     else:
-        prompt = next((body[field] for field in _PROMPT_FIELDS if body.get(field)), "")
-        return _bare_prompt(prompt, flat, opaque)
+        return _bare_prompt(next(filter(None, map(parsed.get, _PROMPT_FIELDS)), ""), flat, opaque)
+    flat.add_first_turns(body.turns)
     return flat.finish("opaque" if opaque else form)
+
+
+def _addition(
+    stretch: Stretch, framework: str, left_over: bytes, parent: int | None, budget: Budget
+) -> _Addition:
+    alone = _Flattener(framework, budget)
+    alone.pieces.append("")  # so that its first piece gets a separator too
+    alone.add(stretch.messages)
+    flat = alone.finish("opaque")
+    rough = b""
+    if parent is not None:
+        rough, left_over = chain_onward(left_over + flat.data, ROUGH_BLOCK_BYTES, parent)
+    return _Addition(rough, left_over, flat.length, flat.characters, alone.media, alone.items)
 
 
 def _bare_prompt(prompt: Any, flat: "_Flattener", opaque: bool) -> FlatPrompt:
@@ -157,7 +153,7 @@ def _bare_prompt(prompt: Any, flat: "_Flattener", opaque: bool) -> FlatPrompt:
     ids = sum(len(other) for other in others if isinstance(other, list))
 
     if isinstance(first, list) and first and isinstance(first[0], int):
-        flat.spend(len(first) * 2 * TOKEN_BYTES)
+        flat.budget.spend(len(first) * 2 * TOKEN_BYTES)
         data = "".join(flat.pieces).encode() + pack_tokens(first)
         head = xxh3_64_intdigest(data[: _HEAD_TOKENS * TOKEN_BYTES])
         form: Form = "opaque" if opaque or flat.media else "ids"
@@ -173,72 +169,51 @@ def _bare_prompt(prompt: Any, flat: "_Flattener", opaque: bool) -> FlatPrompt:
 
 
 class _Flattener:
-    def __init__(self, budget: float, kept_of_billing: Callable[[str], str]) -> None:
-        self._kept_of_billing = kept_of_billing
+    def __init__(self, framework: str, budget: Budget) -> None:
+        self._framework, self.budget = framework, budget
         self.pieces: list[str] = []
         self.unread: list[Stretch] = []
-        self.media = 0
-        self._after_tools = 0
-        self._budget = budget
-        self._items_cost = 0
-
-    def spend(self, cost: int) -> None:
-        self._budget -= cost
-        if self._budget < 0:
-            raise TooLarge
+        self.media = self.items = 0
+        self._tools_end = 0
 
     def visit(self, items: int) -> None:
-        self.spend(items * _ITEM_COST)
-        self._items_cost += items * _ITEM_COST
-        if self._items_cost > _MAX_ITEMS_COST:
+        self.budget.spend(items * _ITEM_COST)
+        self._count(items=items)
+
+    def _count(self, items: int = 0, media: int = 0) -> None:
+        self.items += items
+        self.media += media
+        if self.items > _MAX_ITEMS or self.media > MAX_MEDIA:
             raise ValueError("too many items for a prompt")
 
-    def add_conversation(self, tools: Any, system: Any, turns: Any) -> None:
+    def add_preamble(self, tools: Any, system: Any) -> None:
         if tools:
-            self.pieces.append(_json(tools).decode())
-            self._after_tools = sum(map(len, self.pieces)) + len(self.pieces)
+            self.pieces.append(msgspec.json.encode(tools).decode())
+            self._tools_end = sum(map(len, self.pieces)) + len(self.pieces)
         if system:
             self.pieces.append("system")
             self.add(system)
-        if type(turns) is not Turns:
-            self.add(turns)
-            return
-        self.unread, enough = turns.stretches.copy(), self._after_tools + OPENING_CHARACTERS
-        while self.unread and sum(map(len, self.pieces)) < enough:
-            self.add(self.unread.pop(0).items)
 
-    def add_unread(self, found: FlatPrompt, recall: Recall) -> None:
+    def add_first_turns(self, turns: Sequence[Stretch]) -> None:
+        """As many as give the prompt its head. A chat of one stretch is read whole."""
+        self.unread, enough = list(turns), self._tools_end + WATCHED_CHARACTERS
+        while self.unread and (len(turns) == 1 or sum(map(len, self.pieces)) < enough):
+            self.add(self.unread.pop(0).messages)
+
+    def add_unread(self, found: FlatPrompt, memo: Memo) -> None:
         """Gives `found` the sizes and keys that it would have with all of its text."""
         left_over, hashed = found.data[len(found.rough) * ROUGH_BLOCK_BYTES :], bool(found.rough)
-        media, items_cost = self.media, self._items_cost
         for stretch in self.unread:
-            parent, left_over = (found.rough[-1], left_over) if hashed else (None, b"")
-            before = xxh3_128_digest(left_over + stretch.digest, parent or 0)
-            key = ("flat", self._kept_of_billing, before)
-            added = _decode_addition(recall.get(key, self._addition, stretch, left_over, parent))
+            before = (left_over, found.rough[-1]) if hashed else (b"", None)
+            added = memo.of(stretch, _addition, self._framework, *before, budget=self.budget)
             left_over = added.left_over
-            found.rough += added.rough
+            found.rough += array("Q", added.rough)
             found.length += added.length
             found.characters += added.characters
-            media += added.media
-            items_cost += added.items_cost
-            if media > MAX_MEDIA or items_cost > _MAX_ITEMS_COST:
-                raise ValueError("too many items for a prompt")
+            self._count(added.items, added.media)
         found.size = found.length
-        if media:
+        if self.media:
             found.form = "opaque"
-
-    def _addition(self, stretch: Stretch, left_over: bytes, parent: int | None) -> bytes:
-        alone = _Flattener(self._budget, self._kept_of_billing)
-        alone.pieces.append("")  # so that its first piece gets a separator too
-        alone.add(stretch.items)
-        flat = alone.finish("opaque")
-        self._budget = alone._budget
-        data = left_over + flat.data
-        rough = [] if parent is None else chain(data, ROUGH_BLOCK_BYTES, parent)
-        left_over = data[len(data) - len(data) % ROUGH_BLOCK_BYTES :]
-        sizes = flat.length, flat.characters, alone.media, alone._items_cost
-        return msgspec.msgpack.encode(_Addition(rough, left_over, *sizes))
 
     def add(self, value: Any, depth: int = 0) -> None:
         if isinstance(value, str):
@@ -265,41 +240,31 @@ class _Flattener:
             self.add_media({key: item[key] for key in item if key != "cache_control"})
             return
         if isinstance(text := item.get("text"), str) and text.startswith(BILLING_LINE):
-            self.pieces += filter(None, [self._kept_of_billing(text)])
+            self.pieces += filter(None, [engine_for(self._framework).kept_of_billing(text)])
             return
         for field in _TEXT_FIELDS:
             if value := item.get(field):
                 self.add(value, depth + 1)
         for field in _CALL_FIELDS:
             if value := item.get(field):
-                self.pieces.append(_json(value).decode())
+                self.pieces.append(msgspec.json.encode(value).decode())
 
     def add_media(self, identity: Any) -> None:
-        self.spend(2**30)  # it may hold megabytes, so it is never hashed under a budget
-        self.media += 1
-        if self.media > MAX_MEDIA:
-            raise ValueError("too many media for a prompt")
+        self.budget.spend(2**30)  # it may hold megabytes, so it is never hashed under a budget
+        self._count(media=1)
         # As long as its tokens would be, so that the text before it is not credited with them.
-        digest = xxh3_128_hexdigest(_json(identity))
+        digest = xxh3_128_hexdigest(msgspec.json.encode(identity))
         self.pieces.append(digest * (_MEDIA_BYTES // len(digest)))
 
     def finish(self, form: Form) -> FlatPrompt:
         length = sum(map(len, self.pieces))
-        self.spend(length)
+        self.budget.spend(length)
         text = "\0".join(self.pieces)
-        data = text.encode("utf-8", "surrogatepass")
-        start = text[:_HEAD_CHARACTERS].encode("utf-8", "surrogatepass")
-        head = xxh3_64_intdigest(start) if length else None
+        data = text.encode()
+        head = xxh3_64_intdigest(text[:_HEAD_CHARACTERS].encode()) if length else None
         characters = length - self.media * _MEDIA_BYTES
         form = "opaque" if self.media else form
         found = FlatPrompt(form, data, len(data), len(data), characters, head)
-        if len(text) >= (end := self._after_tools + OPENING_CHARACTERS):
-            found.opening = text[self._after_tools : end]
+        if len(text) >= (end := self._tools_end + WATCHED_CHARACTERS):
+            found.after_tools = text[self._tools_end : end]
         return found
-
-
-def _json(value: Any) -> bytes:
-    try:
-        return msgspec.json.encode(value)
-    except UnicodeEncodeError:  # a lone surrogate
-        return json.dumps(value).encode()

@@ -29,7 +29,7 @@ def served(rig, outcome="ok", **fields):
 
 
 def on_canary(rig, conversations=400):
-    return {n for n in range(1, conversations) if served(rig, opening=n) == CANARY}
+    return {n for n in range(1, conversations) if served(rig, conversation=n) == CANARY}
 
 
 def sides(rig):
@@ -50,7 +50,7 @@ def test_a_share_of_conversations_goes_to_the_label_and_stays_there():
 def test_a_named_conversation_keeps_its_side_whatever_it_says(field):
     rig = split(0.5, session_affinity="off")
     seen = [
-        {served(rig, opening=turn, **{field: f"s{n}\udcff"}) == CANARY for turn in range(1, 6)}
+        {served(rig, conversation=turn, **{field: f"s{n}"}) == CANARY for turn in range(1, 6)}
         for n in range(20)
     ]
     assert {frozenset(each) for each in seen} == {frozenset({True}), frozenset({False})}
@@ -67,7 +67,7 @@ def test_a_side_that_is_down_falls_back_and_gets_its_conversations_again(down):
     rig = split(0.3)
     own = on_canary(rig, 40)
     rig.load(CANARY, **down)
-    assert {served(rig, opening=n) for n in own} <= {1, 2}
+    assert {served(rig, conversation=n) for n in own} <= {1, 2}
     rig.load(CANARY)
     assert on_canary(rig, 40) == own
     rig.load(1, **down)
@@ -103,8 +103,8 @@ def test_a_full_side_is_waited_for_and_holds_up_no_other():
     rig = split(0.5, worker_max_concurrent_requests=1, queue_policy="first_come")
     own = on_canary(rig, 20)
     canaries, others = sorted(own), sorted(set(range(1, 20)) - own)
-    running = [rig.ask(opening=n) for n in (canaries[0], *others[:2])]
-    behind = [rig.ask(opening=n) for n in (canaries[1], others[2])]
+    running = [rig.ask(conversation=n) for n in (canaries[0], *others[:2])]
+    behind = [rig.ask(conversation=n) for n in (canaries[1], others[2])]
     assert all(call.waiting for call in behind)
     rig.finish(running[1])
     assert (behind[0].waiting, behind[1].worker) == (True, running[1].worker)

@@ -16,7 +16,7 @@ from urllib.parse import urlsplit
 import msgspec
 from huggingface_hub import snapshot_download
 
-from router.prompts.exact.tokens import CAUSES
+from router.prompts.exact.reading import CAUSES
 from tests.bench.cpu import rig
 from tests.bench.cpu.figures import Figure, interleaved
 from tests.bench.cpu.rig import FEW, OURS, Invalid, Window

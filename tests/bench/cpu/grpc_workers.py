@@ -107,7 +107,7 @@ class Worker:
 
 async def main(size):
     local, counts, urls = LocalTokenizer(TOKENIZER), Counter(), []
-    [token] = local.vocabulary.tokenizer.encode(" word", add_special_tokens=False).ids
+    [token] = local.tokenizer.encode(" word", add_special_tokens=False).ids
     fixed = _fixed_replies(local)
 
     async def stats(exchange):

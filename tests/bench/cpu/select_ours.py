@@ -17,6 +17,8 @@ from actors.runtime.replies import ask
 from messages.cache import InspectIndex
 from messages.config import Config
 from messages.routing import Booking, Request
+from router.apis import find_endpoint
+from router.apis.body import decoded_body
 from router.daemon import serve
 from router.http.client import HttpClient
 from router.process.garbage_collection import keep_collections_short
@@ -26,14 +28,15 @@ from tests.bench.cpu.workers import BLOCK_SIZE, MODEL
 
 _AT_ONCE = 32
 _SETTLE_SECS = 3  # in the wake of 4,000 feeds' burst, the indexer may miss its deadline
+_COMPLETION, _ = find_endpoint("POST", "/v1/completions")
 _numbers = count()
 
 
 async def select(core, prompts, prefix, until, done):
     while trio.current_time() < until:
         number = next(_numbers)
-        body = {"prompt": [*prefix, number, *prefix[1:]]}
-        prompt = await prompts.read("/v1/completions", body, core.fleet.value.models[MODEL])
+        body = decoded_body(_COMPLETION, b"", {"prompt": [*prefix, number, *prefix[1:]]})
+        prompt = await prompts.read(body, core.fleet.value.models[MODEL])
         with core.attempt() as attempt:
             booking = await attempt.select(Request(id=str(number), model=MODEL, prompt=prompt))
             assert isinstance(booking, Booking), booking

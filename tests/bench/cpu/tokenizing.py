@@ -40,8 +40,8 @@ def turn(repeats):
         cache = TurnCache()
         for chat, costs in zip(turns, alone, strict=True):
             began = time.process_time()
-            with cache.recalling("") as recall:
-                tokens = tokenizer.encode_chat(template, chat, "vllm", recall, 0)
+            with cache.memo() as memo:
+                tokens = b"".join(tokenizer.encode_chat(template, chat, "vllm", memo, 0))
             costs.append((time.process_time() - began) * 1e3)
             differing += tokens != whole(chat)
     with rig.router(rig.OURS, rig.FEW, feeds=True, tokenizer=TOKENIZER) as router:

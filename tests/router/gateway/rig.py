@@ -105,8 +105,8 @@ class Prompts:
     ready = True
     turn_cache = TurnCache()
 
-    async def read(self, path, body, pools, *, stated_tokens=None, **others):
-        self.last_salt = body.get("cache_salt")
+    async def read(self, body, pools, *, stated_tokens=None, **others):
+        self.last_salt = body.parsed.get("cache_salt")
         return Prompt(tokens=stated_tokens or 10, stated_tokens=stated_tokens)
 
 

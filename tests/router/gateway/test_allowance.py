@@ -10,7 +10,7 @@ from messages.config import ClientKey, ModelSettings, QueueClass
 from messages.fleet import WorkerFacts
 from messages.routing import Route
 from router.apis import find_endpoint
-from router.apis.body import DecodedBody, routing_fields
+from router.apis.body import decoded_body
 from router.config.convert import ConfigError
 from router.gateway.plan.billing import billing_of
 from tests.router.config.test_loader import load
@@ -21,7 +21,7 @@ from tests.support.waiting import eventually
 
 def reserved(path, parsed):
     endpoint, _ = find_endpoint("POST", path)
-    body = DecodedBody(endpoint, b"", parsed, routing_fields(endpoint, parsed))
+    body = decoded_body(endpoint, b"", parsed)
     return billing_of(body, key("a", tokens_per_minute=2**40), 0).reserved_output
 
 
@@ -198,10 +198,10 @@ MINE, SOUND = part('; name="model"', "m"), part('; name="file"; filename="a.wav"
         (part('; name="model"', "mini") + SOUND, 200),
         (part('; name="model"', "tuned"), 403),
         (MINE + part('; name="model"', "tuned"), 400),
-        (part(';NAME="model"', "tuned"), 400),
-        (part("; name*=utf-8''%6dodel", "tuned"), 400),
+        (part(';NAME="model"', "tuned"), 403),
+        (part("; name*=utf-8''%6dodel", "tuned"), 403),
         (part('; name="x"\r\nContent-Disposition: form-data;name=model', "tuned"), 400),
-        (part('; name="file"', '; name="model"\r\n\r\nm\r\n'), 400),
+        (part('; name="file"', '; name="model"\r\n\r\ntuned\r\n'), 200),
         (part('; name="x"', "") * 200 + MINE, 400),
         (part('; name="x"' + "; a=b" * 1000, "") * 20 + MINE, 400),
     ],
@@ -216,6 +216,13 @@ async def test_a_form_cannot_show_the_router_one_model_and_the_engine_another(fo
         body = f"{form}--b--\r\n".encode()
         reply = await rig.fetch("POST", "/v1/audio/transcriptions", body, headers)
     assert (reply.status, len(worker.requests)) == (status, status == 200)
+
+
+async def test_only_a_key_with_all_models_may_send_a_forms_route_another_kind_of_body():
+    keys = (key("a", models=("m",)), key("b"))
+    async with running(Worker(), client_keys=keys) as rig:
+        for name, status in (("a", 400), ("b", 200)):
+            assert (await rig.post("/v1/images/edits", auth(name))).status == status
 
 
 @pytest.mark.parametrize("streamed", [True, False])

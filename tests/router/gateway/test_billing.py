@@ -8,7 +8,7 @@ import trio
 
 from messages.config import ClientKey, WorkerSpec
 from messages.fleet import WorkerFacts
-from router.gateway.plan import media_survey as survey
+from router.gateway.plan import contents
 from tests.router.gateway.rig import CHAT, DONE, TOKEN, Worker, hangs, replies, running, streams
 from tests.router.gateway.test_usage import AUTH, KEYS, USAGE, counted, engine
 from tests.support.client import Client
@@ -203,10 +203,12 @@ async def test_an_agents_turn_needs_no_thread_and_decodes_no_earlier_message(nur
     tools = [{"type": "function", "function": {"name": "f", "parameters": {"properties": fields}}}]
     turns = [{"role": "user", "content": f"{n} " + "word " * 1000} for n in range(20)]
     body = {"messages": turns, "tools": tools, "max_tokens": 1}
-    monkeypatch.setattr(survey, "aside", None)
+    monkeypatch.setattr(contents, "aside", None)
     assert (await cluster.client.post(CHAT, body, AUTH)).status == 200
-    monkeypatch.setattr(survey._Look, "_at_stretch", None)
+    seen, look = [], contents._of_table
+    monkeypatch.setattr(contents, "_of_table", lambda *args: seen.append(args[0]) or look(*args))
     assert (await cluster.client.post(CHAT, body, AUTH)).status == 200
+    assert [each["messages"] for each in seen] == [[]]
 
 
 async def test_ollamas_counts_are_read(nursery):

@@ -1,17 +1,16 @@
 import json
 
-import msgspec
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from msgspec import UNSET
 
 from router.gateway.plan.edits import edited
-from router.prompts.media.blobs import abridged, restored
+from router.prompts.media.blobs import abridged, unabridged_length
 
-NAMES = st.sampled_from(["a", "b", 'q"}', "é", "\ud800"])
+NAMES = st.sampled_from(["a", "b", 'q"}', "é"])
 VALUES = st.recursive(
-    st.none() | st.floats(allow_nan=False) | NAMES,
+    st.none() | st.floats(allow_nan=False) | NAMES | st.sampled_from(["\ud800", float("inf")]),
     lambda inner: st.lists(inner, max_size=2) | st.dictionaries(NAMES, inner, max_size=2),
 )
 
@@ -46,16 +45,12 @@ def test_only_media_is_abridged_and_it_keeps_its_identity():
     )
     assert first == same
     for result in (first, other):
-        assert len(result["url"]) + len(result["source"]["data"]) < 100
+        assert len(result["url"]) + len(result["source"]["data"]) < 200
         assert min(len(result["text"]), len(result["plain"])) > 70_000
     assert first["url"] != other["url"] and first["source"] != other["source"]
 
 
-def test_an_abridged_blob_can_be_put_back_but_not_multiplied():
-    blobs = [{"url": "data:image/png;base64," + "A" * 70_000}, {"data": "B" * 70_000}]
-    original = json.dumps([*blobs, {"data": "0" * 32}]).encode()
-    short = json.loads(abridged(original))
-    for kept in (slice(0, 3), slice(1, 2)):
-        text = restored(msgspec.json.encode(short[kept]), original, 2**20)
-        assert json.loads(text) == json.loads(original)[kept]
-    assert restored(msgspec.json.encode(short * 100), original, 2**20) is None
+def test_an_abridged_text_tells_how_long_it_was():
+    blobs = [{"url": "data:image/png;base64," + "A" * 70_000}, {"data": "B" * 90_000}]
+    original = json.dumps(blobs).encode()
+    assert 0 <= unabridged_length(abridged(original)) - len(original) < 100

@@ -1,7 +1,8 @@
 import json
+import re
 
 import pytest
-from hypothesis import given, settings
+from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 
 from router.gateway.accept import large_json
@@ -51,7 +52,15 @@ def test_a_damaged_text_is_judged_as_json_judges_it(value, at, removed, inserted
     text = json.dumps([value, {"a": 1, "b": value}]).replace('"b"', '"a"')
     at %= len(text)
     damaged = (text[:at] + inserted + text[at + removed :]).encode()
-    assert outcome(in_pieces, damaged, size) == outcome(json.loads, damaged)
+    expected = outcome(json.loads, damaged)
+    assume(not re.search("[\ud800-\udfff]", json.dumps(expected, ensure_ascii=False, default=str)))
+    assert outcome(in_pieces, damaged, size) == expected
+
+
+@pytest.mark.parametrize("size", range(1, 30))
+def test_what_only_json_takes_becomes_valid_text(size):
+    text = b'\xef\xbb\xbf{"\\ud800":["\\udc00\\udc00\\ud83d\\ude00\\ud83d \xed\xa0\x80",1e999]}'
+    assert in_pieces(text, size) == {"\ufffd": ["\ufffd\ufffd😀\ufffd \ufffd", float("inf")]}
 
 
 def test_only_what_is_outside_strings_is_counted():

@@ -158,11 +158,11 @@ async def test_the_parsed_body_and_the_plan_are_freed_as_early_as_can_be(monkeyp
     class Parsed(dict):
         pass
 
-    parsed, alive, decode = [], [], decoding.parse_body
+    parsed, alive, decode = [], [], decoding.decoded_body
 
-    async def watched(*args):
-        parsed.append(weakref.ref(result := Parsed(await decode(*args))))
-        return result
+    def watched(endpoint, raw, fields):
+        parsed.append(weakref.ref(fields := Parsed(fields)))
+        return decode(endpoint, raw, fields)
 
     def census():
         return parsed[0]() is not None, sum(type(each) is Plan for each in gc.get_objects())
@@ -172,7 +172,7 @@ async def test_the_parsed_body_and_the_plan_are_freed_as_early_as_can_be(monkeyp
         await (replies(503) if len(alive) == 1 else streams(TOKEN, trio.Event()))(exchange)
 
     workers = pair(framework, decode=script) if framework else (Worker(script), Worker(script))
-    monkeypatch.setattr(decoding, "parse_body", watched)
+    monkeypatch.setattr(decoding, "decoded_body", watched)
     gc.collect()
     gc.disable()  # a cycle must not be what frees them
     try:

@@ -21,6 +21,8 @@ from tests.router.gateway.rig import (
 )
 from tests.router.http.sockets import until
 
+FORM = {"content-type": "multipart/form-data; boundary=b"}
+
 
 async def test_a_request_and_its_response_pass_unchanged():
     body = b'{ "model":"m", "priority":3, "rid":"r", "x":{"y":[1.0, NaN, "\\ud800"]} }\n'
@@ -91,7 +93,7 @@ async def test_models_and_adapters_find_their_workers():
     async with running(first, second) as rig:
         for response, worker in [
             (await rig.post(model="n"), second),
-            (await rig.fetch("POST", "/v1/audio/transcriptions", form), second),
+            (await rig.fetch("POST", "/v1/audio/transcriptions", form, FORM), second),
             (await rig.post(model="tuned"), first),
             (await rig.post("/generate", model=None, lora_path="tuned"), first),
         ]:
@@ -238,9 +240,11 @@ async def test_a_stored_response_is_followed_to_its_worker():
 
 async def test_an_alias_is_replaced_in_a_form_and_in_a_large_body():
     worker = Worker(facts=WorkerFacts(models=("m",), adapters={"tuned": "m"}))
-    form = b'--b\r\nContent-Disposition: form-data; name="model"\r\n\r\n%b\r\n--b--\r\n'
+    part = b'--b\r\nContent-Disposition: form-data; name="%b"\r\n\r\n%b\r\n'
+    sound = part % ('file"; filename="é.wav'.encode(), b"\r\n-whisper-1\xff\n" * 9000)
+    form = part % (b"prompt", b"whisper-1") + part % (b"model", b"%b") + sound + b"--b--\r\n"
     async with running(worker, aliases={"whisper-1": "m", "ours": "tuned"}) as rig:
-        await rig.fetch("POST", "/v1/audio/transcriptions", form % b"whisper-1")
+        await rig.fetch("POST", "/v1/audio/transcriptions", form % b"whisper-1", FORM)
         await rig.post(model="ours", user="x" * 2**21)
         assert rig.told(Route)[-1].request.adapter == "tuned"
     assert worker.requests[0].body == form % b"m"

@@ -1,5 +1,8 @@
 """Pools, readers and bodies for the prompt tests."""
 
+import json
+from contextlib import suppress
+
 import trio
 
 from actors.blockkeys import chain, pack_tokens
@@ -7,7 +10,10 @@ from actors.runtime.mailbox import Mailbox
 from actors.runtime.snapshots import Published
 from messages.config import Config, ModelSettings, WorkerSpec
 from messages.fleet import Fleet, IndexerAddress, ModelPools, Target, Worker, WorkerFacts
+from router.apis import find_endpoint
+from router.apis.body import decoded_body
 from router.http.client import HttpClient
+from router.process.threads import working_for
 from router.prompts import Prompts
 from tests.router.engines.canned import MODEL
 
@@ -38,9 +44,19 @@ def pools(*workers, block_sizes=(), indexed=True):
     )
 
 
+class Reader(Prompts):
+    async def read(self, path, fields, pools, tenant="", **options):
+        working_for.set(tenant)
+        raw = b""
+        with suppress(RecursionError):
+            raw = json.dumps(fields).encode()
+        body = decoded_body(find_endpoint("POST", path)[0], raw, fields)
+        return await super().read(body, pools, **options)
+
+
 def reader(config=None, seed=0, timeout=60):
     config = config or Published(Config(tokenize_timeout_secs=timeout))
-    return Prompts(config, HttpClient(config), seed)
+    return Reader(config, HttpClient(config), seed)
 
 
 def configured(tokenizer, template=None, timeout=60):

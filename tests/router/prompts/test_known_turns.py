@@ -7,13 +7,13 @@ from pathlib import Path
 import pytest
 
 from router.apis import find_endpoint
-from router.gateway.accept import known_turns
-from router.gateway.accept.decode import parse_body, read_json_object
+from router.gateway.accept import decode
 from router.http.wire import RefusalError
+from router.process.threads import working_for
+from router.prompts import Prompts
 from router.prompts.exact.local import LocalTokenizer
 from router.prompts.media.blobs import abridged
 from router.prompts.turn_cache import TurnCache
-from router.prompts.turns import Turns, with_turns_decoded
 from tests.router.prompts.builders import CHAT, configured, loaded, pools, reader, worker
 
 MESSAGES, RESPONSES = "/v1/messages", "/v1/responses"
@@ -117,13 +117,13 @@ def conversation(seed, path):
             yield f" {{{decoy}{','.join(chance.sample([rest, listed], 2))}}}\n".encode()
 
 
-async def parsed(path, body, cache, tenant=""):
-    return await parse_body(find_endpoint("POST", path)[0], body, ROOMY, cache, tenant)
+async def decoded(path, body, cache):
+    return await decode.decode_body(find_endpoint("POST", path)[0], {}, body, ROOMY, cache)
 
 
-def whole(self, template, chat, framework, recall, root):
+def whole(self, template, chat, framework, memo, root):
     text, appended = template.render(chat, framework)
-    return self.encode(text, False) + self.encode(appended, False)
+    return [self.encode(text, False) + self.encode(appended, False)]
 
 
 @pytest.mark.parametrize("path", [CHAT, MESSAGES, RESPONSES])
@@ -134,16 +134,16 @@ async def test_every_turn_is_read_as_it_is_whole(nursery, folder, monkeypatch, p
     vllm, sglang = (pools(worker(framework=f), block_sizes=(16,)) for f in ("vllm", "sglang"))
     split = exact = 0
     for body in conversation(f"{seed}{path}", path):
-        plain = await read_json_object(abridged(body), ROOMY)
+        plain = json.loads(abridged(body))
         for pool in (vllm, sglang, pools(indexed=False)):
-            fields = await parsed(path, body, prompts.turn_cache)
-            prompt = await prompts.read(path, fields, pool)
-            assert json.dumps(with_turns_decoded(fields)) == json.dumps(plain)
+            fields = await decoded(path, body, prompts.turn_cache)
+            prompt = await Prompts.read(prompts, fields, pool)
+            assert json.dumps(fields.whole()) == json.dumps(plain)
             with monkeypatch.context() as unaided:
                 unaided.setattr(prompts, "turn_cache", TurnCache())
                 unaided.setattr(LocalTokenizer, "encode_chat", whole)
                 assert prompt == await prompts.read(path, plain, pool)
-            split += Turns in map(type, fields.values())
+            split += len(fields.turns) > 1
             exact += prompt.counted
     assert split > 20 and exact and cache.bytes <= (2**24 if seed else 100_000)
 
@@ -155,13 +155,14 @@ def long_chat(*more, turns=60, **fields):
 
 
 async def test_only_the_end_is_decoded_and_only_for_the_same_tenant_and_salt(monkeypatch):
-    prompts, sizes, decode = reader(), [], known_turns._decoded
-    monkeypatch.setattr(known_turns, "_decoded", lambda t: sizes.append(len(t)) or decode(t))
+    prompts, sizes, real = reader(), [], decode._decoded
+    monkeypatch.setattr(decode, "_decoded", lambda t: sizes.append(len(t)) or real(t))
 
     async def share_decoded(body, tenant):
         sizes.clear()
-        fields = await parsed(CHAT, body, prompts.turn_cache, tenant)
-        assert (await prompts.read(CHAT, fields, pools(), tenant=tenant)).rough
+        working_for.set(tenant)
+        fields = await decoded(CHAT, body, prompts.turn_cache)
+        assert (await Prompts.read(prompts, fields, pools())).rough
         return sum(sizes) / len(body)
 
     assert await share_decoded(long_chat(), "a") > 0.99
@@ -180,28 +181,32 @@ async def test_only_the_end_is_decoded_and_only_for_the_same_tenant_and_salt(mon
     ],
     ids=lambda odd: f"{odd[:9]}{len(odd)}",
 )
-async def test_an_odd_end_of_a_known_chat_is_judged_as_in_a_new_one(odd):
-    async def outcome(parsing):
+async def test_an_odd_end_of_a_known_chat_is_judged_as_in_a_new_one(odd, monkeypatch):
+    async def outcome():
         try:
-            return json.dumps(with_turns_decoded(await parsing))
+            return json.dumps((await decoded(CHAT, long_chat(odd), cache)).whole())
         except RefusalError as refusal:
             return refusal.body
 
-    await parsed(CHAT, long_chat(), cache := TurnCache())
-    for _ in range(2):
-        body = long_chat(odd)
-        assert await outcome(parsed(CHAT, body, cache)) == await outcome(
-            read_json_object(body, ROOMY)
-        )
+    await decoded(CHAT, long_chat(), cache := TurnCache())
+    outcomes = [await outcome(), await outcome()]
+    monkeypatch.setattr(decode, "LARGE_BYTES", 0)
+    assert outcomes == [await outcome()] * 2
 
 
 def test_a_tenant_that_floods_the_cache_loses_only_its_own_entries():
     cache = TurnCache(100_000)
-    with cache.recalling("quiet") as recall:
-        recall.get("key", bytes, 30_000)
+
+    def memo_of(tenant):
+        token = working_for.set(tenant)
+        memo = cache.memo()
+        working_for.reset(token)
+        return memo
+
+    with memo_of("quiet") as memo:
+        memo.get("key", bytes, 30_000)
     for number in range(100):
-        with cache.recalling("flood") as recall:
-            recall.get(number, bytes, number * 2000)
+        with memo_of("flood") as memo:
+            memo.get(number, bytes, number * 2000)
         assert cache.bytes <= 100_000
-    assert cache.recalling("quiet").all_of(["key"]) == [bytes(30_000)]
-    assert cache.recalling("flood").all_of(["key"]) is None
+    assert (memo_of("quiet").peek("key"), memo_of("flood").peek("key")) == (bytes(30_000), None)

@@ -12,12 +12,13 @@ from tokenizers import AddedToken
 from actors.blockkeys import chain, pack_tokens
 from actors.runtime.snapshots import Published
 from messages.config import Config
-from router.prompts import turn_cache
+from router.prompts import chains
+from router.prompts.chains import chain_of_pieces
 from router.prompts.exact.local import LocalTokenizer
 from router.prompts.exact.markers import choose_marker
 from router.prompts.exact.samples import SAMPLES
 from router.prompts.exact.template import ChatTemplate
-from router.prompts.turn_cache import TurnCache, chain_in_pieces
+from router.prompts.turn_cache import TurnCache
 from tests.router.engines.canned import MODEL, Canned, captured, reply
 from tests.router.prompts.builders import (
     CHAT,
@@ -35,7 +36,7 @@ from tests.router.prompts.builders import (
 POOL = pools(worker(), block_sizes=(16,))
 TEXT = "A bicycle has two wheels and a chain. " * 40
 FRAGMENTS = [
-    TEXT,
+    TEXT * 4,
     " ",
     "\n",
     "  \n",
@@ -58,21 +59,22 @@ def test_tokens_in_pieces_equal_tokens_of_the_whole(local, turns, cache_bytes):
     cache = TurnCache(cache_bytes)
     for length in range(1, len(turns) + 1):
         body = chat(*turns[:length])
-        with cache.recalling("") as recall:
-            tokens = local.encode_chat(local.template_for(body), body, "vllm", recall, 0)
+        with cache.memo() as memo:
+            tokens = b"".join(local.encode_chat(local.template_for(body), body, "vllm", memo, 0))
         assert tokens == local.encode(local.render(body, "vllm"), False)
         assert cache.bytes <= cache_bytes
 
 
-def test_known_runs_give_the_same_keys_and_are_not_hashed_again(monkeypatch):
+def test_known_pieces_give_the_same_keys_and_are_not_hashed_again(monkeypatch):
     cache, hashed = TurnCache(2**24), []
-    monkeypatch.setattr(turn_cache, "chain", lambda *args: hashed.append(args[0]) or chain(*args))
+    monkeypatch.setattr(chains, "chain", lambda *args: hashed.append(args[0]) or chain(*args))
     for size, root in ((1, 0), (16, 0), (16, 7)):
         for length in (0, 127, 128, 2048, 20_000, 20_100):
             tokens = pack_tokens(n % 128 for n in range(length))
             hashed.clear()
-            with cache.recalling("") as recall:
-                keys = chain_in_pieces(tokens, 4 * size, root, recall)
+            with cache.memo() as memo:
+                pieces = [tokens[at : at + 4 * 333] for at in range(0, len(tokens), 4 * 333)]
+                keys = chain_of_pieces(pieces, size, root, memo)
             assert keys == chain(tokens, 4 * size, root)
         assert sum(map(len, hashed)) < len(tokens) / 10
 
@@ -91,7 +93,7 @@ async def test_a_further_turn_tokenizes_only_the_end(nursery, folder, monkeypatc
     whole = sum(encoded)
     encoded.clear()
     second = await prompts.read(CHAT, chat(*turns), POOL)
-    assert first.tokens > 32000 and sum(encoded) < whole / 20
+    assert first.tokens > 32000 and sum(encoded) < whole / 10
     assert second.chains[16][: len(first.chains[16])] == first.chains[16]
     encoded.clear()
     await prompts.read(CHAT, chat(*turns[:-2], cache_salt="another client"), POOL)
@@ -116,9 +118,7 @@ def test_text_is_cut_only_where_that_is_safe(tokens, marker):
 async def test_a_hung_tokenizer_falls_back_and_holds_up_nothing_else(nursery, folder, monkeypatch):
     prompts = await loaded(nursery, configured(folder, timeout=0.1))
     release, entered, results = threading.Event(), [], []
-    monkeypatch.setattr(
-        ChatTemplate, "render_parts", lambda *_: (entered.append(1), release.wait(60))
-    )
+    monkeypatch.setattr(ChatTemplate, "render", lambda *_: (entered.append(1), release.wait(60)))
 
     async def ask():
         results.append(await prompts.read(CHAT, chat(TEXT), POOL))
@@ -138,7 +138,6 @@ async def test_what_the_template_cannot_take_is_routed_by_text(nursery, folder):
     prompts = await loaded(nursery, configured(folder))
     for body in (
         chat(TEXT, 5),
-        chat(TEXT + "\ud800"),
         chat(TEXT, chat_template="{{ 1 }}"),
         chat(TEXT, chat_template_kwargs=7),
         chat(TEXT, tools=[1]),
@@ -227,15 +226,17 @@ async def test_a_tokenizer_that_every_worker_contradicts_is_set_aside(
     assert tokens == (1 if another_agrees else len(ids) + 1)
 
 
-def test_a_tokenizers_two_templates_share_no_passage(folder, tmp_path):
-    shutil.copytree(folder, tmp_path, dirs_exist_ok=True)
-    source = "{% for m in messages %}<|im_start|>WORD {{ m.content }}{% endfor %}"
-    (tmp_path / "chat_template.jinja").write_text(source.replace("WORD", "plain"))
-    (more := tmp_path / "additional_chat_templates").mkdir()
-    (more / "tool_use.jinja").write_text(source.replace("WORD", "with tools"))
-    local, cache = LocalTokenizer(str(tmp_path)), TurnCache()
-    tools = [{"type": "function", "function": {"name": "f"}}]
-    for body in (chat("Hi"), chat("Hi") | {"tools": tools}):
-        with cache.recalling("") as recall:
-            tokens = local.encode_chat(local.template_for(body), body, "vllm", recall, 0)
-        assert tokens == local.encode(local.render(body, "vllm"), False)
+async def test_a_restart_of_the_upkeep_keeps_the_tokenizer_and_follows_reloads(folder, tmp_path):
+    (template := tmp_path / "chat.jinja").write_text("one")
+    prompts = reader(config := Published(configured(folder)))
+    async with trio.open_nursery() as nursery:
+        keep_up(nursery, prompts)
+        await until(lambda: prompts.ready)
+        nursery.cancel_scope.cancel()
+    config.publish(configured(folder, template))
+    async with trio.open_nursery() as nursery:
+        keep_up(nursery, prompts)
+        with trio.fail_after(60):
+            while (await prompts.read(CHAT, chat("Hi"), POOL)).tokens != 1:
+                assert prompts.status() == {MODEL: "loaded"}
+        nursery.cancel_scope.cancel()

@@ -37,16 +37,6 @@ async def test_keys_are_those_of_vllms_events(nursery):
     assert (prompt.tokens, prompt.counted) == (8, True)
 
 
-async def test_all_is_rendered_again_if_a_new_image_changes_what_came_before(nursery):
-    server, pool = await serve(nursery, rendering(REAL, a=(2, 4)))
-    prompts, both = reader(), [image("a"), image("b")]
-    await prompts.read(CHAT, chat(both[:1]), pool)
-    await prompts.read(CHAT, chat(both), pool)
-    asked = [body for body in server.bodies if body.get("mm_payload") == "none"]
-    kinds = [[part["type"] for part in body["messages"][0]["content"]] for body in asked]
-    assert kinds == [["image_url"], ["text", "image_url"], ["image_url", "image_url"]]
-
-
 @pytest.mark.parametrize(
     "bad",
     [
@@ -82,8 +72,9 @@ async def test_media_that_the_engine_cannot_read_cost_other_chats_nothing(nurser
 def test_replaced_entries_stay_within_the_bound():
     cache = TurnCache(max_bytes=10_000)
     for number in range(100):
-        with cache.recalling("a") as recall:
-            recall.put(number % 50, pack_tokens([number] * 100))
-            recall.put("same", b"%03d" % number)
+        with cache.memo() as memo:
+            memo.put(number % 50, pack_tokens([number] * 100))
+            memo.put("same", b"%03d" % number)
+            memo.put(number % 50 - 2, None)
         assert 0 < cache.bytes <= 10_000
-    assert (cache.recalling("a").peek("same"), cache.recalling("b").peek("same")) == (b"099", None)
+    assert (cache.memo().peek("same"), cache.memo().peek(47)) == (b"099", None)

@@ -178,14 +178,13 @@ def nested(depth):
         {"messages": nested(5000)},
         {"messages": [[]] * 300_000},
         {"messages": [{}] * 5000},
-        chat("\ud800" * 300, tools=["\ud800"], cache_salt="\ud800"),
         {"prompt": [1, -1]},
         {"prompt": [1, 2**40]},
         {"prompt": [1, "a"]},
         {"prompt": [[]]},
         {"prompt": ["", "a"]},
     ],
-    ids=range(9),
+    ids=range(8),
 )
 async def test_hostile_bodies_are_still_routed(body):
     prompt = await read(body, pool=pools(block_sizes=(16,)))

@@ -59,8 +59,8 @@ async def test_spliced_tokens_equal_the_whole_chats(folder, tmp_path, more, only
         if turn == 35:
             messages[2] = messages[2] | {"content": "cleared"}
         request = {"messages": messages, "tools": [{"function": {"name": f"f{turn > 45}"}}]}
-        with cache.recalling("") as recall:
-            assert await Splicer(request, recall, 0).tokens(tokenize) == tokens_of(request)
+        with cache.memo() as memo:
+            assert await Splicer(request, memo, 0).tokens(tokenize) == tokens_of(request)
     assert sent_whole == (9 if only_grows else 50)
 
 

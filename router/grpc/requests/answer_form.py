@@ -1,0 +1,117 @@
+"""What a request asks of its answer's form: tool calls, a schema, logprobs and usage."""
+
+from functools import partial
+from typing import Annotated, Any, Literal
+
+import msgspec
+from msgspec import Meta, Struct
+
+from messages.config import ModelSettings
+from router.apis.body import Table
+from router.grpc.replies import TOOL_PARSERS, parser_for
+from router.grpc.replies.forced import NamedCall, RequiredCalls, arguments_schema, calls_schema
+from router.grpc.requests.carried import NotCarried
+from router.grpc.services.sampling import Constraint
+
+_STRUCTURED = ("json", "json_object", "regex", "choice", "grammar", "structural_tag")
+_Text = Annotated[str, Meta(min_length=1)]
+_STRUCTURED_TYPES = {  # the others are text
+    "json": _Text | Table,
+    "json_object": bool,
+    "choice": Annotated[list[str], Meta(min_length=1, max_length=4096)],
+}
+_Alternatives = Annotated[int, Meta(ge=0, le=20)]
+
+
+class _StreamOptions(Struct):
+    include_usage: bool | None = None
+    continuous_usage_stats: bool | None = None
+
+
+class AnswerForm(Struct):
+    n: Annotated[int, Meta(ge=1, le=128)] | None = None
+    stream: bool | None = None
+    stream_options: _StreamOptions | None = None
+    logprobs: bool | _Alternatives | None = None
+    top_logprobs: _Alternatives | None = None
+    parallel_tool_calls: bool | None = None
+    encoding_format: Literal["float", "base64"] | None = None
+    response_format: Table | None = None
+    structured_outputs: Table | None = None
+    regex: str | None = None
+    ebnf: str | None = None
+
+    def usage(self) -> Literal["never", "last", "always"]:
+        if not (self.stream_options and self.stream_options.include_usage):
+            return "never"
+        return "always" if self.stream_options.continuous_usage_stats else "last"
+
+    def alternatives(self, is_chat: bool) -> int | None:
+        """How many tokens' logprobs go beside each chosen one's; None for no logprobs."""
+        if not is_chat:
+            return None if self.logprobs is None or self.logprobs is False else int(self.logprobs)
+        if self.logprobs not in (None, False, True):
+            raise ValueError("a chat's 'logprobs' is true or false; a number is for 'top_logprobs'")
+        if self.top_logprobs and not self.logprobs:
+            raise ValueError("'top_logprobs' needs 'logprobs' to be true")
+        return (self.top_logprobs or 0) if self.logprobs else None
+
+
+def tool_calling(
+    body: Table, settings: ModelSettings, template: str
+) -> tuple[Constraint | None, Table]:
+    """What forces a tool call, and the fields of `ReplyShape` that say how to read calls."""
+    reading: Table = {"one_call": body.get("parallel_tool_calls") is False}
+    choice, tools = body.get("tool_choice") or "auto", body.get("tools") or ()
+    if choice == "none" or (choice == "auto" and not tools):
+        return None, reading
+    functions = [tool["function"] for tool in tools]
+    if choice == "auto":
+        if not (parser := parser_for(TOOL_PARSERS, settings.tool_parser, template)):
+            remedy = f"Set its tool_parser if it writes one of: {', '.join(TOOL_PARSERS)}."
+            raise NotCarried("tools in this model's format", remedy)
+        return None, reading | {"tools": parser}
+    if choice == "required" and functions:
+        schema = calls_schema(functions, several=not reading["one_call"])
+        return _schema(schema), reading | {"tools": RequiredCalls}
+    if isinstance(choice, dict) and choice.get("type") != "function":
+        raise NotCarried("this kind of 'tool_choice'")
+    name = choice["function"]["name"] if isinstance(choice, dict) else None
+    named = [function for function in functions if function["name"] == name]
+    if not (named and isinstance(name, str) and name.isprintable()):
+        raise ValueError("'tool_choice' asks for a tool that is not among 'tools'")
+    reading |= {"tools": partial(NamedCall, name), "names_tool": True}
+    return _schema(arguments_schema(named[0])), reading
+
+
+def constraint_of(options: AnswerForm) -> Constraint | None:
+    found = [Constraint("regex", options.regex)] if options.regex else []
+    found += [Constraint("grammar", options.ebnf)] if options.ebnf else []
+    match form := options.response_format:
+        case None | {"type": "text"}:
+            pass
+        case {"type": "json_object"} | {"type": "json_schema", "json_schema": {"schema": None}}:
+            found.append(Constraint("json_object"))
+        case {"type": "json_schema", "json_schema": {"schema": schema}}:
+            found.append(_schema(schema))
+        case {"type": "structural_tag"}:
+            found.append(Constraint("structural_tag", msgspec.json.encode(form).decode()))
+        case _:
+            raise ValueError("'response_format' needs a known type, and a json_schema its schema")
+    for name, value in (options.structured_outputs or {}).items():
+        if value is None or value is False:
+            continue
+        if name not in _STRUCTURED:
+            raise NotCarried(f"{name[:100]!r} in 'structured_outputs'")
+        wanted: Any = _STRUCTURED_TYPES.get(name, _Text)
+        value = msgspec.convert(value, wanted)
+        kind: Any = name
+        found.append(_schema(value) if name == "json" else Constraint(kind, value))
+    if len(found) > 1:
+        raise ValueError("it asks for more than one kind of structured output")
+    return found[0] if found else None
+
+
+def _schema(schema: Any) -> Constraint:
+    text = schema if isinstance(schema, str) else msgspec.json.encode(schema).decode()
+    return Constraint("json_schema", text)
