@@ -5,6 +5,7 @@ The gateway and the normaliser must agree on these, so the scheme is part of the
 
 import sys
 from array import array
+from bisect import bisect_left, bisect_right
 from collections.abc import Iterable, Sequence
 from typing import Any
 
@@ -16,6 +17,11 @@ from messages.media import MediaSpan
 
 TOKEN_BYTES = 4
 ROUGH_BLOCK_BYTES = 256  # 64 token ids, or about as many tokens of text
+KEY_BYTES = 8
+
+# Depths, in blocks, each a fifth beyond the last. A prompt that is filed under its key at one of
+# them is found again with a few dozen look-ups, however long it is.
+_CHECKPOINTS = sorted({round(1.2**power) for power in range(72)})
 
 
 def pack_tokens(token_ids: Iterable[int]) -> bytes:
@@ -74,3 +80,29 @@ def chain_with_media(
         return chain(data, block_bytes, parent)
     extras = media_extras(spans, block_bytes // TOKEN_BYTES, len(data) // block_bytes)
     return chain_with_extras(data, block_bytes, parent, extras)
+
+
+def pack_keys(keys: list[int]) -> bytes:
+    packed = array("Q")
+    packed.fromlist(keys)
+    return packed.tobytes()
+
+
+def unpack_keys(packed: bytes) -> Sequence[int]:
+    return memoryview(packed).cast("Q")
+
+
+def checkpoints(blocks: int) -> list[int]:
+    """The depths at which a prompt of so many blocks may be filed, from the shallowest."""
+    return _CHECKPOINTS[: bisect_right(_CHECKPOINTS, blocks)]
+
+
+def shared_length(run: Sequence[int], keys: Sequence[int], start: int = 0) -> int:
+    """How far `run` agrees with `keys[start:]`, given that their first keys do.
+
+    Chains that have parted never meet again, so a binary search finds where they part.
+    """
+    length = min(len(run), len(keys) - start)
+    if run[length - 1] == keys[start + length - 1]:
+        return length
+    return bisect_left(range(length), True, 1, key=lambda at: run[at] != keys[start + at])

@@ -254,22 +254,24 @@ class MatchKeys(Struct, frozen=True):
     reply: Reply[list[Overlaps]]
 
 
-class Routed(Struct, frozen=True):
-    """Selector to indexer: fills the approximate index."""
+class CacheChange(Struct, frozen=True):
+    """What the selector presumes of one target's cache. Keys are those of rough blocks, packed."""
 
     worker_id: int
     incarnation: int
     rank: int
-    rough: list[int]
-    tokens_per_rough_block: float
-    attempt: int = 0  # its blocks are not evicted until it has ended; 0 for one that has
-    ended: list[int] = []  # attempts, since the model's last `Routed`
+    stored: bytes  # a whole prompt, or nothing
+    evicted: list[tuple[bytes, int]] = []  # after that: runs of keys, and how many of each stay
+
+
+class Routed(Struct, frozen=True):
+    """Selector to indexer: keeps the approximate index, as a feed keeps the exact one."""
+
+    changes: list[CacheChange]
 
 
 class StillRunning(Struct, frozen=True):
-    """Selector to indexer, now and then: every other attempt has ended."""
-
-    attempts: frozenset[int]
+    """Nothing sends this."""
 
 
 class FirstToken(Struct, frozen=True, tag=True):

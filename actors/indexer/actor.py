@@ -60,7 +60,7 @@ class _Indexer:
     _selector: Address[Route]
 
     def __post_init__(self) -> None:
-        self._index = Index(0, 0.0)
+        self._index = Index(0)
         self._seen_fleet: Fleet | None = None
         self._seen_config: Config | None = None
         self._dumps = Mailbox[DumpIndex](4)  # when full, the question goes unanswered
@@ -134,10 +134,10 @@ class _Indexer:
                 answer(query.reply, list(map(self._index.match, prompts)))
                 return SLICE_KEYS
             case Routed():
-                self._index.record(query, trio.current_time())
-                return _MESSAGE_WORK + len(query.rough)
+                self._index.record(query)
+                return sum(_MESSAGE_WORK * (1 + len(each.evicted)) for each in query.changes)
             case StillRunning():
-                self._index.release_others(query.attempts, trio.current_time())
+                pass
             case InspectIndex():
                 answer(query.reply, self._index.status(self._model))
             case DumpIndex():
@@ -171,7 +171,6 @@ class _Indexer:
         self._seen_fleet, self._seen_config = fleet, config
         indexers = sum(pools.indexer is not None for pools in fleet.models.values())
         self._index.budget_bytes = config.index_memory_mb * 2**20 // max(1, indexers)
-        self._index.ttl_secs = config.cache_ttl_secs
         if pools := fleet.models.get(self._model):  # else it returns soon, or this actor is stopped
             self._index.follow(pools.targets)
 

@@ -39,7 +39,7 @@ class Bits:
         self._columns.clear()
         return retired
 
-    def claim(self, holder: Holder) -> int:
+    def assign(self, holder: Holder) -> int:
         bit = self.of.get(holder)
         if bit is None:
             if self._free:

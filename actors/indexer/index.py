@@ -1,33 +1,28 @@
 """One model's exact and approximate indexes, kept in step with its targets and within a budget."""
 
-from collections.abc import Container, Iterator
-from itertools import count
+from collections.abc import Iterator
+from itertools import chain, count
 from math import inf
-from typing import Literal, assert_never
+from typing import assert_never
 
 from actors.indexer.approximate import ApproximateIndex
-from actors.indexer.bits import Bits, Holder, bits_in
+from actors.indexer.bits import Holder, bits_in
 from actors.indexer.exact import ExactIndex
-from actors.indexer.segments import SegmentTable
-from actors.indexer.table import SLICE_KEYS, BlockTable
-from messages.cache import CacheEvent, Cleared, HeldBlocks, IndexStatus, Removed, Stored, Tier
+from actors.indexer.table import SLICE_KEYS
+from messages.cache import CacheEvent, Cleared, HeldBlocks, IndexStatus, Removed, Stored
 from messages.fleet import Target
 from messages.routing import Overlaps, Prompt, Routed
 
-_EXPIRY_STEP_SECS = 1.0  # entries may outlive their TTL by this much, so that sweeps are rare
 _PURGED_BLOCKS_PER_SEC = 500_000  # a purge reads every block: flapping workers must not hog the CPU
 _SHED_TO = 0.95  # of the budget, so that shedding comes in bouts
 _CROWDED = 0.9  # of the budget; from here on, queries mark the exact blocks that they use
-
-_Kind = Tier | Literal["approximate"]
 
 
 class Index:
     """Every call is brief. Long work is left for `tidy`, which does one slice at a time."""
 
-    def __init__(self, budget_bytes: int, ttl_secs: float) -> None:
+    def __init__(self, budget_bytes: int, _unused: float = 0.0) -> None:
         self.budget_bytes = budget_bytes
-        self.ttl_secs = ttl_secs
         self.targets: tuple[Target, ...] = ()
         self.shed_blocks = 0
         self._applied_blocks = 0
@@ -36,7 +31,7 @@ class Index:
         self._positions: dict[Holder, int] = {}
         self._exact = ExactIndex()
         self._approximate = ApproximateIndex()
-        self._expired_at = -inf
+        self._both = self._approximate, self._exact  # in the order of shedding
         self._next_purge_at = -inf
         self._chores: dict[str, Iterator[None]] = {}
 
@@ -74,19 +69,10 @@ class Index:
             columns.append(self._exact.match_host_alone(prompt.chains))
         return Overlaps(self.targets, approximate, *columns)
 
-    def record(self, routed: Routed, now: float) -> None:
-        for attempt in routed.ended:
-            self._approximate.release(attempt, now)
-        holder = (routed.worker_id, routed.incarnation, routed.rank)
-        position = self._positions.get(holder)
-        if position is not None and routed.rough:
-            capacity = self.targets[position].worker.facts.kv_capacity_tokens
-            keys, block_tokens = routed.rough, routed.tokens_per_rough_block
-            self._approximate.record(holder, keys, block_tokens, capacity, now, routed.attempt)
-
-    def release_others(self, running: Container[int], now: float) -> None:
-        for attempt in [each for each in self._approximate.running if each not in running]:
-            self._approximate.release(attempt, now)
+    def record(self, routed: Routed) -> None:
+        for change in routed.changes:
+            if (holder := (change.worker_id, change.incarnation, change.rank)) in self._positions:
+                self._approximate.apply(holder, change)
 
     def apply(self, worker_id: int, incarnation: int, event: CacheEvent) -> None:
         match event:
@@ -108,22 +94,20 @@ class Index:
 
     def tidy_at(self) -> float:
         """When `tidy` next has something to do."""
-        if self._chores or self._approximate.retired or self.estimated_bytes > self.budget_bytes:
+        if self._chores or self.estimated_bytes > self.budget_bytes:
             return -inf
-        return min(self._expiry_at(), self._next_purge_at if self._exact.retired else inf)
+        return self._next_purge_at if self._exact.retired or self._approximate.retired else inf
 
     def tidy(self, now: float) -> None:
-        """Do a slice of each chore that is due: purging, expiring and shedding."""
+        """Do a slice of each chore that is due: purging and shedding."""
         chores = self._chores
         over_budget = self.estimated_bytes > self.budget_bytes
-        if self._exact.retired and (over_budget or now >= self._next_purge_at):
-            self._next_purge_at = now + self._exact.blocks // _PURGED_BLOCKS_PER_SEC
-            chores.setdefault("purge exact", self._exact.purge())
-        if self._approximate.retired:
-            chores.setdefault("purge approximate", self._approximate.purge())
-        if now >= self._expiry_at():
-            self._expired_at = now
-            chores.setdefault("expire", self._approximate.expire(now - self.ttl_secs, now))
+        retired = [each for each in self._both if each.retired]
+        if retired and (over_budget or now >= self._next_purge_at):
+            self._next_purge_at = (
+                now + sum(each.blocks for each in retired) // _PURGED_BLOCKS_PER_SEC
+            )
+            chores.setdefault("purge", chain(*(each.purge() for each in retired)))
         if over_budget:
             chores.setdefault("shed", self._shed())
         for name, chore in list(chores.items()):
@@ -136,7 +120,7 @@ class Index:
         return IndexStatus(
             model=model,
             exact_blocks=self._exact.blocks,
-            approximate_blocks=self._approximate.table.blocks,
+            approximate_blocks=self._approximate.blocks,
             estimated_bytes=self.estimated_bytes,
             budget_bytes=self.budget_bytes,
             shed_blocks=self.shed_blocks,
@@ -145,10 +129,11 @@ class Index:
 
     def dump(self, into: list[HeldBlocks], max_blocks: int) -> Iterator[None]:
         """List up to `max_blocks` holdings, pausing after each slice of work."""
-        sources: list[tuple[_Kind, BlockTable | SegmentTable, Bits]] = [
-            (tier, table, self._exact.bits) for tier, table in self._exact.tables.items()
+        sources = [
+            (kind, table, each.bits)
+            for each in reversed(self._both)
+            for kind, table in each.tables.items()
         ]
-        sources.append(("approximate", self._approximate.table, self._approximate.bits))
         work = 0
         for kind, table, bits in sources:
             listed: dict[Holder, list[int]] = {}
@@ -173,22 +158,13 @@ class Index:
         if position is not None and self.targets[position].worker.subscriber is None:
             self._approximate.clear(holder)
 
-    def _expiry_at(self) -> float:
-        due = self._approximate.expiring_since + self.ttl_secs
-        return max(due, self._expired_at + _EXPIRY_STEP_SECS)
-
     def _shed(self) -> Iterator[None]:
-        oldest_guesses = self._approximate.shed()
         work = 0
         while self.estimated_bytes > self.budget_bytes * _SHED_TO:
-            if before := self._approximate.table.blocks:
-                if not (step := next(oldest_guesses, 0)):
-                    oldest_guesses = self._approximate.shed()
-                self.shed_blocks += before - self._approximate.table.blocks
-            elif step := self._exact.shed(SLICE_KEYS // 8):
-                self.shed_blocks += step
-            else:
+            step = self._approximate.shed(SLICE_KEYS) or self._exact.shed(SLICE_KEYS // 8)
+            if not step:
                 return
+            self.shed_blocks += step
             work += step + 1
             # More than the two slices that queries and events can add in the meantime.
             if work >= 3 * SLICE_KEYS:

@@ -5,14 +5,14 @@ next key leads to the segment that starts with it. Like `BlockTable`, it is hidd
 collector.
 """
 
-from bisect import bisect_left
 from collections.abc import Iterator, Sequence
+from operator import attrgetter
 
 from msgspec import Struct
 
-from actors.indexer.table import LOW_BITS, SHARDS, Span
+from actors.blockkeys import KEY_BYTES, shared_length, unpack_keys
+from actors.indexer.table import LOW_BITS, SHARDS, SLICE_KEYS, Span
 
-KEY_BYTES = 8
 _SEGMENT_BYTES = 300  # a segment and its share of a dict, apart from its keys and its mask
 
 
@@ -22,18 +22,24 @@ class _Segment(Struct, gc=False):
     packed: bytes
     last: int  # its last key, which is usually all that need be compared
     mask: int
+    used: int  # larger is more recent
 
 
 class SegmentTable:
     def __init__(self) -> None:
-        self._shards: list[dict[int, _Segment]] = [{} for _ in range(SHARDS)]  # by first key
+        # By first key, and least recently used first.
+        self._shards: list[dict[int, _Segment]] = [{} for _ in range(SHARDS)]
+        self._uses = 0
         self.blocks = 0
         self.estimated_bytes = 0
 
-    def add(self, keys: Sequence[int], packed: bytes, mask: int) -> None:
-        """These holders now have the whole prompt. `packed` is `keys`, as bytes."""
-        at = 0
+    def add(self, packed: bytes, mask: int) -> None:
+        """These holders now have the whole prompt."""
+        keys, at = unpack_keys(packed), 0
+        self._uses += 1
         for segment, shared in self._along(keys):
+            shard, segment.used = self._shards[(first := keys[at]) & LOW_BITS], self._uses
+            shard[first] = shard.pop(first)
             if shared * KEY_BYTES < len(segment.packed):
                 self._put(self._cut(segment, shared), segment.mask)
             if mask & ~segment.mask:
@@ -45,14 +51,11 @@ class SegmentTable:
     def remove(self, keys: Sequence[int], kept: int, mask: int) -> None:
         """These holders keep only the first `kept` of `keys`, which must start a segment."""
         for segment, shared in self._along(keys):
-            others = segment.mask & ~mask
-            if kept <= 0 and others:
-                self._set_mask(segment, others)
-            elif kept <= 0:
-                self._drop(segment)
+            if kept <= 0:
+                self._remove_holders(segment, mask)
             elif kept < shared:
                 rest = self._cut(segment, kept)
-                if others:
+                if others := segment.mask & ~mask:
                     self._put(rest, others)
             kept -= shared
 
@@ -60,12 +63,33 @@ class SegmentTable:
         """Who holds each stretch of `keys`, as far as anyone does."""
         return [(segment.mask, shared) for segment, shared in self._along(keys)]
 
+    def shed(self, limit: int) -> int:
+        """Drop about `limit` blocks at most, of those used longest ago. Returns how many."""
+        before = self.blocks
+        oldest = [next(iter(shard.values())) for shard in self._shards if shard]
+        for segment in sorted(oldest, key=attrgetter("used"))[: len(oldest) // 4 + 1]:
+            if before - self.blocks < limit:
+                self._drop(segment)
+        return before - self.blocks
+
+    def purge(self, mask: int) -> Iterator[None]:
+        """Remove these bits from every segment, pausing after each slice of work."""
+        work = 0
+        for shard in self._shards:
+            doomed = [segment for segment in shard.values() if segment.mask & mask]
+            work += len(shard) // 8 + 2 * len(doomed)
+            for segment in doomed:
+                self._remove_holders(segment, mask)
+            if work >= SLICE_KEYS:
+                work = 0
+                yield
+
     def entries(self) -> Iterator[tuple[int, int]]:
         """Each key with its mask. The table may change between two of them."""
         for shard in self._shards:
             for first in list(shard):
                 if segment := shard.get(first):
-                    for key in unpacked(segment.packed):
+                    for key in unpack_keys(segment.packed):
                         yield key, segment.mask
 
     def _along(self, keys: Sequence[int]) -> Iterator[tuple[_Segment, int]]:
@@ -74,21 +98,21 @@ class SegmentTable:
         while at < end and (segment := self._shards[keys[at] & LOW_BITS].get(keys[at])):
             blocks = len(segment.packed) // KEY_BYTES
             if at + blocks > end or keys[at + blocks - 1] != segment.last:
-                yield segment, shared_length(unpacked(segment.packed), keys, at)
+                yield segment, shared_length(unpack_keys(segment.packed), keys, at)
                 return
             yield segment, blocks
             at += blocks
 
     def _put(self, packed: bytes, mask: int) -> None:
-        keys = unpacked(packed)
+        keys = unpack_keys(packed)
         shard = self._shards[keys[0] & LOW_BITS]
         if keys[0] not in shard:  # or else a caller's keys were not chained
-            shard[keys[0]] = _Segment(packed, keys[-1], mask)
+            shard[keys[0]] = _Segment(packed, keys[-1], mask, self._uses)
             self.blocks += len(keys)
             self.estimated_bytes += _SEGMENT_BYTES + len(packed) + mask.bit_length() // 7
 
     def _drop(self, segment: _Segment) -> None:
-        keys, mask = unpacked(segment.packed), segment.mask
+        keys, mask = unpack_keys(segment.packed), segment.mask
         del self._shards[keys[0] & LOW_BITS][keys[0]]
         self.blocks -= len(keys)
         self.estimated_bytes -= _SEGMENT_BYTES + len(segment.packed) + mask.bit_length() // 7
@@ -96,23 +120,17 @@ class SegmentTable:
     def _cut(self, segment: _Segment, blocks: int) -> bytes:
         """Shorten it to so many blocks, and return the rest."""
         whole, size = segment.packed, blocks * KEY_BYTES
-        segment.packed, segment.last = whole[:size], unpacked(whole)[blocks - 1]
+        segment.packed, segment.last = whole[:size], unpack_keys(whole)[blocks - 1]
         self.blocks -= len(whole) // KEY_BYTES - blocks
         self.estimated_bytes -= len(whole) - size
         return whole[size:]
 
+    def _remove_holders(self, segment: _Segment, mask: int) -> None:
+        if others := segment.mask & ~mask:
+            self._set_mask(segment, others)
+        else:
+            self._drop(segment)
+
     def _set_mask(self, segment: _Segment, mask: int) -> None:
         self.estimated_bytes += mask.bit_length() // 7 - segment.mask.bit_length() // 7
         segment.mask = mask
-
-
-def unpacked(packed: bytes) -> Sequence[int]:
-    return memoryview(packed).cast("Q")
-
-
-def shared_length(run: Sequence[int], keys: Sequence[int], start: int) -> int:
-    """Chains that have parted never meet again, so a binary search finds where they part."""
-    length = min(len(run), len(keys) - start)
-    if run[length - 1] == keys[start + length - 1]:
-        return length
-    return bisect_left(range(length), True, 1, key=lambda at: run[at] != keys[start + at])

@@ -32,6 +32,7 @@ from messages.routing import (
     Finished,
     FirstToken,
     Progress,
+    Prompt,
     ResponseStored,
     Route,
     StopAdmitting,
@@ -143,10 +144,11 @@ class Selector:
                 self.admission.arrive(route, now)
         if now >= self.admission.due_at:
             self.admission.serve_queue(now)
-        self.bookings.recorder.settle(now)
+        # Not a part of `due_at`: timers are dear, and the historian calls once a second anyway.
+        if now >= self.bookings.caches.due_at:
+            self.bookings.caches.expire(now)
         if now >= self._swept_at + _SWEEP_SECS:
             self._swept_at = now
-            self.bookings.recorder.reconcile(self.table.models)
             # No request lives this long, so its release was lost in a crash.
             oldest = now - 2 * self.placement.config.request_timeout_secs
             for booking in [x for x in self.bookings.by_attempt.values() if x.booked.at < oldest]:
@@ -227,4 +229,5 @@ class Selector:
         for booked in sorted(announced.prefilling + announced.decoding, key=lambda each: each.at):
             target = self.table.target(booked.worker_id, booked.rank)
             if target and booked.attempt not in self.bookings.by_attempt:
-                self.bookings.open(ActiveAttempt(booked, target), booked.attempt in prefilling, now)
+                booking, prompt = ActiveAttempt(booked, target), Prompt(tokens=booked.prompt_tokens)
+                self.bookings.open(booking, prompt, 0, booked.attempt in prefilling, now)

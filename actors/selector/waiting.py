@@ -5,10 +5,10 @@ from collections.abc import Hashable
 
 from actors.selector.columns import highest
 from actors.selector.loads.targets import TargetState
-from actors.selector.pressure.contexts import SHORT
+from actors.selector.pressure.contexts import LongPrompt
 from messages.config import Config
 from messages.fleet import Target
-from messages.routing import Exclusion, HoldReason, Prompt, Route
+from messages.routing import Exclusion, HoldReason, Route
 
 DEFAULT_CLASS = "default"
 _STREAMED_CACHE_WAIT_SECS = 120.0
@@ -19,7 +19,7 @@ class Waiting:
     ruled_out: tuple[tuple[Target, ...], tuple[Exclusion, ...]] = ((), ())  # by its last refusal
     considered_at = look_at = -math.inf
     seen_changes = -1  # `Bookings.changes`, when it was last considered
-    turn = SHORT
+    long_prompt: LongPrompt | None = None
     held_for: HoldReason | None = None  # at present
     was_held = False  # for the caches' sake
     cold_queue: Hashable = None  # which one, if it is held for that
@@ -65,10 +65,3 @@ class Waiting:
             (highest(each) for each in columns if each is not None and len(each)), default=0.0
         )
         return min(best, self.route.request.prompt.tokens)
-
-
-def is_misstated(prompt: Prompt) -> bool:
-    """Whether its size rests on an x-prompt-tokens that its text could hardly have."""
-    if prompt.counted or not prompt.stated_tokens:
-        return False
-    return not prompt.characters / 8 <= prompt.tokens <= prompt.characters

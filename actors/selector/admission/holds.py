@@ -9,7 +9,7 @@ from actors.selector.admission.late_binding import secs_until_nearly_free
 from actors.selector.columns import highest, lowest
 from actors.selector.placement.choice import Proposal
 from actors.selector.placement.placement import Placement
-from actors.selector.pressure.occupancy import LONG_PROMPT_TOKENS
+from actors.selector.pressure.contexts import LONG_PROMPT_TOKENS, size_scale
 from actors.selector.waiting import Waiting
 from messages.routing import HoldReason, Refusal
 
@@ -40,16 +40,15 @@ def cache_pressure(
     entry: Waiting, proposal: Proposal | Refusal, placement: Placement, cold: ColdQueues, now: float
 ) -> Hold | Refusal | None:
     """A cold prompt would evict contexts that are about to return, wherever it went."""
-    if not entry.turn.cuts or isinstance(proposal, Refusal) or now >= entry.cache_deadline:
+    if not entry.long_prompt or isinstance(proposal, Refusal) or now >= entry.cache_deadline:
         return None
     request, leg = entry.route.request, entry.route.leg
     if not (proposal.chooser.policy.spares_caches and request.generates and leg.may_be_held):
         return None
-    candidates = proposal.candidates
-    tokens = request.prompt.tokens * entry.turn.scale
-    cached = candidates.cached_with_disk
-    new_tokens = tokens - highest(cached) * entry.turn.scale
-    previous = entry.turn.previous
+    candidates, scale = proposal.candidates, size_scale(request.prompt)
+    tokens = request.prompt.tokens * scale
+    new_tokens = tokens - highest(candidates.cached_with_disk) * scale
+    previous = entry.long_prompt.previous
     share = _COLD_IF_EVICTED if previous and previous.was_evicted else _COLD
     if new_tokens <= max(LONG_PROMPT_TOKENS, share * tokens):
         return None

@@ -1,20 +1,15 @@
 """What is settled once for a request, before it is placed: its stored response and its class."""
 
 import math
-from weakref import WeakKeyDictionary
 
 import msgspec
 from msgspec.structs import replace
 
 from actors.selector.catalogue import build_classifier
-from actors.selector.classifier import FleetClassifier, FleetView, fleet_view
-from actors.selector.loads.model_rows import ModelRows
+from actors.selector.classifier import FleetClassifier, fleet_view
 from actors.selector.placement.placement import Placement
-from actors.selector.pressure.contexts import SHORT, Turn
-from actors.selector.pressure.occupancy import LONG_PROMPT_TOKENS
-from actors.selector.waiting import DEFAULT_CLASS, Waiting, is_misstated
+from actors.selector.waiting import DEFAULT_CLASS, Waiting
 from messages.config import Config
-from messages.fleet import ModelPools
 from messages.routing import Constraints, Refusal, Request
 
 _UNKNOWN_RESPONSE = Refusal("model_not_found", "No worker is known to hold that response.")
@@ -25,7 +20,6 @@ class Intake:
     def __init__(self, placement: Placement) -> None:
         self._placement = placement
         self._classifier = build_classifier(placement.config)
-        self._views = WeakKeyDictionary[ModelRows, tuple[ModelPools, FleetView]]()
 
     def prepare(self, entry: Waiting, now: float) -> Refusal | None:
         """Follow a stored response to its worker, and let the classifier have its say."""
@@ -37,7 +31,8 @@ class Intake:
         if self._classifier and not entry.route.leg.surveys:
             try:
                 if isinstance(self._classifier, FleetClassifier):
-                    classified = self._classifier(request, self._view_of(request.model))
+                    model = self._placement.table.models.get(request.model)
+                    classified = self._classifier(request, model.view if model else fleet_view(()))
                 else:
                     classified = self._classifier(request)
                 if isinstance(classified, Refusal):
@@ -54,31 +49,10 @@ class Intake:
             entry.route = replace(entry.route, request=request)
         if not _is_known_class(request.queue_class, config):
             return Refusal("request_rejected", f"There is no queue class {request.queue_class!r}.")
-        if entry.route.leg.books and entry.route.leg.prefills:
-            entry.turn = self._turn_of(request, now)
+        leg, contexts = entry.route.leg, self._placement.table.contexts.get(request.model)
+        if leg.books and leg.prefills and contexts and config.cache_wait_secs != 0:
+            entry.long_prompt = contexts.arrived(request.prompt, request.agent, now)
         return None
-
-    def _turn_of(self, request: Request, now: float) -> Turn:
-        """Note that a request has arrived, and find the context that it extends."""
-        prompt, scale = request.prompt, 1.0
-        if is_misstated(prompt):  # or that would be a way round the hold
-            scale = max(prompt.characters / 4, 1) / prompt.tokens
-        if prompt.tokens * scale < LONG_PROMPT_TOKENS and not request.agent:
-            return SHORT
-        contexts = self._placement.table.contexts.get(request.model)
-        if contexts is None or self._placement.config.cache_wait_secs == 0:
-            return SHORT
-        block_tokens = prompt.tokens_per_rough_block * scale
-        turn = contexts.arrived(prompt.rough, block_tokens, request.agent, now)
-        return turn if scale == 1 else turn._replace(scale=scale)
-
-    def _view_of(self, name: str) -> FleetView:
-        if (model := self._placement.table.models.get(name)) is None:
-            return fleet_view(())
-        known = self._views.get(model)
-        if known is None or known[0] is not model.pools:
-            known = self._views[model] = model.pools, fleet_view(model.pools.targets)
-        return known[1]
 
     def _follow(self, request: Request, response_id: str) -> Request | Refusal:
         responses, fleet = self._placement.responses, self._placement.table.fleet

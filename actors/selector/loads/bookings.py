@@ -8,12 +8,13 @@ from operator import attrgetter
 from typing import Protocol
 
 from actors.selector.affinity import Binding
+from actors.selector.loads.cache_follower import CacheFollower
 from actors.selector.loads.in_flight import PrefixesInFlight
-from actors.selector.loads.recorder import Recorder
 from actors.selector.loads.reference_time import stepped_secs
 from actors.selector.loads.table import Table
 from actors.selector.loads.targets import Col, TargetState
-from actors.selector.pressure.contexts import SHORT, Contexts, Turn
+from actors.selector.pressure.contexts import LongPrompt
+from messages.config import Config
 from messages.load import Activity, Ended, Prefill
 from messages.routing import Booked, Finished, Progress, Prompt
 
@@ -33,29 +34,28 @@ class AttemptListener(Protocol):
 class ActiveAttempt:
     """An attempt, from its booking to its end."""
 
-    __slots__ = ("booked", "chooser", "contexts", "session", "target", "timed", "turn")
+    __slots__ = ("booked", "chooser", "long_prompt", "session", "target", "timed")
 
     def __init__(
         self,
         booked: Booked,
         target: TargetState,
-        turn: Turn = SHORT,
+        long_prompt: LongPrompt | None = None,
         chooser: AttemptListener | None = None,
     ) -> None:
         self.booked = booked
         self.target = target
-        self.turn = turn
+        self.long_prompt = long_prompt
         self.chooser = chooser
         self.session: Binding | None = None
-        self.contexts: Contexts | None = None  # if the target's cache is being followed
         self.timed = True  # False for another replica's that was heard of late
 
 
 class Bookings:
-    def __init__(self, table: Table) -> None:
+    def __init__(self, table: Table, config: Config) -> None:
         self.by_attempt: dict[int, ActiveAttempt] = {}
         self.in_flight = PrefixesInFlight()
-        self.recorder = Recorder(table, self.by_attempt)
+        self.caches = CacheFollower(table, config)
         self.slots_taken = 0  # towards max_concurrent_requests
         self.running: Counter[str] = Counter()  # by model
         self.repeating: Counter[str] = Counter()
@@ -64,33 +64,32 @@ class Bookings:
         self.changes = 0  # to what the targets have to prefill
         self._unseen: list[tuple[float, int]] = []  # heap: when unstreamed prefills should end
 
-    def open(self, booking: ActiveAttempt, prefilling: bool, now: float) -> None:
+    def open(
+        self,
+        booking: ActiveAttempt,
+        prompt: Prompt,
+        cached_tokens: float,
+        prefilling: bool,
+        now: float,
+    ) -> None:
+        """`cached_tokens` of the prompt are on the target's device already."""
         booked = booking.booked
         self._sequence += 1
         self.changes += 1
         self.by_attempt[booked.attempt] = booking
         self._table.book(booking.target, booked, prefilling, self._sequence)
         self._count(booked, 1)
-        if capacity := booking.target.worker.facts.kv_capacity_tokens:
-            contexts = self._table.contexts.get(booked.model)
-            if contexts and contexts.has_long_prompts:
-                booking.contexts = contexts
-                contexts.started(booking.turn, booked, booking.target.occupancy, capacity)
+        self.caches.started(booked, booking.target, prompt, booking.long_prompt, now)
+        if prefilling and prompt.rough and (per_block := prompt.tokens_per_rough_block):
+            self.in_flight.add(
+                booked.attempt, booking.target, prompt.rough, cached_tokens / per_block
+            )
         if prefilling and not booked.streamed:
             done_at = now + self._table.backlog(booking.target, now)
             booking.target.unseen_until = done_at if booked.work else booking.target.unseen_until
             heapq.heappush(self._unseen, (done_at, booked.attempt))
             if len(self._unseen) > 2 * len(self.by_attempt) + 1024:
                 self._unseen = sorted(due for due in self._unseen if due[1] in self.by_attempt)
-
-    def note_prompt(self, booking: ActiveAttempt, prompt: Prompt, cached_tokens: float) -> None:
-        """Its target now counts as holding the prompt."""
-        booked, target, per_block = booking.booked, booking.target, prompt.tokens_per_rough_block
-        if prompt.rough and (indexer := self._table.fleet.models[booked.model].indexer):
-            self.recorder.sent(indexer, booked, target.worker, prompt.rough, per_block)
-            if booked.attempt in target.prefilling:
-                cached_blocks = cached_tokens / per_block if per_block else 0
-                self.in_flight.add(booked.attempt, target, prompt.rough, cached_blocks)
 
     def prefilled(self, attempt: int, now: float, timed: bool = True) -> None:
         booking = self.by_attempt.get(attempt)
@@ -121,12 +120,10 @@ class Bookings:
             self.in_flight.drop(attempt)
         self._table.release(booking.target, booking.booked, finished.at)
         self._tell_tracker(booking, finished)
-        self.recorder.ended(booking.booked, finished.at)
+        self.caches.ended(booking.booked, booking.target, booking.long_prompt, finished)
         if self._table.trials:
             self._table.end_trial(booking.target, finished)
         self._count(booking.booked, -1)
-        if booking.contexts:
-            booking.contexts.ended(booking.turn, booking.booked, booking.target.occupancy, finished)
         if booking.session:
             booking.session.active -= 1
             booking.session.used_at = finished.at

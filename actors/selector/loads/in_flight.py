@@ -1,12 +1,10 @@
 """The prefixes that are on their way to each target."""
 
-from bisect import bisect_left
 from collections import deque
 
+from actors.blockkeys import checkpoints, shared_length
 from actors.selector.loads.targets import TargetState
 
-# A prompt is filed at one of these depths, so only they are looked up. A hit is measured exactly.
-_CHECKPOINTS = sorted({round(1.4**power) for power in range(40)})
 _HOLDERS_PER_KEY = 32
 _LINGER_SECS = 2.0  # after the first token, for the engine's events to arrive
 _MOST_LINGERING = 8192
@@ -30,9 +28,9 @@ class PrefixesInFlight:
         """File it under its first uncached key that has room: whoever shares more, shares that."""
         if attempt in self._keys:  # another replica's, heard of again
             return
-        for depth in _CHECKPOINTS[bisect_left(_CHECKPOINTS, cached_blocks + 0.5) :]:
-            if depth > len(rough):
-                return
+        for depth in checkpoints(len(rough)):
+            if depth < cached_blocks + 0.5:
+                continue
             holders = self._holders.setdefault(rough[depth - 1], {})
             if len(holders) < _HOLDERS_PER_KEY:
                 holders[attempt], self._keys[attempt] = (target, rough), rough[depth - 1]
@@ -57,19 +55,11 @@ class PrefixesInFlight:
         """Leading blocks of `rough` in flight to each target."""
         shared: dict[TargetState, int] = {}
         holders, blocks = self._holders, len(rough)
-        for depth in _CHECKPOINTS:
-            if depth > blocks:
-                break
+        for depth in checkpoints(blocks):
             if rough[depth - 1] in holders:
                 for target, theirs in holders[rough[depth - 1]].values():
                     # Only one that goes beyond the target's best so far needs measuring.
                     best = shared.get(target, 0)
                     if best < min(blocks, len(theirs)) and rough[best] == theirs[best]:
-                        shared[target] = _common(rough, theirs, max(depth, best))
+                        shared[target] = shared_length(theirs, rough)
         return shared
-
-
-def _common(ours: list[int], theirs: list[int], at_least: int) -> int:
-    # Keys are chained, so two chains never agree again after they first differ.
-    depths = range(min(len(ours), len(theirs)))
-    return bisect_left(depths, True, lo=at_least, key=lambda i: ours[i] != theirs[i])

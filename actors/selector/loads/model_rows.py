@@ -8,6 +8,7 @@ from itertools import count
 import numpy as np
 from cachetools import FIFOCache
 
+from actors.selector.classifier import FleetView, fleet_view
 from actors.selector.loads.targets import Col, TargetState
 from messages.fleet import ModelPools, Target
 from messages.routing import Column, Exclusion, Leg, Mask, Rows
@@ -37,6 +38,11 @@ class ModelRows:
         self._available = FIFOCache[object, _Available](_KINDS_OF_LEG_KEPT)
         self._labelled = FIFOCache[str, Mask](_MASKS_KEPT)
         self._earlier: deque[tuple[tuple[Target, ...], Rows]] = deque(maxlen=_EARLIER_FLEETS_KEPT)
+
+    @cached_property
+    def view(self) -> FleetView:
+        """For classifiers."""
+        return fleet_view(self.pools.targets)
 
     @cached_property
     def reads_shared_store(self) -> Mask:

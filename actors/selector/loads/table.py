@@ -86,9 +86,9 @@ class Table:
         if load.speed != first.load.speed:
             self._speeds_changed_at = now
         for target in targets:
+            if target.load.health == "ready" and load.health != "ready":
+                target.cache.forget_contexts()
             self._write_load(target, load)
-            if load.health != "ready":
-                target.occupancy.clear()
         if (first.unavailable, first.usable) != condition:
             self.available_workers += _serves(first) - served
             for model in first.worker.facts.models:

@@ -6,7 +6,7 @@ from itertools import count
 import numpy as np
 
 from actors.selector.loads.reference_time import ReferenceClock
-from actors.selector.pressure.occupancy import Occupancy
+from actors.selector.pressure.cache_model import CacheModel
 from messages.fleet import Worker
 from messages.load import Ended, Load, Prefill
 from messages.routing import Booked
@@ -55,7 +55,7 @@ class TargetState:
         self.row = -1
         self.load = Load(worker_id=worker.id)
         self.reference = ReferenceClock()
-        self.occupancy = Occupancy()
+        self.cache = CacheModel()
         self.booked_at: dict[int, float] = {}  # by open attempt, oldest first
         self.unreported: list[Prefill] = []  # first tokens that its tracker has yet to hear of
         self.unreported_ends: list[Ended] = []  # and ends

@@ -9,7 +9,7 @@ from actors.selector.loads.model_rows import ModelRows, mean_slowness
 from actors.selector.loads.table import Table
 from actors.selector.loads.targets import Col
 from actors.selector.placement.overlap import CachedTokens
-from actors.selector.pressure.occupancy import LONG_PROMPT_TOKENS
+from actors.selector.pressure.contexts import LONG_PROMPT_TOKENS, size_scale
 from actors.selector.waiting import Waiting
 from messages.fleet import Target
 from messages.routing import Column, Exclusion, Mask, Rows
@@ -170,7 +170,7 @@ class Candidates:
     @property
     def is_long(self) -> bool:
         """Whether the prompt is long enough to have an `eviction_harm`."""
-        return bool(self._entry.turn.cuts)
+        return self._entry.long_prompt is not None
 
     @property
     def eviction_harm(self) -> Column:
@@ -186,12 +186,12 @@ class Candidates:
         harm, contexts = np.zeros(len(self)), self._table.contexts[self._model.pools.name]
         if self.tiered:
             contexts.tiered_at = self.now
-        if not self.is_long or self.now < contexts.tiered_at + _TIER_MEMORY_SECS:
+        long, prompt = self._entry.long_prompt, self._entry.route.request.prompt
+        if not long or self.now < contexts.tiered_at + _TIER_MEMORY_SECS:
             return harm
         if not contexts.returns.are_known(self.now):
             return harm
-        turn, tokens = self._entry.turn, self._entry.route.request.prompt.tokens
-        needed, capacity = (tokens - self.cached) * turn.scale, self.kv_capacity
+        needed, capacity = (prompt.tokens - self.cached) * size_scale(prompt), self.kv_capacity
         assessed = np.arange(len(self))
         most = _MOST_ASSESSED if needed.min() > LONG_PROMPT_TOKENS else _ASSESSED_IF_WARM
         if len(self) > most:  # the likeliest choices stand for the others
@@ -200,7 +200,7 @@ class Candidates:
         now, targets = self.now, self._model.targets
         facts = (column[assessed].tolist() for column in (self._positions, needed, capacity))
         found = [
-            contexts.harm(turn, tokens, targets[position].occupancy, room, now)
+            contexts.harm(long, tokens, targets[position].cache, room, now)
             if tokens > LONG_PROMPT_TOKENS
             else 0.0
             for position, tokens, room in zip(*facts, strict=True)

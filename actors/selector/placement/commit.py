@@ -8,7 +8,8 @@ from actors.selector.loads.reference_time import prefill_secs
 from actors.selector.placement import explain
 from actors.selector.placement.choice import Proposal
 from actors.selector.placement.placement import Placement, session_name
-from actors.selector.waiting import Waiting, is_misstated
+from actors.selector.pressure.contexts import is_misstated
+from actors.selector.waiting import Waiting
 from messages.routing import DEFAULT_BLOCK_SIZE, Booked, Booking, Decision, Route, TransferHint
 
 
@@ -38,12 +39,10 @@ def commit(placement: Placement, entry: Waiting, proposal: Proposal, now: float)
         return None
     if cause := _why_approximated(route, proposal):
         placement.approximated[cause] += 1
-    active = ActiveAttempt(booked, target, entry.turn, proposal.chooser)
-    placement.bookings.open(active, leg.prefills, now)
+    active = ActiveAttempt(booked, target, entry.long_prompt, proposal.chooser)
+    on_device = proposal.candidates._overlaps.device.item(proposal.position)
+    placement.bookings.open(active, request.prompt, on_device, leg.prefills, now)
     proposal.chooser.booked(request, booking)
-    placement.bookings.note_prompt(
-        active, request.prompt, proposal.candidates._overlaps.device.item(proposal.position)
-    )
     if placement.replicas:
         placement.replicas.opened(active, request.prompt)
     if request.session:

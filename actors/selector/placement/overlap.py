@@ -8,10 +8,7 @@ from actors.selector.loads.model_rows import ModelRows
 from actors.selector.loads.table import Table
 from actors.selector.loads.targets import Col, TargetState
 from actors.selector.placement.transfer import Transfers, transfers_of
-from actors.selector.pressure.contexts import Turn
-from actors.selector.pressure.returns import Context
-from actors.selector.waiting import Waiting
-from messages.routing import Column, Mask, Overlaps, Prompt
+from messages.routing import Column, Mask, Overlaps, Prompt, Route
 
 
 class CachedTokens(Struct):
@@ -30,16 +27,13 @@ class CachedTokens(Struct):
 def cached_tokens(
     table: Table,
     model: ModelRows,
-    entry: Waiting,
+    route: Route,
     in_flight: PrefixesInFlight,
     p2p_tokens_per_sec: float,
 ) -> CachedTokens:
-    route = entry.route
     request, leg, prompt = route.request, route.leg, route.request.prompt
     overlaps = _aligned(route.overlaps, model) if route.overlaps else Overlaps(model.pools.targets)
     guessed = model.zeros if overlaps.approximate is None else overlaps.approximate
-    if entry.turn.previous:
-        guessed = _corrected(guessed, table, model, entry.turn, entry.turn.previous)
     if prompt.chains and not route.index_fallback:
         cached = _from_feeds(overlaps, _trusted(table, model, prompt), guessed, model)
     else:
@@ -94,18 +88,6 @@ def _add_in_flight(
             device[position] = max(device.item(position), coming)
     cached.host = device if untiered else np.maximum(cached.host, device)
     cached.disk = device if untiered else np.maximum(cached.disk, device)
-
-
-def _corrected(
-    guessed: Column, table: Table, model: ModelRows, turn: Turn, previous: Context
-) -> Column:
-    """The approximate index knows nothing of answers, which take room in an engine's cache too."""
-    target = table.target(*previous.target)
-    if target is None or (position := model.positions.get(target)) is None:
-        return guessed
-    held, guessed = target.occupancy.held(turn.cuts) / turn.scale, guessed.copy()
-    guessed[position] = held if previous.was_evicted else max(held, guessed[position])
-    return guessed
 
 
 def _shared(model: ModelRows, prompt: Prompt, device: Column) -> Column:

@@ -41,7 +41,7 @@ class Placement:
     ) -> None:
         self.config = config
         self.table = Table()
-        self.bookings = Bookings(self.table)
+        self.bookings = Bookings(self.table, config)
         self.sessions = sessions
         self.responses = responses
         self.replicas: ReplicaSync | None = None
@@ -57,6 +57,7 @@ class Placement:
         old, self.config = self.config, config
         self._limits = overload_limits(config)
         self.tallies.configure(config)
+        self.bookings.caches.configure(config)
         if _policy_settings(old) != _policy_settings(config):
             self._choosers.clear()
 
@@ -145,7 +146,7 @@ class Placement:
         request, model = entry.route.request, candidates._model
         self.table.refresh_speeds(model, candidates.now)
         candidates._overlaps = cached_tokens(
-            self.table, model, entry, self.bookings.in_flight, self.config.p2p_tokens_per_sec
+            self.table, model, entry.route, self.bookings.in_flight, self.config.p2p_tokens_per_sec
         )
         if self.replicas:
             ahead = self.replicas.contention.with_unseen_work(model, ahead)

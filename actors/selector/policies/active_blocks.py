@@ -1,8 +1,9 @@
 """The prompts of running requests, as a radix tree of block keys: eight bytes a distinct block."""
 
 from array import array
-from bisect import bisect_left
 from collections.abc import Iterator
+
+from actors.blockkeys import shared_length
 
 
 class Run:
@@ -73,7 +74,7 @@ class ActiveBlocks:
         """The runs that the prompt enters, and how many blocks of each it shares."""
         parent, depth = self.root, 0
         while depth < len(keys) and (run := parent.children.get(keys[depth])):
-            blocks = _common(run.keys, keys, depth)
+            blocks = shared_length(run.keys, keys, depth)
             yield run, blocks
             if blocks < len(run.keys):
                 return
@@ -83,12 +84,6 @@ class ActiveBlocks:
 def repeated_tokens(target: int, last: Run) -> float:
     """How much of a running prompt another request on its target uses too."""
     return sum(run.tokens for run in last.upwards() if run.users[target] > 1)
-
-
-def _common(run: "array[int]", keys: list[int], start: int) -> int:
-    # Keys are chained, so two prompts never agree again after they first differ.
-    blocks = range(min(len(run), len(keys) - start))
-    return bisect_left(blocks, True, lo=1, key=lambda i: run[i] != keys[start + i])
 
 
 def _split(run: Run, blocks: int) -> Run:

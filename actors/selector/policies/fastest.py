@@ -2,6 +2,7 @@
 
 import numpy as np
 
+from actors.blockkeys import checkpoints
 from actors.selector.columns import highest, lowest
 from actors.selector.policy import (
     Booking,
@@ -45,6 +46,10 @@ class _Prefix:
         self.running = 0
         self.lost_secs = 0.0
 
+    def share_of(self, candidates: Candidates) -> float:
+        """Its share of the requests that are running there."""
+        return self.running / max(self.running, float(candidates.running.sum()))
+
 
 class TimeCost(Scorer):
     """No one request gains by copying a hot prefix to an idle worker, yet together they do.
@@ -57,7 +62,7 @@ class TimeCost(Scorer):
     def __init__(self) -> None:
         self._prefixes: dict[int, _Prefix] = {}  # by key
         self._used: dict[int, _Prefix] = {}  # by attempt
-        self._scored: tuple[str, _Prefix, Candidates, Column] | None = None
+        self._scored: tuple[str, _Prefix, Candidates, Column, Column] | None = None
 
     def score(self, request: Request, candidates: Candidates) -> dict[str, Column]:
         self._scored = None
@@ -93,7 +98,7 @@ class TimeCost(Scorer):
         if (key := _prefix_key(request, matched)) is None:
             return
         match = _Prefix(key, matched, candidates.now)
-        self._scored = request.id, match, candidates, terms["decoding"]
+        self._scored = request.id, match, candidates, cached, terms["decoding"]
         if (prefix := self._prefixes.get(key)) and prefix.lost_secs:
             with_copy = np.minimum(own_secs, prefill_secs(tokens, min(prefix.tokens, matched)))
             saved = (with_copy - own_secs) * weight
@@ -103,21 +108,18 @@ class TimeCost(Scorer):
         scored, self._scored = self._scored, None
         if scored is None or scored[0] != request.id:
             return
-        _, match, candidates, decoding = scored
+        _, match, candidates, cached, decoding = scored
         prefix = self._used[booking.attempt] = self._prefixes.setdefault(match.key, match)
         prefix.running += 1
         prefix.tokens = min(prefix.tokens, match.tokens)
-        if prefix.running == 1:
+        if prefix.running == 1 or cached.item(emptiest := decoding.argmin()) >= prefix.tokens:
             return
-        cached = _usable(candidates)
-        if cached.item(emptiest := decoding.argmin()) >= prefix.tokens:
-            return
-        share = prefix.running / max(prefix.running, float(candidates.running.sum()))
         if booking.credited_tokens < int(prefix.tokens):
-            prefix.lost_secs *= share  # this is a copy: only the main traffic gets all at once
+            # This is a copy: only the main traffic gets all of its copies at once.
+            prefix.lost_secs *= prefix.share_of(candidates)
         # A burst of siblings is over before a copy could serve it.
         lasts = match.since - prefix.since > prefill_secs(int(prefix.tokens), 0.0)
-        if lasts or share > _MAIN_SHARE:
+        if lasts or prefix.share_of(candidates) > _MAIN_SHARE:
             # Only while a worker has under half the holders' load: a busy fleet has none to spare.
             crowding = lowest(decoding[cached >= prefix.tokens]) - 2 * decoding.item(emptiest)
             own_doing = (prefix.running - 1) * request.prompt.tokens * _SECS_PER_ACTIVE_TOKEN.item()
@@ -131,12 +133,12 @@ class TimeCost(Scorer):
 
 
 def _prefix_key(request: Request, matched_tokens: float) -> int | None:
-    """Rounded down to a power of two, so that matches of about one length share a key."""
+    """Rounded down to a checkpoint, so that matches of about one length share a key."""
     prompt = request.prompt
     if not prompt.tokens_per_rough_block:
         return None
     blocks = min(int(matched_tokens / prompt.tokens_per_rough_block), len(prompt.rough))
-    return prompt.rough[(1 << (blocks.bit_length() - 1)) - 1] if blocks else None
+    return prompt.rough[checkpoints(blocks)[-1] - 1] if blocks else None
 
 
 def _usable(candidates: Candidates) -> Column:

@@ -1,1 +1,1 @@
-"""Which cached contexts are about to be used again, and what a new prompt would evict."""
+"""What each cache holds, which of that will be used again, and what a new prompt would evict."""

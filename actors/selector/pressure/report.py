@@ -19,7 +19,7 @@ def pressure_on(
     surveyed = targets[:: math.ceil(len(targets) / _MOST_SURVEYED) or 1]
     known = contexts.returns.are_known(now)
     weight = partial(contexts.returns.ever, now=now) if known else lambda context: 0.0
-    live = sum(target.occupancy.weighed(weight) for target in surveyed)
+    live = sum(target.cache.weighed(weight) for target in surveyed)
     live *= contexts.token_scale * len(targets) / (len(surveyed) or 1)
     held = sum(held_tokens) * contexts.token_scale
     # These workers keep `live` tokens warm, so each further one would keep as many as they do.

@@ -202,20 +202,18 @@ class ReplicaSync:
     def _book(
         self, booked: Booked, target: TargetState, opened: Opened, timely: bool, now: float
     ) -> None:
-        rough, per_block = opened.rough, opened.tokens_per_rough_block
-        turn = self._table.contexts[opened.model].arrived(rough, per_block, None, now)
-        booking = ActiveAttempt(booked, target, turn)
+        prompt = Prompt(
+            tokens=opened.prompt_tokens,
+            rough=opened.rough,
+            tokens_per_rough_block=opened.tokens_per_rough_block,
+        )
+        long_prompt = self._table.contexts[opened.model].arrived(prompt, None, now)
+        booking = ActiveAttempt(booked, target, long_prompt)
         booking.timed = timely
         if timely:
             self.contention.heard(booked)
-        self._bookings.open(booking, opened.prefilling, now)
-        if per_block:
-            prompt = Prompt(
-                tokens=opened.prompt_tokens, rough=rough, tokens_per_rough_block=per_block
-            )
-            self._bookings.note_prompt(
-                booking, prompt, opened.prompt_tokens - opened.uncached_tokens
-            )
+        cached_tokens = opened.prompt_tokens - opened.uncached_tokens
+        self._bookings.open(booking, prompt, cached_tokens, opened.prefilling, now)
 
     def _close(self, other: _OtherReplica, closed: Closed, at: float) -> None:
         other.open.discard(closed.attempt)

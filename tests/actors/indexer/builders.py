@@ -1,11 +1,11 @@
 """Fleets, prompts and small conveniences for the indexer's tests and its benchmark."""
 
-from actors.blockkeys import chain, pack_tokens
+from actors.blockkeys import chain, pack_keys, pack_tokens
 from actors.indexer.index import Index
 from actors.runtime.mailbox import Mailbox
 from messages.config import WorkerSpec
 from messages.fleet import Fleet, IndexerAddress, ModelPools, Target, Worker, WorkerFacts
-from messages.routing import Prompt, Routed
+from messages.routing import CacheChange, Prompt, Routed
 
 _UNUSED = Mailbox(1)
 
@@ -35,8 +35,8 @@ def fleet_of(workers, models=("m",)):
     return Fleet(workers={each.id: each for each in workers}, models=pools)
 
 
-def index_of(workers, budget_bytes=2**40, ttl_secs=600.0):
-    index = Index(budget_bytes, ttl_secs)
+def index_of(workers, budget_bytes=2**40):
+    index = Index(budget_bytes)
     index.follow(targets_of(workers))
     return index
 
@@ -51,8 +51,8 @@ def prompt_of(keys):
     return Prompt(tokens=len(keys), chains={1: keys}, rough=keys, tokens_per_rough_block=1.0)
 
 
-def routed(worker_id, keys, block_tokens=1.0):
-    return Routed(worker_id, 0, 0, keys, block_tokens)
+def routed(worker_id, keys):
+    return Routed([CacheChange(worker_id, 0, 0, pack_keys(keys))])
 
 
 def columns(overlaps):

@@ -106,20 +106,6 @@ async def test_queries_are_answered_in_the_middle_of_a_long_batch():
         assert await rig.held(keys) == [50_000]
 
 
-async def test_guesses_expire_on_time_and_follow_a_reloaded_ttl(autojump_clock):
-    async with Rig([worker(1)], cache_ttl_secs=600).running() as rig:
-        rig.queries.offer(routed(1, KEYS))
-        await trio.sleep(599)
-        assert await rig.held(KEYS, "approximate") == [6]
-        await trio.sleep(2)
-        assert await rig.held(KEYS, "approximate") == [0]
-        rig.queries.offer(routed(1, KEYS))
-        await trio.sleep(20)
-        rig.config.publish(Config(cache_ttl_secs=10))
-        await trio.sleep(2)
-        assert await rig.held(KEYS, "approximate") == [0]
-
-
 async def test_an_idle_indexer_sets_no_timer(autojump_clock):
     async with Rig([worker(1, capacity=100)]).running() as rig:
         await rig.store(1, KEYS)

@@ -6,12 +6,12 @@ from random import Random
 
 import pytest
 
+from actors.blockkeys import pack_keys, unpack_keys
 from actors.runtime.mailbox import Mailbox
 from messages.cache import TIERS, Cleared, Removed, Stored
-from messages.routing import Prompt, Routed
+from messages.routing import CacheChange, Prompt, Routed
 from tests.actors.indexer.builders import columns, index_of, keys_of, settle, targets_of, worker
 
-TTL = 50
 BLOCK_SIZES = (16, 64)
 
 
@@ -26,7 +26,7 @@ def leading(keys, held):
 class Naive:
     def __init__(self):
         self.exact = defaultdict(lambda: {tier: set() for tier in TIERS})
-        self.used = defaultdict(dict)  # key to (time, tokens), least recently used first
+        self.used = defaultdict(set)
 
     def follow(self, targets):
         self.targets = {holder_of(target): target for target in targets}
@@ -47,21 +47,10 @@ class Naive:
                 if self.targets[holder].worker.subscriber is None:
                     self.used.pop(holder, None)
 
-    def record(self, routed, now):
-        if (holder := (routed.worker_id, routed.incarnation, routed.rank)) not in self.targets:
-            return
-        used = self.used[holder]
-        for key in reversed(routed.rough):
-            used.pop(key, None)
-            used[key] = (now, routed.tokens_per_rough_block)
-        capacity = self.targets[holder].worker.facts.kv_capacity_tokens
-        while capacity and sum(tokens for _, tokens in used.values()) > capacity:
-            del used[next(iter(used))]
-
-    def expire(self, now):
-        for holder, used in self.used.items():
-            if not self.targets[holder].worker.facts.kv_capacity_tokens:
-                self.used[holder] = {key: use for key, use in used.items() if use[0] + TTL > now}
+    def record(self, routed):
+        for change in routed.changes:
+            if (holder := (change.worker_id, change.incarnation, change.rank)) in self.targets:
+                self.used[holder].update(unpack_keys(change.stored))
 
     def match(self, prompt):
         found = defaultdict(list)
@@ -87,15 +76,14 @@ class World:
         self.workers = [self.new_worker(id) for id in range(1, size + 1)]
         self.next_id = size + 1
         self.now = 0
-        self.index = index_of([], ttl_secs=TTL)
+        self.index = index_of([])
         self.naive = Naive()
         self.publish()
 
     def new_worker(self, id, incarnation=0):
         ranks = self.random.choice([1, 1, 2])
-        capacity = self.random.choice([None, 300, 1500])
         feed = Mailbox(1) if id % 3 else None
-        return worker(id, incarnation=incarnation, ranks=ranks, capacity=capacity, subscriber=feed)
+        return worker(id, incarnation=incarnation, ranks=ranks, subscriber=feed)
 
     def publish(self):
         targets = targets_of(self.workers)
@@ -124,13 +112,13 @@ class World:
                 Stored(rank, tier, some),
                 Removed(rank, tier, some),
                 Cleared(random.choice([rank, None])),
-                Routed(who.id, incarnation, rank, prompt.rough, prompt.tokens_per_rough_block),
+                Routed([CacheChange(who.id, incarnation, rank, pack_keys(prompt.rough))]),
             ],
             [8, 2, 4, 1, 10],
         )[0]
         for side in (self.index, self.naive):
             if isinstance(message, Routed):
-                side.record(message, self.now)
+                side.record(message)
             else:
                 side.apply(who.id, incarnation, message)
 
@@ -148,7 +136,6 @@ class World:
     def pass_time(self):
         self.now += self.random.randrange(1, 20)
         settle(self.index, self.now)
-        self.naive.expire(self.now)
 
     def check(self):
         prompt = self.prompt()

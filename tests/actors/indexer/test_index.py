@@ -1,5 +1,4 @@
 import gc
-from random import Random
 
 from actors.indexer.table import BlockTable
 from actors.runtime.mailbox import Mailbox
@@ -47,7 +46,7 @@ def test_a_miss_has_no_columns():
 def test_a_clear_counts_at_once_and_its_purge_spares_what_came_since():
     index, keys = index_of([worker(1, subscriber=Mailbox(1)), worker(2)]), unique(0, 20_000)
     index.apply(1, 0, Stored(0, "device", keys))
-    index.record(routed(1, keys[:7]), 0.0)
+    index.record(routed(1, keys[:7]))
     index.apply(1, 0, Cleared())
     assert held(index, keys) == [0, 0]
     index.tidy(0.0)
@@ -62,41 +61,16 @@ def test_a_clear_counts_at_once_and_its_purge_spares_what_came_since():
 def test_a_newcomer_inherits_nothing_during_or_after_a_purge():
     index, keys = index_of([worker(1)]), unique(0, 20_000)
     index.apply(1, 0, Stored(0, "device", keys))
-    index.record(routed(1, keys), 0.0)
+    index.record(routed(1, keys))
     newcomers = []
     for id in range(2, 30):
         newcomers.append(worker(id))
         index.follow(targets_of(newcomers))
         index.tidy(0.0)
         index.apply(id, 0, Stored(0, "device", keys[:1]))
-        index.record(routed(id, keys[:1]), 0.0)
+        index.record(routed(id, keys[:1]))
         assert held(index, keys) == held(index, keys, "approximate") == [1] * len(newcomers)
     assert index.status("m").exact_blocks == index.status("m").approximate_blocks == 1
-
-
-def test_capacity_evicts_the_least_recently_used_tail_first():
-    index = index_of([worker(1, capacity=10)])
-    first, second, third = unique(1, 4), unique(2, 4), unique(3, 5)
-    for keys in (first, second, first, third):
-        index.record(routed(1, keys), 0.0)
-    assert [held(index, keys, "approximate") for keys in (first, second, third)] == [[4], [1], [5]]
-
-
-def test_a_prompt_longer_than_the_capacity_keeps_its_head():
-    index, keys = index_of([worker(1, capacity=640)]), unique(0, 5000)
-    index.record(routed(1, keys, block_tokens=64.0), 0.0)
-    assert held(index, keys, "approximate") == [10]
-
-
-def test_only_workers_of_unknown_capacity_expire_and_use_renews():
-    index, keys = index_of([worker(1), worker(2, capacity=100)], ttl_secs=60), unique(0, 8)
-    index.record(routed(1, keys), 0.0)
-    index.record(routed(2, keys), 0.0)
-    index.record(routed(1, keys[:3]), 30.0)
-    for now, expected in ((59, [8, 8]), (60, [3, 8]), (90, [0, 8])):
-        settle(index, now)
-        assert held(index, keys, "approximate") == expected
-    assert index.tidy_at() == float("inf")
 
 
 def test_the_budget_sheds_old_guesses_then_new_ones_then_exact_blocks():
@@ -104,9 +78,9 @@ def test_the_budget_sheds_old_guesses_then_new_ones_then_exact_blocks():
     exact, old, new = unique(0, 1000), unique(1, 1000), unique(2, 1000)
     index.apply(1, 0, Stored(0, "device", exact))
     exact_bytes = index.estimated_bytes
-    index.record(routed(2, old), 0.0)
+    index.record(routed(2, old))
     guess_bytes = index.estimated_bytes - exact_bytes
-    index.record(routed(1, new), 1.0)
+    index.record(routed(1, new))
 
     def remaining(budget_bytes):
         index.budget_bytes = int(budget_bytes)
@@ -120,18 +94,6 @@ def test_the_budget_sheds_old_guesses_then_new_ones_then_exact_blocks():
     left = remaining(exact_bytes / 2)[-1]
     assert 0 < left < 1000
     assert index.status("m").shed_blocks == 3000 - left
-
-
-def test_keys_that_are_not_chained_leave_nothing_that_the_budget_cannot_shed():
-    random, index = Random(0), index_of([worker(1, capacity=30), worker(2, capacity=9), worker(3)])
-    for now in range(3000):
-        keys = random.choices(range(random.choice([2, 40])), k=random.randrange(1, 12))
-        index.record(routed(random.randrange(1, 4), keys), now)
-        assert max(held(index, keys, "approximate")) <= len(keys)
-        settle(index, now)
-    index.budget_bytes = 0
-    settle(index, now)
-    assert index.estimated_bytes == index.status("m").approximate_blocks == 0
 
 
 def test_endless_stores_stay_in_budget_and_keep_new_and_popular_prefixes():
@@ -152,7 +114,7 @@ def test_worker_churn_does_not_grow_the_index():
         index.follow(targets_of([worker(id)]))
         settle(index)
         index.apply(id, 0, Stored(0, "device", keys))
-        index.record(routed(id, keys), 0.0)
+        index.record(routed(id, keys))
         sizes.add(index.estimated_bytes)
     assert len(sizes) == 1
 
@@ -173,7 +135,7 @@ def test_entries_add_nothing_for_the_garbage_collector_to_track():
     before = len(gc.get_objects())
     for number in range(5000):
         index.apply(1, 0, Stored(0, "device", unique(number, 2)))
-        index.record(routed(1, unique(number, 2)), 0.0)
+        index.record(routed(1, unique(number, 2)))
     assert len(gc.get_objects()) - before < 1000
 
 

@@ -7,6 +7,7 @@ import msgspec
 import pytest
 from msgspec.structs import replace
 
+from actors.blockkeys import unpack_keys
 from actors.load_tracker.state import WorkerState
 from actors.selector.policy import prefill_secs
 from actors.selector.state import Selector
@@ -107,10 +108,8 @@ def test_a_remote_prefix_is_in_flight_and_reaches_the_index(pair):
     exchange(a, b)
     told = b.fleet.models["m"].indexer.queries.pending()
     (routed,) = (each for each in told if isinstance(each, Routed))
-    assert isinstance(routed, Routed) and (routed.worker_id, len(routed.rough)) == (
-        first.worker,
-        20,
-    )
+    [change] = routed.changes
+    assert (change.worker_id, len(unpack_keys(change.stored))) == (first.worker, 20)
     sibling = b.ask(prompt(1344, shared=1280))
     b.wait(0.1)
     assert (sibling.worker, sibling.heard[-1].credited_tokens) == (first.worker, 1280)

@@ -1,0 +1,174 @@
+"""What one target's KV cache probably holds, in its order of eviction.
+
+It follows the bookings as an engine would: what is running stays, and of the rest the least
+recently used goes first. What it stores and evicts also makes up the approximate index.
+"""
+
+import math
+from collections import OrderedDict
+from collections.abc import Callable
+
+from msgspec import Struct
+
+from actors.blockkeys import KEY_BYTES, shared_length, unpack_keys
+from actors.selector.pressure.returns import Context
+
+_RUN_BYTES = 400  # a run, apart from its keys
+_RUNS_PER_EVICTION = 256  # a limit that has shrunk is met over several calls
+
+
+class _Run(Struct, gc=False):
+    """The blocks of one prompt that no later prompt has used."""
+
+    packed: bytes  # their keys
+    block_tokens: float
+    # The prompt's last few tokens, and the answer. They have no key, so they stay until evicted.
+    tail_tokens: float
+    used_at: float
+    context: Context | None = None  # if a further turn may come back for it
+
+    @property
+    def tokens(self) -> float:
+        return len(self.packed) // KEY_BYTES * self.block_tokens + self.tail_tokens
+
+
+class CacheModel:
+    """Blocks are kept by the run, so that reuse costs nothing for each key.
+
+    Keys are chained, so a prompt can only share the heads of runs. It takes them over, which leaves
+    every block older than its parent: trimming the oldest run from its end never makes a hole.
+    A running prompt is simply used again whenever eviction reaches it, and when it ends.
+    """
+
+    def __init__(self) -> None:
+        self._runs = OrderedDict[int, _Run]()  # by attempt, next to be evicted first
+        self._starts: dict[int, int] = {}  # a run's first key to its attempt
+        self._running: dict[int, bytes] = {}  # by attempt: its whole prompt
+        self._tokens = 0.0
+        self._bytes = 0
+
+    @property
+    def oldest_use(self) -> float:
+        return next(iter(self._runs.values())).used_at if self._runs else math.inf
+
+    def start(
+        self, attempt: int, packed: bytes, block_tokens: float, tail_tokens: float, now: float
+    ) -> None:
+        if attempt in self._runs:  # another replica's, which was given up for lost
+            self._drop(attempt)
+        self._runs[attempt] = _Run(b"", block_tokens, tail_tokens, now)
+        self._running[attempt] = packed
+        self._tokens += tail_tokens
+        self._bytes += _RUN_BYTES
+        self._use(attempt, now)
+
+    def end(self, attempt: int, answer_tokens: int, context: Context | None, now: float) -> None:
+        if attempt not in self._running:
+            return
+        self._use(attempt, now)
+        del self._running[attempt]
+        run = self._runs[attempt]
+        run.context = context
+        run.tail_tokens += answer_tokens
+        self._tokens += answer_tokens
+
+    def forget_contexts(self) -> None:
+        """The engine has lost its cache, so evicting what is here would harm nobody."""
+        for run in self._runs.values():
+            run.context = None
+
+    def evict(
+        self, most_tokens: float, most_bytes: float, idle_since: float, now: float
+    ) -> list[tuple[bytes, int]]:
+        """Meet these limits, as far as running requests allow. Gives `CacheChange.evicted`."""
+        evicted: list[tuple[bytes, int]] = []
+        for _ in range(_RUNS_PER_EVICTION):
+            if len(self._runs) == len(self._running):
+                break
+            attempt, run = next(iter(self._runs.items()))
+            must_go = run.used_at <= idle_since or self._bytes > most_bytes
+            if (excess := math.inf if must_go else self._tokens - most_tokens) < 1e-3:
+                break
+            if attempt in self._running:
+                self._use(attempt, now)
+                continue
+            packed = run.packed
+            self._trim(attempt, run, excess)
+            if len(run.packed) < len(packed):
+                evicted.append((packed, len(run.packed) // KEY_BYTES))
+        return evicted
+
+    def evicted_by(
+        self, tokens: float, capacity: float, own: Context | None
+    ) -> tuple[dict[Context, float], float]:
+        """Whose tokens would go to make room, and how many only running requests could give."""
+        lacking = self._tokens + tokens - capacity
+        victims: dict[Context, float] = {}
+        for attempt, run in self._runs.items():
+            if lacking <= 0:
+                break
+            if attempt in self._running or (own and run.context is own):
+                continue
+            # Whatever is lacking beyond `tokens` is owed to requests that were sent already.
+            owed, size = max(0.0, lacking - tokens), run.tokens
+            if run.context and size > owed:
+                victims[run.context] = min(size, lacking) - owed
+            lacking -= size
+        return victims, min(max(lacking, 0.0), tokens)
+
+    def weighed(self, weight: Callable[[Context], float]) -> float:
+        """The running tokens, and those of contexts by their weights."""
+        running = sum(self._runs[attempt].tokens for attempt in self._running)
+        idle = (run.tokens * weight(run.context) for run in self._runs.values() if run.context)
+        return running + sum(idle)
+
+    def _use(self, attempt: int, now: float) -> None:
+        """Make a running prompt the newest run, with all of its blocks."""
+        packed, own = self._running[attempt], self._runs[attempt]
+        own.used_at = now
+        self._runs.move_to_end(attempt)
+        if len(own.packed) == len(packed):
+            return
+        if own.packed:
+            self._starts.pop(unpack_keys(own.packed)[0], None)
+        keys, known = unpack_keys(packed), 0
+        while known < len(keys) and (other := self._starts.pop(keys[known], None)) is not None:
+            run = self._runs[other]
+            theirs = unpack_keys(run.packed)
+            shared = shared_length(theirs, keys, known)
+            known += shared
+            self._resize(run, run.packed[shared * KEY_BYTES :])
+            if run.packed:
+                self._starts[theirs[shared]] = other
+            elif not run.tail_tokens and other not in self._running:
+                self._drop(other)
+        self._starts[keys[0]] = attempt
+        self._resize(own, packed)
+
+    def _trim(self, attempt: int, run: _Run, tokens: float) -> None:
+        """Take so many tokens off the run's end."""
+        if run.context:
+            run.context.was_evicted = True
+        from_tail = min(tokens, run.tail_tokens)
+        run.tail_tokens -= from_tail
+        self._tokens -= from_tail
+        if tokens > from_tail + max(0, len(run.packed) // KEY_BYTES - 1) * run.block_tokens:
+            self._drop(attempt)
+        elif tokens > from_tail:
+            blocks = math.ceil((tokens - from_tail) / run.block_tokens)
+            blocks = min(blocks, len(run.packed) // KEY_BYTES - 1)  # whatever the rounding
+            self._resize(run, run.packed[: -blocks * KEY_BYTES])
+
+    def _drop(self, attempt: int) -> None:
+        run = self._runs.pop(attempt)
+        if run.packed:
+            self._starts.pop(unpack_keys(run.packed)[0], None)
+            self._resize(run, b"")
+        self._tokens -= run.tail_tokens
+        self._bytes -= _RUN_BYTES
+
+    def _resize(self, run: _Run, packed: bytes) -> None:
+        growth = len(packed) - len(run.packed)
+        run.packed = packed
+        self._tokens += growth // KEY_BYTES * run.block_tokens
+        self._bytes += growth

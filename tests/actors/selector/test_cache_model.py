@@ -1,0 +1,155 @@
+"""The selector models each target's cache, and the approximate index follows that model."""
+
+from itertools import takewhile
+from random import Random
+
+import pytest
+from msgspec.structs import replace
+
+from actors.indexer.index import Index
+from messages.fleet import WorkerFacts
+from messages.routing import Constraints, Finished, Prompt, Usage
+from tests.actors.indexer.builders import columns, keys_of, prompt_of, settle
+from tests.actors.selector.rig import Rig
+
+A, B, C = (keys_of(range(6), root) for root in (1, 2, 3))
+
+
+class Indexed(Rig):
+    """A worker for each capacity, and the model's index. A block is one token long."""
+
+    def __init__(self, *capacities, **config):
+        super().__init__(0, **config)
+        for capacity in capacities:
+            self.add(WorkerFacts(kv_capacity_tokens=capacity))
+        self.index = Index(2**30)
+        self.index.follow(self.fleet.models["m"].targets)
+
+    def start(self, keys, worker=1):
+        given = keys if isinstance(keys, Prompt) else replace(prompt_of(keys), chains={})
+        return self.ask(given, constraints=Constraints(pinned_worker=worker))
+
+    def end(self, call, output_tokens=0):
+        self.tell(Finished(call.attempt, "ok", self.now, Usage(output_tokens=output_tokens)))
+
+    def serve(self, *prompts, worker=1):
+        for keys in prompts:
+            self.end(self.start(keys, worker))
+
+    def held(self, *prompts, worker=1):
+        for routed in self.fleet.models["m"].indexer.queries.pending():
+            self.index.record(routed)
+        found = (columns(self.index.match(prompt_of(keys)))["approximate"] for keys in prompts)
+        return [column[worker - 1] for column in found]
+
+
+def test_the_least_recently_used_tail_goes_first():
+    rig = Indexed(15)
+    rig.serve(A, B, A, C)
+    assert rig.held(A, B, C) == [6, 3, 6]
+
+
+def test_an_answer_takes_room_too():
+    rig = Indexed(20)
+    rig.serve(A)
+    rig.end(rig.start(B), output_tokens=6)
+    rig.serve(C)
+    assert rig.held(A, B, C) == [2, 6, 6]
+
+
+def test_running_blocks_outlast_newer_ones_and_age_from_their_requests_end():
+    rig = Indexed(12)
+    running = rig.start(A)
+    rig.serve(B, C)
+    assert rig.held(A, B, C) == [6, 0, 6]
+    rig.end(running)
+    rig.serve(B)
+    assert rig.held(A, B, C) == [6, 6, 0]
+    rig.serve(C)
+    assert rig.held(A, B, C) == [0, 6, 6]
+
+
+def test_running_blocks_may_exceed_the_capacity_and_do_not_expire():
+    for rig in (Indexed(8), Indexed(None, cache_ttl_secs=10)):
+        rig.start(A), rig.start(B)
+        rig.serve(C)
+        rig.wait(100)
+        assert rig.held(A, B) == [6, 6]
+
+
+def test_only_workers_of_unknown_capacity_expire_and_use_renews():
+    rig = Indexed(None, 100, cache_ttl_secs=60)
+    rig.serve(A)
+    rig.serve(A, worker=2)
+    rig.wait(30)
+    rig.serve(A[:3])
+    for secs, expected in ((29, 6), (2, 3), (30, 0)):
+        rig.wait(secs)
+        assert (rig.held(A), rig.held(A, worker=2)) == ([expected], [6])
+
+
+def test_a_reloaded_time_to_live_counts_at_once():
+    rig = Indexed(None, cache_ttl_secs=600)
+    rig.serve(A)
+    rig.config = replace(rig.config, cache_ttl_secs=10)
+    rig.wait(20)
+    assert rig.held(A) == [0]
+
+
+def test_a_cache_of_unknown_capacity_is_bounded_by_the_memory_budget():
+    rig, prompts = Indexed(None, index_memory_mb=1), [keys_of(range(1000), n) for n in range(200)]
+    rig.serve(*prompts)
+    assert rig.held(prompts[0], prompts[-1]) == [0, 1000]
+    assert rig.index.estimated_bytes <= 2**20
+
+
+def test_an_overstated_size_evicts_nothing():
+    rig = Indexed(100)
+    rig.serve(A)
+    lie = Prompt(tokens=6000, stated_tokens=6000, characters=24, rough=B)
+    rig.serve(replace(lie, tokens_per_rough_block=1000.0))
+    assert rig.held(A, B) == [6, 6]
+
+
+@pytest.mark.parametrize("seed", range(10))
+def test_it_agrees_with_a_plain_lru_of_blocks(seed):
+    random, rig, caches = Random(seed), Indexed(30, 9), {1: {}, 2: {}}
+    for _ in range(300):
+        keys, probe = (keys_of(random.choices(range(2), k=random.randint(1, 9))) for _ in "ab")
+        worker = random.choice([1, 2])
+        rig.serve(keys, worker=worker)
+        cache = caches[worker]
+        for key in reversed(keys):
+            cache[key] = cache.pop(key, None)
+        while len(cache) > (30, 9)[worker - 1]:
+            del cache[next(iter(cache))]
+        assert rig.held(probe, worker=worker) == [len(list(takewhile(cache.__contains__, probe)))]
+
+
+@pytest.mark.parametrize("seed", range(10))
+def test_running_blocks_stay_whatever_shares_their_prefixes(seed):
+    random, rig, running = Random(seed), Indexed(30), {}
+    for _ in range(300):
+        for call in [each for each in running if random.random() < 0.2]:
+            rig.end(call)
+            del running[call]
+        keys = keys_of(random.choices(range(2), k=random.randint(1, 12)))
+        running[rig.start(keys)] = keys
+        assert rig.held(*running.values()) == list(map(len, running.values()))
+    for call in running:
+        rig.end(call)
+    rig.serve(A)
+    assert rig.held(A) == [6] and rig.index.status("m").approximate_blocks == 30
+
+
+def test_keys_that_are_not_chained_leave_nothing_that_the_budget_cannot_shed():
+    random, rig, running = Random(0), Indexed(30, 9, None), []
+    for _ in range(2000):
+        keys = random.choices(range(random.choice([2, 40])), k=random.randrange(1, 12))
+        running.append(rig.start(keys, worker=random.randrange(1, 4)))
+        if len(running) > 4:
+            rig.end(running.pop(random.randrange(5)))
+        assert rig.held(keys)[0] <= len(keys)
+    rig.index.budget_bytes = 0
+    settle(rig.index)
+    assert rig.index.estimated_bytes == rig.index.status("m").approximate_blocks == 0
