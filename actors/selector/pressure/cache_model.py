@@ -5,7 +5,6 @@ recently used goes first. What it stores and evicts also makes up the approximat
 """
 
 import math
-from collections import OrderedDict
 from collections.abc import Callable
 
 from msgspec import Struct
@@ -15,6 +14,7 @@ from actors.selector.pressure.returns import Context
 
 _RUN_BYTES = 400  # a run, apart from its keys
 _RUNS_PER_EVICTION = 256  # a limit that has shrunk is met over several calls
+_NEARBY = 64  # serial numbers
 
 
 class _Run(Struct, gc=False):
@@ -25,6 +25,8 @@ class _Run(Struct, gc=False):
     # The prompt's last few tokens, and the answer. They have no key, so they stay until evicted.
     tail_tokens: float
     used_at: float
+    prompt: bytes | None  # all of its keys, while its request is running
+    serial: int = 0
     context: Context | None = None  # if a further turn may come back for it
 
     @property
@@ -38,39 +40,35 @@ class CacheModel:
     Keys are chained, so a prompt can only share the heads of runs. It takes them over, which leaves
     every block older than its parent: trimming the oldest run from its end never makes a hole.
     A running prompt is simply used again whenever eviction reaches it, and when it ends.
+    The garbage collector sees none of the runs, which an `OrderedDict` would show it.
     """
 
     def __init__(self) -> None:
-        self._runs = OrderedDict[int, _Run]()  # by attempt, next to be evicted first
-        self._starts: dict[int, int] = {}  # a run's first key to its attempt
-        self._running: dict[int, bytes] = {}  # by attempt: its whole prompt
+        self._runs: dict[int, _Run] = {}  # by serial number, so next to be evicted first
+        self._starts: dict[int, _Run] = {}  # by first key
+        self._running: dict[int, _Run] = {}  # by attempt
+        self._first_serial = self._last_serial = 0
         self._tokens = 0.0
         self._bytes = 0
 
     @property
     def oldest_use(self) -> float:
-        return next(iter(self._runs.values())).used_at if self._runs else math.inf
+        return self._oldest().used_at if self._runs else math.inf
 
     def start(
         self, attempt: int, packed: bytes, block_tokens: float, tail_tokens: float, now: float
     ) -> None:
-        if attempt in self._runs:  # another replica's, which was given up for lost
-            self._drop(attempt)
-        self._runs[attempt] = _Run(b"", block_tokens, tail_tokens, now)
-        self._running[attempt] = packed
+        run = self._running[attempt] = _Run(b"", block_tokens, tail_tokens, now, packed)
         self._tokens += tail_tokens
         self._bytes += _RUN_BYTES
-        self._use(attempt, now)
+        self._use(run, now)
 
     def end(self, attempt: int, answer_tokens: int, context: Context | None, now: float) -> None:
-        if attempt not in self._running:
-            return
-        self._use(attempt, now)
-        del self._running[attempt]
-        run = self._runs[attempt]
-        run.context = context
-        run.tail_tokens += answer_tokens
-        self._tokens += answer_tokens
+        if run := self._running.pop(attempt, None):
+            self._use(run, now)
+            run.prompt, run.context = None, context
+            run.tail_tokens += answer_tokens
+            self._tokens += answer_tokens
 
     def forget_contexts(self) -> None:
         """The engine has lost its cache, so evicting what is here would harm nobody."""
@@ -85,15 +83,15 @@ class CacheModel:
         for _ in range(_RUNS_PER_EVICTION):
             if len(self._runs) == len(self._running):
                 break
-            attempt, run = next(iter(self._runs.items()))
+            run = self._oldest()
             must_go = run.used_at <= idle_since or self._bytes > most_bytes
             if (excess := math.inf if must_go else self._tokens - most_tokens) < 1e-3:
                 break
-            if attempt in self._running:
-                self._use(attempt, now)
+            if run.prompt is not None:
+                self._use(run, now)
                 continue
             packed = run.packed
-            self._trim(attempt, run, excess)
+            self._trim(run, excess)
             if len(run.packed) < len(packed):
                 evicted.append((packed, len(run.packed) // KEY_BYTES))
         return evicted
@@ -104,10 +102,10 @@ class CacheModel:
         """Whose tokens would go to make room, and how many only running requests could give."""
         lacking = self._tokens + tokens - capacity
         victims: dict[Context, float] = {}
-        for attempt, run in self._runs.items():
+        for run in self._runs.values():
             if lacking <= 0:
                 break
-            if attempt in self._running or (own and run.context is own):
+            if run.prompt is not None or (own and run.context is own):
                 continue
             # Whatever is lacking beyond `tokens` is owed to requests that were sent already.
             owed, size = max(0.0, lacking - tokens), run.tokens
@@ -118,34 +116,43 @@ class CacheModel:
 
     def weighed(self, weight: Callable[[Context], float]) -> float:
         """The running tokens, and those of contexts by their weights."""
-        running = sum(self._runs[attempt].tokens for attempt in self._running)
+        running = sum(run.tokens for run in self._running.values())
         idle = (run.tokens * weight(run.context) for run in self._runs.values() if run.context)
         return running + sum(idle)
 
-    def _use(self, attempt: int, now: float) -> None:
+    def _oldest(self) -> _Run:
+        # A dict finds its first entry by walking over all the deleted ones, so look nearby first.
+        for serial in range(self._first_serial, self._first_serial + _NEARBY):
+            if serial in self._runs:
+                break
+        else:
+            serial = next(iter(self._runs))
+        self._first_serial = serial
+        return self._runs[serial]
+
+    def _use(self, own: _Run, now: float) -> None:
         """Make a running prompt the newest run, with all of its blocks."""
-        packed, own = self._running[attempt], self._runs[attempt]
-        own.used_at = now
-        self._runs.move_to_end(attempt)
-        if len(own.packed) == len(packed):
+        self._runs.pop(own.serial, None)
+        own.serial = self._last_serial = self._last_serial + 1
+        self._runs[own.serial], own.used_at = own, now
+        if not own.prompt or len(own.packed) == len(own.prompt):
             return
         if own.packed:
             self._starts.pop(unpack_keys(own.packed)[0], None)
-        keys, known = unpack_keys(packed), 0
-        while known < len(keys) and (other := self._starts.pop(keys[known], None)) is not None:
-            run = self._runs[other]
+        keys, known = unpack_keys(own.prompt), 0
+        while known < len(keys) and (run := self._starts.pop(keys[known], None)):
             theirs = unpack_keys(run.packed)
             shared = shared_length(theirs, keys, known)
             known += shared
             self._resize(run, run.packed[shared * KEY_BYTES :])
             if run.packed:
-                self._starts[theirs[shared]] = other
-            elif not run.tail_tokens and other not in self._running:
-                self._drop(other)
-        self._starts[keys[0]] = attempt
-        self._resize(own, packed)
+                self._starts[theirs[shared]] = run
+            elif not run.tail_tokens and run.prompt is None:
+                self._drop(run)
+        self._starts[keys[0]] = own
+        self._resize(own, own.prompt)
 
-    def _trim(self, attempt: int, run: _Run, tokens: float) -> None:
+    def _trim(self, run: _Run, tokens: float) -> None:
         """Take so many tokens off the run's end."""
         if run.context:
             run.context.was_evicted = True
@@ -153,14 +160,14 @@ class CacheModel:
         run.tail_tokens -= from_tail
         self._tokens -= from_tail
         if tokens > from_tail + max(0, len(run.packed) // KEY_BYTES - 1) * run.block_tokens:
-            self._drop(attempt)
+            self._drop(run)
         elif tokens > from_tail:
             blocks = math.ceil((tokens - from_tail) / run.block_tokens)
             blocks = min(blocks, len(run.packed) // KEY_BYTES - 1)  # whatever the rounding
             self._resize(run, run.packed[: -blocks * KEY_BYTES])
 
-    def _drop(self, attempt: int) -> None:
-        run = self._runs.pop(attempt)
+    def _drop(self, run: _Run) -> None:
+        del self._runs[run.serial]
         if run.packed:
             self._starts.pop(unpack_keys(run.packed)[0], None)
             self._resize(run, b"")

@@ -1,12 +1,15 @@
 """The selector models each target's cache, and the approximate index follows that model."""
 
+import gc
 from itertools import takewhile
 from random import Random
 
 import pytest
 from msgspec.structs import replace
 
+from actors.blockkeys import pack_keys
 from actors.indexer.index import Index
+from actors.selector.pressure.cache_model import CacheModel
 from messages.fleet import WorkerFacts
 from messages.routing import Constraints, Finished, Prompt, Usage
 from tests.actors.indexer.builders import columns, keys_of, prompt_of, settle
@@ -153,3 +156,12 @@ def test_keys_that_are_not_chained_leave_nothing_that_the_budget_cannot_shed():
     rig.index.budget_bytes = 0
     settle(rig.index)
     assert rig.index.estimated_bytes == rig.index.status("m").approximate_blocks == 0
+
+
+def test_runs_add_nothing_for_the_garbage_collector_to_visit():
+    cache = CacheModel()
+    for attempt in range(5000):
+        cache.start(attempt, pack_keys(keys_of(range(2), attempt)), 64.0, 0.0, 0.0)
+        cache.end(attempt, 0, None, 0.0)
+    tracked = filter(gc.is_tracked, vars(cache).values())
+    assert len(gc.get_referents(*tracked)) < 100
