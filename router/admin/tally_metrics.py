@@ -4,13 +4,11 @@ from collections.abc import Callable, Iterator, Mapping
 from itertools import islice
 from typing import TypeVar
 
-from prometheus_client.core import HistogramMetricFamily
-
 from messages.fleet import Fleet
 from messages.load import SelectorStatus, WorkerLoad
 from messages.processes import MetricFamily
 from messages.tallies import LATENCY_BOUNDS, Side, Tally
-from router.process.metrics import MAX_SERIES, Timings, family, plain
+from router.process.metrics import MAX_SERIES, Timings, family, histogram
 
 Key = TypeVar("Key", bound=tuple[str, ...])  # the values of the labels
 
@@ -50,16 +48,13 @@ def _tallied(
     shown = list(islice(tallies.items(), MAX_SERIES))
     attempts = {(*key, end): n for key, tally in shown for end, n in tally.attempts.items()}
     name, meaning = f"{prefix}_attempts", "Attempts, by how they ended."
-    yield family("counter", name, meaning, attempts, *labels, "outcome", most=len(attempts))
+    yield family("counter", name, meaning, attempts, *labels, "outcome", most=None)
     for name, field, meaning in (
         ("time_to_first_token", "first_token", "From booking to a stream's first token."),
         ("duration", "duration", "From booking to the end of a whole answer."),
     ):
-        histogram = HistogramMetricFamily(
-            f"warmroute_{prefix}_{name}_seconds", meaning, labels=labels
-        )
+        series = {key: Timings(LATENCY_BOUNDS) for key, _ in shown}
         for key, tally in shown:
-            timings, latencies = Timings(LATENCY_BOUNDS), getattr(tally, field)
-            timings.counts = latencies.counts
-            histogram.add_metric(key, timings.buckets(), latencies.total_secs)
-        yield plain(histogram)
+            latencies = getattr(tally, field)
+            series[key].counts, series[key].total = latencies.counts, latencies.total_secs
+        yield histogram(f"{prefix}_{name}_seconds", meaning, series, *labels)

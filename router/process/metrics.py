@@ -1,15 +1,15 @@
-"""The Prometheus registry, and the instruments that the gateway updates as it works."""
+"""Families of metrics as plain data, and the instruments that the gateway updates as it works."""
 
 from bisect import bisect_left
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping
+from functools import partial
 from itertools import accumulate, islice
 from typing import Any
 
 from msgspec.structs import replace
-from prometheus_client import CollectorRegistry, Counter, Gauge, Metric
-from prometheus_client.core import CounterMetricFamily, HistogramMetricFamily
-from prometheus_client.registry import Collector
+from prometheus_client import Counter, Gauge, Metric, disable_created_metrics
+from prometheus_client.core import HistogramMetricFamily
 
 from messages.processes import MetricFamily
 from router.process.json_lines import JsonLines
@@ -20,6 +20,8 @@ _MAX_MODELS = 256
 _REQUEST_BUCKETS = (0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 120, 300, 1800)
 _ROUTING_BUCKETS = (0.0001, 0.00025, 0.0005, 0.001, 0.0025, 0.005, 0.01, 0.025, 0.1, 0.25, 1, 5)
 
+disable_created_metrics()  # type: ignore[no-untyped-call]  # times cannot be added up
+
 
 def family(
     kind: str,
@@ -27,7 +29,7 @@ def family(
     meaning: str,
     values: float | Mapping[Any, float],
     *labels: str,
-    most: int = MAX_SERIES,
+    most: int | None = MAX_SERIES,
 ) -> MetricFamily:
     """`values` is a number, or numbers by a label's value, or by a tuple of them."""
     made = MetricFamily(f"warmroute_{name}", meaning, kind, [])
@@ -35,7 +37,7 @@ def family(
     series = values if isinstance(values, Mapping) else {(): values}
     for key, value in islice(series.items(), most):
         parts = key if isinstance(key, tuple) else (key,)
-        made.samples.append((sample, dict(zip(labels, parts, strict=True)), float(value)))
+        made.samples.append((sample, dict(zip(labels, map(str, parts), strict=True)), float(value)))
     return made
 
 
@@ -48,10 +50,7 @@ def summed(families: Iterable[MetricFamily]) -> list[MetricFamily]:
         known = sums[each.name]
         for name, labels, value in each.samples:
             key = name, tuple(labels.items())
-            if name.endswith("_created"):  # a time
-                known.setdefault(key, value)
-            else:
-                known[key] = known.get(key, 0) + value
+            known[key] = known.get(key, 0) + value
     return [
         replace(each, samples=[(n, dict(labels), v) for (n, labels), v in sums[each.name].items()])
         for each in first.values()
@@ -59,6 +58,8 @@ def summed(families: Iterable[MetricFamily]) -> list[MetricFamily]:
 
 
 class Timings:
+    """A histogram's counts. The library's own takes two locks for each value."""
+
     def __init__(self, bounds: tuple[float, ...]) -> None:
         self._bounds = bounds
         self.counts = [0] * (len(bounds) + 1)
@@ -74,139 +75,93 @@ class Timings:
 
     def family(self, name: str, meaning: str) -> MetricFamily:
         """As a histogram without labels."""
-        made = HistogramMetricFamily(f"warmroute_{name}", meaning, self.buckets(), self.total)
-        return plain(made)
+        return histogram(name, meaning, {(): self})
 
 
-def plain(metric: Metric) -> MetricFamily:
+def histogram(name: str, meaning: str, series: Mapping[Any, Timings], *labels: str) -> MetricFamily:
+    """`series` is by a tuple of the labels' values."""
+    made = HistogramMetricFamily(f"warmroute_{name}", meaning, labels=labels)
+    for values, timings in series.items():
+        made.add_metric(values, timings.buckets(), timings.total)
+    return _plain(made)
+
+
+def _plain(metric: Metric) -> MetricFamily:
     samples = [(sample.name, sample.labels, sample.value) for sample in metric.samples]
     return MetricFamily(metric.name, metric.documentation, metric.type, samples)
 
 
-class _Histogram(Collector):
-    """The library's own takes two locks for each value, and a request has four or five."""
-
-    def __init__(
-        self,
-        name: str,
-        meaning: str,
-        labels: tuple[str, ...],
-        buckets: tuple[float, ...],
-        registry: CollectorRegistry,
-    ) -> None:
-        self._name, self._meaning, self._labels, self._bounds = name, meaning, labels, buckets
-        self._children: dict[tuple[str, ...], Timings] = {}
-        registry.register(self)
-
-    def labels(self, *values: str) -> Timings:
-        if values not in self._children:
-            self._children[values] = Timings(self._bounds)
-        return self._children[values]
-
-    def collect(self) -> Iterator[HistogramMetricFamily]:
-        family = HistogramMetricFamily(self._name, self._meaning, labels=self._labels)
-        for values, timings in list(self._children.items()):
-            family.add_metric(values, timings.buckets(), timings.total)
-        yield family
+_counter = partial(Counter, namespace="warmroute", registry=None)
+_gauge = partial(Gauge, namespace="warmroute", registry=None)
 
 
-class Metrics(Collector):
+class Metrics:
     def __init__(self) -> None:
-        self.registry = registry = CollectorRegistry(auto_describe=True)
-        self._duration = _Histogram(
-            "warmroute_request_duration_seconds",
-            "From a request's head to the end of its response.",
-            ("route", "model"),
-            buckets=_REQUEST_BUCKETS,
-            registry=registry,
-        )
-        self._first_token = _Histogram(
-            "warmroute_time_to_first_token_seconds",
-            "From a streamed request's head to its first generated chunk.",
-            ("model",),
-            buckets=_REQUEST_BUCKETS,
-            registry=registry,
-        )
-        routing = _Histogram(
-            "warmroute_routing_seconds",
-            "Time to parse the body, to read the prompt, and to select a worker (queueing aside).",
-            ("phase",),
-            buckets=_ROUTING_BUCKETS,
-            registry=registry,
-        )
-        self.parse_seconds = routing.labels("parse")
-        self.prompt_seconds = routing.labels("prompt")
-        self.select_seconds = routing.labels("select")
-        self.retries = Counter(
-            "warmroute_retries_total",
+        self.retries = _counter(
+            "retries",
             "Further attempts, by what ended the one before: a status, connection or timeout.",
-            ("reason",),
-            registry=registry,
+            ["reason"],
         )
-        self.attempts_by_role = Counter(
-            "warmroute_disaggregation_attempts_total",
+        self.attempts_by_role = _counter(
+            "disaggregation_attempts",
             "Attempts on models whose workers have roles: pair, prefill_skipped, or a lone role.",
-            ("way",),
-            registry=registry,
+            ["way"],
         )
-        self.transfer_hints = Counter(
-            "warmroute_transfer_hints_total",
-            "Attempts whose worker was told to copy a prefix from a peer.",
-            registry=registry,
+        self.transfer_hints = _counter(
+            "transfer_hints", "Attempts whose worker was told to copy a prefix from a peer."
         )
-        self.hinted_tokens = Counter(
-            "warmroute_transfer_hint_tokens_total",
-            "The tokens that they were told to copy.",
-            registry=registry,
+        self.hinted_tokens = _counter(
+            "transfer_hint_tokens", "The tokens that they were told to copy."
         )
-        self.broken_responses = Counter(
-            "warmroute_broken_responses_total",
+        self.broken_responses = _counter(
+            "broken_responses",
             "Responses that failed after the client had their first byte.",
-            ("reason",),
-            registry=registry,
+            ["reason"],
         )
-        self.open_connections = Gauge(
-            "warmroute_open_connections", "Client connections to the gateway.", registry=registry
-        )
-        self.held_bytes = Gauge(
-            "warmroute_request_bytes_held",
+        self.open_connections = _gauge("open_connections", "Client connections to the gateway.")
+        self.held_bytes = _gauge(
+            "request_bytes_held",
             "Bytes of request bodies that count towards max_total_payload_size.",
-            registry=registry,
         )
-        self.tokens = TokenCounts()
-        registry.register(self.tokens)
         self.access_log, self.recording = JsonLines("access log"), JsonLines("recording")
-        self._models: set[str] = set()
-        # Plain numbers, for what every request changes.
-        self.released_bytes = 0
-        self._requests: defaultdict[tuple[str, str, int], int] = defaultdict(int)
-        registry.register(self)
 
-    def collect(self) -> Iterator[CounterMetricFamily]:
-        requests = CounterMetricFamily(
-            "warmroute_requests_total",
-            "Requests by the status sent; 499 if the client left before one.",
-            labels=("route", "model", "status"),
-        )
-        for (route, model, status), count in list(self._requests.items()):
-            requests.add_metric((route, model, str(status)), count)
-        yield requests
-        yield CounterMetricFamily(
-            "warmroute_request_bytes_released_early_total",
-            "Bytes of request bodies freed before their responses were relayed.",
-            self.released_bytes,
-        )
+        # Plain numbers, for what every request changes.
+        self.tokens = TokenCounts()
+        self.released_bytes = 0
+        self._routing = {
+            (each,): Timings(_ROUTING_BUCKETS) for each in ("parse", "prompt", "select")
+        }
+        self.parse_seconds, self.prompt_seconds, self.select_seconds = self._routing.values()
+        self._requests = defaultdict[tuple[str, str, int], int](int)
+        self._duration = defaultdict[tuple[str, str], Timings](partial(Timings, _REQUEST_BUCKETS))
+        self._first_token = defaultdict[tuple[str], Timings](partial(Timings, _REQUEST_BUCKETS))
+        self._models: set[str] = set()
 
     def families(self) -> Iterator[MetricFamily]:
-        return map(plain, self.registry.collect())
+        for instrument in vars(self).values():
+            if isinstance(instrument, Counter | Gauge):
+                yield from map(_plain, instrument.collect())
+        meaning = "Requests by the status sent; 499 if the client left before one."
+        requests, labels = self._requests, ("route", "model", "status")
+        yield family("counter", "requests", meaning, requests, *labels, most=None)
+        meaning = "Bytes of request bodies freed before their responses were relayed."
+        yield family("counter", "request_bytes_released_early", meaning, self.released_bytes)
+        meaning = "From a request's head to the end of its response."
+        yield histogram("request_duration_seconds", meaning, self._duration, "route", "model")
+        meaning = "From a streamed request's head to its first generated chunk."
+        yield histogram("time_to_first_token_seconds", meaning, self._first_token, "model")
+        meaning = "Time to parse the body, read the prompt and select a worker, queueing aside."
+        yield histogram("routing_seconds", meaning, self._routing, "phase")
+        for name, meaning, counts in self.tokens.series():
+            yield family("counter", name, meaning, counts, "key", "model", "kind", most=None)
 
     def request_ended(self, route: str, model: str, status: int, seconds: float) -> None:
         model = self._model_label(model)
         self._requests[route, model, status] += 1
-        self._duration.labels(route, model).observe(seconds)
+        self._duration[route, model].observe(seconds)
 
     def first_token(self, model: str, seconds: float) -> None:
-        self._first_token.labels(self._model_label(model)).observe(seconds)
+        self._first_token[(self._model_label(model),)].observe(seconds)
 
     def _model_label(self, model: str) -> str:
         if len(self._models) < _MAX_MODELS:

@@ -2,9 +2,6 @@
 
 from collections.abc import Iterator
 
-from prometheus_client.core import CounterMetricFamily
-from prometheus_client.registry import Collector
-
 from messages.config import Config
 from messages.requests import FinishedRequest
 
@@ -19,7 +16,7 @@ def counts_usage(config: Config) -> bool:
     return bool(config.client_keys) if config.count_usage is None else config.count_usage
 
 
-class TokenCounts(Collector):
+class TokenCounts:
     def __init__(self) -> None:
         self._all: _Rows = {}
         self._estimated: _Rows = {}
@@ -38,14 +35,13 @@ class TokenCounts(Collector):
             row[1] += request.cached_tokens or 0
             row[2] += request.completion_tokens or 0
 
-    def collect(self) -> Iterator[CounterMetricFamily]:
+    def series(self) -> Iterator[tuple[str, str, dict[tuple[str, str, str], int]]]:
+        """Each metric's name and meaning, and its tokens by key, model and kind."""
         for name, meaning, rows in (
             ("tokens", "Tokens used. The kind 'cached' is a part of 'prompt'.", self._all),
             ("estimated_tokens", "The part of those that the router estimated.", self._estimated),
         ):
-            labels = ("key", "model", "kind")
-            family = CounterMetricFamily(f"warmroute_{name}_total", meaning, labels=labels)
-            for (key, model), row in list(rows.items()):
-                for kind, tokens in zip(KINDS, row, strict=True):
-                    family.add_metric((key, model, kind), tokens)
-            yield family
+            cells = (
+                (pair, cell) for pair, row in rows.items() for cell in zip(KINDS, row, strict=True)
+            )
+            yield name, meaning, {(*pair, kind): tokens for pair, (kind, tokens) in cells}

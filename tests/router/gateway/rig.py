@@ -144,7 +144,10 @@ class Rig:
         return [message for message in self._told if isinstance(message, kind)]
 
     def metric(self, name, **labels):
-        return self.metrics.registry.get_sample_value(f"warmroute_{name}", labels)
+        samples = (sample for family in self.metrics.families() for sample in family.samples)
+        return next(
+            (each[2] for each in samples if each[:2] == (f"warmroute_{name}", labels)), None
+        )
 
     async def fetch(self, method, path, body=b"", headers=None):
         url = self.url + path

@@ -11,8 +11,5 @@ def test_a_histogram_reads_as_the_librarys_would():
         ours.first_token("m", seconds)
         reference.labels("m").observe(seconds)
 
-    def samples(registry):
-        found = (sample for family in registry.collect() for sample in family.samples)
-        return [s for s in found if s.name.startswith(name) and not s.name.endswith("_created")]
-
-    assert samples(ours.registry) == samples(theirs) != []
+    [family] = (each for each in ours.families() if each.name == name)
+    assert family.samples == [each[:3] for each in next(theirs.collect()).samples]

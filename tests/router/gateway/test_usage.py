@@ -137,9 +137,11 @@ def test_the_series_are_bounded_and_no_token_is_lost():
     counts, rest = TokenCounts(), {"time": None, "id": "", "method": "", "route": "", "status": 200}
     for n in range(5 * MAX_ROWS):
         counts.add(FinishedRequest(key=f"{n}", model="m", prompt_tokens=1, duration_secs=0, **rest))
-    samples = [each for each in next(counts.collect()).samples if each.labels["kind"] == "prompt"]
+    samples = [
+        tokens for labels, tokens in next(counts.series())[2].items() if labels[2] == "prompt"
+    ]
     assert len(samples) == 2 * MAX_ROWS + 1
-    assert sum(each.value for each in samples) == 5 * MAX_ROWS
+    assert sum(samples) == 5 * MAX_ROWS
 
 
 def sequence(prompt_tokens, text):
