@@ -1,7 +1,6 @@
 """The gateway's inbox. Its requests ask for bookings themselves; this answers for all of them."""
 
 from collections.abc import Mapping
-from contextlib import suppress
 from functools import partial
 from typing import Protocol, assert_never
 
@@ -9,7 +8,7 @@ import trio
 
 from actors.attempt import Caller
 from actors.runtime.mailbox import Mailbox
-from actors.runtime.replies import NoAnswer, answer, ask
+from actors.runtime.replies import answer, ask_each
 from messages.address import Address
 from messages.inboxes import GatewayInbox
 from messages.routing import Abandon, Announce, InspectSilence
@@ -57,14 +56,6 @@ async def run_gateway_inbox(
 
 
 async def _answer_shortest_silence(question: InspectSilence, processes: Processes) -> None:
-    silences: list[float | None] = []
-
-    async def ask_one(process: Address[InspectSilence]) -> None:
-        with suppress(NoAnswer):
-            again = partial(InspectSilence, question.worker_url)
-            silences.append(await ask(process, again, _ANSWER_SECS))
-
-    async with trio.open_nursery() as nursery:
-        for process in processes.values():
-            nursery.start_soon(ask_one, process)
-    answer(question.reply, min((secs for secs in silences if secs is not None), default=None))
+    again = partial(InspectSilence, question.worker_url)
+    silences: dict[int, float | None] = await ask_each(processes, again, _ANSWER_SECS)
+    answer(question.reply, min((x for x in silences.values() if x is not None), default=None))

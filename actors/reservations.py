@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import assert_never
 
 import trio
+from cachetools import TTLCache
 
 from actors.attempt import Attempt, Caller
 from actors.runtime.mailbox import Mailbox
@@ -43,22 +44,24 @@ class _Reservation:
 
 
 class Reservations:
-    """No I/O. Both tables are in the order in which their entries expire."""
+    """No I/O. The reservations are in the order in which they expire."""
 
     def __init__(self, caller: Caller) -> None:
         self._caller = caller
         self._claims: dict[str, int] = {}  # tickets
         self._reserved: OrderedDict[str, _Reservation] = OrderedDict()
-        self._selections: OrderedDict[str, tuple[float, Selection]] = OrderedDict()
-        self._selection_keys = 0
+        self._now = 0.0
+        self._selections = TTLCache[str, Selection](
+            MAX_SELECTION_KEYS, SELECTION_TTL_SECS, lambda: self._now, _room_for
+        )
 
     def handle(self, message: ReservationsInbox, now: float) -> None:
+        self._now = now
         match message:
             case Remember():
-                self._remember(message, now)
+                self._selections[message.id] = message.selection
             case RecallSelection():
-                known = self._selections.get(message.id)
-                answer(message.reply, known[1] if known else "selection_not_found")
+                answer(message.reply, self._selections.get(message.id, "selection_not_found"))
             case Claim():
                 answer(message.reply, self._claim(message))
             case Reserved():
@@ -80,20 +83,15 @@ class Reservations:
                 assert_never(message)
 
     def expire(self, now: float, ttl_secs: float) -> float:
-        """Returns when the next entry is due."""
-        due = math.inf
+        """Returns when the next reservation is due."""
+        self._now = now
+        self._selections.expire()
         while self._reserved:
             oldest = next(iter(self._reserved.values()))
             if oldest.touched_at + ttl_secs > now:
-                due = oldest.touched_at + ttl_secs
-                break
+                return oldest.touched_at + ttl_secs
             self._reserved.popitem(last=False)[1].attempt.finish("cancelled")
-        while self._selections:
-            name, (expires_at, _) = next(iter(self._selections.items()))
-            if expires_at > now:
-                return min(due, expires_at)
-            self._forget(name)
-        return due
+        return math.inf
 
     def _claim(self, claim: Claim) -> Done | Problem:
         if claim.id in self._claims or claim.id in self._reserved:
@@ -110,7 +108,7 @@ class Reservations:
             attempt.finish("cancelled")
             return
         self._claims.pop(message.id, None)
-        self._forget(message.id)
+        self._selections.pop(message.id, None)
         self._reserved[message.id] = _Reservation(attempt, message.booking, now)
 
     def _report(self, report: Report, now: float) -> Done | Problem:
@@ -134,21 +132,12 @@ class Reservations:
                 self._reserved.pop(report.id).attempt.finish("cancelled")
         return Done()
 
-    def _remember(self, message: Remember, now: float) -> None:
-        self._forget(message.id)
-        self._selections[message.id] = (now + SELECTION_TTL_SECS, message.selection)
-        self._selection_keys += _keys_in(message.selection)
-        while len(self._selections) > MAX_SELECTIONS or self._selection_keys > MAX_SELECTION_KEYS:
-            self._forget(next(iter(self._selections)))
 
-    def _forget(self, name: str) -> None:
-        if known := self._selections.pop(name, None):
-            self._selection_keys -= _keys_in(known[1])
-
-
-def _keys_in(selection: Selection) -> int:
+def _room_for(selection: Selection) -> int:
+    """Its keys, but never so few that more than `MAX_SELECTIONS` would fit."""
     prompt = selection.request.prompt
-    return len(prompt.rough) + sum(map(len, prompt.chains.values()))
+    keys = len(prompt.rough) + sum(map(len, prompt.chains.values()))
+    return min(max(keys, MAX_SELECTION_KEYS // MAX_SELECTIONS), MAX_SELECTION_KEYS)
 
 
 async def run_reservations(

@@ -4,6 +4,8 @@ import math
 from collections import Counter, deque
 from typing import Literal
 
+from cachetools import FIFOCache
+
 from actors.findings import Cause, block_size_mismatch, bridge_silent, missed_events
 from messages.findings import Finding
 from messages.fleet import Worker
@@ -49,7 +51,7 @@ class FeedChecks:
         self.silent_from: float | None = None  # when the feed's silence stops being lag
         self.pinged_at = -math.inf  # when its bridge was asked whether it has stalled
         self.doubted_shapes = frozenset[int]()
-        self._shapes: dict[int, Doubt] = {}  # least recently seen first
+        self._shapes = FIFOCache[int, Doubt](_SHAPES_KEPT)  # each use puts it last again
         self._template = Doubt()
         # Ours and theirs, when they last differed.
         self._token_counts = self._cached_counts = (0, 0)
@@ -139,8 +141,6 @@ class FeedChecks:
     def _check_shape(self, shape: int, failed: bool) -> None:
         doubt = self._shapes[shape] = self._shapes.pop(shape, Doubt())
         doubt.check(failed)
-        if len(self._shapes) > _SHAPES_KEPT:
-            del self._shapes[next(iter(self._shapes))]
         if doubt.raised or self.doubted_shapes:
             self.doubted_shapes = frozenset(s for s, each in self._shapes.items() if each.raised)
 

@@ -1,6 +1,7 @@
 """Questions to an actor, and the way back for its answers."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
+from contextlib import suppress
 from typing import Generic, TypeVar
 
 import trio
@@ -10,6 +11,7 @@ from messages.address import Address, Reply
 
 T = TypeVar("T")
 M = TypeVar("M")
+K = TypeVar("K")
 
 
 class Answers(Waiter, Generic[T]):
@@ -60,3 +62,19 @@ async def ask(address: Address[M], question: Callable[[Reply[T]], M], timeout: f
     finally:
         answers.close()
     raise NoAnswer(f"no answer to {type(message).__name__}")
+
+
+async def ask_each(
+    addresses: Mapping[K, Address[M]], question: Callable[[Reply[T]], M], timeout: float
+) -> dict[K, T]:
+    """Ask them all at once. Those that do not answer are left out."""
+    answers: dict[K, T] = {}
+
+    async def ask_one(key: K, address: Address[M]) -> None:
+        with suppress(NoAnswer):
+            answers[key] = await ask(address, question, timeout)
+
+    async with trio.open_nursery() as nursery:
+        for key, address in addresses.items():
+            nursery.start_soon(ask_one, key, address)
+    return answers

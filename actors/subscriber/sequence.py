@@ -1,5 +1,6 @@
 """Puts one rank's live and replayed batches in order. No I/O."""
 
+from cachetools import FIFOCache
 from xxhash import xxh3_64_intdigest
 
 from actors.subscriber.normaliser import Normaliser
@@ -14,7 +15,7 @@ class Sequencer:
         self.expected = 0
         self.gaps = 0  # whether or not a replay filled them
         self._last_live = -1
-        self._digests: dict[int, int] = {}  # tell a repeated batch from a new process's
+        self._digests = FIFOCache[int, int](_DIGESTS_KEPT)  # tell a repeat from a new process's
 
     def restart(self) -> list[CacheEvent]:
         self.expected = 0
@@ -42,6 +43,4 @@ class Sequencer:
             changes.append(self.normaliser.clear(incomplete=True))
         self.expected = seq + 1
         self._digests[seq] = xxh3_64_intdigest(payload)
-        if len(self._digests) > _DIGESTS_KEPT:
-            del self._digests[next(iter(self._digests))]
         return changes + self.normaliser.apply(payload)

@@ -26,7 +26,7 @@ T = TypeVar("T")
 M = TypeVar("M")
 Handler = TypeVar("Handler", bound=Callable[..., Awaitable[Any]])
 
-_ANSWER_SECS = 2.0
+ANSWER_SECS = 2.0
 
 reading_views: set[Callable[..., object]] = set()
 
@@ -134,7 +134,7 @@ class AdminApi(Blueprint):
 async def inquire(address: Address[M], question: Callable[[Reply[T]], M]) -> T | None:
     """For a view that must come out although an actor is stuck."""
     with suppress(NoAnswer):
-        return await ask(address, question, _ANSWER_SECS)
+        return await ask(address, question, ANSWER_SECS)
     return None
 
 

@@ -7,7 +7,7 @@ import subprocess
 import sys
 import time
 from collections.abc import Callable, Container, Sequence
-from contextlib import closing, suppress
+from contextlib import closing
 from dataclasses import dataclass
 from functools import partial
 from itertools import count
@@ -17,7 +17,7 @@ import structlog
 import trio
 
 from actors.runtime.failure import ActorFailure
-from actors.runtime.replies import NoAnswer, ask
+from actors.runtime.replies import NoAnswer, ask, ask_each
 from messages.processes import (
     Drain,
     GatewayReport,
@@ -118,17 +118,8 @@ class GatewayProcesses:
     async def _ask_all(
         self, question: Callable[[Any], object], timeout: float, but: Container[int] = ()
     ) -> list[Any]:
-        answers: list[Any] = []
-
-        async def ask_one(process: _Process) -> None:
-            with suppress(NoAnswer):
-                answers.append(await ask(process.link.peer, question, timeout))
-
-        async with trio.open_nursery() as nursery:
-            for number, process in self._running.items():
-                if number not in but:
-                    nursery.start_soon(ask_one, process)
-        return answers
+        peers = {n: process.link.peer for n, process in self._running.items() if n not in but}
+        return list((await ask_each(peers, question, timeout)).values())
 
     async def _deal(self, stream: trio.SocketStream) -> None:
         """Hand a connection to the process that has fewest. Our descriptor closes on return."""

@@ -14,13 +14,13 @@ import msgspec
 import trio
 from msgspec.structs import asdict
 
+from actors.runtime.replies import ask_each
 from actors.runtime.snapshots import Published
-from messages.address import Address
 from messages.cache import IndexStatus, InspectIndex
 from messages.history import HistoryTotals, InspectHistory, Recall, Record
 from messages.load import InspectSelector, SelectorStatus
 from messages.supervision import InspectSupervisor, SupervisorStatus
-from router.admin.api import Admin, inquire
+from router.admin.api import ANSWER_SECS, Admin, inquire
 from router.admin.dashboard.canaries import SideTrends
 from router.admin.dashboard.findings import JUST_NOW_SECS, LATELY_SECS, as_shown, verdict
 from router.admin.dashboard.survey import RouterSurvey, held_requests
@@ -121,18 +121,13 @@ class Sampler:
 
     async def _count_routing(self, selector: SelectorStatus | None, now: float) -> None:
         core = self._admin.core
-        counts: dict[str | float, float] = {}
-
-        async def count_shed(address: Address[InspectIndex]) -> None:
-            index: IndexStatus | None = await inquire(address, InspectIndex)
-            if index and index.shed_blocks:
-                counts[f"shed:{index.model}"] = index.shed_blocks
-
-        async with trio.open_nursery() as nursery:
-            for pools in islice(core.fleet.value.models.values(), _INDEXES_ASKED):
-                if pools.indexer:
-                    nursery.start_soon(count_shed, pools.indexer.queries)
-            history: HistoryTotals | None = await inquire(core.historian, InspectHistory)
+        models = islice(core.fleet.value.models.values(), _INDEXES_ASKED)
+        indexers = {pools.name: pools.indexer.queries for pools in models if pools.indexer}
+        indexes: dict[str, IndexStatus] = await ask_each(indexers, InspectIndex, ANSWER_SECS)
+        counts: dict[str | float, float] = {
+            f"shed:{model}": each.shed_blocks for model, each in indexes.items() if each.shed_blocks
+        }
+        history: HistoryTotals | None = await inquire(core.historian, InspectHistory)
         if history:
             counts.update(asdict(history).items())
         if selector:

@@ -90,7 +90,7 @@ def test_selections_are_bounded_by_number_size_and_age(monkeypatch):
     for name in "abcd":
         remember(state, name, keys=2)
     assert remembered(state, "abcde") == ["b", "c", "d"]
-    remember(state, "e", keys=8)
+    remember(state, "e", keys=7)
     assert remembered(state, "abcde") == ["d", "e"]
     state.expire(120, ttl_secs=300)
     assert remembered(state, "abcde") == []
