@@ -61,7 +61,8 @@ class Reservations:
             case Remember():
                 self._selections[message.id] = message.selection
             case RecallSelection():
-                answer(message.reply, self._selections.get(message.id, "selection_not_found"))
+                known = self._selections.get(message.id)
+                answer(message.reply, known or "selection_not_found")
             case Claim():
                 answer(message.reply, self._claim(message))
             case Reserved():

@@ -60,7 +60,6 @@ class Taints(Body, frozen=True, kw_only=True):
 
 class SelectBody(PromptBody, frozen=True, kw_only=True):
     selection_id: SelectionId | None = None
-    reservation_id: SelectionId | None = None  # what older Dynamo clients book under
     expected_output_tokens: Small | None = None
     priority_jump: Weight | None = None
     strict_priority: Small | None = None
@@ -75,7 +74,6 @@ class ReservationBody(PromptBody, frozen=True, kw_only=True):
     """`selection_id` alone books a remembered selection; with `worker_id`, the given prompt."""
 
     selection_id: SelectionId | None = None
-    reservation_id: SelectionId | None = None
     worker_id: CountOrZero | None = None
     dp_rank: Small | None = None
     expected_output_tokens: Small | None = None
@@ -99,7 +97,6 @@ class Overlap(Struct, frozen=True):
 
 class Selected(Struct, frozen=True, kw_only=True, omit_defaults=True):
     selection_id: str | None = None
-    reservation_id: str | None = None
     model_name: str
     routing_group: str
     worker_id: int

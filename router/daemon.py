@@ -24,6 +24,7 @@ from router.admin.app import create_app
 from router.admin.dashboard.sampler import Sampler
 from router.admin.server import serve_admin
 from router.config import access
+from router.config.certificates import load_certificate
 from router.config.convert import ConfigError
 from router.config.loader import checked_config
 from router.discovery import Discovery
@@ -32,7 +33,7 @@ from router.gateway.report.tallies import Reports
 from router.http.client import HttpClient
 from router.multiprocess.processes import GatewayProcesses
 from router.probes import probe_for, subscribe
-from router.process.listeners import Port, load_certificate
+from router.process.listeners import Port
 from router.process.log_file import why_unwritable
 from router.process.metrics import Metrics
 from router.prompts import Prompts

@@ -64,20 +64,20 @@ async def select(admin: Admin, body: SelectBody) -> Selected:
 @api.operation("POST", "/select_and_reserve")
 async def select_and_reserve(admin: Admin, body: SelectBody) -> Selected:
     """Choose a worker and book it, waiting in the queue as a request to the gateway would."""
-    name = body.reservation_id or body.selection_id or secrets.token_hex(16)
+    name = body.selection_id or secrets.token_hex(16)
     request, leg = await _asked(admin, body, name)
     # Once it is booked, the prompt counts as held by its worker.
     before = await survey(admin, replace(request, constraints=None, session=None), leg)
     selection = Selection(request, leg, body.routing_group)
     booking = await _reserve(admin, selection)
-    return replace(_reserved(body, selection, booking), overlap=_overlap(before, booking))
+    return replace(_reserved(selection, booking), overlap=_overlap(before, booking))
 
 
 @api.operation("POST", "/reservations", status=201)
 async def create_reservation(admin: Admin, body: ReservationBody) -> Selected:
     """Book a remembered selection, or a prompt on a given worker. It never waits."""
-    if not (name := body.reservation_id or body.selection_id):
-        raise invalid("give a selection_id or a reservation_id")
+    if not (name := body.selection_id):
+        raise invalid("give a selection_id")
     if body.worker_id is not None:
         request, leg = await request_of(
             admin, body, name, Constraints(pinned_worker=body.worker_id)
@@ -88,9 +88,7 @@ async def create_reservation(admin: Admin, body: ReservationBody) -> Selected:
     elif body.token_ids or body.isl_tokens or body.chat or body.dp_rank is not None:
         raise invalid("a reservation with a prompt or a dp_rank needs a worker_id")
     else:
-        selection = _granted(
-            await ask(admin.core.reservations, partial(RecallSelection, body.selection_id or name))
-        )
+        selection = _granted(await ask(admin.core.reservations, partial(RecallSelection, name)))
     request, leg = replace(selection.request, id=name), selection.leg
     if body.expected_output_tokens:
         request = replace(request, expected_output_tokens=body.expected_output_tokens)
@@ -101,7 +99,7 @@ async def create_reservation(admin: Admin, body: ReservationBody) -> Selected:
     if uncached == 0:
         leg = replace(leg, prefills=False)
     selection = replace(selection, request=request, leg=leg)
-    return _reserved(body, selection, await _reserve(admin, selection))
+    return _reserved(selection, await _reserve(admin, selection))
 
 
 @api.operation("POST", "/reservations/<id>/prefill_complete")
@@ -199,17 +197,13 @@ def _selected(selection: Selection, booking: Booking) -> Selected:
     )
 
 
-def _reserved(
-    body: SelectBody | ReservationBody, selection: Selection, booking: Booking
-) -> Selected:
+def _reserved(selection: Selection, booking: Booking) -> Selected:
     selected, prompt = _selected(selection, booking), selection.request.prompt
     keys = prompt.chains.get(selected.block_size)
     if keys is None:
         keys = prompt.rough if prompt.tokens_per_rough_block == selected.block_size else []
     return replace(
         selected,
-        selection_id=body.selection_id or selected.selection_id,
-        reservation_id=body.reservation_id,
         attempt=booking.attempt,
         sequence_hashes=[key - (key >> 63 << 64) for key in keys],  # signed, as Dynamo's are
         isl_tokens=prompt.tokens,

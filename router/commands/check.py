@@ -18,9 +18,9 @@ from router.commands.checks import check_fleet
 from router.commands.checks.report import Report
 from router.commands.terminal import counted, print_lines
 from router.config import access
+from router.config.certificates import load_certificate
 from router.config.loader import add_config_arguments, load_config
 from router.discovery import Discovery, list_once, statuses_of
-from router.process.listeners import load_certificate
 from router.process.logs import configure_logs
 from router.storage.shared_key import load_shared_key
 

@@ -23,12 +23,13 @@ from messages.discovery import SourceList, SourceStatus
 from messages.remote_index import RemoteIndexStatus
 from messages.supervision import ActorStatus, SupervisorStatus
 from router.commands.terminal import counted, print_lines, printable, table
+from router.config.certificates import load_certificate
 from router.config.convert import ConfigError, convert
 from router.config.loader import read_toml
 from router.config.references import expand
 from router.config.workers import HTTP, worker_url
 from router.http.client import HttpClient, HttpError
-from router.process.listeners import is_loopback, listener_url, load_certificate
+from router.process.listeners import is_loopback, listener_url
 from router.storage.admin_token import dashboard_url, read_admin_token
 from router.storage.state_folder import state_folder
 

@@ -34,6 +34,7 @@ from messages.processes import (
     Welcome,
 )
 from messages.routing import Abandon, InspectSilence, ResponseStored
+from router.config.certificates import load_certificate
 from router.config.convert import ConfigError
 from router.gateway import GatewayServer
 from router.gateway.report.tallies import report_of
@@ -41,7 +42,6 @@ from router.http.client import HttpClient
 from router.multiprocess.handoff import take_connection
 from router.multiprocess.protocol import AS_JSON, KINDS, Granted, changed
 from router.process.garbage_collection import MEMORY_UPKEEP
-from router.process.listeners import load_certificate
 from router.process.logs import configure_logs
 from router.process.metrics import Metrics
 from router.prompts import Prompts

@@ -239,16 +239,8 @@ async def test_a_sessions_lineage(nursery):
     assert (await cluster.admin.get("/sessions/other/lineage")).status == 404
 
 
-async def test_older_dynamo_clients_book_under_a_reservation_id(nursery):
+async def test_a_body_without_an_id_or_with_an_unknown_field_is_refused(nursery):
     cluster = await start_cluster(nursery, "none")
     prompt = {"token_ids": [1, 2], "is_eagle": False}
-    await post(cluster, "/select", selection_id="s", **prompt)
-    replies = [
-        await post(cluster, "/select_and_reserve", reservation_id="r1", **prompt),
-        await post(cluster, "/reservations", 201, reservation_id="r2", worker_id=1, **prompt),
-        await post(cluster, "/reservations", 201, reservation_id="r3", selection_id="s"),
-    ]
-    assert [reply["reservation_id"] for reply in replies] == ["r1", "r2", "r3"]
-    assert [await free(cluster, name) for name in ("r1", "r2", "r3", "s")] == [200, 200, 200, 404]
     assert await post(cluster, "/reservations", 400, worker_id=1, **prompt) == "invalid_request"
     assert await post(cluster, "/select", 400, advisory=True, **prompt) == "invalid_request"
