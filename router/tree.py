@@ -36,7 +36,7 @@ from actors.remote_index import IndexLink, RemoteIndex
 from actors.reservations import run_reservations
 from actors.runtime.mailbox import Mailbox
 from actors.runtime.snapshots import Published
-from actors.runtime.supervisor import ChildSpec, Run, Supervisor, essential, for_ever
+from actors.runtime.supervisor import ChildSpec, Run, Supervisor, essential, for_ever, upkeep_child
 from actors.selector import CacheReaders, Succession, run_selector
 from actors.subscriber import run_subscriber
 from actors.subscriber.feed import key_fingerprint
@@ -223,7 +223,7 @@ class Core(CoreAccess):
         fleet, config = self.fleet, self.config
         match order:
             case StartUpkeep(name):
-                yield for_ever(f"upkeep:{name}", self._upkeep[name])
+                yield upkeep_child(name, self._upkeep[name])
             case StartSource(number) if number < len(self.sources):  # else a reload has removed it
                 yield for_ever(f"source:{number}", self.sources[number].run)
             case StartIndexer(model, address):

@@ -3,7 +3,7 @@
 import time
 import traceback
 from collections import Counter, defaultdict, deque
-from collections.abc import Awaitable, Callable, Iterable, Mapping
+from collections.abc import Awaitable, Callable, Iterable
 from typing import Any, assert_never
 
 import structlog
@@ -69,8 +69,9 @@ def essential(name: str, run: Run, *mailboxes: Mailbox[Any]) -> ChildSpec:
     return ChildSpec(name=name, run=run, mailboxes=mailboxes)
 
 
-def upkeep_children(loops: Mapping[str, Run]) -> list[ChildSpec]:
-    return [for_ever(f"upkeep:{name}", run) for name, run in loops.items()]
+def upkeep_child(name: str, run: Run) -> ChildSpec:
+    """A loop that has no mailbox, such as one that closes idle connections."""
+    return for_ever(f"upkeep:{name}", run)
 
 
 class CrashLog:

@@ -3,6 +3,7 @@
 import hmac
 from collections.abc import Callable, Mapping
 from functools import partial
+from itertools import starmap
 
 import msgspec
 import structlog
@@ -14,7 +15,7 @@ from trio_websocket import (
     wrap_server_stream,
 )
 
-from actors.runtime.supervisor import Run, Supervisor, essential, upkeep_children
+from actors.runtime.supervisor import Run, Supervisor, essential, upkeep_child
 from actors.subscriber.feed import EngineFeed, Follower, key_fingerprint
 from actors.subscriber.zeromq import event_sources
 from messages.feed import FEED_VERSION, Hello
@@ -53,7 +54,7 @@ async def run_bridge(
     feed = essential("feed", partial(server.run, listeners))
     try:
         task_status.started(port)
-        await Supervisor().run([feed, *upkeep_children(upkeep)])
+        await Supervisor().run([feed, *starmap(upkeep_child, upkeep.items())])
     finally:
         for listener in listeners:
             listener.socket.close()

@@ -3,10 +3,11 @@
 import argparse
 import importlib
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from importlib.metadata import version
 from typing import NoReturn
 
+from actors.runtime.failure import first_cause
 from router.config.convert import ConfigError, nearest
 
 # Each is a module of router.commands, with `add_arguments(parser)` and `run(arguments) -> int`.
@@ -43,15 +44,13 @@ class _Parser(argparse.ArgumentParser):
 def main(argv: Sequence[str] | None = None) -> int:
     words = list(sys.argv[1:] if argv is None else argv)
     try:
-        return _run(words)
-    except (Exception, KeyboardInterrupt, BaseExceptionGroup) as raised:
-        errors = list(_leaves(raised))
-        if any(isinstance(error, KeyboardInterrupt) for error in errors):
-            return INTERRUPTED
-        if not all(isinstance(error, ConfigError | OSError) for error in errors):
-            raise
-        print(f"warmroute: {errors[0]}", file=sys.stderr)
-        return BAD_SETTINGS if isinstance(errors[0], ConfigError) else FAILED
+        status = _run(words)
+    except* KeyboardInterrupt:
+        status = INTERRUPTED
+    except* (ConfigError, OSError) as errors:
+        print(f"warmroute: {(error := first_cause(errors))}", file=sys.stderr)
+        status = BAD_SETTINGS if isinstance(error, ConfigError) else FAILED
+    return status
 
 
 def _run(words: list[str]) -> int:
@@ -73,11 +72,3 @@ def _run(words: list[str]) -> int:
     )
     command.add_arguments(parser)
     return int(command.run(parser.parse_strictly(words[1:])))
-
-
-def _leaves(error: BaseException) -> Iterator[BaseException]:
-    if isinstance(error, BaseExceptionGroup):
-        for inner in error.exceptions:
-            yield from _leaves(inner)
-    else:
-        yield error

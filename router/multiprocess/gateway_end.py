@@ -4,7 +4,7 @@ import socket
 import ssl
 from collections.abc import Awaitable, Callable
 from functools import partial
-from itertools import count
+from itertools import count, starmap
 from typing import Any, TypeVar, assert_never
 
 import structlog
@@ -17,7 +17,7 @@ from actors.runtime.link import ProcessLink
 from actors.runtime.mailbox import Mailbox
 from actors.runtime.replies import answer
 from actors.runtime.snapshots import Published
-from actors.runtime.supervisor import Supervisor, for_ever, upkeep_children
+from actors.runtime.supervisor import Supervisor, for_ever, upkeep_child
 from messages.address import Reply
 from messages.config import Config
 from messages.fleet import Fleet
@@ -154,7 +154,7 @@ class GatewayEnd(ProcessLink):
 
         inbox = partial(run_gateway_inbox, self._inbox, caller, self._gateway.transports, {})
         loops = {"connection_pool": client.run, **self._prompts.upkeep(core.fleet)}
-        upkeep = upkeep_children({**loops, **self._gateway.upkeep, **MEMORY_UPKEEP})
+        upkeep = starmap(upkeep_child, {**loops, **self._gateway.upkeep, **MEMORY_UPKEEP}.items())
         supervisor = Supervisor(report=self.peer.deliver)  # the core counts the crashes
         self._nursery.start_soon(supervisor.run, [for_ever("gateway", inbox), *upkeep])
 

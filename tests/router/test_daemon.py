@@ -120,6 +120,17 @@ async def test_a_file_that_hangs_fails_the_reload(monkeypatch, tmp_path):
     pipe.write_text("lets the thread go")
 
 
+async def test_a_state_folder_that_hangs_fails_the_reload(nursery, monkeypatch, tmp_path):
+    config = replace(CONFIG, state_dir=str(tmp_path))
+    daemon = await nursery.start(serve, config)
+    monkeypatch.setattr("router.daemon._FILE_SECS", 0.5)
+    os.mkfifo(pipe := tmp_path / "admin.token")
+    with pytest.raises(ConfigError, match="not read or written within"):
+        await daemon.reload(replace(config, api_key="k"))
+    pipe.write_text("lets the thread go")
+    assert not (daemon.core.config.value.keys or daemon.lifecycle.admin_token.made)
+
+
 async def test_a_worker_that_returns_still_has_its_responses(nursery):
     keys = tuple(ClientKey(name=name, key=name) for name in "ab")
     cluster = await start_cluster(nursery, "none", "none", client_keys=keys)

@@ -3,6 +3,8 @@ import argparse
 import pytest
 
 from messages.config import Config
+from router.commands import serve
+from router.config import loader
 from router.config.convert import ConfigError
 from router.config.loader import add_config_arguments, checked_config, load_config
 
@@ -208,3 +210,12 @@ def test_aliases_come_from_the_file_and_from_flags(tmp_path):
 )
 def test_bad_aliases_and_shares_are_refused_with_the_reason(tmp_path, text, expected):
     assert expected in refusal(tmp_path, text)
+
+
+def test_a_plugins_setting_may_have_the_name_of_any_flag(monkeypatch):
+    serve.add_arguments(parser := argparse.ArgumentParser())
+    some = loader.policy_settings()["cache_threshold"]
+    alike = {action.dest: some._replace(name=action.dest) for action in parser._actions}
+    monkeypatch.setattr(loader, "policy_settings", lambda: alike)
+    serve.add_arguments(parser := argparse.ArgumentParser())
+    assert parser.parse_args(["--port", "1"]).port == "1"
