@@ -27,11 +27,12 @@ def chain_of_pieces(pieces: list[bytes], block_size: int, root: int, memo: Memo)
     """The same keys as for the whole, with one hash for each piece that is known in its place."""
     keys, left_over, block_bytes = array("Q", [root]), b"", block_size * TOKEN_BYTES
     for piece in pieces:
-        data, parent = left_over + piece, keys[-1]
+        room = (_MAX_BLOCKS + 1 - len(keys)) * block_bytes
+        data, parent = (left_over + piece)[:room], keys[-1]
         entry = block_bytes, xxh3_128_digest(data, parent)
         added, left_over = memo.get(entry, chain_onward, data, block_bytes, parent)
         keys.frombytes(added)
-    return keys[1 : _MAX_BLOCKS + 1].tolist()
+    return keys[1:].tolist()
 
 
 def chain_onward(data: bytes, block_bytes: int, parent: int) -> tuple[bytes, bytes]:

@@ -71,7 +71,7 @@ class Prompts:
         adapter: str | None = None,
         stated_tokens: int | None = None,
         constraints: Constraints | None = None,
-        tokens: bytes = b"",  # the first prompt's, packed, if they have been made already
+        tokens: list[bytes] | None = None,  # the first prompt's, in pieces, if they are known
     ) -> Prompt:
         """Never raises: judging a body is for the engine, so an odd one is routed by load."""
         if body.endpoint.name.endswith(NO_PREFILL):
@@ -95,7 +95,7 @@ class Prompts:
                 if constraints and excludes_any(constraints):
                     sources = token_sources(pools, sources.turn, constraints)
                 exact = await self._exact(Reading(body, flat, sources, root, memo), tokens)
-        prompt = self._sized(flat, exact.tokens if exact else tokens, stated_tokens)
+        prompt = self._sized(flat, exact.tokens if exact else b"".join(tokens or ()), stated_tokens)
         if not exact:
             return prompt
         shared_runs = await self.shared_cache.look_up(store, exact.tokens) if store else ()
@@ -139,7 +139,7 @@ class Prompts:
         except OverBudget:
             return await self.exact.in_thread(flatten, *arguments, Budget(math.inf))
 
-    async def _exact(self, reading: Reading, tokens: bytes) -> Exact | None:
+    async def _exact(self, reading: Reading, tokens: list[bytes] | None) -> Exact | None:
         try:
             if _option(reading.body.parsed, "extra_key"):  # no feed names it
                 raise Inexact("extra_key")

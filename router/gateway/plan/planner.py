@@ -138,7 +138,7 @@ class Planner:
     async def _read_prompt(
         self, plan: Plan, body: DecodedBody, pools: ModelPools, stated_tokens: int | None
     ) -> None:
-        began, tokens = perf_counter(), b""
+        began, tokens = perf_counter(), None
         if salt := plan.isolation and plan.isolation.salt:
             body = replace(body, parsed=body.parsed | {"cache_salt": salt})
         elif pools.has_grpc:

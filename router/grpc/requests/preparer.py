@@ -30,8 +30,8 @@ class GrpcPreparer:
 
     async def prepare(
         self, body: DecodedBody, pools: ModelPools, adapter: str | None
-    ) -> tuple[Tokenized | None, bytes]:
-        """Also gives the first prompt's packed tokens. None leaves the request to HTTP workers.
+    ) -> tuple[Tokenized | None, list[bytes]]:
+        """Also gives the first prompt's tokens, in pieces. None leaves the request to HTTP workers.
 
         Raises `RefusalError` if the model has none of those either.
         """
@@ -42,11 +42,11 @@ class GrpcPreparer:
         except RefusalError:
             if not pool.has_http:
                 raise
-            return None, b""
+            return None, []
 
     async def _tokenize(
         self, body: DecodedBody, pool: GrpcPool, adapter: str | None
-    ) -> tuple[Tokenized, bytes]:
+    ) -> tuple[Tokenized, list[bytes]]:
         kind, model = carried_kind(body, adapter), pool.pools.name
         if pool.framework is None:
             message = f"No gRPC worker for {model!r} has answered yet."

@@ -56,8 +56,8 @@ class Tokenizing(Struct, frozen=True):
     local: "LocalTokenizer"
     memo: Memo
 
-    def run(self, body: DecodedBody) -> tuple[Tokenized, bytes]:
-        """Also gives the first prompt's packed tokens, for routing."""
+    def run(self, body: DecodedBody) -> tuple[Tokenized, list[bytes]]:
+        """Also gives the first prompt's tokens, in pieces, for routing."""
         try:
             refuse_media(whole := body.whole())
             if len(body.raw) > _MAX_BODY_BYTES:
@@ -76,10 +76,11 @@ class Tokenizing(Struct, frozen=True):
             problem = str(error)[:500]
         raise RefusalError(400, "invalid_request", f"The request is not valid: {problem}")
 
-    def _tokenize(self, body: Table) -> tuple[Tokenized, bytes]:
+    def _tokenize(self, body: Table) -> tuple[Tokenized, list[bytes]]:
         form, sampling = msgspec.convert(body, AnswerForm), sampling_in(body)
         constraint, n = constraint_of(form), form.n or 1
-        prompts = [self._chat(body)] if self.kind == "chat" else self._prompts(body, n)
+        pieces = self._chat(body) if self.kind == "chat" else []
+        prompts = [b"".join(pieces)] if pieces else self._prompts(body, n)
         ids = [np.frombuffer(prompt, "<u4") for prompt in prompts]
         contexts = [each[-CONTEXT_TOKENS:].tolist() for each in ids]
         reading: Table = {}
@@ -105,16 +106,16 @@ class Tokenizing(Struct, frozen=True):
                 **reading,
             ),
         )
-        return tokenized, prompts[0]
+        return tokenized, pieces or prompts[:1]
 
-    def _chat(self, body: Table) -> bytes:
+    def _chat(self, body: Table) -> list[bytes]:
         if not (isinstance(messages := body["messages"], list) and messages):
             raise ValueError("'messages' must be a list of messages")
         if not self.local.has_template:
             raise NotCarried("a chat without a chat template", "Set the model's chat_template.")
         template = self.local.template_for(body)
         chat = engine_for(self.framework).chat_format.restate("chat", body, template.traits)
-        return b"".join(self.local.encode_chat(template, chat, self.framework, self.memo, 0))
+        return self.local.encode_chat(template, chat, self.framework, self.memo, 0)
 
     def _prompts(self, body: Table, n: int) -> list[bytes]:
         given = body["input" if self.kind == "embedding" else "prompt"]

@@ -7,6 +7,7 @@ such as a user's, often changes how earlier turns are rendered, so that chat is 
 """
 
 from collections.abc import Awaitable, Callable
+from itertools import pairwise
 from typing import Any, NamedTuple
 
 import msgspec
@@ -29,8 +30,9 @@ _QUESTION = {"role": "user", "content": "Go on."}  # templates want one before a
 
 
 class _EarlierTurn(NamedTuple):
-    tokens: bytes
-    trust: int  # how many further turns need no proof
+    tokens: bytes = b""
+    trust: int = _UNPROVEN  # how many further turns need no proof
+    seams: tuple[int, ...] = ()  # in `tokens`, near the ends of the turns before
 
 
 def is_worth_splicing(request: Json, text_bytes: int) -> bool:
@@ -57,16 +59,22 @@ class Splicer:
             if length >= first_new:
                 self._keys[length] = ("chat", hasher.digest())
 
-    async def tokens(self, tokenize: Tokenize) -> bytes | None:
-        length, (before, trust) = self._longest_known()
+    async def pieces(self, tokenize: Tokenize) -> list[bytes]:
+        """The chat's tokens, cut where earlier turns ended; none if the worker gave none."""
+        length, (before, trust, seams) = self._longest_known()
         if trust > _UNPROVEN and (tokens := await self._spliced(tokenize, length, before)):
-            self._replace(length, _EarlierTurn(tokens, trust - 1))
-        elif tokens := await tokenize(self._request):
-            if before and trust == _UNPROVEN:
-                spliced = await self._spliced(tokenize, length, before)
-                trust = _TURNS_A_PROOF if spliced == tokens else _DISPROVEN if spliced else trust
-            self._replace(length, _EarlierTurn(tokens, trust))
-        return tokens
+            trust -= 1
+        elif not (tokens := await tokenize(self._request)):
+            return []
+        elif before and trust == _UNPROVEN:
+            spliced = await self._spliced(tokenize, length, before)
+            trust = _TURNS_A_PROOF if spliced == tokens else _DISPROVEN if spliced else trust
+        if length:
+            self._memo.put(self._keys[length], None)
+            seams += (max([len(before) - _MAX_CUE_BYTES, 0, *seams]),)
+        own_key = self._keys[len(self._request["messages"])]
+        self._memo.put(own_key, _EarlierTurn(tokens, trust, seams))
+        return [tokens[start:end] for start, end in pairwise((0, *seams, None))]
 
     async def _spliced(self, tokenize: Tokenize, length: int, before: bytes) -> bytes | None:
         messages, start = self._request["messages"], length - 1
@@ -82,12 +90,7 @@ class Splicer:
         for length, key in list(self._keys.items())[-2::-1]:  # the last is this turn's own
             if known := self._memo.peek(key):
                 return length, known
-        return 0, _EarlierTurn(b"", _UNPROVEN)
-
-    def _replace(self, length: int, this_turn: _EarlierTurn) -> None:
-        if length:
-            self._memo.put(self._keys[length], None)
-        self._memo.put(self._keys[len(self._request["messages"])], this_turn)
+        return 0, _EarlierTurn()
 
 
 def _splice(before: bytes, old: bytes, new: bytes) -> bytes | None:

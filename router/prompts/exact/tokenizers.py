@@ -51,7 +51,8 @@ class Tokenizers:
         self._wanted: dict[str, _Files] = {}  # by model
         self._loadings: dict[_Files, _Loading] = {}
         self._in_use: dict[str, LocalTokenizer] = {}  # by model, until its successor has loaded
-        self._limiter = trio.CapacityLimiter(_LOADS_AT_ONCE)
+        self._threads = trio.CapacityLimiter(_LOADS_AT_ONCE)  # a hung load keeps its place
+        self._fetches = trio.CapacityLimiter(_LOADS_AT_ONCE)
 
     def get(self, model: str) -> "LocalTokenizer | None":
         return self._in_use.get(model)
@@ -131,9 +132,7 @@ class Tokenizers:
         for _ in range(min(len(loading.workers), _WORKERS_ASKED) or 1):
             worker = loading.workers[next(turns) % len(loading.workers)] if files.process else None
             try:
-                async with self._limiter:
-                    local = await self._load(files, worker, loading.loaded)
-                self._adopt(files, loading, local)
+                self._adopt(files, loading, await self._load(files, worker, loading.loaded))
                 return None
             except Exception as error:  # the libraries raise all kinds, bare Exception among them
                 failure = reason(error)
@@ -144,9 +143,10 @@ class Tokenizers:
         self, files: _Files, worker: Worker | None, old: "LocalTokenizer | None"
     ) -> "LocalTokenizer":
         if not worker:
-            return await load_tokenizer(files.tokenizer, files.chat_template, old)
-        framework = worker.facts.framework
-        return await fetch_tokenizer(self._client, worker.spec, framework, files.chat_template)
+            return await load_tokenizer(files.tokenizer, files.chat_template, old, self._threads)
+        async with self._fetches:
+            framework = worker.facts.framework
+            return await fetch_tokenizer(self._client, worker.spec, framework, files.chat_template)
 
     def _adopt(self, files: _Files, loading: _Loading, local: "LocalTokenizer") -> None:
         models = [model for model, wanted in self._wanted.items() if wanted == files]
@@ -159,7 +159,10 @@ class Tokenizers:
 
 
 async def load_tokenizer(
-    name: str, chat_template: str | None, old: "LocalTokenizer | None" = None
+    name: str,
+    chat_template: str | None,
+    old: "LocalTokenizer | None" = None,
+    threads: trio.CapacityLimiter | None = None,
 ) -> "LocalTokenizer":
     """`old` is kept if its files have not changed."""
 
@@ -167,7 +170,7 @@ async def load_tokenizer(
         return old if old and not old.is_outdated() else _open(name, chat_template)
 
     with trio.move_on_after(_LOAD_SECS):
-        return await in_thread(load, abandon_on_cancel=True)
+        return await in_thread(load, abandon_on_cancel=True, limiter=threads)
     raise TimeoutError("timed out")
 
 

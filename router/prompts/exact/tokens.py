@@ -71,9 +71,10 @@ class ExactTokens:
         if reading.flat.length > _MAX_TOKENIZED_BYTES:
             raise Inexact("too_large")
         if reading.flat.form == "ids":
-            return await self.with_keys(reading, reading.flat.data)
+            return await self.with_keys(reading, [reading.flat.data])
         try:
-            return await self._tokenized(reading)
+            if (exact := await self._tokenized(reading)).tokens:
+                return exact
         except Inexact:
             raise
         except UnknownShape:
@@ -82,14 +83,14 @@ class ExactTokens:
             if self._warned.once(model := reading.sources.pools.name):
                 # Only the type: the message may quote the prompt.
                 log.warning("routed by text", model=model, cause=type(error).__name__)
-            raise Inexact("tokenize_failed") from None
+        raise Inexact("tokenize_failed")
 
-    async def with_keys(self, reading: Reading, tokens: bytes) -> Exact:
+    async def with_keys(self, reading: Reading, pieces: list[bytes]) -> Exact:
         """For a prompt that has been tokenized already."""
-        sizes = reading.sources.pools.block_sizes
-        if any(len(tokens) > _INLINE_BLOCKS * TOKEN_BYTES * size for size in sizes):
-            return await self.in_thread(exact_of, reading, tokens)
-        return await self._soon(reading, exact_of, reading, tokens)
+        tokens = sum(map(len, pieces)) // TOKEN_BYTES
+        if any(tokens > _INLINE_BLOCKS * size for size in reading.sources.pools.block_sizes):
+            return await self.in_thread(exact_of, reading, pieces)
+        return await self._soon(reading, exact_of, reading, pieces)
 
     async def tokenizing(self, deadline: float, work: Callable[..., T], *args: object) -> T:
         """In one of the tokenizers' threads. Raises `trio.TooSlowError`."""
@@ -116,14 +117,10 @@ class ExactTokens:
             raise Inexact("too_large")
         request = await self._soon(reading, _tokenize_request, reading, known.traits)
         ask = partial(self._remote.tokenize, reading.sources, deadline)
-        if is_worth_splicing(request, reading.flat.length):
-            splicer = await self._soon(reading, Splicer, request, reading.memo, reading.root)
-            tokens = await splicer.tokens(ask)
-        else:
-            tokens = await ask(request)
-        if not tokens:
-            raise Inexact("tokenize_failed")
-        return await self.with_keys(reading, tokens)
+        if not is_worth_splicing(request, reading.flat.length):
+            return await self.with_keys(reading, [await ask(request) or b""])
+        splicer = await self._soon(reading, Splicer, request, reading.memo, reading.root)
+        return await self.with_keys(reading, await splicer.pieces(ask))
 
     def _calibration(self, reading: Reading) -> Calibration:
         sources, model = reading.sources, reading.sources.pools.name
@@ -136,24 +133,26 @@ class ExactTokens:
         return known
 
 
-def exact_of(reading: Reading, tokens: bytes, spans: Sequence[MediaSpan] = ()) -> Exact:
-    chains = chains_of(tokens, reading.sources.pools.block_sizes, reading.root, spans)
-    return Exact(tokens, chains, feature_set_of(reading.flat.form, reading.body, reading.memo))
+def exact_of(reading: Reading, pieces: list[bytes], spans: Sequence[MediaSpan] = ()) -> Exact:
+    """Of tokens in one piece, or in several that a further turn will have again."""
+    body, flat, sources, root, memo = reading
+    tokens, sizes = b"".join(pieces), sources.pools.block_sizes
+    if len(pieces) == 1:
+        chains = chains_of(tokens, sizes, root, spans)
+    else:
+        chains = {size: chain_of_pieces(pieces, size, root, memo) for size in sizes}
+    return Exact(tokens, chains, feature_set_of(flat.form, body, memo))
 
 
 def _tokenized_here(reading: Reading, local: "LocalTokenizer") -> Exact:
     body, flat, sources, root, memo = reading
     if flat.form == "text":
-        pieces = [local.encode(flat.text, body.parsed.get("add_special_tokens") is not False)]
-    else:
-        template = local.template_for(body.parsed)
-        chat_format = engine_for(sources.framework).chat_format
-        chat = chat_format.restate(flat.form, body.whole(), template.traits)
-        pieces = local.encode_chat(template, chat, sources.framework, memo, root)
-    if not (tokens := b"".join(pieces)):
-        raise Inexact("tokenize_failed")
-    chains = {size: chain_of_pieces(pieces, size, root, memo) for size in sources.pools.block_sizes}
-    return Exact(tokens, chains, feature_set_of(flat.form, body, memo))
+        special = body.parsed.get("add_special_tokens") is not False
+        return exact_of(reading, [local.encode(flat.text, special)])
+    template = local.template_for(body.parsed)
+    chat_format = engine_for(sources.framework).chat_format
+    chat = chat_format.restate(flat.form, body.whole(), template.traits)
+    return exact_of(reading, local.encode_chat(template, chat, sources.framework, memo, root))
 
 
 def _tokenize_request(reading: Reading, traits: Traits) -> Json:

@@ -77,7 +77,7 @@ class MediaTokens:
                 raise Inexact("opaque")
             tokens, spans = await self._rendered(reading, without)
             named = reading._replace(flat=msgspec.structs.replace(reading.flat, form=form))
-            return await in_thread(exact_of, named, tokens, spans)
+            return await in_thread(exact_of, named, [tokens], spans)
         except (TypeError, ValueError, OverflowError, RecursionError):  # for the engine to judge
             raise Inexact("render_failed") from None
 

@@ -60,7 +60,7 @@ async def test_spliced_tokens_equal_the_whole_chats(folder, tmp_path, more, only
             messages[2] = messages[2] | {"content": "cleared"}
         request = {"messages": messages, "tools": [{"function": {"name": f"f{turn > 45}"}}]}
         with cache.memo() as memo:
-            assert await Splicer(request, memo, 0).tokens(tokenize) == tokens_of(request)
+            assert b"".join(await Splicer(request, memo, 0).pieces(tokenize)) == tokens_of(request)
     assert sent_whole == (9 if only_grows else 50)
 
 
