@@ -10,7 +10,7 @@ import structlog
 import trio
 from msgspec import Struct
 
-from actors.runtime.failure import ActorFailure, first_cause
+from actors.runtime.failure import ActorFailure, first_cause, forget_frames
 from actors.runtime.mailbox import Mailbox
 from actors.runtime.replies import answer
 from messages.inboxes import SupervisorInbox
@@ -239,6 +239,7 @@ class Supervisor:
                     self._record(child, first_cause(error))
                     if child.looping and child.spec.escalates:
                         raise CrashLoop(f"{child.spec.name} keeps crashing") from error
+                    forget_frames(error)
                 else:
                     reason = child.requested_restart or "operator"
                     self._record(child, ActorFailure(reason, _REQUESTED[reason]))

@@ -5,7 +5,7 @@ from typing import assert_never
 import trio
 from msgspec.structs import replace
 
-from actors.runtime.failure import ActorFailure, first_cause
+from actors.runtime.failure import ActorFailure, first_cause, open_helpers
 from actors.runtime.mailbox import Mailbox
 from actors.runtime.pacing import stay_attentive, take_turn
 from actors.runtime.snapshots import Published
@@ -128,7 +128,7 @@ class _Subscriber:
         self.reporter.report()
         list(self._inbox.pending())  # the first snapshot answers these
         await self.send([Cleared()])
-        async with trio.open_nursery() as nursery:
+        async with open_helpers() as nursery:
             nursery.start_soon(self.reporter.run)
             url = self._worker.spec.kv_events or ""
             if url.startswith(("ws://", "wss://")):
@@ -149,11 +149,10 @@ class _Subscriber:
         token = self._worker.spec.kv_events_token
         while True:
             await take_turn()
-            async with trio.open_nursery() as nursery:
+            async with open_helpers() as nursery:
                 hooks = (self._handle, self._await_room, self._await_doubt)
                 nursery.start_soon(read_bridge, url, token, self._config.value, self._seed, *hooks)
                 await self._asked_to_resynchronise()
-                nursery.cancel_scope.cancel()
 
     async def _await_doubt(self) -> None:
         """It is called again once the bridge has answered."""
@@ -186,7 +185,7 @@ class _Subscriber:
     async def _follow_engine(self, endpoint: str) -> None:
         feed = self._engine_feed(endpoint)
         with feed.follow() as follower:
-            async with trio.open_nursery() as nursery:
+            async with open_helpers() as nursery:
                 nursery.start_soon(feed.run, self._config.value.connect_timeout_secs)
                 nursery.start_soon(self._read_engine, follower)
                 while True:

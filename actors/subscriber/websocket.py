@@ -17,7 +17,7 @@ from trio_websocket import (
     wrap_client_stream,
 )
 
-from actors.runtime.failure import ActorFailure
+from actors.runtime.failure import ActorFailure, open_helpers
 from actors.runtime.pacing import ROUND_SECS, stay_attentive, take_turn, wait_readable
 from actors.runtime.tls import client_context
 from actors.subscriber.feed import key_fingerprint
@@ -115,7 +115,7 @@ async def read_bridge(
     tls = await trio.to_thread.run_sync(tls_context, config.ca_cert_path) if secure else None
     stream: trio.abc.Stream | None = None
     try:
-        async with trio.open_nursery() as nursery:
+        async with open_helpers() as nursery:
             with trio.move_on_after(config.connect_timeout_secs) as connecting:
                 stay_attentive()
                 stream = await _connect(host, port, tls)
