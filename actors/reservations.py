@@ -23,7 +23,7 @@ from messages.selection import (
     Problem,
     RecallSelection,
     Remember,
-    Report,
+    ReportProgress,
     Reserved,
     Selection,
 )
@@ -70,7 +70,7 @@ class Reservations:
             case Abandoned():
                 if self._claims.get(message.id) == message.ticket:
                     del self._claims[message.id]
-            case Report():
+            case ReportProgress():
                 answer(message.reply, self._report(message, now))
             case InspectOutput():
                 blocks = defaultdict[tuple[int, int], float](float)
@@ -112,7 +112,7 @@ class Reservations:
         self._selections.pop(message.id, None)
         self._reserved[message.id] = _Reservation(attempt, message.booking, now)
 
-    def _report(self, report: Report, now: float) -> Done | Problem:
+    def _report(self, report: ReportProgress, now: float) -> Done | Problem:
         if (reservation := self._reserved.get(report.id)) is None:
             return "reservation_not_found"
         if report.attempt not in (None, reservation.booking.attempt):

@@ -2,6 +2,8 @@
 
 from typing import Protocol, TypeVar, runtime_checkable
 
+from msgspec import Struct
+
 T_contra = TypeVar("T_contra", contravariant=True)
 
 
@@ -26,3 +28,15 @@ class Reply(Protocol[T_contra]):
     def send_nowait(self, value: T_contra) -> None: ...
 
     def close(self) -> None: ...
+
+
+class ToTracker(Struct, frozen=True):
+    """What a load tracker accepts derives from this.
+
+    A `Worker` holds its tracker's address, and these messages hold workers. A base class types
+    that address, where their union would make the modules import each other.
+    """
+
+
+class ToIndexer(Struct, frozen=True):
+    """Likewise, for an indexer's queries."""

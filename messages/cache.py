@@ -4,7 +4,7 @@ from typing import Literal
 
 from msgspec import Struct
 
-from messages.address import Reply
+from messages.address import Reply, ToIndexer
 
 Tier = Literal["device", "host", "disk"]
 TIERS: tuple[Tier, ...] = ("device", "host", "disk")
@@ -45,6 +45,10 @@ class Resynchronise(Struct, frozen=True):
     """Asks a subscriber to send `Cleared` and then everything that its worker holds."""
 
 
+class PingBridge(Struct, frozen=True):
+    """Tracker to subscriber: events are overdue, so find out whether the bridge has stalled."""
+
+
 class IndexStatus(Struct, frozen=True, kw_only=True):
     model: str
     exact_blocks: int
@@ -55,7 +59,7 @@ class IndexStatus(Struct, frozen=True, kw_only=True):
     applied_blocks: int
 
 
-class InspectIndex(Struct, frozen=True):
+class InspectIndex(ToIndexer, frozen=True):
     reply: Reply[IndexStatus]
 
 
@@ -66,6 +70,6 @@ class HeldBlocks(Struct, frozen=True):
     keys: list[int]
 
 
-class DumpIndex(Struct, frozen=True):
+class DumpIndex(ToIndexer, frozen=True):
     reply: Reply[list[HeldBlocks]]
     max_blocks: int

@@ -1,15 +1,12 @@
 """Workers and pools, as the registry publishes them, and the messages that change them."""
 
-from typing import TYPE_CHECKING, Any, Literal
+from typing import Any, Literal
 
 from msgspec import Struct
 
-import messages
-from messages.address import Address, Reply
+from messages.address import Address, Reply, ToIndexer, ToTracker
+from messages.cache import CacheEvents, PingBridge, Resynchronise
 from messages.config import Count, Role, Transport, WorkerSpec
-
-if TYPE_CHECKING:  # it imports this module
-    import messages.inboxes
 
 SUBSCRIBER_STOPPED = "the subscriber was stopped"  # why a feed is down, when that is on purpose
 ANONYMOUS = "anonymous"
@@ -75,8 +72,8 @@ class Worker(Struct, frozen=True, kw_only=True):
     draining: bool = False  # for either of the next two reasons
     drained: bool = False  # by an operator
     withdrawn: bool = False  # by its source, as a terminating pod is
-    tracker: "Address[messages.inboxes.TrackerInbox]"
-    subscriber: "Address[messages.inboxes.SubscriberInbox] | None" = None  # None without a feed
+    tracker: Address[ToTracker]
+    subscriber: Address[Resynchronise | PingBridge] | None = None  # None without a feed
 
     @property
     def url(self) -> str:
@@ -112,8 +109,8 @@ class Target(Struct, frozen=True):
 
 
 class IndexerAddress(Struct, frozen=True):
-    queries: "Address[messages.inboxes.IndexerInbox]"
-    events: "Address[messages.inboxes.IndexerEventsInbox]"
+    queries: Address[ToIndexer]
+    events: Address[CacheEvents]
     remote_secs: float = 0.0  # how much longer a route may take, for a remote index
 
 

@@ -1,5 +1,7 @@
 """What each actor accepts. mypy checks every send against these."""
 
+from msgspec import Struct
+
 from messages import (
     cache,
     cluster,
@@ -13,6 +15,8 @@ from messages import (
     supervision,
     upgrade,
 )
+from messages.address import Address
+from messages.config import Config
 
 SupervisorInbox = (
     supervision.Start
@@ -61,28 +65,15 @@ IndexerInbox = (
 IndexerEventsInbox = cache.CacheEvents  # apart, so that a flood of events delays no query
 TrackerInbox = load.Activity | load.FeedStatus | load.Rediscover | load.Republish | routing.Blamed
 RemoteIndexInbox = routing.Route
-SubscriberInbox = cache.Resynchronise | load.PingBridge
+SubscriberInbox = cache.Resynchronise | cache.PingBridge
 GatewayInbox = routing.Announce | routing.Abandon | routing.InspectSilence
-GatewayProcessInbox = (
-    processes.Welcome
-    | processes.Reconfigured
-    | processes.FleetChange
-    | processes.InspectGateway
-    | processes.InspectReadiness
-    | processes.GoUnready
-    | processes.HandOver
-    | processes.SeeOut
-    | processes.Drain
-    | routing.Abandon
-    | routing.InspectSilence
-)
 ReservationsInbox = (
     selection.Remember
     | selection.RecallSelection
     | selection.Claim
     | selection.Reserved
     | selection.Abandoned
-    | selection.Report
+    | selection.ReportProgress
     | selection.InspectOutput
     | routing.Announce
 )
@@ -98,3 +89,30 @@ LedgerInbox = upgrade.SharedBindings | upgrade.SyncLedger
 HistorianInbox = history.Recall | history.InspectHistory
 ClusterInbox = cluster.Batch | cluster.KeyReport
 SamplerInbox = supervision.Watching
+
+
+class Welcome(Struct, frozen=True, kw_only=True):
+    """The first message to a gateway process. It is here, since it names two inboxes."""
+
+    config: Config
+    key_seed: int
+    recording_key: bytes
+    first_id: int  # of its attempts and tickets, far from any other process's
+    was_ready: bool  # `min_initial_workers` has been met before
+    selector: Address[SelectorInbox]
+    limiter: Address[LimiterInbox]
+
+
+GatewayProcessInbox = (
+    Welcome
+    | processes.Reconfigured
+    | processes.FleetChange
+    | processes.InspectGateway
+    | processes.InspectReadiness
+    | processes.GoUnready
+    | processes.HandOver
+    | processes.SeeOut
+    | processes.Drain
+    | routing.Abandon
+    | routing.InspectSilence
+)

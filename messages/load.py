@@ -2,9 +2,9 @@
 
 from typing import Literal
 
-from msgspec import Struct
+from msgspec import Struct, field
 
-from messages.address import Reply
+from messages.address import Reply, ToTracker
 from messages.findings import Finding
 from messages.fleet import WorkerFacts
 from messages.routing import Booked, HoldReason, Outcome, Prompt, Usage
@@ -27,7 +27,7 @@ class RankLoad(Struct, frozen=True, kw_only=True):
     tokens_per_second: float = 0.0
 
 
-class FeedStatus(Struct, frozen=True, kw_only=True):
+class FeedStatus(ToTracker, frozen=True, kw_only=True):
     """Subscriber to tracker: on every change of state, else at most once a second."""
 
     state: Literal["connecting", "syncing", "live", "down"]
@@ -41,10 +41,6 @@ class FeedStatus(Struct, frozen=True, kw_only=True):
     lag_secs: float = 0.0
     unusable_cache: str | None = None  # the kind, if no stored block is of one that holds prefixes
     pinging: bool = False  # the bridge has yet to show that it has not stalled
-
-
-class PingBridge(Struct, frozen=True):
-    """Tracker to subscriber: events are overdue, so find out whether the bridge has stalled."""
 
 
 class Prefill(Struct, frozen=True):
@@ -66,12 +62,12 @@ class Ended(Struct, frozen=True):
     reply: str | None = None  # as in `Finished`, unless it was to a bad request
 
 
-class Activity(Struct, frozen=True):
+class Activity(ToTracker, frozen=True):
     """Selector to tracker, when bookings end or the tracker asks: all since the last one."""
 
     busy_since: float | None  # when its oldest open booking was made
-    prefills: list[Prefill] = []
-    ended: list[Ended] = []
+    prefills: list[Prefill] = field(default_factory=list)
+    ended: list[Ended] = field(default_factory=list)
 
 
 class InspectActivity(Struct, frozen=True):
@@ -110,7 +106,7 @@ class Load(Struct, frozen=True, kw_only=True):
     prediction_accuracy: float | None = None
 
 
-class Republish(Struct, frozen=True):
+class Republish(ToTracker, frozen=True):
     """A new selector asks a tracker for its `Load`."""
 
 
@@ -178,7 +174,7 @@ class InspectLineage(Struct, frozen=True):
     session: str
 
 
-class Rediscover(Struct, frozen=True):
+class Rediscover(ToTracker, frozen=True):
     """Asks a tracker to read its worker's models again. It does so once a second at most."""
 
     reply: Reply[WorkerFacts | None] | None = None  # None is the answer if the worker gives none

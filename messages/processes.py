@@ -1,28 +1,10 @@
 """What the core process and its gateway processes say to each other, beyond requests' messages."""
 
-from typing import TYPE_CHECKING
-
 from msgspec import Struct
 
-import messages
-from messages.address import Address, Reply
+from messages.address import Reply
 from messages.config import Config
 from messages.fleet import Fleet, ModelPools, Worker
-
-if TYPE_CHECKING:  # it imports this module
-    import messages.inboxes
-
-
-class Welcome(Struct, frozen=True, kw_only=True):
-    """The first message to a gateway process."""
-
-    config: Config
-    key_seed: int
-    recording_key: bytes
-    first_id: int  # of its attempts and tickets, far from any other process's
-    was_ready: bool  # `min_initial_workers` has been met before
-    selector: "Address[messages.inboxes.SelectorInbox]"
-    limiter: "Address[messages.inboxes.LimiterInbox]"
 
 
 class Reconfigured(Struct, frozen=True):

@@ -6,7 +6,7 @@ import numpy as np
 from msgspec import Struct
 from numpy.typing import NDArray
 
-from messages.address import Reply
+from messages.address import Reply, ToIndexer, ToTracker
 from messages.config import Role, Transport
 from messages.fleet import Target, Worker
 
@@ -234,7 +234,7 @@ class Leg(Struct, frozen=True, kw_only=True):
         return self.spares_caches and self.prefills and not (self.admitted or self.tried)
 
 
-class Route(Struct, frozen=True):
+class Route(ToIndexer, frozen=True):
     """Gateway to indexer, which adds `overlaps` and passes it to the selector."""
 
     attempt: int
@@ -247,7 +247,7 @@ class Route(Struct, frozen=True):
     index_fallback: bool = False  # the remote index did not answer, so `overlaps` are all guesses
 
 
-class MatchKeys(Struct, frozen=True):
+class MatchKeys(ToIndexer, frozen=True):
     """Asks an indexer for the exact overlaps of other routers' prompts."""
 
     prompts: list[dict[int, list[int]]]  # each as `Prompt.chains`
@@ -264,13 +264,13 @@ class CacheChange(Struct, frozen=True):
     evicted: list[tuple[bytes, int]] = []  # after that: runs of keys, and how many of each stay
 
 
-class Routed(Struct, frozen=True):
+class Routed(ToIndexer, frozen=True):
     """Selector to indexer: keeps the approximate index, as a feed keeps the exact one."""
 
     changes: list[CacheChange]
 
 
-class StillRunning(Struct, frozen=True):
+class StillRunning(ToIndexer, frozen=True):
     """Nothing sends this."""
 
 
@@ -314,7 +314,7 @@ class Finished(Struct, frozen=True, tag=True):
     bad_request: bool = False  # that status is the client's doing, and says nothing of the worker
 
 
-class Blamed(Struct, frozen=True):
+class Blamed(ToTracker, frozen=True):
     """Caller to tracker: the worker answered with an error that may be its own fault."""
 
     proven: bool  # another worker then served the same request

@@ -232,7 +232,7 @@ class Abandoned(Struct, frozen=True):
     ticket: int
 
 
-class Report(Struct, frozen=True):
+class ReportProgress(Struct, frozen=True):
     id: str
     event: Literal["prefill_complete", "output_block", "free"]
     attempt: int | None  # if given, it must be the reservation's

@@ -20,7 +20,7 @@ The daemon, the replay and the benchmarks all run this tree.
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import partial
 from itertools import zip_longest
-from typing import TypeVar, cast
+from typing import Any, TypeVar, cast
 
 from actors.attempt import Attempt, Caller
 from actors.cluster import Cluster, ClusterLink
@@ -251,6 +251,6 @@ def _below(worker: Worker, kind: str, run: Run, inbox: Mailbox[T]) -> ChildSpec:
     return for_ever(f"{kind}:{worker.id}", run, inbox, parent=branch, worker=worker.url)
 
 
-def _inbox(address: Address[T]) -> Mailbox[T]:
+def _inbox(address: Address[T]) -> Mailbox[Any]:
     """The registry makes the mailboxes of the actors that it asks for."""
-    return cast(Mailbox[T], address)
+    return cast(Mailbox[Any], address)

@@ -18,7 +18,7 @@ from actors.runtime.pacing import take_turn
 from actors.runtime.replies import NoAnswer, answer, ask
 from actors.runtime.snapshots import Published
 from messages.address import Address, Reply
-from messages.cache import CacheEvents, Cleared
+from messages.cache import CacheEvents, Cleared, PingBridge
 from messages.config import Config, WorkerSpec
 from messages.fleet import SUBSCRIBER_STOPPED, Discovered, Fleet, Worker, WorkerFacts
 from messages.inboxes import GatewayInbox, RegistryInbox, SelectorInbox, TrackerInbox
@@ -27,7 +27,6 @@ from messages.load import (
     FeedStatus,
     InspectActivity,
     Load,
-    PingBridge,
     Rediscover,
     Republish,
 )

@@ -15,12 +15,12 @@ from actors.subscriber.stream import StreamFeed, Subscribe
 from actors.subscriber.websocket import read_bridge
 from actors.subscriber.zeromq import event_sources
 from messages.address import Address
-from messages.cache import CacheEvent, CacheEvents, Cleared, Resynchronise, Stored
+from messages.cache import CacheEvent, CacheEvents, Cleared, PingBridge, Resynchronise, Stored
 from messages.config import Config
 from messages.feed import PublisherStatus, Update
 from messages.fleet import SUBSCRIBER_STOPPED, FeedBlockSize, Fleet, Worker
 from messages.inboxes import RegistryInbox, SubscriberInbox
-from messages.load import FeedStatus, PingBridge
+from messages.load import FeedStatus
 
 _BUSY_REPORT_SECS = 1.0
 _LAG_REPORT_SECS = 25.0  # how long a lag is shown after the last event

@@ -19,7 +19,7 @@ from messages.selection import (
     Problem,
     RecallSelection,
     Remember,
-    Report,
+    ReportProgress,
     ReservationBody,
     Reserved,
     SelectBody,
@@ -168,7 +168,9 @@ async def _report(
     decay: float | None = None,
 ) -> Done:
     attempt = number_in_query("attempt", 2**63)
-    _granted(await ask(admin.core.reservations, partial(Report, name, event, attempt, decay)))
+    _granted(
+        await ask(admin.core.reservations, partial(ReportProgress, name, event, attempt, decay))
+    )
     return Done()
 
 

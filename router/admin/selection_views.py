@@ -50,7 +50,7 @@ _FACTS = (
 )
 
 
-class Row(NamedTuple):
+class TargetRow(NamedTuple):
     """One target's facts, in tokens."""
 
     target: Target
@@ -63,13 +63,13 @@ class Row(NamedTuple):
     running: int
 
 
-def rows_of(decision: Decision | None, worker_id: int | None = None) -> list[Row]:
+def rows_of(decision: Decision | None, worker_id: int | None = None) -> list[TargetRow]:
     if decision is None or decision.candidates is None:
         return []
     facts = np.array([decision.facts[name] for name in _FACTS]).T.round().astype(int)
     targets = (decision.targets[position] for position in decision.candidates.tolist())
     return [
-        Row(target, *facts[index].tolist())
+        TargetRow(target, *facts[index].tolist())
         for index, target in enumerate(targets)
         if worker_id in (None, target.worker.id)
     ]
@@ -198,7 +198,7 @@ async def get_lineage(admin: Admin, id: str) -> Lineage:
     return lineage
 
 
-async def _holder_of(admin: Admin, branch: Branch) -> Row | None:
+async def _holder_of(admin: Admin, branch: Branch) -> TargetRow | None:
     worker = admin.core.fleet.value.workers.get(branch.worker_id)
     if worker is None or branch.model not in worker.facts.models:
         return None
@@ -207,7 +207,7 @@ async def _holder_of(admin: Admin, branch: Branch) -> Row | None:
     return next(iter(rows_of(await survey(admin, request, Leg(role=worker.role)))), None)
 
 
-def _held_keys(prompt: Prompt, row: Row) -> list[int]:
+def _held_keys(prompt: Prompt, row: TargetRow) -> list[int]:
     """An engine caches whole blocks, so the end of a prompt that is held whole may be missing."""
     if row.disk and row.disk + (row.target.worker.facts.block_size or 1) > prompt.tokens:
         return prompt.rough

@@ -11,8 +11,9 @@ from actors.attempt import Attempt
 from actors.runtime.link import ProcessLink, RemoteReply
 from messages.config import Config
 from messages.fleet import Fleet
+from messages.inboxes import Welcome
 from messages.limits import Enter, Leave
-from messages.processes import Reconfigured, Welcome
+from messages.processes import Reconfigured
 from messages.routing import Booking, Finished, FirstToken, Refusal, Route
 from messages.supervision import CrashRecord
 from router.multiprocess.protocol import AS_JSON, KINDS, Granted, change_between

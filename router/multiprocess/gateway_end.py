@@ -21,7 +21,7 @@ from actors.runtime.supervisor import Supervisor, for_ever, upkeep_child
 from messages.address import Reply
 from messages.config import Config
 from messages.fleet import Fleet
-from messages.inboxes import GatewayInbox, GatewayProcessInbox
+from messages.inboxes import GatewayInbox, GatewayProcessInbox, Welcome
 from messages.processes import (
     Drain,
     FleetChange,
@@ -31,7 +31,6 @@ from messages.processes import (
     InspectReadiness,
     Reconfigured,
     SeeOut,
-    Welcome,
 )
 from messages.routing import Abandon, InspectSilence, ResponseStored
 from router.config.certificates import load_certificate

@@ -9,7 +9,8 @@ from msgspec.structs import replace
 from messages import inboxes, routing
 from messages.address import Reply
 from messages.fleet import Fleet, Target
-from messages.processes import ChangedPools, FleetChange, Reconfigured, Welcome
+from messages.inboxes import Welcome
+from messages.processes import ChangedPools, FleetChange, Reconfigured
 from messages.supervision import CrashRecord
 
 RELEASE = version("warmroute")  # the two ends must be of the same one

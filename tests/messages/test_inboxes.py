@@ -10,7 +10,7 @@ import pytest
 from msgspec import inspect
 
 from messages import inboxes
-from messages.address import Address, Reply
+from messages.address import Address, Reply, ToIndexer, ToTracker
 
 INBOXES = {name: kind for name, kind in vars(inboxes).items() if name.endswith("Inbox")}
 MESSAGES = {message for kind in INBOXES.values() for message in get_args(kind) or [kind]}
@@ -102,3 +102,10 @@ def test_no_address_is_untyped():
         if isinstance(node, ast.Subscript) and ast.unparse(node) in ("Address[Any]", "Reply[Any]")
     ]
     assert untyped == []
+
+
+@pytest.mark.parametrize(
+    ("base", "inbox"), [(ToTracker, inboxes.TrackerInbox), (ToIndexer, inboxes.IndexerInbox)]
+)
+def test_an_address_in_the_fleet_takes_just_what_its_inbox_does(base, inbox):
+    assert set(base.__subclasses__()) == set(get_args(inbox))

@@ -13,7 +13,7 @@ from messages.selection import (
     Done,
     RecallSelection,
     Remember,
-    Report,
+    ReportProgress,
     Reserved,
     Selection,
 )
@@ -59,7 +59,7 @@ async def test_a_report_renews_a_reservation():
     state, released = start()
     reserve(state, "a", 1)
     reserve(state, "b", 2, now=1)
-    asked(state, partial(Report, "a", "prefill_complete", None, None), now=9)
+    asked(state, partial(ReportProgress, "a", "prefill_complete", None, None), now=9)
     assert state.expire(10, ttl_secs=10) == 11
     assert state.expire(11, ttl_secs=10) == 19
     assert released == [2]
