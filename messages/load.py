@@ -96,7 +96,7 @@ class Load(Struct, frozen=True, kw_only=True):
     reported_at: float | None = None  # bookings from then on are not in `report`
     feed: FeedStatus | None = None
     feed_trusted: bool = False
-    doubted_shapes: frozenset[int] = frozenset()  # prompts for which the feed is not believed
+    doubted_feature_sets: frozenset[int] = frozenset()  # prompts for which the feed is not believed
     transfers_fail: bool = False  # its replies show that transfer hints bring it nothing
     rejects_with: str | None = None  # the error status of all its latest replies
     hits: Literal["missing", "unreported"] | None = None  # in replies where some were expected

@@ -30,7 +30,7 @@ class Prompt(Struct, frozen=True, kw_only=True):
     tokens_per_rough_block: float = 64.0
     head: int | None = None  # hash of the first 256 tokens, else 1,024 characters
     shared_runs: tuple[tuple[int, int], ...] = ()  # ranges of tokens that a shared store holds
-    shape: int = 0  # the same for requests that use the same features of an API; 0 for plain ones
+    feature_set: int = 0  # a hash of the features of its API that it uses; 0 if it is plain
 
 
 class Constraints(Struct, frozen=True, kw_only=True):
@@ -166,7 +166,7 @@ class Booked(Struct, frozen=True, kw_only=True):
     feed_cached_tokens: int | None = None  # the feed's prediction, trusted or not
     in_flight_tokens: int = 0  # the prefix that requests just sent may have added to that
     remote: bool = False  # another replica's
-    shape: int = 0  # as in `Prompt`
+    feature_set: int = 0  # as in `Prompt`
     guessed: bool = False  # `work` may be far off, so it teaches nothing about the worker
     hinted_tokens: int = 0  # that it was told to copy from a peer
 

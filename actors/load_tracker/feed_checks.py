@@ -15,7 +15,7 @@ from messages.routing import Booked, Usage
 _SILENT_REQUESTS = 3
 _SILENT_SECS = 3.0
 _LATE_TOKENS = 256
-_SHAPES_KEPT = 64
+_FEATURE_SETS_KEPT = 64
 _HITLESS_REPLIES = 8  # in a row
 
 
@@ -50,8 +50,8 @@ class FeedChecks:
         self.reported_tokens = 0
         self.silent_from: float | None = None  # when the feed's silence stops being lag
         self.pinged_at = -math.inf  # when its bridge was asked whether it has stalled
-        self.doubted_shapes = frozenset[int]()
-        self._shapes = FIFOCache[int, Doubt](_SHAPES_KEPT)  # each use puts it last again
+        self.doubted_feature_sets = frozenset[int]()
+        self._doubts = FIFOCache[int, Doubt](_FEATURE_SETS_KEPT)  # each use puts it last again
         self._template = Doubt()
         # Ours and theirs, when they last differed.
         self._token_counts = self._cached_counts = (0, 0)
@@ -91,7 +91,7 @@ class FeedChecks:
             if self._hitless >= _HITLESS_REPLIES:
                 self.hits = "unreported" if usage.cached_tokens is None else "missing"
         if usage.cached_tokens is not None:
-            by_feed = booking.shape not in self.doubted_shapes
+            by_feed = booking.feature_set not in self.doubted_feature_sets
             self.predicted_tokens += predicted if by_feed and predicted is not None else expected
             self.reported_tokens += usage.cached_tokens
         if self.feed is None or self.feed.state != "live":
@@ -116,9 +116,9 @@ class FeedChecks:
         if booking.counted and usage.prompt_tokens:
             miscounted = usage.prompt_tokens != booking.prompt_tokens
         mispredicted = _mispredicted(booking, predicted, usage.cached_tokens, block_size)
-        if booking.shape:
+        if booking.feature_set:
             if miscounted or mispredicted is not None:
-                self._check_shape(booking.shape, bool(miscounted or mispredicted))
+                self._check_feature_set(booking.feature_set, bool(miscounted or mispredicted))
             if miscounted or mispredicted:  # we may restate it wrongly, which is no worker's fault
                 return
         if miscounted is not None:
@@ -138,11 +138,11 @@ class FeedChecks:
             return False
         return (worker.spec.kv_events or "").startswith("ws") and not worker.remote_feed
 
-    def _check_shape(self, shape: int, failed: bool) -> None:
-        doubt = self._shapes[shape] = self._shapes.pop(shape, Doubt())
+    def _check_feature_set(self, feature_set: int, failed: bool) -> None:
+        doubt = self._doubts[feature_set] = self._doubts.pop(feature_set, Doubt())
         doubt.check(failed)
-        if doubt.raised or self.doubted_shapes:
-            self.doubted_shapes = frozenset(s for s, each in self._shapes.items() if each.raised)
+        if doubt.raised or self.doubted_feature_sets:
+            self.doubted_feature_sets = frozenset(s for s, d in self._doubts.items() if d.raised)
 
     def finding(self, worker: Worker, now: float) -> Finding | None:
         feed = self.feed

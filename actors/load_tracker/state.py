@@ -96,7 +96,7 @@ class WorkerState:
             reported_at=self.reported_at,
             feed=feed,
             feed_trusted=feed is not None and feed.state == "live" and degraded is None,
-            doubted_shapes=feed_checks.doubted_shapes,
+            doubted_feature_sets=feed_checks.doubted_feature_sets,
             transfers_fail=feed_checks.transfers.raised and bool(self.worker.spec.kv_p2p),
             rejects_with=self._rejections.status(self.worker.spec, now),
             hits=feed_checks.hits if self.worker.role in ("regular", "prefill") else None,
@@ -130,7 +130,7 @@ def is_news(old: Load, new: Load) -> bool:
     was, now = old.speed, new.speed
     return (
         (old.health, old.breaker, old.responsive) != (new.health, new.breaker, new.responsive)
-        or (old.degraded, old.doubted_shapes) != (new.degraded, new.doubted_shapes)
+        or (old.degraded, old.doubted_feature_sets) != (new.degraded, new.doubted_feature_sets)
         or old.transfers_fail != new.transfers_fail
         or (old.rejects_with, old.hits) != (new.rejects_with, new.hits)
         or old.feed is not new.feed

@@ -100,7 +100,7 @@ class Prompts:
             return prompt
         shared_runs = await self.shared_cache.look_up(store, exact.tokens) if store else ()
         return replace(
-            prompt, chains=exact.chains, shape=exact.feature_set, shared_runs=shared_runs
+            prompt, chains=exact.chains, feature_set=exact.feature_set, shared_runs=shared_runs
         )
 
     async def read_rendered(

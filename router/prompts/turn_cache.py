@@ -5,7 +5,6 @@ An entry is found by a hash of what it was made from, so a process that lacks it
 
 from collections import Counter, OrderedDict
 from collections.abc import Callable, Hashable, Mapping
-from functools import partial
 from typing import Any, Self, TypeVar
 
 from msgspec import msgpack
@@ -45,8 +44,11 @@ class Memo:
 
     def of(self, stretch: Stretch, make: Callable[..., T], *args: Hashable, **means: Any) -> T:
         """`make(stretch, *args, **means)`. The result must not depend on the `means`."""
-        work = partial(make, stretch, *args, **means)
-        return self.get((make, stretch.digest, args), work) if stretch.digest else work()
+        if stretch.digest is None:
+            return make(stretch, *args, **means)
+        value: T | None = self._known.get(key := (make, stretch.digest, args))
+        self._used[key] = value = make(stretch, *args, **means) if value is None else value
+        return value
 
     def peek(self, key: Hashable) -> Any:
         """It does not count as a use."""

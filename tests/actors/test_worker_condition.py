@@ -200,11 +200,11 @@ def test_what_was_booked_without_the_index_is_not_held_against_the_feed():
 def test_a_shape_that_is_mispredicted_is_doubted_alone(usage):
     state = tracked()
     state.feed_checks.feed_reported(LIVE)
-    serve(state, 20, usage=usage, predicted=992, shape=7)
-    serve(state, 3, usage=Usage(1000, 992), predicted=992, shape=8)
-    assert (cause(state), state.load(0).doubted_shapes) == (None, {7})
-    serve(state, 8, usage=Usage(1000, 992), predicted=992, shape=7)
-    assert not state.load(0).doubted_shapes
+    serve(state, 20, usage=usage, predicted=992, feature_set=7)
+    serve(state, 3, usage=Usage(1000, 992), predicted=992, feature_set=8)
+    assert (cause(state), state.load(0).doubted_feature_sets) == (None, {7})
+    serve(state, 8, usage=Usage(1000, 992), predicted=992, feature_set=7)
+    assert not state.load(0).doubted_feature_sets
 
 
 def test_a_cache_without_prefixes_is_named_and_not_called_silent():

@@ -22,7 +22,7 @@ class Table:
         self.available_workers = 0
         self.open_breakers: set[int] = set()  # worker ids, here and below
         self.failing_transfers: set[int] = set()
-        self.doubted_shapes: dict[int, frozenset[int]] = {}
+        self.doubted_feature_sets: dict[int, frozenset[int]] = {}
         self.trials: dict[int, dict[int, float]] = {}  # of the half open: when each attempt ends
         self._speeds_changed_at = -math.inf
         self._set_data(BLANK_ROW[:, None].copy())
@@ -106,10 +106,10 @@ class Table:
             self.trials.setdefault(worker_id, {})
         else:
             self.trials.pop(worker_id, None)
-        if load.doubted_shapes:
-            self.doubted_shapes[worker_id] = load.doubted_shapes
+        if load.doubted_feature_sets:
+            self.doubted_feature_sets[worker_id] = load.doubted_feature_sets
         else:
-            self.doubted_shapes.pop(worker_id, None)
+            self.doubted_feature_sets.pop(worker_id, None)
 
     def on_trial(self, most: int, now: float) -> list[int]:
         """The workers whose half-open breakers have their `most` trials."""

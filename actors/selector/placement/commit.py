@@ -86,7 +86,7 @@ def _work_of(
         repeats=worker.id in leg.tried,
         feed_cached_tokens=announced if leg.prefills else None,
         in_flight_tokens=int(cached.in_flight.get(target, 0)),
-        shape=prompt.shape,
+        feature_set=prompt.feature_set,
         guessed=route.skipped_indexer or is_misstated(prompt),
         hinted_tokens=hint.tokens if hint else 0,
     )
@@ -106,7 +106,7 @@ def _why_approximated(route: Route, proposal: Proposal) -> str | None:
         return "indexer_late"
     if route.index_fallback:
         return "remote_index"
-    if prompt.chains and prompt.shape in proposal.target.load.doubted_shapes:
+    if prompt.chains and prompt.feature_set in proposal.target.load.doubted_feature_sets:
         return "shape_mispredicted"
     return None
 

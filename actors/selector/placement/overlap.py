@@ -53,11 +53,12 @@ def cached_tokens(
 
 
 def _trusted(table: Table, model: ModelRows, prompt: Prompt) -> Mask:
-    """Whose feed is believed, for a prompt of this shape."""
+    """Whose feed is believed, for a prompt with these features."""
     trusted = table.readonly[Col.TRUSTED]
     exact = (trusted if model.is_whole_table else trusted[model.rows]) > 0
-    if prompt.shape and table.doubted_shapes:
-        doubters = [w for w, shapes in table.doubted_shapes.items() if prompt.shape in shapes]
+    if prompt.feature_set and table.doubted_feature_sets:
+        doubts = table.doubted_feature_sets.items()
+        doubters = [worker for worker, doubted in doubts if prompt.feature_set in doubted]
         exact &= ~np.isin(table.readonly[Col.WORKER_ID][model.rows], doubters)
     return exact
 

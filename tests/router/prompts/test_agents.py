@@ -63,7 +63,7 @@ async def test_a_shape_follows_features_and_not_turns_or_text(nursery):
     prompts, pool = reader(), pools(worker(1, server.url), block_sizes=(32,))
 
     async def shapes(path, *bodies):
-        return {(await prompts.read(path, body, pool)).shape for body in bodies}
+        return {(await prompts.read(path, body, pool)).feature_set for body in bodies}
 
     briefed = {"messages": [{"role": "system", "content": "s"}, *chat("a")["messages"]]}
     assert await shapes(CHAT, chat("a"), chat("a", "b", "c", temperature=1), briefed) == {0}
