@@ -44,7 +44,7 @@ async def _run(engines: list[EngineSettings], feed: Feed) -> None:
 
 
 def _describe(worker: SimWorker) -> dict[str, str | None]:
-    published = worker.feed in ("bridge", "zmq")
+    published = worker.feed != "none"
     return {
         "url": worker.url,
         "kv_events": worker.spec.kv_events,

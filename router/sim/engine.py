@@ -2,7 +2,6 @@
 
 import secrets
 import time
-from collections import deque
 from collections.abc import Callable
 from contextlib import AsyncExitStack, ExitStack
 from typing import Any
@@ -10,7 +9,6 @@ from typing import Any
 import msgspec
 import trio
 from cachetools import FIFOCache
-from msgspec import Struct
 
 from actors.runtime.snapshots import Published
 from messages.config import Config
@@ -25,43 +23,23 @@ from router.sim.dialects import (
     Json,
     ResponsesDialect,
 )
-from router.sim.handoff import Handoffs, ReceivingScheduler, TransferFailed
+from router.sim.handoff import Handoffs, TransferFailed
 from router.sim.p2p import P2pTier, open_p2p_ports
 from router.sim.pooling import POOLING
 from router.sim.publisher import Publisher, open_publishers
 from router.sim.rank import SimRank
-from router.sim.reports import Process, report
-from router.sim.scheduler import Job, KvEvent
+from router.sim.reports import report
+from router.sim.scheduler import KvEvent
 from router.sim.settings import EngineSettings
 from router.sim.tokenizer import unpack
-from router.sim.vision import Images, features_of
 
 _SERVER_LIMITS = Config(client_keep_alive_secs=5)  # as the real engines
-_WAKE_POLL_SECS = 0.05
 _STORED_RESPONSES = 1024
 _RESPONSES = "/v1/responses/"
 _TEXT = {"content-type": "text/plain; charset=utf-8"}
 _EVENT_STREAM = {"content-type": "text/event-stream; charset=utf-8"}
 _ERROR_TYPES = {400: "BadRequestError", 401: "AuthenticationError", 404: "NotFoundError"}
 ODD_BODY = (KeyError, TypeError, ValueError, AttributeError, OverflowError, RecursionError)
-
-
-class Fault(Struct, frozen=True, kw_only=True):
-    """Spoils one inference request."""
-
-    hold: trio.Event | None = None  # do nothing until this is set
-    status: int | None = None  # answer with this error
-    cut_after_tokens: int | None = None  # close the connection; 0: before any byte
-
-
-class Received(Struct):
-    """One inference request."""
-
-    path: str
-    headers: dict[str, str]
-    body: Json
-    rank: int = 0
-    jobs: list[Job] = []  # empty if it was refused
 
 
 class EngineError(Exception):
@@ -73,16 +51,10 @@ class EngineError(Exception):
 class SimEngine:
     """`await nursery.start(engine.serve)`. Served again, it keeps its ports and loses its cache."""
 
-    def __init__(self, settings: EngineSettings, remember: int = 0) -> None:
+    def __init__(self, settings: EngineSettings) -> None:
         self.settings = settings
         self.ranks: list[SimRank] = []
         self.publishers: list[Publisher] = []
-        self.received = deque[Received](maxlen=remember)  # the latest, for tests
-        self.rendered = deque[Json](maxlen=remember)  # likewise
-        self.faults = deque[Fault]()  # each inference request takes the first
-        self.healthy = True  # False makes health probes answer 503
-        self.asleep = False  # as vLLM after POST /sleep: healthy, but new requests wait
-        self.frozen = False  # as if its core had stopped: whatever is newly asked of that waits
         # By id: a response, and its conversation.
         self._stored = FIFOCache[str, tuple[Json, list[Json]]](_STORED_RESPONSES)
 
@@ -107,14 +79,14 @@ class SimEngine:
                 opening = open_p2p_ports(self.settings.p2p_port, self.settings.ranks)
                 p2p_ports = stack.enter_context(opening)
                 ports["p2p_port"] = p2p_ports[0].socket.getsockname()[1]
-            if self.settings.events and not self.settings.grpc:
+            if self.settings.events:
                 self.publishers = stack.enter_context(open_publishers(self.settings))
                 first = self.publishers[0]
                 ports |= {"events_port": first.port, "replay_port": first.replay_port}
             settings = self.settings = msgspec.structs.replace(self.settings, **ports)
             self.ranks = [SimRank(settings, self._publisher(n)) for n in range(settings.ranks)]
             self._stored.clear()
-            self._started_at, self.asleep = time.time(), False
+            self._started_at = time.time()
             self._handoffs = Handoffs(settings)
             self._p2p = P2pTier() if p2p_ports else None
             async with trio.open_nursery() as nursery:
@@ -122,8 +94,6 @@ class SimEngine:
                 if self._p2p:
                     nursery.start_soon(self._p2p.serve, self.ranks, p2p_ports)
                 for rank in self.ranks:
-                    if settings.role == "decode":
-                        rank.scheduler = ReceivingScheduler(settings)
                     nursery.start_soon(rank.run)
                 for publisher in self.publishers:
                     nursery.start_soon(publisher.serve_replay)
@@ -141,10 +111,8 @@ class SimEngine:
         try:
             self._authorise(exchange)
             if exchange.method == "POST" and (dialect := self._dialect_for(exchange.path)):
-                await self._infer(exchange, dialect, _parse(body))
+                await self._infer(exchange, dialect, parse_body(body))
             else:
-                if (self.settings.framework, exchange.path) == ("sglang", "/health"):
-                    await self._core_answers()
                 await _respond(exchange, 200, self._manage(exchange.method, exchange.path, body))
         except EngineError as error:
             kind = _ERROR_TYPES.get(error.status, "InternalServerError")
@@ -152,10 +120,6 @@ class SimEngine:
             flat = self.settings.framework == "sglang"
             reply = {"object": "error", **fields} if flat else {"error": fields}
             await _respond(exchange, error.status, reply)
-
-    async def _core_answers(self) -> None:
-        while self.asleep or self.frozen:
-            await trio.sleep(_WAKE_POLL_SECS)
 
     def _authorise(self, exchange: Exchange) -> None:
         key, path = self.settings.api_key, exchange.path
@@ -175,15 +139,11 @@ class SimEngine:
         """Every route that runs no job."""
         match method, path:
             case "POST", "/tokenize" | "/v1/tokenize":
-                tokens = self._tokenize(_parse(body))
+                tokens = self._tokenize(parse_body(body))
                 limit = self.ranks[0].scheduler.max_context
                 return {"count": len(tokens), "max_model_len": limit, "tokens": tokens}
-            case "POST", "/v1/chat/completions/render" if self.settings.image_tokens:
-                self.rendered.append(chat := _parse(body))
-                job = self._read(ChatDialect, chat, "").jobs[0]
-                return {"token_ids": unpack(job.tokens), "features": features_of(job)}
             case "POST", "/v1/messages/count_tokens":
-                counted = self._read(GENERATING["/v1/messages"], _parse(body), "")
+                counted = self._read(GENERATING["/v1/messages"], parse_body(body), "")
                 return {"input_tokens": counted.jobs[0].prompt_tokens}
             case "POST", "/reset_prefix_cache" | "/flush_cache":
                 cleared = [rank.reset_cache() for rank in self.ranks]
@@ -194,15 +154,9 @@ class SimEngine:
                 response, _ = self._recall(path.removeprefix(_RESPONSES).removesuffix("/cancel"))
                 response["status"] = "cancelled"
                 return response
-            case "GET", "/health" | "/health_generate" | "/ready" if not self.healthy:
-                raise EngineError(503, "The engine is unhealthy.")
-            case "POST", "/sleep" | "/wake_up" if self.settings.framework == "vllm":
-                self.asleep = path == "/sleep"
-                return ""
             case "GET", _:
                 schedulers = [rank.scheduler for rank in self.ranks]
-                process = Process(self._started_at, self.asleep)
-                found = report(path, self.settings, schedulers, self.publishers, process)
+                found = report(path, self.settings, schedulers, self.publishers, self._started_at)
                 if found is not None:
                     return found
         raise EngineError(404, "Not Found")
@@ -227,19 +181,11 @@ class SimEngine:
         try:
             if dialect is ResponsesDialect and (previous := body.get("previous_response_id")):
                 body = body | {"input": self._recall(previous)[1] + ResponsesDialect.items(body)}
-            images = None
-            if dialect is ChatDialect and self.settings.image_tokens:
-                images = Images(body, self.settings.image_tokens)
-                body = images.chat
-            request = dialect(
+            return dialect(
                 body, self.settings.model, self._adapter(body), request_id, self.settings.framework
             )
-            if images:
-                for job in request.jobs:
-                    images.locate(job)
         except ODD_BODY as error:
-            raise _invalid(error) from None
-        return request
+            raise invalid(error) from None
 
     def _adapter(self, body: Json) -> str | None:
         settings = self.settings
@@ -263,40 +209,26 @@ class SimEngine:
         return rank
 
     async def _infer(self, exchange: Exchange, dialect: type[Dialect], body: Json) -> None:
-        self.received.append(received := Received(exchange.path, exchange.headers, body))
-        fault = self.faults.popleft() if self.faults else Fault()
-        if fault.hold is not None:
-            await fault.hold.wait()
-        await self._core_answers()
-        if fault.status:
-            raise EngineError(fault.status, "An injected fault.")
-        if fault.cut_after_tokens == 0:
-            return
         request_id = (
             exchange.headers.get("x-request-id") if dialect is not ResponsesDialect else None
         )
         request = self._read(dialect, body, request_id or secrets.token_hex(8))
-        received.rank = self._rank_for(exchange, body)
-        rank = self.ranks[received.rank]
+        rank = self.ranks[number := self._rank_for(exchange, body)]
         async with AsyncExitStack() as running:
             try:
-                added = await running.enter_async_context(
-                    self._handoffs.leg(request, received.rank)
-                )
+                added = await running.enter_async_context(self._handoffs.leg(request, number))
                 if self._p2p:
                     await self._p2p.follow_hint(request, rank)
             except TransferFailed as error:
                 raise EngineError(500, str(error)) from None
             except ODD_BODY as error:
-                raise _invalid(error) from None
+                raise invalid(error) from None
             try:
                 for job in request.jobs:
                     running.enter_context(rank.generating(job))
             except ValueError as error:
                 raise EngineError(400, str(error)) from None
-            received.jobs = request.jobs
-            if not await self._generate(exchange, request, rank, fault.cut_after_tokens):
-                return
+            await self._generate(exchange, request, rank)
         if isinstance(request, ResponsesDialect) and body.get("store") is not False:
             self._store(request)
         if request.streamed:
@@ -304,9 +236,7 @@ class SimEngine:
         else:
             await _respond(exchange, 200, request.whole() | added if added else request.whole())
 
-    async def _generate(
-        self, exchange: Exchange, request: Dialect, rank: SimRank, cut_after: int | None
-    ) -> bool:
+    async def _generate(self, exchange: Exchange, request: Dialect, rank: SimRank) -> None:
         if request.streamed:
             exchange.start(200, _EVENT_STREAM)
             if self.settings.framework == "vllm":  # SGLang's head waits for the first token
@@ -314,16 +244,19 @@ class SimEngine:
         for index, job in enumerate(request.jobs):
             seen = 0
             while seen < job.max_tokens:
-                generated = await rank.progress(job, seen)
-                if request.streamed:
-                    await exchange.send(request.delta(index, seen))
-                if cut_after and generated >= cut_after:
-                    return False
-                seen = generated
-        return True
+                seen = await self._pass_on(exchange, request, rank, index, seen)
+
+    async def _pass_on(
+        self, exchange: Exchange, request: Dialect, rank: SimRank, index: int, seen: int
+    ) -> int:
+        """Wait for more than `seen` tokens of one job, and return how many it has."""
+        generated = await rank.progress(request.jobs[index], seen)
+        if request.streamed:
+            await exchange.send(request.delta(index, seen))
+        return generated
 
 
-def _invalid(error: Exception) -> EngineError:
+def invalid(error: Exception) -> EngineError:
     problem = f"{error} is required" if isinstance(error, KeyError) else error
     return EngineError(400, f"Invalid request: {problem}")
 
@@ -332,7 +265,7 @@ def _requests_on(rank: SimRank) -> int:
     return rank.scheduler.running + len(rank.scheduler.waiting)
 
 
-def _parse(body: bytes) -> Json:
+def parse_body(body: bytes) -> Json:
     try:
         return msgspec.json.decode(body, type=Json)
     except (ValueError, RecursionError) as error:

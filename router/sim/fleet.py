@@ -1,8 +1,8 @@
-"""Runs simulated engines, each with its feed, and stops and restarts any of them."""
+"""Runs simulated engines, each with its feed."""
 
-from collections.abc import AsyncIterator, Awaitable, Callable, Iterable
+from collections.abc import AsyncIterator, Iterable
 from contextlib import asynccontextmanager
-from typing import Any, Literal
+from typing import Literal
 
 import trio
 from msgspec.structs import replace
@@ -15,54 +15,13 @@ from router.sim.settings import EngineSettings
 Feed = Literal["bridge", "zmq", "none"]
 
 
-class StoppableTask:
-    """A task that reports when it is ready, and can be stopped and started again."""
-
-    def __init__(self, nursery: trio.Nursery, run: Callable[..., Awaitable[object]]) -> None:
-        self._nursery = nursery
-        self._run = run
-        self._scope = trio.CancelScope()
-        self._stopped = trio.Event()
-        self._stopped.set()
-
-    async def start(self) -> Any:
-        return await self._nursery.start(self._run_until_stopped)
-
-    async def stop(self) -> None:
-        """Abruptly, as a kill would. Its ports are free on return."""
-        self._scope.cancel()
-        await self._stopped.wait()
-
-    async def _run_until_stopped(self, task_status: trio.TaskStatus[Any]) -> None:
-        self._stopped = trio.Event()
-        try:
-            with trio.CancelScope() as self._scope:
-                await self._run(task_status=task_status)
-        finally:
-            self._stopped.set()
-
-
 class SimWorker:
-    """An engine and its bridge. `server` and `bridge` come back on the ports that they had."""
+    """An engine, and the way by which its KV events reach a router."""
 
-    def __init__(
-        self, nursery: trio.Nursery, settings: EngineSettings, feed: Feed, remember: int = 0
-    ) -> None:
-        self.feed: Feed | Literal["grpc"] = feed
-        kind = SimEngine
-        if settings.grpc:
-            from router.sim.grpc_engine import GrpcEngine  # it needs an extra
-
-            self.feed, kind = "none" if feed == "none" else "grpc", GrpcEngine
-        self.engine = kind(replace(settings, events=feed != "none"), remember)
-        self.server = StoppableTask(nursery, self.engine.serve)
-        self.bridge = StoppableTask(nursery, self._run_bridge)
+    def __init__(self, engine: SimEngine, feed: Feed) -> None:
+        self.engine = engine
+        self.feed = feed
         self._bridge_port = 0
-
-    async def start(self) -> None:
-        await self.server.start()
-        if self.feed == "bridge":
-            await self.bridge.start()
 
     @property
     def url(self) -> str:
@@ -96,7 +55,8 @@ class SimWorker:
             return replace(spec, kv_events=self.events, kv_replay=self.replay)
         return spec
 
-    async def _run_bridge(self, task_status: trio.TaskStatus[None]) -> None:
+    async def run_bridge(self, task_status: trio.TaskStatus[None]) -> None:
+        """Run again, it keeps its port."""
         settings = BridgeSettings(
             source=self.events,
             replay=self.replay,
@@ -113,8 +73,12 @@ async def open_fleet(
     engines: Iterable[EngineSettings], feed: Feed = "bridge"
 ) -> AsyncIterator[list[SimWorker]]:
     async with trio.open_nursery() as nursery:
-        workers = [SimWorker(nursery, settings, feed) for settings in engines]
-        for worker in workers:
-            await worker.start()
+        workers = []
+        for settings in engines:
+            engine = SimEngine(replace(settings, events=feed != "none"))
+            workers.append(worker := SimWorker(engine, feed))
+            await nursery.start(engine.serve)
+            if feed == "bridge":
+                await nursery.start(worker.run_bridge)
         yield workers
         nursery.cancel_scope.cancel()

@@ -20,7 +20,7 @@ from router.http.client import HttpClient, HttpError
 from router.http.server import Exchange, HttpServer
 from router.http.wire import JSON, RefusalError
 from router.sim.dialects import Dialect, Json
-from router.sim.scheduler import Job, Scheduler
+from router.sim.scheduler import Job
 from router.sim.settings import EngineSettings
 
 _RENDEZVOUS_SECS = 300
@@ -31,17 +31,6 @@ _KV = "kv_transfer_params"
 
 class TransferFailed(Exception):
     pass
-
-
-class ReceivedJob(Job, eq=False):
-    """Another engine has computed its prompt."""
-
-
-class ReceivingScheduler(Scheduler):
-    def _admit(self) -> Job | None:
-        if isinstance(job := super()._admit(), ReceivedJob):
-            job.prefilled = job.cached_tokens = job.prompt_tokens - 1
-        return job
 
 
 class _Transfer:
@@ -165,10 +154,8 @@ class Handoffs:
                 raise TransferFailed(f"The KV transfer failed: {error}.") from None
             if reply.body != msgspec.json.encode([_digest(request.jobs[n]) for n in wanted]):
                 raise TransferFailed("The prefill engine holds no KV for this prompt.")
-        request.jobs = [
-            ReceivedJob(job.tokens, job.max_tokens, job.streamed, job.adapter, job.salt)
-            for job in request.jobs
-        ]
+        for job in request.jobs:
+            job.received = True
 
     async def _handle(self, exchange: Exchange) -> None:
         body = await exchange.read_body()

@@ -1,6 +1,6 @@
 """What an engine says about itself: its models, its load and where its events are."""
 
-from typing import Any, NamedTuple
+from typing import Any
 
 from router.sim.publisher import HIGH_WATER_MARK, Publisher
 from router.sim.scheduler import Scheduler
@@ -9,17 +9,12 @@ from router.sim.settings import EngineSettings
 VERSIONS = {"vllm": "0.32.0", "sglang": "1.0.1"}
 
 
-class Process(NamedTuple):
-    started_at: float
-    asleep: bool
-
-
 def report(
     path: str,
     settings: EngineSettings,
     ranks: list[Scheduler],
     publishers: list[Publisher],
-    process: Process,
+    started_at: float,
 ) -> Any:
     """The answer to a GET: text, JSON, or None where this framework has no such route."""
     match settings.framework, path:
@@ -30,7 +25,7 @@ def report(
         case "vllm", "/version":
             return {"version": VERSIONS["vllm"]}
         case "vllm", "/metrics":
-            return _vllm_metrics(settings, ranks, process)
+            return _vllm_metrics(settings, ranks, started_at)
         case "vllm", "/kv_event_sources":
             return {str(rank): _source(settings, each) for rank, each in enumerate(publishers)}
         case "sglang", "/metrics":
@@ -109,7 +104,7 @@ def _load(rank: int, scheduler: Scheduler) -> dict[str, Any]:
     }
 
 
-def _vllm_metrics(settings: EngineSettings, ranks: list[Scheduler], process: Process) -> str:
+def _vllm_metrics(settings: EngineSettings, ranks: list[Scheduler], started_at: float) -> str:
     series = {
         "num_requests_running": [rank.running for rank in ranks],
         "num_requests_waiting": [len(rank.waiting) for rank in ranks],
@@ -125,12 +120,10 @@ def _vllm_metrics(settings: EngineSettings, ranks: list[Scheduler], process: Pro
         f'num_gpu_blocks="{sum(rank.cache.capacity for rank in ranks)}"'
     )
     info = {"cache_config_info": [1] * len(ranks)}
-    awake = {"engine_sleep_state": [not process.asleep] * len(ranks)}
     return (
-        f"process_start_time_seconds {process.started_at}\n"
+        f"process_start_time_seconds {started_at}\n"
         + _lines("vllm", series, "engine", _named(settings))
         + _lines("vllm", info, "engine", cache)
-        + _lines("vllm", awake, "engine", f'{_named(settings)},sleep_state="awake"')
     )
 
 

@@ -29,7 +29,7 @@ HOST_LOAD_TOKEN_SECS = 3e-6  # 128 KiB over PCIe
 
 
 class Job(Struct, eq=False):
-    """One sequence. Its sender gives the first six fields; the scheduler keeps the rest."""
+    """One sequence. Its sender gives the first seven fields; the scheduler keeps the rest."""
 
     tokens: bytes  # the prompt, from `pack_tokens`
     max_tokens: int  # exactly this many are generated
@@ -37,6 +37,7 @@ class Job(Struct, eq=False):
     adapter: str | None = None
     salt: str | None = None
     media: list[MediaSpan] = []
+    received: bool = False  # another engine has computed its prompt
 
     cached_tokens: int = 0
     generated: int = 0  # as last reported
@@ -228,6 +229,8 @@ class Scheduler:
         job.prefilled = job.cached_tokens = min(held, (job.prompt_tokens - 1) // size) * size
         self.prompt_tokens_total += job.prompt_tokens
         self.cached_tokens_total += job.cached_tokens
+        if job.received:
+            job.prefilled = job.cached_tokens = job.prompt_tokens - 1
         self._prefilling.append(self.waiting.popleft())
         return job
 

@@ -24,7 +24,6 @@ class EngineSettings(Settings, frozen=True, kw_only=True):
     model: Annotated[Name, about("The model's name.")] = "sim"
     adapters: Annotated[tuple[Name, ...], about("The LoRA adapters' names.")] = ()
     framework: Annotated[Literal["vllm", "sglang"], about("The engine to imitate.")] = "vllm"
-    grpc: Annotated[bool, about("Serve gRPC, and KV events over it, in place of HTTP.")] = False
     role: Annotated[Role, about("Its part in disaggregated serving.")] = "regular"
     kv_connector: Annotated[Literal["nixl", "mooncake"], about("vLLM's hand-off.")] = "nixl"
     ranks: Annotated[Ranks, about("Data-parallel ranks, each with its own cache.")] = 1
@@ -34,9 +33,6 @@ class EngineSettings(Settings, frozen=True, kw_only=True):
     p2p_tokens_per_sec: Annotated[
         Positive | None, about("Gives it a p2p tier, which sends to peers at this rate.")
     ] = None
-    image_tokens: Annotated[
-        CountOrZero, about("Makes it a vision model that renders chats, with this many an image.")
-    ] = 0
     speed: Annotated[Positive, about("How many times faster than the reference engine.")] = 1
     attention_cost: Annotated[NonNegative, about("Scales the cost of attention in prefill.")] = 1
     decode_cost: Annotated[Positive, about("Scales the cost of a decoding step.")] = 1

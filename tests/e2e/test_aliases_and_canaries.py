@@ -2,11 +2,11 @@ import pytest
 from msgspec.structs import replace
 
 from messages.config import ModelSettings
-from router.sim.engine import Fault
 from tests.e2e.test_gateway_processes import total
 from tests.support.browser import needs_chromium, open_browser
 from tests.support.client import document
 from tests.support.cluster import Cluster, start_cluster, start_worker
+from tests.support.sim.engine import Fault
 
 V2 = "version=v2"
 either_way = pytest.mark.parametrize("processes", [1, 2])

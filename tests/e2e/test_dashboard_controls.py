@@ -14,11 +14,11 @@ from messages.routing import Announce, TransferHint
 from messages.supervision import RestartChild
 from router.admin import explanations
 from router.discovery.source import Source
-from router.sim.engine import Fault
 from tests.support.browser import needs_chromium
 from tests.support.client import document
 from tests.support.cluster import Cluster, start_cluster, start_worker
 from tests.support.replicas import replica, sees
+from tests.support.sim.engine import Fault
 from tests.support.waiting import eventually
 
 pytestmark = needs_chromium

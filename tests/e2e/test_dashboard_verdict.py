@@ -10,7 +10,6 @@ import trio
 from msgspec.structs import replace
 
 from router.sim import dialects
-from router.sim.engine import Fault
 from tests.e2e.test_gateway_processes import gateway_pids
 from tests.e2e.test_status import status
 from tests.support.browser import needs_chromium
@@ -18,6 +17,7 @@ from tests.support.client import Client, document
 from tests.support.cluster import Cluster, start_cluster, start_worker
 from tests.support.command import free_ports, running, warmroute
 from tests.support.faults import CHAT, view
+from tests.support.sim.engine import Fault
 from tests.support.waiting import eventually
 
 pytestmark = needs_chromium

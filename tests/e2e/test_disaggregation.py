@@ -3,10 +3,9 @@
 import pytest
 import trio
 
-from router.sim.engine import Fault
-from router.sim.handoff import ReceivedJob
 from tests.support.client import document
 from tests.support.cluster import Cluster, start_worker
+from tests.support.sim.engine import Fault
 from tests.support.waiting import eventually
 
 CHAT = "/v1/chat/completions"
@@ -34,7 +33,7 @@ def last(worker):
 
 
 def skipped_prefill(worker):
-    return {type(job) for job in last(worker).jobs} == {ReceivedJob}
+    return {job.received for job in last(worker).jobs} == {True}
 
 
 @each_protocol

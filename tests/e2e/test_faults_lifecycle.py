@@ -5,11 +5,11 @@ import trio
 from structlog.testing import capture_logs
 
 from router.http.upstream import Upstream
-from router.sim.engine import Fault, SimEngine
 from router.sim.tokenizer import OUTPUT_TEXT
 from tests.support.client import document
 from tests.support.cluster import start_cluster
 from tests.support.faults import CHAT, holding, metric, received, view
+from tests.support.sim.engine import Fault, RiggedEngine
 from tests.support.waiting import eventually
 
 
@@ -17,7 +17,7 @@ from tests.support.waiting import eventually
 def stalled(monkeypatch):
     """Simulated engines never answer the paths in this dict, whose values count the requests."""
     paths = {}
-    handle = SimEngine._handle
+    handle = RiggedEngine._handle
 
     async def handle_or_stall(engine, exchange):
         if exchange.path in paths:
@@ -26,7 +26,7 @@ def stalled(monkeypatch):
             await trio.sleep_forever()
         await handle(engine, exchange)
 
-    monkeypatch.setattr(SimEngine, "_handle", handle_or_stall)
+    monkeypatch.setattr(RiggedEngine, "_handle", handle_or_stall)
     return paths
 
 

@@ -18,11 +18,11 @@ from messages.routing import Route
 from router.http.client import HttpError
 from router.multiprocess import handoff, processes
 from router.multiprocess.core_end import CoreEnd
-from router.sim.engine import Fault
 from tests.support.client import Client, document
 from tests.support.cluster import Cluster, start_cluster, start_worker
 from tests.support.command import children_of, free_ports, has_ended, running, warmroute
 from tests.support.replicas import replica, running_in_all, sees
+from tests.support.sim.engine import Fault
 from tests.support.systemd import hold_a_chat
 from tests.support.waiting import eventually
 

@@ -20,13 +20,13 @@ from router.grpc.client.connection import STREAM_WINDOW
 from router.grpc.replies.reply import CompletionsWriter
 from router.grpc.requests.tokenized import Tokenized
 from router.grpc.transport.response import GrpcResponse
-from router.sim.engine import Fault
-from router.sim.grpc_tokenizer import archive
 from tests.e2e.test_transfer_hints import P2P, complete
 from tests.support.client import Client, document
 from tests.support.cluster import CONFIG, Cluster, start_worker
 from tests.support.command import free_ports, running, warmroute
 from tests.support.grpc import last_request, route, start_grpc_worker
+from tests.support.sim.engine import Fault
+from tests.support.sim.grpc_tokenizer import archive
 from tests.support.waiting import eventually
 
 either_service = pytest.mark.parametrize("framework", ["vllm", "sglang"])

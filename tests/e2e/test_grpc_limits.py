@@ -13,8 +13,8 @@ from router.grpc.client import channel, connection
 from router.process import threads
 from router.prompts.exact import render_limits
 from router.prompts.exact.local import LocalTokenizer
-from router.sim.grpc_tokenizer import archive
 from tests.support.grpc import last_request, route, start_grpc_worker
+from tests.support.sim.grpc_tokenizer import archive
 from tests.support.waiting import eventually
 
 CHAT, COMPLETIONS = "/v1/chat/completions", "/v1/completions"

@@ -10,10 +10,10 @@ import yaml
 
 from messages.cluster import ClusterStatus
 from router.admin.metrics import Scrape, cluster_families
-from router.sim.engine import Fault
 from tests.support.client import document
 from tests.support.cluster import start_cluster
 from tests.support.faults import CHAT, cause, families
+from tests.support.sim.engine import Fault
 from tests.support.waiting import eventually
 
 ROOT = Path(__file__).parents[2]

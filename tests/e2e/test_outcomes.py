@@ -4,10 +4,10 @@ import pytest
 from msgspec.structs import replace
 
 from actors.selector.placement import tallies
-from router.sim.engine import Fault
 from tests.e2e.test_gateway_processes import total
 from tests.support.client import document
 from tests.support.cluster import start_cluster
+from tests.support.sim.engine import Fault
 from tests.support.waiting import eventually
 
 

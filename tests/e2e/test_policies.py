@@ -5,9 +5,9 @@ import trio
 from msgspec.structs import replace
 
 from actors.selector.policies import BUILT_IN
-from router.sim.engine import Fault, SimEngine
 from tests.support.client import document
 from tests.support.cluster import Cluster, start_cluster, start_worker
+from tests.support.sim.engine import Fault, RiggedEngine
 from tests.support.waiting import eventually
 
 CACHE_READERS = ["fastest", "cache_aware", "cache_aware_length", "kv_cost"]
@@ -22,9 +22,9 @@ async def assert_no_fallback(cluster):
 async def test_only_a_policy_that_reads_the_cache_tokenizes_and_opens_feeds(
     nursery, monkeypatch, policy
 ):
-    tokenized, tokenize = [], SimEngine._tokenize
+    tokenized, tokenize = [], RiggedEngine._tokenize
     monkeypatch.setattr(
-        SimEngine, "_tokenize", lambda self, body: tokenized.append(body) or tokenize(self, body)
+        RiggedEngine, "_tokenize", lambda self, body: tokenized.append(body) or tokenize(self, body)
     )
     cluster = await start_cluster(nursery, "bridge", "zmq", policy=policy)
     await cluster.client.chat(document("a", 500))

@@ -12,10 +12,10 @@ import trio
 from opentelemetry.proto.collector.trace.v1 import trace_service_pb2 as otlp
 from opentelemetry.proto.collector.trace.v1 import trace_service_pb2_grpc as otlp_grpc
 
-from router.sim.engine import Fault
 from tests.support.client import Client
 from tests.support.cluster import start_worker
 from tests.support.command import free_ports, running, warmroute
+from tests.support.sim.engine import Fault
 from tests.support.waiting import eventually
 
 TRACE, PARENT = "0af7651916cd43dd8448eb211c80319c", "b7ad6b7169203331"

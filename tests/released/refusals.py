@@ -5,9 +5,9 @@ import re
 
 import trio
 
-from router.sim.engine import Fault
 from tests.released.programs import listed, serving
 from tests.support.cluster import start_worker
+from tests.support.sim.engine import Fault
 from tests.support.waiting import eventually
 
 CHAT = "/v1/chat/completions"

@@ -16,12 +16,12 @@ from messages.config import Config
 from messages.load import InspectSelector
 from messages.supervision import InspectSupervisor
 from router.daemon import serve
-from router.sim.fleet import SimWorker, StoppableTask
-from router.sim.settings import EngineSettings
 from tests.support.client import Client
+from tests.support.sim.engine import RiggedSettings
+from tests.support.sim.fleet import RiggedWorker, StoppableTask
 from tests.support.waiting import eventually
 
-ENGINE = EngineSettings(block_size=16, kv_capacity_tokens=131072, speed=10)
+ENGINE = RiggedSettings(block_size=16, kv_capacity_tokens=131072, speed=10)
 
 # Quick to notice a change, and patient with a busy machine.
 CONFIG = Config(
@@ -34,7 +34,7 @@ CONFIG = Config(
 
 
 async def start_worker(nursery, feed="bridge", **engine):
-    worker = SimWorker(nursery, replace(ENGINE, **engine), feed, remember=1000)
+    worker = RiggedWorker(nursery, replace(ENGINE, **engine), feed)
     await worker.start()
     return worker
 

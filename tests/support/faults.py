@@ -8,7 +8,7 @@ from prometheus_client.parser import text_string_to_metric_families
 
 import router.sim.dialects
 from router.prompts.exact.local import LocalTokenizer
-from router.sim.engine import Fault
+from tests.support.sim.engine import Fault
 from tests.support.waiting import eventually
 
 CHAT = "/v1/chat/completions"

@@ -7,8 +7,8 @@ from contextlib import asynccontextmanager
 import pytest
 import trio
 
-from router.sim.engine import Fault
 from tests.support.command import running
+from tests.support.sim.engine import Fault
 from tests.support.waiting import eventually
 
 # Passes its first argument's descriptor as systemd does, and becomes the rest.

@@ -22,9 +22,9 @@ from router.grpc.client.wire import Code
 from router.http.server import HttpServer
 from router.http.wire import JSON
 from router.prompts.exact.local import LocalTokenizer
-from router.sim.grpc_server import Abort, serve_grpc
 from tests.bench.cpu.tokenizing import TOKENIZER
 from tests.bench.cpu.workers import BLOCK_SIZE, CAPACITY_TOKENS, MODEL
+from tests.support.sim.grpc_server import Abort, serve_grpc
 
 _SERVICE = "/vllm.grpc.engine.VllmEngine/"
 _CHUNK_BYTES = 65536

@@ -1,9 +1,9 @@
 import pytest
 from msgspec.structs import replace
 
-from router.sim.engine import Fault
 from tests.support.client import document
 from tests.support.cluster import Cluster, start_cluster, start_worker
+from tests.support.sim.engine import Fault
 
 
 async def test_a_request_is_explained_by_its_id(nursery):

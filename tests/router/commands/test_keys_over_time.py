@@ -8,10 +8,10 @@ from functools import partial
 import pytest
 import trio
 
-from router.sim.engine import Fault
 from tests.support.client import Client, document
 from tests.support.cluster import start_worker
 from tests.support.command import free_ports, has_ended, warmroute
+from tests.support.sim.engine import Fault
 from tests.support.upgrades import daemon_with, upgrade, upgraded
 from tests.support.waiting import eventually
 

@@ -5,11 +5,11 @@ import signal
 import pytest
 import trio
 
-from router.sim.engine import Fault
 from router.sim.rank import SimRank
 from tests.support.client import Client
 from tests.support.cluster import start_worker
 from tests.support.command import children_of, has_ended
+from tests.support.sim.engine import Fault
 from tests.support.systemd import hold_a_chat
 from tests.support.upgrades import daemon_with, upgrade
 from tests.support.waiting import eventually

@@ -13,9 +13,8 @@ from messages.load import RankLoad
 from router.engines import HttpProbe
 from router.engines.event_sockets import reachable
 from router.http.client import HttpClient
-from router.sim.engine import SimEngine
-from router.sim.settings import EngineSettings
 from tests.router.engines.canned import HANG, MODEL, Canned, captured, models, reply
+from tests.support.sim.engine import RiggedEngine, RiggedSettings
 
 
 def probe_of(url, timeout=30, **spec):
@@ -382,7 +381,7 @@ async def test_a_restart_between_two_calls_counts_once(start, engine, path, old,
 
 
 async def test_an_engine_that_ends_and_returns_counts_once():
-    engine = SimEngine(EngineSettings(events=False))
+    engine = RiggedEngine(RiggedSettings(events=False))
     async with trio.open_nursery() as nursery:
         await nursery.start(engine.serve)
         probe = probe_of(engine.url)

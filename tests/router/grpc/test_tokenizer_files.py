@@ -9,7 +9,7 @@ import pytest
 from router.grpc.services import tokenizer_files
 from router.grpc.services.tokenizer_files import unpacked
 from router.prompts.exact.local import LocalTokenizer
-from router.sim.grpc_tokenizer import archive
+from tests.support.sim.grpc_tokenizer import archive
 
 
 def with_files(files, compression=ZIP_DEFLATED):

@@ -14,7 +14,7 @@ from router.grpc.replies.parser import through
 from router.grpc.replies.text import Stops, Text
 from router.grpc.replies.think import Think
 from router.grpc.replies.vocabulary import Detokenizer, Vocabulary
-from router.sim.grpc_tokenizer import EOS_TOKEN, tokenizer
+from tests.support.sim.grpc_tokenizer import EOS_TOKEN, tokenizer
 
 seeded = settings(derandomize=True, max_examples=200, deadline=None, database=None)
 FRAGMENTS = [

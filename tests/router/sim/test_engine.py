@@ -4,9 +4,8 @@ import trio
 import zmq
 
 from router.http.client import HttpError
-from router.sim.engine import Fault, SimEngine
-from router.sim.settings import EngineSettings
 from tests.support.client import Client, document
+from tests.support.sim.engine import Fault, RiggedEngine, RiggedSettings
 from tests.support.waiting import eventually
 
 TEXT = document("a", 100)
@@ -14,7 +13,7 @@ CHAT = "/v1/chat/completions"
 
 
 async def start(nursery, **settings):
-    engine = SimEngine(EngineSettings(block_size=16, speed=20, **settings), remember=10)
+    engine = RiggedEngine(RiggedSettings(block_size=16, speed=20, **settings))
     await nursery.start(engine.serve)
     return engine, Client(nursery, engine.url)
 

@@ -2,8 +2,7 @@
 
 import trio
 
-from router.sim.handoff import ReceivedJob, ReceivingScheduler
-from router.sim.scheduler import Job
+from router.sim.scheduler import Job, Scheduler
 from router.sim.settings import EngineSettings
 from tests.support.client import Client
 from tests.support.cluster import start_worker
@@ -20,14 +19,14 @@ async def start_pair(nursery, **engine):
 
 
 def test_a_received_prompt_costs_one_step():
-    def first_token_at(kind):
-        scheduler = ReceivingScheduler(EngineSettings())
-        scheduler.submit(job := kind(bytes(4 * 50_000), 1), 0.0)
+    def first_token_at(received):
+        scheduler = Scheduler(EngineSettings())
+        scheduler.submit(job := Job(bytes(4 * 50_000), 1, received=received), 0.0)
         while not job.generated:
             scheduler.advance(now := scheduler.wake_at)
         return now
 
-    assert first_token_at(ReceivedJob) < 0.01 < 2 < first_token_at(Job)
+    assert first_token_at(received=True) < 0.01 < 2 < first_token_at(received=False)
 
 
 async def test_an_sglang_room_needs_both_legs_and_serves_once(nursery):

@@ -4,13 +4,13 @@ import sys
 import pytest
 import trio
 
-from router.sim.engine import Fault
 from router.sim.replay.live import LiveReplay
 from router.sim.replay.report import render_report
 from router.sim.replay.results import Result
 from router.sim.replay.trace import Row
 from tests.bench.peers import free_port
 from tests.support.cluster import start_cluster, start_worker
+from tests.support.sim.engine import Fault
 
 ROW = '{"timestamp": %d, "input_length": 1024, "output_length": 3, "hash_ids": [1, 2]}\n'
 TURN = '{"session_id": 1, "delay": 9000, "input_length": 9, "output_length": 3, "hash_ids": [1]}\n'

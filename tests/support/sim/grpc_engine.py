@@ -16,28 +16,29 @@ from smg_grpc_proto.generated import common_pb2
 from actors.blockkeys import TOKEN_BYTES
 from router.grpc.client.wire import Code
 from router.grpc.services import service_for
-from router.sim import grpc_tokenizer
 from router.sim.dialects import CompletionDialect, Dialect, Json
-from router.sim.engine import ODD_BODY, Fault, Received, SimEngine
-from router.sim.grpc_server import Abort, ServerCall, serve_grpc
+from router.sim.engine import ODD_BODY
 from router.sim.handoff import TransferFailed
 from router.sim.scheduler import AllCleared, BlocksRemoved, BlocksStored, KvEvent
 from router.sim.settings import EngineSettings
 from router.sim.tokenizer import OUTPUT_TOKEN, unpack
+from tests.support.sim import grpc_tokenizer
+from tests.support.sim.engine import REMEMBERED, Fault, Received, RiggedEngine
+from tests.support.sim.grpc_server import Abort, ServerCall, serve_grpc
 
 _CODES = {400: Code.INVALID_ARGUMENT, 429: Code.RESOURCE_EXHAUSTED, 503: Code.UNAVAILABLE}
 _CHUNK_BYTES = 1024
 _BATCHES_BEHIND = 10_000
 
 
-class GrpcEngine(SimEngine):
+class GrpcEngine(RiggedEngine):
     """It looks for no stop string, and gives its events live only, as the Python servers do."""
 
-    def __init__(self, settings: EngineSettings, remember: int = 0) -> None:
-        super().__init__(settings, remember)
+    def __init__(self, settings: EngineSettings) -> None:
+        super().__init__(settings)
         self.says = deque[str]()  # each request takes the first, in place of " sim sim ..."
         self.generates = True  # as it tells; else it embeds
-        self.aborted = deque[bytes](maxlen=remember)  # the requests of Abort, for tests
+        self.aborted = deque[bytes](maxlen=REMEMBERED)  # the requests of Abort, for tests
         self.model_defaults: Json = {}
         self.archive = grpc_tokenizer.archive()
         self._service = service_for(settings.framework)
@@ -171,11 +172,7 @@ class GrpcEngine(SimEngine):
     async def _run(self, call: ServerCall, method: str) -> None:
         asked = getattr(self._messages, f"{method}Request").FromString(call.request)
         seen = MessageToDict(asked, preserving_proto_field_name=True)
-        self.received.append(received := Received(method, call.headers, seen))
-        fault = self.faults.popleft() if self.faults else Fault()
-        if fault.hold is not None:
-            await fault.hold.wait()
-        await self._core_answers()
+        fault = await self._take_fault(received := Received(method, call.headers, seen))
         if fault.status:
             raise Abort(_CODES.get(fault.status, Code.INTERNAL), "An injected fault.")
         if fault.cut_after_tokens == 0:
