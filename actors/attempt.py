@@ -16,7 +16,7 @@ from messages.inboxes import SelectorInbox
 from messages.routing import (
     Announced,
     Blamed,
-    Booked,
+    BookedWork,
     Booking,
     Finished,
     FirstToken,
@@ -98,7 +98,7 @@ class Attempt:
         self.on_wait: Callable[[Queued | None], None] | None = None  # told of changes to that
 
     @property
-    def booked(self) -> Booked | None:
+    def booked(self) -> BookedWork | None:
         """Also of a booking that has arrived and is still unread."""
         answers = self._answers.unread if self._answers else [self.booking]
         return next((each.booked for each in answers if isinstance(each, Booking)), None)

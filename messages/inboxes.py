@@ -55,12 +55,7 @@ SelectorInbox = (
     | fleet.Changed
 )
 IndexerInbox = (
-    routing.Route
-    | routing.MatchKeys
-    | routing.Routed
-    | routing.StillRunning
-    | cache.InspectIndex
-    | cache.DumpIndex
+    routing.Route | routing.MatchKeys | routing.Routed | cache.InspectIndex | cache.DumpIndex
 )
 IndexerEventsInbox = cache.CacheEvents  # apart, so that a flood of events delays no query
 TrackerInbox = load.Activity | load.FeedStatus | load.Rediscover | load.Republish | routing.Blamed

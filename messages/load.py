@@ -7,7 +7,7 @@ from msgspec import Struct, field
 from messages.address import Reply, ToTracker
 from messages.findings import Finding
 from messages.fleet import WorkerFacts
-from messages.routing import Booked, HoldReason, Outcome, Prompt, Usage
+from messages.routing import BookedWork, HoldReason, Outcome, Prompt, Usage
 from messages.tallies import Side, Tally
 
 Health = Literal["pending", "ready", "unhealthy", "asleep"]
@@ -46,7 +46,7 @@ class FeedStatus(ToTracker, frozen=True, kw_only=True):
 class Prefill(Struct, frozen=True):
     """A streamed booking has brought its first token."""
 
-    booked: Booked
+    booked: BookedWork
     at: float
     decoding_secs: float = 0.0  # that the reference engine would have spent on others meanwhile
     overtook: bool = False  # an earlier one on its rank is still waiting for its own
@@ -54,7 +54,7 @@ class Prefill(Struct, frozen=True):
 
 
 class Ended(Struct, frozen=True):
-    booked: Booked
+    booked: BookedWork
     outcome: Outcome
     at: float
     usage: Usage | None = None

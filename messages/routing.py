@@ -40,6 +40,13 @@ class Constraints(Struct, frozen=True, kw_only=True):
     required_labels: tuple[str, ...] = ()  # "name" or "name=value"
     preferred_labels: dict[str, float] = {}  # the same, each with a weight
 
+    def allow(self, worker: Worker) -> bool:
+        return (
+            self.pinned_worker in (None, worker.id)
+            and (self.allowed_workers is None or worker.id in self.allowed_workers)
+            and all(map(worker.has_label, self.required_labels))
+        )
+
 
 class Agent(Struct, frozen=True, kw_only=True):
     """What a coding agent's headers say of its request. It informs, and ties it to no worker."""
@@ -148,7 +155,7 @@ class Decision(Struct, frozen=True, tag=True):
         return list(np.frombuffer(self.figures).reshape(names, -1)) if names else []
 
 
-class Booked(Struct, frozen=True, kw_only=True):
+class BookedWork(Struct, frozen=True, kw_only=True):
     """The work that a booking puts on its target."""
 
     attempt: int
@@ -180,7 +187,7 @@ class Booking(Struct, frozen=True, kw_only=True):
     queued_secs: float = 0.0
     progress_every: int = 0  # report `Progress` after this many tokens; 0: never
     decision: Decision | None = None  # only when nothing was booked
-    booked: Booked | None = None  # only when something was; for `Announced`
+    booked: BookedWork | None = None  # only when something was; for `Announced`
     hint: TransferHint | None = None
 
 
@@ -270,10 +277,6 @@ class Routed(ToIndexer, frozen=True):
     changes: list[CacheChange]
 
 
-class StillRunning(ToIndexer, frozen=True):
-    """Nothing sends this."""
-
-
 class FirstToken(Struct, frozen=True, tag=True):
     attempt: int
     at: float
@@ -326,8 +329,8 @@ class Announce(Struct, frozen=True):
 
 
 class Announced(Struct, frozen=True):
-    prefilling: list[Booked]  # those whose first token is still to come
-    decoding: list[Booked]
+    prefilling: list[BookedWork]  # those whose first token is still to come
+    decoding: list[BookedWork]
 
 
 class Abandon(Struct, frozen=True):

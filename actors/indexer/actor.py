@@ -18,7 +18,7 @@ from messages.cache import CacheEvents, Cleared, DumpIndex, HeldBlocks, InspectI
 from messages.config import Config
 from messages.fleet import Changed, Fleet
 from messages.inboxes import IndexerInbox
-from messages.routing import MatchKeys, Prompt, Route, Routed, StillRunning
+from messages.routing import MatchKeys, Prompt, Route, Routed
 
 _MESSAGE_WORK = 16  # what any message costs, in keys
 _SETTLE_SECS = 1.0  # an idle indexer follows a changing fleet no more often than this
@@ -136,8 +136,6 @@ class _Indexer:
             case Routed():
                 self._index.record(query)
                 return sum(_MESSAGE_WORK * (1 + len(each.evicted)) for each in query.changes)
-            case StillRunning():
-                pass
             case InspectIndex():
                 answer(query.reply, self._index.status(self._model))
             case DumpIndex():

@@ -21,7 +21,7 @@ _CROWDED = 0.9  # of the budget; from here on, queries mark the exact blocks tha
 class Index:
     """Every call is brief. Long work is left for `tidy`, which does one slice at a time."""
 
-    def __init__(self, budget_bytes: int, _unused: float = 0.0) -> None:
+    def __init__(self, budget_bytes: int) -> None:
         self.budget_bytes = budget_bytes
         self.targets: tuple[Target, ...] = ()
         self.shed_blocks = 0

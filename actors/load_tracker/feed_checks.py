@@ -10,7 +10,7 @@ from actors.findings import Cause, block_size_mismatch, bridge_silent, missed_ev
 from messages.findings import Finding
 from messages.fleet import Worker
 from messages.load import FeedStatus
-from messages.routing import Booked, Usage
+from messages.routing import BookedWork, Usage
 
 _SILENT_REQUESTS = 3
 _SILENT_SECS = 3.0
@@ -74,7 +74,7 @@ class FeedChecks:
             self._outage = status if status.state == "down" else None
         self.feed = status
 
-    def replied(self, booking: Booked, usage: Usage, block_size: int, now: float) -> None:
+    def replied(self, booking: BookedWork, usage: Usage, block_size: int, now: float) -> None:
         if booking.guessed:
             return
         predicted = booking.feed_cached_tokens
@@ -182,7 +182,7 @@ class FeedChecks:
 
 
 def _mispredicted(
-    booking: Booked, predicted: int, cached: int | None, block_size: int
+    booking: BookedWork, predicted: int, cached: int | None, block_size: int
 ) -> bool | None:
     """None if the reply proves nothing either way."""
     if cached is None or not (predicted or cached):

@@ -12,7 +12,6 @@ from router.engines.client import EngineClient, NotOffered, as_table
 from router.engines.handoff import Amend, Handoff
 from router.engines.vllm_chat import VllmChat
 
-NO_PREFILL = ("/tokenize", "/detokenize", "/apply-template", "/count_tokens", "/input_tokens")
 EVENT_SOCKETS = '"publisher":"zmq","endpoint":"tcp://*:5557","replay_endpoint":"tcp://*:5657"'
 
 

@@ -15,7 +15,6 @@ from messages.fleet import Fleet, ModelPools
 from messages.media import MediaSpan
 from messages.routing import Constraints, Prompt
 from router.apis.body import DecodedBody, Table
-from router.engines.engine import NO_PREFILL
 from router.http.client import HttpClient
 from router.prompts.budget import Budget, OverBudget
 from router.prompts.chains import chains_of
@@ -74,8 +73,6 @@ class Prompts:
         tokens: list[bytes] | None = None,  # the first prompt's, in pieces, if they are known
     ) -> Prompt:
         """Never raises: judging a body is for the engine, so an odd one is routed by load."""
-        if body.endpoint.name.endswith(NO_PREFILL):
-            return Prompt(tokens=1)
         hashed = pools.indexer is not None or self._config.value.record_trace
         root = self._root(body.parsed, adapter) if hashed else None
         sources = self.exact.sources(pools)

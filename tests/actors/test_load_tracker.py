@@ -16,7 +16,7 @@ from actors.runtime.snapshots import Published
 from messages.config import Config, WorkerSpec
 from messages.fleet import Worker, WorkerFacts
 from messages.load import Activity, Ended, FeedStatus, InspectSelector, Prefill
-from messages.routing import Booked, Prompt, Request, Usage
+from messages.routing import BookedWork, Prompt, Request, Usage
 from router.tree import Core
 
 CONFIG = Config()
@@ -38,7 +38,7 @@ def tracked(**spec):
 
 
 def book(at=0.0, work=0.3, predicted=0, rank=0, **fields):
-    return Booked(
+    return BookedWork(
         attempt=next(_attempts),
         model="m",
         worker_id=1,

@@ -17,7 +17,7 @@ async def test_a_streamed_chat_takes_seven_messages(monkeypatch):
     def noting(send):
         return lambda self, message: sent.append(message) or send(self, message)
 
-    async def read(path, body, pools, **others):
+    async def read(body, pools, **others):
         return Prompt(tokens=200, rough=[1, 2, 3])
 
     usage = b'data: {"usage":{"prompt_tokens":200,"cached_tokens":192}}\n\n'

@@ -16,7 +16,7 @@ from actors.selector.loads.targets import Col, TargetState
 from actors.selector.pressure.contexts import LongPrompt
 from messages.config import Config
 from messages.load import Activity, Ended, Prefill
-from messages.routing import Booked, Finished, Progress, Prompt
+from messages.routing import BookedWork, Finished, Progress, Prompt
 
 _NOTICEABLE_SECS = 0.05
 # A busy worker's tracker hears of routine ends in batches, once it has had enough to learn from.
@@ -38,7 +38,7 @@ class ActiveAttempt:
 
     def __init__(
         self,
-        booked: Booked,
+        booked: BookedWork,
         target: TargetState,
         long_prompt: LongPrompt | None = None,
         chooser: AttemptListener | None = None,
@@ -181,7 +181,7 @@ class Bookings:
             target.told_at = finished.at
             target.worker.tracker.offer(self.activity(target.worker.id))
 
-    def _count(self, booked: Booked, change: int) -> None:
+    def _count(self, booked: BookedWork, change: int) -> None:
         self.slots_taken += change * booked.holds_slot
         running = self.running[booked.model] = self.running.get(booked.model, 0) + change
         if booked.repeats:

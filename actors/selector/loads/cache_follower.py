@@ -9,7 +9,7 @@ from actors.selector.loads.table import Table
 from actors.selector.loads.targets import TargetState
 from actors.selector.pressure.contexts import LongPrompt, size_scale
 from messages.config import Config
-from messages.routing import Booked, CacheChange, Finished, Prompt, Routed
+from messages.routing import BookedWork, CacheChange, Finished, Prompt, Routed
 
 _SHARE_OF_INDEX_MEMORY = 0.5  # that all the models together may take
 _EXPIRY_STEP_SECS = 1.0  # blocks may outlive their time by this much, so that sweeps are rare
@@ -31,7 +31,7 @@ class CacheFollower:
 
     def started(
         self,
-        booked: Booked,
+        booked: BookedWork,
         target: TargetState,
         prompt: Prompt,
         long: LongPrompt | None,
@@ -56,7 +56,7 @@ class CacheFollower:
                 self._tell(model, [change])
 
     def ended(
-        self, booked: Booked, target: TargetState, long: LongPrompt | None, end: Finished
+        self, booked: BookedWork, target: TargetState, long: LongPrompt | None, end: Finished
     ) -> None:
         contexts, context = self._table.contexts.get(booked.model), None
         if not target.worker.facts.kv_capacity_tokens:

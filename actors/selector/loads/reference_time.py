@@ -3,7 +3,7 @@
 import math
 from typing import TypeVar
 
-from messages.routing import Booked, Column
+from messages.routing import BookedWork, Column
 
 T = TypeVar("T", float, Column)
 
@@ -38,16 +38,16 @@ class ReferenceClock:
         self._token_secs = self._prefilled = 0.0  # running totals
         self._marks: dict[int, tuple[float, float]] = {}  # those totals at each open booking
 
-    def booked(self, booking: Booked) -> None:
+    def booked(self, booking: BookedWork) -> None:
         self._change_active(booking.prompt_tokens, booking.at)
         self._marks[booking.attempt] = self._token_secs, self._prefilled
 
-    def prefilled(self, booking: Booked, now: float, slowness: float) -> None:
+    def prefilled(self, booking: BookedWork, now: float, slowness: float) -> None:
         # Work that ended far too soon was never there, as when its prompt was cached after all.
         plausible = _MOST_SURPRISE * max(0.0, now - booking.at) / slowness
         self._prefilled += 0.0 if booking.guessed else min(booking.work, plausible)
 
-    def released(self, booking: Booked, now: float, output_tokens: int | None) -> float | None:
+    def released(self, booking: BookedWork, now: float, output_tokens: int | None) -> float | None:
         """The reference engine's seconds, for a complete answer whose `output_tokens` are known."""
         self._change_active(-booking.prompt_tokens, now)
         token_secs, prefilled = self._marks.pop(booking.attempt)

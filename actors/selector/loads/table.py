@@ -8,7 +8,7 @@ from actors.selector.loads.targets import BLANK_ROW, REPORTED, Col, TargetState
 from actors.selector.pressure.contexts import Contexts
 from messages.fleet import Fleet, Worker
 from messages.load import Load
-from messages.routing import Booked, Column, Finished
+from messages.routing import BookedWork, Column, Finished
 
 _VERDICT_SECS = 2.0  # a trial that ended in an error keeps its place while the blame is settled
 
@@ -141,7 +141,7 @@ class Table:
             cells[Col.SENT_REQUESTS][row] = cells[Col.SENT_TOKENS][row] = 0
         target.load = load
 
-    def credit_since_report(self, target: TargetState, booking: Booked) -> None:
+    def credit_since_report(self, target: TargetState, booking: BookedWork) -> None:
         """Count a request that the engine's last report cannot include."""
         self.cells[Col.SENT_REQUESTS][target.row] += 1
         self.cells[Col.SENT_TOKENS][target.row] += booking.prompt_tokens
@@ -152,7 +152,9 @@ class Table:
     def slowness(self, target: TargetState) -> float:
         return self.cells[Col.SLOWNESS][target.row]
 
-    def book(self, target: TargetState, booking: Booked, prefilling: bool, sequence: int) -> None:
+    def book(
+        self, target: TargetState, booking: BookedWork, prefilling: bool, sequence: int
+    ) -> None:
         cells, row = self.cells, target.row
         cells[Col.RUNNING][row] += 1
         cells[Col.ROUTED][row] += 1
@@ -173,7 +175,7 @@ class Table:
             else:
                 cells[Col.WORK_BEHIND][row] += booking.work
 
-    def prefilled(self, target: TargetState, booking: Booked, now: float) -> None:
+    def prefilled(self, target: TargetState, booking: BookedWork, now: float) -> None:
         if booking.attempt not in target.prefilling:
             return
         was_head = next(iter(target.prefilling)) == booking.attempt
@@ -187,7 +189,7 @@ class Table:
         else:
             self.cells[Col.WORK_BEHIND][target.row] -= booking.work
 
-    def release(self, target: TargetState, booking: Booked, now: float) -> None:
+    def release(self, target: TargetState, booking: BookedWork, now: float) -> None:
         self.prefilled(target, booking, now)
         del target.booked_at[booking.attempt]
         self.cells[Col.RUNNING][target.row] -= 1

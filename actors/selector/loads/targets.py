@@ -9,7 +9,7 @@ from actors.selector.loads.reference_time import ReferenceClock
 from actors.selector.pressure.cache_model import CacheModel
 from messages.fleet import Worker
 from messages.load import Ended, Load, Prefill
-from messages.routing import Booked
+from messages.routing import BookedWork
 
 _next_column = count().__next__
 
@@ -61,7 +61,7 @@ class TargetState:
         self.unreported_ends: list[Ended] = []  # and ends
         self.told_at = -math.inf  # when it last heard of an end
         self.unseen_until = -math.inf  # when the prefills that report no first token should end
-        self.prefilling: dict[int, Booked] = {}  # oldest first
+        self.prefilling: dict[int, BookedWork] = {}  # oldest first
         self.work = 0.0
         self.streamed_work = 0.0
 

@@ -10,7 +10,7 @@ from actors.selector.placement.choice import Proposal
 from actors.selector.placement.placement import Placement, session_name
 from actors.selector.pressure.contexts import is_misstated
 from actors.selector.waiting import Waiting
-from messages.routing import DEFAULT_BLOCK_SIZE, Booked, Booking, Decision, Route, TransferHint
+from messages.routing import DEFAULT_BLOCK_SIZE, BookedWork, Booking, Decision, Route, TransferHint
 
 
 def commit(placement: Placement, entry: Waiting, proposal: Proposal, now: float) -> Decision | None:
@@ -59,7 +59,7 @@ def _credited_tokens(route: Route, proposal: Proposal) -> int:
 
 def _work_of(
     route: Route, proposal: Proposal, credited: int, hint: TransferHint | None, now: float
-) -> tuple[Booked, int]:
+) -> tuple[BookedWork, int]:
     """The work that it puts on its target, and the cached tokens that the engine should report."""
     request, leg, prompt = route.request, route.leg, route.request.prompt
     target, position, cached = proposal.target, proposal.position, proposal.candidates._overlaps
@@ -71,7 +71,7 @@ def _work_of(
         announced = _reportable(int(cached.announced.item(position)), prompt.tokens, block_size)
         if cached.exact.item(position) and not copied:
             predicted = announced
-    booked = Booked(
+    booked = BookedWork(
         attempt=route.attempt,
         model=request.model,
         worker_id=worker.id,

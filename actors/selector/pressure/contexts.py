@@ -8,7 +8,7 @@ from cachetools import FIFOCache
 from actors.blockkeys import checkpoints
 from actors.selector.pressure.cache_model import CacheModel
 from actors.selector.pressure.returns import Context, Returns
-from messages.routing import Agent, Booked, Finished, Prompt
+from messages.routing import Agent, BookedWork, Finished, Prompt
 
 LONG_PROMPT_TOKENS = 4096
 
@@ -51,7 +51,7 @@ class Contexts:
                 finished.is_dead = True
         return long
 
-    def ended(self, long: LongPrompt, booked: Booked, end: Finished) -> Context | None:
+    def ended(self, long: LongPrompt, booked: BookedWork, end: Finished) -> Context | None:
         """The context that it leaves for a further turn."""
         usage, agent = end.usage, long.agent
         if end.outcome != "ok" or (agent and agent.is_last):

@@ -11,7 +11,7 @@ from weakref import WeakKeyDictionary
 import numpy as np
 
 from actors.selector.loads.model_rows import ModelRows
-from messages.routing import Booked, Column
+from messages.routing import BookedWork, Column
 
 _MEMORY = 0.98  # a booking's weight after each later one
 _OWN_KEPT = 64
@@ -47,7 +47,7 @@ class Contention:
         self._booked_at.append(at)
         self._unseen_work *= _MEMORY
 
-    def heard(self, booking: Booked) -> None:
+    def heard(self, booking: BookedWork) -> None:
         made_blind = len(self._booked_at) - bisect_left(self._booked_at, booking.at)
         self._unseen_work += (1 - _MEMORY) * made_blind * booking.work
 

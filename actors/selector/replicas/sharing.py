@@ -33,7 +33,7 @@ from messages.cluster import (
 )
 from messages.config import Config
 from messages.fleet import Fleet, Worker
-from messages.routing import Booked, Finished, FirstToken, Prompt, Usage
+from messages.routing import BookedWork, Finished, FirstToken, Prompt, Usage
 
 _TIMELY_SECS = 0.25  # a booking that is heard of later says nothing about its worker's speed
 _MAX_BOOKINGS = 2**17  # of one replica
@@ -181,7 +181,7 @@ class ReplicaSync:
             return  # not discovered here yet; a later summary names it again
         if opened.attempt in other.open or len(other.open) >= _MAX_BOOKINGS:
             return
-        booked = Booked(
+        booked = BookedWork(
             attempt=other.local(opened.attempt),
             model=opened.model,
             worker_id=worker.id,
@@ -200,7 +200,7 @@ class ReplicaSync:
         self._book(booked, target, opened, at is not None, now)
 
     def _book(
-        self, booked: Booked, target: TargetState, opened: Opened, timely: bool, now: float
+        self, booked: BookedWork, target: TargetState, opened: Opened, timely: bool, now: float
     ) -> None:
         prompt = Prompt(
             tokens=opened.prompt_tokens,

@@ -41,14 +41,12 @@ class Awaited:
     def _has_stand_in(self, plan: Plan, worker: Worker) -> bool:
         request, asked = plan.request, plan.request.constraints or Constraints()
         pools = self._fleet.value.models.get(request.model)
-        if not pools or request.follows_response or asked.pinned_worker == worker.id:
+        if not pools or request.follows_response:
             return False
         return any(
             other.can_stand_in_for(worker)
             and (plan.is_portable or other.facts.framework == worker.facts.framework)
             and (not request.adapter or request.adapter in other.facts.adapters)
-            # Isolation narrows the allowed workers too.
-            and (asked.allowed_workers is None or other.id in asked.allowed_workers)
-            and all(map(other.has_label, asked.required_labels))
+            and asked.allow(other)
             for other in (target.worker for target in pools.targets)
         )

@@ -41,6 +41,7 @@ class Rediscovery:
 
     async def run(self) -> None:
         while True:
+            self._just_sought = set()
             await self._due.wait()
             names, done = self._wanted, self._done
             self._wanted, self._due, self._done = set(), trio.Event(), trio.Event()
@@ -51,7 +52,6 @@ class Rediscovery:
             done.set()
             self._just_sought = names
             await trio.sleep(_PAUSE_SECS)
-            self._just_sought = set()
 
     def _next_workers(self) -> list[Worker]:
         """A large fleet takes turns. Workers that have never answered are being probed anyway."""

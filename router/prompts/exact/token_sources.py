@@ -21,7 +21,7 @@ def token_sources(
 ) -> TokenSources:
     everyone: Iterable[Worker] = {each.worker.id: each.worker for each in pools.targets}.values()
     if constraints:
-        everyone = [worker for worker in everyone if _allows(constraints, worker)]
+        everyone = list(filter(constraints.allow, everyone))
     everyone = [worker for worker in everyone if worker.transport == "http"] or everyone
     fed = [worker for worker in everyone if worker.subscriber is not None] or everyone
     frameworks = Counter(w.facts.framework for w in [w for w in fed if not w.draining] or fed)
@@ -34,17 +34,3 @@ def token_sources(
 def excludes_any(constraints: Constraints) -> bool:
     named = constraints.pinned_worker is not None or constraints.allowed_workers is not None
     return named or bool(constraints.required_labels)
-
-
-def _allows(constraints: Constraints, worker: Worker) -> bool:
-    allowed = constraints.allowed_workers
-    return (
-        constraints.pinned_worker in (None, worker.id)
-        and (allowed is None or worker.id in allowed)
-        and all(_has(worker, label) for label in constraints.required_labels)
-    )
-
-
-def _has(worker: Worker, label: str) -> bool:
-    name, has_value, value = label.partition("=")
-    return worker.spec.labels.get(name) == value if has_value else name in worker.spec.labels

@@ -75,7 +75,7 @@ def test_references_work_in_files_flags_and_numbers(tmp_path):
 
 
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32"])
-@pytest.mark.parametrize("newline", ["\n", "\r\n"])
+@pytest.mark.parametrize("newline", ["\n", "\r\n", "\r"])
 def test_files_load_as_editors_save_them(tmp_path, encoding, newline):
     saved = FILE.replace("\n", newline).encode(encoding)
     assert load(tmp_path, saved, KEY="k") == load(tmp_path, FILE, KEY="k")

@@ -46,7 +46,7 @@ async def test_predictions_equal_cached_tokens(nursery, folder, run):
     template, events = RUNS[run]
     prompts = await loaded(nursery, configured(folder, template))
     pool = pools(worker(), block_sizes=(BLOCK,))
-    index, normaliser = Index(2**30, 600), Normaliser(0)
+    index, normaliser = Index(2**30), Normaliser(0)
     index.follow(pool.targets)
     batches = [b64decode(row["frames"][-1]) for row in rows(EVENTS / events / "kv-frames.jsonl")]
     applied, wrong = 0, set()

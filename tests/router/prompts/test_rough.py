@@ -9,7 +9,6 @@ from hypothesis import strategies as st
 from trio import run
 
 from actors.blockkeys import root_key
-from messages.routing import Prompt
 from tests.router.prompts.builders import (
     CHAT,
     COMPLETIONS,
@@ -114,10 +113,9 @@ async def test_stated_tokens_scale_the_blocks():
     assert (prompt.tokens, prompt.counted, prompt.tokens_per_rough_block) == (1000, False, 250)
 
 
-async def test_rerank_counts_its_documents_and_tokenize_prefills_nothing():
+async def test_rerank_counts_its_documents():
     body = {"query": TEXT, "documents": [TEXT, {"text": TEXT}]}
     assert (await read(body, "/v1/rerank")).characters == 3 * len(TEXT)
-    assert await read({"prompt": TEXT}, "/tokenize") == Prompt(tokens=1)
 
 
 @pytest.mark.parametrize(
