@@ -1,15 +1,13 @@
 """The key that routers and bridges share. Each use gets a value of its own, derived from it."""
 
 import hmac
-import re
 from codecs import BOM_UTF8
 from dataclasses import dataclass, field
 from secrets import token_bytes
 
 from router.config.convert import ConfigError
 
-_KEY = re.compile(rb"[!-~]{32,}")
-_LONGEST = 4096
+_SHORTEST, _LONGEST = 32, 4096
 
 
 @dataclass(frozen=True)
@@ -28,13 +26,13 @@ def load_shared_key(path: str | None) -> SharedKey:
             data = file.read(_LONGEST)
     except OSError as error:
         raise ConfigError("shared_key_path", f"cannot read {path}: {error.strerror}") from None
-    # An editor may add a byte order mark or spaces, and convert or move the lines' ends.
-    secret = b"".join(data.removeprefix(BOM_UTF8).split())
-    if not _KEY.fullmatch(secret) or len(data) == _LONGEST:
+    # The feed protocol fixes this rule, and other publishers derive the same key by it.
+    text = data.removeprefix(BOM_UTF8)
+    secret = b"".join(text.split()) if text.isascii() else data
+    if len(secret) < _SHORTEST or len(data) == _LONGEST:
         raise ConfigError(
             "shared_key_path",
-            f"must hold 32 to {_LONGEST - 1} ASCII characters, and not binary data or UTF-16; "
-            "make one with: openssl rand -hex 32",
+            f"must hold {_SHORTEST} to {_LONGEST - 1} bytes; make one with: openssl rand -hex 32",
         )
     seed = hmac.digest(secret, b"warmroute block keys", "sha256")[:8]
     return SharedKey(

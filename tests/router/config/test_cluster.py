@@ -53,14 +53,9 @@ def test_a_key_file_gives_the_documented_seed_however_it_was_saved(tmp_path):
     for form in (b"%b%b", b"%b%b\n", b"%b\n%b\n", b"%b \r\n%b \r\n", b"\xef\xbb\xbf%b%b\r\n"):
         path.write_bytes(form % (secret[:16], secret[16:]))
         assert load_shared_key(str(path)).seed.to_bytes(8, "little") == expected
-    for other in (
-        b"\xfe" * 32,
-        secret.decode().encode("utf-16"),
-        secret.decode().encode("utf-16-le"),
-    ):
-        path.write_bytes(other)
-        with pytest.raises(ConfigError, match="not binary data or UTF-16"):
-            load_shared_key(str(path))
+    path.write_bytes(binary := b"\xfe \n" * 16)
+    expected = hmac.digest(binary, b"warmroute block keys", "sha256")[:8]
+    assert load_shared_key(str(path)).seed.to_bytes(8, "little") == expected
     path.write_bytes(b"short")
     (tmp_path / "long").write_bytes(secret + b"\n" * 4096 + secret)
     for bad, message in (("key", "must hold 32"), ("long", "to 4095"), ("missing", "cannot read")):
