@@ -51,8 +51,8 @@ from router.sim.replay.results import (
     summarise_agents,
 )
 from router.sim.replay.trace import (
-    Row,
     TraceError,
+    TraceRow,
     describe_pace,
     is_brief_flood,
     is_dated_in_seconds,
@@ -301,7 +301,7 @@ def _engines(settings: ReplaySettings, workload: Workload) -> list[EngineSetting
     ]
 
 
-def _rows(settings: ReplaySettings, workload: Workload, fleet_speed: float) -> list[Row]:
+def _rows(settings: ReplaySettings, workload: Workload, fleet_speed: float) -> list[TraceRow]:
     if not settings.trace:
         requests = settings.requests or _GENERATED_REQUESTS
         return generate(workload, requests, fleet_speed, settings.seed)

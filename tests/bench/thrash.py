@@ -17,7 +17,7 @@ import trio
 from router.sim.replay.agents import ClosedLoop
 from router.sim.replay.live import LiveReplay
 from router.sim.replay.results import AGENT_HEADINGS, failures, summarise_agents
-from router.sim.replay.trace import TOKENS_PER_ID, Turn
+from router.sim.replay.trace import TOKENS_PER_ID, SessionTurn
 from tests.engines.servers import MODEL, Router, get, vllm_and_bridge, wait_until
 
 SPEEDUP = 4  # agents join within 30 s, and a wait of 30 s stands for the default
@@ -58,7 +58,7 @@ def closed_loop(agents, seed):
     def turn(session, tokens):
         ids = [100 * session + n for n in range(-(-tokens // TOKENS_PER_ID))]
         pause = random.expovariate(1 / MEAN_PAUSE_SECS) * SPEEDUP
-        return Turn(session, tokens, OUTPUT_TOKENS, ids, 1000 * pause)
+        return SessionTurn(session, tokens, OUTPUT_TOKENS, ids, 1000 * pause)
 
     sessions = [[turn(n, tokens) for tokens in CONTEXT_TOKENS] for n in range(10 * agents)]
     return ClosedLoop(sessions, agents, RUN_SECS * SPEEDUP, WARMUP_SECS * SPEEDUP, SPEEDUP, seed)

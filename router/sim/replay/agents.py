@@ -10,14 +10,14 @@ import trio
 from msgspec.structs import replace
 
 from router.sim.replay.results import Record, Result
-from router.sim.replay.trace import Row, Session
+from router.sim.replay.trace import Session, TraceRow
 
 _JOIN_WITHIN_SECS = 120.0
 _LONGEST_PAUSE_SECS = 60.0
 _PAUSE_AFTER_FAILURE_SECS = 1.0  # at least, so that a refusing router is not flooded
 
 # Takes a row, its seconds into the run, the clock's time at which to give up, and its session's id.
-Send = Callable[[Row, float, float, str], Awaitable[Result]]
+Send = Callable[[TraceRow, float, float, str], Awaitable[Result]]
 
 
 class ClosedLoop(NamedTuple):

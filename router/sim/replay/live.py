@@ -15,7 +15,7 @@ from router.apis.usage import TAIL_BYTES, token_counts, usage_from
 from router.http.client import HttpClient, HttpError, Upstream
 from router.sim.replay.agents import ClosedLoop
 from router.sim.replay.results import Record, Result
-from router.sim.replay.trace import Row, arrivals
+from router.sim.replay.trace import TraceRow, arrivals
 
 PromptForm = Literal["tokens", "text", "chat"]
 
@@ -50,10 +50,12 @@ class LiveReplay:
             self._headers["authorization"] = f"Bearer {api_key}"
         self._client = HttpClient(Published(_CONFIG))
 
-    async def run(self, rows: list[Row], record: Record, speedup: float, model: str | None) -> None:
+    async def run(
+        self, rows: list[TraceRow], record: Record, speedup: float, model: str | None
+    ) -> None:
         """Raises `HttpError` if no model is given and the router lists none."""
 
-        async def send(row: Row, at: float, name: str) -> None:
+        async def send(row: TraceRow, at: float, name: str) -> None:
             body = self._body(row, name)
             await trio.sleep_until(start + at)
             record(await self._send(body, self._headers, Result(at, row.input_length), start + at))
@@ -67,7 +69,7 @@ class LiveReplay:
     async def run_agents(self, loop: ClosedLoop, record: Record, model: str | None) -> None:
         """Raises as `run` does."""
 
-        async def send(row: Row, at: float, until: float, session: str) -> Result:
+        async def send(row: TraceRow, at: float, until: float, session: str) -> Result:
             headers, due = self._headers, trio.current_time()
             if self._session_header:
                 headers = headers | {self._session_header: session}
@@ -93,7 +95,7 @@ class LiveReplay:
         except (msgspec.MsgspecError, IndexError):
             raise HttpError(f"/v1/models answered {reply.status} and listed no model") from None
 
-    def _body(self, row: Row, model: str) -> bytes:
+    def _body(self, row: TraceRow, model: str) -> bytes:
         body: dict[str, Any] = {
             "model": model,
             "max_tokens": row.max_tokens,

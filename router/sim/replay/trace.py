@@ -38,7 +38,7 @@ class TraceError(ValueError):
     """The message names the file, the line and the cause."""
 
 
-class Row(Struct, frozen=True):
+class TraceRow(Struct, frozen=True):
     """One request. Rows whose `hash_ids` start alike share that prefix."""
 
     timestamp: Milliseconds
@@ -70,7 +70,7 @@ class Row(Struct, frozen=True):
         return messages[:-1]
 
 
-class Turn(Struct, frozen=True):
+class SessionTurn(Struct, frozen=True):
     """One request of a session."""
 
     session_id: str | int
@@ -79,30 +79,32 @@ class Turn(Struct, frozen=True):
     hash_ids: list[int]
     delay: Milliseconds = 0  # from the end of the previous answer
 
-    def row(self) -> Row:
-        return Row(0, self.input_length, self.output_length, self.hash_ids)
+    def row(self) -> TraceRow:
+        return TraceRow(0, self.input_length, self.output_length, self.hash_ids)
 
 
-Session = list[Turn]
-_Line = TypeVar("_Line", Row, Turn, RecordedRequest)
+Session = list[SessionTurn]
+_Line = TypeVar("_Line", TraceRow, SessionTurn, RecordedRequest)
 
 
 def read_trace(
     path: Path, skip: int = 0, limit: int | None = None, model: str | None = None
-) -> list[Row]:
+) -> list[TraceRow]:
     """Up to `limit` rows after the first `skip`, in order of arrival."""
     if recorded := _read_recorded(path, model, skip, limit):
-        return [Row(r.timestamp, r.input_length, r.output_length, r.hash_ids) for r in recorded]
-    return sorted(_read(path, Row, skip, limit), key=lambda row: row.timestamp)
+        return [
+            TraceRow(r.timestamp, r.input_length, r.output_length, r.hash_ids) for r in recorded
+        ]
+    return sorted(_read(path, TraceRow, skip, limit), key=lambda row: row.timestamp)
 
 
 def read_sessions(path: Path, model: str | None = None) -> list[Session]:
     recorded = [
-        Turn(row.session_id, row.input_length, row.output_length, row.hash_ids, delay)
+        SessionTurn(row.session_id, row.input_length, row.output_length, row.hash_ids, delay)
         for row, delay in with_delays(_read_recorded(path, model))
     ]
     sessions: dict[str | int, Session] = {}
-    for turn in recorded or _read(path, Turn):
+    for turn in recorded or _read(path, SessionTurn):
         sessions.setdefault(turn.session_id, []).append(turn)
     return list(sessions.values())
 
@@ -147,9 +149,9 @@ def _parse(line: str, kind: type[_Line]) -> _Line:
     if not line.lstrip().startswith("{"):
         raise ValueError("each line must hold one JSON object, with no array or comment around it")
     fields = msgspec.json.decode(line, type=dict[str, msgspec.Raw])
-    if kind is Row and "session_id" in fields and "timestamp" not in fields:
+    if kind is TraceRow and "session_id" in fields and "timestamp" not in fields:
         raise ValueError("a trace of sessions has no timestamps; replay it with --agents N")
-    if kind is Turn and "timestamp" in fields and "session_id" not in fields:
+    if kind is SessionTurn and "timestamp" in fields and "session_id" not in fields:
         raise ValueError("--agents needs a session_id in each row; replay this trace without it")
     row = msgspec.json.decode(line, type=kind, strict=False)
     if not row.input_length:
@@ -162,23 +164,23 @@ def _parse(line: str, kind: type[_Line]) -> _Line:
     return row
 
 
-def arrivals(rows: list[Row], speedup: float) -> list[float]:
+def arrivals(rows: list[TraceRow], speedup: float) -> list[float]:
     """Seconds from the first row."""
     return [(row.timestamp - rows[0].timestamp) / 1000 / speedup for row in rows]
 
 
-def describe_pace(rows: list[Row]) -> str:
+def describe_pace(rows: list[TraceRow]) -> str:
     span = arrivals(rows, 1)[-1]
     rate = f", {(len(rows) - 1) / span:,.2f} requests a second" if span else ""
     return f"The trace spans {span:,.3f} s{rate}."
 
 
-def is_dated_in_seconds(rows: list[Row]) -> bool:
+def is_dated_in_seconds(rows: list[TraceRow]) -> bool:
     """Read as milliseconds, such a trace would be from January 1970."""
     return 1e9 <= rows[0].timestamp < 1e10
 
 
-def is_brief_flood(rows: list[Row]) -> bool:
+def is_brief_flood(rows: list[TraceRow]) -> bool:
     """As a trace in seconds is, when it is read as milliseconds."""
     span = arrivals(rows, 1)[-1]
     fractional = any(row.timestamp % 1 for row in rows)

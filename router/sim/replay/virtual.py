@@ -2,15 +2,19 @@
 
 import math
 from collections import deque
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
 from functools import partial
 from itertools import count
+from random import Random
 
 import trio
 import trio.testing
 from msgspec.structs import replace
 from xxhash import xxh3_64_digest, xxh3_64_intdigest
 
+from actors.attempt import Attempt
 from actors.blockkeys import ROUGH_BLOCK_BYTES, TOKEN_BYTES, chain, root_key
 from actors.probe import Pulse
 from actors.runtime.mailbox import Mailbox
@@ -22,11 +26,11 @@ from messages.fleet import Fleet, ModelPools, Worker, WorkerFacts
 from messages.inboxes import SubscriberInbox
 from messages.load import FeedStatus, RankLoad
 from messages.recording import TOKENS_PER_ID
-from messages.routing import Prompt, Refusal, Request, Usage
+from messages.routing import Booking, Prompt, Refusal, Request, Usage
 from router.sim.rank import SimRank
 from router.sim.replay.agents import ClosedLoop, Send
 from router.sim.replay.results import Record, Result
-from router.sim.replay.trace import Row, arrivals
+from router.sim.replay.trace import TraceRow, arrivals
 from router.sim.scheduler import BlocksRemoved, BlocksStored, HostChanged, Job, KvEvent
 from router.sim.settings import EngineSettings
 from router.tree import Core, Run
@@ -34,8 +38,7 @@ from router.tree import Core, Run
 _START_SECS = 5.0  # for the workers to be discovered
 _HOP_SECS = 0.0005  # between the router and an engine
 _FEED_LAG_SECS = 0.002
-# Trio runs the tasks of one instant in random order. Each request keeps its own slightly
-# different time, so that no two share an instant and a run can be repeated exactly.
+# Each request keeps its own slightly different time, so that those of one instant keep their order.
 _SKEW_SECS = 1e-9
 _HEAD_TOKENS = 256
 
@@ -131,7 +134,7 @@ class _SimulatedCore(Core):
 
 
 def replay_virtual(
-    rows: list[Row],
+    rows: list[TraceRow],
     config: Config,
     engines: list[EngineSettings],
     record: Record,
@@ -143,7 +146,7 @@ def replay_virtual(
     """Calls `record` once for each row. Engines without `events` are routed to as by text."""
 
     async def arrive(send: Send) -> None:
-        async def one(row: Row, at: float) -> None:
+        async def one(row: TraceRow, at: float) -> None:
             record(await send(row, at, math.inf, ""))
 
         start = trio.current_time()
@@ -184,7 +187,34 @@ def _simulate(
             await drive(_Gateway(core, engines, streamed).send)
             services.cancel_scope.cancel()
 
-    trio.run(run, clock=trio.testing.MockClock(autojump_threshold=0))
+    with _repeatable_scheduling(seed):
+        trio.run(run, clock=trio.testing.MockClock(autojump_threshold=0))
+
+
+@contextmanager
+def _repeatable_scheduling(seed: int) -> Iterator[None]:
+    """Trio runs the tasks of one instant in a random order, which can change a decision.
+
+    It has no public way to seed that. These are the two switches that it keeps for Hypothesis.
+    """
+    scheduler = vars(trio._core._run)
+    scheduler.update(_ALLOW_DETERMINISTIC_SCHEDULING=True, _r=Random(seed))
+    try:
+        yield
+    finally:
+        scheduler.update(_ALLOW_DETERMINISTIC_SCHEDULING=False, _r=Random())
+
+
+@dataclass
+class _Passage:
+    """How far one request has got."""
+
+    job: Job
+    keys: dict[int, list[int]]  # of its prompt, by block size
+    hop_secs: float
+    worker: str = ""
+    queued_secs: float = math.inf
+    first_token_at: float = math.inf
 
 
 class _Gateway:
@@ -199,68 +229,70 @@ class _Gateway:
         self._streamed = streamed
         self._numbers = count()
 
-    async def send(self, row: Row, at: float, until: float, session: str) -> Result:
-        core, streamed, number = self._core, self._streamed, next(self._numbers)
-        began, hop = trio.current_time(), _HOP_SECS + number * _SKEW_SECS
-        job = Job(_stand_in_tokens(row), row.max_tokens)
-        pools = core.fleet.value.models[self._model]
+    async def send(self, row: TraceRow, at: float, until: float, session: str) -> Result:
+        began, job = trio.current_time(), Job(_stand_in_tokens(row), row.max_tokens)
+        pools = self._core.fleet.value.models[self._model]
         prompt, keys = _prompt(row, job.tokens, pools, self._rough_tokens)
-        first_token_at, queued, worker = math.inf, math.inf, ""
-
-        def failed(error: str) -> Result:
-            secs = trio.current_time() - began
-            return Result(at, row.input_length, secs, secs, error=error, queued_secs=secs)
-
-        with trio.move_on_at(until) as run, core.attempt() as attempt:
-            booking = await attempt.select(
-                Request(
-                    id=str(number),
-                    model=self._model,
-                    prompt=prompt,
-                    streamed=streamed,
-                    takes_hint=pools.has_p2p,
-                )
-            )
+        request = Request(
+            id=str(number := next(self._numbers)),
+            model=self._model,
+            prompt=prompt,
+            streamed=self._streamed,
+            takes_hint=pools.has_p2p,
+        )
+        passage = _Passage(job, keys, _HOP_SECS + number * _SKEW_SECS)
+        error: str | None = None
+        with trio.move_on_at(until) as run, self._core.attempt() as attempt:
+            booking = await attempt.select(request)
             if isinstance(booking, Refusal):
-                return failed(booking.code)
-            queued, worker = booking.queued_secs, booking.worker.url.removeprefix("http://")
-            rank, every = core.engines[booking.worker.url].rank, booking.progress_every
-            job.keys = keys.get(rank.scheduler.settings.block_size, []).copy()
-            job.streamed = streamed and every > 0
-            await trio.sleep(hop)
-            try:
-                rank.scheduler.check(job)
-            except ValueError:
-                attempt.finish("declined")
-                return failed("longer than the engine's KV cache")
-            if booking.hint:
-                await rank.copy_from_peer(job, core.engines[booking.hint.url].rank.copy_to_peer)
-            with rank.generating(job):
-                if streamed:
-                    await rank.progress(job, 0)
-                    await trio.sleep(hop)
-                    attempt.first_token()
-                    first_token_at = trio.current_time()
-                if job.streamed:
-                    for seen in range(every, job.max_tokens, every):
-                        attempt.progress(await rank.progress(job, seen - 1))
-                await rank.progress(job, job.max_tokens - 1)
-            await trio.sleep(hop)
-            attempt.finish("ok", Usage(job.prompt_tokens, job.cached_tokens, job.generated))
+                error = booking.code
+            else:
+                error = await self._generate(attempt, booking, passage)
         total = trio.current_time() - began
+        if error:
+            return Result(at, row.input_length, total, total, error=error, queued_secs=total)
         return Result(
             at=at,
             prompt_tokens=row.input_length,
-            first_token_secs=min(first_token_at - began, total),
+            first_token_secs=min(passage.first_token_at - began, total),
             total_secs=total,
             cached_tokens=job.cached_tokens,
-            worker=worker,
-            queued_secs=min(queued, total),
+            worker=passage.worker,
+            queued_secs=min(passage.queued_secs, total),
             unfinished=run.cancelled_caught,
         )
 
+    async def _generate(self, attempt: Attempt, booking: Booking, passage: _Passage) -> str | None:
+        """Run the job on the booked engine. Returns why not, if it cannot be run."""
+        engines, url, job = self._core.engines, booking.worker.url, passage.job
+        passage.queued_secs, passage.worker = booking.queued_secs, url.removeprefix("http://")
+        rank, every = engines[url].rank, booking.progress_every
+        job.keys = passage.keys.get(rank.scheduler.settings.block_size, []).copy()
+        job.streamed = self._streamed and every > 0
+        await trio.sleep(passage.hop_secs)
+        try:
+            rank.scheduler.check(job)
+        except ValueError:
+            attempt.finish("declined")
+            return "longer than the engine's KV cache"
+        if booking.hint:
+            await rank.copy_from_peer(job, engines[booking.hint.url].rank.copy_to_peer)
+        with rank.generating(job):
+            if self._streamed:
+                await rank.progress(job, 0)
+                await trio.sleep(passage.hop_secs)
+                attempt.first_token()
+                passage.first_token_at = trio.current_time()
+            if job.streamed:
+                for seen in range(every, job.max_tokens, every):
+                    attempt.progress(await rank.progress(job, seen - 1))
+            await rank.progress(job, job.max_tokens - 1)
+        await trio.sleep(passage.hop_secs)
+        attempt.finish("ok", Usage(job.prompt_tokens, job.cached_tokens, job.generated))
+        return None
 
-def _stand_in_tokens(row: Row) -> bytes:
+
+def _stand_in_tokens(row: TraceRow) -> bytes:
     """Alike wherever the row's real tokens are alike, which is all that a cache can tell."""
     marks = (xxh3_64_digest(b"%d" % id_) for id_ in row.hash_ids)
     tokens = b"".join(mark * (TOKENS_PER_ID * TOKEN_BYTES // len(mark)) for mark in marks)
@@ -268,7 +300,7 @@ def _stand_in_tokens(row: Row) -> bytes:
 
 
 def _prompt(
-    row: Row, tokens: bytes, pools: ModelPools, rough_tokens: int
+    row: TraceRow, tokens: bytes, pools: ModelPools, rough_tokens: int
 ) -> tuple[Prompt, dict[int, list[int]]]:
     """What the gateway would make of it, without the threads that virtual time cannot wait for.
 
@@ -277,7 +309,7 @@ def _prompt(
     sizes = set(pools.block_sizes)
     wanted = sizes | {rough_tokens} if pools.indexer else sizes
     keys = {size: chain(tokens, size * TOKEN_BYTES, root_key()) for size in wanted}
-    head = Row(0, min(row.input_length, _HEAD_TOKENS), 0, row.hash_ids[:1])
+    head = TraceRow(0, min(row.input_length, _HEAD_TOKENS), 0, row.hash_ids[:1])
     prompt = Prompt(
         tokens=row.input_length,
         counted=bool(sizes),

@@ -7,7 +7,7 @@ from random import Random
 from typing import NamedTuple
 
 from messages.recording import TOKENS_PER_ID
-from router.sim.replay.trace import Row, Session, Turn
+from router.sim.replay.trace import Session, SessionTurn, TraceRow
 
 _LONGEST_PROMPT = 120_000
 _CODING_SESSIONS = 200
@@ -80,10 +80,10 @@ WORKLOADS = {
 }
 
 
-def generate(workload: Workload, requests: int, fleet_speed: float, seed: int) -> list[Row]:
+def generate(workload: Workload, requests: int, fleet_speed: float, seed: int) -> list[TraceRow]:
     """The first `requests` to arrive, at a rate in proportion to the sum of the engines' speeds."""
     random, ids = Random(seed), count(1_000_000)
-    rows: list[Row] = []
+    rows: list[TraceRow] = []
     started = 0.0
     for _ in range(requests):  # a later session cannot be among the first, as each has a turn
         rows += _rows(workload.session(random), started, ids)
@@ -109,13 +109,13 @@ def generate_sessions(seed: int = 0, scale: float = 1.0) -> list[Session]:
             prompt, output = math.ceil(context * scale), _around(random, 300, 0.8)
             blocks += islice(ids, -(-prompt // TOKENS_PER_ID) - len(blocks))
             delay = _around(random, 10_000, 1.0) * scale if turns else 0
-            turns.append(Turn(name, prompt, math.ceil(output * scale), blocks.copy(), delay))
+            turns.append(SessionTurn(name, prompt, math.ceil(output * scale), blocks.copy(), delay))
             context += output + _around(random, 700, 1.0)  # a tool's result
         sessions.append(turns)
     return sessions
 
 
-def _rows(session: _Session, at: float, ids: Iterator[int]) -> Iterator[Row]:
+def _rows(session: _Session, at: float, ids: Iterator[int]) -> Iterator[TraceRow]:
     blocks = [session.system * 1000 + n for n in range(session.system_tokens // TOKENS_PER_ID)]
     for turn in session.turns:
         if turn.prompt_tokens > _LONGEST_PROMPT:
@@ -123,4 +123,4 @@ def _rows(session: _Session, at: float, ids: Iterator[int]) -> Iterator[Row]:
         while len(blocks) * TOKENS_PER_ID < turn.prompt_tokens:
             blocks.append(next(ids))
         at += turn.after_secs
-        yield Row(at * 1000, turn.prompt_tokens, turn.output_tokens, blocks.copy())
+        yield TraceRow(at * 1000, turn.prompt_tokens, turn.output_tokens, blocks.copy())

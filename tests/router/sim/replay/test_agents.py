@@ -11,7 +11,7 @@ from router.http.server import HttpServer
 from router.sim.replay.agents import ClosedLoop
 from router.sim.replay.live import LiveReplay
 from router.sim.replay.results import Result, summarise_agents
-from router.sim.replay.trace import Row, Turn
+from router.sim.replay.trace import SessionTurn, TraceRow
 from router.sim.replay.virtual import replay_agents
 from router.sim.replay.workloads import generate_sessions
 from router.sim.settings import EngineSettings
@@ -20,7 +20,7 @@ from router.sim.tokenizer import encode_chat
 
 def session(name, *delays_secs):
     return [
-        Turn(name, 1024 + turn, 1, [0, name, name + 100], 1000 * delay)
+        SessionTurn(name, 1024 + turn, 1, [0, name, name + 100], 1000 * delay)
         for turn, delay in enumerate(delays_secs)
     ]
 
@@ -102,7 +102,7 @@ def test_throughput_collapses_once_the_contexts_outgrow_the_caches_unless_some_w
 
 
 def test_a_longer_chat_extends_a_shorter_one():
-    short, long = (encode_chat(Row(0, n, 1, [*range(20)]).chat()) for n in (5000, 10_000))
+    short, long = (encode_chat(TraceRow(0, n, 1, [*range(20)]).chat()) for n in (5000, 10_000))
     assert long[: 5000 * 4] == short[: 5000 * 4]
     assert len(long) / 4 == pytest.approx(10_000, rel=0.01)
 

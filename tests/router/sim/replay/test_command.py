@@ -7,7 +7,7 @@ import trio
 from router.sim.replay.live import LiveReplay
 from router.sim.replay.report import render_report
 from router.sim.replay.results import Result
-from router.sim.replay.trace import Row
+from router.sim.replay.trace import TraceRow
 from tests.bench.peers import free_port
 from tests.support.cluster import start_cluster, start_worker
 from tests.support.sim.engine import Fault
@@ -106,7 +106,7 @@ async def test_cache_hits_and_failures_are_read_from_the_replies(nursery, form, 
     worker.engine.faults += [Fault(), Fault(status=503), Fault(cut_after_tokens=1), Fault()]
     for _ in range(4):
         live = LiveReplay(worker.url, form, streamed)
-        await live.run([Row(0, 100, 50, [1])], results.append, 1, "sim")
+        await live.run([TraceRow(0, 100, 50, [1])], results.append, 1, "sim")
     assert [result.cached_tokens for result in results] == [0, None, None, 96]
     assert results[1].error.startswith("status 503")
     assert "closed" in results[2].error

@@ -5,8 +5,8 @@ import lzma
 import pytest
 
 from router.sim.replay.trace import (
-    Row,
     TraceError,
+    TraceRow,
     arrivals,
     is_brief_flood,
     is_dated_in_seconds,
@@ -74,7 +74,7 @@ def test_a_compressed_trace(tmp_path, name, compress):
     ],
 )
 def test_timestamps_in_seconds_are_noticed(timestamps, suspect):
-    rows = [Row(at, 1, 1, [1]) for at in timestamps]
+    rows = [TraceRow(at, 1, 1, [1]) for at in timestamps]
     assert (is_dated_in_seconds(rows) or is_brief_flood(rows)) == suspect
 
 
@@ -86,7 +86,7 @@ def test_a_window_of_a_trace(tmp_path):
 
 
 def test_equal_ids_give_equal_prefixes_as_tokens_and_as_text():
-    first, second = Row(0, 700, 1, [7, 8]), Row(0, 1024, 1, [7, 9])
+    first, second = TraceRow(0, 700, 1, [7, 8]), TraceRow(0, 1024, 1, [7, 9])
     for tokens in (lambda row: row.token_ids().tolist(), lambda row: unpack(encode(row.text()))):
         assert [len(tokens(first)), len(tokens(second))] == [700, 1024]
         assert tokens(first)[:512] == tokens(second)[:512]

@@ -6,7 +6,7 @@ import pytest
 
 from messages.config import Config
 from router.sim.replay.results import summarise
-from router.sim.replay.trace import Row
+from router.sim.replay.trace import TraceRow
 from router.sim.replay.virtual import replay_virtual
 from router.sim.replay.workloads import WORKLOADS, generate
 from router.sim.settings import EngineSettings
@@ -33,9 +33,16 @@ def test_the_default_policy_decides_as_it_did():
     assert decisions() == GOLDEN.read_text()
 
 
+def test_a_run_repeats_exactly_though_tasks_share_an_instant(monkeypatch):
+    monkeypatch.setattr("router.sim.replay.virtual._SKEW_SECS", 0)  # as happens rarely with it
+    rows = [TraceRow(n // 8 * 500, 1024 + n, 40, [n % 3, 1000 + n, 0]) for n in range(1, 60)]
+    first, *others = (set(replay(rows, [EngineSettings()] * 4)) for _ in range(4))
+    assert others == [first] * 3
+
+
 @pytest.mark.parametrize("events", [True, False])
 def test_a_later_turn_finds_its_cache_with_or_without_events(events):
-    rows = [Row(0, 2048, 4, [1, 2, 3, 4]), Row(60_000, 2100, 4, [1, 2, 3, 4, 5])]
+    rows = [TraceRow(0, 2048, 4, [1, 2, 3, 4]), TraceRow(60_000, 2100, 4, [1, 2, 3, 4, 5])]
     first, second = replay(rows, [EngineSettings(events=events)] * 4)
     assert (second.worker, second.cached_tokens) == (first.worker, 2048)
     assert second.first_token_secs < first.first_token_secs < first.total_secs
@@ -44,17 +51,21 @@ def test_a_later_turn_finds_its_cache_with_or_without_events(events):
 def test_events_tell_the_router_what_was_evicted():
     engines = [EngineSettings(kv_capacity_tokens=2048)] * 2
     # Long outputs fill both caches, which only the events can show.
-    rows = [Row(0, 1024, 1, [1, 2]), Row(1000, 1, 2000, [3]), Row(1001, 1, 2000, [4])]
-    rows += [Row(60_000, 1, 1, [5]), Row(61_000, 1, 1, [6])]
-    first, *_, last = replay([*rows, Row(62_000, 1024, 1, [1, 2])], engines)
+    rows = [
+        TraceRow(0, 1024, 1, [1, 2]),
+        TraceRow(1000, 1, 2000, [3]),
+        TraceRow(1001, 1, 2000, [4]),
+    ]
+    rows += [TraceRow(60_000, 1, 1, [5]), TraceRow(61_000, 1, 1, [6])]
+    first, *_, last = replay([*rows, TraceRow(62_000, 1024, 1, [1, 2])], engines)
     assert last.cached_tokens == 0
     assert last.worker != first.worker
 
 
 def test_a_turn_copies_its_prefix_from_a_busy_worker():
     ids = [*range(40)]
-    rows = [Row(0, 20_480, 1, ids), Row(10_000, 102_400, 1, [*ids, *range(100, 260)])]
-    rows.append(Row(10_100, 20_992, 1, [*ids, 300]))
+    rows = [TraceRow(0, 20_480, 1, ids), TraceRow(10_000, 102_400, 1, [*ids, *range(100, 260)])]
+    rows.append(TraceRow(10_100, 20_992, 1, [*ids, 300]))
 
     def last(**p2p):
         return replay(rows, [EngineSettings(host_capacity_tokens=2**20, **p2p)] * 2)[-1]
@@ -66,7 +77,7 @@ def test_a_turn_copies_its_prefix_from_a_busy_worker():
 
 def test_attention_and_decoding_can_cost_more():
     def times(**costs):
-        (result,) = replay([Row(0, 51_200, 500, [*range(100)])], [EngineSettings(**costs)])
+        (result,) = replay([TraceRow(0, 51_200, 500, [*range(100)])], [EngineSettings(**costs)])
         return result.first_token_secs, result.total_secs - result.first_token_secs
 
     prefill, decode = times()
@@ -76,7 +87,7 @@ def test_attention_and_decoding_can_cost_more():
 
 
 def test_a_request_that_cannot_run_fails_alone():
-    rows = [Row(0, 1024, 5000, [1, 2]), Row(1, 100, 0, [3])]
+    rows = [TraceRow(0, 1024, 5000, [1, 2]), TraceRow(1, 100, 0, [3])]
     results = replay(rows, [EngineSettings(kv_capacity_tokens=2048)], streamed=False)
     assert [result.error for result in results] == ["longer than the engine's KV cache", None]
     assert summarise(results).failed == 1
