@@ -32,7 +32,6 @@ RECORDS_KEPT = 4096
 NOTABLE_KEPT = 1024  # of each kind
 _RUNNING_KEPT = 32768
 _EXAMPLES = 4
-_FEW = 64
 _FILING_SECS = 1.0
 
 
@@ -61,15 +60,14 @@ def chosen_row(decision: Decision) -> int | None:
 class _Entry:
     __slots__ = ("decision", "end", "first_token_at", "kept")
 
-    def __init__(self, kept: Record | Decision) -> None:
-        self.kept = kept
-        self.decision = kept.decision if isinstance(kept, Record) else kept
+    def __init__(self, decision: Decision) -> None:
+        self.kept = condense(decision)  # or it would keep its whole fleet alive
+        self.decision = self.kept.decision
         self.first_token_at: float | None = None
         self.end: Finished | None = None
 
     def record(self) -> Record:
-        record = self.kept if isinstance(self.kept, Record) else condense(self.kept)
-        return replace(record, first_token_at=self.first_token_at, end=self.end)
+        return replace(self.kept, first_token_at=self.first_token_at, end=self.end)
 
 
 class History:
@@ -86,9 +84,7 @@ class History:
         self._retried = FIFOCache[str, str](NOTABLE_KEPT)
 
     def file(self, decision: Decision) -> None:
-        # Most are never asked for, so only those that would keep a large fleet alive are condensed.
-        kept = condense(decision) if len(decision.targets) > _FEW else decision
-        self._latest.append(entry := _Entry(kept))
+        self._latest.append(entry := _Entry(decision))
         if decision.chosen is None:
             self._notable["refused"].append(entry)
         else:

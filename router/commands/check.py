@@ -15,7 +15,7 @@ from messages.config import Config
 from messages.findings import Finding
 from router.commands import raise_descriptor_limit
 from router.commands.checks import check_fleet
-from router.commands.checks.report import Report
+from router.commands.checks.report import CheckReport
 from router.commands.terminal import counted, print_lines
 from router.config import access
 from router.config.certificates import load_certificate
@@ -44,7 +44,7 @@ def run(arguments: argparse.Namespace) -> int:
     load_certificate(config)
     load_shared_key(config.shared_key_path)
     configure_logs("error")
-    found = Report("configuration")
+    found = CheckReport("configuration")
     workers = len(config.workers)
     found.ok("settings", f"Valid: {counted(workers, 'worker')}, policy {config.policy}.")
     if config.discovery and not arguments.offline:
@@ -76,7 +76,7 @@ def run(arguments: argparse.Namespace) -> int:
     return int(failed)
 
 
-def _with_discovered(config: Config, found: Report) -> Config:
+def _with_discovered(config: Config, found: CheckReport) -> Config:
     sources = Discovery().sources_for(config.discovery)
     trio.run(list_once, sources)
     for status in statuses_of(sources):

@@ -1,7 +1,7 @@
 """Any OpenAI-compatible server. The other engines add what they can tell beyond this."""
 
 from collections.abc import Mapping
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal
 
 from actors.probe import NotReady, ProbeFailed
 from messages.fleet import WorkerFacts
@@ -13,11 +13,6 @@ from router.engines.handoff import Amend, Handoff
 from router.engines.vllm_chat import VllmChat
 
 EVENT_SOCKETS = '"publisher":"zmq","endpoint":"tcp://*:5557","replay_endpoint":"tcp://*:5657"'
-
-
-class Advice(NamedTuple):
-    remedy: str | None = None
-    flag: str | None = None  # to add to the engine's command line
 
 
 class Engine:
@@ -46,6 +41,9 @@ class Engine:
     events_flag: str | None = None
     usage_flag: str | None = None
     load_flag: str | None = None
+    # What it advises where the prefix cache is off: a flag to add, or else words.
+    cache_flag: str | None = None
+    cache_remedy = ""
 
     async def describe(self, client: EngineClient) -> WorkerFacts:
         """The facts that /v1/models does not give."""
@@ -79,10 +77,6 @@ class Engine:
     async def tokenize(self, client: EngineClient, request: dict[str, Any]) -> list[Any]:
         """Tokens for a request in the form of vLLM's /tokenize: `prompt`, or `messages`."""
         return tokens_in(await client.post_json("/tokenize", request))
-
-    async def cache_is_off(self, client: EngineClient, role: str) -> Advice | None:
-        """How to turn the prefix cache on, if the engine says that it is off."""
-        return None
 
     def kept_of_billing(self, text: str) -> str:
         """What reaches the prompt of a text that starts with `BILLING_LINE`."""

@@ -40,7 +40,6 @@ class HttpProbe:
     """Implements `actors.probe.EngineProbe`."""
 
     def __init__(self, client: HttpClient, config: Published[Config], spec: WorkerSpec) -> None:
-        self.restarts = 0
         self._client = client
         self._config = config
         self._spec = spec
@@ -51,19 +50,23 @@ class HttpProbe:
         self._details_expire = -math.inf
         self._described_after = 0  # so many restarts
 
+    @property
+    def restarts(self) -> int:
+        return self._asking.history.restarts
+
     async def discover(self) -> WorkerFacts:
         self._begin()
         if trio.current_time() >= self._details_expire:
             self._asking.not_offered.clear()
-        with self._counting_restarts(), self._forgetting_on_failure():
+        with self._forgetting_on_failure():
             await self._list_models()
             await take_turn()  # at the start, a whole fleet is discovered together
             await self.check_health()
             await take_turn()
             with suppress(ProbeFailed):
                 await self._begin().identify(self._asking)
-            if self._described_after != self._asking.history.restarts:
-                self._described_after = self._asking.history.restarts
+            if self._described_after != self.restarts:
+                self._described_after = self.restarts
                 self._forget()
             await take_turn()
             details = await self._describe()
@@ -85,12 +88,11 @@ class HttpProbe:
         )
 
     async def check_health(self, stalled: bool = False) -> None:
-        with self._counting_restarts(), self._forgetting_on_failure():
+        with self._forgetting_on_failure():
             await self._begin().check_health(self._asking, stalled)
 
     async def read_load(self) -> tuple[RankLoad, ...]:
-        with self._counting_restarts():
-            return await self._begin().read_load(self._asking)
+        return await self._begin().read_load(self._asking)
 
     async def take_pulse(self, model: str) -> Pulse:
         if engine_for(self._framework).health_generates:
@@ -102,13 +104,6 @@ class HttpProbe:
     def _begin(self) -> Engine:
         self._asking.timeout = self._config.value.health_check_timeout_secs
         return engine_for(self._framework)
-
-    @contextmanager
-    def _counting_restarts(self) -> Iterator[None]:
-        try:
-            yield
-        finally:
-            self.restarts = self._asking.history.restarts
 
     @contextmanager
     def _forgetting_on_failure(self) -> Iterator[None]:

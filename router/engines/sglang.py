@@ -19,7 +19,7 @@ from router.engines.client import (
     as_table,
     as_tables,
 )
-from router.engines.engine import EVENT_SOCKETS, Advice, Engine
+from router.engines.engine import EVENT_SOCKETS, Engine
 from router.engines.event_sockets import reachable
 from router.engines.prometheus import by_rank
 from router.engines.releases import release_before
@@ -60,10 +60,7 @@ class Sglang(Engine):
     events_flag = f"--kv-events-config '{{{EVENT_SOCKETS}}}'"
     usage_flag = "--enable-cache-report"
     load_flag = "--enable-metrics"
-
-    async def cache_is_off(self, client: EngineClient, role: str) -> Advice | None:
-        off = role != "decode" and (await _server_info(client)).get("disable_radix_cache") is True
-        return Advice("Drop the engine's --disable-radix-cache.") if off else None
+    cache_remedy = "Drop the engine's --disable-radix-cache."
 
     def rank_fields(self, rank: int) -> dict[str, Any]:
         return {"routed_dp_rank": rank, "data_parallel_rank": rank}  # its new name, and its old
@@ -80,7 +77,7 @@ class Sglang(Engine):
         return None
 
     async def describe(self, client: EngineClient) -> WorkerFacts:
-        info = await _server_info(client)
+        info = as_table(await client.first_json("/server_info", "/get_server_info"))
         events = as_table(info.get("kv_events"))
         replicas = (as_count(info.get("dp_size")) or 1) * (as_count(info.get("attn_dp_size")) or 1)
         ranks = as_count(events.get("dp_size") or replicas, MAX_RANKS) or 1
@@ -117,10 +114,6 @@ class Sglang(Engine):
         rows = as_tables(reply.get("loads") if isinstance(reply, dict) else reply, MAX_RANKS)
         loads = {load.rank: load for load in map(_from_row, rows)}
         return tuple(loads[rank] for rank in sorted(loads))
-
-
-async def _server_info(client: EngineClient) -> dict[str, Any]:
-    return as_table(await client.first_json("/server_info", "/get_server_info"))
 
 
 def _sources(events: dict[str, Any], ranks: int, worker_url: str) -> Iterator[EventSource]:

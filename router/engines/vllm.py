@@ -17,7 +17,7 @@ from router.engines.client import (
     as_name,
     as_table,
 )
-from router.engines.engine import EVENT_SOCKETS, Advice, Engine
+from router.engines.engine import EVENT_SOCKETS, Engine
 from router.engines.event_sockets import reachable
 from router.engines.prometheus import Sample, by_rank, samples
 from router.engines.releases import release_before
@@ -43,6 +43,7 @@ class Vllm(Engine):
     render_fields = MappingProxyType({"mm_payload": "none"})  # or it sends the tensors too
     events_flag = f"--kv-events-config '{{\"enable_kv_cache_events\":true,{EVENT_SOCKETS}}}'"
     usage_flag = "--enable-prompt-tokens-details"
+    cache_flag = "--enable-prefix-caching"
 
     def kept_of_billing(self, text: str) -> str:
         return text.partition("\n")[2]
@@ -59,10 +60,6 @@ class Vllm(Engine):
         }
         hand_off = as_table(fields.get("kv_transfer_params"))  # of a prefill leg
         return {**fields, "kv_transfer_params": hand_off | {"remote_kv_source": source}}
-
-    async def cache_is_off(self, client: EngineClient, role: str) -> Advice | None:
-        is_on = _caches_prompts(await client.metrics())
-        return None if is_on else Advice(flag="--enable-prefix-caching")
 
     async def describe(self, client: EngineClient) -> WorkerFacts:
         metrics = await client.metrics()
@@ -81,7 +78,7 @@ class Vllm(Engine):
         return WorkerFacts(
             block_size=block_size,
             kv_capacity_tokens=capacity,
-            caches_prompts=_caches_prompts(metrics),
+            caches_prompts=cache.label("enable_prefix_caching") != "False",
             version=as_name(as_table(await client.first_json("/version")).get("version")),
             ranks=len(engines),
             event_sources=tuple(filter(None, sources)),
@@ -121,11 +118,6 @@ class Vllm(Engine):
             )
             for rank, engine in enumerate(sorted(running))
         )
-
-
-def _caches_prompts(metrics: bytes) -> bool:
-    settings = samples(metrics, "vllm:cache_config_info")
-    return not settings or settings[0].label("enable_prefix_caching") != "False"
 
 
 def _gauge(metrics: bytes, name: str) -> dict[int, float]:

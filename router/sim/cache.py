@@ -66,6 +66,15 @@ class PrefixCache:
         self._used.difference_update(freed := keys[shared:])
         self._idle.update(dict.fromkeys(reversed(freed)))
 
+    def store(self, keys: list[int]) -> tuple[list[int], list[int]]:
+        """Keep a chain that nothing is using. Returns the blocks added, and those evicted."""
+        keys = keys[: self.capacity]
+        matched = self.match(keys)
+        evicted = self.admit(matched, len(keys)) or []
+        self.fill(added := keys[len(matched) :])
+        self.release(keys, len(keys))
+        return added, evicted
+
     def clear(self) -> bool:
         """As in vLLM, this is refused while a request runs."""
         if self.in_use:

@@ -64,10 +64,10 @@ class SimRank:
     async def copy_to_peer(self, keys: list[int]) -> int:
         """How many leading blocks it has sent. Copies take turns on its link, and use no GPU."""
         host, settings = self.scheduler.host, self.scheduler.settings
-        if not (host and settings.p2p_tokens_per_sec):
+        if not (host.capacity and settings.p2p_tokens_per_sec):
             return 0
         await trio.sleep(_LOOK_UP_SECS)
-        blocks = host.leading(keys)
+        blocks = len(host.match(keys))
         secs = blocks * settings.block_size / settings.p2p_tokens_per_sec
         self._link_free_at = max(self._link_free_at, trio.current_time()) + secs
         await trio.sleep_until(self._link_free_at)

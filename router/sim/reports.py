@@ -28,13 +28,8 @@ def report(
             return _vllm_metrics(settings, ranks, started_at)
         case "vllm", "/kv_event_sources":
             return {str(rank): _source(settings, each) for rank, each in enumerate(publishers)}
-        case "sglang", "/metrics":
-            return _sglang_metrics(settings, ranks)
         case "sglang", "/server_info" | "/get_server_info":
             return _server_info(settings, ranks[0].max_context, publishers)
-        case "sglang", "/model_info" | "/get_model_info":
-            names = dict.fromkeys(("model_path", "served_model_name"), settings.model)
-            return {**names, "is_generation": True}
         case "sglang", "/v1/loads":
             return {"loads": [_load(rank, scheduler) for rank, scheduler in enumerate(ranks)]}
     return None
@@ -105,7 +100,7 @@ def _load(rank: int, scheduler: Scheduler) -> dict[str, Any]:
 
 
 def _vllm_metrics(settings: EngineSettings, ranks: list[Scheduler], started_at: float) -> str:
-    series = {
+    series: dict[str, list[float]] = {
         "num_requests_running": [rank.running for rank in ranks],
         "num_requests_waiting": [len(rank.waiting) for rank in ranks],
         "kv_cache_usage_perc": [_usage(rank) for rank in ranks],
@@ -119,34 +114,16 @@ def _vllm_metrics(settings: EngineSettings, ranks: list[Scheduler], started_at: 
         f'kv_cache_size_tokens="{ranks[0].max_context}",'
         f'num_gpu_blocks="{sum(rank.cache.capacity for rank in ranks)}"'
     )
-    info = {"cache_config_info": [1] * len(ranks)}
-    return (
-        f"process_start_time_seconds {started_at}\n"
-        + _lines("vllm", series, "engine", _named(settings))
-        + _lines("vllm", info, "engine", cache)
-    )
-
-
-def _sglang_metrics(settings: EngineSettings, ranks: list[Scheduler]) -> str:
-    series = {
-        "num_running_reqs": [rank.running for rank in ranks],
-        "num_queue_reqs": [len(rank.waiting) for rank in ranks],
-        "token_usage": [_usage(rank) for rank in ranks],
-        "cached_tokens_total": [rank.cached_tokens_total for rank in ranks],
-        "generation_tokens_total": [rank.generated_tokens_total for rank in ranks],
-    }
-    return _lines("sglang", series, "dp_rank", _named(settings))
+    series["cache_config_info"] = [1] * len(ranks)
+    lines = [f"process_start_time_seconds {started_at}"]
+    for name, values in series.items():
+        labels = cache if name == "cache_config_info" else _named(settings)
+        lines.append(f"# TYPE vllm:{name} {'counter' if name.endswith('_total') else 'gauge'}")
+        for rank, value in enumerate(values):
+            lines.append(f'vllm:{name}{{engine="{rank}",{labels}}} {float(value)}')
+    return "\n".join(lines) + "\n"
 
 
 def _named(settings: EngineSettings) -> str:
     escaped = settings.model.replace("\\", r"\\").replace('"', r"\"").replace("\n", r"\n")
     return f'model_name="{escaped}"'
-
-
-def _lines(prefix: str, series: dict[str, Any], rank_label: str, labels: str) -> str:
-    lines = []
-    for name, values in series.items():
-        lines.append(f"# TYPE {prefix}:{name} {'counter' if name.endswith('_total') else 'gauge'}")
-        for rank, value in enumerate(values):
-            lines.append(f'{prefix}:{name}{{{rank_label}="{rank}",{labels}}} {float(value)}')
-    return "\n".join(lines) + "\n"

@@ -16,7 +16,6 @@ from msgspec import Struct
 from actors.blockkeys import TOKEN_BYTES, chain, chain_with_media, media_extras, root_key
 from messages.media import MediaSpan
 from router.sim.cache import PrefixCache
-from router.sim.host_tier import HostTier
 from router.sim.settings import EngineSettings
 from router.sim.tokenizer import OUTPUT_TOKEN
 
@@ -88,7 +87,8 @@ class Scheduler:
         self.settings = settings
         self.cache = PrefixCache(settings.kv_capacity_tokens // settings.block_size)
         host_blocks = settings.host_capacity_tokens // settings.block_size
-        self.host = HostTier(host_blocks) if host_blocks else None
+        # In RAM. As in vLLM, blocks are written there when they are computed.
+        self.host = PrefixCache(host_blocks)
         self.waiting = deque[Job]()
         self.wake_at = math.inf  # the end of the steps under way
         self.progressed: list[Job] = []
@@ -131,7 +131,7 @@ class Scheduler:
     def blocks_held(self, job: Job) -> int:
         """The leading ones, on either tier."""
         self._hash(job)
-        return max(len(self.cache.match(job.keys)), self.host.leading(job.keys) if self.host else 0)
+        return max(len(self.cache.match(job.keys)), len(self.host.match(job.keys)))
 
     def _hash(self, job: Job) -> None:
         block_bytes = self.settings.block_size * TOKEN_BYTES
@@ -158,8 +158,7 @@ class Scheduler:
 
     def reset_cache(self) -> bool:
         if cleared := self.cache.clear():
-            if self.host:
-                self.host.clear()
+            self.host.clear()
             self.batches.append([AllCleared()])
         return cleared
 
@@ -222,8 +221,8 @@ class Scheduler:
         if evicted:
             self._events.append(BlocksRemoved(evicted))
         job.filled = held = len(matched)
-        if self.host:
-            held = max(held, self.host.leading(job.keys), job.copied)
+        if self.host.capacity:
+            held = max(held, len(self.host.match(job.keys)), job.copied)
             self._loaded_tokens += (held - job.filled) * size
         # The last prompt token is always computed, for its logits.
         job.prefilled = job.cached_tokens = min(held, (job.prompt_tokens - 1) // size) * size
@@ -251,7 +250,7 @@ class Scheduler:
             self._events.append(
                 BlocksStored(job.keys[start:end], parent, covered, job.adapter, job.salt, media)
             )
-        if self.host and end >= job.prompt_tokens // self.settings.block_size:
+        if self.host.capacity and end >= job.prompt_tokens // self.settings.block_size:
             # Once the prompt is whole, and again with the answer.
             self._events.append(HostChanged(*self.host.store(job.keys[:end])))
 

@@ -9,7 +9,7 @@ from actors.subscriber.feed import key_fingerprint
 from messages.config import ClusterSettings, Config
 from messages.findings import Finding
 from router.commands.checks.index import check_index
-from router.commands.checks.report import Report
+from router.commands.checks.report import CheckReport
 from router.commands.checks.tokens import load_tokenizers
 from router.commands.checks.worker import WorkerCheck
 from router.config.store import store_address
@@ -25,7 +25,7 @@ async def check_fleet(config: Config, *, passive: bool) -> list[Finding]:
     findings: list[Finding] = []
     seed = load_shared_key(config.shared_key_path).seed
     if config.cluster:
-        await _check_store(config, config.cluster, seed, Report("cluster", findings))
+        await _check_store(config, config.cluster, seed, CheckReport("cluster", findings))
     tokenizers = await load_tokenizers(config, findings)
     client = HttpClient(Published(config))
     checks = [
@@ -41,7 +41,9 @@ async def check_fleet(config: Config, *, passive: bool) -> list[Finding]:
         pool.start_soon(client.run)
         if config.indexer_url:
             link = HttpIndexLink(client, Published(config), config.indexer_url)
-            await check_index(link, config, key_fingerprint(seed), Report("remote index", findings))
+            await check_index(
+                link, config, key_fingerprint(seed), CheckReport("remote index", findings)
+            )
         async with trio.open_nursery() as nursery:
             for _ in range(_WORKERS_AT_ONCE):
                 nursery.start_soon(work)
@@ -52,11 +54,13 @@ async def check_fleet(config: Config, *, passive: bool) -> list[Finding]:
         if served and model not in served:
             detail = "No worker that answered serves it, so its settings are unused."
             unserved = Cause.model_unserved(detail, ", ".join(sorted(served)[:8]))
-            Report(f"model {model}", findings).warning("model", unserved)
+            CheckReport(f"model {model}", findings).warning("model", unserved)
     return findings + [finding for check in checks for finding in check.found.all]
 
 
-async def _check_store(config: Config, settings: ClusterSettings, seed: int, found: Report) -> None:
+async def _check_store(
+    config: Config, settings: ClusterSettings, seed: int, found: CheckReport
+) -> None:
     from router.storage.cluster.store import RedisStore  # a lone router never loads its client
 
     address = store_address(settings)

@@ -2,7 +2,7 @@
 
 from actors.blockkeys import TOKEN_BYTES
 from actors.findings import Cause
-from router.commands.checks.report import Report
+from router.commands.checks.report import CheckReport
 from router.engines import engine_for, engine_tokens
 from router.engines.chat_format import Json, text_part
 from router.engines.client import Declined, EngineClient, NotOffered, as_count, as_table
@@ -36,7 +36,7 @@ _PROMPT_COUNTS = ("input_tokens", "cache_read_input_tokens", "cache_creation_inp
 
 
 async def check_apis(
-    api: EngineClient, framework: str, model: str, local: LocalTokenizer | None, found: Report
+    api: EngineClient, framework: str, model: str, local: LocalTokenizer | None, found: CheckReport
 ) -> None:
     for name, body in _BODIES.items():
         route = f"/v1/{name}"

@@ -8,7 +8,7 @@ from actors.blockkeys import pack_tokens
 from actors.findings import Cause
 from messages.config import ModelSettings, WorkerSpec
 from messages.fleet import WorkerFacts
-from router.commands.checks.report import Report
+from router.commands.checks.report import CheckReport
 from router.commands.checks.trial import ANSWER_SECS, Trial, trial_length
 from router.grpc.replies import REASONING_PARSERS, TOOL_PARSERS, parser_for
 from router.grpc.services import service_for
@@ -43,7 +43,7 @@ async def check_tokenizer(
     model: str,
     settings: ModelSettings,
     configured: LocalTokenizer | None,
-    found: Report,
+    found: CheckReport,
 ) -> None:
     try:
         own = await fetch_tokenizer(client, spec, framework, settings.chat_template)

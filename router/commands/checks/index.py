@@ -7,11 +7,13 @@ from actors.remote_index import IndexFailure, IndexLink
 from actors.remote_index.columns import Columns
 from actors.remote_index.feeds import lacking_workers
 from messages.config import Config
-from router.commands.checks.report import Report
+from router.commands.checks.report import CheckReport
 from router.commands.terminal import counted
 
 
-async def check_index(link: IndexLink, config: Config, fingerprint: str, found: Report) -> None:
+async def check_index(
+    link: IndexLink, config: Config, fingerprint: str, found: CheckReport
+) -> None:
     try:
         with trio.fail_after(config.health_check_timeout_secs):
             theirs = {each.url: each for each in (await link.feeds()).workers}

@@ -9,7 +9,7 @@ from messages.findings import Finding, Level
 
 
 @dataclass
-class Report:
+class CheckReport:
     subject: str  # "configuration", "cluster", "remote index", "model NAME" or a worker's URL
     all: list[Finding] = field(default_factory=list)
 

@@ -4,7 +4,7 @@ from actors.findings import Cause
 from actors.probe import ProbeFailed
 from messages.config import Config
 from messages.findings import Finding
-from router.commands.checks.report import Report
+from router.commands.checks.report import CheckReport
 from router.engines import engine_tokens
 from router.engines.client import Declined, EngineClient
 from router.prompts.exact.local import LocalTokenizer
@@ -17,7 +17,7 @@ Tokenizers = dict[str, LocalTokenizer]  # by model
 async def load_tokenizers(config: Config, findings: list[Finding]) -> Tokenizers:
     loaded = {}
     for model, settings in config.models.items():
-        found = Report(f"model {model}", findings)
+        found = CheckReport(f"model {model}", findings)
         if settings.tokenizer is None:
             continue
         try:
@@ -32,7 +32,7 @@ async def load_tokenizers(config: Config, findings: list[Finding]) -> Tokenizers
 
 
 async def check_tokens(
-    api: EngineClient, framework: str, model: str, local: LocalTokenizer | None, found: Report
+    api: EngineClient, framework: str, model: str, local: LocalTokenizer | None, found: CheckReport
 ) -> bool:
     """Whether the router can make this engine's tokens."""
     agreed: list[str] = []

@@ -21,7 +21,7 @@ from messages.findings import Finding
 from messages.fleet import WorkerFacts
 from router.commands.checks.apis import check_apis
 from router.commands.checks.feed import SYNC_SECS, Listener
-from router.commands.checks.report import Report
+from router.commands.checks.report import CheckReport
 from router.commands.checks.tokens import Tokenizers, check_tokens
 from router.commands.checks.trial import ANSWER_SECS, Trial, run_trial
 from router.commands.terminal import counted
@@ -46,7 +46,7 @@ class WorkerCheck:
     _passive: bool
 
     def __post_init__(self) -> None:
-        self.found = Report(self._spec.url)
+        self.found = CheckReport(self._spec.url)
         self.facts = WorkerFacts()
         self._api = EngineClient(self._client, self._spec, self._config.health_check_timeout_secs)
 
@@ -72,7 +72,7 @@ class WorkerCheck:
             found.ok("feed", "Not needed: the policy does not read the cache.")
             return
         self._check_capacity(models)
-        caches = await self._check_caching()
+        caches = self._check_caching()
         if self._config.indexer_url and spec.kv_events != "off":
             found.ok("feed", "Not read here: run this check on the router at indexer_url too.")
             if caches and self._engine.usage_flag:
@@ -122,17 +122,14 @@ class WorkerCheck:
             detail = "Its KV capacity is unknown, so no cold prompt is held to spare its cache."
             self.found.ok("capacity", Cause.capacity_unknown(detail))
 
-    async def _check_caching(self) -> bool:
-        """False if the engine says that its prefix cache is off."""
-        if self._is_grpc:  # which does not tell
+    def _check_caching(self) -> bool:
+        """False if the engine says that its prefix cache is off, and its role needs one."""
+        engine = self._engine
+        if self.facts.caches_prompts or (self._role == "decode" and not engine.decodes_alone):
             return True
-        with suppress(ProbeFailed):
-            if advice := await self._engine.cache_is_off(self._api, self._role):
-                remedy, flag = advice
-                off = Finding("cache_off", "The prefix cache is off.", remedy or "")
-                self.found.error("cache", off, flag)
-                return False
-        return True
+        off = Finding("cache_off", "The prefix cache is off.", engine.cache_remedy)
+        self.found.error("cache", off, engine.cache_flag)
+        return False
 
     @property
     def _engine(self) -> Engine:
