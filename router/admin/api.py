@@ -1,5 +1,6 @@
 """How admin routes are declared: typed handlers, from which the OpenAPI document follows."""
 
+from codecs import BOM_UTF8
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -59,19 +60,8 @@ def current_admin() -> Admin:
     return admin
 
 
-class ApiError(RefusalError):
-    """The admin port has its own values for `type`."""
-
-    @property
-    def kind(self) -> str:
-        kinds = {401: "authentication_error", 403: "permission_error"}
-        return kinds.get(self.status, "invalid_request_error" if self.status < 500 else "api_error")
-
-    def response(self) -> Response:
-        response = Response(self.body, self.status, self.headers)
-        if self.status == 401:
-            response.headers["WWW-Authenticate"] = "Bearer"
-        return response
+def invalid(message: str) -> RefusalError:
+    return RefusalError(400, "invalid_request", message)
 
 
 @dataclass(frozen=True)
@@ -80,6 +70,7 @@ class Operation:
     path: str
     name: str
     description: str
+    parameters: dict[str, Any]  # their types; those that are not in the path are in the query
     request: Any  # None without a body
     response: Any  # `Response` for plain text
     status: int
@@ -101,16 +92,19 @@ class AdminApi(Blueprint):
         documented_body: Any = None,
         only_reads: bool = False,
     ) -> Callable[[Handler], Handler]:
-        """The handler takes the `Admin`, the path's parameters and, if it names one, a `body`.
+        """The handler takes the `Admin`, and by name a `body` and the path's and query's values.
 
         `only_reads` opens it to `admin_read_token`, as every GET is.
         """
 
         def declare(handler: Handler) -> Handler:
             hints = get_type_hints(handler, include_extras=True)
-            body_type = hints.get("body")
+            body_type, response = hints.pop("body", None), hints.pop("return")
+            del hints["admin"]
 
             async def view(**arguments: Any) -> Response:
+                for name in (hints.keys() - arguments.keys()) & request.args.keys():
+                    arguments[name] = _from_query(name, hints[name])
                 if body_type is not None:
                     arguments["body"] = await _read_body(body_type)
                 result = await handler(current_admin(), **arguments)
@@ -124,7 +118,7 @@ class AdminApi(Blueprint):
                 reading_views.add(view)
             body = documented_body or body_type
             self.operations.append(
-                Operation(method, path, name, description, body, hints["return"], status)
+                Operation(method, path, name, description, hints, body, response, status)
             )
             return handler
 
@@ -142,41 +136,34 @@ async def request_bytes() -> bytes:
     return await request.get_data(cache=False, as_text=False, parse_form_data=False)
 
 
-def decode_json(data: bytes, kind: type[T], max_values: int) -> T:
-    """Raises `msgspec.ValidationError` for JSON of another shape, and else `RefusalError`."""
+def _from_query(name: str, kind: Any) -> Any:
+    text, *repeats = request.args.getlist(name)
+    if repeats:
+        raise invalid(f"give {name} only once")
     try:
-        if len(data) > max_values:  # a value takes a byte at least
-            LargeJson(data, max_values)
-        return msgspec.json.decode(data, type=kind)
-    except msgspec.ValidationError:
-        raise
-    except (ValueError, RecursionError) as error:
-        raise _not_an_object(error) from None
+        return msgspec.convert(text, kind, strict=False)
+    except msgspec.ValidationError as error:
+        raise invalid(f"{name}: {error}") from None
 
 
 async def _read_body(body_type: Any) -> Any:
     data, config = await request_bytes(), current_admin().core.config.value
-    read = _prompt_body if issubclass(get_origin(body_type) or body_type, Body) else _settings
-    return await sized_for(data, read, data, body_type, config.max_json_values)
+    return await sized_for(data, _decoded, data, body_type, config.max_json_values)
 
 
-def _prompt_body(data: bytes, body_type: Any, max_values: int) -> Any:
-    """In one pass, unlike settings: a prompt has many thousands of numbers."""
+def _decoded(data: bytes, body_type: Any, max_values: int) -> Any:
+    """Settings get the checks of the configuration file. A prompt is too long for those."""
+    kind = get_origin(body_type) or body_type
+    has_prompt = issubclass(kind, Body)
     try:
-        return decode_json(data or b"{}", body_type, max_values)
-    except msgspec.ValidationError as error:
-        raise ApiError(400, "invalid_request", str(error)[:300]) from None
-
-
-def _settings(data: bytes, body_type: Any, max_values: int) -> Any:
-    """A struct gets the checks of the configuration file; any other type, the object as it is."""
-    try:
-        body = decode_json(data.decode("utf-8-sig").encode(), dict[str, Any], max_values)
-    except ValueError as error:
-        raise _not_an_object(error) from None
-    is_struct = isinstance(body_type, type) and issubclass(body_type, Struct)
-    return convert(body, body_type) if is_struct else body
-
-
-def _not_an_object(error: Exception) -> ApiError:
-    return ApiError(400, "invalid_json", f"the body must be a JSON object: {error}")
+        if len(data := data.removeprefix(BOM_UTF8)) > max_values:  # a value takes a byte at least
+            LargeJson(data, max_values)
+        if has_prompt:
+            return msgspec.json.decode(data or b"{}", type=body_type)
+        fields = msgspec.json.decode(data, type=dict[str, Any])
+    except (ValueError, RecursionError) as error:
+        if has_prompt and isinstance(error, msgspec.ValidationError):
+            raise invalid(str(error)[:300]) from None
+        message = f"the body must be a JSON object: {error}"
+        raise RefusalError(400, "invalid_json", message) from None
+    return convert(fields, body_type) if issubclass(kind, Struct) else fields

@@ -2,10 +2,11 @@
 
 from typing import Any, cast
 
+import msgspec
 import structlog
 from quart import Response, request, websocket
 from quart_trio import QuartTrio
-from werkzeug.exceptions import HTTPException, MethodNotAllowed
+from werkzeug.exceptions import HTTPException
 
 from actors.runtime.replies import NoAnswer
 from router.admin import (
@@ -18,15 +19,16 @@ from router.admin import (
     status,
     workers,
 )
-from router.admin.api import Admin, ApiError
+from router.admin.api import Admin, invalid
 from router.admin.dashboard.sampler import Sampler
-from router.admin.guard import guard, token_matches
+from router.admin.guard import bearer, guard, token_matches
 from router.config.convert import ConfigError
-from router.http.wire import RefusalError
+from router.http.wire import RefusalError, internal_error
 
 log = structlog.get_logger()
 
 API_MODULES = (workers, status, explanations, metrics, selection, index, openapi)
+_ERROR_TYPES = {401: "authentication_error", 403: "permission_error"}
 
 
 class _App(QuartTrio):
@@ -48,8 +50,7 @@ def create_app(admin: Admin, sampler: Sampler) -> QuartTrio:
     @app.before_request
     async def guard_request() -> None:
         guard(request)
-        # The guard also passes those who ask for a public page.
-        if token_matches(request.headers.get("Authorization", "").partition(" ")[2].strip()):
+        if token_matches(bearer(request)):  # the guard also passes those who ask for a public page
             cast(Any, request.scope)["state"]["connection"].trusted = True
 
     @app.before_websocket
@@ -69,18 +70,23 @@ async def _add_protective_headers(response: Response) -> Response:
 
 
 async def _error_response(error: Exception) -> Response:
+    refusal = _as_refusal(error)
+    status, headers = refusal.status, refusal.headers
+    kind = _ERROR_TYPES.get(status, "invalid_request_error" if status < 500 else "api_error")
+    return Response(msgspec.json.encode({"error": refusal.error | {"type": kind}}), status, headers)
+
+
+def _as_refusal(error: Exception) -> RefusalError:
     match error:
-        case RefusalError():  # a dry run raises the gateway's own
-            return ApiError(error.status, error.code, str(error)).response()
+        case RefusalError():
+            return error
         case ConfigError():
-            return ApiError(400, "invalid_request", str(error)).response()
+            return invalid(str(error))
         case NoAnswer():
-            return ApiError(503, "router_unavailable", f"{error}; try again").response()
+            return RefusalError(503, "router_unavailable", f"{error}; try again")
         case HTTPException():
             code = error.name.lower().replace(" ", "_")
-            response = ApiError(error.code or 500, code, error.description or code).response()
-            if isinstance(error, MethodNotAllowed):
-                response.headers["Allow"] = ", ".join(sorted(error.valid_methods or ()))
-            return response
+            allowed = {name: value for name, value in error.get_headers() if name == "Allow"}
+            return RefusalError(error.code or 500, code, error.description or code, allowed)
     log.error("admin request failed", exc_info=error)
-    return ApiError(500, "internal_error", "the request failed; see the router's log").response()
+    return internal_error()

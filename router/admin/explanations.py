@@ -25,7 +25,7 @@ from messages.history import (
 )
 from messages.load import InspectSelector, SelectorStatus
 from messages.routing import Booking, Refusal
-from router.admin.api import Admin, AdminApi, ApiError, inquire, request_bytes
+from router.admin.api import Admin, AdminApi, inquire, invalid, request_bytes
 from router.admin.reasons import numbered, with_reasons
 from router.apis import find_endpoint
 from router.gateway.accept.acceptor import Accepted
@@ -34,6 +34,7 @@ from router.gateway.dispatch.booker import DryRunBooker
 from router.gateway.plan.plan import Plan
 from router.gateway.plan.planner import Planner
 from router.gateway.request import request_id
+from router.http.wire import RefusalError
 
 api = AdminApi("explanations")
 
@@ -43,17 +44,17 @@ _CANDIDATES = 16
 
 
 @api.operation("GET", "/explanations")
-async def list_decisions(admin: Admin) -> DecisionList | Explanation:
+async def list_decisions(
+    admin: Admin, notable: bool = False, request_id: str | None = None
+) -> DecisionList | Explanation:
     """The latest 100 decisions, newest first.
 
     With `notable=true` in the query, those of slow, failed and refused requests. With
     `request_id`, that request's explanation: a path cannot hold an id such as "..".
     """
-    if (wanted := request.args.get("request_id")) is not None:
-        return await get_explanation(admin, wanted)
-    if (notable := request.args.get("notable", "false")) not in ("true", "false"):
-        raise ApiError(400, "invalid_request", "notable must be true or false")
-    question = partial(Recall, limit=_LISTED, notable=notable == "true")
+    if request_id is not None:
+        return await get_explanation(admin, request_id)
+    question = partial(Recall, limit=_LISTED, notable=notable)
     records: list[Record] = await ask(admin.core.historian, question)
     return DecisionList([summarise(record) for record in records])
 
@@ -71,19 +72,19 @@ async def get_explanation(admin: Admin, request_id: str) -> Explanation:
     records: list[Record] = await ask(admin.core.historian, question)
     if not (records or waiting):
         message = f"no recent decision has the request id {request_id[:200]!r}"
-        raise ApiError(404, "explanation_not_found", message)
+        raise RefusalError(404, "explanation_not_found", message)
     attempts = numbered([explain(record) for record in reversed(records)])
     pressure = status.pressure.get((waiting or attempts[-1]).model) if status else None
     return Explanation(request_id, attempts, waiting, pressure)
 
 
 @api.operation("POST", "/explain", documented_body=dict[str, Any])
-async def explain_request(admin: Admin) -> Explanation:
+async def explain_request(admin: Admin, route: str = "/v1/chat/completions") -> Explanation:
     """Where this body, with these routing headers, would go now. Nothing is booked or generated.
 
     The query's `route` is the gateway's route, by default /v1/chat/completions.
     """
-    plan = await _read_plan(admin)
+    plan = await _read_plan(admin, route)
     with admin.core.attempt() as attempt, DryRunBooker(admin.core, plan, attempt) as booker:
         await booker.book()
     attempts = [_explain_dry_run(answer) for answer in booker.answers]
@@ -97,11 +98,10 @@ async def _selector_status(admin: Admin, request_id: str | None = None) -> Selec
     return await inquire(admin.core.selector, question)
 
 
-async def _read_plan(admin: Admin) -> Plan:
-    route = request.args.get("route", "/v1/chat/completions")
+async def _read_plan(admin: Admin, route: str) -> Plan:
     endpoint, _ = find_endpoint("POST", route)
     if endpoint.body == "none":
-        raise ApiError(400, "invalid_request", "that route goes to the worker with the response")
+        raise invalid("that route goes to the worker with the response")
     headers = {name.lower(): value for name, value in request.headers.items()}
     config, raw = admin.core.config.value, await request_bytes()
     body = await decode_body(
@@ -115,7 +115,7 @@ async def _read_plan(admin: Admin) -> Plan:
 
 def _explain_dry_run(answer: Booking | Refusal) -> ExplainedDecision:
     if answer.decision is None:  # the selector did not answer
-        raise ApiError(503, "router_unavailable", "the selector is not answering")
+        raise RefusalError(503, "router_unavailable", "the selector is not answering")
     refusal = answer.message if isinstance(answer, Refusal) else None
     return replace(explain(condense(answer.decision)), outcome=None, refusal=refusal)
 

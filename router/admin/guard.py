@@ -8,7 +8,8 @@ from typing import TypeVar
 from quart import current_app
 from quart.wrappers.base import BaseRequestWebsocket
 
-from router.admin.api import ApiError, current_admin, reading_views
+from router.admin.api import current_admin, reading_views
+from router.http.wire import RefusalError
 from router.process.listeners import is_loopback
 
 View = TypeVar("View", bound=Callable[..., object])
@@ -48,7 +49,9 @@ def guard(caller: BaseRequestWebsocket) -> None:
     if current_admin().lifecycle.admin_token.made and caller.path == "/metrics":
         admin_token = None  # a scraper cannot read the state folder
     if not admin_token and not is_loopback(re.sub(r":\d+$", "", host)):
-        raise ApiError(403, "foreign_host", "without an admin_token, Host must be a loopback name")
+        raise RefusalError(
+            403, "foreign_host", "without an admin_token, Host must be a loopback name"
+        )
 
     origin = headers.get("Origin")
     site = headers.get("Sec-Fetch-Site")
@@ -58,22 +61,23 @@ def guard(caller: BaseRequestWebsocket) -> None:
     if (foreign_origin and site != "same-origin") or (
         site in ("cross-site", "same-site") and not follows_link
     ):
-        raise ApiError(403, "cross_site_request", "the admin port refuses cross-site requests")
+        raise RefusalError(403, "cross_site_request", "the admin port refuses cross-site requests")
 
     view = current_app.view_functions.get(caller.endpoint or "")
     if view in _public_views or not admin_token:
         return
-    if not token_matches(_bearer(caller)):
-        raise ApiError(401, "invalid_admin_token", "send the admin token as a bearer token")
+    if not token_matches(bearer(caller)):
+        message = "send the admin token as a bearer token"
+        raise RefusalError(401, "invalid_admin_token", message, {"www-authenticate": "Bearer"})
     if not (caller.method in ("GET", "HEAD") or view in reading_views):
         refuse_read_token(caller, "this token may only read")
 
 
 def refuse_read_token(caller: BaseRequestWebsocket, reason: str) -> None:
-    if not may_change(_bearer(caller)):
-        raise ApiError(403, "read_only_token", f"{reason}; send the admin token")
+    if not may_change(bearer(caller)):
+        raise RefusalError(403, "read_only_token", f"{reason}; send the admin token")
 
 
-def _bearer(caller: BaseRequestWebsocket) -> str:
+def bearer(caller: BaseRequestWebsocket) -> str:
     scheme, _, presented = caller.headers.get("Authorization", "").partition(" ")
     return presented.strip() if scheme.lower() == "bearer" else ""

@@ -27,7 +27,8 @@ from messages.remote_index import (
     Layout,
 )
 from messages.routing import MatchKeys, Overlaps
-from router.admin.api import Admin, AdminApi, ApiError
+from router.admin.api import Admin, AdminApi, invalid
+from router.http.wire import RefusalError
 
 api = AdminApi("index")
 
@@ -80,18 +81,18 @@ async def query_index(admin: Admin, body: IndexQuery) -> IndexAnswer:
 def _require_own_index(admin: Admin) -> None:
     """So routers can form no chain, and no loop."""
     if admin.core.remote_index:
-        raise ApiError(409, "index_is_remote", "that router has an indexer_url itself")
+        raise RefusalError(409, "index_is_remote", "that router has an indexer_url itself")
 
 
 def _check(admin: Admin, query: IndexQuery) -> None:
     if query.version != INDEX_VERSION:
-        raise ApiError(400, "invalid_request", f"version must be {INDEX_VERSION}")
+        raise invalid(f"version must be {INDEX_VERSION}")
     if query.key_fingerprint != key_fingerprint(admin.core.key.seed):
-        raise ApiError(409, "index_key_mismatch", "the keys were made under another shared key")
+        raise RefusalError(409, "index_key_mismatch", "the keys were made under another shared key")
     sizes = [len(packed) for prompt in query.prompts for packed in prompt.chains.values()]
     if any(size % _KEY_BYTES for size in sizes) or sum(sizes) // _KEY_BYTES > MAX_KEYS:
         message = f"a query takes at most {MAX_KEYS} keys, of {_KEY_BYTES} bytes each"
-        raise ApiError(400, "invalid_request", message)
+        raise invalid(message)
 
 
 def _unpacked(chains: dict[int, bytes]) -> dict[int, list[int]]:

@@ -13,22 +13,7 @@ from router.admin.api import Admin, AdminApi, Operation
 
 api = AdminApi("openapi")
 
-_PARAMETER = re.compile(r"<(?:(\w+):)?(\w+)>")
-_ATTEMPT = {"attempt": "integer"}
-_QUERIES = {  # by the operation's name, else by path
-    "add_worker": {},
-    "update_worker_by_url": {"url": "string"},
-    "remove_worker_by_url": {"url": "string"},
-    "/explain": {"route": "string"},
-    "/explanations": {"notable": "boolean", "request_id": "string"},
-    "/supervisor/crashes": {"actor": "string"},
-    "/loads": {"model_name": "string", "routing_group": "string"},
-    "/workers": {"url": "string", "model_name": "string", "routing_group": "string"},
-    "/dump": {"max_blocks": "integer"},
-    "/reservations/<id>": _ATTEMPT,
-    "/reservations/<id>/prefill_complete": _ATTEMPT,
-    "/reservations/<id>/output_block": _ATTEMPT,
-}
+_PARAMETER = re.compile(r"<(?:\w+:)?(\w+)>")
 
 
 @api.operation("GET", "/openapi.json")
@@ -61,22 +46,14 @@ def document(operations: list[Operation]) -> dict[str, Any]:
 
     paths: dict[str, dict[str, Any]] = {}
     for operation in operations:
-        query = _QUERIES.get(operation.name, _QUERIES.get(operation.path, {}))
+        path = _PARAMETER.sub(r"{\1}", operation.path)
         entry = {
             "operationId": operation.name,
             "description": operation.description,
             "parameters": [
-                {
-                    "name": name,
-                    "in": "path",
-                    "required": True,
-                    "schema": {"type": "integer" if converter == "int" else "string"},
-                }
-                for converter, name in _PARAMETER.findall(operation.path)
-            ]
-            + [
-                {"name": name, "in": "query", "schema": {"type": kind}}
-                for name, kind in query.items()
+                {"name": name, "schema": msgspec.json.schema(kind)}
+                | ({"in": "path", "required": True} if f"{{{name}}}" in path else {"in": "query"})
+                for name, kind in operation.parameters.items()
             ],
             "responses": {
                 str(operation.status): {"description": "Success.", **content(operation.response)},
@@ -85,7 +62,6 @@ def document(operations: list[Operation]) -> dict[str, Any]:
         }
         if operation.request is not None:
             entry["requestBody"] = {"required": True, **content(operation.request)}
-        path = _PARAMETER.sub(r"{\2}", operation.path)
         paths.setdefault(path, {})[operation.method.lower()] = entry
     return {
         "openapi": "3.1.0",

@@ -2,8 +2,9 @@
 
 import secrets
 from functools import partial
-from typing import Literal, TypeVar, cast
+from typing import Annotated, TypeVar, cast
 
+from msgspec import Meta
 from msgspec.structs import replace
 from quart import request as http_request
 
@@ -27,14 +28,16 @@ from messages.selection import (
     Selection,
     Taints,
 )
-from router.admin.api import Admin, ApiError
-from router.admin.selection_bodies import choose, invalid, number_in_query, request_of
+from router.admin.api import Admin, invalid
+from router.admin.selection_bodies import choose, request_of
 from router.admin.selection_views import api, rows_of, survey
 from router.engines import engine_for
+from router.http.wire import RefusalError
 
 __all__ = ["api"]
 
 T = TypeVar("T")
+_AttemptNumber = Annotated[int, Meta(ge=1)] | None
 
 _CLASS_HEADER = "x-dynamo-meta-policy-class"
 
@@ -103,21 +106,24 @@ async def create_reservation(admin: Admin, body: ReservationBody) -> Selected:
 
 
 @api.operation("POST", "/reservations/<id>/prefill_complete")
-async def prefill_complete(admin: Admin, id: str) -> Done:
+async def prefill_complete(admin: Admin, id: str, attempt: _AttemptNumber = None) -> Done:
     """Report the first token. The query may give the reservation's `attempt`."""
-    return await _report(admin, id, "prefill_complete")
+    return await _report(admin, partial(ReportProgress, id, "prefill_complete", attempt, None))
 
 
 @api.operation("POST", "/reservations/<id>/output_block")
-async def output_block(admin: Admin, id: str, body: OutputBlockBody) -> Done:
+async def output_block(
+    admin: Admin, id: str, body: OutputBlockBody, attempt: _AttemptNumber = None
+) -> Done:
     """Report one more block of output. The query may give the reservation's `attempt`."""
-    return await _report(admin, id, "output_block", body.decay_fraction)
+    decay = body.decay_fraction
+    return await _report(admin, partial(ReportProgress, id, "output_block", attempt, decay))
 
 
 @api.operation("DELETE", "/reservations/<id>")
-async def free_reservation(admin: Admin, id: str) -> Done:
+async def free_reservation(admin: Admin, id: str, attempt: _AttemptNumber = None) -> Done:
     """Release the booking. The query may give the reservation's `attempt`."""
-    return await _report(admin, id, "free")
+    return await _report(admin, partial(ReportProgress, id, "free", attempt, None))
 
 
 async def _asked(admin: Admin, body: SelectBody, name: str) -> tuple[Request, Leg]:
@@ -161,23 +167,15 @@ async def _reserve(admin: Admin, selection: Selection) -> Booking:
     return booking
 
 
-async def _report(
-    admin: Admin,
-    name: str,
-    event: Literal["prefill_complete", "output_block", "free"],
-    decay: float | None = None,
-) -> Done:
-    attempt = number_in_query("attempt", 2**63)
-    _granted(
-        await ask(admin.core.reservations, partial(ReportProgress, name, event, attempt, decay))
-    )
+async def _report(admin: Admin, progress: partial[ReportProgress]) -> Done:
+    _granted(await ask(admin.core.reservations, progress))
     return Done()
 
 
 def _granted(result: T | Problem) -> T:
     for problem, (status, message) in _PROBLEMS.items():
         if result == problem:
-            raise ApiError(status, problem, message)
+            raise RefusalError(status, problem, message)
     return cast(T, result)
 
 

@@ -12,13 +12,14 @@ from messages.config import Role
 from messages.fleet import ModelPools
 from messages.routing import DEFAULT_BLOCK_SIZE, Booking, Constraints, Leg, Prompt, Refusal, Request
 from messages.selection import DEFAULT, Overrides, PromptBody
-from router.admin.api import Admin, ApiError
+from router.admin.api import Admin, invalid
 from router.admin.guard import refuse_read_token
 from router.apis import find_endpoint
 from router.apis.body import decoded_body
 from router.engines.rendering import spans_of
 from router.gateway.dispatch.refusals import REFUSAL_STATUS
 from router.gateway.plan.models import find_model
+from router.http.wire import RefusalError
 
 GROUP_LABEL = "routing_group"
 
@@ -27,18 +28,6 @@ _COMPLETION, _ = find_endpoint("POST", "/v1/completions")
 _ANYWHERE = Constraints()
 _STATUS = REFUSAL_STATUS | {"queue_timeout": 429}  # as Dynamo answers
 _ROLES: dict[str, Role] = {role: role for role in get_args(Role)} | {DEFAULT: "regular"}
-
-
-def invalid(message: str) -> ApiError:
-    return ApiError(400, "invalid_request", message)
-
-
-def number_in_query(name: str, most: int) -> int | None:
-    if (text := http_request.args.get(name)) is None:
-        return None
-    if not (text.isascii() and text.isdigit() and len(text) < 20 and 0 < int(text) <= most):
-        raise invalid(f"{name} must be a whole number from 1 to {most}")
-    return int(text)
 
 
 def block_size_of(pools: ModelPools) -> int:
@@ -96,7 +85,7 @@ async def request_of(
 async def choose(attempt: Attempt, request: Request, leg: Leg) -> Booking:
     answer = await attempt.select(request, leg)
     if isinstance(answer, Refusal):
-        raise ApiError(_STATUS[answer.code], answer.code, answer.message)
+        raise RefusalError(_STATUS[answer.code], answer.code, answer.message)
     return answer
 
 

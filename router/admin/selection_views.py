@@ -2,12 +2,12 @@
 
 import math
 from functools import partial
-from typing import NamedTuple
+from typing import Annotated, NamedTuple
 
 import numpy as np
+from msgspec import Meta
 from msgspec.structs import replace
 from quart import after_this_request
-from quart import request as http_request
 from quart.typing import ResponseTypes
 
 from actors.runtime.replies import ask
@@ -29,20 +29,20 @@ from messages.selection import (
     SharedOverlap,
     WorkerOverlap,
 )
-from router.admin.api import Admin, AdminApi, ApiError
+from router.admin.api import Admin, AdminApi
 from router.admin.selection_bodies import (
     block_size_of,
     choose,
     group_of,
     model_named,
-    number_in_query,
     request_of,
 )
+from router.http.wire import RefusalError
 
 api = AdminApi("selection")
 
-_DUMPED_BLOCKS = 1_000_000
-_MOST_DUMPED_BLOCKS = 5_000_000
+_Blocks = Annotated[int, Meta(ge=1, le=5_000_000)]
+
 _DUMP_SECS = 60.0
 _FACTS = (
     *("cached_tokens", "cached_with_host", "cached_with_disk", "shared_beyond_device"),
@@ -80,7 +80,7 @@ async def survey(admin: Admin, request: Request, leg: Leg) -> Decision | None:
     try:
         with admin.core.attempt() as attempt:
             asked: Booking = await choose(attempt, request, replace(leg, books=False, surveys=True))
-    except ApiError as error:
+    except RefusalError as error:
         if error.code not in ("no_available_workers", "workers_filtered_out"):
             raise
         return None
@@ -88,17 +88,19 @@ async def survey(admin: Admin, request: Request, leg: Leg) -> Decision | None:
 
 
 @api.operation("GET", "/loads")
-async def get_loads(admin: Admin) -> list[PartitionLoads]:
+async def get_loads(
+    admin: Admin, model_name: str = "", routing_group: str = ""
+) -> list[PartitionLoads]:
     """What each available rank owes. The query may give `model_name` and `routing_group`."""
-    name, wanted = http_request.args.get("model_name"), http_request.args.get("routing_group")
-    models = [model_named(admin, name)[0]] if name else admin.core.fleet.value.models.values()
+    fleet = admin.core.fleet.value
+    models = [model_named(admin, model_name)[0]] if model_name else fleet.models.values()
     status: SelectorStatus = await ask(admin.core.selector, InspectSelector)
     partitions = []
     for pools in models:
         roles = {role for by_role in pools.pools.values() for role in by_role}
         groups = sorted(DEFAULT if role == "regular" else role for role in roles)
         pending, pending_tokens = status.queued_tokens.get(pools.name, (0, 0))
-        for group in [wanted] if wanted else groups:
+        for group in [routing_group] if routing_group else groups:
             role, constraints = group_of(group)
             nothing = Request(
                 id="", model=pools.name, prompt=Prompt(tokens=0), constraints=constraints
@@ -146,10 +148,9 @@ async def overlap_scores(admin: Admin, body: PromptBody) -> OverlapScores:
 
 
 @api.operation("GET", "/dump")
-async def dump_index(admin: Admin) -> dict[str, IndexDump]:
+async def dump_index(admin: Admin, max_blocks: _Blocks = 1_000_000) -> dict[str, IndexDump]:
     """The keys that each rank holds, by model and tier, up to the query's `max_blocks` in all."""
-    room = number_in_query("max_blocks", _MOST_DUMPED_BLOCKS) or _DUMPED_BLOCKS
-    dumps = {}
+    room, dumps = max_blocks, {}
     for name, pools in admin.core.fleet.value.models.items():
         if pools.indexer is None:
             continue
@@ -185,10 +186,10 @@ async def get_ready(admin: Admin) -> Readiness:
 async def get_lineage(admin: Admin, id: str) -> Lineage:
     """A session's prefixes, each from the root and as far as its worker still holds it."""
     if not admin.core.config.value.session_lineage:
-        raise ApiError(404, "lineage_off", "lineages are kept only with session_lineage = true")
+        raise RefusalError(404, "lineage_off", "lineages are kept only with session_lineage = true")
     branches: list[Branch] = await ask(admin.core.selector, partial(InspectLineage, session=id))
     if not branches:
-        raise ApiError(404, "session_not_found", "no lineage is known for that session")
+        raise RefusalError(404, "session_not_found", "no lineage is known for that session")
     lineage = Lineage(id, [], [])
     for branch in branches:
         if (row := await _holder_of(admin, branch)) and (keys := _held_keys(branch.prompt, row)):

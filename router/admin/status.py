@@ -2,7 +2,7 @@
 
 from functools import partial
 
-from quart import current_app, request
+from quart import current_app
 
 from actors.runtime.replies import ask
 from messages.admin import QueueView, RestartActor, Verdict
@@ -18,9 +18,10 @@ from messages.supervision import (
     RestartChild,
     SupervisorStatus,
 )
-from router.admin.api import Admin, AdminApi, ApiError, inquire
+from router.admin.api import Admin, AdminApi, inquire, invalid
 from router.admin.dashboard.findings import verdict
 from router.discovery import statuses_of
+from router.http.wire import RefusalError
 
 api = AdminApi("status")
 
@@ -48,15 +49,15 @@ async def get_supervisor(admin: Admin) -> SupervisorStatus:
 
 
 @api.operation("GET", "/supervisor/crashes")
-async def get_crashes(admin: Admin) -> CrashList:
+async def get_crashes(admin: Admin, actor: str = "") -> CrashList:
     """The recent crashes and restarts of the query's `actor`, with their tracebacks."""
-    if not (name := request.args.get("actor")):
-        raise ApiError(400, "invalid_request", "name one actor: /supervisor/crashes?actor=NAME")
+    if not actor:
+        raise invalid("name one actor: /supervisor/crashes?actor=NAME")
     found: list[CrashRecord] | None = await ask(
-        admin.core.supervisor, partial(InspectCrashes, name)
+        admin.core.supervisor, partial(InspectCrashes, actor)
     )
-    if found is None and name != "supervisor":
-        raise ApiError(404, "actor_not_found", f"there is no actor named {name[:200]!r}")
+    if found is None and actor != "supervisor":
+        raise RefusalError(404, "actor_not_found", f"there is no actor named {actor[:200]!r}")
     return CrashList(found or [])
 
 
@@ -67,7 +68,7 @@ async def restart_actor(admin: Admin, body: RestartActor) -> RestartActor:
     One that is pausing after a crash starts at once.
     """
     if not await ask(admin.core.supervisor, partial(RestartChild, body.name, "operator")):
-        raise ApiError(404, "actor_not_found", f"no actor named {body.name!r} can be restarted")
+        raise RefusalError(404, "actor_not_found", f"no actor named {body.name!r} can be restarted")
     return body
 
 
@@ -81,7 +82,7 @@ async def get_discovery(admin: Admin) -> SourceList:
 async def get_cluster(admin: Admin) -> ClusterStatus:
     """The store and the replicas, as this replica sees them."""
     if admin.core.cluster is None:
-        raise ApiError(404, "no_cluster", "this router runs alone; [cluster] url is not set")
+        raise RefusalError(404, "no_cluster", "this router runs alone; [cluster] url is not set")
     return admin.core.cluster.value
 
 
@@ -89,5 +90,5 @@ async def get_cluster(admin: Admin) -> ClusterStatus:
 async def get_remote_index(admin: Admin) -> RemoteIndexStatus:
     """Whether the router at `indexer_url` answers, and what is wrong with it."""
     if admin.core.remote_index is None:
-        raise ApiError(404, "no_remote_index", "this router has no indexer_url")
+        raise RefusalError(404, "no_remote_index", "this router has no indexer_url")
     return admin.core.remote_index.value

@@ -7,7 +7,6 @@ from typing import Any, NamedTuple
 import structlog
 import trio
 from msgspec import UNSET, UnsetType, defstruct
-from quart import request
 
 from actors.runtime.replies import ask
 from messages.address import Reply
@@ -17,7 +16,7 @@ from messages.fleet import AddWorker, EditRefusal, RemoveWorker, UpdateWorker, W
 from messages.inboxes import RegistryInbox
 from messages.load import InspectSelector, Load, SelectorStatus, WorkerLoad
 from messages.selection import DEFAULT
-from router.admin.api import Admin, AdminApi, ApiError
+from router.admin.api import Admin, AdminApi, invalid
 from router.admin.dynamo_workers import (
     is_dynamos,
     lifecycle_of,
@@ -28,6 +27,7 @@ from router.admin.dynamo_workers import (
 from router.config.convert import convert, convert_values
 from router.config.schema import settings_of, stated
 from router.config.workers import checked_new_worker, checked_worker, secrets_of, worker_url
+from router.http.wire import RefusalError
 
 log = structlog.get_logger()
 api = AdminApi("workers")
@@ -45,20 +45,24 @@ _PATCHABLE = _SPEC | settings_of(defstruct("Drain", [("draining", bool)]))
 
 
 @api.operation("GET", "/workers")
-async def list_workers(admin: Admin) -> WorkerList | WorkerView:
+async def list_workers(
+    admin: Admin,
+    url: str | None = None,
+    model_name: str = DEFAULT,
+    routing_group: str | None = None,
+) -> WorkerList | WorkerView:
     """The workers, in the order of their ids. The query may give `model_name`, `routing_group`.
 
     With `url`, the answer is that one worker.
     """
-    if "url" in request.args:
-        return await get_worker(admin, _id_by_url(admin))
-    model, group = request.args.get("model_name", DEFAULT), request.args.get("routing_group")
+    if url is not None:
+        return await get_worker(admin, _id_by_url(admin, url))
     loads = await _loads(admin)
     views = []
     for _, worker in sorted(admin.core.fleet.value.workers.items()):
-        if model not in (DEFAULT, *worker.facts.models):
+        if model_name not in (DEFAULT, *worker.facts.models):
             continue
-        if group not in (None, routing_group_of(worker)):
+        if routing_group not in (None, routing_group_of(worker)):
             continue
         views.append(view_of(standing_of(worker, loads)))
         if len(views) % _VIEWS_PER_SLICE == 0:
@@ -124,15 +128,15 @@ async def remove_worker(admin: Admin, id: int) -> WorkerView:
 
 
 @api.operation("PATCH", "/workers", documented_body=_WorkerPatch)
-async def update_worker_by_url(admin: Admin, body: dict[str, Any]) -> WorkerView:
+async def update_worker_by_url(admin: Admin, body: dict[str, Any], url: str = "") -> WorkerView:
     """Change the worker that `url` names, as by its id."""
-    return await update_worker(admin, _id_by_url(admin), body)
+    return await update_worker(admin, _id_by_url(admin, url), body)
 
 
 @api.operation("DELETE", "/workers")
-async def remove_worker_by_url(admin: Admin) -> WorkerView:
+async def remove_worker_by_url(admin: Admin, url: str = "") -> WorkerView:
     """Remove the worker that `url` names, as by its id."""
-    return await remove_worker(admin, _id_by_url(admin))
+    return await remove_worker(admin, _id_by_url(admin, url))
 
 
 class Standing(NamedTuple):
@@ -208,7 +212,7 @@ def view_of(standing: Standing) -> WorkerView:
 
 def _require_sealing(admin: Admin, spec: WorkerSpec) -> None:
     if admin.core.cluster and not admin.core.key.sealing and (names := secrets_of(spec)):
-        raise ApiError(
+        raise RefusalError(
             400,
             "shared_key_required",
             f"{names[0]} would be in the cluster's store in clear: set shared_key_path on every "
@@ -219,17 +223,17 @@ def _require_sealing(admin: Admin, spec: WorkerSpec) -> None:
 def _find(admin: Admin, worker_id: int) -> Worker:
     if worker := admin.core.fleet.value.workers.get(worker_id):
         return worker
-    raise ApiError(404, "worker_not_found", f"there is no worker {worker_id}")
+    raise RefusalError(404, "worker_not_found", f"there is no worker {worker_id}")
 
 
-def _id_by_url(admin: Admin) -> int:
-    if len(given := request.args.getlist("url")) != 1:
-        raise ApiError(400, "invalid_request", "name one worker: /workers?url=URL or /workers/ID")
-    url = worker_url(given[0].strip(), "url")
+def _id_by_url(admin: Admin, url: str) -> int:
+    if not url:
+        raise invalid("name one worker: /workers?url=URL or /workers/ID")
+    url = worker_url(url.strip(), "url")
     for worker in admin.core.fleet.value.workers.values():
         if worker.url == url:
             return worker.id
-    raise ApiError(404, "worker_not_found", f"there is no worker {url}")
+    raise RefusalError(404, "worker_not_found", f"there is no worker {url}")
 
 
 async def _loads(admin: Admin) -> dict[int, WorkerLoad]:
@@ -241,8 +245,8 @@ async def _order(
     admin: Admin, order: Callable[[Reply[Worker | EditRefusal]], RegistryInbox]
 ) -> Worker:
     if admin.core.handing_over:
-        raise ApiError(503, "upgrading", "the router is being upgraded; try again in a moment")
+        raise RefusalError(503, "upgrading", "the router is being upgraded; try again in a moment")
     result = await ask(admin.core.registry, order)
     if isinstance(result, EditRefusal):
-        raise ApiError(_STATUS_CODES.get(result.code, 500), result.code, result.message)
+        raise RefusalError(_STATUS_CODES.get(result.code, 500), result.code, result.message)
     return result

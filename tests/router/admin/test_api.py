@@ -1,10 +1,8 @@
 import re
-from pathlib import Path
 
 import trio
 from prometheus_client.parser import text_string_to_metric_families
 
-import router.admin
 from messages.load import Load
 from router.admin.metrics import FleetTotals
 from tests.support.client import document
@@ -121,23 +119,30 @@ def test_totals_never_fall_when_workers_leave_or_trackers_restart():
     assert seen == [15, 17, 20]
 
 
-def admin_source():
-    return "".join(path.read_text() for path in Path(router.admin.__path__[0]).glob("*.py"))
-
-
 async def test_the_openapi_document_is_whole(nursery):
     reply = await (await start_cluster(nursery)).admin.get("/openapi.json")
     schemas = reply.json["components"]["schemas"]
     assert reply.json["paths"]["/workers/{id}"].keys() == {"get", "patch", "delete"}
     assert set(re.findall(r'"#/components/schemas/(\w+)"', reply.body.decode())) <= schemas.keys()
     assert schemas["WorkerSpec"]["required"] == ["url"]
-    operations = [each for path in reply.json["paths"].values() for each in path.values()]
-    queries = {p["name"] for each in operations for p in each["parameters"] if p["in"] == "query"}
-    assert queries == set(re.findall(r'(?:args\.get\w*|number_in_query)\("(\w+)"', admin_source()))
+    parameters = reply.json["paths"]["/reservations/{id}"]["delete"]["parameters"]
+    assert [(p["name"], p["in"]) for p in parameters] == [("id", "path"), ("attempt", "query")]
     assert schemas["WorkerPatch"]["properties"].keys() == {
         *schemas["WorkerSpec"]["properties"],
         "draining",
     }
+
+
+async def test_a_bad_value_in_a_query_is_refused_by_name(nursery):
+    admin = (await start_cluster(nursery)).admin
+    for path, name, value in (
+        ("/dump", "max_blocks", "0"),
+        ("/dump", "max_blocks", "5000001"),
+        ("/explanations", "notable", "perhaps"),
+        ("/workers", "url", "http://a&url=http://b"),
+    ):
+        reply = await admin.get(f"{path}?{name}={value}")
+        assert reply.status == 400 and name in reply.json["error"]["message"]
 
 
 async def patch_together(cluster, *bodies):
