@@ -103,11 +103,8 @@ GatewayProcessInbox = (
     | processes.Reconfigured
     | processes.FleetChange
     | processes.InspectGateway
-    | processes.InspectReadiness
     | processes.GoUnready
-    | processes.HandOver
-    | processes.SeeOut
-    | processes.Drain
+    | processes.CallGateway
     | routing.Abandon
     | routing.InspectSilence
 )

@@ -1,5 +1,7 @@
 """What the core process and its gateway processes say to each other, beyond requests' messages."""
 
+from typing import Literal
+
 from msgspec import Struct
 
 from messages.address import Reply
@@ -44,23 +46,15 @@ class InspectGateway(Struct, frozen=True):
     reply: Reply[GatewayReport]
 
 
-class InspectReadiness(Struct, frozen=True):
-    reply: Reply[str | None]  # why it is not ready
-
-
 class GoUnready(Struct, frozen=True):
     """The router is about to stop."""
 
 
-class HandOver(Struct, frozen=True):
-    """This and the next two are answered when the `Gateway` method of the same name returns."""
-
-    reply: Reply[None]
+GatewayMethod = Literal["unready_reason", "hand_over", "see_out", "drain"]
 
 
-class SeeOut(Struct, frozen=True):
-    reply: Reply[None]
+class CallGateway(Struct, frozen=True):
+    """Answered with what that method of the process's `GatewayServer` returns."""
 
-
-class Drain(Struct, frozen=True):
-    reply: Reply[None]
+    method: GatewayMethod
+    reply: Reply[str | None]

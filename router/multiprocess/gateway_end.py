@@ -2,10 +2,9 @@
 
 import socket
 import ssl
-from collections.abc import Awaitable, Callable
 from functools import partial
 from itertools import count, starmap
-from typing import Any, TypeVar, assert_never
+from typing import Any, assert_never
 
 import structlog
 import trio
@@ -18,20 +17,10 @@ from actors.runtime.mailbox import Mailbox
 from actors.runtime.replies import answer
 from actors.runtime.snapshots import Published
 from actors.runtime.supervisor import Supervisor, for_ever, upkeep_child
-from messages.address import Reply
 from messages.config import Config
 from messages.fleet import Fleet
 from messages.inboxes import GatewayInbox, GatewayProcessInbox, Welcome
-from messages.processes import (
-    Drain,
-    FleetChange,
-    GoUnready,
-    HandOver,
-    InspectGateway,
-    InspectReadiness,
-    Reconfigured,
-    SeeOut,
-)
+from messages.processes import CallGateway, FleetChange, GoUnready, InspectGateway, Reconfigured
 from messages.routing import Abandon, InspectSilence, ResponseStored
 from router.config.certificates import load_certificate
 from router.config.convert import ConfigError
@@ -46,8 +35,6 @@ from router.process.metrics import Metrics
 from router.prompts import Prompts
 from router.storage.shared_key import SharedKey
 from router.tree import CoreAccess
-
-T = TypeVar("T")
 
 log = structlog.get_logger()
 
@@ -117,16 +104,10 @@ class GatewayEnd(ProcessLink):
                     was_ready=self._gateway.had_initial_workers,
                 )
                 answer(reply, report)
-            case InspectReadiness(reply):
-                self._nursery.start_soon(_answer_with, reply, self._gateway.unready_reason)
             case GoUnready():
                 self._gateway.go_unready()
-            case HandOver(reply):
-                self._nursery.start_soon(_answer_with, reply, self._gateway.hand_over)
-            case SeeOut(reply):
-                self._nursery.start_soon(_answer_with, reply, self._gateway.see_out)
-            case Drain(reply):
-                self._nursery.start_soon(_answer_with, reply, self._gateway.drain)
+            case CallGateway():
+                self._nursery.start_soon(self._call, message)
             case _:
                 assert_never(message)
 
@@ -157,9 +138,8 @@ class GatewayEnd(ProcessLink):
         supervisor = Supervisor(report=self.peer.deliver)  # the core counts the crashes
         self._nursery.start_soon(supervisor.run, [for_ever("gateway", inbox), *upkeep])
 
-
-async def _answer_with(reply: Reply[T], work: Callable[[], Awaitable[T]]) -> None:
-    answer(reply, await work())
+    async def _call(self, call: CallGateway) -> None:
+        answer(call.reply, await getattr(self._gateway, call.method)())
 
 
 async def _renew_certificate(config: Config, tls: ssl.SSLContext | None) -> None:

@@ -6,7 +6,7 @@ import socket
 import subprocess
 import sys
 import time
-from collections.abc import Callable, Container, Sequence
+from collections.abc import Container, Sequence
 from contextlib import closing
 from dataclasses import dataclass
 from functools import partial
@@ -18,15 +18,7 @@ import trio
 
 from actors.runtime.failure import ActorFailure
 from actors.runtime.replies import NoAnswer, ask, ask_each
-from messages.processes import (
-    Drain,
-    GatewayReport,
-    GoUnready,
-    HandOver,
-    InspectGateway,
-    InspectReadiness,
-    SeeOut,
-)
+from messages.processes import CallGateway, GatewayMethod, GatewayReport, GoUnready, InspectGateway
 from router.gateway.report.tallies import Reports
 from router.multiprocess.core_end import CoreEnd
 from router.multiprocess.handoff import ConnectionHandoff
@@ -95,7 +87,7 @@ class GatewayProcesses:
             self._dealers = None
 
     async def unready_reason(self) -> str | None:
-        reasons = await self._ask_all(InspectReadiness, 2 * _ANSWER_SECS, self._reports.late)
+        reasons = await self._call("unready_reason", 2 * _ANSWER_SECS, self._reports.late)
         return next(filter(None, reasons), None) if reasons else "No gateway process is answering."
 
     def go_unready(self) -> None:
@@ -104,22 +96,22 @@ class GatewayProcesses:
             process.link.peer.deliver(GoUnready())
 
     async def hand_over(self) -> None:
-        await self._ask_all(HandOver, _ANSWER_SECS)
+        await self._call("hand_over", _ANSWER_SECS)
 
     async def see_out(self) -> None:
         while self._held:  # for _HOLD_SECS at most
             await trio.sleep(_RETRY_SECS)
-        await self._ask_all(SeeOut, self._core.config.value.request_timeout_secs + _EXIT_SECS)
+        await self._call("see_out", self._core.config.value.request_timeout_secs + _EXIT_SECS)
 
     async def drain(self) -> None:
         self._draining = True
-        await self._ask_all(Drain, self._core.config.value.shutdown_grace_period_secs + _EXIT_SECS)
+        await self._call("drain", self._core.config.value.shutdown_grace_period_secs + _EXIT_SECS)
 
-    async def _ask_all(
-        self, question: Callable[[Any], object], timeout: float, but: Container[int] = ()
-    ) -> list[Any]:
+    async def _call(
+        self, method: GatewayMethod, timeout: float, but: Container[int] = ()
+    ) -> list[str | None]:
         peers = {n: process.link.peer for n, process in self._running.items() if n not in but}
-        return list((await ask_each(peers, question, timeout)).values())
+        return list((await ask_each(peers, partial(CallGateway, method), timeout)).values())
 
     async def _deal(self, stream: trio.SocketStream) -> None:
         """Hand a connection to the process that has fewest. Our descriptor closes on return."""
