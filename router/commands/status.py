@@ -4,7 +4,7 @@ import argparse
 import json
 import os
 import sys
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
@@ -15,7 +15,7 @@ import msgspec
 import trio
 from msgspec.structs import replace
 
-from actors.findings import cache_pressure, worker_finding
+from actors.findings import cache_pressure
 from actors.runtime.snapshots import Published
 from messages.admin import ErrorResponse, QueueView, Verdict, WorkerList, WorkerView
 from messages.config import Config
@@ -41,7 +41,6 @@ EXIT_STATUSES = {"ok": 0, "impaired": 3, "down": 4}
 _JSON_VERSION = 1
 _UNITS_STATE = "/var/lib/warmroute"
 _ANSWER_SECS = 15.0
-_EXAMPLES = 3
 _WAITING_SHOWN = 10
 _MAX_BYTES = 256 * 2**20
 
@@ -124,62 +123,41 @@ async def _fetch(config: Config, url: str, tokens: list[str]) -> RouterState:
     client = HttpClient(Published(config))
 
     async def get(path: str, kind: type[T]) -> T:
-        headers = {"authorization": f"Bearer {tokens[0]}"} if tokens else {}
-        try:
-            reply = await client.fetch(
-                "GET", url + path, headers=headers, timeout=_ANSWER_SECS, max_bytes=_MAX_BYTES
-            )
-            if reply.status == 200:
-                return msgspec.json.decode(reply.body, type=kind)
-            if reply.status == 401 and len(tokens) > 1:
-                del tokens[0]
-                return await get(path, kind)
-            problem = msgspec.json.decode(reply.body, type=ErrorResponse).error.message
-            if reply.status == 401:
-                problem = f"set {TOKEN_VARIABLE} to the admin token, or give --config"
-                problem += "; if the router made the token, its log says where that is"
-            problem = f"answered {reply.status}: {problem}"
-        except HttpError as error:
-            problem = str(error)
-        except (ValueError, RecursionError):
-            problem = f"answered {reply.status}, but not as warmroute's admin port does"
-        raise OSError(printable(f"{url}{path}: {problem[:500]}"))
+        return await _get(client, url + path, tokens, kind)
 
-    async with trio.open_nursery() as nursery:
-        nursery.start_soon(client.run)
-        fleet, tree = await get("/workers", WorkerList), await get("/supervisor", SupervisorStatus)
-        has_index = any(actor.kind == "remote_index" for actor in tree.actors)
-        state = RouterState(
-            **msgspec.structs.asdict(tree),
-            workers=fleet.workers,
-            queue=await get("/queue", QueueView),
-            verdict=await get("/status", Verdict),
-            remote_index=await get("/remote_index", RemoteIndexStatus) if has_index else None,
-            discovery=(await get("/discovery", SourceList)).sources,
+    fleet, tree = await get("/workers", WorkerList), await get("/supervisor", SupervisorStatus)
+    has_index = any(actor.kind == "remote_index" for actor in tree.actors)
+    return RouterState(
+        **msgspec.structs.asdict(tree),
+        workers=fleet.workers,
+        queue=await get("/queue", QueueView),
+        verdict=await get("/status", Verdict),
+        remote_index=await get("/remote_index", RemoteIndexStatus) if has_index else None,
+        discovery=(await get("/discovery", SourceList)).sources,
+    )
+
+
+async def _get(client: HttpClient, url: str, tokens: list[str], kind: type[T]) -> T:
+    headers = {"connection": "close"} | ({"authorization": f"Bearer {tokens[0]}"} if tokens else {})
+    try:
+        reply = await client.fetch(
+            "GET", url, headers=headers, timeout=_ANSWER_SECS, max_bytes=_MAX_BYTES
         )
-        nursery.cancel_scope.cancel()
-    return state
-
-
-def _troubles(workers: list[WorkerView], actors: list[ActorStatus]) -> Iterator[str]:
-    """A few of each kind, so that one fault of a large fleet does not bury the others."""
-    kinds: defaultdict[str, list[tuple[str, str]]] = defaultdict(list)
-    remedies: dict[str, str] = {}
-    for worker in workers:
-        finding = worker_finding(worker.status, worker.degraded, worker.last_error)
-        if finding and not worker.draining:
-            kind = f"degraded ({finding.cause})" if worker.status == "degraded" else worker.status
-            kinds[kind].append((worker.url, finding.detail))
-            remedies[kind] = remedies.get(kind) or finding.remedy
-    for actor in actors:
-        if actor.state != "running":
-            kinds[actor.state].append((actor.name, actor.last_error or "as it was told to"))
-    for kind, cases in kinds.items():
-        yield from (f"{name} is {kind}: {detail}" for name, detail in cases[:_EXAMPLES])
-        if len(cases) > _EXAMPLES:
-            yield f"  And {len(cases) - _EXAMPLES} more."
-        if remedies.get(kind):
-            yield f"  {remedies[kind]}"
+        if reply.status == 200:
+            return msgspec.json.decode(reply.body, type=kind)
+        if reply.status == 401 and len(tokens) > 1:
+            del tokens[0]
+            return await _get(client, url, tokens, kind)
+        problem = msgspec.json.decode(reply.body, type=ErrorResponse).error.message
+        if reply.status == 401:
+            problem = f"set {TOKEN_VARIABLE} to the admin token, or give --config"
+            problem += "; if the router made the token, its log says where that is"
+        problem = f"answered {reply.status}: {problem}"
+    except HttpError as error:
+        problem = str(error)
+    except (ValueError, RecursionError):
+        problem = f"answered {reply.status}, but not as warmroute's admin port does"
+    raise OSError(printable(f"{url}: {problem[:500]}"))
 
 
 def _lines(state: RouterState) -> Iterator[str]:
@@ -190,13 +168,12 @@ def _lines(state: RouterState) -> Iterator[str]:
     yield f"{verdict.status}: {available} of {fleet} available, {requests} open"
     if index := state.remote_index:
         yield f"The remote index at {index.url} is {index.state}."
-    of_workers = (worker_finding(each.status, each.degraded, each.last_error) for each in workers)
-    told_below = {"cache_pressure", *(finding.cause for finding in of_workers if finding)}
     for finding in verdict.findings:
-        if finding.level != "info" and finding.cause not in told_below:
-            yield f"{finding.title}: {finding.detail}"
+        if finding.cause == "cache_pressure":  # told with the queue
+            continue
+        yield f"{finding.title}: {finding.detail}"
+        if finding.remedy:
             yield f"  {finding.remedy}"
-    yield from _troubles(workers, actors)
     yield ""
     headings = "ID URL STATUS ROLE MODELS OPEN KV FEED BREAKER PREDICTED REPORTED"
     yield from table(headings.split(), map(_worker_row, workers))
@@ -227,7 +204,7 @@ def _queue_lines(queue: QueueView) -> Iterator[str]:
     )
     yield from table(["MODEL", "WORKING-SET", "CAPACITY", "HELD", "WORKERS-NEEDED"], models)
     for name, pressure in queue.pressure.items():
-        if finding := cache_pressure(name, pressure):
+        if finding := cache_pressure(name, pressure):  # the verdict has it only after a long wait
             yield f"{finding.title}. {finding.detail}"
             yield f"  {finding.remedy}"
     yield ""

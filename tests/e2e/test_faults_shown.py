@@ -48,7 +48,7 @@ async def test_a_block_size_a_template_and_no_publisher(
         await browser.go(cluster.daemon.admin_url)
         for worker, expected in causes.items():
             shown = await view(cluster, worker)
-            assert f"{worker.url} is degraded ({expected})" in output
+            assert f"is degraded: {expected.replace('_', ' ')}: {worker.url}" in output
             [row] = [row for row in rows if row[1:3] == [worker.url, "degraded"]]
             counts = [shown["predicted_cached_tokens"], shown["reported_cached_tokens"]]
             assert row[-2:] == list(map(str, counts)) and counts[1] > 900

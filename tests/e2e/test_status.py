@@ -47,7 +47,7 @@ async def test_the_exit_status_follows_the_fleet(nursery):
         await worker.server.stop()
     await eventually(is_down)
     code, output = await status(*url)
-    assert code == 4 and "is unhealthy: " in output
+    assert code == 4 and " unhealthy: http://" in output
 
     code, output = await status("--url", cluster.daemon.url)
     assert code == 1 and "answered 404" in output
@@ -90,5 +90,5 @@ async def test_one_fault_of_many_workers_takes_a_few_lines(nursery):
     for number in range(10):
         await cluster.admin.post("/workers", {"url": f"{cluster.workers[0].url}/absent/{number}"})
     code, output = await status("--url", cluster.daemon.admin_url)
-    assert (code, output.count(" is pending: ")) == (3, 3)
-    assert "And 7 more." in output
+    assert code == 3 and "10 workers are " in output
+    assert output.partition("\n\n")[0].count("/absent/") <= 4

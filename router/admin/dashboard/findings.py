@@ -89,13 +89,6 @@ def findings(survey: RouterSurvey) -> list[Finding]:
     return sorted(found, key=lambda finding: get_args(Level).index(finding.level))[:_MOST_FINDINGS]
 
 
-def as_shown(finding: Finding) -> dict[str, str]:
-    """In the words of the dashboard's protocol."""
-    level = "critical" if finding.level == "error" else finding.level
-    same = {name: getattr(finding, name) for name in ("title", "detail", "remedy")}
-    return same | {"level": level, "code": finding.cause, "search": finding.subject}
-
-
 def _some(names: Sequence[str]) -> str:
     return ", ".join(names[:2]) + (f" and {len(names) - 2:,} more" if len(names) > 2 else "")
 

@@ -22,7 +22,7 @@ from messages.load import InspectSelector, SelectorStatus
 from messages.supervision import InspectSupervisor, SupervisorStatus
 from router.admin.api import ANSWER_SECS, Admin, inquire
 from router.admin.dashboard.canaries import SideTrends
-from router.admin.dashboard.findings import JUST_NOW_SECS, LATELY_SECS, as_shown, verdict
+from router.admin.dashboard.findings import JUST_NOW_SECS, LATELY_SECS, verdict
 from router.admin.dashboard.survey import RouterSurvey, held_requests
 from router.admin.dashboard.tables import (
     ActorTree,
@@ -177,8 +177,7 @@ class Sampler:
 
     async def _overview(self, selector: SelectorStatus | None) -> Overview:
         survey = await self.survey(selector)
-        judged, supervisor = verdict(survey), survey.supervisor
-        summary: Json = asdict(judged) | {"findings": list(map(as_shown, judged.findings))}
+        summary, supervisor = asdict(verdict(survey)), survey.supervisor
         await trio.lowlevel.checkpoint()
         summary |= {
             "policy": survey.config.policy,

@@ -4,7 +4,7 @@ import {
   bar, button, control, count, fullName, h, host, pager, percent, pill, plural, seconds, table, words,
 } from "./dom.js";
 
-const LEVELS = { critical: "bad", warning: "warn", info: "info" };
+const LEVELS = { error: "bad", warning: "warn", info: "info" };
 const STATUSES = { ready: "good", degraded: "warn", unhealthy: "bad", asleep: "info", draining: "info", pending: "grey" };
 
 const SOURCE_STATES = { live: "good", starting: "grey" };
@@ -22,12 +22,12 @@ export function findings(board) {
       h("h2", { "aria-live": "polite" }, board.headline),
       h("p", `${count(available)} of ${plural(workers, "worker")} available`)),
     board.findings.length > 0 && h("ul", board.findings.map((finding) =>
-      h("li", { "data-key": finding.code },
-        pill(LEVELS[finding.level], finding.level),
+      h("li", { "data-key": finding.cause },
+        pill(LEVELS[finding.level], finding.level === "error" ? "critical" : finding.level),
         h("div",
           h("p", h("b", finding.title), " ", h("span.muted", finding.detail)),
           finding.remedy && h("p.remedy", finding.remedy)),
-        finding.search && button("plain", "findWorkers", finding.search, "Show")))));
+        finding.subject && button("plain", "findWorkers", finding.subject, "Show")))));
 }
 
 export function pools({ fleet }) {

@@ -13,7 +13,7 @@ import { crashes, crashHistory, tree } from "./supervision.js";
 import { usage } from "./usage.js";
 import { drainWarning, restartWarning } from "./warnings.js";
 
-const PROTOCOL_VERSION = 2;
+const PROTOCOL_VERSION = 3;
 const BAD_TOKEN = 4401;
 const TOO_MANY_PAGES = 4429;
 const SILENCE_MS = 15000;
@@ -71,7 +71,7 @@ function lost(code) {
     render();
   }
   document.title = "Disconnected · warmroute";
-  const stopped = board?.findings.some((finding) => finding.code === "shutting_down");
+  const stopped = board?.findings.some((finding) => finding.cause === "shutting_down");
   const silence = stopped ? "The router has shut down." : "The router does not answer.";
   const cause = code === TOO_MANY_PAGES ? "Too many dashboards are open." : silence;
   show(byId("offline"), `${cause} Reconnecting…`, board && ` This is how things stood at ${clock(board.now)}.`);

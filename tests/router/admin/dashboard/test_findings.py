@@ -9,7 +9,7 @@ from messages.discovery import SourceStatus
 from messages.findings import Finding
 from messages.load import CachePressure, WaitingRequest
 from router.admin.api import Lifecycle
-from router.admin.dashboard.findings import as_shown, findings, verdict
+from router.admin.dashboard.findings import findings, verdict
 from tests.router.admin.dashboard.surveys import crash, standing, survey
 
 WELL = standing(1)
@@ -57,24 +57,24 @@ CASES = {
     "warning long_queue, warning cache_pressure": [pressed(held=1, waited=30, others=600)],
     "warning holding_off": [pressed(cache_wait_secs=0)],
     "warning changing_head": [survey(WELL, changing_heads={"other": "Move it."})],
-    "critical no_workers": [survey()],
-    "critical no_answer": [survey(WELL, selector=None)],
-    "critical none_available, warning unhealthy": [
+    "error no_workers": [survey()],
+    "error no_answer": [survey(WELL, selector=None)],
+    "error none_available, warning unhealthy": [
         survey(standing(1, health="unhealthy")),
         survey(WELL, standing(2, model="other", breaker="open")),
     ],
-    "critical none_available, info draining": [survey(standing(1, draining=True))],
+    "error none_available, info draining": [survey(standing(1, draining=True))],
     "warning unreachable": [survey(WELL, standing(2, health="pending", last_error="refused"))],
     "warning pending": [survey(WELL, standing(2, health="pending"))],
     "warning asleep": [survey(WELL, standing(2, health="asleep"))],
     "info draining": [survey(WELL, standing(2, health="asleep", draining=True))],
-    "critical not_ready": [survey(WELL, unready_reason="Tokenizers are still loading.")],
-    "critical shutting_down": [survey(WELL, lifecycle=Lifecycle(stopping=True))],
+    "error not_ready": [survey(WELL, unready_reason="Tokenizers are still loading.")],
+    "error shutting_down": [survey(WELL, lifecycle=Lifecycle(stopping=True))],
     "warning reload_failed": [survey(WELL, lifecycle=Lifecycle(reload_error="x: unknown"))],
     "warning upgrade_failed": [survey(WELL, lifecycle=Lifecycle(upgrade_error="it exited"))],
     "info restart_needed": [survey(WELL, lifecycle=Lifecycle(awaiting_restart=("port",)))],
     "warning unauthorised": [survey(WELL, standing(2, rejects_with="401"))],
-    "critical unauthorised": [survey(WELL, standing(2, model="other", rejects_with="403"))],
+    "error unauthorised": [survey(WELL, standing(2, model="other", rejects_with="403"))],
     "warning rejecting": [survey(WELL, standing(2, rejects_with="503"))],
     "warning hits_missing": [survey(standing(1, hits="missing"))],
     "info hits_unreported": [survey(standing(1, hits="unreported"))],
@@ -93,13 +93,13 @@ CASES = {
         survey(WELL, crashes=[crash("gateway_process:1", "killed")]),
     ],
     "warning crash_loop": [survey(WELL, crashes=[crash("load_tracker:1")] * 3)],
-    "critical crash_loop": [survey(WELL, crashes=[crash("selector")] * 3)],
+    "error crash_loop": [survey(WELL, crashes=[crash("selector")] * 3)],
     "warning errors": [
         survey(WELL, lately={"errors": 2, "requests": 100}),
         survey(WELL, lately={"errors": 90, "throttled": 90, "requests": 100}, still_failing=True),
         survey(WELL, lately={"errors": 50, "requests": 100}),
     ],
-    "critical errors": [survey(WELL, lately={"errors": 50, "requests": 100}, still_failing=True)],
+    "error errors": [survey(WELL, lately={"errors": 50, "requests": 100}, still_failing=True)],
     "warning long_queue": [
         survey(WELL, queued=600),
         survey(WELL, queued=2, lately={"queued_secs": 30, "decisions": 10}),
@@ -125,10 +125,10 @@ CASES = {
 @pytest.mark.parametrize("expected", CASES)
 def test_each_condition_has_its_finding(expected):
     for case in CASES[expected]:
-        found = list(map(as_shown, findings(case)))
-        assert ", ".join(f"{each['level']} {each['code']}" for each in found) == expected
-        assert all(each["remedy"] for each in found if each["level"] != "info")
-        is_well = all(each["level"] == "info" for each in found)
+        found = findings(case)
+        assert ", ".join(f"{each.level} {each.cause}" for each in found) == expected
+        assert all(each.remedy for each in found if each.level != "info")
+        is_well = all(each.level == "info" for each in found)
         assert verdict(case).status == "ok" or not is_well
         assert is_well or verdict(case).headline != "All is well"
 
@@ -139,14 +139,14 @@ def test_each_condition_has_its_finding(expected):
         ("warning errors", "ok"),
         ("warning crash", "ok"),
         ("warning cache_pressure", "ok"),
-        ("critical errors", "impaired"),
+        ("error errors", "impaired"),
         ("warning crash_loop", "impaired"),
         ("warning asleep", "impaired"),
         ("warning pending", "impaired"),
         ("warning reload_failed", "impaired"),
-        ("critical not_ready", "down"),
-        ("critical shutting_down", "down"),
-        ("critical no_workers", "down"),
+        ("error not_ready", "down"),
+        ("error shutting_down", "down"),
+        ("error no_workers", "down"),
     ],
 )
 def test_the_status_says_whether_something_is_broken_now(case, status):
@@ -158,7 +158,7 @@ def test_workers_with_one_cause_share_a_finding():
     [finding] = findings(survey(*(standing(n, degraded=degraded) for n in range(1, 4001))))
     assert finding.title == "4,000 workers are degraded: feed silent"
     assert finding.detail == "http://gpu1 (and 3,999 more): No events."
-    assert (finding.remedy, as_shown(finding)["search"]) == ("Add the flag.", "feed_silent")
+    assert (finding.remedy, finding.subject) == ("Add the flag.", "feed_silent")
 
 
 def test_a_failing_source_and_an_unwritten_state_file_are_shown():

@@ -51,7 +51,7 @@ async def test_the_page_is_public_and_its_data_is_not(nursery):
             assert closed.value.reason.code == code
 
     async with watching(cluster, '{"token": "sesame"}') as socket:
-        assert [each["code"] for each in (await board(socket))["findings"]] == ["no_workers"]
+        assert [each["cause"] for each in (await board(socket))["findings"]] == ["no_workers"]
         await cluster.daemon.reload(replace(cluster.config, admin_token="changed"))
         assert await close_code(socket) == routes.BAD_TOKEN
 
