@@ -14,7 +14,6 @@ from actors.runtime.supervisor import CrashLoop
 from messages.config import Config
 from router.commands import STOP_SIGNALS, announce_ready, raise_descriptor_limit
 from router.config.convert import ConfigError
-from router.config.flags import shorten_help
 from router.config.loader import add_config_arguments, load_config
 from router.daemon import Daemon, in_time, serve
 from router.process import systemd
@@ -30,7 +29,6 @@ Load = Callable[[], Config]
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    shorten_help(parser)
     add_config_arguments(parser)
 
 

@@ -1,7 +1,8 @@
 """A command-line flag for every setting that is a value or a list of values."""
 
 import argparse
-from collections.abc import Mapping
+from collections.abc import Mapping, Set
+from functools import partial
 from typing import Any
 
 from msgspec import inspect
@@ -58,9 +59,9 @@ def add_flags(parser: argparse.ArgumentParser, title: str, settings: Mapping[str
         )
 
 
-def shorten_help(parser: argparse.ArgumentParser) -> None:
-    """Leave only the common settings in `--help`, and add `--help-all` for the rest."""
-    parser.formatter_class = _CommonFlagsFormatter
+def shorten_help(parser: argparse.ArgumentParser, flags: Set[str]) -> None:
+    """Of these flags leave only the common ones in `--help`, and add `--help-all` for the rest."""
+    parser.formatter_class = partial(_CommonFlagsFormatter, hidden=flags - set(COMMON_SETTINGS))
     parser.add_argument(
         "--help-all",
         action=_PrintAllFlags,
@@ -71,11 +72,12 @@ def shorten_help(parser: argparse.ArgumentParser) -> None:
 
 
 class _CommonFlagsFormatter(argparse.HelpFormatter):
-    def __init__(self, prog: str) -> None:
+    def __init__(self, prog: str, hidden: Set[str]) -> None:
         super().__init__(prog, max_help_position=32)  # most flags then take one line
+        self._hidden = hidden
 
     def add_argument(self, action: argparse.Action) -> None:
-        if action.dest in ("help", "help_all", "config", *COMMON_SETTINGS):
+        if action.dest not in self._hidden:
             super().add_argument(action)
 
 

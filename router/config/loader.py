@@ -27,7 +27,7 @@ from messages.tallies import REST
 from router.config import access
 from router.config.convert import ConfigError, convert, convert_values, respelled, subkey
 from router.config.discovery import checked_discovery
-from router.config.flags import add_flags, given_flags
+from router.config.flags import add_flags, given_flags, shorten_help
 from router.config.isolation import check_isolation
 from router.config.references import expand
 from router.config.schema import Setting, settings_of
@@ -36,7 +36,8 @@ from router.config.text import read_text
 from router.config.workers import HTTP, checked_new_worker, worker_url
 from router.grpc.replies import OFF, REASONING_PARSERS, TOOL_PARSERS
 
-_OTHER_FLAGS = {"config", "prefill", "decode", "model_alias", "help", "help_all"}
+_LISTING_FLAGS = {"prefill", "decode", "model_alias"}
+_OTHER_FLAGS = {"config", "help", "help_all", *_LISTING_FLAGS}
 _BARE_MODEL_HEADER = re.compile(
     r"""\s*\[models\.([^"'\]]*[/:@ ][^"'\]]*?)(\.policy_settings|\.shared_cache|\.shares)?]"""
 )
@@ -76,6 +77,7 @@ def add_config_arguments(parser: argparse.ArgumentParser) -> None:
     add_flags(parser, "settings", _config_flags())
     add_flags(parser, "cluster", _cluster_flags())
     add_flags(parser, "policy settings", _policy_flags())
+    shorten_help(parser, _LISTING_FLAGS.union(_config_flags(), _cluster_flags(), _policy_flags()))
 
 
 def load_config(
