@@ -5,12 +5,22 @@ from http import HTTPStatus
 from io import BytesIO
 
 import trio
+from msgspec import Struct
 
 from messages.config import Config
 from router.http.link import Link
 from router.http.wire import Headers, RefusalError, format_head
 
 _STATUS_LINES = {status.value: f"HTTP/1.1 {status.value} {status.phrase}" for status in HTTPStatus}
+
+
+class RequestHead(Struct, gc=False):
+    method: str = "GET"
+    path: str = ""  # as sent, not percent-decoded
+    query: str = ""
+    headers: Headers = {}
+    version: str = "1.1"
+    keep_alive: bool = False
 
 
 class Exchange:
@@ -25,22 +35,11 @@ class Exchange:
     error_body: Callable[[RefusalError], bytes] | None = None
 
     def __init__(
-        self,
-        link: Link,
-        present: trio.CancelScope,
-        config: Config,
-        method: str = "GET",
-        path: str = "",
-        query: str = "",
-        headers: Headers | None = None,
-        version: str = "1.1",
-        keep_alive: bool = False,
+        self, link: Link, present: trio.CancelScope, config: Config, head: RequestHead
     ) -> None:
-        self.method = method
-        self.path = path  # as sent, not percent-decoded
-        self.query = query
-        self.headers = headers or {}
-        self.keep_alive = keep_alive
+        self.method, self.path, self.query = head.method, head.path, head.query
+        self.headers = head.headers
+        self.keep_alive = head.keep_alive
         self.status = 0  # 0 until the response has begun
         self.finished = False
         # The connection fills these three as the request arrives.
@@ -50,7 +49,7 @@ class Exchange:
         self._link = link
         self._present = present
         self._config = config
-        self._chunked = version == "1.1"
+        self._chunked = head.version == "1.1"
         self._held = b""  # the head, or the last chunk, which shares a packet with what follows
 
     def interrupt(self) -> None:

@@ -12,7 +12,7 @@ import trio
 from actors.runtime.snapshots import Published
 from messages.config import Config
 from router.http.bodies import HeldBodies
-from router.http.exchange import Exchange
+from router.http.exchange import Exchange, RequestHead
 from router.http.link import Link, LinkError
 from router.http.wire import Headers, RefusalError, add_header, format_head, internal_error
 
@@ -174,7 +174,7 @@ class _Connection(Link):
     def refuse(self, refusal: RefusalError) -> None:
         """Answer the arriving request with an error, in its turn, and parse nothing more."""
         if self._uploading is None:
-            self._uploading = Exchange(self, self.present, self._config.value)
+            self._uploading = Exchange(self, self.present, self._config.value, RequestHead())
             self._exchanges.append(self._uploading)
         self._uploading.fault = refusal
         self._uploading.upload.close()
@@ -267,17 +267,8 @@ class _Connection(Link):
             path = "/" + path.partition("://")[2].partition("/")[2]
         method, keep_alive = parser.get_method().decode(), parser.should_keep_alive()
         self._in_head = False
-        self._uploading = Exchange(
-            self,
-            self.present,
-            self._config.value,
-            method,
-            path,
-            query,
-            headers,
-            version,
-            keep_alive,
-        )
+        head = RequestHead(method, path, query, headers, version, keep_alive)
+        self._uploading = Exchange(self, self.present, self._config.value, head)
         self._exchanges.append(self._uploading)
         self.wake()
         declared = int(headers.get("content-length", "").lstrip("0") or 0)

@@ -19,7 +19,7 @@ from router.gateway.deadline import Deadline
 from router.gateway.relay import keep_alive
 from router.gateway.relay.errors import ErrorsToClient
 from router.gateway.request import OpenRequest
-from router.http.exchange import Exchange
+from router.http.exchange import Exchange, RequestHead
 from router.sim.tokenizer import OUTPUT_TEXT
 from tests.router.gateway.rig import (
     CHAT,
@@ -89,7 +89,7 @@ async def test_who_gets_keep_alives_and_when(autojump_clock, for_cache, in_queue
             return not written.append(trio.current_time())
 
     written = []
-    exchange = Exchange(Link(), trio.CancelScope(), None, path=CHAT)
+    exchange = Exchange(Link(), trio.CancelScope(), None, RequestHead(path=CHAT))
     request = OpenRequest(exchange, Attempt(Caller(None, None)))
     request.streamed = streamed
     async with ErrorsToClient(request):
