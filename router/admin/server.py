@@ -7,6 +7,7 @@ does not read. Its handler is internal API, so the version is pinned.
 import logging
 import socket
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import structlog
@@ -23,7 +24,7 @@ from router.admin.connections import AdminConnection, AdminConnections
 log = structlog.get_logger()
 
 _MAX_CONNECTIONS = 1024
-_UNREAD_TIMEOUT_MS = 30_000
+_UNREAD_MS = 30_000  # a client that reads nothing for so long is dropped
 
 
 class _Handler(TCPServer):
@@ -43,42 +44,19 @@ async def serve_admin(app: QuartTrio, listeners: Sequence[trio.abc.Listener[Any]
     config.ssl_handshake_timeout = 10
     config.websocket_max_message_size = 2**16
 
-    async def watched(scope: Any, receive: Any, send: Any) -> None:
-        connection: AdminConnection = scope["state"]["connection"]
-        arrived = False
-
-        async def noting_arrival() -> Any:
-            nonlocal arrived
-            message = await receive()
-            if message["type"] == "http.request" and not message.get("more_body"):
-                arrived = True
-                connection.answering += 1
-            return message
-
-        # Quart cancels the last `send` as Hypercorn ends the request, before it closes or idles.
-        async def shielded(message: Any) -> None:
-            last = message["type"] == "http.response.body" and not message.get("more_body")
-            with trio.CancelScope(shield=last):
-                await send(message)
-
-        try:
-            await app(scope, noting_arrival, shielded)
-        finally:
-            connection.answering -= arrived
-            connection.used_at = trio.current_time()
-
-    asgi = wrap_app(watched, config.wsgi_max_body_size, "asgi")
+    asgi = wrap_app(partial(_watched, app), config.wsgi_max_body_size, "asgi")
     connections = AdminConnections(_MAX_CONNECTIONS)
 
     async def handle(stream: Any) -> None:
         if not (connection := connections.admit(trio.current_time())):
             return
         state = ConnectionState({"connection": connection})
+        plain = getattr(stream, "transport_stream", stream)
         try:
             with connection.life:
                 async with trio.open_nursery() as nursery:
                     nursery.start_soon(_close_when_cancelled, stream)
-                    _limit_unread_time(stream)
+                    plain.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, _UNREAD_MS)
                     await _Handler(asgi, config, WorkerContext(None), state, stream).run()
                     nursery.cancel_scope.cancel()
         except Exception:
@@ -89,15 +67,35 @@ async def serve_admin(app: QuartTrio, listeners: Sequence[trio.abc.Listener[Any]
     await trio.serve_listeners(handle, list(listeners))
 
 
+async def _watched(app: QuartTrio, scope: Any, receive: Any, send: Any) -> None:
+    """Runs the application, and notes on the connection whether an answer is owed."""
+    connection: AdminConnection = scope["state"]["connection"]
+    arrived = False
+
+    async def noting_arrival() -> Any:
+        nonlocal arrived
+        message = await receive()
+        if message["type"] == "http.request" and not message.get("more_body"):
+            arrived = True
+            connection.answering += 1
+        return message
+
+    # Quart cancels the last `send` as Hypercorn ends the request, before it closes or idles.
+    async def shielded(message: Any) -> None:
+        last = message["type"] == "http.response.body" and not message.get("more_body")
+        with trio.CancelScope(shield=last):
+            await send(message)
+
+    try:
+        await app(scope, noting_arrival, shielded)
+    finally:
+        connection.answering -= arrived
+        connection.used_at = trio.current_time()
+
+
 async def _close_when_cancelled(stream: Any) -> None:
     """Hypercorn shields its writes, so only closing the stream ends a stuck one."""
     try:
         await trio.sleep_forever()
     finally:
         await trio.aclose_forcefully(stream)
-
-
-def _limit_unread_time(stream: Any) -> None:
-    if hasattr(socket, "TCP_USER_TIMEOUT"):
-        transport = getattr(stream, "transport_stream", stream)
-        transport.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, _UNREAD_TIMEOUT_MS)

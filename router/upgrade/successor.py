@@ -40,6 +40,7 @@ class Successor:
         self._link = HandoverLink(ours)
         self._pid: int | None = None
         self._told = KeyUsage()
+        self._gave_way = False
 
     async def run(
         self,
@@ -49,52 +50,51 @@ class Successor:
         task_status: trio.TaskStatus[None],
     ) -> None:
         """It has started once the successor has the ports, and runs on until either has gone."""
-        config, link = self._core.config.value, self._link
+        timeout = self._core.config.value.upgrade_timeout_secs
         with self._theirs:
             inheritance = Inheritance(
                 link=self._theirs.fileno(),
                 sockets={name: [x.socket.fileno() for x in p.plain] for name, p in ports.items()},
                 socket_activated=socket_activated,
                 was_ready=was_ready,
-                had_keys=bool(config.keys),
-                timeout_secs=config.upgrade_timeout_secs,
+                had_keys=bool(self._core.config.value.keys),
+                timeout_secs=timeout,
             )
             await self._tell_workers()
             process = await _start(inheritance)
         log.info("upgrading", successor=process.pid)
-        gave_way = False
-
-        async def give_way(waiting: trio.CancelScope) -> None:
-            nonlocal gave_way
-            await link.stepped.wait()
-            await self._tell_usage()
-            waiting.deadline, gave_way = float("inf"), True
-            systemd.name_successor(process.pid)
-            link.say(Handover(step="go"))
-            log.info("upgraded; finishing the open requests", successor=self._pid or process.pid)
-            task_status.started()
-            while True:
-                await trio.sleep(_USAGE_EVERY_SECS)
-                await self._tell_usage()
-
         try:
-            with trio.move_on_after(inheritance.timeout_secs) as waiting:
+            with trio.move_on_after(timeout) as waiting:
                 async with trio.open_nursery() as nursery:
-                    nursery.start_soon(give_way, waiting)
-                    await link.run(self._core.selector, self._hear)
+                    nursery.start_soon(self._give_way, process, waiting, task_status)
+                    await self._link.run(self._core.selector, self._hear)
                     nursery.cancel_scope.cancel()
-                if not gave_way:
-                    await process.wait()
+                if self._gave_way:
+                    return
+                await process.wait()
+                status = process.returncode
+                raise UpgradeError(f"the new daemon exited with {status}; the log says why")
+            limit = f"{timeout:g} s (upgrade_timeout_secs)"
+            raise UpgradeError(f"the new daemon was not ready within {limit}")
         finally:
-            if not gave_way:
+            if not self._gave_way:
                 with suppress(ProcessLookupError):  # it leads a group only if it is a stand-in
                     os.killpg(process.pid, signal.SIGKILL)
                 process.kill()
-        if waiting.cancelled_caught:
-            limit = f"{inheritance.timeout_secs:g} s (upgrade_timeout_secs)"
-            raise UpgradeError(f"the new daemon was not ready within {limit}")
-        if not gave_way:
-            raise UpgradeError(f"the new daemon exited with {process.returncode}; the log says why")
+
+    async def _give_way(
+        self, process: trio.Process, waiting: trio.CancelScope, task_status: trio.TaskStatus[None]
+    ) -> None:
+        await self._link.stepped.wait()
+        await self._tell_usage()
+        waiting.deadline, self._gave_way = float("inf"), True
+        systemd.name_successor(process.pid)
+        self._link.say(Handover(step="go"))
+        log.info("upgraded; finishing the open requests", successor=self._pid or process.pid)
+        task_status.started()
+        while True:
+            await trio.sleep(_USAGE_EVERY_SECS)
+            await self._tell_usage()
 
     def order_reload(self) -> None:
         self._link.say(Handover(reload=True))
