@@ -2,13 +2,14 @@
 
 from collections.abc import Iterator, Sequence
 
+from msgspec import Struct
+
 from actors.findings import Cause
 from messages.config import Config
 from messages.findings import Finding
-from router.config.convert import ConfigError
-from router.config.discovery import worker_settings
+from router.config.convert import ConfigError, subkey
 from router.config.references import refuse_unexpanded
-from router.config.workers import secrets_of
+from router.config.schema import is_table, settings_of
 from router.process.listeners import is_loopback
 
 _IF_MEANT = "to open the gateway to everyone, write allow_anonymous = true"
@@ -51,9 +52,17 @@ def check_access(
         raise ConfigError("", f"the gateway is open beyond loopback: {reason}")
 
 
-def check_secrets(config: Config) -> None:
-    for name, secret in _secrets(config):
-        refuse_unexpanded(secret, name)
+def check_secrets(table: Struct, key: str = "") -> None:
+    """Every secret setting in it, and in the tables below it."""
+    for name, setting in settings_of(type(table)).items():
+        value, place = getattr(table, name), subkey(key, name)
+        if setting.shape.secret:
+            refuse_unexpanded(value, place)
+        elif isinstance(value, Struct):
+            check_secrets(value, place)
+        elif isinstance(value, tuple) and is_table(setting.shape):
+            for i, each in enumerate(value):
+                check_secrets(each, f"{place}[{i}]")
 
 
 def risks(config: Config, hosts: Sequence[str]) -> Iterator[Finding]:
@@ -75,20 +84,3 @@ def _workers_keys(config: Config) -> Iterator[str]:
 
 def is_local(hosts: Sequence[str]) -> bool:
     return all(map(is_loopback, hosts))
-
-
-def _secrets(config: Config) -> Iterator[tuple[str, str | None]]:
-    yield "api_key", config.api_key
-    yield "admin_token", config.admin_token
-    yield "admin_read_token", config.admin_read_token
-    yield "indexer_token", config.indexer_token
-    yield "cluster.password", config.cluster.password if config.cluster else None
-    for i, client in enumerate(config.client_keys):
-        yield f"client_keys[{i}].key", client.key
-        yield f"client_keys[{i}].previous_key", client.previous_key
-    for i, source in enumerate(config.discovery):
-        for name in secrets_of(worker_settings(source)):
-            yield f"discovery[{i}].{name}", getattr(source, name)
-    for spec in config.workers:
-        for name in secrets_of(spec):
-            yield f"{name} of the worker {spec.url}", getattr(spec, name)

@@ -31,7 +31,7 @@ def test_a_likely_mistake_is_named_without_its_secret(tmp_path, text, expected):
         ('api_key = "${INDIRECT}"', "api_key: looks like"),
         ('admin_token = "%hunter2%"', "admin_token: looks like"),
         ('client_keys = [{name = "a", key = "$(hunter2)"}]', "client_keys[0].key: looks"),
-        (WORKER + 'api_key = "$hunter2"', "api_key of the worker http://a: looks"),
+        (WORKER + 'api_key = "$hunter2"', "workers[0].api_key: looks"),
         (WIDE + WORKER + 'api_key = "hunter2"', "set api_key above the file's first [table]"),
         ('api_key = "hunter2"\nallow_anonymous = true', "allow_anonymous: cannot be true beside"),
     ],
