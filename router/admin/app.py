@@ -10,7 +10,6 @@ from werkzeug.exceptions import HTTPException
 
 from actors.runtime.replies import NoAnswer
 from router.admin import (
-    dashboard,
     explanations,
     index,
     metrics,
@@ -20,6 +19,7 @@ from router.admin import (
     workers,
 )
 from router.admin.api import Admin, invalid
+from router.admin.dashboard.routes import install_dashboard
 from router.admin.dashboard.sampler import Sampler
 from router.admin.guard import bearer, guard, token_matches
 from router.config.convert import ConfigError
@@ -45,7 +45,7 @@ def create_app(admin: Admin, sampler: Sampler) -> QuartTrio:
     app.config["RESPONSE_TIMEOUT"] = None  # it would cut a long response without a word
     for module in API_MODULES:
         app.register_blueprint(module.api)
-    dashboard.install(app, sampler)
+    install_dashboard(app, sampler)
 
     @app.before_request
     async def guard_request() -> None:

@@ -1,5 +1,1 @@
 """The dashboard: a static page, a websocket that keeps it current, and the sampler behind both."""
-
-from router.admin.dashboard.routes import install
-
-__all__ = ["install"]

@@ -289,7 +289,7 @@ def _traffic(survey: RouterSurvey) -> Iterator[Finding]:
 
 
 def _caches(survey: RouterSurvey) -> Iterator[Finding]:
-    for remedy in survey.changing_heads.values():
+    for remedy in survey.gateway.changing_heads.values():
         detail = "A line near the top is new in every request, so nothing after it is ever cached."
         yield Cause.changing_head(detail, remedy, title="The head of a prompt keeps changing")
     if (selector := survey.selector) is None:
@@ -310,13 +310,13 @@ def _parts(survey: RouterSurvey) -> Iterator[Finding]:
         yield Cause.no_answer(detail, title=f"{_some(late)} does not answer")
     if survey.state_problem:
         yield Cause.state_file(survey.state_problem, title="The state file could not be used")
-    if survey.access_log_problem:
-        yield Cause.access_log(survey.access_log_problem, title="The access log is losing lines")
+    if problem := survey.gateway.access_log_problem:
+        yield Cause.access_log(problem, title="The access log is losing lines")
     if survey.state_write_error:
         detail = f"A restart would lose the latest ids and draining: {survey.state_write_error}"
         yield Cause.state_unwritten(detail, title="The state file cannot be written")
     yield from (source.finding for source in survey.sources if source.finding)
-    for model, state in survey.tokenizers.items():
+    for model, state in survey.gateway.tokenizers.items():
         if state.startswith("failed"):
             title = f"The tokenizer of {model} failed"
             yield Cause.tokenizer(state.removeprefix("failed: "), title=title)

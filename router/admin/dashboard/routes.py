@@ -57,7 +57,7 @@ class _Closing(Exception):
     """Its argument is the close code."""
 
 
-def install(app: Quart, sampler: Sampler) -> None:
+def install_dashboard(app: Quart, sampler: Sampler) -> None:
     app.register_blueprint(blueprint)
     app.extensions["dashboard"] = sampler, trio.CapacityLimiter(MAX_PAGES)
 

@@ -150,7 +150,6 @@ class Sampler:
             admin.core.supervisor, InspectSupervisor
         )
         unready_reason = None if admin.lifecycle.stopping else await admin.unready_reason()
-        gateway = admin.reports.total()
         return RouterSurvey(
             at=time.time(),
             config=admin.core.config.value,
@@ -160,11 +159,8 @@ class Sampler:
             supervisor=supervisor,
             unready_reason=unready_reason,
             lifecycle=replace(admin.lifecycle),
-            metrics=gateway.metrics,
-            tokenizers=gateway.tokenizers,
-            changing_heads=gateway.changing_heads,
+            gateway=admin.reports.total(),
             state_problem=admin.state.problem if admin.state else None,
-            access_log_problem=gateway.access_log_problem,
             state_write_error=admin.state.write_error if admin.state else None,
             sources=statuses_of(admin.core.sources),
             cluster=admin.core.cluster.value if admin.core.cluster else None,
@@ -184,7 +180,7 @@ class Sampler:
             "fleet": fleet_summary(survey),
             "pressure": pressure_summary(selector) if selector else None,
             "sides": self._sides.rows(),
-            "usage": usage_summary(survey.config, survey.metrics),
+            "usage": usage_summary(survey.config, survey.gateway.metrics),
             "cluster": survey.cluster,
             "sources": survey.sources,
             "crashes": crash_rows(supervisor.crashes) if supervisor else [],

@@ -8,7 +8,7 @@ from messages.config import Config
 from messages.discovery import SourceStatus
 from messages.fleet import Fleet
 from messages.load import SelectorStatus
-from messages.processes import MetricFamily
+from messages.processes import GatewayReport
 from messages.remote_index import RemoteIndexStatus
 from messages.supervision import SupervisorStatus
 from router.admin.api import Lifecycle
@@ -32,11 +32,8 @@ class RouterSurvey:
     supervisor: SupervisorStatus | None
     unready_reason: str | None = None  # why /readiness answers 503
     lifecycle: Lifecycle = field(default_factory=Lifecycle)
-    metrics: Sequence[MetricFamily] = ()  # the gateway's
-    tokenizers: Mapping[str, str] = field(default_factory=dict)
-    changing_heads: Mapping[str, str] = field(default_factory=dict)  # remedies, by cause
+    gateway: GatewayReport = field(default_factory=GatewayReport)
     state_problem: str | None = None
-    access_log_problem: str | None = None
     state_write_error: str | None = None
     sources: Sequence[SourceStatus] = ()
     cluster: ClusterStatus | None = None

@@ -8,6 +8,7 @@ from messages.config import Config
 from messages.discovery import SourceStatus
 from messages.findings import Finding
 from messages.load import CachePressure, WaitingRequest
+from messages.processes import GatewayReport
 from router.admin.api import Lifecycle
 from router.admin.dashboard.findings import findings, verdict
 from tests.router.admin.dashboard.surveys import crash, standing, survey
@@ -47,7 +48,7 @@ CASES = {
         survey(WELL, crashes=[crash("selector", ago=61), crash("registry", "operator")]),
         survey(WELL, crashes=[crash("subscriber:1", "refused"), crash("cluster", "slow")] * 5),
         survey(WELL, queued=3, lately={"errors": 1, "requests": 1000, "shed:m": 0}),
-        survey(WELL, tokenizers={"m": "loaded"}),
+        survey(WELL, gateway=GatewayReport(tokenizers={"m": "loaded"})),
         pressed(),
         pressed(held=1, waited=0.5),
         pressed(tokens=500, cache_wait_secs=0),
@@ -56,7 +57,9 @@ CASES = {
     "warning cache_pressure": [pressed(held=600, waited=30, others=3)],
     "warning long_queue, warning cache_pressure": [pressed(held=1, waited=30, others=600)],
     "warning holding_off": [pressed(cache_wait_secs=0)],
-    "warning changing_head": [survey(WELL, changing_heads={"other": "Move it."})],
+    "warning changing_head": [
+        survey(WELL, gateway=GatewayReport(changing_heads={"other": "Move it."}))
+    ],
     "error no_workers": [survey()],
     "error no_answer": [survey(WELL, selector=None)],
     "error none_available, warning unhealthy": [
@@ -104,7 +107,9 @@ CASES = {
         survey(WELL, queued=600),
         survey(WELL, queued=2, lately={"queued_secs": 30, "decisions": 10}),
     ],
-    "warning tokenizer": [survey(WELL, tokenizers={"m": "failed: no such folder"})],
+    "warning tokenizer": [
+        survey(WELL, gateway=GatewayReport(tokenizers={"m": "failed: no such folder"}))
+    ],
     "warning index_shedding": [survey(WELL, lately={"shed:m": 10})],
     "warning plugin": [survey(WELL, lately={"plugin:mine": 1})],
     "warning store_down": [clustered("silent", state="down"), clustered(state="connecting")],
@@ -117,7 +122,9 @@ CASES = {
         clustered(lately={"cluster_skipped": 1}),
     ],
     "warning unshared_workers": [clustered(unshared_workers=1)],
-    "warning access_log": [survey(WELL, access_log_problem="No space left on device")],
+    "warning access_log": [
+        survey(WELL, gateway=GatewayReport(access_log_problem="No space left on device"))
+    ],
     "warning state_file": [survey(WELL, state_problem="it was set aside")],
 }
 
