@@ -68,21 +68,6 @@ class Caller:
 class Attempt:
     """One booking of one worker. Leaving the `with` block releases it, even when cancelled."""
 
-    __slots__ = (
-        "_answers",
-        "_caller",
-        "_selector",
-        "_tenant",
-        "bad_request",
-        "booking",
-        "id",
-        "on_wait",
-        "prefilled",
-        "queued",
-        "reply",
-        "waited",
-    )
-
     def __init__(self, caller: Caller) -> None:
         self._caller = caller
         self._selector = caller.selector

@@ -38,7 +38,7 @@ from actors.runtime.mailbox import Mailbox
 from actors.runtime.snapshots import Published
 from actors.runtime.supervisor import ChildSpec, Run, Supervisor, essential, for_ever, upkeep_child
 from actors.selector import CacheReaders, Succession, run_selector
-from actors.subscriber import run_subscriber
+from actors.subscriber import Subscriber
 from actors.subscriber.feed import key_fingerprint
 from actors.subscriber.stream import Subscribe
 from messages import inboxes
@@ -124,7 +124,7 @@ class Core(CoreAccess):
         self.fleet.watch(self.selector)
         self.config.watch(self.registry)
 
-        self.sources = [WorkerSource("config", self.config)]  # the first to list a worker owns it
+        self.sources: list[WorkerSource] = []
         self.reads_cache = CacheReaders(self.config)
         self.cluster = cluster_link.status if cluster_link else None
         self.remote_index = index_link.status if index_link else None
@@ -146,7 +146,7 @@ class Core(CoreAccess):
 
     def use_sources(self, sources: Sequence[WorkerSource]) -> None:
         """These follow the configuration file. Only those that are new in their place start."""
-        for number, (old, new) in enumerate(zip_longest(self.sources[1:], sources), 1):
+        for number, (old, new) in enumerate(zip_longest(self.sources, sources), 1):
             if new is None:
                 self.supervisor.deliver(StopChild(f"source:{number}"))
             elif new is not old:
@@ -154,7 +154,7 @@ class Core(CoreAccess):
                 self.supervisor.deliver(StartSource(number))
             if new is not old:
                 self.registry.deliver(Changed())
-        self.sources[1:] = sources
+        self.sources[:] = sources
 
     def keep_up(self, loops: Mapping[str, Run]) -> None:
         """Run each of these for ever, as the child `upkeep:NAME`."""
@@ -224,8 +224,8 @@ class Core(CoreAccess):
         match order:
             case StartUpkeep(name):
                 yield upkeep_child(name, self._upkeep[name])
-            case StartSource(number) if number < len(self.sources):  # else a reload has removed it
-                yield for_ever(f"source:{number}", self.sources[number].run)
+            case StartSource(number) if number <= len(self.sources):  # else a reload removed it
+                yield for_ever(f"source:{number}", self.sources[number - 1].run)
             case StartIndexer(model, address):
                 queries, events = _inbox(address.queries), _inbox(address.events)
                 onward = self.remote_index_inbox if self.remote_index else self.selector
@@ -243,7 +243,7 @@ class Core(CoreAccess):
     def subscriber(self, worker: Worker, inbox: Mailbox[inboxes.SubscriberInbox]) -> Run:
         """The replay has simulated feeds in its place."""
         peers = (self.fleet, self.config, self.registry)
-        return partial(run_subscriber, worker, inbox, *peers, self.key.seed, self._subscribe)
+        return Subscriber(worker, inbox, *peers, self.key.seed, self._subscribe).run
 
 
 def _below(worker: Worker, kind: str, run: Run, inbox: Mailbox[T]) -> ChildSpec:

@@ -12,7 +12,7 @@ import trio
 from msgspec.structs import replace
 
 from actors.cluster.replicas import ReplicaRoll
-from actors.cluster.workers import Differences, Records, SharedWorkers
+from actors.cluster.workers import Records, SharedWorkers
 from actors.findings import Cause
 from actors.runtime.failure import ActorFailure, first_cause
 from actors.runtime.mailbox import Mailbox
@@ -29,7 +29,6 @@ log = structlog.get_logger()
 
 _COMPARE_EVERY_SECS = 5.0  # even if nobody announced a change
 _PAUSE_SECS_PER_WORKER = 200e-6
-_RECORDS_PER_SLICE = 20
 _TOPICS: dict[type, Topic] = {Batch: "replicas", KeyReport: "limits"}
 
 
@@ -129,11 +128,9 @@ class Cluster:
             await self._compare_workers(store)
 
     async def _compare_workers(self, store: Store) -> None:
-        stored, found = await store.read_workers(), Differences([], {}, [])
+        stored = await store.read_workers()
         ours = self._compared = self._fleet.value.edits
-        for done, _ in enumerate(self._workers.compare(ours, stored, time.time(), found), 1):
-            if done % _RECORDS_PER_SLICE == 0:
-                await trio.lowlevel.checkpoint()
+        found = await trio.to_thread.run_sync(self._workers.compare, ours, stored, time.time())
         if found.to_write or found.to_delete:
             # Should this overwrite a newer record, its author hears of it and writes it again.
             await store.write_workers(found.to_write, found.to_delete)

@@ -1,6 +1,6 @@
 """Compares the workers in the store with this replica's, and says what each side lacks. No I/O."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from typing import NamedTuple, Protocol
 
 from actors.edits import supersedes, worth_keeping
@@ -30,13 +30,9 @@ class SharedWorkers:
         self._decoded: dict[bytes, StoredWorker | None] = {}
 
     def compare(
-        self,
-        ours: Mapping[str, StoredWorker],
-        stored: Mapping[bytes, bytes],
-        now: float,
-        found: Differences,
-    ) -> Iterator[None]:
-        """Fills `found`, pausing after each record that had to be decoded or encoded."""
+        self, ours: Mapping[str, StoredWorker], stored: Mapping[bytes, bytes], now: float
+    ) -> Differences:
+        """It takes long for many new records, so it is run in a thread."""
         theirs: dict[str, StoredWorker] = {}
         decoded, self._decoded = self._decoded, {}
         for field, record in stored.items():
@@ -45,20 +41,15 @@ class SharedWorkers:
                     decoded[record] = self._records.decode(record)
                 except ValueError:
                     decoded[record] = None
-                yield
             worker = self._decoded[record] = decoded[record]
             if worker and worker.spec.url.encode() == field:
                 theirs[worker.spec.url] = worker
         self.unreadable = len(stored) - len(theirs)
         newer = {url: edit for url, edit in theirs.items() if supersedes(edit, ours.get(url))}
         kept = worth_keeping({**ours, **newer}, now)
-        found.to_delete.extend(url.encode() for url in theirs.keys() - kept.keys())
-        found.to_merge.extend(newer.values())
-        unshared = 0
-        for url, edit in kept.items():
-            if supersedes(edit, theirs.get(url)):
-                if encoded := self._records.encode(edit):
-                    found.to_write[url.encode()] = encoded
-                unshared += not encoded
-                yield
-        self.unshared = unshared
+        ahead = {url: edit for url, edit in kept.items() if supersedes(edit, theirs.get(url))}
+        encoded = {url.encode(): self._records.encode(edit) for url, edit in ahead.items()}
+        to_write = {field: record for field, record in encoded.items() if record}
+        self.unshared = len(ahead) - len(to_write)
+        to_delete = [url.encode() for url in theirs.keys() - kept.keys()]
+        return Differences(list(newer.values()), to_write, to_delete)

@@ -77,13 +77,27 @@ class FeedChecks:
     def replied(self, booking: BookedWork, usage: Usage, block_size: int, now: float) -> None:
         if booking.guessed:
             return
-        predicted = booking.feed_cached_tokens
         if booking.hinted_tokens:  # the reply then tells of the copy, and not of the feed
             if usage.cached_tokens is not None:
-                held = max(predicted or 0, booking.in_flight_tokens)
+                held = max(booking.feed_cached_tokens or 0, booking.in_flight_tokens)
                 self.transfers.check(usage.cached_tokens < held + booking.hinted_tokens / 2)
             return
         expected = booking.prompt_tokens - booking.uncached_tokens
+        self._count_hits(booking, usage, expected, block_size)
+        if (feed := self.feed) is None or feed.state != "live":
+            return
+        cached = expected if usage.cached_tokens is None else usage.cached_tokens
+        if self._heard_by is None:
+            self._heard_by = now
+        if (usage.prompt_tokens or booking.prompt_tokens) - cached >= 2 * block_size:
+            self._expect_events(booking, feed, now)
+        self._was_silent |= self.silent_from is not None and now >= self.silent_from
+        if booking.feed_cached_tokens is not None and feed.block_size in (None, block_size):
+            self._check_prediction(booking, usage, booking.feed_cached_tokens, block_size)
+
+    def _count_hits(
+        self, booking: BookedWork, usage: Usage, expected: int, block_size: int
+    ) -> None:
         if usage.cached_tokens:
             self._hitless, self.hits = 0, None
         elif usage.prompt_tokens and expected >= max(_LATE_TOKENS, 2 * block_size):
@@ -91,27 +105,24 @@ class FeedChecks:
             if self._hitless >= _HITLESS_REPLIES:
                 self.hits = "unreported" if usage.cached_tokens is None else "missing"
         if usage.cached_tokens is not None:
+            predicted = booking.feed_cached_tokens
             by_feed = booking.feature_set not in self.doubted_feature_sets
             self.predicted_tokens += predicted if by_feed and predicted is not None else expected
             self.reported_tokens += usage.cached_tokens
-        if self.feed is None or self.feed.state != "live":
-            return
-        cached = booking.prompt_tokens - booking.uncached_tokens
-        if usage.cached_tokens is not None:
-            cached = usage.cached_tokens
-        if self._heard_by is None:
-            self._heard_by = now
-        if (usage.prompt_tokens or booking.prompt_tokens) - cached >= 2 * block_size:
-            if booking.rank not in self.feed.heard_ranks:
-                self._served[booking.rank] += 1
-            # An earlier request's blocks were announced at its prefill, long before its reply.
-            if booking.at >= self._heard_by:
-                self._unannounced += 1
-                if self._unannounced == _SILENT_REQUESTS:
-                    self.silent_from = now + _SILENT_SECS
-        self._was_silent |= self.silent_from is not None and now >= self.silent_from
-        if predicted is None or self.feed.block_size not in (None, block_size):
-            return
+
+    def _expect_events(self, booking: BookedWork, feed: FeedStatus, now: float) -> None:
+        """The request has stored new blocks."""
+        if booking.rank not in feed.heard_ranks:
+            self._served[booking.rank] += 1
+        # An earlier request's blocks were announced at its prefill, long before its reply.
+        if self._heard_by is not None and booking.at >= self._heard_by:
+            self._unannounced += 1
+            if self._unannounced == _SILENT_REQUESTS:
+                self.silent_from = now + _SILENT_SECS
+
+    def _check_prediction(
+        self, booking: BookedWork, usage: Usage, predicted: int, block_size: int
+    ) -> None:
         miscounted = None
         if booking.counted and usage.prompt_tokens:
             miscounted = usage.prompt_tokens != booking.prompt_tokens
@@ -129,7 +140,7 @@ class FeedChecks:
                 self.predictions = Doubt()
         if mispredicted is not None:
             if mispredicted:
-                self._cached_counts = (predicted, cached)
+                self._cached_counts = (predicted, usage.cached_tokens or 0)
             self.predictions.check(mispredicted)
 
     def needs_ping(self, worker: Worker) -> bool:

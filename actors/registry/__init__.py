@@ -142,7 +142,7 @@ class Registry:
     def _relist(self) -> _News:
         config, now = self._config.value, trio.current_time()
         reloaded, self._followed = config is not self._followed, config
-        listed = listed_by(self._sources)
+        listed = listed_by(self._sources, config.workers)
         self._states = {source.state for source in self._sources}  # as of these very lists
         if self._handing_over():  # take no news that would add a worker
             known = {url: each for url, each in listed.items() if self._roster.find(url)}

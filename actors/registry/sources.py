@@ -1,25 +1,29 @@
-"""The seam for all that lists workers: the configuration file, and discovery."""
+"""What lists workers: the configuration file, and the sources that discover them."""
 
-from collections.abc import Awaitable, Callable, Sequence
-from typing import NamedTuple
+from collections.abc import Sequence
+from typing import ClassVar, NamedTuple
 
 from actors.runtime.snapshots import Published
-from messages.config import Config, WorkerSpec
-from messages.discovery import Listing
+from messages.config import WorkerSpec
+from messages.discovery import Listing, SourceState
 from messages.fleet import Origin
 
 
-class WorkerSource(NamedTuple):
+class WorkerSource:
     """It publishes its whole list at each change. The last one stands if either side crashes."""
 
-    origin: Origin
-    latest: Published[Config] | Published[Listing]
-    run: Callable[[], Awaitable[None]] | None = None  # its actor, if it needs one
-    place: str = ""  # where it looks
+    origin: ClassVar[Origin]
+
+    def __init__(self, place: str) -> None:
+        self.place = place  # where it looks
+        self.latest = Published(Listing())
 
     @property
-    def state(self) -> str:
-        return self.latest.value.state if isinstance(self.latest.value, Listing) else "live"
+    def state(self) -> SourceState:
+        return self.latest.value.state
+
+    async def run(self) -> None:
+        raise NotImplementedError
 
 
 class Listed(NamedTuple):
@@ -28,14 +32,15 @@ class Listed(NamedTuple):
     withdrawn: bool
 
 
-def listed_by(sources: Sequence[WorkerSource]) -> dict[str, Listed]:
-    """By URL. A worker belongs to the first source that lists it."""
-    listed: dict[str, Listed] = {}
+def listed_by(
+    sources: Sequence[WorkerSource], configured: Sequence[WorkerSpec] = ()
+) -> dict[str, Listed]:
+    """By URL. A worker belongs to the configuration, or else to the first source that lists it."""
+    listed = {spec.url: Listed(spec, "config", False) for spec in configured}
     for source in sources:
         latest = source.latest.value
-        withdrawn = latest.withdrawn if isinstance(latest, Listing) else ()
         for spec in latest.workers:
-            listed.setdefault(spec.url, Listed(spec, source.origin, spec.url in withdrawn))
+            listed.setdefault(spec.url, Listed(spec, source.origin, spec.url in latest.withdrawn))
     return listed
 
 

@@ -1,5 +1,5 @@
 """The subscriber: one worker's KV events, from ZeroMQ or a bridge, into its models' indexes."""
 
-from actors.subscriber.actor import run_subscriber
+from actors.subscriber.actor import Subscriber
 
-__all__ = ["run_subscriber"]
+__all__ = ["Subscriber"]

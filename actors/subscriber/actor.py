@@ -1,5 +1,6 @@
 """The actor: passes a feed's events to the indexers, and its condition to the tracker."""
 
+from dataclasses import dataclass
 from typing import assert_never
 
 import trio
@@ -28,39 +29,6 @@ _IDLE_REPORT_SECS = 600.0  # for a tracker that lost the last report in a crash
 _INDEXER_RECHECK_SECS = 1.0
 
 
-async def run_subscriber(
-    worker: Worker,
-    inbox: Mailbox[SubscriberInbox],
-    fleet: Published[Fleet],
-    config: Published[Config],
-    registry: Address[RegistryInbox],
-    seed: int = 0,
-    subscribe: Subscribe | None = None,
-) -> None:
-    """Runs until cancelled, or until the feed fails with `ActorFailure`.
-
-    `subscribe` reads a worker that serves its events itself.
-    """
-    subscriber = _Subscriber(worker, inbox, fleet, config, registry, seed, subscribe)
-    detail = SUBSCRIBER_STOPPED
-    try:
-        await subscriber.run()
-    except Exception as error:
-        await take_turn()
-        cause = first_cause(error)
-        detail = str(cause) if isinstance(cause, ActorFailure) else "the subscriber crashed"
-        with trio.move_on_after(_INDEXER_RECHECK_SECS):  # no removal will be heard from now on
-            await subscriber.send([Cleared()])
-        if isinstance(cause, ActorFailure):
-            raise cause from None
-        raise
-    finally:
-        # A late word from a replaced subscriber would pass for its successor's.
-        if fleet.value.workers.get(worker.id, worker).incarnation == worker.incarnation:
-            reporter = subscriber.reporter
-            reporter.update(replace(reporter.status, state="down", detail=detail, pinging=False))
-
-
 class FeedReporter:
     """Tells the tracker of a new state at once, of counters each second, else seldom."""
 
@@ -76,6 +44,9 @@ class FeedReporter:
             self.report()
         if status != self._reported:
             self._changed.set()
+
+    def change(self, **fields: object) -> None:
+        self.update(replace(self.status, **fields))
 
     def report(self) -> None:
         if self._tracker.offer(self.status):
@@ -97,46 +68,56 @@ class FeedReporter:
                 await trio.sleep(_BUSY_REPORT_SECS)
 
 
-class _Subscriber:
-    def __init__(
-        self,
-        worker: Worker,
-        inbox: Mailbox[SubscriberInbox],
-        fleet: Published[Fleet],
-        config: Published[Config],
-        registry: Address[RegistryInbox],
-        seed: int,
-        subscribe: Subscribe | None,
-    ) -> None:
-        self.reporter = FeedReporter(worker.tracker)
-        self._worker = worker
-        self._inbox = inbox
-        self._fleet = fleet
-        self._config = config
-        self._registry = registry
-        self._seed = seed
-        self._subscribe = subscribe
+@dataclass(eq=False)
+class Subscriber:
+    _worker: Worker
+    _inbox: Mailbox[SubscriberInbox]
+    _fleet: Published[Fleet]
+    _config: Published[Config]
+    _registry: Address[RegistryInbox]
+    _seed: int = 0
+    _subscribe: Subscribe | None = None  # reads a worker that serves its events itself
+
+    async def run(self) -> None:
+        """Runs until cancelled, or until the feed fails with `ActorFailure`."""
+        worker, detail = self._worker, SUBSCRIBER_STOPPED
+        self._reporter = FeedReporter(worker.tracker)
         self._baseline: PublisherStatus | None = None  # a bridge counts from its own start
         self._block_size: int | None = None
         self._stored_blocks = 0
         self._doubt = trio.Event()  # that the bridge still runs
         self._backlog = Backlog.of(worker.facts.models)
         self._held_secs = 0.0  # how long the update in hand waited to be decoded
+        try:
+            await self._follow()
+        except Exception as error:
+            await take_turn()
+            cause = first_cause(error)
+            detail = str(cause) if isinstance(cause, ActorFailure) else "the subscriber crashed"
+            with trio.move_on_after(_INDEXER_RECHECK_SECS):  # no removal will be heard from now on
+                await self._send([Cleared()])
+            if isinstance(cause, ActorFailure):
+                raise cause from None
+            raise
+        finally:
+            # A late word from a replaced subscriber would pass for its successor's.
+            if self._fleet.value.workers.get(worker.id, worker).incarnation == worker.incarnation:
+                self._reporter.change(state="down", detail=detail, pinging=False)
 
-    async def run(self) -> None:
+    async def _follow(self) -> None:
         await take_turn()
-        self.reporter.report()
+        self._reporter.report()
         list(self._inbox.pending())  # the first snapshot answers these
-        await self.send([Cleared()])
+        await self._send([Cleared()])
         async with open_helpers() as nursery:
-            nursery.start_soon(self.reporter.run)
+            nursery.start_soon(self._reporter.run)
             url = self._worker.spec.kv_events or ""
             if url.startswith(("ws://", "wss://")):
                 await self._follow_bridge(url)
             else:
                 await self._follow_engine(url)
 
-    async def send(self, events: list[CacheEvent]) -> None:
+    async def _send(self, events: list[CacheEvent]) -> None:
         message = CacheEvents(self._worker.id, self._worker.incarnation, events)
         for model in self._worker.facts.models:
             # A full mailbox may belong to an indexer that has since been stopped.
@@ -156,10 +137,10 @@ class _Subscriber:
 
     async def _await_doubt(self) -> None:
         """It is called again once the bridge has answered."""
-        self.reporter.update(replace(self.reporter.status, pinging=False))
+        self._reporter.change(pinging=False)
         await self._doubt.wait()
         self._doubt = trio.Event()
-        self.reporter.update(replace(self.reporter.status, pinging=True))
+        self._reporter.change(pinging=True)
 
     async def _await_room(self) -> None:
         started = trio.current_time()
@@ -203,11 +184,9 @@ class _Subscriber:
     async def _asked_to_resynchronise(self) -> None:
         while isinstance(message := await self._inbox.receive(), PingBridge):
             self._doubt.set()
-        match message:
-            case Resynchronise():
-                await take_turn()  # a new indexer asks all feeds at once
-            case _:
-                assert_never(message)
+        if not isinstance(message, Resynchronise):
+            assert_never(message)
+        await take_turn()  # a new indexer asks all feeds at once
 
     async def _handle(self, update: Update) -> None:
         source, worker = update.status, self._worker
@@ -219,11 +198,11 @@ class _Subscriber:
             stay_attentive()
             started = trio.current_time() - self._held_secs
             for portion in portions(events):
-                await self.send(portion)
+                await self._send(portion)
             lag_secs = round(source.lag_secs + trio.current_time() - started, 3)
         self._stored_blocks += sum(len(each.keys) for each in events if isinstance(each, Stored))
         baseline = self._baseline = self._baseline or source
-        self.reporter.update(
+        self._reporter.update(
             FeedStatus(
                 state=source.state,
                 detail=source.detail,

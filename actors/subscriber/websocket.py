@@ -3,8 +3,8 @@
 import math
 import os
 import ssl
-from collections.abc import Awaitable, Callable
-from contextlib import suppress
+from collections.abc import AsyncIterator, Awaitable, Callable
+from contextlib import asynccontextmanager, suppress
 from typing import NoReturn, TypeVar, cast
 from urllib.parse import urlsplit
 
@@ -108,6 +108,26 @@ async def read_bridge(
 
     The bridge is pinged whenever `await_doubt` returns, since its heartbeats are far apart.
     """
+    async with _connected(url, token, config) as (connection, helpers):
+        checker = FeedChecker(await _receive(connection, config.connect_timeout_secs), seed)
+        pinger = _Pinger()
+        helpers.start_soon(pinger.run, connection, await_doubt)
+        while True:
+            pinger.quiet_since = trio.current_time()
+            message = await _receive(connection, checker.patience)
+            pinger.quiet_since = math.inf
+            if checker.patience < 10 * ROUND_SECS:  # a round would pass for silence
+                stay_attentive()
+            await await_room()
+            await handle(checker.read(message))
+            del message  # or each idle feed would keep its last
+
+
+@asynccontextmanager
+async def _connected(
+    url: str, token: str | None, config: Config
+) -> AsyncIterator[tuple[WebSocketConnection, trio.Nursery]]:
+    """It ends without a closing handshake, for which a stalled bridge would keep it waiting."""
     host, port, resource, secure = _parse(url)
     if token and not token.isprintable():
         raise ActorFailure("misconfigured", "kv_events_token holds a control character")
@@ -115,12 +135,12 @@ async def read_bridge(
     tls = await trio.to_thread.run_sync(tls_context, config.ca_cert_path) if secure else None
     stream: trio.abc.Stream | None = None
     try:
-        async with open_helpers() as nursery:
+        async with open_helpers() as helpers:
             with trio.move_on_after(config.connect_timeout_secs) as connecting:
                 stay_attentive()
                 stream = await _connect(host, port, tls)
                 connection = await wrap_client_stream(
-                    nursery,
+                    helpers,
                     cast(trio.SocketStream, stream),  # any stream will do
                     f"[{host}]:{port}" if ":" in host else f"{host}:{port}",
                     resource,
@@ -130,24 +150,12 @@ async def read_bridge(
                 )
             if connecting.cancelled_caught:
                 raise ActorFailure("refused", f"no websocket handshake from {host}:{port}")
-            checker = FeedChecker(await _receive(connection, config.connect_timeout_secs), seed)
-            pinger = _Pinger()
-            nursery.start_soon(pinger.run, connection, await_doubt)
-            while True:
-                pinger.quiet_since = trio.current_time()
-                message = await _receive(connection, checker.patience)
-                pinger.quiet_since = math.inf
-                if checker.patience < 10 * ROUND_SECS:  # a round would pass for silence
-                    stay_attentive()
-                await await_room()
-                await handle(checker.read(message))
-                del message  # or each idle feed would keep its last
+            yield connection, helpers
     except* ConnectionRejected as group:
         raise _handshake_failure(group.exceptions[0]) from None
     finally:
         if stream:
             await trio.aclose_forcefully(stream)
-    raise AssertionError("unreachable")
 
 
 def _parse(url: str) -> tuple[str, int, str, bool]:

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 import trio
 
 from actors.registry import WorkerSource
+from actors.runtime.failure import open_helpers
 from messages.config import DiscoverySettings
 from messages.discovery import Listing, SourceStatus
 from router.discovery.dns import DnsSource
@@ -21,48 +22,43 @@ class Discovery:
     """The sources that the configuration names, from one reload to the next."""
 
     def __init__(self) -> None:
-        self._running: list[tuple[Source, WorkerSource]] = []
+        self._running: list[Source] = []
 
-    def sources_for(self, tables: Sequence[DiscoverySettings]) -> list[WorkerSource]:
+    def sources_for(self, tables: Sequence[DiscoverySettings]) -> list[Source]:
         """A source that was moved or edited keeps its workers until it has answered."""
-        before, self._running = self._running, []
+        before = self._running
         wanted = [next(k for k in _KINDS if getattr(table, k.origin))(table) for table in tables]
-        by_place = {source.place: source for source, _ in before}
+        by_place = {source.place: source for source in before}
         places = {source.place for source in wanted}
-        replaced = (source for source, _ in before if source.place not in places)
+        replaced = (source for source in before if source.place not in places)
         for position, source in enumerate(wanted):
-            if position < len(before) and before[position][0].settings == source.settings:
-                self._running.append(before[position])
-                continue
-            if earlier := by_place.get(source.place) or next(replaced, None):
+            if position < len(before) and before[position].settings == source.settings:
+                wanted[position] = before[position]
+            elif earlier := by_place.get(source.place) or next(replaced, None):
                 listing = earlier.latest.value
                 source.latest.publish(Listing(listing.workers, listing.withdrawn))
-            seam = WorkerSource(source.origin, source.latest, source.run, source.place)
-            self._running.append((source, seam))
-        return [seam for _, seam in self._running]
+        self._running = wanted
+        return wanted
 
 
 def statuses_of(sources: Sequence[WorkerSource]) -> list[SourceStatus]:
-    actors = (source for source in sources if source.run)
     return [
         SourceStatus(
             name=f"source:{number}",
             origin=source.origin,
             place=source.place,
-            state=listing.state,
-            workers=len(listing.workers),
-            finding=listing.finding,
+            state=source.state,
+            workers=len(source.latest.value.workers),
+            finding=source.latest.value.finding,
         )
-        for number, source in enumerate(actors, 1)
-        if isinstance(listing := source.latest.value, Listing)
+        for number, source in enumerate(sources, 1)
     ]
 
 
 async def list_once(sources: Sequence[WorkerSource]) -> None:
     """Run them until each has answered or failed, which their own deadlines see to."""
-    async with trio.open_nursery() as nursery:
-        for run in filter(None, (source.run for source in sources)):
-            nursery.start_soon(run)
+    async with open_helpers() as helpers:
+        for source in sources:
+            helpers.start_soon(source.run)
         while any(source.state == "starting" for source in sources):
             await trio.sleep(0.02)
-        nursery.cancel_scope.cancel()

@@ -21,39 +21,36 @@ class FileSource(Source):
     def __init__(self, settings: DiscoverySettings) -> None:
         super().__init__(settings)
         self._one_thread = trio.CapacityLimiter(1)  # a hung mount keeps it
-        self._last: tuple[str, list[WorkerSpec] | SourceError] | None = None
+
+    async def run(self) -> None:
+        self._document: str | None = None  # as last read; good or bad, it is parsed once
+        await super().run()
 
     async def look(self) -> None:
-        with trio.move_on_after(ANSWER_SECS):
-            read = await trio.to_thread.run_sync(
-                self._read, abandon_on_cancel=True, limiter=self._one_thread
-            )
-            if isinstance(read, SourceError):
-                raise SourceError(read.cause, str(read))
-            self.found(read)
-            return
-        raise SourceError(Cause.source_file, f"reading it took over {ANSWER_SECS:g} s")
-
-    def _read(self) -> list[WorkerSpec] | SourceError:
-        path = Path(self.place)
+        before, self._document = self._document, None
         try:
-            if not stat.S_ISREG(path.stat().st_mode):
-                raise ValueError("it is not a regular file")
-            document = read_text(path)
+            with trio.fail_after(ANSWER_SECS):
+                self._document = await trio.to_thread.run_sync(
+                    self._read, abandon_on_cancel=True, limiter=self._one_thread
+                )
+            if self._document != before:
+                self.found(await trio.to_thread.run_sync(self._parse, self._document))
+        except trio.TooSlowError:
+            raise SourceError(
+                Cause.source_file, f"reading it took over {ANSWER_SECS:g} s"
+            ) from None
         except OSError as error:
-            return SourceError(Cause.source_file, f"it cannot be read: {error.strerror}")
+            raise SourceError(Cause.source_file, f"it cannot be read: {error.strerror}") from None
+        except RecursionError:
+            raise SourceError(Cause.source_file, "it is nested too deeply") from None
         except ValueError as error:
-            return SourceError(Cause.source_file, str(error))
-        if self._last is None or self._last[0] != document:
-            try:
-                self._last = (document, self._parse(document))
-            except SourceError as error:
-                self._last = (document, error)
-            except RecursionError:
-                self._last = (document, SourceError(Cause.source_file, "it is nested too deeply"))
-            except ValueError as error:
-                self._last = (document, SourceError(Cause.source_file, str(error)))
-        return self._last[1]
+            raise SourceError(Cause.source_file, str(error)) from None
+
+    def _read(self) -> str:
+        path = Path(self.place)
+        if not stat.S_ISREG(path.stat().st_mode):
+            raise ValueError("it is not a regular file")
+        return read_text(path)
 
     def _parse(self, document: str) -> list[WorkerSpec]:
         if not document.strip():

@@ -31,10 +31,7 @@ class KubernetesSource(Source):
         assert settings.kubernetes
         self._pods = settings.kubernetes
         self._members: dict[str, _Member] = {}  # by the pod's name
-
-    @property
-    def place(self) -> str:
-        return f"pods {self._pods.selector} in {self._pods.namespace or 'this namespace'}"
+        self.place = f"pods {self._pods.selector} in {self._pods.namespace or 'this namespace'}"
 
     async def look(self) -> None:
         """Lists the pods, and follows them until the server asks for a new list."""

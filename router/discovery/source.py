@@ -9,10 +9,9 @@ import trio
 from msgspec.structs import replace
 
 from actors.findings import Cause
-from actors.runtime.snapshots import Published
+from actors.registry import WorkerSource
 from messages.config import DiscoverySettings, WorkerSpec
 from messages.discovery import Listing
-from messages.fleet import Origin
 
 log = structlog.get_logger()
 
@@ -32,17 +31,14 @@ def require_at_most(count: int) -> None:
         raise SourceError(Cause.source_too_large, f"it lists over {MOST_WORKERS:,} workers")
 
 
-class Source(ABC):
-    origin: ClassVar[Origin]  # also the name of its setting
+class Source(WorkerSource, ABC):
+    """Its `origin` is also the name of its setting."""
+
     pause_secs: ClassVar[float]  # between two looks
 
     def __init__(self, settings: DiscoverySettings) -> None:
+        super().__init__(str(getattr(settings, self.origin)))
         self.settings = settings
-        self.latest = Published(Listing())
-
-    @property
-    def place(self) -> str:
-        return str(getattr(self.settings, self.origin))
 
     @abstractmethod
     async def look(self) -> None:

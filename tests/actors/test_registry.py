@@ -37,8 +37,14 @@ def roster_for(**config):
     return Roster(Fleet(), CacheReaders(Published(Config(**config))))
 
 
+def source(origin, latest, run):
+    made = WorkerSource("somewhere")
+    made.origin, made.latest, made.run = origin, latest, run
+    return made
+
+
 def configure(roster, *specs):
-    listed = listed_by([WorkerSource("config", Published(Config(workers=specs)))])
+    listed = listed_by([], specs)
     for worker in roster.follow(listed.values()):
         hand_over(roster, worker)
     roster.retire(listed, {"config"}, patient=False)
@@ -239,7 +245,7 @@ async def test_a_further_source_shares_the_fleet_with_the_file(nursery, autojump
         return {worker.url: worker.origin for worker in core.fleet.value.workers.values()}
 
     core = Core(Published(Config(workers=(OLD,))), lambda spec: Slow(0))
-    core.use_sources([WorkerSource("dns", found, discover)])
+    core.use_sources([source("dns", found, discover)])
     nursery.start_soon(core.run)
     assert await origins() == {OLD.url: "config", NEW.url: "dns"}
     await ask(core.supervisor, partial(RestartChild, "registry", "drill"))
@@ -256,7 +262,7 @@ async def test_a_further_source_shares_the_fleet_with_the_file(nursery, autojump
 def discovering(nursery, store=None):
     found = Published(Listing())
     core = Core(Published(Config()), lambda spec: Slow(600 if spec == NEW else 0), store=store)
-    core.use_sources([WorkerSource("kubernetes", found, trio.sleep_forever)])
+    core.use_sources([source("kubernetes", found, trio.sleep_forever)])
     nursery.start_soon(core.run)
 
     async def after(*workers, withdrawn=(), secs=2):

@@ -2,7 +2,7 @@
 
 import pytest
 
-from actors.cluster.workers import Differences, SharedWorkers
+from actors.cluster.workers import SharedWorkers
 from actors.registry.api_edits import apply, merge
 from actors.registry.roster import Roster
 from actors.runtime.snapshots import Published
@@ -39,8 +39,7 @@ class Replica:
         apply(self.roster, RemoveWorker(self.workers[url].id, None), at)
 
     def sync(self, store, now=100.0):
-        found = Differences([], {}, [])
-        list(self.shared.compare(self.roster.commit()[0].edits, store, now, found))
+        found = self.shared.compare(self.roster.commit()[0].edits, store, now)
         store.update(found.to_write)
         for field in found.to_delete:
             del store[field]

@@ -15,7 +15,7 @@ from actors.blockkeys import chain, pack_tokens, root_key
 from actors.runtime.failure import ActorFailure
 from actors.runtime.mailbox import Mailbox
 from actors.runtime.snapshots import Published
-from actors.subscriber import run_subscriber
+from actors.subscriber import Subscriber
 from messages.cache import MAX_KEYS_PER_EVENT, Cleared, Stored
 from messages.config import Config, WorkerSpec
 from messages.fleet import Fleet, IndexerAddress, ModelPools, Worker, WorkerFacts
@@ -197,7 +197,7 @@ class Rig:
 
     async def subscribe(self):
         try:
-            await run_subscriber(self.worker, self.inbox, self.fleet, self.config, self.registry)
+            await Subscriber(self.worker, self.inbox, self.fleet, self.config, self.registry).run()
         except ActorFailure as failure:
             self.failure = failure
 
