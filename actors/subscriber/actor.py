@@ -8,7 +8,7 @@ from msgspec.structs import replace
 
 from actors.runtime.failure import ActorFailure, first_cause, open_helpers
 from actors.runtime.mailbox import Mailbox
-from actors.runtime.pacing import stay_attentive, take_turn
+from actors.runtime.pacing import take_turn
 from actors.runtime.snapshots import Published
 from actors.subscriber.backlog import Backlog, portions
 from actors.subscriber.feed import EngineFeed, Feed, Follower
@@ -144,7 +144,7 @@ class Subscriber:
 
     async def _await_room(self) -> None:
         started = trio.current_time()
-        await self._backlog.wait()
+        await self._backlog.line.join()
         self._held_secs = trio.current_time() - started
 
     def _engine_feed(self, endpoint: str) -> Feed:
@@ -195,7 +195,6 @@ class Subscriber:
             self._registry.deliver(FeedBlockSize(worker.id, worker.incarnation, source.block_size))
         lag_secs = 0.0
         if events := [Cleared(), *update.events] if update.seq == 0 else update.events:
-            stay_attentive()
             started = trio.current_time() - self._held_secs
             for portion in portions(events):
                 await self._send(portion)

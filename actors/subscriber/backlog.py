@@ -7,14 +7,12 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from weakref import WeakValueDictionary
 
-import trio
-from trio.lowlevel import ParkingLot, RunVar
+from trio.lowlevel import RunVar
 
-from actors.runtime.pacing import STEPS_A_TURN
+from actors.runtime.pacing import Line
 from messages.cache import MAX_KEYS_PER_EVENT, CacheEvent, Cleared
 
 MOST_SENDING = 32
-_RECHECK_SECS = 0.002
 _KEYS_AN_EVENT = 4  # what an event without keys takes in memory
 
 _backlogs: RunVar[WeakValueDictionary[tuple[str, ...], "Backlog"] | None] = RunVar("backlogs")
@@ -25,8 +23,7 @@ class Backlog:
 
     def __init__(self) -> None:
         self._sending = 0
-        self._line = ParkingLot()
-        self._releasing = False
+        self.line = Line(lambda: self._sending >= MOST_SENDING)  # join it before decoding
 
     @classmethod
     def of(cls, models: tuple[str, ...]) -> "Backlog":
@@ -41,24 +38,6 @@ class Backlog:
             yield
         finally:
             self._sending -= 1
-
-    async def wait(self) -> None:
-        """Until few others are waiting for the indexer. First come, first served."""
-        if self._sending < MOST_SENDING and not self._line:
-            return
-        if not self._releasing:
-            self._releasing = True
-            trio.lowlevel.spawn_system_task(self._release)
-        await self._line.park()
-
-    async def _release(self) -> None:
-        while self._line:
-            if self._sending < MOST_SENDING:
-                self._line.unpark(count=STEPS_A_TURN)
-                await trio.lowlevel.checkpoint()
-            else:
-                await trio.sleep(_RECHECK_SECS)
-        self._releasing = False
 
 
 def portions(events: list[CacheEvent]) -> Iterator[list[CacheEvent]]:

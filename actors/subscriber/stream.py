@@ -9,7 +9,7 @@ from contextlib import AbstractAsyncContextManager
 from typing import Any, NamedTuple
 
 from actors.runtime.failure import ActorFailure
-from actors.runtime.pacing import stay_attentive, take_turn
+from actors.runtime.pacing import take_turn
 from actors.subscriber.feed import Feed
 from actors.subscriber.normaliser import Normaliser
 from actors.subscriber.zeromq import free_litter
@@ -56,7 +56,6 @@ class StreamFeed(Feed):
                 self._live = True
                 self._publish([])
                 async for batch in batches:
-                    stay_attentive()
                     await take_turn()
                     self.apply(batch)
                     await self._free_litter()

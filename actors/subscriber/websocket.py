@@ -18,7 +18,7 @@ from trio_websocket import (
 )
 
 from actors.runtime.failure import ActorFailure, open_helpers
-from actors.runtime.pacing import ROUND_SECS, stay_attentive, take_turn, wait_readable
+from actors.runtime.pacing import take_turn
 from actors.runtime.tls import client_context
 from actors.subscriber.feed import key_fingerprint
 from messages.cache import MAX_KEYS_PER_EVENT, Cleared
@@ -87,7 +87,6 @@ class _Pinger:
         while True:
             await await_doubt()
             sent_at = trio.current_time()
-            stay_attentive()
             with trio.move_on_after(_PING_SECS) as waiting, suppress(ConnectionClosed):
                 await connection.ping()
             if waiting.cancelled_caught and self.quiet_since <= sent_at:
@@ -116,8 +115,6 @@ async def read_bridge(
             pinger.quiet_since = trio.current_time()
             message = await _receive(connection, checker.patience)
             pinger.quiet_since = math.inf
-            if checker.patience < 10 * ROUND_SECS:  # a round would pass for silence
-                stay_attentive()
             await await_room()
             await handle(checker.read(message))
             del message  # or each idle feed would keep its last
@@ -137,7 +134,6 @@ async def _connected(
     try:
         async with open_helpers() as helpers:
             with trio.move_on_after(config.connect_timeout_secs) as connecting:
-                stay_attentive()
                 stream = await _connect(host, port, tls)
                 connection = await wrap_client_stream(
                     helpers,
@@ -205,7 +201,8 @@ class _PacedStream(trio.abc.Stream):
 
     async def receive_some(self, max_bytes: int | None = None) -> bytes:
         while (fd := self._stream.socket.fileno()) >= 0:
-            await wait_readable(fd)
+            await trio.lowlevel.wait_readable(fd)
+            await take_turn()
             try:
                 return os.read(fd, max_bytes or _READ_SIZE)
             except BlockingIOError:

@@ -13,7 +13,7 @@ import trio
 import zmq
 
 from actors.runtime.failure import ActorFailure
-from actors.runtime.pacing import stay_attentive, take_turn, wait_readable
+from actors.runtime.pacing import take_turn
 from actors.subscriber.normaliser import Normaliser
 from actors.subscriber.sequence import Sequencer
 from messages.cache import CacheEvent
@@ -199,7 +199,6 @@ async def _receive(socket: Socket) -> list[bytes]:
     await trio.lowlevel.checkpoint()
     # The descriptor only says that the socket's state may have changed.
     while not cast(int, socket.get(zmq.EVENTS)) & zmq.POLLIN:
-        await wait_readable(socket.fileno())
-    stay_attentive()  # publishers send no heartbeat
+        await trio.lowlevel.wait_readable(socket.fileno())
     await take_turn()
     return socket.recv_multipart(zmq.NOBLOCK)

@@ -12,7 +12,7 @@ async def test_feeds_wait_undecoded_for_their_own_indexer_only(nursery, autojump
     async def feed(number):
         backlog = Backlog.of(("busy",))
         await take_turn()
-        await backlog.wait()
+        await backlog.line.join()
         decoded.append(number)
         with backlog.sending():
             await indexer.send(number)
@@ -20,7 +20,7 @@ async def test_feeds_wait_undecoded_for_their_own_indexer_only(nursery, autojump
     for number in range(300):
         nursery.start_soon(feed, number)
     await trio.sleep(1)
-    await Backlog.of(("other",)).wait()
+    await Backlog.of(("other",)).line.join()
     for taken in range(300):
         assert len(decoded) - taken <= MOST_SENDING + 2 * STEPS_A_TURN
         await indexer.receive()
