@@ -21,7 +21,7 @@ class Rig:
         self.delay, self.tokens, self.queries = 0.01, [5, 7], []
         self.inbox, self.selector = Mailbox(1000), Mailbox(1000)
         self.status = Published(RemoteIndexStatus(url="u", state="connecting"))
-        parts = (self.inbox, self.status, Published(FLEET), self.selector, Mailbox(10))
+        parts = (self.inbox, Published(FLEET), self.selector, Mailbox(10))
         nursery.start_soon(RemoteIndex(self, "f", TIMEOUT, *parts).run)
 
     async def feeds(self):
