@@ -44,8 +44,8 @@ class GatewayServer:
         self._keeps_alive = True
         self._open: set[OpenRequest] = set()
         self._drained = trio.Event()
-        metrics.open_connections.set_function(lambda: self._http.open_connections)
-        metrics.held_bytes.set_function(lambda: self._http.bodies.total)
+        metrics.open_connections = lambda: self._http.open_connections
+        metrics.held_bytes = lambda: self._http.bodies.total
 
     @property
     def open_connections(self) -> int:

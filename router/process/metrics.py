@@ -1,15 +1,13 @@
 """Families of metrics as plain data, and the instruments that the gateway updates as it works."""
 
 from bisect import bisect_left
-from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from functools import partial
 from itertools import accumulate, islice
 from typing import Any
 
 from msgspec.structs import replace
-from prometheus_client import Counter, Gauge, Metric, disable_created_metrics
-from prometheus_client.core import HistogramMetricFamily
 
 from messages.processes import MetricFamily
 from router.process.json_lines import JsonLines
@@ -19,8 +17,6 @@ MAX_SERIES = 512  # in one family
 _MAX_MODELS = 256
 _REQUEST_BUCKETS = (0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 120, 300, 1800)
 _ROUTING_BUCKETS = (0.0001, 0.00025, 0.0005, 0.001, 0.0025, 0.005, 0.01, 0.025, 0.1, 0.25, 1, 5)
-
-disable_created_metrics()  # type: ignore[no-untyped-call]  # times cannot be added up
 
 
 def family(
@@ -58,7 +54,7 @@ def summed(families: Iterable[MetricFamily]) -> list[MetricFamily]:
 
 
 class Timings:
-    """A histogram's counts. The library's own takes two locks for each value."""
+    """A histogram's counts. prometheus-client's takes two locks for each value."""
 
     def __init__(self, bounds: tuple[float, ...]) -> None:
         self._bounds = bounds
@@ -80,54 +76,27 @@ class Timings:
 
 def histogram(name: str, meaning: str, series: Mapping[Any, Timings], *labels: str) -> MetricFamily:
     """`series` is by a tuple of the labels' values."""
-    made = HistogramMetricFamily(f"warmroute_{name}", meaning, labels=labels)
+    made = MetricFamily(full := f"warmroute_{name}", meaning, "histogram", [])
     for values, timings in series.items():
-        made.add_metric(values, timings.buckets(), timings.total)
-    return _plain(made)
-
-
-def _plain(metric: Metric) -> MetricFamily:
-    samples = [(sample.name, sample.labels, sample.value) for sample in metric.samples]
-    return MetricFamily(metric.name, metric.documentation, metric.type, samples)
-
-
-_counter = partial(Counter, namespace="warmroute", registry=None)
-_gauge = partial(Gauge, namespace="warmroute", registry=None)
+        named = dict(zip(labels, values, strict=True))
+        made.samples.extend(
+            (f"{full}_bucket", named | {"le": le}, n) for le, n in timings.buckets()
+        )
+        made.samples.append((f"{full}_count", named, sum(timings.counts)))
+        made.samples.append((f"{full}_sum", named, timings.total))
+    return made
 
 
 class Metrics:
     def __init__(self) -> None:
-        self.retries = _counter(
-            "retries",
-            "Further attempts, by what ended the one before: a status, connection or timeout.",
-            ["reason"],
-        )
-        self.attempts_by_role = _counter(
-            "disaggregation_attempts",
-            "Attempts on models whose workers have roles: pair, prefill_skipped, or a lone role.",
-            ["way"],
-        )
-        self.transfer_hints = _counter(
-            "transfer_hints", "Attempts whose worker was told to copy a prefix from a peer."
-        )
-        self.hinted_tokens = _counter(
-            "transfer_hint_tokens", "The tokens that they were told to copy."
-        )
-        self.broken_responses = _counter(
-            "broken_responses",
-            "Responses that failed after the client had their first byte.",
-            ["reason"],
-        )
-        self.open_connections = _gauge("open_connections", "Client connections to the gateway.")
-        self.held_bytes = _gauge(
-            "request_bytes_held",
-            "Bytes of request bodies that count towards max_total_payload_size.",
-        )
+        self.retries = Counter[str]()
+        self.attempts_by_role = Counter[str]()
+        self.broken_responses = Counter[str]()
+        self.transfer_hints = self.hinted_tokens = self.released_bytes = 0
+        self.open_connections: Callable[[], int] = lambda: 0  # until a server is there to ask
+        self.held_bytes: Callable[[], int] = lambda: 0
         self.access_log, self.recording = JsonLines("access log"), JsonLines("recording")
-
-        # Plain numbers, for what every request changes.
         self.tokens = TokenCounts()
-        self.released_bytes = 0
         self._routing = {
             (each,): Timings(_ROUTING_BUCKETS) for each in ("parse", "prompt", "select")
         }
@@ -138,9 +107,20 @@ class Metrics:
         self._models: set[str] = set()
 
     def families(self) -> Iterator[MetricFamily]:
-        for instrument in vars(self).values():
-            if isinstance(instrument, Counter | Gauge):
-                yield from map(_plain, instrument.collect())
+        meaning = "Further attempts, by what ended the one before: a status, connection or timeout."
+        yield family("counter", "retries", meaning, self.retries, "reason")
+        meaning = "Attempts on workers with roles: pair, prefill_skipped, or a lone role."
+        yield family("counter", "disaggregation_attempts", meaning, self.attempts_by_role, "way")
+        meaning = "Attempts whose worker was told to copy a prefix from a peer."
+        yield family("counter", "transfer_hints", meaning, self.transfer_hints)
+        meaning = "The tokens that they were told to copy."
+        yield family("counter", "transfer_hint_tokens", meaning, self.hinted_tokens)
+        meaning = "Responses that failed after the client had their first byte."
+        yield family("counter", "broken_responses", meaning, self.broken_responses, "reason")
+        meaning = "Client connections to the gateway."
+        yield family("gauge", "open_connections", meaning, self.open_connections())
+        meaning = "Bytes of request bodies that count towards max_total_payload_size."
+        yield family("gauge", "request_bytes_held", meaning, self.held_bytes())
         meaning = "Requests by the status sent; 499 if the client left before one."
         requests, labels = self._requests, ("route", "model", "status")
         yield family("counter", "requests", meaning, requests, *labels, most=None)

@@ -106,7 +106,7 @@ class Booker:
                     other = await self._book_pair(request, replace(leg, transport=transport))
                     found = other if isinstance(other, Booking) else found
         if self._metrics and isinstance(found, Booking) and self.plan.legs.by_role:
-            self._metrics.attempts_by_role.labels(name).inc()
+            self._metrics.attempts_by_role[name] += 1
         return found
 
     async def _book_pair(self, asked: Request, leg: Leg) -> Booking | Refusal:
@@ -172,8 +172,8 @@ class Booker:
         if metrics := self._metrics:
             metrics.select_seconds.observe(max(perf_counter() - began - booking.queued_secs, 0))
             if booking.hint and leg.books:
-                metrics.transfer_hints.inc()
-                metrics.hinted_tokens.inc(booking.hint.tokens)
+                metrics.transfer_hints += 1
+                metrics.hinted_tokens += booking.hint.tokens
         return booking
 
 

@@ -82,7 +82,7 @@ class Dispatcher:
                 break
             discard(result)
             booking = found
-            self._metrics.retries.labels(str(reply_of(result))).inc()
+            self._metrics.retries[str(reply_of(result))] += 1
         if failures:
             suspects.settle(booker.main, result if isinstance(result, Answer) else None)
         if isinstance(result, Silence):

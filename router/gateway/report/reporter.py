@@ -74,7 +74,7 @@ class Reporter:
             if request.outline and (row := trace_row(request.outline, finished)):
                 self._metrics.recording.write(row)
         if request.error_code and (request.answer_status or request.keep_alive):
-            self._metrics.broken_responses.labels(request.error_code).inc()
+            self._metrics.broken_responses[request.error_code] += 1
             status = request.refusal_status or status  # the client has a 200, and an error event
         self.log.write(request, status, seconds)
         return finished

@@ -12,4 +12,5 @@ def test_a_histogram_reads_as_the_librarys_would():
         reference.labels("m").observe(seconds)
 
     [family] = (each for each in ours.families() if each.name == name)
-    assert family.samples == [each[:3] for each in next(theirs.collect()).samples]
+    samples = next(theirs.collect()).samples
+    assert family.samples == [each[:3] for each in samples if each.name != f"{name}_created"]

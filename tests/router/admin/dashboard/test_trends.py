@@ -18,7 +18,7 @@ def test_rates_and_percentiles_follow_the_gateway():
     trends.gateway.add(0, gateway_counts(metrics.families()))
     for status in [200] * 6 + [400, 499, 429, 503]:
         metrics.request_ended("/generate", "m", status, 1)
-    metrics.broken_responses.labels("cut").inc()
+    metrics.broken_responses["cut"] += 1
     for seconds in [0.07] * 95 + [3] * 5:
         metrics.first_token("m", seconds)
     trends.gateway.add(2, gateway_counts(metrics.families()))
