@@ -153,9 +153,9 @@ async def test_a_frozen_gateway_process_is_named(nursery):
 async def test_hits_that_the_engine_does_not_confirm_are_no_headline(
     nursery, browser, monkeypatch, details, headline, overall, caption, paired
 ):
-    usage = dialects.Completion.usage
+    usage = dialects.CompletionDialect.usage
     monkeypatch.setattr(
-        dialects.Completion, "usage", lambda self: usage(self) | {"prompt_tokens_details": details}
+        dialects.CompletionDialect, "usage", lambda self: usage(self) | {"prompt_tokens_details": details}
     )
     cluster = await (start_pair(nursery) if paired else start_cluster(nursery, "none"))
     seen = await watch(browser, cluster)
