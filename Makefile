@@ -33,15 +33,15 @@ test: $(VENV)/installed-dev
 	$(BIN)/python -m pytest -n 2 $(ARGS)
 
 test-llamacpp test-vllm: test-%: $(VENV)/installed-dev $(ENGINES)/model/model.gguf $(ENGINES)/%/installed
-	WARMROUTE_TEST_ENGINES=$(abspath $(ENGINES)) $(BIN)/python -m pytest tests/engines/test_$**.py $(ARGS)
+	WARMROUTE_TEST_ENGINES=$(abspath $(ENGINES)) $(BIN)/python -m pytest tests/real/engines/test_$**.py $(ARGS)
 
 test-vllm: $(ENGINES)/vllm/installed-grpc
 
 test-kubernetes: $(VENV)/installed-dev $(ENGINES)/kubernetes/installed
-	WARMROUTE_TEST_KUBERNETES=$(abspath $(ENGINES))/kubernetes $(BIN)/python -m pytest tests/kubernetes $(ARGS)
+	WARMROUTE_TEST_KUBERNETES=$(abspath $(ENGINES))/kubernetes $(BIN)/python -m pytest tests/real/kubernetes $(ARGS)
 
 test-systemd: $(VENV)/installed-dev $(ENGINES)/systemd/installed
-	$(BIN)/python -m tests.systemd $(ENGINES)/systemd $(ARGS)
+	$(BIN)/python -m tests.real.systemd $(ENGINES)/systemd $(ARGS)
 
 soak: $(VENV)/installed-dev
 	$(BIN)/python -m tests.bench.soak $(ARGS)
@@ -79,7 +79,7 @@ $(VENV)/installed-dev: pyproject.toml constraints.txt | $(BIN)/pip
 	$(INSTALL) '.[dev]'
 	@touch $@ $(VENV)/installed
 
-$(ENGINES)/model/model.gguf: tests/engines/fetch_model.py
+$(ENGINES)/model/model.gguf: tests/real/engines/fetch_model.py
 	$(PYTHON) -m venv $(ENGINES)/converter
 	$(ENGINES)/converter/bin/pip install --quiet --constraint constraints.txt \
 		huggingface-hub gguf==0.19.0 safetensors

@@ -2,11 +2,11 @@
 
 import ast
 import re
-from pathlib import Path
 
 import pytest
 
-ROOT = Path(__file__).parent.parent
+from tests.support.paths import ROOT
+
 ENGINE = re.compile(r"vllm|sglang|llama[._]?cpp", re.IGNORECASE)
 SOURCES = [
     path

@@ -3,11 +3,11 @@
 import ast
 from collections import defaultdict
 from graphlib import TopologicalSorter
-from pathlib import Path
 
 import grimp
 
-ROOT = Path(__file__).parents[1]
+from tests.support.paths import ROOT
+
 PACKAGES = ("router", "actors", "messages")
 
 
@@ -25,3 +25,10 @@ def test_no_two_classes_share_a_name():
             if isinstance(node, ast.ClassDef):
                 places[node.name].append(str(path.relative_to(ROOT)))
     assert {name: paths for name, paths in places.items() if len(paths) > 1} == {}
+
+
+def test_no_test_module_is_imported():
+    """Helpers live in modules of their own."""
+    graph = grimp.build_graph("tests", cache_dir=None)
+    tests = (each for each in graph.modules if each.rpartition(".")[2].startswith("test_"))
+    assert [each for each in tests if graph.find_modules_that_directly_import(each)] == []

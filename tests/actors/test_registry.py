@@ -5,9 +5,8 @@ import trio
 from msgspec.structs import replace
 
 from actors.probe import ProbeFailed
-from actors.registry.api_edits import hand_over
 from actors.registry.roster import Roster
-from actors.registry.sources import WorkerSource, listed_by
+from actors.registry.sources import WorkerSource
 from actors.runtime.replies import ask
 from actors.runtime.snapshots import Published
 from actors.selector import CacheReaders
@@ -28,6 +27,7 @@ from messages.routing import Booking, Prompt, Request
 from messages.supervision import RestartChild, StartIndexer, StartSubscriber, StopChild
 from router.storage.state_file import StateFile
 from router.tree import Core
+from tests.actors.rosters import configure
 from tests.support.waiting import eventually
 
 VLLM = WorkerFacts(framework="vllm", models=("m",), block_size=16)
@@ -41,13 +41,6 @@ def source(origin, latest, run):
     made = WorkerSource("somewhere")
     made.origin, made.latest, made.run = origin, latest, run
     return made
-
-
-def configure(roster, *specs):
-    listed = listed_by([], specs)
-    for worker in roster.follow(listed.values()):
-        hand_over(roster, worker)
-    roster.retire(listed, {"config"}, patient=False)
 
 
 def join(roster, name, facts=VLLM, **spec):

@@ -18,7 +18,7 @@ from router.sim.replay.agents import ClosedLoop
 from router.sim.replay.live import LiveReplay
 from router.sim.replay.results import AGENT_HEADINGS, failures, summarise_agents
 from router.sim.replay.trace import TOKENS_PER_ID, SessionTurn
-from tests.engines.servers import MODEL, Router, get, vllm_and_bridge, wait_until
+from tests.real.engines.servers import MODEL, Router, get, vllm_and_bridge, wait_until
 
 SPEEDUP = 4  # agents join within 30 s, and a wait of 30 s stands for the default
 RUN_SECS, WARMUP_SECS, MEAN_PAUSE_SECS = 150, 50, 2

@@ -206,7 +206,7 @@ class Replies(Waiter):
 
     def _raise_failure(self) -> None:
         if isinstance(self._end, HttpError):
-            raise type(self._end)(str(self._end))  # a new one, which makes no cycle with us
+            raise self._end
         if self._end and self._end.code:
             raise CallFailed(self._end)
 

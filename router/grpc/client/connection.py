@@ -146,7 +146,7 @@ class Connection(Link):
             return False
         if call.on_end:
             call.on_end()
-        del call.receiver  # which holds the call: a cycle might be frozen
+        del call.receiver  # so that a large reply need not wait for a collection
         call.unsent = memoryview(b"")
         if (self._sending.pop(call.id, None) or reset) and not self.closed:
             with suppress(H2Error):  # the server may have closed the stream just now

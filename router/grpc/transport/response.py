@@ -169,6 +169,6 @@ class GrpcResponse(Waiter):
 
     async def _await_more(self) -> None:
         if self._error:
-            raise type(self._error)(str(self._error))  # a new one, which makes no cycle with us
+            raise self._error
         if not await self.wait() and not self.complete:
             raise HttpTimeout("timed out waiting for the response")

@@ -10,7 +10,7 @@ from actors.selector import CacheReaders
 from messages.config import Config, WorkerSpec
 from messages.fleet import AddWorker, Fleet, RemoveWorker, UpdateWorker
 from router.storage.cluster.records import WorkerRecords
-from tests.actors.test_registry import configure
+from tests.actors.rosters import configure
 
 KEY = b"k" * 32
 A, B = WorkerSpec(url="http://a"), WorkerSpec(url="http://b", api_key="hunter2")

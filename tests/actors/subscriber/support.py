@@ -5,7 +5,6 @@ import json
 import time
 from collections import defaultdict
 from contextlib import asynccontextmanager
-from pathlib import Path
 
 import msgspec
 import trio
@@ -19,8 +18,9 @@ from actors.subscriber import Subscriber
 from messages.cache import MAX_KEYS_PER_EVENT, Cleared, Stored
 from messages.config import Config, WorkerSpec
 from messages.fleet import Fleet, IndexerAddress, ModelPools, Worker, WorkerFacts
+from tests.support.paths import FIXTURES
 
-CAPTURES = Path(__file__).parents[2] / "fixtures" / "vllm-events"
+CAPTURES = FIXTURES / "vllm-events"
 
 
 def captured(run, name):

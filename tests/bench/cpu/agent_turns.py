@@ -22,12 +22,13 @@ from tests.bench.cpu.figures import Figure, interleaved
 from tests.bench.cpu.rig import FEW, OURS, Invalid, Window
 from tests.bench.cpu.tokenizing import TOKENIZER
 from tests.bench.cpu.workers import MODEL
+from tests.support.paths import FIXTURES
 
 _CHATS = 8  # at once
 _TOOLS = 20
 _LENGTHS = range(160, 241, 2)  # a chat's messages, turn by turn
 _MANUAL = "\n".join(topics.values())  # prose and code, with line breaks, quotes and some Unicode
-_TEMPLATE = Path(__file__).parents[2] / "fixtures/captures/vllm/tools-template.jinja"
+_TEMPLATE = FIXTURES / "captures/vllm/tools-template.jinja"
 _TOKENIZING = f"{OURS} with a tokenizer"
 
 

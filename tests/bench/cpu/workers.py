@@ -16,7 +16,6 @@ from base64 import b64encode
 from collections import Counter, defaultdict, deque
 from hashlib import sha1
 from itertools import count
-from pathlib import Path
 
 import msgspec
 import numpy as np
@@ -26,6 +25,7 @@ from messages.cache import Stored
 from messages.feed import FEED_VERSION, Hello, PublisherStatus, Update
 from router.bridge import BridgeSettings
 from router.config.schema import settings_of
+from tests.support.paths import FIXTURES
 
 MODEL = "bench"
 BLOCK_SIZE = 16
@@ -47,7 +47,7 @@ def _reply(body, status=b"200 OK", kind=b"application/json"):
 
 def _metrics():
     """A real vLLM's 76 kB, with a larger cache."""
-    capture = Path(__file__).parents[2] / "fixtures/captures/vllm/metrics.http"
+    capture = FIXTURES / "captures/vllm/metrics.http"
     text = capture.read_bytes().partition(b"\r\n\r\n")[2]
     for label, value in (
         (b"block_size", BLOCK_SIZE),

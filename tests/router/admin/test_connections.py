@@ -5,7 +5,7 @@ import trio
 
 from router.admin import connections, server
 from router.admin.connections import AdminConnections
-from tests.router.admin.test_guard import connect, head, status
+from tests.router.admin.sockets import connect, head, status
 from tests.support.cluster import start_cluster
 from tests.support.waiting import eventually
 

@@ -4,7 +4,7 @@ import pytest
 
 from actors.blockkeys import chain, pack_tokens
 from messages.config import QueueClass
-from tests.router.admin.test_selection import TOKENS, free, loads, post
+from tests.router.admin.selections import TOKENS, free, loads, post
 from tests.support.client import document
 from tests.support.cluster import start_cluster, start_worker
 from tests.support.waiting import eventually

@@ -9,6 +9,7 @@ import trio.testing
 from messages.config import Config
 from router.config.convert import ConfigError
 from router.config.loader import checked_config
+from tests.router.admin.sockets import connect, head, status
 from tests.support.cluster import start_cluster
 
 UPGRADE = {
@@ -17,21 +18,6 @@ UPGRADE = {
     "Sec-WebSocket-Version": "13",
     "Sec-WebSocket-Key": "AAAAAAAAAAAAAAAAAAAAAA==",
 }
-
-
-async def connect(cluster):
-    return await trio.open_tcp_stream("127.0.0.1", int(cluster.admin.url.rpartition(":")[2]))
-
-
-def head(path, headers):
-    lines = [f"{name}: {value}" for name, value in ({"Host": "localhost:1"} | headers).items()]
-    return "\r\n".join([f"GET {path} HTTP/1.1", *lines, "", ""]).encode()
-
-
-async def status(cluster, headers, path="/workers"):
-    async with await connect(cluster) as stream:
-        await stream.send_all(head(path, headers))
-        return int((await stream.receive_some()).split()[1])
 
 
 async def test_without_a_token_only_local_pages_and_programs_are_served(nursery):

@@ -8,28 +8,12 @@ import trio
 from actors.blockkeys import chain, pack_tokens
 from actors.runtime.replies import ask
 from messages.supervision import RestartChild
+from tests.router.admin.selections import TOKENS, free, loads, post
 from tests.support.client import document
 from tests.support.cluster import start_cluster
 from tests.support.waiting import eventually
 
-TOKENS = list(range(1000, 1160))
 KEYS = chain(pack_tokens(TOKENS), 64, 0)
-
-
-async def post(cluster, path, status=200, **body):
-    reply = await cluster.admin.post(path, body)
-    assert reply.status == status, reply
-    return reply.json if status < 400 else reply.json["error"]["code"]
-
-
-async def free(cluster, name):
-    return (await cluster.admin.request("DELETE", f"/reservations/{name}")).status
-
-
-async def loads(cluster):
-    """Prefill tokens, decode blocks and requests of each rank."""
-    (partition,) = (await cluster.admin.get("/loads")).json
-    return [tuple(row.values())[2:] for row in partition["loads"]]
 
 
 async def warm(cluster):

@@ -1,7 +1,5 @@
 """Fills the tables of docs/configuration.md from the structs. `make docs` runs it."""
 
-from pathlib import Path
-
 from actors.selector import policy_settings_types
 from messages.config import (
     ClientKey,
@@ -18,8 +16,9 @@ from router.bridge import BridgeSettings
 from router.config.flags import COMMON_SETTINGS, spelled
 from router.config.schema import settings_of
 from router.daemon import RESTART_SETTINGS
+from tests.support.paths import ROOT
 
-PAGE = Path(__file__).parents[3] / "docs" / "configuration.md"
+PAGE = ROOT / "docs" / "configuration.md"
 
 # Each of these has a section of its own.
 TABLES = {

@@ -2,7 +2,7 @@ import pytest
 
 from router.config import access
 from router.config.convert import ConfigError
-from tests.router.config.test_loader import WORKER, load
+from tests.router.config.files import WORKER, load
 
 WIDE = 'host = "0.0.0.0"\n'
 

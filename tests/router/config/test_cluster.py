@@ -5,7 +5,7 @@ import pytest
 from router.config.convert import ConfigError
 from router.config.store import store_address
 from router.storage.shared_key import load_shared_key
-from tests.router.config.test_loader import load
+from tests.router.config.files import load
 
 
 def test_flags_and_the_file_make_one_table(tmp_path):

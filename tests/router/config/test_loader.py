@@ -5,8 +5,8 @@ import pytest
 from messages.config import Config
 from router.commands import serve
 from router.config import loader
-from router.config.convert import ConfigError
-from router.config.loader import add_config_arguments, checked_config, load_config
+from router.config.loader import checked_config
+from tests.router.config.files import WORKER, load, refusal
 
 FILE = """\
 port = 8000
@@ -20,21 +20,6 @@ tokenizer = "org/name"
 url = "HTTP://A:80/"
 labels = { pool = "long" }
 """
-
-
-def load(folder, text="", *flags, **environment):
-    path = folder / "warmroute.toml"
-    path.write_bytes(text if isinstance(text, bytes) else text.encode())
-    parser = argparse.ArgumentParser()
-    add_config_arguments(parser)
-    return load_config(parser.parse_args(["--config", str(path), *flags]), environment)
-
-
-def refusal(folder, *arguments, **environment):
-    with pytest.raises(ConfigError) as raised:
-        load(folder, *arguments, **environment)
-    assert "\n" not in str(raised.value)
-    return str(raised.value)
 
 
 def test_an_empty_file_gives_the_defaults(tmp_path):
@@ -79,9 +64,6 @@ def test_references_work_in_files_flags_and_numbers(tmp_path):
 def test_files_load_as_editors_save_them(tmp_path, encoding, newline):
     saved = FILE.replace("\n", newline).encode(encoding)
     assert load(tmp_path, saved, KEY="k") == load(tmp_path, FILE, KEY="k")
-
-
-WORKER = '[[workers]]\nurl = "http://a"\n'
 
 
 @pytest.mark.parametrize(

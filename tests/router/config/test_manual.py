@@ -3,8 +3,8 @@ import re
 from messages.config import Config
 from router.config.loader import policy_settings
 from router.config.schema import settings_of
+from tests.router.config.files import load
 from tests.router.config.manual import PAGE, filled
-from tests.router.config.test_loader import load
 
 
 def test_the_tables_match_the_structs():

@@ -9,7 +9,7 @@ import trio
 
 from messages.config import DiscoverySettings, KubernetesPods, WorkerSpec
 from router.discovery import Discovery, list_once, source
-from tests.router.config.test_loader import load, refusal
+from tests.router.config.files import load, refusal
 
 A = WorkerSpec(url="http://a:8000")
 

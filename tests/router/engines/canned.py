@@ -3,11 +3,12 @@
 import json
 from contextlib import suppress
 from functools import partial
-from pathlib import Path
 
 import trio
 
-CAPTURES = Path(__file__).parents[2] / "fixtures" / "captures"
+from tests.support.paths import FIXTURES
+
+CAPTURES = FIXTURES / "captures"
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 HANG = object()
 

@@ -15,8 +15,7 @@ from messages.fleet import WorkerFacts
 from router.engines import engine_for
 from router.http.compression import zstd
 from tests.router.gateway.rig import CHAT, Worker, error_code, replies, running, streams
-from tests.router.gateway.test_blame import event
-from tests.router.gateway.test_pairs import pair
+from tests.router.gateway.scripts import event, pair
 from tests.router.http.sockets import until
 
 CODINGS = {"zstd": zstd.compress, "gzip": gzip.compress, "deflate": zlib.compress}

@@ -15,7 +15,7 @@ from messages.fleet import WorkerFacts
 from messages.routing import Route
 from router.gateway.report import request_log
 from tests.router.gateway.rig import CHAT, Worker, error_code, hangs, replies, running
-from tests.router.gateway.test_pairs import bodies, pair
+from tests.router.gateway.scripts import bodies, pair
 from tests.router.http.sockets import until
 
 KEYS = (

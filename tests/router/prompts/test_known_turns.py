@@ -2,7 +2,6 @@
 
 import json
 import random
-from pathlib import Path
 
 import pytest
 
@@ -15,9 +14,10 @@ from router.prompts.exact.local import LocalTokenizer
 from router.prompts.media.blobs import abridged
 from router.prompts.turn_cache import TurnCache
 from tests.router.prompts.builders import CHAT, configured, loaded, pools, reader, worker
+from tests.support.paths import FIXTURES
 
 MESSAGES, RESPONSES = "/v1/messages", "/v1/responses"
-TEMPLATE = Path(__file__).parents[2] / "fixtures/captures/vllm/tools-template.jinja"
+TEMPLATE = FIXTURES / "captures/vllm/tools-template.jinja"
 WORDS = [
     "wheel ",
     "chain\n",

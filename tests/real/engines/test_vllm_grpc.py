@@ -1,0 +1,182 @@
+"""vLLM over gRPC, through the router, against the same vLLM's own HTTP: `make test-vllm`."""
+
+import json
+import subprocess
+import time
+from contextlib import contextmanager
+
+import openai
+import pytest
+
+from tests.real.engines import conversations
+from tests.real.engines.clients import Clients
+from tests.real.engines.servers import (
+    MODEL,
+    TEMPLATE,
+    TEXT_MODEL,
+    Router,
+    vllm_and_bridge,
+    vllm_over_grpc,
+    wait_until,
+)
+from tests.support.command import warmroute
+
+pytestmark = [pytest.mark.opt_in("WARMROUTE_TEST_ENGINES"), pytest.mark.timeout(1200)]
+
+FEED_DELAY_SECS = 0.5
+POOLING = ("--runner", "pooling", "--convert", "embed")
+CITY = {"type": "object", "properties": {"city": {"enum": ["Oslo", "Rome"]}}, "required": ["city"]}
+TOOLS = [{"type": "function", "function": {"name": "weather", "parameters": CITY}}]
+COUNTING = "1, 2, 3, 4,"
+
+
+def asking(text, **fields):
+    return {"messages": [{"role": "user", "content": text}], "max_tokens": 24} | fields
+
+
+BODIES = {
+    "length": asking("Tell me a long story."),
+    "end of turn": asking("Say only: hello", max_tokens=80),
+    "stop string": asking("Count from 1 to 20.", stop=[", 4", "4.", "the"]),
+    "stop token": {"prompt": COUNTING, "stop_token_ids": [28]},  # a comma
+    "stop string kept": {"prompt": COUNTING, "stop": "6, 7", "include_stop_str_in_output": True},
+    "characters": {"prompt": "🌍世界🌍世界🌍世界🌍世界", "max_tokens": 12},
+    "chat logprobs": asking("Name a colour.", max_tokens=5, logprobs=True, top_logprobs=2),
+    "completion logprobs": {"prompt": "The river is", "max_tokens": 4, "logprobs": 2},
+    "batch": {"prompt": ["One day", "The sea"]},
+    "penalties": asking("Hi", repetition_penalty=1.5, logit_bias={"504": -100}, min_tokens=12),
+    "seeded copies": asking("Name a fruit.", n=2, seed=7, temperature=1, max_tokens=6),
+    "schema": asking(
+        "Where is it warm?",
+        response_format={"type": "json_schema", "json_schema": {"name": "c", "schema": CITY}},
+    ),
+    "choice": asking("Is ice cold?", structured_outputs={"choice": ["yes", "no"]}),
+    "tools": asking("Weather in Rome?", tools=TOOLS),
+}
+
+
+def outcome(clients, body, stream):
+    """Each choice's text, calls, tokens and finish reason; the usage; and the logprobs."""
+    api = clients.openai.chat.completions if "messages" in body else clients.openai.completions
+    required = {name: body[name] for name in ("messages", "prompt") if name in body}
+    options = {"stream": True, "stream_options": {"include_usage": True}} if stream else {}
+    reply = api.create(model=MODEL, **required, **options, extra_body={"temperature": 0} | body)
+    choices, logprobs = {}, []
+    for part in (each.model_dump() for each in (reply if stream else [reply])):
+        for choice in part["choices"]:
+            found = choices.setdefault(choice["index"], {"text": "", "calls": "", "tokens": []})
+            message = choice.get("delta") or choice.get("message") or {"content": choice["text"]}
+            found["text"] += message["content"] or ""
+            for call in message.get("tool_calls") or ():
+                found["calls"] += "".join(call["function"][f] or "" for f in ("name", "arguments"))
+            found["finish_reason"] = choice["finish_reason"]
+            given = choice["logprobs"] or {}
+            found["tokens"] += given.get("tokens") or ()
+            logprobs += given.get("token_logprobs") or ()
+            for entry in given.get("content") or ():
+                found["tokens"] += [each["token"] for each in (entry, *entry["top_logprobs"])]
+                logprobs += [each["logprob"] for each in (entry, *entry["top_logprobs"])]
+        usage = part["usage"]
+    return (
+        choices,
+        [usage[f"{kind}_tokens"] for kind in ("prompt", "completion", "total")],
+        logprobs,
+    )
+
+
+@contextmanager
+def routing(folder, engine):
+    """The router fetches the engine's tokenizer."""
+    url = engine.url.replace("http", "grpc")
+    config = (
+        f'models.{MODEL}.chat_template = {json.dumps(str(TEMPLATE))}\n[[workers]]\nurl = "{url}"'
+    )
+    with engine, Router(folder, config) as router, Clients(router.url) as clients:
+        wait_until(lambda: engine.is_running() and router.workers()[0]["available"], timeout=600)
+        yield router, clients
+
+
+@pytest.fixture(scope="module")
+def over_http(tmp_path_factory):
+    engine, _ = vllm_and_bridge(tmp_path_factory.mktemp("http"))
+    with engine, Clients(engine.url) as direct:
+        engine.wait_ready()
+        return {name: outcome(direct, body, stream=False) for name, body in BODIES.items()}
+
+
+@pytest.fixture(scope="class")
+def over_grpc(tmp_path_factory, over_http):  # one engine at a time
+    folder = tmp_path_factory.mktemp("grpc")
+    with routing(folder, vllm_over_grpc(folder)) as (router, clients):
+        wait_until(lambda: (router.workers()[0]["feed"] or {}).get("state") == "live")
+        yield router, clients
+
+
+class TestGeneration:
+    @pytest.mark.parametrize("stream", [False, True], ids=["whole", "streamed"])
+    @pytest.mark.parametrize("name", BODIES)
+    def test_answers_finish_reasons_and_usage_equal_https(self, over_http, over_grpc, name, stream):
+        *ours, our_logprobs = outcome(over_grpc[1], BODIES[name], stream)
+        *theirs, their_logprobs = over_http[name]
+        print(ours)
+        assert ours == theirs
+        assert our_logprobs == pytest.approx(their_logprobs, abs=1e-3)
+
+    @pytest.mark.parametrize("conversation", [conversations.chat, conversations.long_tool_loop])
+    def test_predictions_equal_cached_tokens(self, over_grpc, conversation):
+        router, clients = over_grpc
+        for number, body in enumerate(conversation()):
+            time.sleep(FEED_DELAY_SECS)
+            answer = clients.chat(body, stream=number % 2 == 1)
+            print(f"predicted {clients.predicted_tokens}, {answer}")
+            assert clients.predicted_tokens == answer.cached_tokens >= 32 * number
+        assert router.workers()[0]["status"] == "ready"
+
+    @pytest.mark.parametrize("stream", [False, True], ids=["whole", "streamed"])
+    @pytest.mark.parametrize(
+        "choice", ["required", {"type": "function", "function": {"name": "weather"}}]
+    )
+    def test_a_forced_call_conforms_to_its_tool(self, over_grpc, choice, stream):
+        """Over HTTP, vLLM forces the model's own format instead, so the tokens differ."""
+        forced = {"tools": TOOLS, "tool_choice": choice, "parallel_tool_calls": False}
+        choices, _, _ = outcome(over_grpc[1], asking("Rain?", max_tokens=99, **forced), stream)
+        name, brace, arguments = choices[0]["calls"].partition("{")
+        assert name == "weather" and json.loads(brace + arguments)["city"] in ("Oslo", "Rome")
+
+    def test_check_finds_no_error(self, over_grpc):
+        url = over_grpc[0].workers()[0]["url"]
+        printed = subprocess.check_output(warmroute("check", "--worker-urls", url), text=True)
+        print(printed)
+        assert "A repeated prompt found 64 tokens cached" in printed
+
+    def test_the_engines_refusal_is_the_clients_error(self, over_grpc):
+        with pytest.raises(openai.BadRequestError, match="min_tokens"):
+            outcome(over_grpc[1], asking("Hi", min_tokens=100), stream=True)
+
+    def test_hanging_up_aborts_the_generation(self, over_grpc):
+        router, clients = over_grpc
+        endless = {"ignore_eos": True, "max_tokens": 4000}
+        with clients.openai.completions.create(
+            model=MODEL, prompt="Once", stream=True, extra_body=endless
+        ) as events:
+            next(events)
+            wait_until(lambda: running_at(router) == 1)
+        wait_until(lambda: running_at(router) == 0, timeout=20)
+
+
+def running_at(router):
+    """As the engine reports."""
+    return sum(rank["running"] for rank in router.workers()[0]["reported_load"])
+
+
+def test_embeddings_equal_https(tmp_path):
+    def embed(clients):
+        reply = clients.openai.embeddings.create(model=MODEL, input=["The sea", "A long river"])
+        return [value for each in reply.data for value in each.embedding], reply.usage.prompt_tokens
+
+    engine, _ = vllm_and_bridge(tmp_path, (*TEXT_MODEL, *POOLING))
+    with engine, Clients(engine.url) as direct:
+        engine.wait_ready()
+        values, tokens = embed(direct)
+    with routing(tmp_path, vllm_over_grpc(tmp_path, *POOLING)) as (_, clients):
+        assert embed(clients) == (pytest.approx(values, abs=1e-4), tokens)

@@ -1,0 +1,6 @@
+"""Where the checkout's own files are."""
+
+from pathlib import Path
+
+ROOT = Path(__file__).parents[2]
+FIXTURES = ROOT / "tests" / "fixtures"
