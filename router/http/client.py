@@ -16,7 +16,8 @@ from actors.runtime.deadlines import Waiter
 from actors.runtime.snapshots import Published
 from actors.runtime.tls import client_context
 from messages.config import Config
-from router.http.upstream import HttpError, HttpRefused, HttpTimeout, OutOfResources, Upstream
+from router.http.response import HttpError, HttpRefused, HttpTimeout, OutOfResources
+from router.http.upstream import Upstream
 from router.http.wire import Body, Headers, format_head
 
 __all__ = ["HttpClient", "HttpError", "HttpRefused", "HttpTimeout", "OutOfResources", "Upstream"]

@@ -20,11 +20,11 @@ from router.apis.events import (
 )
 from router.engines import engine_for
 from router.engines.handoff import Amend
-from router.gateway.dispatch.transport import WorkerResponse
 from router.gateway.dispatch.transports import Transports
 from router.gateway.plan.edits import Changes
 from router.gateway.plan.plan import Plan
 from router.http.client import HttpError, HttpTimeout, OutOfResources
+from router.http.response import WorkerResponse
 
 if TYPE_CHECKING:
     from router.gateway.report.spans import Spans

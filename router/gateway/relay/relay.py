@@ -120,7 +120,7 @@ class Relay:
         finally:
             # Also when cancelled: clients hang up as soon as they have the last event.
             self._request.had_last_event = events.ended
-            usage = self._answer.response.usage or events.usage()
+            usage = self._answer.response.usage() or events.usage()
             if error := events.error():
                 self._finish_with_error(error)
             elif events.ended:

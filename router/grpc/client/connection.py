@@ -21,7 +21,7 @@ from h2.settings import SettingCodes, Settings
 
 from router.grpc.client.wire import Code, Status, Unframer, framed, status_in
 from router.http.link import Link, LinkError
-from router.http.upstream import HttpError, HttpTimeout
+from router.http.response import HttpError, HttpTimeout
 
 STREAM_WINDOW = 2**16  # the most that a paused call can still be sent
 MAX_CALLS = 256  # h2 visits every open stream to start another, so more get a second connection

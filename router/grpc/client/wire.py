@@ -6,7 +6,7 @@ from struct import Struct
 from typing import NamedTuple
 from urllib.parse import unquote
 
-from router.http.upstream import HttpError
+from router.http.response import HttpError
 
 MAX_MESSAGE_BYTES = 32 * 2**20
 
