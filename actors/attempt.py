@@ -108,34 +108,41 @@ class Attempt:
             answers: Answers[Booking | Refusal | Queued] = Answers()
             self._answers = answers
             self._caller.open.add(self)
-            route = Route(self.id, request, leg, answers)
-            pools = self._caller.fleet.value.models.get(request.model)
-            indexer = pools and pools.indexer
-            if use_indexer and indexer and indexer.queries.offer(route):
-                patience = _INDEXER_DEADLINE_SECS + indexer.remote_secs
-            elif self._selector.offer(replace(route, skipped_indexer=True) if indexer else route):
-                patience = _SELECTOR_DEADLINE_SECS
-            else:
+            if not (patience := self._post(Route(self.id, request, leg, answers), use_indexer)):
                 break
             use_indexer = False
             while await answers.arrive(patience):
                 answer = answers.unread.pop(0)
-                if isinstance(answer, Queued):
-                    # Only a crash of the selector loses it now, so the indexer is not to blame.
-                    self.waited = True
-                    self._note_wait(answer)
-                    use_indexer, patience = True, answer.max_wait_secs + _SELECTOR_DEADLINE_SECS
-                    continue
-                self._answers = None
-                if self.queued:
-                    self._note_wait(None)
-                if isinstance(answer, Booking) and leg.books:
-                    self.booking = answer
-                else:
-                    self.hand_over()
-                return answer
+                if not isinstance(answer, Queued):
+                    return self._settle(answer, leg)
+                # Only a crash of the selector loses it now, so the indexer is not to blame.
+                self.waited = True
+                self._note_wait(answer)
+                use_indexer, patience = True, answer.max_wait_secs + _SELECTOR_DEADLINE_SECS
             self.finish("cancelled")
         return Refusal("router_unavailable", "The router's selector is not answering.")
+
+    def _post(self, route: Route, use_indexer: bool) -> float | None:
+        """To the model's indexer, which passes it on to the selector, or else straight there.
+
+        Either way, the selector answers. Gives the seconds to wait for that, or None if it is full.
+        """
+        pools = self._caller.fleet.value.models.get(route.request.model)
+        if indexer := pools and pools.indexer:
+            if use_indexer and indexer.queries.offer(route):
+                return _INDEXER_DEADLINE_SECS + indexer.remote_secs
+            route = replace(route, skipped_indexer=True)
+        return _SELECTOR_DEADLINE_SECS if self._selector.offer(route) else None
+
+    def _settle(self, answer: Booking | Refusal, leg: Leg) -> Booking | Refusal:
+        self._answers = None
+        if self.queued:
+            self._note_wait(None)
+        if isinstance(answer, Booking) and leg.books:
+            self.booking = answer
+        else:
+            self.forget()
+        return answer
 
     def _note_wait(self, queued: Queued | None) -> None:
         self.queued = queued
@@ -168,10 +175,10 @@ class Attempt:
             self._answers.close()  # the selector cannot book from now on, but it may have
         now = trio.current_time()
         self._selector.deliver(Finished(self.id, outcome, now, usage, self.reply, self.bad_request))
-        self.hand_over()
+        self.forget()
 
-    def hand_over(self) -> None:
-        """Forget the booking without releasing it."""
+    def forget(self) -> None:
+        """Without releasing its booking, if it has one: another caller may adopt that."""
         self._caller.open.discard(self)
         if self.queued:
             self._note_wait(None)

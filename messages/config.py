@@ -19,7 +19,7 @@ Ranks = Annotated[int, Meta(gt=0, le=1024)]
 Labels = Annotated[dict[Name, Annotated[str, Meta(max_length=512)]], Meta(max_length=64)]
 
 Role = Literal["regular", "prefill", "decode", "encode"]
-Transport = Literal["http", "grpc"]
+TransportName = Literal["http", "grpc"]
 QueueOrder = Literal["shortest_first", "first_come"]
 
 
@@ -59,7 +59,7 @@ class WorkerSpec(Settings, frozen=True, kw_only=True):
     ] = {}
 
     @property
-    def transport(self) -> Transport:
+    def transport(self) -> TransportName:
         return "grpc" if self.url.startswith("grpc") else "http"
 
 

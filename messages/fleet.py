@@ -6,7 +6,7 @@ from msgspec import Struct
 
 from messages.address import Address, Reply, ToIndexer, ToTracker
 from messages.cache import CacheEvents, PingBridge, Resynchronise
-from messages.config import Count, Role, Transport, WorkerSpec
+from messages.config import Count, Role, TransportName, WorkerSpec
 
 SUBSCRIBER_STOPPED = "the subscriber was stopped"  # why a feed is down, when that is on purpose
 ANONYMOUS = "anonymous"
@@ -80,7 +80,7 @@ class Worker(Struct, frozen=True, kw_only=True):
         return self.spec.url
 
     @property
-    def transport(self) -> Transport:
+    def transport(self) -> TransportName:
         return self.spec.transport
 
     @property

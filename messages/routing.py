@@ -7,7 +7,7 @@ from msgspec import Struct
 from numpy.typing import NDArray
 
 from messages.address import Reply, ToIndexer, ToTracker
-from messages.config import Role, Transport
+from messages.config import Role, TransportName
 from messages.fleet import Target, Worker
 
 Column = NDArray[np.float64]
@@ -227,7 +227,7 @@ class Leg(Struct, frozen=True, kw_only=True):
 
     role: Role = "regular"
     frameworks: tuple[str, ...] | None = None
-    transport: Transport | None = None
+    transport: TransportName | None = None
     tried: frozenset[int] = frozenset()  # workers to use only if no other is available
     prefills: bool = True  # False for a decode leg that receives its KV
     admitted: bool = False  # a further leg of a request that has its concurrency slot

@@ -104,7 +104,7 @@ class Daemon:
         self._discovery = Discovery()
         core.use_sources(self._discovery.sources_for(config.discovery))
 
-        prompts, metrics = Prompts(guarded, client, core.key.seed), Metrics()
+        prompts, metrics = Prompts(guarded, client, core.shared_key.seed), Metrics()
         core.keep_up({"connection_pool": client.run, **prompts.upkeep(core.fleet)})
         self._reports = Reports(metrics, prompts, core.gateway_processes)
         self.gateway: GatewayServer | GatewayProcesses

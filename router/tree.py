@@ -80,7 +80,7 @@ class CoreAccess:
         self.fleet = caller.fleet
         self.selector = caller.selector
         self.limiter = limiter
-        self.key = key
+        self.shared_key = key
 
     def attempt(self) -> Attempt:
         return Attempt(self.caller)
@@ -186,7 +186,7 @@ class Core(CoreAccess):
         await Supervisor(self.supervisor, self._started_by).run(permanent)
 
     def _essential_actors(self) -> Iterator[ChildSpec]:
-        fleet, config, key_seed = self.fleet, self.config, self.key.seed
+        fleet, config, key_seed = self.fleet, self.config, self.shared_key.seed
         remote_secs = config.value.indexer_timeout_secs if self.remote_index else 0.0
         workers = (self.reads_cache, self.sources, self._store, lambda: self.handing_over)
         registry = Registry(self.registry, fleet, config, self.supervisor, *workers, remote_secs)
@@ -214,7 +214,7 @@ class Core(CoreAccess):
             yield for_ever("cluster", cluster.run, self.cluster_inbox, max_backoff=2.0)
         if self._index_link:  # requests pass through it, so it is back soon
             inbox, secs = self.remote_index_inbox, self.config.value.indexer_timeout_secs
-            fingerprint = key_fingerprint(self.key.seed)
+            fingerprint = key_fingerprint(self.shared_key.seed)
             index = RemoteIndex(self._index_link, fingerprint, secs, inbox, *peers)
             yield for_ever("remote_index", index.run, inbox, max_backoff=0.1)
 
@@ -243,7 +243,7 @@ class Core(CoreAccess):
     def subscriber(self, worker: Worker, inbox: Mailbox[inboxes.SubscriberInbox]) -> Run:
         """The replay has simulated feeds in its place."""
         peers = (self.fleet, self.config, self.registry)
-        return Subscriber(worker, inbox, *peers, self.key.seed, self._subscribe).run
+        return Subscriber(worker, inbox, *peers, self.shared_key.seed, self._subscribe).run
 
 
 def _below(worker: Worker, kind: str, run: Run, inbox: Mailbox[T]) -> ChildSpec:

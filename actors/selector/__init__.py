@@ -1,14 +1,6 @@
 """The selector: owns the open bookings, and chooses a worker for each request."""
 
-import math
-from collections.abc import Sequence
-
-import trio
-
-from actors.runtime.mailbox import Mailbox
-from actors.runtime.replies import answer
-from actors.runtime.snapshots import Published
-from actors.selector.admission.admission import FAILED
+from actors.selector.actor import run_selector
 from actors.selector.catalogue import (
     CacheReaders,
     check_policies,
@@ -16,13 +8,6 @@ from actors.selector.catalogue import (
     reads_cache,
 )
 from actors.selector.replicas.succession import Succession
-from actors.selector.state import Selector
-from messages.address import Address
-from messages.cluster import Membership
-from messages.config import Config
-from messages.fleet import Fleet
-from messages.inboxes import SelectorInbox
-from messages.routing import Announce, Route
 
 __all__ = [
     "CacheReaders",
@@ -32,37 +17,3 @@ __all__ = [
     "reads_cache",
     "run_selector",
 ]
-
-
-async def run_selector(
-    inbox: Mailbox[SelectorInbox],
-    fleet: Published[Fleet],
-    config: Published[Config],
-    callers: Sequence[Address[Announce]],
-    succession: Succession,
-    seed: int | None = None,
-    membership: Membership | None = None,
-) -> None:
-    selector = Selector(config.value, seed, succession, membership)
-    selector.follow(fleet.value, config.value, trio.current_time())
-    if inbox.accepted > inbox.depth:  # an earlier selector took messages
-        selector.recover(callers, trio.current_time())
-    message = None
-    try:
-        while True:
-            if selector.due_at == math.inf:
-                batch = await inbox.batch()
-            else:
-                batch = iter(())
-                with trio.move_on_at(selector.due_at):
-                    batch = await inbox.batch()
-            now = trio.current_time()
-            selector.follow(fleet.value, config.value, now)
-            for message in batch:
-                selector.handle(message, now)
-            message = None
-            selector.settle(now)
-    finally:
-        selector.abandon()
-        if isinstance(message, Route):  # offered again, it would crash the next selector too
-            answer(message.reply, FAILED)

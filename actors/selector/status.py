@@ -7,9 +7,9 @@ from actors.selector.admission.admission import Admission
 from actors.selector.admission.cold_queues import ColdQueues
 from actors.selector.loads.table import Table
 from actors.selector.loads.targets import Col, TargetState
+from actors.selector.pending import PendingRequest
 from actors.selector.placement.placement import Placement
 from actors.selector.pressure.report import pressure_on
-from actors.selector.waiting import Waiting
 from messages.load import CachePressure, SelectorStatus, WaitingRequest, WorkerLoad
 
 _WAITING_LISTED = 50
@@ -75,7 +75,9 @@ def _pressure(table: Table, cold_queues: ColdQueues, now: float) -> dict[str, Ca
     }
 
 
-def _longest(waiting: list[Waiting], now: float, request_id: str | None) -> list[WaitingRequest]:
+def _longest(
+    waiting: list[PendingRequest], now: float, request_id: str | None
+) -> list[WaitingRequest]:
     waiting = [entry for entry in waiting if request_id in (None, entry.route.request.id)]
     return [
         WaitingRequest(

@@ -14,8 +14,8 @@ from actors.runtime.replies import NoAnswer, ask
 from messages.address import Address, Reply
 from messages.selection import Body
 from router.config.convert import convert
-from router.gateway.accept.large_bodies import sized_for
 from router.gateway.accept.large_json import LargeJson
+from router.gateway.large_bodies import in_thread_if_large
 from router.gateway.report.tallies import Reports
 from router.http.wire import RefusalError
 from router.prompts import Prompts
@@ -148,7 +148,7 @@ def _from_query(name: str, kind: Any) -> Any:
 
 async def _read_body(body_type: Any) -> Any:
     data, config = await request_bytes(), current_admin().core.config.value
-    return await sized_for(data, _decoded, data, body_type, config.max_json_values)
+    return await in_thread_if_large(data, _decoded, data, body_type, config.max_json_values)
 
 
 def _decoded(data: bytes, body_type: Any, max_values: int) -> Any:

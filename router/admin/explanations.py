@@ -89,8 +89,8 @@ async def explain_request(admin: Admin, route: str = "/v1/chat/completions") -> 
         await booker.book()
     attempts = [_explain_dry_run(answer) for answer in booker.answers]
     status = await _selector_status(admin)
-    pressure = status.pressure.get(plan.request.model) if status else None
-    return Explanation(plan.request.id, numbered(attempts), pressure=pressure)
+    pressure = status.pressure.get(plan.routing.model) if status else None
+    return Explanation(plan.routing.id, numbered(attempts), pressure=pressure)
 
 
 async def _selector_status(admin: Admin, request_id: str | None = None) -> SelectorStatus | None:

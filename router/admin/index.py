@@ -50,7 +50,7 @@ async def get_index_feeds(admin: Admin) -> IndexFeeds:
         if facts.models and (worker.discovered or feed):
             indexed = IndexedWorker(worker.url, facts.models, facts.ranks, facts.block_size, feed)
             workers.append(indexed)
-    return IndexFeeds(INDEX_VERSION, key_fingerprint(admin.core.key.seed), workers)
+    return IndexFeeds(INDEX_VERSION, key_fingerprint(admin.core.shared_key.seed), workers)
 
 
 @api.operation("POST", OVERLAPS_PATH, only_reads=True)
@@ -87,7 +87,7 @@ def _require_own_index(admin: Admin) -> None:
 def _check(admin: Admin, query: IndexQuery) -> None:
     if query.version != INDEX_VERSION:
         raise invalid(f"version must be {INDEX_VERSION}")
-    if query.key_fingerprint != key_fingerprint(admin.core.key.seed):
+    if query.key_fingerprint != key_fingerprint(admin.core.shared_key.seed):
         raise RefusalError(409, "index_key_mismatch", "the keys were made under another shared key")
     sizes = [len(packed) for prompt in query.prompts for packed in prompt.chains.values()]
     if any(size % _KEY_BYTES for size in sizes) or sum(sizes) // _KEY_BYTES > MAX_KEYS:

@@ -162,7 +162,7 @@ async def _reserve(admin: Admin, selection: Selection) -> Booking:
         attempt.finish("cancelled")
         inbox.deliver(Abandoned(name, ticket))
         raise
-    attempt.hand_over()
+    attempt.forget()
     inbox.deliver(Reserved(name, ticket, booking))
     return booking
 

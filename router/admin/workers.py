@@ -211,7 +211,7 @@ def view_of(standing: Standing) -> WorkerView:
 
 
 def _require_sealing(admin: Admin, spec: WorkerSpec) -> None:
-    if admin.core.cluster and not admin.core.key.sealing and (names := secrets_of(spec)):
+    if admin.core.cluster and not admin.core.shared_key.sealing and (names := secrets_of(spec)):
         raise RefusalError(
             400,
             "shared_key_required",

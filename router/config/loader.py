@@ -14,7 +14,7 @@ from typing import Any
 from msgspec.structs import replace
 
 from actors.selector import check_policies, policy_settings_types
-from actors.selector.waiting import DEFAULT_CLASS
+from actors.selector.pending import DEFAULT_CLASS
 from messages.config import (
     CONFIG_VERSION,
     ClusterSettings,

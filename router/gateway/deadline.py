@@ -41,7 +41,7 @@ class Deadline(Timer):
             if queued.for_cache:
                 self._held_since = min(self._held_since, now)
             wanted = queued.for_cache or self._config.keep_alive_in_queue
-            if wanted and request.streamed and not request.keep_alive:
+            if wanted and request.streamed and not request.stream_keep_alive:
                 self._keep_alive_at = self._waiting_since + keep_alive.AFTER_SECS
         self._set_deadline()
 
@@ -58,7 +58,7 @@ class Deadline(Timer):
             self._keep_alive_at = math.inf
             self._set_deadline()
             event = request.endpoint.api.keep_alive(request.exchange.headers)
-            request.keep_alive = keep_alive.KeepAlive(request.exchange, request.id, event)
+            request.stream_keep_alive = keep_alive.KeepAlive(request.exchange, request.id, event)
             return
         if not request.answer_status and (booking := request.attempt.booking):
             # The worker never answered, but the client may have asked for that long an answer.

@@ -57,7 +57,7 @@ class Gateway:
         accepted = await self.acceptor.accept(request)
         plan = await self._planner.plan(accepted, self.reporter.wants_counts(request))
         del accepted  # a decoded body is many times the size of its bytes
-        request.model, request.streamed = plan.request.model, plan.request.streamed
+        request.model, request.streamed = plan.routing.model, plan.routing.streamed
         request.stores = plan.fields.stores
         request.meter = Meter(plan) if plan.billing else None
         self.reporter.note_plan(request, plan)

@@ -46,7 +46,7 @@ class OpenRequest:
 
     # dispatch
     queued_secs = 0.0
-    keep_alive: KeepAlive | None = None  # set if the response began while it waited
+    stream_keep_alive: KeepAlive | None = None  # set if the response began while it waited
     attempts = 0
     worker: str | None = None
     predicted_cached_tokens: int | None = None

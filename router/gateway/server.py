@@ -37,7 +37,7 @@ class GatewayServer:
         # Loops that must run beside `serve`, by name.
         self.upkeep = {
             "rediscovery": gateway.rediscovery.run,
-            "request_log": gateway.reporter.log.run,
+            "failure_log": gateway.reporter.log.run,
         }
         self.had_initial_workers = False
         self._unready = False

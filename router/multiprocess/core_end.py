@@ -36,8 +36,8 @@ class CoreEnd(ProcessLink):
         self._tickets: set[Leave] = set()
         welcome = Welcome(
             config=_share_of(self._config),
-            key_seed=core.key.seed,
-            recording_key=core.key.recording,
+            key_seed=core.shared_key.seed,
+            recording_key=core.shared_key.recording,
             first_id=first_id,
             was_ready=was_ready,
             selector=core.selector,
@@ -78,7 +78,7 @@ class CoreEnd(ProcessLink):
                 if waiting := self._asking.pop(message.attempt, None):
                     waiting.abandoned = True
                 if booked := self._booked.pop(message.attempt, None):
-                    booked.hand_over()
+                    booked.forget()
             case FirstToken():
                 if booked := self._booked.get(message.attempt):
                     booked.prefilled = True

@@ -15,11 +15,11 @@ from actors.selector.admission.intake import Intake
 from actors.selector.admission.late_binding import secs_until_any_is_free
 from actors.selector.admission.queue import Queue
 from actors.selector.catalogue import policy_name
+from actors.selector.pending import PendingRequest
 from actors.selector.placement import explain
 from actors.selector.placement.choice import Proposal
 from actors.selector.placement.commit import commit
 from actors.selector.placement.placement import OVERLOADED, Placement
-from actors.selector.waiting import Waiting
 from messages.config import Config
 from messages.history import RoutingEvent
 from messages.routing import Column, Leg, Queued, Refusal, Route
@@ -43,7 +43,7 @@ class _QueuePass:
 
     due_at: float  # of the next one
     all_busy: dict[str, float]  # by model: how long until any target is free
-    further_back: set[Waiting]  # whose turn it is, although many in front are stuck
+    further_back: set[PendingRequest]  # whose turn it is, although many in front are stuck
     ahead: dict[str, Column] = field(default_factory=dict)  # by model: prefill time of those held
     stuck: Counter[tuple[str, str]] = field(default_factory=Counter)  # by pool: tried, and held
     blocked: set[object] = field(default_factory=set)  # kinds of request that found no room
@@ -70,14 +70,12 @@ class Admission:
 
     def arrive(self, route: Route, now: float) -> None:
         if route.refreshes:
-            attempt = route.attempt
-            if waiting := self.queue.by_attempt.get(attempt) or self.cold_queues.by_attempt.get(
-                attempt
-            ):
-                waiting.route = route
+            for line in (self.queue, self.cold_queues):
+                if waiting := line.by_attempt.get(route.attempt):
+                    waiting.route = route
             return
         config = self._placement.config
-        entry = Waiting(route, now, config)
+        entry = PendingRequest(route, now, config)
         if refusal := self.intake.prepare(entry, now):
             self._refuse(entry, refusal, now)
             return
@@ -89,15 +87,19 @@ class Admission:
             bool(self.queue) and config.max_concurrent_requests is not None
         )
         if not may_wait:
-            self._answer(entry, self._instead_of_waiting(entry, self._propose(entry, now)), now)
+            self._book_or_refuse(
+                entry, self._instead_of_waiting(entry, self._propose(entry, now)), now
+            )
             return
-        if (behind_others and route.request.generates) or self._try(entry, now, {}):
-            if not entry.was_held and answer(route.reply, Queued(entry.deadline - now)):
-                self.queue.push(entry, config)
-            self._send_excess(now)
-            self.recheck_soon(now)
+        takes_its_turn = behind_others and route.request.generates
+        if not takes_its_turn and self._place_or_hold(entry, now, {}) is None:
+            return  # it has its answer, as most requests do at once
+        if not entry.was_held and answer(route.reply, Queued(entry.deadline - now)):
+            self.queue.push(entry, config)
+        self._send_excess(now)
+        self.recheck_soon(now)
 
-    def waiting(self) -> list[Waiting]:
+    def waiting(self) -> list[PendingRequest]:
         return [*self.queue.by_attempt.values(), *self.cold_queues.by_attempt.values()]
 
     def drop(self, attempt: int, why: str) -> None:
@@ -120,14 +122,14 @@ class Admission:
             if refreshes < _REFRESHES_PER_PASS:
                 refreshes += self._refresh_overlaps(entry, now)
             is_due = now >= entry.deadline or self._is_worth_trying(entry, this, now)
-            if is_due and (hold := self._try(entry, now, this.ahead)):
+            if is_due and (hold := self._place_or_hold(entry, now, this.ahead)):
                 this.stuck[entry.pool] += hold.cold_queue is None
                 this.look_again_by(hold.until)
                 if hold.reason == "overload":
                     this.blocked.add(self._placement.kind(entry.route, now))
         for entry in self.cold_queues.due(now, _STUCK_PER_PASS):
             self._refresh_overlaps(entry, now)
-            if hold := self._try(entry, now, this.ahead):
+            if hold := self._place_or_hold(entry, now, this.ahead):
                 this.stuck[entry.pool] += 1
                 this.look_again_by(hold.until)
         self._send_excess(now)
@@ -140,7 +142,7 @@ class Admission:
         is_empty = not (self.queue or self.cold_queues)
         self.due_at = math.inf if is_empty else max(this.due_at, self._rested_at)
 
-    def _is_worth_trying(self, entry: Waiting, this: _QueuePass, now: float) -> bool:
+    def _is_worth_trying(self, entry: PendingRequest, this: _QueuePass, now: float) -> bool:
         """Proposing is dear, so pass over a request that would surely be held again."""
         this.look_again_by(entry.deadline)
         if self._lacks_slot(entry.route.leg):
@@ -160,9 +162,13 @@ class Admission:
         """Send on the requests that have somewhere to go, and refuse the rest."""
         self.closed = True
         for entry in self.waiting():
-            self._answer(entry, self._instead_of_waiting(entry, self._propose(entry, now)), now)
+            self._book_or_refuse(
+                entry, self._instead_of_waiting(entry, self._propose(entry, now)), now
+            )
 
-    def _try(self, entry: Waiting, now: float, ahead: dict[str, Column]) -> Hold | None:
+    def _place_or_hold(
+        self, entry: PendingRequest, now: float, ahead: dict[str, Column]
+    ) -> Hold | None:
         """Answer the request, unless there is a reason to hold it."""
         placement, request = self._placement, entry.route.request
         proposal = self._propose(entry, now, ahead.get(request.model))
@@ -170,7 +176,7 @@ class Admission:
             if hold := reason(entry, proposal, placement, self.cold_queues, now):
                 break
         if not isinstance(hold, Hold):
-            self._answer(entry, hold or proposal, now)
+            self._book_or_refuse(entry, hold or proposal, now)
             return None
         if hold.reason == "late_binding" and isinstance(proposal, Proposal):
             entry.intended = (
@@ -184,9 +190,9 @@ class Admission:
     def _send_excess(self, now: float) -> None:
         while entry := self.cold_queues.in_excess(self._placement.config):
             entry.cache_deadline = now  # so it is sent, or if workers are overloaded, queued
-            self._try(entry, now, {})
+            self._place_or_hold(entry, now, {})
 
-    def _hold(self, entry: Waiting, hold: Hold, now: float) -> None:
+    def _hold(self, entry: PendingRequest, hold: Hold, now: float) -> None:
         """Move it between the main queue and a cold one, as its reason to wait calls for."""
         route, config = entry.route, self._placement.config
         entry.held_for, entry.look_at = hold.reason, hold.until
@@ -205,7 +211,9 @@ class Admission:
         elif hold.reason == "overload" and self.cold_queues.remove(route.attempt):
             self.queue.push(entry, config)
 
-    def _answer(self, entry: Waiting, proposal: Proposal | Refusal, now: float) -> None:
+    def _book_or_refuse(
+        self, entry: PendingRequest, proposal: Proposal | Refusal, now: float
+    ) -> None:
         if isinstance(proposal, Refusal):
             self._refuse(entry, proposal, now)
             return
@@ -214,7 +222,9 @@ class Admission:
         if decision := commit(self._placement, entry, proposal, now):
             self.decisions.append(decision)
 
-    def _secs_unchanged(self, entry: Waiting, all_busy: dict[str, float], now: float) -> float:
+    def _secs_unchanged(
+        self, entry: PendingRequest, all_busy: dict[str, float], now: float
+    ) -> float:
         """How long a request that binds late would surely be held again, if it were asked."""
         if secs := all_busy.get(entry.route.request.model):
             return secs
@@ -222,7 +232,7 @@ class Admission:
             return 0.0
         return min(entry.look_at, entry.considered_at + _RECHECK_SECS) - now
 
-    def _longest_overlooked(self, all_busy: dict[str, float]) -> set[Waiting]:
+    def _longest_overlooked(self, all_busy: dict[str, float]) -> set[PendingRequest]:
         """Those behind many that are stuck take turns, while a free target might suit one."""
         pools = {
             pool
@@ -234,7 +244,7 @@ class Admission:
             nsmallest(_STUCK_PER_PASS, waiting, key=lambda e: e.considered_at) if pools else ()
         )
 
-    def _count_ahead(self, entry: Waiting, ahead: dict[str, Column]) -> None:
+    def _count_ahead(self, entry: PendingRequest, ahead: dict[str, Column]) -> None:
         """Those behind it count on its prefill, at the target that it means to go to."""
         name = entry.route.request.model
         model = self._placement.table.models.get(name)
@@ -248,7 +258,7 @@ class Admission:
             ahead[name][position] += entry.intended[1]
 
     def _propose(
-        self, entry: Waiting, now: float, ahead: Column | None = None
+        self, entry: PendingRequest, now: float, ahead: Column | None = None
     ) -> Proposal | Refusal:
         if self._lacks_slot(entry.route.leg):
             return _AT_CAPACITY
@@ -266,7 +276,7 @@ class Admission:
         return leg.books and not leg.admitted and self._placement.bookings.slots_taken >= limit
 
     def _instead_of_waiting(
-        self, entry: Waiting, refusal: Proposal | Refusal
+        self, entry: PendingRequest, refusal: Proposal | Refusal
     ) -> Proposal | Refusal:
         if not (refusal is OVERLOADED or refusal is _AT_CAPACITY) or not entry.route.leg.books:
             return refusal
@@ -276,7 +286,7 @@ class Admission:
             return Refusal("queue_full", f"{refusal.message} The queue is full.")
         return refusal
 
-    def _refresh_overlaps(self, entry: Waiting, now: float) -> bool:
+    def _refresh_overlaps(self, entry: PendingRequest, now: float) -> bool:
         if now - entry.asked_at <= _STALE_OVERLAP_SECS:
             return False
         entry.asked_at = now
@@ -284,7 +294,7 @@ class Admission:
         question = replace(entry.route, refreshes=True, skipped_indexer=False)
         return bool(pools and pools.indexer and pools.indexer.queries.offer(question))
 
-    def _refuse(self, entry: Waiting, refusal: Refusal, now: float) -> None:
+    def _refuse(self, entry: PendingRequest, refusal: Refusal, now: float) -> None:
         self.drop(entry.route.attempt, "refused")
         decision = explain.refused(entry, refusal.code, now)
         if not entry.route.leg.books:

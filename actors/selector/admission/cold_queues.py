@@ -6,7 +6,7 @@ from heapq import nsmallest
 
 from sortedcontainers import SortedKeyList
 
-from actors.selector.waiting import Waiting
+from actors.selector.pending import PendingRequest
 from messages.config import Config
 
 _SHARE_OF_BODY_BUDGET = 0.25
@@ -16,14 +16,14 @@ class ColdQueues:
     """Requests with the same candidates share a queue: by priority, and then by arrival."""
 
     def __init__(self) -> None:
-        self.by_attempt: dict[int, Waiting] = {}
+        self.by_attempt: dict[int, PendingRequest] = {}
         self.body_bytes = 0
-        self._queues: dict[Hashable, SortedKeyList[Waiting, tuple[float, ...]]] = {}
+        self._queues: dict[Hashable, SortedKeyList[PendingRequest, tuple[float, ...]]] = {}
 
     def __len__(self) -> int:
         return len(self.by_attempt)
 
-    def in_excess(self, config: Config) -> Waiting | None:
+    def in_excess(self, config: Config) -> PendingRequest | None:
         """One that must go, so that holding takes no room that others need."""
         held = self.by_attempt.values()
         if self.body_bytes > _SHARE_OF_BODY_BUDGET * config.max_total_payload_size:
@@ -33,15 +33,15 @@ class ColdQueues:
             return min((e for e in held if e.route.request.tenant == tenant), key=_place)
         return None
 
-    def has_earlier(self, entry: Waiting, queue: Hashable) -> bool:
+    def has_earlier(self, entry: PendingRequest, queue: Hashable) -> bool:
         return queue in self._queues and _place(self._queues[queue][0]) < _place(entry)
 
-    def add(self, entry: Waiting) -> None:
+    def add(self, entry: PendingRequest) -> None:
         self.by_attempt[entry.route.attempt] = entry
         self.body_bytes += entry.route.request.body_bytes
         self._queues.setdefault(entry.cold_queue, SortedKeyList(key=_place)).add(entry)
 
-    def remove(self, attempt: int) -> Waiting | None:
+    def remove(self, attempt: int) -> PendingRequest | None:
         if entry := self.by_attempt.pop(attempt, None):
             self.body_bytes -= entry.route.request.body_bytes
             self._queues[entry.cold_queue].remove(entry)
@@ -49,12 +49,12 @@ class ColdQueues:
                 del self._queues[entry.cold_queue]
         return entry
 
-    def due(self, now: float, most: int) -> list[Waiting]:
+    def due(self, now: float, most: int) -> list[PendingRequest]:
         """The first of each queue, and those that have asked for another look by now."""
         first = {queue[0] for queue in self._queues.values()}
         due = (e for e in self.by_attempt.values() if e.look_at <= now or e in first)
         return sorted(nsmallest(most, due, key=lambda entry: entry.look_at), key=_place)
 
 
-def _place(entry: Waiting) -> tuple[float, ...]:
+def _place(entry: PendingRequest) -> tuple[float, ...]:
     return -entry.route.request.strict_priority, entry.counts_as_arrived, entry.route.attempt

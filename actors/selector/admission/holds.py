@@ -7,10 +7,10 @@ from msgspec import Struct
 from actors.selector.admission.cold_queues import ColdQueues
 from actors.selector.admission.late_binding import secs_until_nearly_free
 from actors.selector.columns import highest, lowest
+from actors.selector.pending import PendingRequest
 from actors.selector.placement.choice import Proposal
 from actors.selector.placement.placement import Placement
 from actors.selector.pressure.contexts import LONG_PROMPT_TOKENS, size_scale
-from actors.selector.waiting import Waiting
 from messages.routing import HoldReason, Refusal
 
 SOONEST_SECS = 0.005
@@ -28,7 +28,11 @@ class Hold(Struct):
 
 
 def overload(
-    entry: Waiting, proposal: Proposal | Refusal, placement: Placement, cold: ColdQueues, now: float
+    entry: PendingRequest,
+    proposal: Proposal | Refusal,
+    placement: Placement,
+    cold: ColdQueues,
+    now: float,
 ) -> Hold | Refusal | None:
     """No target has room. At its deadline the request is refused."""
     if isinstance(proposal, Proposal) or proposal.code != "workers_overloaded":
@@ -37,7 +41,11 @@ def overload(
 
 
 def cache_pressure(
-    entry: Waiting, proposal: Proposal | Refusal, placement: Placement, cold: ColdQueues, now: float
+    entry: PendingRequest,
+    proposal: Proposal | Refusal,
+    placement: Placement,
+    cold: ColdQueues,
+    now: float,
 ) -> Hold | Refusal | None:
     """A cold prompt would evict contexts that are about to return, wherever it went."""
     if not entry.long_prompt or isinstance(proposal, Refusal) or now >= entry.cache_deadline:
@@ -63,7 +71,11 @@ def cache_pressure(
 
 
 def late_binding(
-    entry: Waiting, proposal: Proposal | Refusal, placement: Placement, cold: ColdQueues, now: float
+    entry: PendingRequest,
+    proposal: Proposal | Refusal,
+    placement: Placement,
+    cold: ColdQueues,
+    now: float,
 ) -> Hold | None:
     """Its best target is still prefilling, and another may free first. At its deadline it goes."""
     deadline = min(entry.deadline, entry.cache_deadline) if entry.was_held else entry.deadline
@@ -74,12 +86,12 @@ def late_binding(
     return None
 
 
-def _timed_out(entry: Waiting, now: float) -> Refusal:
+def _timed_out(entry: PendingRequest, now: float) -> Refusal:
     return Refusal("queue_timeout", f"No worker had room within {now - entry.arrived:.3g} s.")
 
 
 Reason = Callable[
-    [Waiting, Proposal | Refusal, Placement, ColdQueues, float], Hold | Refusal | None
+    [PendingRequest, Proposal | Refusal, Placement, ColdQueues, float], Hold | Refusal | None
 ]
 
 # In order: the first that holds or refuses a request decides.

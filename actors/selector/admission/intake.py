@@ -7,8 +7,8 @@ from msgspec.structs import replace
 
 from actors.selector.catalogue import build_classifier
 from actors.selector.classifier import FleetClassifier, fleet_view
+from actors.selector.pending import DEFAULT_CLASS, PendingRequest
 from actors.selector.placement.placement import Placement
-from actors.selector.waiting import DEFAULT_CLASS, Waiting
 from messages.config import Config
 from messages.routing import Constraints, Refusal, Request
 
@@ -21,7 +21,7 @@ class Intake:
         self._placement = placement
         self._classifier = build_classifier(placement.config)
 
-    def prepare(self, entry: Waiting, now: float) -> Refusal | None:
+    def prepare(self, entry: PendingRequest, now: float) -> Refusal | None:
         """Follow a stored response to its worker, and let the classifier have its say."""
         config, request = self._placement.config, entry.route.request
         if request.follows_response:

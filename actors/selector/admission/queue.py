@@ -7,8 +7,8 @@ from itertools import takewhile
 
 from sortedcontainers import SortedKeyList
 
+from actors.selector.pending import PendingRequest
 from actors.selector.policy import prefill_secs
-from actors.selector.waiting import Waiting
 from messages.config import Config, QueueClass
 
 _AGEING = 0.1  # seconds of size forgiven for each second of waiting
@@ -20,14 +20,14 @@ class _Class:
     def __init__(self, quantum: int) -> None:
         self.quantum = quantum
         self.deficit = 0
-        self.waiting: SortedKeyList[Waiting, tuple[float, ...]] = SortedKeyList(
+        self.waiting: SortedKeyList[PendingRequest, tuple[float, ...]] = SortedKeyList(
             key=lambda entry: entry.order
         )
 
 
 class Queue:
     def __init__(self) -> None:
-        self.by_attempt: dict[int, Waiting] = {}  # oldest first
+        self.by_attempt: dict[int, PendingRequest] = {}  # oldest first
         self.pools: Counter[tuple[str, str]] = Counter()
         self._classes: dict[str, _Class] = {}  # only those with requests; the first has the turn
         self._served = 0  # since the last starving one
@@ -35,12 +35,12 @@ class Queue:
     def __len__(self) -> int:
         return len(self.by_attempt)
 
-    def has_room(self, entry: Waiting, config: Config) -> bool:
+    def has_room(self, entry: PendingRequest, config: Config) -> bool:
         own = self._classes.get(entry.class_name)
         limit = config.queue_classes.get(entry.class_name, _PLAIN).queue_size or math.inf
         return len(self) < config.queue_size and (own is None or len(own.waiting) < limit)
 
-    def push(self, entry: Waiting, config: Config) -> None:
+    def push(self, entry: PendingRequest, config: Config) -> None:
         request, cached_tokens = entry.route.request, entry.best_overlap
         settings = config.queue_classes.get(entry.class_name, _PLAIN)
         turn = entry.counts_as_arrived
@@ -53,7 +53,7 @@ class Queue:
         self.by_attempt[entry.route.attempt] = entry
         self.pools[entry.pool] += 1
 
-    def remove(self, attempt: int) -> Waiting | None:
+    def remove(self, attempt: int) -> PendingRequest | None:
         if entry := self.by_attempt.pop(attempt, None):
             waiting = self._classes[entry.class_name].waiting
             waiting.remove(entry)
@@ -64,7 +64,7 @@ class Queue:
                 del self.pools[entry.pool]
         return entry
 
-    def in_order(self, starving_before: float) -> Iterator[Waiting]:
+    def in_order(self, starving_before: float) -> Iterator[PendingRequest]:
         """Offer each request once. The caller `remove`s those that it serves, as they come.
 
         Classes share by deficit round robin: one pays, and the others earn, only for what is
@@ -73,7 +73,7 @@ class Queue:
         old = takewhile(lambda entry: entry.arrived < starving_before, self.by_attempt.values())
         starving = list(old)[::-1]
         heads = {name: list(reversed(own.waiting)) for name, own in self._classes.items()}
-        offered: set[Waiting] = set()
+        offered: set[PendingRequest] = set()
         while contenders := {n: own for n, own in self._classes.items() if heads[n]}:
             if rescuing := bool(starving) and self._served >= _STARVING_TURN - 1:
                 entry, earned = starving.pop(), 0

@@ -8,9 +8,9 @@ import numpy as np
 from actors.selector.loads.model_rows import ModelRows, mean_slowness
 from actors.selector.loads.table import Table
 from actors.selector.loads.targets import Col
+from actors.selector.pending import PendingRequest
 from actors.selector.placement.overlap import CachedTokens
 from actors.selector.pressure.contexts import LONG_PROMPT_TOKENS, size_scale
-from actors.selector.waiting import Waiting
 from messages.fleet import Target
 from messages.routing import Column, Exclusion, Mask, Rows
 
@@ -73,7 +73,7 @@ class Candidates:
     tokens_since_report = _TableColumn(Col.SENT_TOKENS)
 
     def __init__(
-        self, table: Table, model: ModelRows, entry: Waiting, now: float, random: Random
+        self, table: Table, model: ModelRows, entry: PendingRequest, now: float, random: Random
     ) -> None:
         self.leg = entry.route.leg
         self.now = now

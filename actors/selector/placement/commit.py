@@ -5,15 +5,17 @@ from msgspec.structs import replace
 from actors.runtime.replies import answer
 from actors.selector.loads.bookings import ActiveAttempt
 from actors.selector.loads.reference_time import prefill_secs
+from actors.selector.pending import PendingRequest
 from actors.selector.placement import explain
 from actors.selector.placement.choice import Proposal
 from actors.selector.placement.placement import Placement, session_name
 from actors.selector.pressure.contexts import is_misstated
-from actors.selector.waiting import Waiting
 from messages.routing import DEFAULT_BLOCK_SIZE, BookedWork, Booking, Decision, Route, TransferHint
 
 
-def commit(placement: Placement, entry: Waiting, proposal: Proposal, now: float) -> Decision | None:
+def commit(
+    placement: Placement, entry: PendingRequest, proposal: Proposal, now: float
+) -> Decision | None:
     """Answer the caller, and book unless it only asked or has left."""
     route, target, transfers = entry.route, proposal.target, proposal.candidates._overlaps.transfers
     request, leg = route.request, route.leg

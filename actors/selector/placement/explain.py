@@ -6,8 +6,8 @@ import numpy as np
 from msgspec.structs import replace
 
 from actors.selector.columns import highest
+from actors.selector.pending import PendingRequest
 from actors.selector.placement.choice import Proposal
-from actors.selector.waiting import Waiting
 from messages.routing import Column, Decision, Rows
 
 _LEADING = 8
@@ -18,11 +18,11 @@ _FURTHER_FACTS = (
 )
 
 
-def refused(entry: Waiting, code: str, now: float) -> Decision:
+def refused(entry: PendingRequest, code: str, now: float) -> Decision:
     return _decision(entry, now, code, *entry.ruled_out)
 
 
-def decided(entry: Waiting, proposal: Proposal, now: float) -> Decision:
+def decided(entry: PendingRequest, proposal: Proposal, now: float) -> Decision:
     candidates, terms, books = proposal.candidates, proposal.terms, entry.route.leg.books
     positions, cached, running = candidates._positions, candidates.cached, candidates.running
     further = () if books else _FURTHER_FACTS
@@ -48,7 +48,7 @@ def decided(entry: Waiting, proposal: Proposal, now: float) -> Decision:
     return replace(decision, rule=proposal.rule) if proposal.rule else decision
 
 
-def _decision(entry: Waiting, now: float, basis: str, *outcome: Any) -> Decision:
+def _decision(entry: PendingRequest, now: float, basis: str, *outcome: Any) -> Decision:
     """`outcome` is its fields from `targets` on. Passing so many by name takes twice as long."""
     route = entry.route
     request = route.request

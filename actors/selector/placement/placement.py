@@ -10,6 +10,7 @@ from actors.selector.affinity import Binding, Bindings
 from actors.selector.catalogue import build_policy, policy_name
 from actors.selector.loads.bookings import Bookings
 from actors.selector.loads.table import Table
+from actors.selector.pending import PendingRequest
 from actors.selector.placement import canaries
 from actors.selector.placement.candidates import Candidates
 from actors.selector.placement.choice import Chooser, PluginFailures, Proposal
@@ -25,7 +26,6 @@ from actors.selector.placement.lineage import Lineages
 from actors.selector.placement.overlap import cached_tokens
 from actors.selector.placement.tallies import Tallies
 from actors.selector.replicas.sharing import ReplicaSync
-from actors.selector.waiting import Waiting
 from messages.config import Config, Role
 from messages.routing import Column, Refusal, Request, Route
 
@@ -62,7 +62,7 @@ class Placement:
             self._choosers.clear()
 
     def propose(
-        self, entry: Waiting, now: float, ahead: Column | None = None
+        self, entry: PendingRequest, now: float, ahead: Column | None = None
     ) -> Proposal | Refusal:
         """`ahead` is the prefill time of the requests waiting in front, by position."""
         route = entry.route
@@ -141,7 +141,7 @@ class Placement:
         return None
 
     def _choose(
-        self, entry: Waiting, candidates: Candidates, ahead: Column | None
+        self, entry: PendingRequest, candidates: Candidates, ahead: Column | None
     ) -> Proposal | Refusal:
         request, model = entry.route.request, candidates._model
         self.table.refresh_speeds(model, candidates.now)

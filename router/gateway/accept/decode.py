@@ -17,8 +17,8 @@ from xxhash import xxh3_64_intdigest
 from router.apis import Endpoint
 from router.apis.body import DecodedBody, Table, decoded_body
 from router.apis.turns import Stretch, stretches_of
-from router.gateway.accept.large_bodies import LARGE_BYTES, aside
 from router.gateway.accept.large_json import MAX_JSON_DEPTH, LargeJson, too_deep
+from router.gateway.large_bodies import LARGE_BYTES, in_body_thread
 from router.http.wire import Headers, RefusalError
 from router.prompts.media.blobs import abridged
 from router.prompts.turn_cache import TurnCache
@@ -38,14 +38,16 @@ async def decode_body(
     if endpoint.body == "form":
         from router.gateway.accept.multipart import form_fields  # few need its library
 
-        return decoded_body(endpoint, raw, await aside(form_fields, raw, headers))
-    text = await aside(abridged, raw) if len(raw) > LARGE_BYTES else raw
+        return decoded_body(endpoint, raw, await in_body_thread(form_fields, raw, headers))
+    text = await in_body_thread(abridged, raw) if len(raw) > LARGE_BYTES else raw
     if len(text) <= min(LARGE_BYTES, max_values):  # a value takes a byte at least
         with suppress(ValueError, RecursionError):
             parsed, turns = _at_once(text, endpoint.turns_field, turn_cache)
             _check_depth(parsed, MAX_JSON_DEPTH)
             return decoded_body(endpoint, raw, _as_object(parsed), turns)
-    return decoded_body(endpoint, raw, _as_object(await aside(_in_pieces, text, max_values)))
+    return decoded_body(
+        endpoint, raw, _as_object(await in_body_thread(_in_pieces, text, max_values))
+    )
 
 
 def _at_once(text: bytes, field: str | None, turn_cache: TurnCache) -> tuple[Any, list[Stretch]]:

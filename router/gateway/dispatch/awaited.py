@@ -39,7 +39,7 @@ class Awaited:
                 scope.cancel()
 
     def _has_stand_in(self, plan: Plan, worker: Worker) -> bool:
-        request, asked = plan.request, plan.request.constraints or Constraints()
+        request, asked = plan.routing, plan.routing.constraints or Constraints()
         pools = self._fleet.value.models.get(request.model)
         if not pools or request.follows_response:
             return False

@@ -1,12 +1,12 @@
 """Books the worker, or the pair of workers, for each attempt at one request."""
 
 from time import perf_counter
-from typing import TYPE_CHECKING, Self
+from typing import TYPE_CHECKING, Self, get_args
 
 from msgspec.structs import replace
 
 from actors.attempt import Attempt
-from messages.config import Transport
+from messages.config import TransportName
 from messages.routing import UNSENT, Booking, Constraints, Leg, Outcome, Refusal, Request
 from router.engines import engine_for
 from router.gateway.plan.legs import PLAIN, Staffing
@@ -21,7 +21,7 @@ ONLY_TRIED = Refusal("retry_budget_exhausted", "Only workers that failed this re
 
 # Refusals after which another choice may serve; the earlier, the more worth reporting.
 _ONLY_THIS_CHOICE = ("retry_budget_exhausted", "workers_filtered_out", "no_available_workers")
-_TRANSPORTS: tuple[Transport, ...] = ("http", "grpc")
+_TRANSPORTS: tuple[TransportName, ...] = get_args(TransportName)
 _FIRST_LEGS = {each: Leg(transport=each) for each in (None, *_TRANSPORTS)}
 
 
@@ -73,7 +73,7 @@ class Booker:
         self._repeats = repeats
         if self.plan.legs is PLAIN and not self._tried:
             return await self._select(
-                self.main, self.plan.request, _FIRST_LEGS[self.plan.transport]
+                self.main, self.plan.routing, _FIRST_LEGS[self.plan.transport]
             )
         refusals = []
         for choice in self.plan.legs.choices:
@@ -93,12 +93,12 @@ class Booker:
 
     async def _book(self, choice: Staffing, leg: Leg) -> Booking | Refusal:
         if not choice.paired:
-            found = await self._select(self.main, self.plan.request, leg)
+            found = await self._select(self.main, self.plan.routing, leg)
             name: str = choice.role
         elif self._config.conditional_disaggregation and (warm := await self._book_warm(leg)):
             found, name = warm, "prefill_skipped"
         else:
-            request = choice.confine(self.plan.request)
+            request = choice.confine(self.plan.routing)
             found, name = await self._book_pair(request, leg), "pair"
             # The decode worker that was chosen may be the one without a partner on its transport.
             for transport in () if leg.transport else _TRANSPORTS:
@@ -133,7 +133,7 @@ class Booker:
 
     async def _book_warm(self, leg: Leg) -> Booking | None:
         """A decode worker that holds so much of the prompt that it should compute the rest."""
-        request, config = self.plan.request, self._config
+        request, config = self.plan.routing, self._config
         able = tuple(name for name in leg.frameworks or () if engine_for(name).decodes_alone)
         leg = replace(leg, frameworks=able)
         if not leg.frameworks:

@@ -7,7 +7,6 @@ from msgspec.structs import replace
 
 from messages.config import Config
 from messages.routing import UNSENT, Booking, Refusal
-from router.gateway.accept.large_bodies import sized_for
 from router.gateway.accept.limits import Limits
 from router.gateway.dispatch.blame import FAULTS, Suspects, note_reply
 from router.gateway.dispatch.booker import ONLY_TRIED, Booker, unpinned
@@ -16,6 +15,7 @@ from router.gateway.dispatch.pair import Pair
 from router.gateway.dispatch.refusals import error_after, error_for
 from router.gateway.dispatch.send import Answer, Result, Sender, Silence, discard, reply_of
 from router.gateway.dispatch.transports import Transports
+from router.gateway.large_bodies import in_thread_if_large
 from router.gateway.plan.edits import media_only
 from router.gateway.plan.legs import Legs, Staffing
 from router.gateway.plan.plan import Plan
@@ -39,16 +39,18 @@ class Dispatcher:
 
     async def dispatch(self, request: OpenRequest, plan: Plan) -> Answer:
         """The caller finishes the request's attempt, and releases the answer's response."""
-        if request.meter and not plan.request.follows_response:
+        if request.meter and not plan.routing.follows_response:
             await self._limits.reserve_tokens(request)
         if plan.legs.encoders:
             await self._encode_media(request, plan, plan.legs.encoders)
         with Booker(self._core, plan, request.attempt, self._metrics, request.spans) as booker:
             booking = await _book_first(booker)
-            if request.meter and plan.request.follows_response:
+            if request.meter and plan.routing.follows_response:
                 request.meter.continues(await earlier_tokens(self.transports, plan, booking))
                 await self._reserve_unsent(request)
-            return await self._send_until_answered(booker, booking, request)
+            answer = await self._send_until_answered(booker, booking, request)
+        request.worker = answer.booking.worker.url  # a prefill worker, if it is that one's error
+        return answer
 
     async def _reserve_unsent(self, request: OpenRequest) -> None:
         try:
@@ -60,8 +62,8 @@ class Dispatcher:
     async def _send_until_answered(
         self, booker: Booker, booking: Booking, request: OpenRequest | None
     ) -> Answer:
-        """Each attempt is noted in `request`, if its client is to get the answer."""
-        suspects, failures, refusal = Suspects(booker.plan.request, self._erring), 0, None
+        """Each attempt is noted in `request`. An encoder's have none, since no client sees them."""
+        suspects, failures, refusal = Suspects(booker.plan.routing, self._erring), 0, None
         while True:
             if request:
                 _note_attempt(request, booker, booking)
@@ -122,14 +124,14 @@ class Dispatcher:
 
     async def _encode_media(self, request: OpenRequest, plan: Plan, encoders: Staffing) -> None:
         """Fill the encoders' cache. If that fails, the worker that prefills does their work."""
-        if not (body := await sized_for(plan.body, media_only, plan.body)):
+        if not (body := await in_thread_if_large(plan.body, media_only, plan.body)):
             return
         media = replace(
             plan,
             endpoint=replace(plan.endpoint, takes_sampling_defaults=False),
             body=body,
             answers_soon=True,
-            request=replace(unpinned(plan.request), streamed=False, generates=False),
+            routing=replace(unpinned(plan.routing), streamed=False, generates=False),
             legs=Legs((encoders,)),
         )
         attempt = self._core.attempt()
@@ -148,7 +150,7 @@ class Dispatcher:
 async def _book_first(booker: Booker) -> Booking:
     booking = await booker.book()
     is_unknown = isinstance(booking, Refusal) and booking.code == "model_not_found"
-    if is_unknown and booker.plan.request.follows_response:
+    if is_unknown and booker.plan.routing.follows_response:
         # Another replica, or the daemon before an upgrade, may have only just stored it.
         await trio.sleep(_LATE_OWNER_SECS)
         booking = await booker.book()

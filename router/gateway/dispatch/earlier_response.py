@@ -23,12 +23,12 @@ class _Response(msgspec.Struct):
 
 async def earlier_tokens(transports: Transports, plan: Plan, booking: Booking) -> int | None:
     """None if the worker does not tell, as for a response that has not ended."""
-    name = quote(plan.request.follows_response or "", safe="")
+    name = quote(plan.routing.follows_response or "", safe="")
     target = STORED_RESPONSE.name.format(id=name)
     reading = replace(plan, endpoint=STORED_RESPONSE, method="GET", target=target, body=b"")
     deadline = trio.current_time() + _PATIENCE_SECS
     try:
-        response = await transports.to(booking.worker.url).send(reading, booking, 0, {}, deadline)
+        response = await transports.to(booking.worker).send(reading, booking, 0, {}, deadline)
         try:
             await response.fill(_MOST_BYTES)
             told = msgspec.json.decode(response.take(), type=_Response).usage

@@ -2,7 +2,7 @@
 
 from messages.routing import Booking
 from router.engines import engine_for
-from router.gateway.accept.large_bodies import sized_for
+from router.gateway.large_bodies import in_thread_if_large
 from router.gateway.plan.edits import Changes, edited, suffixed
 from router.gateway.plan.headers import CREDENTIALS
 from router.gateway.plan.plan import Plan
@@ -21,14 +21,14 @@ class HttpTransport:
         worker, headers = booking.worker, plan.headers.copy()
         # An engine may make this the id of its own request, which can outlive a failed attempt.
         suffix = f"-retry{retries}" if retries else ""
-        headers["x-request-id"] = plan.request.id + suffix
+        headers["x-request-id"] = plan.routing.id + suffix
         if worker.spec.api_key:
             for name in CREDENTIALS:
                 headers.pop(name, None)
             headers["authorization"] = f"Bearer {worker.spec.api_key}"
         if worker.facts.ranks > 1:
             headers["x-data-parallel-rank"] = str(booking.rank)
-        body = await sized_for(plan.body, _body, plan, booking, suffix, changes)
+        body = await in_thread_if_large(plan.body, _body, plan, booking, suffix, changes)
         url = worker.url
         return await self._open(plan.method, url + plan.target, headers, body, deadline, url)
 

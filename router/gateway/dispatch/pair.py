@@ -92,7 +92,7 @@ class Pair:
             result = await self._sender.send(
                 self._sink,
                 self._handoff.decode_fields(b""),
-                whole=merges and not self._plan.request.streamed,
+                whole=merges and not self._plan.routing.streamed,
                 extra_secs=_GRACE_SECS,
             )
             if self._result is not None:  # both ended in the same instant

@@ -106,7 +106,7 @@ class Sender(Struct, frozen=True):
             plan = replace(plan, headers=spans.sending(booking, self.retries, plan.headers))
         result: Result
         try:
-            transport = self.transports.to(booking.worker.url)
+            transport = self.transports.to(booking.worker)
             with self.transports.awaited.wait(plan, booking.worker):
                 response = await transport.send(plan, booking, self.retries, changes, deadline)
                 try:
@@ -130,7 +130,7 @@ def reply_of(result: Result) -> int | str:
 
 def silence(plan: Plan, booking: Booking, error: HttpError, heard: bool = False) -> Silence:
     url = booking.worker.url
-    _log.warning("attempt failed", request=plan.request.id, worker=url, error=str(error))
+    _log.warning("attempt failed", request=plan.routing.id, worker=url, error=str(error))
     timed_out = isinstance(error, HttpTimeout)
     # This is how an engine raises once it has sent a head, so `blame` judges it like an error.
     broke_off = heard and not timed_out and type(error) not in _OUTCOMES

@@ -1,9 +1,10 @@
-"""The protocols that reach workers. A new one is a `Transport`, listed under its URL scheme."""
+"""The protocols that reach workers. A new one is a `Transport`, made in `Transports.to`."""
 
 from typing import Protocol
 
 from actors.runtime.snapshots import Published
-from messages.fleet import Fleet
+from messages.config import TransportName
+from messages.fleet import Fleet, Worker
 from messages.routing import Booking
 from router.gateway.dispatch.awaited import Awaited
 from router.gateway.dispatch.http_transport import HttpTransport
@@ -27,21 +28,20 @@ class Transports:
     """Implements `actors.gateway.WorkerConnections`."""
 
     def __init__(self, client: HttpClient, fleet: Published[Fleet]) -> None:
-        http = HttpTransport(client)
         self.awaited = Awaited(fleet)
         self._client = client
-        self._by_scheme: dict[str, Transport] = {"http": http, "https": http}
+        self._in_use: dict[TransportName, Transport] = {"http": HttpTransport(client)}
 
-    def to(self, worker_url: str) -> Transport:
-        if (scheme := worker_url.partition(":")[0].lower()) not in self._by_scheme:
+    def to(self, worker: Worker) -> Transport:
+        if worker.transport == "grpc" and "grpc" not in self._in_use:
             from router.grpc.transport.transport import GrpcTransport  # it needs an extra
 
-            self._by_scheme["grpc"] = self._by_scheme["grpcs"] = GrpcTransport(self._client)
-        return self._by_scheme[scheme]
+            self._in_use["grpc"] = GrpcTransport(self._client)
+        return self._in_use[worker.transport]
 
     def abandon(self, worker: str, reason: str) -> None:
         self.awaited.abandon(worker, reason)
 
     def silent_secs(self, worker: str) -> float | None:
-        used = self._by_scheme.get(worker.partition(":")[0].lower())
-        return used.silent_secs(worker) if used else None
+        silences = (transport.silent_secs(worker) for transport in self._in_use.values())
+        return next((secs for secs in silences if secs is not None), None)

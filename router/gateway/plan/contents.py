@@ -9,7 +9,7 @@ import msgspec
 
 from router.apis.body import DecodedBody, Table
 from router.apis.turns import Stretch
-from router.gateway.accept.large_bodies import LARGE_BYTES, aside
+from router.gateway.large_bodies import LARGE_BYTES, in_body_thread
 from router.process.threads import checkpoint
 from router.prompts.budget import Budget, OverBudget
 from router.prompts.media.blobs import unabridged_length
@@ -33,7 +33,7 @@ async def contents_of(body: DecodedBody, turn_cache: TurnCache) -> Contents:
         if len(body.raw) <= LARGE_BYTES:
             with suppress(OverBudget):
                 return _of_body(body, memo, Budget(_QUICK_VALUES))
-        return await aside(_of_body, body, memo, Budget(math.inf))
+        return await in_body_thread(_of_body, body, memo, Budget(math.inf))
 
 
 def _of_body(body: DecodedBody, memo: Memo, budget: Budget) -> Contents:

@@ -7,8 +7,8 @@ import msgspec
 from msgspec import UNSET, Raw, Struct
 
 from router.apis.body import DecodedBody
-from router.gateway.accept.large_bodies import LARGE_BYTES
 from router.gateway.accept.large_json import members_of
+from router.gateway.large_bodies import LARGE_BYTES
 from router.http.wire import Body, Headers
 from router.prompts.media.names import CHAT_MEDIA
 

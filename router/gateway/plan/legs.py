@@ -40,7 +40,7 @@ def narrowed(constraints: Constraints | None, workers: frozenset[int]) -> Constr
 
 
 class Legs(Struct, frozen=True):
-    """What is kept of a body for the sake of its legs."""
+    """The ways to staff a request, best first. The booker makes a `Leg` of each worker in one."""
 
     choices: tuple[Staffing, ...]
     by_role: bool = True  # False where all workers are regular ones

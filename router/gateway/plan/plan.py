@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Any
 from msgspec import UNSET, Struct
 from msgspec.structs import replace
 
-from messages.config import Transport
+from messages.config import TransportName
 from messages.fleet import Worker
 from messages.routing import Booking, Request
 from router.apis import Endpoint
@@ -29,7 +29,7 @@ class Plan(Struct, kw_only=True, weakref=True):
     headers: Headers
     body: bytes
     fields: RoutingFields
-    request: Request  # all that the actors learn of it
+    routing: Request  # all that the actors learn of it
     answers_soon: bool  # it is streamed, or asks for one token
     legs: Legs = PLAIN
     isolation: Isolation | None = None  # set if any key's cache is kept apart
@@ -39,8 +39,8 @@ class Plan(Struct, kw_only=True, weakref=True):
     withheld: tuple[str, ...] = ()  # fields of the client's that no worker gets
 
     def confine_to(self, workers: frozenset[int]) -> None:
-        constraints = narrowed(self.request.constraints, workers)
-        self.request = replace(self.request, constraints=constraints)
+        constraints = narrowed(self.routing.constraints, workers)
+        self.routing = replace(self.routing, constraints=constraints)
 
     @property
     def holds_opening(self) -> bool:
@@ -49,17 +49,17 @@ class Plan(Struct, kw_only=True, weakref=True):
         return self.fields.streamed and not self.fields.background
 
     @property
-    def transport(self) -> Transport | None:
+    def transport(self) -> TransportName | None:
         """The one that it is confined to."""
         return None if self.tokenized else "http"
 
     @property
     def is_portable(self) -> bool:
         """To another framework. Engines have routes of their own, and name adapters differently."""
-        return self.endpoint.api.is_common and not self.request.adapter
+        return self.endpoint.api.is_common and not self.routing.adapter
 
     def asks_usage_of(self, worker: Worker) -> bool:
-        wanted = self.stream_options is not None and self.request.streamed
+        wanted = self.stream_options is not None and self.routing.streamed
         return wanted and engine_for(worker.facts.framework).stream_usage != "unasked"
 
     def cached_tokens(self, booking: Booking) -> int:

@@ -12,7 +12,7 @@ from messages.routing import Prompt, Request
 from router.apis.body import DecodedBody
 from router.engines.handoff import connecting_field
 from router.gateway.accept.acceptor import Accepted
-from router.gateway.accept.large_bodies import sized_for
+from router.gateway.large_bodies import in_thread_if_large
 from router.gateway.plan.agents import agent_of
 from router.gateway.plan.allowance import place_in_queue, require_allowed, require_open_labels
 from router.gateway.plan.billing import billing_of, estimate_prompt
@@ -64,11 +64,11 @@ class Planner:
             body = await _naming(config.aliases[body.fields.model], accepted)
             accepted = replace(accepted, body=body)
         plan = self._begin(accepted, pools.name, adapter, hints)
-        if plan.request.constraints:
-            require_open_labels(plan.request.constraints, pools.name, config)
+        if plan.routing.constraints:
+            require_open_labels(plan.routing.constraints, pools.name, config)
         _check_transfers(plan, body, pools, config)
         if has_roles(pools):
-            plan.legs = await sized_for(body.raw, legs_by_role, pools, body)
+            plan.legs = await in_thread_if_large(body.raw, legs_by_role, pools, body)
         limits_tokens = accepted.key and accepted.key.tokens_per_minute
         is_billed, contents = body.endpoint.prefills and (limits_tokens or wants_counts), None
         if is_billed or accepted.cache_secrets:
@@ -98,13 +98,13 @@ class Planner:
         if endpoint.body != "none":
             headers.setdefault("content-type", "application/json")
         follows = accepted.stored_id or fields.follows
-        request = Request(
+        routing = Request(
             id=accepted.id,
             model=model,
             prompt=_NO_PROMPT if endpoint.body == "none" else _UNREAD_PROMPT,
             adapter=adapter and adapter[:_NAME_CHARACTERS],
             tenant=tenant,
-            agent=agent_of(accepted.headers, tenant, self._core.key.seed),
+            agent=agent_of(accepted.headers, tenant, self._core.shared_key.seed),
             conversation=self._conversation(body, model),
             body_bytes=len(body.raw),
             streamed=fields.streamed,
@@ -122,7 +122,7 @@ class Planner:
             headers=headers,
             body=body.raw,
             fields=fields,
-            request=request,
+            routing=routing,
             answers_soon=fields.streamed,
             withheld=(_OWN_ID,) if chooses_id and self._core.config.value.has_several_keys else (),
         )
@@ -132,7 +132,7 @@ class Planner:
         config, field = self._core.config.value, body.endpoint.turns_field
         has_shares = model in config.models and config.models[model].shares
         if field and (has_shares or config.record_trace):
-            return conversation_key(body, self._core.key.seed)
+            return conversation_key(body, self._core.shared_key.seed)
         return None
 
     async def _read_prompt(
@@ -142,7 +142,7 @@ class Planner:
         if salt := plan.isolation and plan.isolation.salt:
             body = replace(body, parsed=body.parsed | {"cache_salt": salt})
         elif pools.has_grpc:
-            plan.tokenized, tokens = await self._grpc.prepare(body, pools, plan.request.adapter)
+            plan.tokenized, tokens = await self._grpc.prepare(body, pools, plan.routing.adapter)
             if plan.tokenized and plan.tokenized.workers is not None:
                 plan.confine_to(plan.tokenized.workers)
         if not body.endpoint.prefills:
@@ -150,14 +150,14 @@ class Planner:
         prompt = await self._prompts.read(
             body,
             pools,
-            adapter=plan.request.adapter,
+            adapter=plan.routing.adapter,
             stated_tokens=stated_tokens,
-            constraints=plan.request.constraints,
+            constraints=plan.routing.constraints,
             tokens=tokens,
         )
         if plan.isolation:
             prompt = plan.isolation.as_cached(prompt, pools)
-        plan.request = replace(plan.request, prompt=prompt)
+        plan.routing = replace(plan.routing, prompt=prompt)
         if self._metrics:
             self._metrics.prompt_seconds.observe(perf_counter() - began)
 
@@ -171,7 +171,7 @@ class Planner:
 async def _naming(model: str, accepted: Accepted) -> DecodedBody:
     """Workers do not know the router's aliases."""
     body = accepted.body
-    raw = await sized_for(body.raw, with_model, body, accepted.headers, model)
+    raw = await in_thread_if_large(body.raw, with_model, body, accepted.headers, model)
     return replace(body, raw=raw, parsed=body.parsed | {"model": model})
 
 
@@ -186,7 +186,7 @@ def _check_transfers(plan: Plan, body: DecodedBody, pools: ModelPools, config: C
     # A transfer has one id, so an engine refuses it for a batch, or would mix up the copies.
     is_one_sequence = body.fields.sequences == 1 and not body.fields.searches_beams
     if pools.has_p2p and body.endpoint.hands_over and is_one_sequence:
-        plan.request = replace(plan.request, takes_hint=True)
+        plan.routing = replace(plan.routing, takes_hint=True)
 
 
 def _isolate(plan: Plan, accepted: Accepted, pools: ModelPools, contents: Contents) -> None:
@@ -201,7 +201,7 @@ def _isolate(plan: Plan, accepted: Accepted, pools: ModelPools, contents: Conten
 
 def _prepare_billing(plan: Plan, accepted: Accepted, contents: Contents, config: Config) -> None:
     body, key = accepted.body, accepted.key
-    prompt_tokens = estimate_prompt(body, contents, plan.request.prompt)
+    prompt_tokens = estimate_prompt(body, contents, plan.routing.prompt)
     plan.billing = billing_of(body, key, prompt_tokens)
     needs_true_counts = (key and key.tokens_per_minute) or counts_usage(config)
     if body.fields.streamed and body.endpoint.usage_on_request and needs_true_counts:

@@ -37,11 +37,11 @@ class ErrorsToClient:
             elif isinstance(error, Exception) and not isinstance(error, LinkError):
                 # A bug, which the HTTP server logs, and answers if it still can.
                 note_refusal(request, internal_error())
-                if request.keep_alive and not request.answer_status:
+                if request.stream_keep_alive and not request.answer_status:
                     await _refuse(request, internal_error())
         finally:
-            if request.keep_alive:
-                request.keep_alive.cancel()
+            if request.stream_keep_alive:
+                request.stream_keep_alive.cancel()
         return isinstance(error, RefusalError)
 
 
@@ -56,8 +56,8 @@ def note_refusal(request: OpenRequest, refusal: RefusalError) -> None:
 
 async def _refuse(request: OpenRequest, refusal: RefusalError) -> None:
     note_refusal(request, refusal)
-    if request.keep_alive:
-        await request.keep_alive.finish()
+    if request.stream_keep_alive:
+        await request.stream_keep_alive.finish()
         await request.exchange.end(request.endpoint.api.error_events(refusal, b"", b""))
     else:
         await request.exchange.refuse(refusal)

@@ -43,6 +43,11 @@ class EventStream:
         return data
 
     @property
+    def is_over(self) -> bool:
+        """The engine has ended it, well or with an error event."""
+        return self.ended or self.error() is not None
+
+    @property
     def _tail(self) -> bytes:
         return b"".join(self._recent)
 

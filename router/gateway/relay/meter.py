@@ -30,7 +30,7 @@ class Meter:
     def __init__(self, plan: Plan) -> None:
         assert plan.billing
         self._billing, self._endpoint = plan.billing, plan.endpoint
-        self.predicted_prompt_tokens = plan.request.prompt.tokens
+        self.predicted_prompt_tokens = plan.routing.prompt.tokens
         self._prompt_estimate = plan.billing.prompt_tokens
         self._may_fill_context = False
         self._most_prompt_tokens: int | None = None

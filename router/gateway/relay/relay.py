@@ -13,7 +13,6 @@ from router.gateway.dispatch.send import Answer, event_status
 from router.gateway.relay.errors import FAREWELL_SECS, error_in_place_of_stream
 from router.gateway.relay.events import EventStream
 from router.gateway.relay.keep_alive import KeepAlive
-from router.gateway.relay.meter import Meter
 from router.gateway.relay.stream_usage import without_usage_chunk, without_usage_fields
 from router.gateway.request import OpenRequest
 from router.http.client import HttpError, HttpTimeout
@@ -30,20 +29,29 @@ class Relay:
         self._exchange, self._attempt = request.exchange, request.attempt
         self._meter = request.meter if answer.status < 400 else None
         self._events = EventStream(request.endpoint.api) if answer.streamed else None
-        self._awaits_token = answer.status == 200
         self._awaits_id = request.stores and answer.status == 200
-        self._passes_through = False  # nothing more is wanted of its events
         self._tail = b""
         self._chunks = self._reported_chunks = 0
+        # What sees a stream's events, in order. After the first token, most streams need none.
+        self._watchers = [
+            watcher
+            for watcher, is_wanted in (
+                (Relay._look_for_id, self._awaits_id),
+                (Relay._await_first_token, answer.status == 200),
+                (Relay._report_progress, answer.booking.progress_every),
+                (Relay._meter_events, self._meter),
+                (Relay._amend, answer.amend),
+            )
+            if is_wanted
+        ]
 
     async def run(self) -> None:
         request, answer = self._request, self._answer
-        request.worker = answer.booking.worker.url
         if answer.prefill and self._meter:
             self._meter.prefilled_elsewhere(answer.prefill_usage)
         try:
-            if request.keep_alive:
-                await self._take_over_from(request.keep_alive)
+            if request.stream_keep_alive:
+                await self._take_over_from(request.stream_keep_alive)
             request.answer_status = answer.status
             await (self._relay_events(self._events) if self._events else self._relay_body())
         except HttpError as error:
@@ -81,9 +89,7 @@ class Relay:
         if response.complete:
             body = self._inspect_body(response.take())
             self._finish_body()
-            if self._answer.amend:
-                body = self._answer.amend(body)
-            await self._exchange.respond(response.status, self._headers(), body)
+            await self._exchange.respond(response.status, self._headers(), self._amend(body))
         else:
             self._exchange.start(response.status, self._headers())
             await response.copy_to(self._exchange, self._inspect_body)
@@ -110,27 +116,28 @@ class Relay:
             self._exchange.start(200, self._headers())
         rest = b""
         try:
+            # The task that reads from the worker calls `_inspect_events`, and writes the result.
             await self._answer.response.copy_to(self._exchange, self._inspect_events)
-            rest = events.finish()
-            if self._meter:
-                rest = self._metered(self._meter, rest)
+            rest = self._meter_events(events.finish())
         except HttpError:
-            if not events.ended and not events.error():
+            if not events.is_over:
                 raise
         finally:
-            # Also when cancelled: clients hang up as soon as they have the last event.
-            self._request.had_last_event = events.ended
-            usage = self._answer.response.usage() or events.usage()
-            if error := events.error():
-                self._finish_with_error(error)
-            elif events.ended:
-                self._attempt.finish("ok", usage)
-            if self._meter:
-                self._meter.note(usage)
-                self._meter.saw_end = events.ended
-        if not events.ended and not error:
+            self._finish_stream(events)  # also when cancelled: clients hang up at the last event
+        if not events.is_over:
             raise HttpError("the stream ended before its last event")
         await self._exchange.end(rest)
+
+    def _finish_stream(self, events: EventStream) -> None:
+        self._request.had_last_event = events.ended
+        usage = self._answer.response.usage() or events.usage()
+        if error := events.error():
+            self._finish_with_error(error)
+        elif events.ended:
+            self._attempt.finish("ok", usage)
+        if self._meter:
+            self._meter.note(usage)
+            self._meter.saw_end = events.ended
 
     def _finish_with_error(self, error: bytes) -> None:
         booking = self._answer.booking
@@ -143,47 +150,50 @@ class Relay:
         self._request.error_message = f"The worker sent an error event with status {status}."
 
     def _inspect_events(self, data: bytes) -> bytes:
-        events = self._events
-        assert events is not None
-        data = events.feed(data)
-        if self._passes_through:
-            return data
-        if self._awaits_id:
-            self._look_for_id(data)
-        if self._awaits_token and events.generating:
-            self._note_first_token()
-        if (every := self._answer.booking.progress_every) and events.generating:
-            self._chunks += data.count(b"data:")  # an event stands for a token
-            if self._chunks - self._reported_chunks >= every:
+        assert self._events
+        data = self._events.feed(data)
+        for watcher in self._watchers:
+            data = watcher(self, data)
+        return data
+
+    def _retire(self, watcher: object) -> None:
+        self._watchers = [each for each in self._watchers if each is not watcher]
+
+    def _look_for_id(self, data: bytes) -> bytes:
+        if stored := response_id(data):
+            self._awaits_id = False
+            self._retire(Relay._look_for_id)
+            self._attempt.response_stored(stored)
+        return data
+
+    def _await_first_token(self, events: bytes) -> bytes:
+        if self._events and self._events.generating:
+            self._retire(Relay._await_first_token)
+            self._request.first_token_secs = seconds = trio.current_time() - self._request.began
+            self._metrics.first_token(self._request.model, seconds)
+            self._attempt.first_token()
+            self._answer.response.expect_bytes_every(self._config.idle_timeout_secs)
+        return events
+
+    def _report_progress(self, events: bytes) -> bytes:
+        if self._events and self._events.generating:
+            self._chunks += events.count(b"data:")  # an event stands for a token
+            if self._chunks - self._reported_chunks >= self._answer.booking.progress_every:
                 self._reported_chunks = self._chunks
                 self._attempt.progress(self._chunks)
-        if self._meter:
-            data = self._metered(self._meter, data)
-        self._passes_through = not (
-            self._awaits_id or self._awaits_token or every or self._answer.amend or self._meter
-        )
-        return self._answer.amend(data) if self._answer.amend else data
+        return events
 
-    def _note_first_token(self) -> None:
-        self._awaits_token = False
-        self._request.first_token_secs = seconds = trio.current_time() - self._request.began
-        self._metrics.first_token(self._request.model, seconds)
-        self._attempt.first_token()
-        self._answer.response.expect_bytes_every(self._config.idle_timeout_secs)
-
-    def _metered(self, meter: Meter, events: bytes) -> bytes:
-        has_counts = meter.read_events(events)
-        if not self._request.hides_usage:
+    def _meter_events(self, events: bytes) -> bytes:
+        has_counts = self._meter and self._meter.read_events(events)
+        if not (self._meter and self._request.hides_usage):
             return events
         if has_counts:
             events = without_usage_chunk(events)
         engine = engine_for(self._answer.booking.worker.facts.framework)
         return without_usage_fields(events) if engine.stream_usage == "every_chunk" else events
 
-    def _look_for_id(self, data: bytes) -> None:
-        if stored := response_id(data):
-            self._awaits_id = False
-            self._attempt.response_stored(stored)
+    def _amend(self, data: bytes) -> bytes:
+        return self._answer.amend(data) if self._answer.amend else data
 
     def _worker_failed(self, error: HttpError) -> RefusalError:
         worker, timed_out = self._answer.booking.worker, isinstance(error, HttpTimeout)

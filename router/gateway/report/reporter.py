@@ -11,7 +11,7 @@ from messages.config import Config
 from messages.requests import FinishedRequest
 from messages.routing import Usage
 from router.gateway.plan.plan import Plan
-from router.gateway.report.request_log import CLIENT_LEFT, RequestLog
+from router.gateway.report.failure_log import CLIENT_LEFT, FailureLog
 from router.gateway.report.trace import outline, trace_row
 from router.gateway.request import OpenRequest
 from router.http.wire import Headers
@@ -29,7 +29,7 @@ PROBES = ("/health", "/readiness")
 class Reporter:
     def __init__(self, core: CoreAccess, metrics: Metrics) -> None:
         self._core, self._metrics = core, metrics
-        self.log = RequestLog(core.config)
+        self.log = FailureLog(core.config)
         self._start_spans = _span_starter()
         self._configured: Config | None = None
         self._readers: list[Callable[[FinishedRequest], None]] = []
@@ -56,7 +56,7 @@ class Reporter:
 
     def note_plan(self, request: OpenRequest, plan: Plan) -> None:
         if plan.endpoint.prefills and self._core.config.value.record_trace:
-            request.outline = outline(plan.request, self._core.key.recording)
+            request.outline = outline(plan.routing, self._core.shared_key.recording)
 
     def report(self, request: OpenRequest) -> FinishedRequest | None:
         """Gives the request's record, if it had a meter or there are readers."""
@@ -73,7 +73,7 @@ class Reporter:
                 request.spans.end(finished)
             if request.outline and (row := trace_row(request.outline, finished)):
                 self._metrics.recording.write(row)
-        if request.error_code and (request.answer_status or request.keep_alive):
+        if request.error_code and (request.answer_status or request.stream_keep_alive):
             self._metrics.broken_responses[request.error_code] += 1
             status = request.refusal_status or status  # the client has a 200, and an error event
         self.log.write(request, status, seconds)
@@ -94,7 +94,7 @@ def _finished(request: OpenRequest, status: int, seconds: float) -> FinishedRequ
         # Clients hang up as soon as they have a stream's last event.
         delivered, worked = exchange.finished or request.had_last_event, request.answer_status < 400
     else:  # without an answer, an engine worked on it unless the attempts failed
-        delivered = bool(exchange.status) and not request.keep_alive
+        delivered = bool(exchange.status) and not request.stream_keep_alive
         worked = error in (None, "request_timeout")
     used, estimated = Usage(), False
     if meter and request.attempts and worked:

@@ -26,7 +26,7 @@ _METADATA = re.compile(r"[ -~]{1,1024}")
 class GrpcPlan(Protocol):
     """What this needs of the gateway's `Plan`."""
 
-    request: Request
+    routing: Request
     headers: Headers
     tokenized: Tokenized | None
 
@@ -44,7 +44,7 @@ class GrpcTransport:
         if worker.facts.tokens is None:
             raise HttpError("it has not been discovered yet")
         try:
-            calls = calls_for(tokenized, plan.request, booking, changes, deadline)
+            calls = calls_for(tokenized, plan.routing, booking, changes, deadline)
         except ValueError as error:
             return GrpcResponse.refusing(400, str(error))
         try:
@@ -59,7 +59,7 @@ class GrpcTransport:
         channel, key = self._channel(worker.url), worker.spec.api_key
         service, response = service_for(worker.facts.framework), calls.response
         head = [*channel.head(service.method(calls.method), key), *_trace_context(plan.headers)]
-        owners = (plan.request.tenant, calls.ids[0]) if len(calls.ids) > 1 else ()
+        owners = (plan.routing.tenant, calls.ids[0]) if len(calls.ids) > 1 else ()
         for number, request in enumerate(calls.requests):
             if number and not number % _CALLS_A_TURN:
                 await trio.lowlevel.checkpoint()

@@ -390,7 +390,7 @@ async def test_a_client_that_does_not_read_stalls_no_other_and_loses_nothing(nur
     body = client.chat_body("Hi", max_tokens=tokens, logprobs=True, top_logprobs=20)
     async with client.open("POST", "/v1/chat/completions", body) as slow:
         [connection] = (
-            cluster.daemon.gateway.transports.to(worker.url)._channel(worker.url).connections
+            cluster.daemon.gateway.transports.to(worker.spec)._channel(worker.url).connections
         )
         [call] = connection.calls.values()
         await eventually(lambda: call.paused and call.owed > STREAM_WINDOW - 1000)

@@ -13,7 +13,7 @@ from actors.runtime.snapshots import Published
 from messages.config import ClientKey, Config
 from messages.fleet import WorkerFacts
 from messages.routing import Route
-from router.gateway.report import request_log
+from router.gateway.report import failure_log
 from tests.router.gateway.rig import CHAT, Worker, error_code, hangs, replies, running
 from tests.router.gateway.scripts import bodies, pair
 from tests.router.http.sockets import until
@@ -126,7 +126,7 @@ async def test_no_failure_leaves_its_body_to_the_collector(body, headers, script
 
 
 async def test_refusals_are_logged_but_no_client_floods_the_log(monkeypatch):
-    monkeypatch.setattr(request_log, "_LINES", 3)
+    monkeypatch.setattr(failure_log, "_LINES", 3)
     async with running(Worker(), client_keys=KEYS) as rig:
         with capture_logs() as lines:
             for _ in range(10):
@@ -141,7 +141,7 @@ async def test_refusals_are_logged_but_no_client_floods_the_log(monkeypatch):
 
 
 async def test_lines_that_were_left_out_are_counted(nursery, autojump_clock):
-    log = request_log.RequestLog(Published(Config()))
+    log = failure_log.FailureLog(Published(Config()))
     nursery.start_soon(log.run)
     assert [log._has_room("a", 429) for _ in range(25)].count(True) == 20
     with capture_logs() as lines:

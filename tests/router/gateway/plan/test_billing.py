@@ -203,7 +203,7 @@ async def test_an_agents_turn_needs_no_thread_and_decodes_no_earlier_message(nur
     tools = [{"type": "function", "function": {"name": "f", "parameters": {"properties": fields}}}]
     turns = [{"role": "user", "content": f"{n} " + "word " * 1000} for n in range(20)]
     body = {"messages": turns, "tools": tools, "max_tokens": 1}
-    monkeypatch.setattr(contents, "aside", None)
+    monkeypatch.setattr(contents, "in_body_thread", None)
     assert (await cluster.client.post(CHAT, body, AUTH)).status == 200
     seen, look = [], contents._of_table
     monkeypatch.setattr(contents, "_of_table", lambda *args: seen.append(args[0]) or look(*args))

@@ -17,12 +17,12 @@ _THREADS = 2
 _limiter = trio.lowlevel.RunVar[SharedThreads | None]("large bodies", default=None)
 
 
-async def sized_for(body: bytes, work: Callable[..., T], *args: object) -> T:
+async def in_thread_if_large(body: bytes, work: Callable[..., T], *args: object) -> T:
     """Run `work` here, or in a thread if the body is large, so that streams flow meanwhile."""
-    return await aside(work, *args) if len(body) > LARGE_BYTES else work(*args)
+    return await in_body_thread(work, *args) if len(body) > LARGE_BYTES else work(*args)
 
 
-async def aside(work: Callable[..., T], *args: object) -> T:
+async def in_body_thread(work: Callable[..., T], *args: object) -> T:
     """In one of a few threads, since each takes turns with the streams for the interpreter."""
     if (limiter := _limiter.get()) is None:
         _limiter.set(limiter := SharedThreads(_THREADS))

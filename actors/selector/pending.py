@@ -15,7 +15,7 @@ _STREAMED_CACHE_WAIT_SECS = 120.0
 _CACHE_WAIT_SECS = 30.0  # nothing keeps an unstreamed request's connection alive
 
 
-class Waiting:
+class PendingRequest:
     ruled_out: tuple[tuple[Target, ...], tuple[Exclusion, ...]] = ((), ())  # by its last refusal
     considered_at = look_at = -math.inf
     seen_changes = -1  # `Bookings.changes`, when it was last considered

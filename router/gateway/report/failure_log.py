@@ -17,7 +17,7 @@ _PERIOD_SECS = 10.0
 _log = structlog.get_logger()
 
 
-class RequestLog:
+class FailureLog:
     def __init__(self, config: Published[Config]) -> None:
         self._config = config
         self._counts = Counter[tuple[str | None, int]]()
