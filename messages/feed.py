@@ -1,4 +1,4 @@
-"""KV-event wire formats: what engines publish, and the feed protocol (docs/feed-protocol.md)."""
+"""KV-event wire formats: what engines publish, and the feed protocol (docs/apis.md)."""
 
 from typing import Annotated, Any, Literal
 

@@ -57,7 +57,6 @@ SelectorInbox = (
 IndexerInbox = (
     routing.Route | routing.MatchKeys | routing.Routed | cache.InspectIndex | cache.DumpIndex
 )
-IndexerEventsInbox = cache.CacheEvents  # apart, so that a flood of events delays no query
 TrackerInbox = load.Activity | load.FeedStatus | load.Rediscover | load.Republish | routing.Blamed
 RemoteIndexInbox = routing.Route
 SubscriberInbox = cache.Resynchronise | cache.PingBridge

@@ -1,7 +1,6 @@
 """The pooled HTTP/1.1 client that serves requests and probes alike."""
 
 import errno
-import re
 import ssl
 from collections.abc import Mapping
 from functools import lru_cache
@@ -167,7 +166,7 @@ class HttpClient:
             context = await self._tls_context(protocol) if place.encrypted else None
             limit = trio.current_time() + self._config.value.connect_timeout_secs
             with trio.move_on_at(min(deadline, limit)):
-                stream = await _open(place)
+                stream = await trio.open_tcp_stream(place.host, place.port)
                 try:
                     if context is None:
                         return stream
@@ -201,7 +200,6 @@ class _Place(NamedTuple):
     port: int
     authority: str
     encrypted: bool
-    is_ipv4: bool
 
 
 def _split(url: str) -> tuple[str, str]:
@@ -218,20 +216,7 @@ def _locate(origin: str) -> _Place:
         raise ValueError("the URL needs http:// or https://, and a host")
     encrypted = parts.scheme == "https"
     port = parts.port or (443 if encrypted else 80)
-    is_ipv4 = re.fullmatch(r"(\d+\.){3}\d+", parts.hostname) is not None
-    return _Place(parts.hostname, port, parts.netloc.rpartition("@")[2], encrypted, is_ipv4)
-
-
-async def _open(place: _Place) -> trio.SocketStream:
-    if not place.is_ipv4:
-        return await trio.open_tcp_stream(place.host, place.port)
-    sock = trio.socket.socket()  # one address needs no race between several, which costs more
-    try:
-        await sock.connect((place.host, place.port))
-        return trio.SocketStream(sock)
-    except BaseException:
-        sock.close()
-        raise
+    return _Place(parts.hostname, port, parts.netloc.rpartition("@")[2], encrypted)
 
 
 def _root_cause(error: BaseException) -> BaseException:
