@@ -3,7 +3,6 @@
 import math
 from typing import get_args
 
-import msgspec
 from msgspec.structs import replace
 from quart import request as http_request
 
@@ -102,8 +101,7 @@ async def _prompt_of(
         refuse_read_token(http_request, "a chat can make a worker fetch a URL")
         if body.token_ids or body.sequence_hashes or not body.chat.get("messages"):
             raise invalid("chat needs messages, and goes without token_ids and sequence_hashes")
-        chat = {"cache_salt": body.cache_salt} | body.chat
-        decoded = decoded_body(_CHAT, msgspec.json.encode(chat), chat)
+        decoded = decoded_body(_CHAT, b"", {"cache_salt": body.cache_salt} | body.chat)
         return await admin.prompts.read(decoded, pools, adapter=adapter, constraints=constraints)
     if body.token_ids is None:
         return _hashed_prompt(body, pools)

@@ -45,7 +45,7 @@ class RoutingFields(Struct, frozen=True, kw_only=True):
 
 class DecodedBody(Struct, frozen=True):
     endpoint: Endpoint
-    raw: bytes  # what a worker gets
+    raw: bytes  # what a worker gets; empty if it is only routed, and then nothing is abridged
     parsed: Table  # for routing only: long base64 strings are abridged, and `turns` left out
     turns: Sequence[Stretch]  # the list in the endpoint's `turns_field`
     fields: RoutingFields

@@ -55,7 +55,6 @@ class Memo:
         return self._known.get(key)
 
     def put(self, key: Hashable, value: object) -> None:
-        """None removes the entry."""
         self._used[key] = value
 
 
@@ -82,10 +81,7 @@ class TurnCache:
             if (former := entries.get(key)) is not value:
                 added += _size(value) - _size(former)
                 entries[key] = value
-            if value is None:
-                entries.pop(key, None)
-            else:
-                entries.move_to_end(key)
+            entries.move_to_end(key)
         self._held[tenant] += added
         self.bytes += added
         self._make_room()

@@ -16,8 +16,8 @@ from xxhash import xxh3_64_intdigest
 
 from router.apis import Endpoint
 from router.apis.body import DecodedBody, Table, decoded_body
+from router.apis.large_json import MAX_JSON_DEPTH, LargeJson, too_deep
 from router.apis.turns import Stretch, stretches_of
-from router.gateway.accept.large_json import MAX_JSON_DEPTH, LargeJson, too_deep
 from router.gateway.large_bodies import LARGE_BYTES, in_body_thread
 from router.http.wire import Headers, RefusalError
 from router.prompts.media.blobs import abridged

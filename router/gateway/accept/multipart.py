@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from typing import NamedTuple
 
+from werkzeug import datastructures
 from werkzeug.exceptions import RequestEntityTooLarge
 from werkzeug.http import parse_options_header
 from werkzeug.sansio import multipart
@@ -19,6 +20,12 @@ class _FormPart(NamedTuple):
     name: str
     head: bytes
     data: list[bytes]  # in pieces
+
+
+class _FormDecoder(multipart.MultipartDecoder):
+    def _parse_headers(self, data: bytes | bytearray) -> datastructures.Headers:
+        """As Latin-1, which keeps every byte: a file's name may be in any encoding."""
+        return super()._parse_headers(data.decode("latin-1").encode())
 
 
 def form_fields(body: bytes, headers: Headers) -> dict[str, str]:
@@ -63,7 +70,7 @@ def _parts(body: bytes, boundary: bytes, only: str | None = None) -> Iterator[_F
             spare -= len(str(event.headers))
             if spare < 0 or len(event.headers.getlist("content-disposition")) > 1:
                 raise ValueError("too many headers")
-            part = _FormPart(event.name, str(event.headers).encode(), [])
+            part = _FormPart(event.name, str(event.headers).encode("latin-1"), [])
         elif isinstance(event, multipart.Data) and only in (None, part.name):
             part.data.append(event.data)
             if not event.more_data:
@@ -71,7 +78,7 @@ def _parts(body: bytes, boundary: bytes, only: str | None = None) -> Iterator[_F
 
 
 def _events(body: bytes, boundary: bytes) -> Iterator[multipart.Event]:
-    decoder = multipart.MultipartDecoder(boundary, 2 * _STEP_BYTES, max_parts=_MOST_PARTS)
+    decoder = _FormDecoder(boundary, 2 * _STEP_BYTES, max_parts=_MOST_PARTS)
     for start in range(0, len(body) + _STEP_BYTES, _STEP_BYTES):
         checkpoint()
         decoder.receive_data(body[start : start + _STEP_BYTES] or None)

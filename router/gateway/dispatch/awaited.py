@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 import trio
+from msgspec.structs import replace
 
 from actors.runtime.snapshots import Published
 from messages.fleet import Fleet, Worker
@@ -43,6 +44,8 @@ class Awaited:
         pools = self._fleet.value.models.get(request.model)
         if not pools or request.follows_response:
             return False
+        if asked.pinned_worker != worker.id:  # this one only prepares for the pinned worker
+            asked = replace(asked, pinned_worker=None)
         return any(
             other.can_stand_in_for(worker)
             and (plan.is_portable or other.facts.framework == worker.facts.framework)

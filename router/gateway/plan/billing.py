@@ -8,10 +8,9 @@ from messages.config import ClientKey
 from messages.routing import Prompt
 from router.apis import Endpoint, is_on
 from router.apis.body import MOST_OUTPUT_TOKENS, DecodedBody
-from router.gateway.plan.contents import Contents
+from router.gateway.plan.contents import BYTES_A_TOKEN, FoundMedia, text_bytes_of
 from router.http.wire import RefusalError
-
-BYTES_A_TOKEN = 4
+from router.prompts.turn_cache import TurnCache
 
 _MOST_BYTES_A_TOKEN = 8  # with more, the router's count has missed something
 _FORM_BYTES_A_TOKEN = 512  # of sound or of an image
@@ -51,7 +50,9 @@ def billing_of(body: DecodedBody, key: ClientKey | None, prompt_tokens: int) -> 
     )
 
 
-def estimate_prompt(body: DecodedBody, contents: Contents, prompt: Prompt) -> int:
+async def estimate_prompt(
+    body: DecodedBody, media: FoundMedia, prompt: Prompt, turn_cache: TurnCache
+) -> int:
     """What it costs if its engine gives no count.
 
     Routing leaves out text on purpose, so this starts from the whole body, less its media.
@@ -59,11 +60,11 @@ def estimate_prompt(body: DecodedBody, contents: Contents, prompt: Prompt) -> in
     if body.endpoint.body == "form":
         return max(prompt.tokens, len(body.raw) // _FORM_BYTES_A_TOKEN)
     text_bytes = len(body.raw) - _SETTINGS_BYTES
-    if text_bytes > _MOST_BYTES_A_TOKEN * prompt.tokens or contents.media_tokens:
-        text_bytes = min(contents.text_bytes, len(body.raw))
+    if text_bytes > _MOST_BYTES_A_TOKEN * prompt.tokens or media.tokens:
+        text_bytes = await text_bytes_of(body, turn_cache)
     if prompt.counted and text_bytes <= _MOST_BYTES_A_TOKEN * prompt.tokens:
         return prompt.tokens
-    return max(prompt.tokens, text_bytes // BYTES_A_TOKEN + contents.media_tokens)
+    return max(prompt.tokens, text_bytes // BYTES_A_TOKEN + media.tokens)
 
 
 def _windows(endpoint: Endpoint, parsed: dict[str, Any]) -> int | None:

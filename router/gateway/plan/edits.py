@@ -5,10 +5,11 @@ from typing import Any
 
 import msgspec
 from msgspec import UNSET, Raw, Struct
+from msgspec.structs import replace
 
 from router.apis.body import DecodedBody
-from router.gateway.accept.large_json import members_of
-from router.gateway.large_bodies import LARGE_BYTES
+from router.apis.large_json import members_of
+from router.gateway.large_bodies import LARGE_BYTES, in_body_thread, in_thread_if_large
 from router.http.wire import Body, Headers
 from router.prompts.media.names import CHAT_MEDIA
 
@@ -23,13 +24,19 @@ class _Message(Struct):
     content: Raw = Raw(b"null")
 
 
-def with_model(body: DecodedBody, headers: Headers, model: str) -> bytes:
-    """The same body, which named another model."""
+async def with_model(body: DecodedBody, headers: Headers, model: str) -> DecodedBody:
+    """The same body, which named another model. Workers do not know the router's aliases."""
     if body.endpoint.body == "form":
         from router.gateway.accept.multipart import form_with_model
 
-        return form_with_model(body.raw, headers, model)
-    parts = edited(body.raw, frozenset({"model"}), {"model": model})
+        raw = await in_body_thread(form_with_model, body.raw, headers, model)
+    else:
+        raw = await in_thread_if_large(body.raw, _json_with_model, body.raw, model)
+    return replace(body, raw=raw, parsed=body.parsed | {"model": model})
+
+
+def _json_with_model(body: bytes, model: str) -> bytes:
+    parts = edited(body, frozenset({"model"}), {"model": model})
     return parts if isinstance(parts, bytes) else b"".join(parts)
 
 

@@ -10,13 +10,13 @@ from messages.routing import Prompt
 from router.apis import Endpoint
 from router.config.isolation import SHARING_REMEDY
 from router.engines import engine_for
-from router.gateway.plan.contents import Contents
+from router.gateway.plan.contents import FoundMedia
 from router.http.wire import RefusalError
 
 
-def refuse_media_ids(contents: Contents, pools: ModelPools) -> None:
+def refuse_media_ids(media: FoundMedia, pools: ModelPools) -> None:
     """For every key while any is isolated, since an id can also be the hash of another's item."""
-    if contents.named_media and any(engine_for(name).trusts_media_ids for name in pools.pools):
+    if media.named and any(engine_for(name).trusts_media_ids for name in pools.pools):
         message = (
             "The engine caches media under a client's 'uuid' or 'mm_hashes' for all keys alike."
             f" Send the media without them, or {SHARING_REMEDY}."

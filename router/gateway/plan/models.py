@@ -9,7 +9,10 @@ from router.http.wire import RefusalError
 
 def resolve_name(name: str, fleet: Fleet, config: Config) -> tuple[str, str | None]:
     """The model and the adapter that it stands for, through our aliases and the engines'."""
-    name = config.aliases.get(name, name)
+    return _as_served(config.aliases.get(name, name), fleet)
+
+
+def _as_served(name: str, fleet: Fleet) -> tuple[str, str | None]:
     if name in fleet.models:
         return name, None
     return fleet.adapters.get(name) or (fleet.aliases.get(name, name), None)
@@ -20,7 +23,8 @@ def find_model(
 ) -> tuple[ModelPools, str | None]:
     """The pools that serve a request, and the adapter that it names. `name` may be empty."""
     adapter = lora_path if lora_path and isinstance(lora_path, str) else None
-    model, named_adapter = resolve_name(name or _unnamed(adapter, fleet), fleet, config)
+    name = config.aliases.get(name, name) if name else _unnamed(adapter, fleet)
+    model, named_adapter = _as_served(name, fleet)
     if pools := fleet.models.get(model):
         return pools, named_adapter or adapter
     if not fleet.models:

@@ -16,7 +16,7 @@ from router.gateway.large_bodies import in_thread_if_large
 from router.gateway.plan.agents import agent_of
 from router.gateway.plan.allowance import place_in_queue, require_allowed, require_open_labels
 from router.gateway.plan.billing import billing_of, estimate_prompt
-from router.gateway.plan.contents import Contents, contents_of
+from router.gateway.plan.contents import FoundMedia, media_of
 from router.gateway.plan.conversation import conversation_key
 from router.gateway.plan.edits import with_model
 from router.gateway.plan.headers import forwardable, routing_hints
@@ -61,7 +61,7 @@ class Planner:
             return plan
         pools, adapter = await self._find_model(accepted)
         if body.fields.model in config.aliases:
-            body = await _naming(config.aliases[body.fields.model], accepted)
+            body = await with_model(body, accepted.headers, config.aliases[body.fields.model])
             accepted = replace(accepted, body=body)
         plan = self._begin(accepted, pools.name, adapter, hints)
         if plan.routing.constraints:
@@ -70,14 +70,16 @@ class Planner:
         if has_roles(pools):
             plan.legs = await in_thread_if_large(body.raw, legs_by_role, pools, body)
         limits_tokens = accepted.key and accepted.key.tokens_per_minute
-        is_billed, contents = body.endpoint.prefills and (limits_tokens or wants_counts), None
+        is_billed, media = body.endpoint.prefills and (limits_tokens or wants_counts), None
+        turn_cache = self._prompts.turn_cache
         if is_billed or accepted.cache_secrets:
-            contents = await contents_of(body, self._prompts.turn_cache)
-        if contents and accepted.cache_secrets:
-            _isolate(plan, accepted, pools, contents)
+            media = await media_of(body, turn_cache)
+        if media and accepted.cache_secrets:
+            _isolate(plan, accepted, pools, media)
         await self._read_prompt(plan, body, pools, stated_tokens)
-        if contents and is_billed:
-            _prepare_billing(plan, accepted, contents, config)
+        if media and is_billed:
+            prompt_tokens = await estimate_prompt(body, media, plan.routing.prompt, turn_cache)
+            _prepare_billing(plan, accepted, prompt_tokens, config)
         return plan
 
     async def _find_model(self, accepted: Accepted) -> tuple[ModelPools, str | None]:
@@ -168,13 +170,6 @@ class Planner:
         return GrpcPreparer(self._core.config, self._prompts)
 
 
-async def _naming(model: str, accepted: Accepted) -> DecodedBody:
-    """Workers do not know the router's aliases."""
-    body = accepted.body
-    raw = await in_thread_if_large(body.raw, with_model, body, accepted.headers, model)
-    return replace(body, raw=raw, parsed=body.parsed | {"model": model})
-
-
 def _check_transfers(plan: Plan, body: DecodedBody, pools: ModelPools, config: Config) -> None:
     """Refuse fields that make an engine connect elsewhere, and say if the router may add one."""
     allowed = config.allow_kv_transfer_fields
@@ -189,9 +184,9 @@ def _check_transfers(plan: Plan, body: DecodedBody, pools: ModelPools, config: C
         plan.routing = replace(plan.routing, takes_hint=True)
 
 
-def _isolate(plan: Plan, accepted: Accepted, pools: ModelPools, contents: Contents) -> None:
+def _isolate(plan: Plan, accepted: Accepted, pools: ModelPools, media: FoundMedia) -> None:
     assert accepted.key and accepted.cache_secrets
-    refuse_media_ids(contents, pools)
+    refuse_media_ids(media, pools)
     if plan.endpoint.prefills:
         salt = accepted.cache_secrets.salt(accepted.key.key, accepted.body.parsed.get("cache_salt"))
         plan.isolation = Isolation(salt, plan.endpoint, plan.fields.names)
@@ -199,9 +194,8 @@ def _isolate(plan: Plan, accepted: Accepted, pools: ModelPools, contents: Conten
             plan.confine_to(able)
 
 
-def _prepare_billing(plan: Plan, accepted: Accepted, contents: Contents, config: Config) -> None:
+def _prepare_billing(plan: Plan, accepted: Accepted, prompt_tokens: int, config: Config) -> None:
     body, key = accepted.body, accepted.key
-    prompt_tokens = estimate_prompt(body, contents, plan.routing.prompt)
     plan.billing = billing_of(body, key, prompt_tokens)
     needs_true_counts = (key and key.tokens_per_minute) or counts_usage(config)
     if body.fields.streamed and body.endpoint.usage_on_request and needs_true_counts:

@@ -8,7 +8,7 @@ from messages.requests import FinishedRequest
 from messages.routing import Usage
 from router.apis.usage import TAIL_BYTES, usages_in
 from router.engines import engine_for
-from router.gateway.plan.billing import BYTES_A_TOKEN
+from router.gateway.plan.contents import BYTES_A_TOKEN
 from router.gateway.plan.plan import Plan
 
 _STREAM_BYTES_A_TOKEN = 5  # generous, so that it matters only where a chunk holds several tokens

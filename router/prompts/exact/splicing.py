@@ -7,11 +7,10 @@ such as a user's, often changes how earlier turns are rendered, so that chat is 
 """
 
 from collections.abc import Awaitable, Callable
-from itertools import pairwise
 from typing import Any, NamedTuple
 
 import msgspec
-from xxhash import xxh3_128
+from xxhash import xxh3_128, xxh3_128_digest
 
 from actors.blockkeys import TOKEN_BYTES
 from router.engines.chat_format import Json
@@ -26,13 +25,13 @@ _UNPROVEN, _DISPROVEN = 0, -1
 _MAX_NEW_MESSAGES = 64
 _MAX_CUE_BYTES = 16 * TOKEN_BYTES  # the cue for an answer, which the answer may replace
 _SEAM_BYTES = 8 * TOKEN_BYTES
+_PIECE_BYTES = 2**14  # tokens are kept in pieces, which a chat's turns share
 _QUESTION = {"role": "user", "content": "Go on."}  # templates want one before an answer
 
 
 class _EarlierTurn(NamedTuple):
-    tokens: bytes = b""
-    trust: int = _UNPROVEN  # how many further turns need no proof
-    seams: tuple[int, ...] = ()  # in `tokens`, near the ends of the turns before
+    pieces: list[bytes]  # the keys of its tokens
+    trust: int  # how many further turns need no proof
 
 
 def is_worth_splicing(request: Json, text_bytes: int) -> bool:
@@ -45,7 +44,7 @@ def is_worth_splicing(request: Json, text_bytes: int) -> bool:
 class Splicer:
     def __init__(self, request: Json, memo: Memo, root: int) -> None:
         """This hashes the whole chat."""
-        self._request, self._memo = request, memo
+        self._request, self._memo, self._root = request, memo, root
         messages: list[Json] = request["messages"]
         first_new = len(messages)
         while first_new > max(1, len(messages) - _MAX_NEW_MESSAGES):
@@ -60,8 +59,8 @@ class Splicer:
                 self._keys[length] = ("chat", hasher.digest())
 
     async def pieces(self, tokenize: Tokenize) -> list[bytes]:
-        """The chat's tokens, cut where earlier turns ended; none if the worker gave none."""
-        length, (before, trust, seams) = self._longest_known()
+        """The chat's tokens, cut where earlier turns' were; none if the worker gave none."""
+        length, before, trust = self._longest_known()
         if trust > _UNPROVEN and (tokens := await self._spliced(tokenize, length, before)):
             trust -= 1
         elif not (tokens := await tokenize(self._request)):
@@ -69,12 +68,10 @@ class Splicer:
         elif before and trust == _UNPROVEN:
             spliced = await self._spliced(tokenize, length, before)
             trust = _TURNS_A_PROOF if spliced == tokens else _DISPROVEN if spliced else trust
-        if length:
-            self._memo.put(self._keys[length], None)
-            seams += (max([len(before) - _MAX_CUE_BYTES, 0, *seams]),)
-        own_key = self._keys[len(self._request["messages"])]
-        self._memo.put(own_key, _EarlierTurn(tokens, trust, seams))
-        return [tokens[start:end] for start, end in pairwise((0, *seams, None))]
+        pieces = [tokens[at : at + _PIECE_BYTES] for at in range(0, len(tokens), _PIECE_BYTES)]
+        keys = [xxh3_128_digest(piece, self._root) for piece in pieces]
+        self._memo.put(self._keys[len(self._request["messages"])], _EarlierTurn(keys, trust))
+        return [self._memo.get(key, bytes, piece) for key, piece in zip(keys, pieces, strict=True)]
 
     async def _spliced(self, tokenize: Tokenize, length: int, before: bytes) -> bytes | None:
         messages, start = self._request["messages"], length - 1
@@ -86,11 +83,13 @@ class Splicer:
         new = old and await tokenize(rest | {"messages": step + messages[length:]})
         return _splice(before, old, new) if old and new else None
 
-    def _longest_known(self) -> tuple[int, _EarlierTurn]:
+    def _longest_known(self) -> tuple[int, bytes, int]:
+        """How many messages that turn had, its tokens, and the trust in it."""
         for length, key in list(self._keys.items())[-2::-1]:  # the last is this turn's own
-            if known := self._memo.peek(key):
-                return length, known
-        return 0, _EarlierTurn()
+            known = self._memo.peek(key)
+            if known and all(pieces := list(map(self._memo.peek, known.pieces))):
+                return length, b"".join(pieces), known.trust
+        return 0, b"", _UNPROVEN
 
 
 def _splice(before: bytes, old: bytes, new: bytes) -> bytes | None:

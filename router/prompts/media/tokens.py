@@ -20,6 +20,7 @@ from actors.blockkeys import TOKEN_BYTES
 from actors.runtime.snapshots import Published
 from messages.config import Config
 from messages.media import MediaSpan
+from router.apis.large_json import members_of
 from router.engines import engine_for
 from router.engines.rendering import Rendered, render
 from router.http.client import HttpClient
@@ -112,13 +113,15 @@ class MediaTokens:
         return b""
 
     async def _ask(self, reading: Reading, blames: bool) -> Rendered | None:
-        route, size = reading.body.endpoint.name, len(reading.body.raw)
-        if size > _MAX_REQUEST_BYTES or self._bytes_in_flight + size > _MAX_BYTES_IN_FLIGHT:
+        if len(reading.body.raw) > _MAX_REQUEST_BYTES:  # before it is copied
             raise Inexact("too_large")
         deadline = trio.current_time() + self._config.value.render_timeout_secs
+        request = await self._exact.in_thread(_render_request, reading)
+        route, size = reading.body.endpoint.name, len(request)
+        if size > _MAX_REQUEST_BYTES or self._bytes_in_flight + size > _MAX_BYTES_IN_FLIGHT:
+            raise Inexact("too_large")
         self._bytes_in_flight += size
         try:
-            request = await self._exact.in_thread(_render_request, reading)
             return await self._remotes[route].ask(
                 reading.sources, deadline, lambda client: render(client, route, request), blames
             )
@@ -127,8 +130,11 @@ class MediaTokens:
 
 
 def _render_request(reading: Reading) -> bytes:
-    given = msgspec.json.decode(reading.body.raw, type=dict[str, msgspec.Raw])
+    body = reading.body
+    given = members_of(body.raw) if body.raw else body.whole()
     kept = {name: value for name, value in given.items() if name not in _UNRENDERED_FIELDS}
+    if salt := body.parsed.get("cache_salt"):  # it may be the router's own
+        kept["cache_salt"] = salt
     added = engine_for(reading.sources.framework).render_fields
     return msgspec.json.encode({**kept, "model": reading.sources.pools.name, **added})
 

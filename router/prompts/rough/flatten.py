@@ -116,8 +116,8 @@ def _find(body: DecodedBody, flat: "_Flattener") -> FlatPrompt:
     form = _FORMS.get(body.endpoint.name, "opaque")
     if form == "responses":
         flat.add_preamble(parsed.get("tools"), parsed.get("instructions"))
-        if isinstance(question := parsed.get("input"), str):
-            flat.add(["user", question])
+        question = parsed.get("input")
+        flat.add(["user", question] if isinstance(question, str) else question)
     elif "messages" in parsed:
         flat.add_preamble(parsed.get("tools"), parsed.get("system"))
         flat.add(parsed["messages"])  # those of a route that has no turns

@@ -1,6 +1,7 @@
 """What is admitted, and what the selector and the worker learn of it."""
 
 import json
+import threading
 
 import pytest
 import trio
@@ -8,6 +9,7 @@ import trio
 from messages.config import ModelSettings, QueueClass
 from messages.fleet import WorkerFacts
 from messages.routing import Constraints, ResponseStored, Route
+from router.gateway.accept import multipart
 from tests.router.gateway.rig import (
     CHAT,
     DONE,
@@ -238,15 +240,29 @@ async def test_a_stored_response_is_followed_to_its_worker():
         assert (await rig.fetch("GET", "/v1/responses/resp_2")).status == 404
 
 
-async def test_an_alias_is_replaced_in_a_form_and_in_a_large_body():
+async def test_a_model_that_the_router_infers_is_no_alias():
+    async with running(Worker(), aliases={"m": "other"}) as rig:
+        assert [(await rig.post(model=name)).status for name in (None, "m")] == [200, 503]
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "latin-1"])
+async def test_an_alias_is_replaced_in_a_form_and_in_a_large_body(encoding, monkeypatch):
+    threads, parts = set(), multipart._parts
+
+    def watched(*args, **options):
+        threads.add(threading.current_thread())
+        return parts(*args, **options)
+
+    monkeypatch.setattr(multipart, "_parts", watched)
     worker = Worker(facts=WorkerFacts(models=("m",), adapters={"tuned": "m"}))
     part = b'--b\r\nContent-Disposition: form-data; name="%b"\r\n\r\n%b\r\n'
-    sound = part % ('file"; filename="é.wav'.encode(), b"\r\n-whisper-1\xff\n" * 9000)
+    sound = part % ('file"; filename="é.wav'.encode(encoding), b"\r\n-whisper-1\xff\n" * 9000)
     form = part % (b"prompt", b"whisper-1") + part % (b"model", b"%b") + sound + b"--b--\r\n"
     async with running(worker, aliases={"whisper-1": "m", "ours": "tuned"}) as rig:
         await rig.fetch("POST", "/v1/audio/transcriptions", form % b"whisper-1", FORM)
         await rig.post(model="ours", user="x" * 2**21)
         assert rig.told(Route)[-1].request.adapter == "tuned"
     assert worker.requests[0].body == form % b"m"
+    assert threads and threading.current_thread() not in threads
     sent = json.loads(worker.requests[1].body)
     assert (sent["model"], len(sent["user"])) == ("tuned", 2**21)

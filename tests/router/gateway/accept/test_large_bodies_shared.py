@@ -5,7 +5,7 @@ import time
 import trio
 
 from messages.config import ClientKey
-from router.gateway.accept import large_json
+from router.apis import large_json
 from router.process import threads
 from tests.support.cluster import start_cluster
 from tests.support.waiting import eventually

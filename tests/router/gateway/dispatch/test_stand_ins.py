@@ -49,3 +49,22 @@ async def test_what_no_other_worker_can_take_keeps_waiting(other, path, headers,
             reply = await rig.post(path, auth("a") | headers, **fields)
     assert reply.status == 200 and len(first.requests) == 1
     assert reply.headers["x-warmroute-worker"] == (second if moves else first).url
+
+
+async def test_a_pin_on_the_decode_worker_lets_a_request_leave_its_prefill_worker():
+    async def first_hangs(exchange):
+        if sum(len(each.requests) for each in prefills) == 1:
+            await trio.sleep_forever()
+        await exchange.respond(200, {}, b'{"kv_transfer_params":{"remote_engine_id":"e"}}')
+
+    prefills = [worker("vllm", first_hangs, role="prefill") for _ in range(2)]
+    async with running(worker("vllm", role="decode"), *prefills, allow_pin_headers=True) as rig:
+
+        async def fail():
+            [silent] = await eventually(lambda: [each for each in prefills if each.requests])
+            rig.gateway.transports.abandon(silent.url, "silent")
+
+        rig.nursery.start_soon(fail)
+        with trio.fail_after(10):
+            assert (await rig.post(CHAT, {"x-warmroute-pin-worker": "1"})).status == 200
+    assert [len(each.requests) for each in prefills] == [1, 1]

@@ -204,11 +204,31 @@ async def test_an_agents_turn_needs_no_thread_and_decodes_no_earlier_message(nur
     turns = [{"role": "user", "content": f"{n} " + "word " * 1000} for n in range(20)]
     body = {"messages": turns, "tools": tools, "max_tokens": 1}
     monkeypatch.setattr(contents, "in_body_thread", None)
+    monkeypatch.setattr(contents, "_text_bytes", None)  # routing has seen all of its text
     assert (await cluster.client.post(CHAT, body, AUTH)).status == 200
-    seen, look = [], contents._of_table
-    monkeypatch.setattr(contents, "_of_table", lambda *args: seen.append(args[0]) or look(*args))
+    seen, look = [], contents._prompt_parts
+    monkeypatch.setattr(
+        contents, "_prompt_parts", lambda *args: seen.append(args[0]) or look(*args)
+    )
     assert (await cluster.client.post(CHAT, body, AUTH)).status == 200
     assert [each["messages"] for each in seen] == [[]]
+
+
+@pytest.mark.parametrize(
+    ("path", "fields", "least"),
+    [
+        ("/completion", {"prompt": ["a"] + [7] * 20_000}, 20_000),
+        ("/completion", {"prompt": ["a"] + [1_000_000] * 20_000}, 20_000),
+        ("/completion", {"prompt": 'é"\n' * 400_000}, 400_000),
+        (CHAT, says([PICTURE] + [{"type": "text", "text": '"\n' * 12}] * 500), 1024 + 5000),
+        (CHAT, says("~abridged:999999:" * 4000), 17_000),
+    ],
+    ids=range(5),
+)
+async def test_an_estimate_counts_the_bytes_of_strings_and_a_token_a_number(path, fields, least):
+    async with running(Worker(), client_keys=KEYS) as rig:
+        await rig.post(path, AUTH, **fields)
+        assert least <= await eventually(lambda: tokens(rig, "prompt")) < least + 50
 
 
 async def test_ollamas_counts_are_read(nursery):

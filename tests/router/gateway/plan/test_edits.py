@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 from msgspec import UNSET
 
 from router.gateway.plan.edits import edited
-from router.prompts.media.blobs import abridged, unabridged_length
+from router.prompts.media.blobs import abridged, hidden_bytes
 
 NAMES = st.sampled_from(["a", "b", 'q"}', "é"])
 VALUES = st.recursive(
@@ -52,5 +52,6 @@ def test_only_media_is_abridged_and_it_keeps_its_identity():
 
 def test_an_abridged_text_tells_how_long_it_was():
     blobs = [{"url": "data:image/png;base64," + "A" * 70_000}, {"data": "B" * 90_000}]
-    original = json.dumps(blobs).encode()
-    assert 0 <= unabridged_length(abridged(original)) - len(original) < 100
+    first, second = json.loads(abridged(json.dumps(blobs).encode()))
+    assert (hidden_bytes(first["url"]), hidden_bytes(second["data"])) == (70_000, 90_000)
+    assert hidden_bytes(second["data"] * 2) == 0

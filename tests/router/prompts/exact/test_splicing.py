@@ -5,6 +5,7 @@ import random
 
 import pytest
 
+from actors.blockkeys import pack_tokens
 from router.prompts.exact.local import LocalTokenizer
 from router.prompts.exact.splicing import Splicer
 from router.prompts.turn_cache import TurnCache
@@ -62,6 +63,29 @@ async def test_spliced_tokens_equal_the_whole_chats(folder, tmp_path, more, only
         with cache.memo() as memo:
             assert b"".join(await Splicer(request, memo, 0).pieces(tokenize)) == tokens_of(request)
     assert sent_whole == (9 if only_grows else 50)
+
+
+async def test_a_turn_that_is_sent_again_or_forked_is_spliced_too():
+    cache, sent_whole = TurnCache(), []
+
+    def steps(*names):
+        call = {"role": "assistant", "tool_calls": [1]}
+        answers = ({"role": "tool", "content": name * 99} for name in names)
+        return chat("x" * 70_000)["messages"] + [each for one in answers for each in (call, one)]
+
+    def tokens_of(request):
+        return pack_tokens(list(b"".join(json.dumps(m).encode() for m in request["messages"])))
+
+    async def tokenize(asked):
+        sent_whole.extend([names] * (asked == request))
+        return tokens_of(asked)
+
+    for names in ("1", "12", "123", "1234", "1234", "12345", "1234b", "123456", "12c"):
+        request = {"messages": steps(*names)}
+        with cache.memo() as memo:
+            assert b"".join(await Splicer(request, memo, 0).pieces(tokenize)) == tokens_of(request)
+    assert sent_whole == ["1", "12"]
+    assert cache.bytes < 2 * len(tokens_of(request))
 
 
 async def test_a_worker_is_spared_only_what_the_same_tenant_and_salt_sent(nursery, local):

@@ -1,9 +1,14 @@
 """Tokens and media from a worker's render route, and what is remembered of them."""
 
+import json
+
 import pytest
 
 from actors.blockkeys import pack_tokens
 from actors.subscriber.engine_events import block_keys, read_event
+from router.apis import find_endpoint
+from router.apis.body import decoded_body
+from router.prompts import Prompts
 from router.prompts.turn_cache import TurnCache
 from tests.router.engines.canned import Canned, reply
 from tests.router.prompts.builders import CHAT, chat, pools, reader, worker
@@ -35,6 +40,17 @@ async def test_keys_are_those_of_vllms_events(nursery):
     stored = ["BlockStored", [11, 12], None, REAL, 4, None, "GPU", None, extra_keys]
     assert prompt.chains == {4: block_keys(read_event(stored), None, 0)}
     assert (prompt.tokens, prompt.counted) == (8, True)
+
+
+@pytest.mark.parametrize("text", [b"\xef\xbb\xbf{%b}", b'{"x":NaN,%b}', None])
+async def test_any_accepted_body_is_rendered_with_the_salt_it_is_routed_by(nursery, text):
+    server, pool = await serve(nursery, rendering(REAL, a=(2, 4)))
+    fields = chat([image("a")], cache_salt="the client's")
+    raw = text % json.dumps(fields)[1:-1].encode() if text else b""
+    body = decoded_body(find_endpoint("POST", CHAT)[0], raw, fields | {"cache_salt": "ours"})
+    assert (await Prompts.read(reader(), body, pool)).chains
+    sent = server.bodies[-1]
+    assert (sent["cache_salt"], sent["messages"]) == ("ours", fields["messages"])
 
 
 @pytest.mark.parametrize(
@@ -75,6 +91,5 @@ def test_replaced_entries_stay_within_the_bound():
         with cache.memo() as memo:
             memo.put(number % 50, pack_tokens([number] * 100))
             memo.put("same", b"%03d" % number)
-            memo.put(number % 50 - 2, None)
         assert 0 < cache.bytes <= 10_000
-    assert (cache.memo().peek("same"), cache.memo().peek(47)) == (b"099", None)
+    assert (cache.memo().peek("same"), cache.memo().peek(0)) == (b"099", None)

@@ -210,3 +210,9 @@ VALUES = st.recursive(
 def test_any_json_gives_a_prompt(path, body):
     prompt = run(read, body, path, pools(block_sizes=(1,)))
     assert prompt.tokens >= 1 and prompt.characters >= 0 and prompt.tokens_per_rough_block > 0
+
+
+async def test_a_responses_input_may_be_one_object():
+    message = {"role": "user", "content": TEXT}
+    one, listed = [await read({"input": each}, "/v1/responses") for each in (message, [message])]
+    assert one == listed and one.rough

@@ -5,8 +5,8 @@ import pytest
 from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 
-from router.gateway.accept import large_json
-from router.gateway.accept.large_json import LargeJson
+from router.apis import large_json
+from router.apis.large_json import LargeJson
 from router.http.wire import RefusalError
 
 TEXT = st.text('a\\"[]{},:é😀\n', max_size=5)
