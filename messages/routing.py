@@ -16,6 +16,7 @@ Mask = NDArray[np.bool_]
 
 DEFAULT_BLOCK_SIZE = 16  # for counting in blocks where an engine does not tell
 DECODE_BLOCKS = "decode_blocks"  # the cost term of a policy that counts active blocks itself
+MODELS_SHARE = 0.5  # of an index's memory, at most, for the selector's models of the caches
 
 
 class Prompt(Struct, frozen=True, kw_only=True):
@@ -269,12 +270,15 @@ class CacheChange(Struct, frozen=True):
     rank: int
     stored: bytes  # a whole prompt, or nothing
     evicted: list[tuple[bytes, int]] = []  # after that: runs of keys, and how many of each stay
+    model_bytes: int = 0  # what the selector's model of this cache now takes
 
 
 class Routed(ToIndexer, frozen=True):
     """Selector to indexer: keeps the approximate index, as a feed keeps the exact one."""
 
     changes: list[CacheChange]
+    afresh: bool = False  # first forget every guess, since no eviction may ever come for it
+    shed_blocks: int = 0  # of those evicted, how many only for want of the router's memory
 
 
 class FirstToken(Struct, frozen=True, tag=True):

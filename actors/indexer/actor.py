@@ -135,6 +135,8 @@ class _Indexer:
                 return SLICE_KEYS
             case Routed():
                 self._index.record(query)
+                if query.shed_blocks:
+                    self._wake_by(-inf)  # to warn of it
                 return sum(_MESSAGE_WORK * (1 + len(each.evicted)) for each in query.changes)
             case InspectIndex():
                 answer(query.reply, self._index.status(self._model))

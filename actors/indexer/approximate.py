@@ -11,12 +11,21 @@ class ApproximateIndex(Holdings[SegmentTable]):
     def __init__(self) -> None:
         self._table = SegmentTable()
         super().__init__({"approximate": self._table})
+        self.model_bytes = 0  # what the selector's models of these targets take
+        self._model_bytes_of: dict[Holder, int] = {}
 
     @property
     def estimated_bytes(self) -> int:
-        return 2 * self._table.estimated_bytes  # the selector's models hold the same keys
+        return self._table.estimated_bytes
+
+    def arrange(self, positions: dict[Holder, int]) -> None:
+        super().arrange(positions)
+        for holder in self._model_bytes_of.keys() - positions.keys():
+            self.model_bytes -= self._model_bytes_of.pop(holder)
 
     def apply(self, holder: Holder, change: CacheChange) -> None:
+        self.model_bytes += change.model_bytes - self._model_bytes_of.get(holder, 0)
+        self._model_bytes_of[holder] = change.model_bytes
         mask = 1 << self.bits.assign(holder)
         self._table.add(change.stored, mask)
         for packed, kept in change.evicted:

@@ -11,7 +11,7 @@ from actors.indexer.exact import ExactIndex
 from actors.indexer.table import SLICE_KEYS
 from messages.cache import CacheEvent, Cleared, HeldBlocks, IndexStatus, Removed, Stored
 from messages.fleet import Target
-from messages.routing import Overlaps, Prompt, Routed
+from messages.routing import MODELS_SHARE, Overlaps, Prompt, Routed
 
 _PURGED_BLOCKS_PER_SEC = 500_000  # a purge reads every block: flapping workers must not hog the CPU
 _SHED_TO = 0.95  # of the budget, so that shedding comes in bouts
@@ -37,7 +37,9 @@ class Index:
 
     @property
     def estimated_bytes(self) -> int:
-        return self._exact.estimated_bytes + self._approximate.estimated_bytes
+        # The selector sheds whatever its models take beyond their share.
+        models = min(self._approximate.model_bytes, int(self.budget_bytes * MODELS_SHARE))
+        return self._exact.estimated_bytes + self._approximate.estimated_bytes + models
 
     def follow(self, targets: tuple[Target, ...]) -> None:
         """Answer for these targets from now on, and forget any others."""
@@ -61,7 +63,8 @@ class Index:
         approximate = self._approximate.match(prompt.rough, prompt.tokens_per_rough_block)
         if not prompt.chains:
             return Overlaps(self.targets, approximate)
-        if self._exact.estimated_bytes > self.budget_bytes * _CROWDED:
+        room = self.budget_bytes - self._approximate.model_bytes
+        if self._exact.estimated_bytes > room * _CROWDED:
             # A popular prefix is among the oldest entries, and no event would bring it back.
             self._exact.refresh(prompt.chains)
         columns = self._exact.match(prompt.chains)
@@ -70,6 +73,10 @@ class Index:
         return Overlaps(self.targets, approximate, *columns)
 
     def record(self, routed: Routed) -> None:
+        self.shed_blocks += routed.shed_blocks
+        if routed.afresh:
+            for holder in list(self._approximate.bits.of):
+                self._approximate.clear(holder)
         for change in routed.changes:
             if (holder := (change.worker_id, change.incarnation, change.rank)) in self._positions:
                 self._approximate.apply(holder, change)

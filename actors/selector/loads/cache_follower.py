@@ -4,25 +4,23 @@ import math
 from collections import defaultdict
 from itertools import chain
 
-from actors.blockkeys import pack_keys
+from actors.blockkeys import KEY_BYTES, pack_keys
 from actors.selector.loads.table import Table
 from actors.selector.loads.targets import TargetState
 from actors.selector.pressure.contexts import LongPrompt, size_scale
 from messages.config import Config
-from messages.routing import BookedWork, CacheChange, Finished, Prompt, Routed
+from messages.routing import MODELS_SHARE, BookedWork, CacheChange, Finished, Prompt, Routed
 
-_SHARE_OF_INDEX_MEMORY = 0.5  # that all the models together may take
 _EXPIRY_STEP_SECS = 1.0  # blocks may outlive their time by this much, so that sweeps are rare
 _RUNS_PER_SWEEP = 2048
 
 
 class CacheFollower:
-    """An eviction that the index does not hear of is a stale guess, which costs at most a miss."""
-
     def __init__(self, table: Table, config: Config) -> None:
         self._table = table
         self._config = config
         self.due_at = math.inf  # when `expire` next has something to do
+        self._in_step: set[str] = set()  # the models whose indexes have missed no change
 
     def configure(self, config: Config) -> None:
         if config.cache_ttl_secs < self._config.cache_ttl_secs:
@@ -48,12 +46,18 @@ class CacheFollower:
         tail_tokens = max(0.0, prompt.tokens * scale - len(prompt.rough) * block_tokens)
         target.cache.start(booked.attempt, packed, block_tokens, tail_tokens, now)
         evicted = self._evict(target, self._table.contexts[booked.model].token_scale, now)
-        worker = target.worker
-        for model in worker.facts.models:  # they share its cache
-            stored = packed if model == booked.model else b""
-            if stored or evicted:
-                change = CacheChange(worker.id, worker.incarnation, target.rank, stored, evicted)
-                self._tell(model, [change])
+        # An equal share for each model's index, and within that for each target.
+        shares = len(self._table.fleet.models) * len(pools.targets)
+        most_bytes, shed_blocks = self._config.index_memory_mb * 2**20 * MODELS_SHARE / shares, 0
+        if target.cache.estimated_bytes > most_bytes:
+            shed = target.cache.evict(math.inf, most_bytes, -math.inf, now)
+            shed_blocks = sum(len(keys) // KEY_BYTES for keys, _ in shed)
+            evicted += shed
+        for model in target.worker.facts.models:  # they share its cache
+            if model == booked.model and (packed or evicted):
+                self._tell(model, [_change(target, packed, evicted)], shed_blocks)
+            elif evicted:
+                self._tell(model, [_change(target, b"", evicted)])
 
     def ended(
         self, booked: BookedWork, target: TargetState, long: LongPrompt | None, end: Finished
@@ -61,8 +65,8 @@ class CacheFollower:
         contexts, context = self._table.contexts.get(booked.model), None
         if not target.worker.facts.kv_capacity_tokens:
             self.due_at = min(self.due_at, end.at + self._config.cache_ttl_secs)
-        elif long and contexts:
-            context = contexts.ended(long, booked, end)
+        elif long and contexts and (context := contexts.ended(long, booked, end)):
+            context.left_on = target.worker.id, target.worker.incarnation, target.rank
         answer_tokens = max(0, (end.usage and end.usage.output_tokens) or 0)
         target.cache.end(booked.attempt, answer_tokens, context, end.at)
 
@@ -76,9 +80,8 @@ class CacheFollower:
             is_due = target.cache.oldest_use <= now - ttl_secs and runs < _RUNS_PER_SWEEP
             if is_due and (evicted := self._evict(target, 1.0, now)):
                 runs += len(evicted)
-                change = CacheChange(worker.id, worker.incarnation, target.rank, b"", evicted)
                 for model in worker.facts.models:
-                    changes[model].append(change)
+                    changes[model].append(_change(target, b"", evicted))
             oldest_use = min(oldest_use, target.cache.oldest_use)
         for model, of_model in changes.items():
             self._tell(model, of_model)
@@ -87,12 +90,20 @@ class CacheFollower:
     def _evict(
         self, target: TargetState, token_scale: float, now: float
     ) -> list[tuple[bytes, int]]:
-        memory = self._config.index_memory_mb * 2**20 * _SHARE_OF_INDEX_MEMORY
-        most_bytes = memory / len(self._table.columns[0])  # an equal share for each target
         if capacity := target.worker.facts.kv_capacity_tokens:
-            return target.cache.evict(capacity / token_scale, most_bytes, -math.inf, now)
-        return target.cache.evict(math.inf, most_bytes, now - self._config.cache_ttl_secs, now)
+            return target.cache.evict(capacity / token_scale, math.inf, -math.inf, now)
+        return target.cache.evict(math.inf, math.inf, now - self._config.cache_ttl_secs, now)
 
-    def _tell(self, model: str, changes: list[CacheChange]) -> None:
+    def _tell(self, model: str, changes: list[CacheChange], shed_blocks: int = 0) -> None:
+        """An index that missed a change, or followed another selector, has to start afresh."""
         if (pools := self._table.fleet.models.get(model)) and pools.indexer:
-            pools.indexer.queries.offer(Routed(changes))
+            afresh = model not in self._in_step
+            if not pools.indexer.queries.offer(Routed(changes, afresh, shed_blocks)):
+                self._in_step.discard(model)
+            elif afresh:
+                self._in_step = {model, *filter(self._table.models.get, self._in_step)}
+
+
+def _change(target: TargetState, stored: bytes, evicted: list[tuple[bytes, int]]) -> CacheChange:
+    worker, size = target.worker, target.cache.estimated_bytes
+    return CacheChange(worker.id, worker.incarnation, target.rank, stored, evicted, size)

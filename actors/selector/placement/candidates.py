@@ -104,14 +104,8 @@ class Candidates:
         """Prefill time still owed, counting the requests ahead in the router's queue."""
         return self.wait_secs(0.0)
 
-    @property
-    def overdue_secs(self) -> Column:
-        """How late the oldest first token is."""
-        overdue: Column = np.fmax(self.now - self._column(Col.HEAD_DONE_AT), 0.0)
-        return overdue
-
     def wait_secs(self, overdue_weight: float) -> Column:
-        """`backlog_secs`, plus that share of `overdue_secs`."""
+        """`backlog_secs`, plus that share of how late the oldest first token is."""
         due_in = self._column(Col.HEAD_DONE_AT) - self.now
         wait: Column = np.fmax(np.fmax(due_in, due_in * -overdue_weight), self._zeros)
         wait += self._column(Col.WORK_BEHIND) * self.slowness

@@ -7,8 +7,10 @@ from actors.selector.loads.in_flight import PrefixesInFlight
 from actors.selector.loads.model_rows import ModelRows
 from actors.selector.loads.table import Table
 from actors.selector.loads.targets import Col, TargetState
+from actors.selector.pending import PendingRequest
 from actors.selector.placement.transfer import Transfers, transfers_of
-from messages.routing import Column, Mask, Overlaps, Prompt, Route
+from actors.selector.pressure.contexts import LongPrompt
+from messages.routing import Column, Mask, Overlaps, Prompt
 
 
 class CachedTokens(Struct):
@@ -27,13 +29,16 @@ class CachedTokens(Struct):
 def cached_tokens(
     table: Table,
     model: ModelRows,
-    route: Route,
+    entry: PendingRequest,
     in_flight: PrefixesInFlight,
     p2p_tokens_per_sec: float,
 ) -> CachedTokens:
+    route = entry.route
     request, leg, prompt = route.request, route.leg, route.request.prompt
     overlaps = _aligned(route.overlaps, model) if route.overlaps else Overlaps(model.pools.targets)
     guessed = model.zeros if overlaps.approximate is None else overlaps.approximate
+    if entry.long_prompt:
+        guessed = _with_last_turn(guessed, table, model, prompt, entry.long_prompt)
     if prompt.chains and not route.index_fallback:
         cached = _from_feeds(overlaps, _trusted(table, model, prompt), guessed, model)
     else:
@@ -50,6 +55,22 @@ def cached_tokens(
             table, model, prompt.tokens, offered, cached.disk, p2p_tokens_per_sec
         )
     return cached
+
+
+def _with_last_turn(
+    guessed: Column, table: Table, model: ModelRows, prompt: Prompt, long: LongPrompt
+) -> Column:
+    """Where the index is late or has forgotten a conversation, its target's model still knows."""
+    if not long.previous:
+        return guessed
+    worker_id, incarnation, rank = long.previous.left_on
+    target, block_tokens = table.target(worker_id, rank), prompt.tokens_per_rough_block
+    if target and target.worker.incarnation == incarnation:
+        position = model.positions.get(target)
+        if position is not None and guessed.item(position) < long.shared_blocks * block_tokens:
+            guessed = guessed.copy()
+            guessed[position] = target.cache.leading_blocks(prompt.rough) * block_tokens
+    return guessed
 
 
 def _trusted(table: Table, model: ModelRows, prompt: Prompt) -> Mask:

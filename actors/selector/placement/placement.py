@@ -146,7 +146,7 @@ class Placement:
         request, model = entry.route.request, candidates._model
         self.table.refresh_speeds(model, candidates.now)
         candidates._overlaps = cached_tokens(
-            self.table, model, entry.route, self.bookings.in_flight, self.config.p2p_tokens_per_sec
+            self.table, model, entry, self.bookings.in_flight, self.config.p2p_tokens_per_sec
         )
         if self.replicas:
             ahead = self.replicas.contention.with_unseen_work(model, ahead)

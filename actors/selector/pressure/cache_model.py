@@ -5,7 +5,7 @@ recently used goes first. What it stores and evicts also makes up the approximat
 """
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 from msgspec import Struct
 
@@ -28,10 +28,15 @@ class _Run(Struct, gc=False):
     prompt: bytes | None  # all of its keys, while its request is running
     serial: int = 0
     context: Context | None = None  # if a further turn may come back for it
+    ended_after: int = 0  # the serial number of the run that ended just before it
 
     @property
     def tokens(self) -> float:
         return len(self.packed) // KEY_BYTES * self.block_tokens + self.tail_tokens
+
+    @property
+    def only_takes_room(self) -> bool:
+        return not self.packed and self.prompt is None and self.context is None
 
 
 class CacheModel:
@@ -47,9 +52,9 @@ class CacheModel:
         self._runs: dict[int, _Run] = {}  # by serial number, so next to be evicted first
         self._starts: dict[int, _Run] = {}  # by first key
         self._running: dict[int, _Run] = {}  # by attempt
-        self._first_serial = self._last_serial = 0
+        self._first_serial = self._last_serial = self._last_ended = 0
         self._tokens = 0.0
-        self._bytes = 0
+        self.estimated_bytes = 0
 
     @property
     def oldest_use(self) -> float:
@@ -60,7 +65,7 @@ class CacheModel:
     ) -> None:
         run = self._running[attempt] = _Run(b"", block_tokens, tail_tokens, now, packed)
         self._tokens += tail_tokens
-        self._bytes += _RUN_BYTES
+        self.estimated_bytes += _RUN_BYTES
         self._use(run, now)
 
     def end(self, attempt: int, answer_tokens: int, context: Context | None, now: float) -> None:
@@ -69,6 +74,15 @@ class CacheModel:
             run.prompt, run.context = None, context
             run.tail_tokens += answer_tokens
             self._tokens += answer_tokens
+            run.ended_after, self._last_ended = self._last_ended, run.serial
+            if not run.packed:
+                self._lump(run)
+
+    def leading_blocks(self, keys: Sequence[int]) -> int:
+        known = 0
+        while known < len(keys) and (run := self._starts.get(keys[known])):
+            known += shared_length(unpack_keys(run.packed), keys, known)
+        return known
 
     def forget_contexts(self) -> None:
         """The engine has lost its cache, so evicting what is here would harm nobody."""
@@ -84,7 +98,7 @@ class CacheModel:
             if len(self._runs) == len(self._running):
                 break
             run = self._oldest()
-            must_go = run.used_at <= idle_since or self._bytes > most_bytes
+            must_go = run.used_at <= idle_since or self.estimated_bytes > most_bytes
             if (excess := math.inf if must_go else self._tokens - most_tokens) < 1e-3:
                 break
             if run.prompt is not None:
@@ -149,8 +163,18 @@ class CacheModel:
                 self._starts[theirs[shared]] = run
             elif not run.tail_tokens and run.prompt is None:
                 self._drop(run)
+            else:
+                self._lump(run)
         self._starts[keys[0]] = own
         self._resize(own, own.prompt)
+
+    def _lump(self, run: _Run) -> None:
+        """Let it absorb the run before it, or tiny requests would leave very many to walk over."""
+        earlier = self._runs.get(run.ended_after)
+        if earlier and earlier.only_takes_room and run.only_takes_room:
+            run.tail_tokens += earlier.tail_tokens
+            run.ended_after, earlier.tail_tokens = earlier.ended_after, 0.0
+            self._drop(earlier)
 
     def _trim(self, run: _Run, tokens: float) -> None:
         """Take so many tokens off the run's end."""
@@ -172,10 +196,10 @@ class CacheModel:
             self._starts.pop(unpack_keys(run.packed)[0], None)
             self._resize(run, b"")
         self._tokens -= run.tail_tokens
-        self._bytes -= _RUN_BYTES
+        self.estimated_bytes -= _RUN_BYTES
 
     def _resize(self, run: _Run, packed: bytes) -> None:
         growth = len(packed) - len(run.packed)
         run.packed = packed
         self._tokens += growth // KEY_BYTES * run.block_tokens
-        self._bytes += growth
+        self.estimated_bytes += growth

@@ -23,6 +23,7 @@ class LongPrompt(NamedTuple):
 
     key: int  # near its end; a further turn will have it too
     previous: Context | None  # the one that it extends
+    shared_blocks: int  # with that one, at least
     agent: Agent | None
 
 
@@ -38,13 +39,13 @@ class Contexts:
         """Note a request, and find the context that it extends. None if its prompt is short."""
         rough, long, previous = prompt.rough, None, None
         if len(rough) * prompt.tokens_per_rough_block * size_scale(prompt) >= LONG_PROMPT_TOKENS:
-            keys = [rough[depth - 1] for depth in reversed(checkpoints(len(rough)))]
-            for key in keys:
-                if previous := self._by_key.pop(key, None):
+            depths = checkpoints(len(rough))
+            for depth in reversed(depths):
+                if previous := self._by_key.pop(rough[depth - 1], None):
                     previous.gap, previous.idle_since = now - previous.finished, now
                     break
             # Not the deepest key: a client may rewrite the end of its history.
-            long = LongPrompt(keys[:2][-1], previous, agent)
+            long = LongPrompt(rough[depths[-2:][0] - 1], previous, depth, agent)
         if agent and (agent.starts_afresh or agent.is_last):
             finished = self._by_session.pop(agent.session, None)
             if finished and finished is not previous:

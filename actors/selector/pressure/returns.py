@@ -16,9 +16,10 @@ _HORIZONS = 16  # that the table covers
 class Context:
     """A finished request's prompt, as the start of a possible next one."""
 
-    __slots__ = ("finished", "gap", "idle_since", "is_dead", "sampled_at", "was_evicted")
+    __slots__ = ("finished", "gap", "idle_since", "is_dead", "left_on", "sampled_at", "was_evicted")
 
     def __init__(self, now: float) -> None:
+        self.left_on = (0, 0, 0)  # worker id, incarnation, rank
         self.was_evicted = False  # in part, at least
         self.finished = self.idle_since = now
         self.sampled_at = -math.inf  # when a turn of its conversation last was

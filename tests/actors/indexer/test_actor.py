@@ -12,7 +12,7 @@ from actors.runtime.snapshots import Published
 from messages.cache import CacheEvents, DumpIndex, InspectIndex, Resynchronise, Stored
 from messages.config import Config
 from messages.fleet import Fleet
-from messages.routing import Leg, Request, Route
+from messages.routing import Leg, Request, Route, Routed
 from tests.actors.indexer.builders import columns, fleet_of, keys_of, prompt_of, routed, worker
 
 KEYS = keys_of(range(6))
@@ -124,6 +124,15 @@ async def test_models_share_the_budget_and_shedding_is_logged_sparingly(autojump
         assert status.estimated_bytes <= status.budget_bytes == 2**20
         assert status.shed_blocks == 40_000 - status.exact_blocks
         assert [(entry["log_level"], entry["model"]) for entry in logs] == [("warning", "m")]
+
+
+async def test_what_the_selector_sheds_is_counted_and_logged_too():
+    async with Rig([worker(1)]).running() as rig:
+        with capture_logs() as logs:
+            rig.queries.offer(Routed([], shed_blocks=7))
+            await wait_all_tasks_blocked()
+        assert (await rig.status()).shed_blocks == 7
+        assert [(entry["log_level"], entry["shed_blocks"]) for entry in logs] == [("warning", 7)]
 
 
 async def test_a_dump_lists_holdings_up_to_its_limit():

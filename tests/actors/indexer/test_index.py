@@ -75,7 +75,7 @@ def test_a_newcomer_inherits_nothing_during_or_after_a_purge():
 
 def test_the_budget_sheds_old_guesses_then_new_ones_then_exact_blocks():
     index = index_of([worker(1), worker(2)])
-    exact, old, new = unique(0, 1000), unique(1, 1000), unique(2, 1000)
+    exact, old, new = unique(0, 1000), unique(1, 2000), unique(2, 2000)
     index.apply(1, 0, Stored(0, "device", exact))
     exact_bytes = index.estimated_bytes
     index.record(routed(2, old))
@@ -89,11 +89,11 @@ def test_the_budget_sheds_old_guesses_then_new_ones_then_exact_blocks():
         guesses = [sum(held(index, keys, "approximate")) for keys in (old, new)]
         return [*guesses, index.status("m").exact_blocks]
 
-    assert remaining(exact_bytes + 1.9 * guess_bytes) == [0, 1000, 1000]
+    assert remaining(exact_bytes + 1.9 * guess_bytes) == [0, 2000, 1000]
     assert remaining(exact_bytes + 0.9 * guess_bytes) == [0, 0, 1000]
     left = remaining(exact_bytes / 2)[-1]
     assert 0 < left < 1000
-    assert index.status("m").shed_blocks == 3000 - left
+    assert index.status("m").shed_blocks == 5000 - left
 
 
 def test_endless_stores_stay_in_budget_and_keep_new_and_popular_prefixes():

@@ -10,6 +10,7 @@ from msgspec.structs import replace
 from actors.blockkeys import pack_keys
 from actors.indexer.index import Index
 from actors.selector.pressure.cache_model import CacheModel
+from actors.selector.state import Selector
 from messages.fleet import WorkerFacts
 from messages.routing import Constraints, Finished, Prompt, Usage
 from tests.actors.indexer.builders import columns, keys_of, prompt_of, settle
@@ -103,7 +104,57 @@ def test_a_cache_of_unknown_capacity_is_bounded_by_the_memory_budget():
     rig, prompts = Indexed(None, index_memory_mb=1), [keys_of(range(1000), n) for n in range(200)]
     rig.serve(*prompts)
     assert rig.held(prompts[0], prompts[-1]) == [0, 1000]
-    assert rig.index.estimated_bytes <= 2**20
+    status = rig.index.status("m")
+    assert 0.9 * 2**20 < status.estimated_bytes <= 2**20
+    assert status.shed_blocks == 200_000 - status.approximate_blocks
+
+
+def test_the_budget_counts_each_targets_copy_of_a_prompt_and_eviction_is_not_shedding():
+    rig, keys = Indexed(*[1000] * 10), keys_of(range(1000))
+    for worker in range(1, 11):
+        rig.serve(A, keys, worker=worker)
+    assert rig.held(A, keys) == [0, 1000]
+    assert rig.index.estimated_bytes > 11 * len(pack_keys(keys)) and not rig.index.shed_blocks
+    rig.index.follow(())
+    settle(rig.index)
+    assert rig.index.estimated_bytes == 0
+
+
+def test_a_new_selector_has_the_index_forget_what_it_would_never_evict():
+    rig = Indexed(12)
+    rig.serve(A)
+    rig.selector = Selector(rig.config)
+    rig.load(1)
+    rig.serve(B, C)
+    assert rig.held(A, B, C) == [0, 6, 6]
+
+
+def test_an_eviction_that_a_full_mailbox_refused_leaves_no_guess_behind():
+    rig = Indexed(12)
+    queries = rig.fleet.models["m"].indexer.queries
+    rig.serve(A, B)
+    queries.capacity = queries.depth
+    rig.serve(C)
+    assert rig.held(A) == [6] and queries.dropped == 1
+    rig.serve(B, C)
+    assert rig.held(A, B, C) == [0, 6, 6]
+
+
+@pytest.mark.parametrize("keys", [[], A])
+@pytest.mark.parametrize("at_once", [1, 8])
+def test_tiny_requests_do_not_make_the_model_grow(keys, at_once):
+    cache = CacheModel()
+    for attempt in range(1000 + at_once):
+        cache.end(attempt - at_once, 10, None, 0.0)
+        if attempt < 1000:
+            cache.start(attempt, pack_keys(keys), 1.0, 20.0, 0.0)
+    assert cache.estimated_bytes < 5000
+
+
+def test_tiny_requests_are_evicted_in_their_turn():
+    rig, tiny = Indexed(18), Prompt(tokens=1)
+    rig.serve(*[tiny] * 3, A, *[tiny] * 9, B)
+    assert rig.held(A, B) == [3, 6]
 
 
 def test_an_overstated_size_evicts_nothing():

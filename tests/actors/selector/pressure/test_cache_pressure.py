@@ -68,6 +68,30 @@ def test_nothing_is_held_without_cause(fleet, asked):
     assert stranger(full(**fleet), **asked).worker == 1
 
 
+def test_a_further_turn_is_warm_although_the_index_has_no_answer():
+    rig = full()
+    for agent in range(AGENTS):
+        call = rig.ask(prompt(SIZE + 64, shared=SIZE, topic=agent))
+        assert (call.worker, call.heard[-1].credited_tokens) == (1, SIZE)
+        rig.finish(call)
+
+
+@pytest.mark.parametrize(("since", "credited"), [("", SIZE), ("evicted", 0), ("restarted", 0)])
+def test_without_the_index_a_further_turn_finds_what_its_worker_still_holds(since, credited):
+    rig, second = Rig(0), Constraints(pinned_worker=2)
+    for _ in range(3):
+        rig.add(WorkerFacts(kv_capacity_tokens=SIZE + 64))
+    rig.finish(rig.ask(prompt(SIZE, shared=SIZE), constraints=second))
+    if since == "evicted":
+        rig.finish(rig.ask(SIZE + 64, constraints=second))
+    if since == "restarted":
+        worker = replace(rig.fleet.workers[2], incarnation=99)
+        rig.fleet = replace(rig.fleet, workers={**rig.fleet.workers, 2: worker})
+    rig.wait(5)
+    call = rig.ask(prompt(SIZE + 64, shared=SIZE))
+    assert call.heard[-1].credited_tokens == credited and (since or call.worker == 2)
+
+
 def test_short_and_warm_prompts_pass_those_that_are_held():
     rig = full()
     assert stranger(rig).waiting
