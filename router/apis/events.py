@@ -49,10 +49,6 @@ def is_past_opening(api: Api, data: bytes) -> bool:
     )
 
 
-def has_whole_event(data: bytes) -> bool:
-    return end_of_events(data) > 0
-
-
 def error_in(events: bytes, before: re.Pattern[bytes] | None = None) -> bytes | None:
     """An engine's error event and what follows it, unless `before` matches ahead of it."""
     if not (error := _ERROR.search(b"\n" + events)):

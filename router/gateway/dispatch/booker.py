@@ -9,7 +9,7 @@ from actors.attempt import Attempt
 from messages.config import TransportName
 from messages.routing import UNSENT, Booking, Constraints, Leg, Outcome, Refusal, Request
 from router.engines import engine_for
-from router.gateway.plan.legs import PLAIN, Staffing
+from router.gateway.plan.legs import Staffing
 from router.gateway.plan.plan import Plan
 from router.process.metrics import Metrics
 from router.tree import CoreAccess
@@ -22,7 +22,6 @@ ONLY_TRIED = Refusal("retry_budget_exhausted", "Only workers that failed this re
 # Refusals after which another choice may serve; the earlier, the more worth reporting.
 _ONLY_THIS_CHOICE = ("retry_budget_exhausted", "workers_filtered_out", "no_available_workers")
 _TRANSPORTS: tuple[TransportName, ...] = get_args(TransportName)
-_FIRST_LEGS = {each: Leg(transport=each) for each in (None, *_TRANSPORTS)}
 
 
 class Booker:
@@ -71,10 +70,6 @@ class Booker:
     async def book(self, repeats: bool = False) -> Booking | Refusal:
         """Without `repeats`, the answer is `ONLY_TRIED` rather than a worker that has failed."""
         self._repeats = repeats
-        if self.plan.legs is PLAIN and not self._tried:
-            return await self._select(
-                self.main, self.plan.routing, _FIRST_LEGS[self.plan.transport]
-            )
         refusals = []
         for choice in self.plan.legs.choices:
             frameworks = choice.frameworks

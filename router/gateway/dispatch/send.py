@@ -12,8 +12,8 @@ from messages.config import Config
 from messages.routing import Booking, Outcome, Usage
 from router.apis.events import (
     MAX_HELD_BYTES,
+    end_of_events,
     error_in,
-    has_whole_event,
     is_event_stream,
     is_past_opening,
     stated_status,
@@ -162,7 +162,7 @@ async def _await_answer(
         await response.fill(_WHOLE_BYTES if whole else 1)
         held = response.peek()
         while not response.complete and len(held) < MAX_HELD_BYTES:
-            if is_past_opening(api, held) if plan.holds_opening else has_whole_event(held):
+            if is_past_opening(api, held) if plan.holds_opening else end_of_events(held):
                 break
             await response.fill(len(held) + 1)
             held = response.peek()

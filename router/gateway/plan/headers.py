@@ -103,8 +103,6 @@ _HINT_HEADERS = frozenset(_HINTS)
 def routing_hints(headers: Headers, config: Config) -> dict[str, Any]:
     """Fields of `Request` by name, and `stated_tokens`."""
     hints: dict[str, Any] = {}
-    if _HINT_HEADERS.isdisjoint(headers):
-        return hints
     for header in _HINT_HEADERS.intersection(headers):
         field, read, setting = _HINTS[header]
         if headers[header] and (setting is None or getattr(config, setting)):
