@@ -33,15 +33,21 @@ def require_allowed(key: ClientKey, accepted: Accepted, fleet: Fleet, config: Co
     _require_names(key, [fields.model, *adapters], fleet, config)
     if not fields.model:
         pools, _ = find_model("", fields.lora_path, fleet, config)
-        _require_names(key, [pools.name], fleet, config)
+        named, served = key.models or (), (pools.name, None)  # an inferred name is no alias
+        if pools.name not in named and all(resolve_name(n, fleet, config) != served for n in named):
+            raise _not_allowed(key, pools.name)
 
 
 def _require_names(key: ClientKey, names: Iterable[object], fleet: Fleet, config: Config) -> None:
     named = {name for name in names if name and isinstance(name, str)}
     if others := named.difference(key.models or ()):  # resolving a long list would cost more
         for name in filterfalse(allowed_by(key, fleet, config), others):
-            message = f"The key {key.name!r} may not use {name[:200]!r}; see /v1/models."
-            raise RefusalError(403, "model_not_allowed", message)
+            raise _not_allowed(key, name)
+
+
+def _not_allowed(key: ClientKey, name: str) -> RefusalError:
+    message = f"The key {key.name!r} may not use {name[:200]!r}; see /v1/models."
+    return RefusalError(403, "model_not_allowed", message)
 
 
 def require_open_labels(constraints: Constraints, model: str, config: Config) -> None:

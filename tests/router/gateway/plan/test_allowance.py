@@ -183,6 +183,14 @@ async def test_a_key_learns_nothing_of_the_models_that_it_may_not_use(model):
         assert error_code(await rig.post(headers=auth("a"), model="mine"))[0] == 404
 
 
+@pytest.mark.parametrize(("allowed", "status"), [("other", 403), ("mini", 200), ("m", 200)])
+async def test_an_inferred_model_is_judged_as_itself_and_not_as_an_alias(allowed, status):
+    keys, aliases = (key("a", models=(allowed,)),), {"m": "other"}
+    worker = Worker(facts=WorkerFacts(models=("m",), aliases={"mini": "m"}))
+    async with running(worker, client_keys=keys, aliases=aliases) as rig:
+        assert (await rig.post(CHAT, auth("a"), model=None)).status == status
+
+
 def part(disposition, value):
     return f"--b\r\nContent-Disposition: form-data{disposition}\r\n\r\n{value}\r\n"
 
