@@ -1,12 +1,12 @@
 """Whose fault an error is, and how far a failing request travels."""
 
 import errno
+from types import SimpleNamespace
 
 import pytest
 import trio
 
 from messages.fleet import WorkerFacts
-from router.http import client
 from tests.router.gateway.rig import DONE, TOKEN, Worker, hangs, replies, running, streams
 from tests.router.gateway.scripts import event, in_turn, outcomes
 from tests.router.http.sockets import read_to_end
@@ -130,11 +130,12 @@ async def test_a_request_that_fails_everywhere_counts_against_one_at_most(script
 
 
 async def test_the_routers_lack_of_descriptors_is_charged_to_nobody(monkeypatch):
-    async def exhausted(place):
+    async def exhausted(*place):
         raise OSError(errno.EMFILE, "Too many open files")
 
-    monkeypatch.setattr(client, "_open", exhausted)
     async with running(Worker(), Worker()) as rig:
+        monkeypatch.setattr("router.http.client.trio", SimpleNamespace(**vars(trio)))
+        monkeypatch.setattr("router.http.client.trio.open_tcp_stream", exhausted)
         reply = await read_to_end(await rig.open())
         assert reply.startswith(b"HTTP/1.1 503 ") and b"router_unavailable" in reply
         assert (outcomes(rig), rig.blamed) == (["cancelled"], [])
