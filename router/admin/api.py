@@ -13,8 +13,8 @@ from quart import Blueprint, Response, current_app, request
 from actors.runtime.replies import NoAnswer, ask
 from messages.address import Address, Reply
 from messages.selection import Body
+from router.apis.large_json import LargeJson
 from router.config.convert import convert
-from router.gateway.accept.large_json import LargeJson
 from router.gateway.large_bodies import in_thread_if_large
 from router.gateway.report.tallies import Reports
 from router.http.wire import RefusalError
