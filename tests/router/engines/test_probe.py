@@ -1,4 +1,4 @@
-import errno
+import resource
 import socket
 
 import msgspec
@@ -400,15 +400,16 @@ async def test_an_engine_that_ends_and_returns_counts_once():
     assert probe.restarts == 1
 
 
-async def test_the_routers_own_shortage_is_not_the_workers(start, monkeypatch):
+async def test_the_routers_own_shortage_is_not_the_workers(start):
     _, probe = await start(vllm(), models=(MODEL,))
     await probe.discover()
 
-    def exhausted(*_, **__):
-        raise OSError(errno.EMFILE, "Too many open files")
-
-    monkeypatch.setattr(trio.socket, "socket", exhausted)
-    for call in (probe.discover, probe.check_health, probe.read_load):
-        with pytest.raises(NotAsked):
-            await call()
+    limits = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (0, limits[1]))
+    try:
+        for call in (probe.discover, probe.check_health, probe.read_load):
+            with pytest.raises(NotAsked):
+                await call()
+    finally:
+        resource.setrlimit(resource.RLIMIT_NOFILE, limits)
     assert probe.restarts == 0

@@ -249,7 +249,9 @@ async def test_the_official_sdks_take_keep_alives_and_late_errors(nursery, soon,
         hold = Hold(cluster.core)
 
         async def release():
-            await until(lambda: any(each.keep_alive for each in cluster.daemon.gateway._open))
+            await until(
+                lambda: any(each.stream_keep_alive for each in cluster.daemon.gateway._open)
+            )
             hold.release()
 
         nursery.start_soon(release)
