@@ -32,6 +32,7 @@ RECORDS_KEPT = 4096
 NOTABLE_KEPT = 1024  # of each kind
 _RUNNING_KEPT = 32768
 _EXAMPLES = 4
+_FEW = 64
 _FILING_SECS = 1.0
 
 
@@ -60,14 +61,15 @@ def chosen_row(decision: Decision) -> int | None:
 class _Entry:
     __slots__ = ("decision", "end", "first_token_at", "kept")
 
-    def __init__(self, decision: Decision) -> None:
-        self.kept = condense(decision)  # or it would keep its whole fleet alive
-        self.decision = self.kept.decision
+    def __init__(self, kept: Record | Decision) -> None:
+        self.kept = kept
+        self.decision = kept.decision if isinstance(kept, Record) else kept
         self.first_token_at: float | None = None
         self.end: Finished | None = None
 
     def record(self) -> Record:
-        return replace(self.kept, first_token_at=self.first_token_at, end=self.end)
+        record = self.kept if isinstance(self.kept, Record) else condense(self.kept)
+        return replace(record, first_token_at=self.first_token_at, end=self.end)
 
 
 class History:
@@ -84,7 +86,9 @@ class History:
         self._retried = FIFOCache[str, str](NOTABLE_KEPT)
 
     def file(self, decision: Decision) -> None:
-        self._latest.append(entry := _Entry(decision))
+        # Most are never asked for, so only those that would keep a large fleet alive are condensed.
+        kept = condense(decision) if len(decision.targets) > _FEW else decision
+        self._latest.append(entry := _Entry(kept))
         if decision.chosen is None:
             self._notable["refused"].append(entry)
         else:

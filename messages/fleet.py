@@ -120,6 +120,7 @@ class ModelPools(Struct, frozen=True, kw_only=True):
     pools: dict[str, dict[Role, tuple[int, ...]]]  # framework, role, positions in `targets`
     block_sizes: tuple[int, ...] = ()  # of the workers with a feed; empty: do not tokenize
     has_grpc: bool = False
+    has_roles: bool = False  # some worker is not a regular one
     indexer: IndexerAddress | None = None  # None when no policy of this model reads the cache
     has_p2p: bool = False  # some worker has `kv_p2p`
     releases: frozenset[tuple[str, str | None]] = frozenset()  # each framework with each version

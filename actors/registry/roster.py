@@ -270,6 +270,7 @@ class Roster:
             },
             block_sizes=tuple(sorted(block_sizes)) if indexer else (),
             has_grpc=any(worker.transport == "grpc" for worker in workers),
+            has_roles=any(worker.role != "regular" for worker in workers),
             indexer=indexer,
             has_p2p=any(worker.spec.kv_p2p for worker in workers),
             releases=frozenset((w.facts.framework, w.facts.version) for w in workers),

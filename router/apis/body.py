@@ -1,6 +1,6 @@
 """A request's body once it is decoded, and the fields of it that routing needs."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from msgspec import Struct
@@ -16,7 +16,8 @@ OUTPUT_LIMITS = (
 MOST_OUTPUT_TOKENS = 2**31
 
 _COPIES = ("n", "best_of", "n_cmpl")
-_PROMPTS = ("prompt", "text", "input_ids")
+# The fields that may hold a list of prompts, with what a prompt is there.
+_BATCHES = dict.fromkeys(("prompt", "text", "input_ids"), (str, list, dict)) | {"messages": list}
 _NESTED_SETTINGS = ("sampling_params", "options")
 
 Table = dict[str, Any]
@@ -69,16 +70,17 @@ def decoded_body(
 
 
 def _routing_fields(endpoint: Endpoint, body: Table) -> RoutingFields:
-    if not isinstance(model := body.get("model"), str | None):
+    if not isinstance(model := body.get("model"), str) and model is not None:
         raise RefusalError(400, "invalid_model", "The field 'model' must be a string.")
-    tables = _sampling_tables(body)
+    names = frozenset(body)
+    tables = [body] if names.isdisjoint(_NESTED_SETTINGS) else [body, *_nested_tables(body)]
     limits = _counts(tables, OUTPUT_LIMITS)
     return RoutingFields(
-        names=frozenset(body),
+        names=names,
         model=model or "",
         lora_path=body.get("lora_path"),
         streamed=endpoint.generates and is_on(body.get("stream")),
-        background=is_on(body.get("background")),
+        background="background" in body and is_on(body["background"]),
         stores=endpoint.stores and body.get("store") is not False,
         follows=endpoint.api.follows(body),
         batch=_batch_size(body),
@@ -90,12 +92,11 @@ def _routing_fields(endpoint: Endpoint, body: Table) -> RoutingFields:
 
 
 def _batch_size(body: Table) -> int:
-    sizes = [_length(body[name], (str, list, dict)) for name in _PROMPTS if name in body]
-    return max([*sizes, _length(body.get("messages"), (list,))])
-
-
-def _length(value: object, kinds: tuple[type, ...]) -> int:
-    return len(value) if isinstance(value, list) and value and isinstance(value[0], kinds) else 0
+    size = 0
+    for name, kinds in _BATCHES.items():
+        if (value := body.get(name)) and isinstance(value, list) and isinstance(value[0], kinds):
+            size = max(size, len(value))
+    return size
 
 
 def _output_limit(endpoint: Endpoint, body: Table, limits: list[int]) -> int | None:
@@ -103,23 +104,27 @@ def _output_limit(endpoint: Endpoint, body: Table, limits: list[int]) -> int | N
     table = body.get(endpoint.settings_field) if endpoint.settings_field else body
     if not (limits and all(limits) and isinstance(table, dict)):
         return None
-    if all(table.get(name) is None for name in endpoint.output_limits):
-        return None
-    return min(max(limits), MOST_OUTPUT_TOKENS)
+    for name in endpoint.output_limits:
+        if table.get(name) is not None:
+            return min(max(limits), MOST_OUTPUT_TOKENS)
+    return None
 
 
-def _sampling_tables(body: Table) -> list[Table]:
-    tables = [body]
+def _nested_tables(body: Table) -> Iterator[Table]:
     for nested in map(body.get, _NESTED_SETTINGS):
         if isinstance(nested, list) and nested:  # one for each prompt, and all must agree on `n`
             nested = nested[0]
         if isinstance(nested, dict):
-            tables.append(nested)
-    return tables
+            yield nested
 
 
 def _counts(tables: list[Table], names: tuple[str, ...]) -> list[int]:
-    return [_count(table[n]) for table in tables for n in names if table.get(n) is not None]
+    counts = []
+    for table in tables:
+        for name in names:
+            if name in table and table[name] is not None:
+                counts.append(_count(table[name]))
+    return counts
 
 
 def _count(value: Any) -> int:

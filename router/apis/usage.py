@@ -27,21 +27,20 @@ def token_counts(reply: bytes) -> Counts:
 
 
 def usage_from(counts: Counts) -> Usage | None:
-    def first(*names: bytes) -> int | None:
-        for name in names:
-            if name in counts:
-                return int(counts[name])
-        return None
-
-    prompt = first(b"prompt_tokens", b"prompt_eval_count")
-    if prompt is None and (prompt := first(b"input_tokens", b"prompt_n")) is not None:
+    get = counts.get
+    cached = get(b"cached_tokens") or get(b"cache_read_input_tokens") or get(b"cache_n")
+    output = get(b"completion_tokens") or get(b"output_tokens")
+    output = output or get(b"predicted_n") or get(b"eval_count")
+    prompt = None
+    if whole := get(b"prompt_tokens") or get(b"prompt_eval_count"):
+        prompt = int(whole)
+    elif given := get(b"input_tokens") or get(b"prompt_n"):
         # The messages API and llama.cpp's timings leave cached tokens out of that count.
-        if b"cached_tokens" not in counts:
-            prompt += first(b"cache_read_input_tokens", b"cache_n") or 0
-        prompt += first(b"cache_creation_input_tokens") or 0
-    cached = first(b"cached_tokens", b"cache_read_input_tokens", b"cache_n")
-    output = first(b"completion_tokens", b"output_tokens", b"predicted_n", b"eval_count")
-    return None if prompt is cached is output is None else Usage(prompt, cached, output)
+        left_out = 0 if b"cached_tokens" in counts else int(cached or 0)
+        prompt = int(given) + left_out + int(get(b"cache_creation_input_tokens", 0))
+    if prompt is None and not (cached or output):
+        return None
+    return Usage(prompt, int(cached) if cached else None, int(output) if output else None)
 
 
 def usages_in(reply: bytes) -> list[Usage | None]:

@@ -1,7 +1,6 @@
 """How the workers of a pair are told to pass a prompt's KV from one to the other."""
 
 from collections.abc import Callable
-from typing import Any
 from urllib.parse import urlsplit
 
 from messages.routing import Booking
@@ -49,9 +48,12 @@ class Handoff:
 
 def connecting_field(body: Json) -> str | None:
     """A field that would make some engine connect to an address of the client's choice."""
-    sampling = as_table(body.get("sampling_params"))
-    tables: tuple[Any, ...] = (body, body.get("vllm_xargs"), sampling, sampling.get("extra_args"))
-    given = (
-        f for table in tables for f in _CONNECTING_FIELDS if as_table(table).get(f) is not None
-    )
-    return next(given, None)
+    tables = [body]
+    if "sampling_params" in body or "vllm_xargs" in body:
+        sampling = as_table(body.get("sampling_params"))
+        tables += sampling, as_table(sampling.get("extra_args")), as_table(body.get("vllm_xargs"))
+    for table in tables:
+        for field in _CONNECTING_FIELDS:
+            if table.get(field) is not None:
+                return field
+    return None

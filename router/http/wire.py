@@ -68,17 +68,21 @@ def add_header(headers: Headers, name: bytes, value: bytes) -> None:
     headers[key] = f"{headers[key]}, {text}" if key in headers else text
 
 
-def end_to_end(headers: Headers) -> Headers:
+def end_to_end(headers: Headers, withheld_prefixes: tuple[str, ...] = ()) -> Headers:
     """The fields that a proxy may pass on: not those about one connection or its framing."""
     dropped = _HOP_BY_HOP
     if (named := headers.get("connection", "keep-alive")) != "keep-alive":
         dropped = dropped.union(name.strip() for name in named.lower().split(","))
-    return {name: value for name, value in headers.items() if name not in dropped}
+    return {
+        name: value
+        for name, value in headers.items()
+        if name not in dropped and not name.startswith(withheld_prefixes)
+    }
 
 
 def format_head(first_line: str, headers: Mapping[str, str], framing: str = "") -> bytes:
     """`framing` holds whole lines of our own making."""
-    lines = "".join([f"{name}: {value}\r\n" for name, value in headers.items()])
+    lines = "\r\n".join([first_line, *map(": ".join, headers.items())])
     if not lines.count("\n") == lines.count("\r") == len(headers):
         raise ValueError("a header holds a line break")
-    return f"{first_line}\r\n{lines}{framing}\r\n".encode("latin-1", "replace")
+    return f"{lines}\r\n{framing}\r\n".encode("latin-1", "replace")

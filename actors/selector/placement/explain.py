@@ -41,7 +41,7 @@ def decided(entry: PendingRequest, proposal: Proposal, now: float) -> Decision:
         proposal.position,
         _FACTS + further,
         tuple(terms),
-        np.array(columns, float).tobytes(),
+        np.concatenate(columns, dtype=float).tobytes(),
         int(highest(cached)),
         int(cached.item(proposal.chosen)),
     )

@@ -41,10 +41,12 @@ async def decode_body(
         return decoded_body(endpoint, raw, await in_body_thread(form_fields, raw, headers))
     text = await in_body_thread(abridged, raw) if len(raw) > LARGE_BYTES else raw
     if len(text) <= min(LARGE_BYTES, max_values):  # a value takes a byte at least
-        with suppress(ValueError, RecursionError):
+        try:
             parsed, turns = _at_once(text, endpoint.turns_field, turn_cache)
             _check_depth(parsed, MAX_JSON_DEPTH)
             return decoded_body(endpoint, raw, _as_object(parsed), turns)
+        except (ValueError, RecursionError):
+            pass  # the thread decides, and names the fault
     return decoded_body(
         endpoint, raw, _as_object(await in_body_thread(_in_pieces, text, max_values))
     )

@@ -1,43 +1,33 @@
 """The requests that await a worker's response, which may be taken from a failing worker."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
-
 import trio
+from msgspec import Struct
 from msgspec.structs import replace
 
 from actors.runtime.snapshots import Published
 from messages.fleet import Fleet, Worker
 from messages.routing import Constraints
 from router.gateway.plan.plan import Plan
-from router.http.client import HttpError
+
+
+class Wait(Struct, eq=False):
+    plan: Plan
+    worker: Worker
+    scope: trio.CancelScope
+    reason: str = ""  # why it was abandoned
 
 
 class Awaited:
     def __init__(self, fleet: Published[Fleet]) -> None:
+        self.waits: set[Wait] = set()
         self._fleet = fleet
-        self._waits: dict[trio.CancelScope, tuple[Plan, Worker]] = {}
-        self._reasons: dict[trio.CancelScope, str] = {}
-
-    @contextmanager
-    def wait(self, plan: Plan, worker: Worker) -> Iterator[None]:
-        """Raises `HttpError` if the request is abandoned within the block."""
-        with trio.CancelScope() as scope:
-            self._waits[scope] = plan, worker
-            try:
-                yield
-            finally:
-                del self._waits[scope]
-                reason = self._reasons.pop(scope, "")
-        if scope.cancelled_caught:
-            raise HttpError(reason)
 
     def abandon(self, worker_url: str, reason: str) -> None:
         """One that no other worker can take is better off waiting: this one may only be slow."""
-        for scope, (plan, worker) in self._waits.items():
-            if worker.url == worker_url and self._has_stand_in(plan, worker):
-                self._reasons[scope] = reason
-                scope.cancel()
+        for wait in self.waits:
+            if wait.worker.url == worker_url and self._has_stand_in(wait.plan, wait.worker):
+                wait.reason = reason
+                wait.scope.cancel()
 
     def _has_stand_in(self, plan: Plan, worker: Worker) -> bool:
         request, asked = plan.routing, plan.routing.constraints or Constraints()

@@ -15,11 +15,7 @@ _WITHHELD_PREFIXES = ("x-override-", "x-warmroute-", "x-data-parallel-rank")
 
 
 def forwardable(headers: Headers) -> Headers:
-    kept = {
-        name: value
-        for name, value in end_to_end(headers).items()
-        if not name.startswith(_WITHHELD_PREFIXES)
-    }
+    kept = end_to_end(headers, _WITHHELD_PREFIXES)
     kept["accept-encoding"] = "identity"
     return kept
 

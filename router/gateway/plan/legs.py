@@ -54,10 +54,6 @@ PLAIN = Legs((_REGULAR,), by_role=False)
 TO_OWNER = Legs((_REGULAR, Staffing("decode")))  # of a stored response
 
 
-def has_roles(pools: ModelPools) -> bool:
-    return any(len(roles) > 1 or "regular" not in roles for roles in pools.pools.values())
-
-
 def legs_by_role(pools: ModelPools, body: DecodedBody) -> Legs:
     endpoint, fields, parsed = body.endpoint, body.fields, body.whole()
     if fields.batch > MAX_BATCH:

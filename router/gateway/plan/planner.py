@@ -21,7 +21,7 @@ from router.gateway.plan.conversation import conversation_key
 from router.gateway.plan.edits import with_model
 from router.gateway.plan.headers import forwardable, routing_hints
 from router.gateway.plan.isolation import Isolation, refuse_media_ids
-from router.gateway.plan.legs import TO_OWNER, has_roles, legs_by_role
+from router.gateway.plan.legs import TO_OWNER, legs_by_role
 from router.gateway.plan.models import find_model
 from router.gateway.plan.plan import Plan
 from router.gateway.plan.rediscovery import Rediscovery
@@ -67,7 +67,7 @@ class Planner:
         if plan.routing.constraints:
             require_open_labels(plan.routing.constraints, pools.name, config)
         _check_transfers(plan, body, pools, config)
-        if has_roles(pools):
+        if pools.has_roles:
             plan.legs = await in_thread_if_large(body.raw, legs_by_role, pools, body)
         limits_tokens = accepted.key and accepted.key.tokens_per_minute
         is_billed, media = body.endpoint.prefills and (limits_tokens or wants_counts), None

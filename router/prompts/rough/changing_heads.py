@@ -8,7 +8,6 @@ from collections import Counter
 
 import structlog
 import trio
-from cachetools import FIFOCache
 
 from router.engines import engine_for
 from router.engines.chat_format import BILLING_LINE
@@ -32,8 +31,9 @@ class ChangingHeads:
     def __init__(self) -> None:
         self.requests = Counter(dict.fromkeys(REMEDIES, 0))  # by cause, once it was noticed
         self._noticed_at: dict[str, float] = {}  # by cause
-        self._heads = FIFOCache[int, None](_REMEMBERED)
-        self._new_in_a_row = FIFOCache[int, int](_REMEMBERED)  # by what follows the head
+        # Every request adds to these, so they are plain tables that are emptied when full.
+        self._heads: set[int] = set()
+        self._new_in_a_row: dict[int, int] = {}  # by what follows the head
         self._warned = Cooldowns(_REPORT_SECS)
 
     def remedies(self) -> dict[str, str]:
@@ -50,8 +50,10 @@ class ChangingHeads:
         if (head := hash((rest, start[:end]))) in self._heads:
             self._new_in_a_row.pop(rest, None)
             return
-        self._heads[head] = None
-        self._new_in_a_row[rest] = in_a_row = self._new_in_a_row.pop(rest, 0) + 1
+        if len(self._heads) >= _REMEMBERED:
+            self._heads, self._new_in_a_row = set(), {rest: self._new_in_a_row.get(rest, 0)}
+        self._heads.add(head)
+        self._new_in_a_row[rest] = in_a_row = self._new_in_a_row.get(rest, 0) + 1
         if in_a_row >= _IN_A_ROW:
             self._report(BILLING_LINE in start, model, framework)
 
