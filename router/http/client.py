@@ -15,7 +15,7 @@ from actors.runtime.deadlines import Waiter
 from actors.runtime.snapshots import Published
 from actors.runtime.tls import client_context
 from messages.config import Config
-from router.http.response import HttpError, HttpRefused, HttpTimeout, OutOfResources
+from router.http.response import Errand, HttpError, HttpRefused, HttpTimeout, OutOfResources
 from router.http.upstream import Upstream
 from router.http.wire import Body, Headers, format_head
 
@@ -87,7 +87,7 @@ class HttpClient:
         headers: Mapping[str, str],
         body: Body,
         deadline: float,
-        worker: str | None = None,
+        errand: Errand | None = None,
     ) -> Upstream:
         """Make a request and wait for its response's head. The caller must `release` the result."""
         try:
@@ -104,7 +104,7 @@ class HttpClient:
             if not (upstream := reused):
                 upstream = Upstream(await self.dial(origin, deadline), origin, self.release)
                 self._connections.add(upstream)
-            upstream.worker = worker
+            upstream.errand = errand
             try:
                 await upstream.ask(head, body, deadline)
             except BaseException as error:
@@ -128,10 +128,8 @@ class HttpClient:
         self._idle_since[upstream] = trio.current_time()
         self._idle.setdefault(upstream.origin, {})[upstream] = None
 
-    def silent_secs(self, worker: str) -> float | None:
-        """How long ago any open response from this worker brought a byte; None without one."""
-        heard = [each.heard_at for each in self._connections if each.worker == worker]
-        return min((trio.current_time() - at for at in heard if at is not None), default=None)
+    def responses_from(self, worker_url: str) -> list[Upstream]:
+        return [u for u in self._connections if u.errand and u.errand.worker.url == worker_url]
 
     def _reuse(self, origin: str) -> Upstream | None:
         while idle := self._idle.get(origin):

@@ -2,10 +2,13 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
+from typing import Any
 
 import trio
+from msgspec import Struct
 
 from actors.runtime.deadlines import Waiter
+from messages.fleet import Worker
 from messages.routing import Usage
 from router.http.exchange import Exchange
 from router.http.wire import Headers
@@ -29,8 +32,21 @@ class OutOfResources(HttpError):
     """This process lacks descriptors, ports or memory. It is no fault of the peer's."""
 
 
+class Abandoned(HttpError):
+    """The router stopped waiting, since the worker is failing."""
+
+
+class Errand(Struct):
+    """Whom a request went to. Until its answer is accepted, also the plan that it may retry."""
+
+    worker: Worker
+    plan: Any = None
+
+
 class WorkerResponse(Waiter, ABC):
     """Every wait ends at `deadline`. Waits that fail raise `HttpError`."""
+
+    errand: Errand | None = None
 
     def __init__(self) -> None:
         self.status = 0  # until its head has come
@@ -52,6 +68,14 @@ class WorkerResponse(Waiter, ABC):
     @abstractmethod
     def release(self) -> None:
         """Let go of it, once. That cancels the request if the response is not complete."""
+
+    @abstractmethod
+    def fail(self, error: HttpError) -> None:
+        """End the waits for it with this error."""
+
+    @abstractmethod
+    def heard_at(self) -> float | None:
+        """When its body last grew; None unless that is under way."""
 
     @abstractmethod
     def _failure(self) -> HttpError | None:

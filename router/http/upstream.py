@@ -22,12 +22,11 @@ class Upstream(Link, WorkerResponse):
         WorkerResponse.__init__(self)
         self._pool = pool
         self.origin = origin
-        self.worker: str | None = None  # the URL of the worker that the request is for
         self.complete = True
         self.reusable = False
         self.heard = False  # some byte of the response has arrived
         self._parser = httptools.HttpResponseParser(self)
-        self._error = "the connection closed before the response was complete"
+        self._error: HttpError | None = None
         self._overhead = 0  # bytes read since the last byte of a body
 
     async def ask(self, head: bytes, body: Body, deadline: float) -> None:
@@ -52,9 +51,7 @@ class Upstream(Link, WorkerResponse):
                 pass  # a refusal may have come before the whole body was sent
         await self.begun()
 
-    @property
     def heard_at(self) -> float | None:
-        """When its body last grew; None unless that is under way."""
         if self.complete or self.closed or self._idle_timeout is None:
             return None
         return self.deadline - self._idle_timeout
@@ -68,7 +65,9 @@ class Upstream(Link, WorkerResponse):
         super().close()
 
     def _failure(self) -> HttpError | None:
-        return HttpError(self._error) if self.closed else None
+        if self.closed and not self._error:
+            return HttpError("the connection closed before the response was complete")
+        return self._error
 
     def received(self, data: bytes) -> None:
         self.heard = True
@@ -76,23 +75,23 @@ class Upstream(Link, WorkerResponse):
         try:
             self._parser.feed_data(data)
         except (httptools.HttpParserError, httptools.HttpParserUpgrade):
-            self._fail("the response is not valid HTTP")
+            self.fail(HttpError("the response is not valid HTTP"))
         if self._idle_timeout is not None:
             self.deadline = self.read_at + self._idle_timeout
         if not self._overhead:
             self._pass_on()
         elif self._overhead > _MAX_HEAD_BYTES:
-            self._fail("the response's head is too large")
+            self.fail(HttpError("the response's head is too large"))
 
     def ended(self, error: str | None) -> None:
         framed = "content-length" in self.headers or "transfer-encoding" in self.headers
         if error:
-            self._error = f"the connection broke: {error}"
+            self._error = HttpError(f"the connection broke: {error}")
         elif self.status and not framed:
             self.complete = True
 
-    def _fail(self, reason: str) -> None:
-        self._error = reason
+    def fail(self, error: HttpError) -> None:
+        self._error = error
         self.close()
 
     # The parser's callbacks.

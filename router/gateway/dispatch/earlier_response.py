@@ -12,6 +12,7 @@ from router.apis.usage import token_counts, usage_from
 from router.gateway.dispatch.transports import Transports
 from router.gateway.plan.plan import Plan
 from router.http.client import HttpError
+from router.http.response import Errand
 
 _PATIENCE_SECS = 5.0
 _MOST_BYTES = 2**23
@@ -28,7 +29,8 @@ async def earlier_tokens(transports: Transports, plan: Plan, booking: Booking) -
     reading = replace(plan, endpoint=STORED_RESPONSE, method="GET", target=target, body=b"")
     deadline = trio.current_time() + _PATIENCE_SECS
     try:
-        response = await transports.to(booking.worker).send(reading, booking, 0, {}, deadline)
+        transport = transports.to(booking.worker)
+        response = await transport.send(reading, booking, 0, {}, deadline, Errand(booking.worker))
         try:
             await response.fill(_MOST_BYTES)
             told = msgspec.json.decode(response.take(), type=_Response).usage

@@ -7,16 +7,23 @@ from router.gateway.plan.edits import Changes, edited, suffixed
 from router.gateway.plan.headers import CREDENTIALS
 from router.gateway.plan.plan import Plan
 from router.http.client import HttpClient, Upstream
+from router.http.response import Errand
 from router.http.wire import Body
 
 
 class HttpTransport:
     def __init__(self, client: HttpClient) -> None:
         self._open = client.open
-        self.silent_secs = client.silent_secs
+        self.responses_from = client.responses_from
 
     async def send(
-        self, plan: Plan, booking: Booking, retries: int, changes: Changes, deadline: float
+        self,
+        plan: Plan,
+        booking: Booking,
+        retries: int,
+        changes: Changes,
+        deadline: float,
+        errand: Errand,
     ) -> Upstream:
         worker, headers = booking.worker, plan.headers.copy()
         # An engine may make this the id of its own request, which can outlive a failed attempt.
@@ -29,8 +36,9 @@ class HttpTransport:
         if worker.facts.ranks > 1:
             headers["x-data-parallel-rank"] = str(booking.rank)
         body = await in_thread_if_large(plan.body, _body, plan, booking, suffix, changes)
-        url = worker.url
-        return await self._open(plan.method, url + plan.target, headers, body, deadline, url)
+        return await self._open(
+            plan.method, worker.url + plan.target, headers, body, deadline, errand
+        )
 
 
 def _body(plan: Plan, booking: Booking, id_suffix: str, for_leg: Changes) -> Body:

@@ -20,12 +20,11 @@ from router.apis.events import (
 )
 from router.engines import engine_for
 from router.engines.handoff import Amend
-from router.gateway.dispatch.awaited import Wait
 from router.gateway.dispatch.transports import Transports
 from router.gateway.plan.edits import Changes
 from router.gateway.plan.plan import Plan
 from router.http.client import HttpError, HttpTimeout, OutOfResources
-from router.http.response import WorkerResponse
+from router.http.response import Errand, WorkerResponse
 
 if TYPE_CHECKING:
     from router.gateway.report.spans import Spans
@@ -106,23 +105,19 @@ class Sender(Struct, frozen=True):
         if spans := self.spans:
             plan = replace(plan, headers=spans.sending(booking, self.retries, plan.headers))
         result: Result
-        waits = self.transports.awaited.waits
-        waits.add(wait := Wait(plan, booking.worker, trio.CancelScope()))
+        errand = Errand(booking.worker, plan)
         try:
             transport = self.transports.to(booking.worker)
-            with wait.scope:
-                response = await transport.send(plan, booking, self.retries, changes, deadline)
-                try:
-                    result = await _await_answer(plan, booking, response, config, whole)
-                except BaseException:
-                    response.release()
-                    raise
-            if wait.scope.cancelled_caught:
-                raise HttpError(wait.reason)
+            response = await transport.send(plan, booking, self.retries, changes, deadline, errand)
+            try:
+                result = await _await_answer(plan, booking, response, config, whole)
+            except BaseException:
+                response.release()
+                raise
         except HttpError as error:
             result = silence(plan, booking, error, heard=response is not None)
         finally:
-            waits.remove(wait)
+            errand.plan = None
         if spans:
             spans.answered(booking, reply_of(result), whole)
         return result

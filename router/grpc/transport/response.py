@@ -25,7 +25,7 @@ class GrpcResponse(WorkerResponse):
         self.reply = reply
         self.headers = _EVENT_STREAM if streamed else JSON
         self.deadline = deadline
-        self.heard_at: float | None = None
+        self._heard_at: float | None = None
         self.calls: list[Call] = []  # one for each prompt
         self.aborts: dict[int, Callable[[], bool]] = {}  # by prompt, while its engine works on it
         self._awaited = prompts
@@ -41,11 +41,14 @@ class GrpcResponse(WorkerResponse):
     def usage(self) -> Usage | None:
         return self.reply.usage()
 
+    def heard_at(self) -> float | None:
+        return self._heard_at
+
     def add(self, data: bytes, last: bool) -> None:
         """`last` is said once for each prompt."""
         if self.complete or self._error:
             return
-        self.heard_at = now = trio.current_time()
+        self._heard_at = now = trio.current_time()
         if self._idle_timeout is not None:
             self.deadline = now + self._idle_timeout
         if self.reply.held_bytes + self._buffered > MAX_REPLY_BYTES:
@@ -95,7 +98,7 @@ class GrpcResponse(WorkerResponse):
                 call.resume()
 
     def release(self) -> None:
-        self.heard_at = None
+        self._heard_at = None
         for prompt, call in enumerate(self.calls):
             abort = self.aborts.pop(prompt, None)
             aborted = abort and abort()

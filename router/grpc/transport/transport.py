@@ -15,6 +15,7 @@ from router.grpc.transport.calls import Calls, Changes, calls_for
 from router.grpc.transport.receivers import ReplyReceiver
 from router.grpc.transport.response import GrpcResponse
 from router.http.client import HttpClient, HttpError
+from router.http.response import Errand
 from router.http.wire import Headers
 
 _CALLS_A_TURN = 8  # of a batch, before other tasks run
@@ -37,7 +38,13 @@ class GrpcTransport:
         self._channels: dict[str, Channel] = {}
 
     async def send(
-        self, plan: GrpcPlan, booking: Booking, retries: int, changes: Changes, deadline: float
+        self,
+        plan: GrpcPlan,
+        booking: Booking,
+        retries: int,
+        changes: Changes,
+        deadline: float,
+        errand: Errand,
     ) -> GrpcResponse:
         worker, tokenized = booking.worker, plan.tokenized
         assert tokenized  # or only HTTP workers would have been booked
@@ -47,6 +54,7 @@ class GrpcTransport:
             calls = calls_for(tokenized, plan.routing, booking, changes, deadline)
         except ValueError as error:
             return GrpcResponse.refusing(400, str(error))
+        calls.response.errand = errand
         try:
             await self._start(calls, plan, worker, deadline)
             await calls.response.begun()
@@ -69,11 +77,7 @@ class GrpcTransport:
             if abort := service.abort(calls.ids[number]):
                 response.aborts[number] = partial(channel.tell, *abort, key)
 
-    def silent_secs(self, worker: str) -> float | None:
-        heard = (response.heard_at for response in self._responses(worker))
-        return min((trio.current_time() - at for at in heard if at is not None), default=None)
-
-    def _responses(self, worker: str) -> list[GrpcResponse]:
+    def responses_from(self, worker: str) -> list[GrpcResponse]:
         connections = self._channels[worker].connections if worker in self._channels else {}
         receivers = (call.receiver for each in connections for call in each.calls.values())
         return [each.response for each in receivers if isinstance(each, ReplyReceiver)]
