@@ -32,7 +32,7 @@ class OutOfResources(HttpError):
     """This process lacks descriptors, ports or memory. It is no fault of the peer's."""
 
 
-class Abandoned(HttpError):
+class GivenUp(HttpError):
     """The router stopped waiting, since the worker is failing."""
 
 

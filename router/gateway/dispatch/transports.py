@@ -14,7 +14,7 @@ from router.gateway.dispatch.stand_ins import has_stand_in
 from router.gateway.plan.edits import Changes
 from router.gateway.plan.plan import Plan
 from router.http.client import HttpClient
-from router.http.response import Abandoned, Errand, WorkerResponse
+from router.http.response import Errand, GivenUp, WorkerResponse
 
 
 class Transport(Protocol):
@@ -56,7 +56,7 @@ class Transports:
                 and errand.plan
                 and has_stand_in(self._fleet.value, errand.plan, errand.worker)
             ):
-                response.fail(Abandoned(reason))
+                response.fail(GivenUp(reason))
 
     def silent_secs(self, worker: str) -> float | None:
         heard = (response.heard_at() for response in self._responses_from(worker))
