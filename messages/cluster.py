@@ -8,7 +8,7 @@ from typing import Annotated, Literal
 from msgspec import Meta, Raw, Struct
 
 from messages.address import Address
-from messages.config import CountOrZero, Name, NonNegative
+from messages.config import Count, CountOrZero, Name, NonNegative
 from messages.routing import Outcome
 
 CLUSTER_VERSION = 1
@@ -41,6 +41,10 @@ class Opened(_Item, frozen=True, tag="opened"):
     prefilling: bool
     rough: list[Key] = []  # as in `Prompt`; a summary leaves them out
     tokens_per_rough_block: Annotated[float, Meta(ge=0, le=1e30)] = 64.0
+    sequences: Count = 1
+    copies: Count = 1
+    tenant: Key = 0  # a hash of the client key's name; 0 without a key
+    forced: bool = False
 
 
 class Prefilled(_Item, frozen=True, tag="prefilled"):
@@ -80,12 +84,21 @@ class SendBindings(_Item, frozen=True, tag="send_bindings"):
 Item = Opened | Prefilled | Closed | Summary | Bound | SendBindings
 
 
+class Place(_Item, frozen=True):
+    """A cold prompt is held. If its client sends it again, to any replica, that wait counts."""
+
+    model: str
+    key: Key  # as in `LongPrompt.place`
+    since: Time
+
+
 class Batch(Struct, frozen=True, array_like=True):
     """Selector to cluster actor, and from there to every other replica."""
 
     seq: CountOrZero
     at: Time
     items: list[Item]
+    places: list[Place] = []  # not items: a replica that met an unknown kind would skip the batch
 
 
 class KeyUse(Struct, frozen=True, array_like=True):

@@ -46,6 +46,9 @@ class WorkerSpec(Settings, frozen=True, kw_only=True):
     models: Annotated[tuple[Name, ...], about("A list of its models, in place of its own.")] = ()
     block_size: Annotated[Count | None, about("Tokens in a KV block.")] = None
     kv_capacity_tokens: Annotated[Count | None, about("KV cache size of one rank.")] = None
+    kv_host_capacity_tokens: Annotated[
+        CountOrZero | None, about("The size of one rank's host tier. Unless given: learned.")
+    ] = None
     ranks: Annotated[Ranks | None, about("Data-parallel ranks.")] = None
     bootstrap_port: Annotated[Port | None, about("A prefill worker's bootstrap port.")] = None
     kv_connector: Annotated[
@@ -131,8 +134,12 @@ class ClientKey(Settings, frozen=True, kw_only=True):
     ] = None
     priority: Annotated[
         Annotated[int, Meta(gt=-(10**9), lt=10**9)] | None,
-        about("Higher goes first in the queue; other requests have 0."),
+        about("Higher goes first, and lower gets what is left; other requests have 0."),
     ] = None
+    weight: Annotated[
+        Annotated[float, Meta(ge=1e-3, le=1e6)], about("Its share of a busy fleet, beside others'.")
+    ] = 1
+    cache_wait_secs: Annotated[NonNegative | None, about("Overrides the global setting.")] = None
     queue_class: Annotated[Name | None, about("The queue class of its requests.")] = None
     cache_group: Annotated[Name | None, about("Keys that name one group share a cache.")] = None
     isolate_cache: Annotated[
@@ -268,7 +275,7 @@ class Config(Settings, frozen=True, kw_only=True):
         NonNegative | None,
         about(
             "The longest that a long, uncached prompt waits for room in a cache; 0 never waits. "
-            "Unless given: 120, or 30 if it is not streamed."
+            "Unless given, the wait follows from the load, up to 20 minutes."
         ),
     ] = None
     keep_alive_in_queue: Annotated[

@@ -110,12 +110,19 @@ class Republish(ToTracker, frozen=True):
     """A new selector asks a tracker for its `Load`."""
 
 
+class ResumeSpeed(ToTracker, frozen=True):
+    """Gives a tracker what an earlier daemon had learned of its worker."""
+
+    speed: Speed
+
+
 class WorkerLoad(Struct, frozen=True):
     load: Load
     available: bool
     in_flight: int
     active_tokens: int
     backlog_secs: float
+    kept_tokens: int | None = None  # what a rank really keeps over all its tiers, if that is known
 
 
 class CachePressure(Struct, frozen=True, kw_only=True):

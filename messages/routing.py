@@ -70,6 +70,8 @@ class Request(Struct, frozen=True, kw_only=True):
     tenant: str = ""  # the name of the client's key; sessions and stored responses are its own
     streamed: bool = False  # the caller will report the first token
     generates: bool = True  # False for embeddings and the like, which are never held back
+    sequences: int = 1  # that the engine runs for it: its prompts, times `copies`
+    copies: int = 1  # of the answer to each prompt; they share one prefill
     takes_hint: bool = False  # the caller can pass a `TransferHint` on with it
     session: str | None = None
     agent: Agent | None = None
@@ -114,7 +116,7 @@ class Exclusion(Struct, frozen=True):
     positions: Rows  # in `Decision.targets`
 
 
-HoldReason = Literal["overload", "cache_pressure", "late_binding"]
+HoldReason = Literal["overload", "cache_pressure", "fair_share", "late_binding"]
 
 
 class Decision(Struct, frozen=True, tag=True):
@@ -177,6 +179,10 @@ class BookedWork(Struct, frozen=True, kw_only=True):
     feature_set: int = 0  # as in `Prompt`
     guessed: bool = False  # `work` may be far off, so it teaches nothing about the worker
     hinted_tokens: int = 0  # that it was told to copy from a peer
+    sequences: int = 1  # these two as in `Request`
+    copies: int = 1
+    tenant: int = 0  # a hash of its client key's name; 0 without a key
+    forced: bool = False  # a cold prompt, sent although no cache had room for it
 
 
 class Booking(Struct, frozen=True, kw_only=True):
@@ -216,11 +222,11 @@ class Refusal(Struct, frozen=True):
 class Queued(Struct, frozen=True):
     """Sent ahead of the answer, so that the caller knows that it was heard.
 
-    It is sent again if the request is then held for the cache's sake.
+    It is sent again if the request is then held for longer, for the caches' or other keys' sake.
     """
 
     max_wait_secs: float
-    for_cache: bool = False
+    is_held: bool = False
 
 
 class Leg(Struct, frozen=True, kw_only=True):

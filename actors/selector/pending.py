@@ -23,6 +23,8 @@ class PendingRequest:
     held_for: HoldReason | None = None  # at present
     was_held = False  # for the caches' sake
     cold_queue: Hashable = None  # which one, if it is held for that
+    tenant = 0  # as in `BookedWork`
+    is_forced = False
     harm = 0.0  # the least that it would do, when last asked
     # While it binds late: where it last meant to go, and its prefill time there.
     intended: tuple[TargetState, float] | None = None

@@ -49,7 +49,7 @@ def status_of(
 
 
 def _worker_loads(table: Table, now: float) -> dict[int, WorkerLoad]:
-    running = table.columns[Col.RUNNING].tolist()
+    running = table.columns[Col.REQUESTS].tolist()
     active = table.columns[Col.ACTIVE_TOKENS].tolist()
 
     def summed(targets: list[TargetState]) -> WorkerLoad:

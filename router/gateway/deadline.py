@@ -38,9 +38,9 @@ class Deadline(Timer):
             self._waiting_since = self._held_since = self._keep_alive_at = math.inf
         else:
             self._waiting_since = min(self._waiting_since, now)
-            if queued.for_cache:
+            if queued.is_held:
                 self._held_since = min(self._held_since, now)
-            wanted = queued.for_cache or self._config.keep_alive_in_queue
+            wanted = queued.is_held or self._config.keep_alive_in_queue
             if wanted and request.streamed and not request.stream_keep_alive:
                 self._keep_alive_at = self._waiting_since + keep_alive.AFTER_SECS
         self._set_deadline()

@@ -204,7 +204,7 @@ class Admission:
                 entry.was_held = True
                 afterwards = entry.cache_deadline + config.queue_timeout_secs
                 entry.deadline = min(afterwards, entry.gives_up_at)
-                if not answer(route.reply, Queued(entry.deadline - now, for_cache=True)):
+                if not answer(route.reply, Queued(entry.deadline - now, is_held=True)):
                     return
             entry.cold_queue = hold.cold_queue
             self.cold_queues.add(entry)

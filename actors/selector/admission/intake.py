@@ -24,6 +24,8 @@ class Intake:
     def prepare(self, entry: PendingRequest, now: float) -> Refusal | None:
         """Follow a stored response to its worker, and let the classifier have its say."""
         config, request = self._placement.config, entry.route.request
+        if request.tenant:
+            entry.tenant = self._placement.sessions.key(request.tenant)
         if request.follows_response:
             if isinstance(followed := self._follow(request, request.follows_response), Refusal):
                 return followed

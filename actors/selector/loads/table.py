@@ -156,10 +156,11 @@ class Table:
         self, target: TargetState, booking: BookedWork, prefilling: bool, sequence: int
     ) -> None:
         cells, row = self.cells, target.row
-        cells[Col.RUNNING][row] += 1
+        cells[Col.REQUESTS][row] += 1
+        cells[Col.RUNNING][row] += booking.sequences
         cells[Col.ROUTED][row] += 1
         cells[Col.LAST_CHOSEN][row] = sequence
-        cells[Col.ACTIVE_TOKENS][row] += booking.prompt_tokens
+        cells[Col.ACTIVE_TOKENS][row] += booking.prompt_tokens * booking.copies
         self.credit_since_report(target, booking)
         target.reference.booked(booking)
         target.booked_at[booking.attempt] = booking.at
@@ -192,8 +193,10 @@ class Table:
     def release(self, target: TargetState, booking: BookedWork, now: float) -> None:
         self.prefilled(target, booking, now)
         del target.booked_at[booking.attempt]
-        self.cells[Col.RUNNING][target.row] -= 1
-        self.cells[Col.ACTIVE_TOKENS][target.row] -= booking.prompt_tokens
+        cells, row = self.cells, target.row
+        cells[Col.REQUESTS][row] -= 1
+        cells[Col.RUNNING][row] -= booking.sequences
+        cells[Col.ACTIVE_TOKENS][row] -= booking.prompt_tokens * booking.copies
 
     def backlog(self, target: TargetState, now: float) -> float:
         """Seconds of prefill that the target still owes."""

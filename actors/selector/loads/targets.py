@@ -24,7 +24,8 @@ class Col:  # not an enum, whose members are slow to look up
     CAPACITY = _next_column()
     LAST_CHOSEN = _next_column()
     SLOWNESS = _next_column()
-    RUNNING = _next_column()
+    REQUESTS = _next_column()
+    RUNNING = _next_column()  # their sequences
     ACTIVE_TOKENS = _next_column()
     WORK_BEHIND = _next_column()  # prefill work behind the one now running
     HEAD_DONE_AT = _next_column()  # when the one now running should end; NaN if there is none

@@ -59,8 +59,8 @@ class Candidates:
     last_chosen = _TableColumn(Col.LAST_CHOSEN, Input.NONE)  # larger is more recent
     routed = _TableColumn(Col.ROUTED, Input.NONE)  # requests so far
 
-    running = _TableColumn(Col.RUNNING)  # requests booked here, or by other replicas
-    active_tokens = _TableColumn(Col.ACTIVE_TOKENS)  # in their prompts
+    running = _TableColumn(Col.RUNNING)  # sequences booked here, or by other replicas
+    active_tokens = _TableColumn(Col.ACTIVE_TOKENS)  # in their prompts, once for each sequence
     prefill_tokens = _TableColumn(Col.PREFILL_TOKENS)  # uncached, and not yet prefilled
     slowness = _TableColumn(Col.SLOWNESS)  # prefill time over the reference engine's
 

@@ -23,7 +23,7 @@ def commit(
     if hint := transfers.hint(proposal.position) if transfers else None:
         decision = replace(decision, hint=hint)
     credited = _credited_tokens(route, proposal)
-    booked, predicted = _work_of(route, proposal, credited, hint, now)
+    booked, predicted = _work_of(entry, proposal, credited, hint, now)
     block_size = target.worker.facts.block_size or DEFAULT_BLOCK_SIZE
     booking = Booking(
         attempt=route.attempt,
@@ -60,9 +60,10 @@ def _credited_tokens(route: Route, proposal: Proposal) -> int:
 
 
 def _work_of(
-    route: Route, proposal: Proposal, credited: int, hint: TransferHint | None, now: float
+    entry: PendingRequest, proposal: Proposal, credited: int, hint: TransferHint | None, now: float
 ) -> tuple[BookedWork, int]:
     """The work that it puts on its target, and the cached tokens that the engine should report."""
+    route = entry.route
     request, leg, prompt = route.request, route.leg, route.request.prompt
     target, position, cached = proposal.target, proposal.position, proposal.candidates._overlaps
     worker, block_size = target.worker, target.worker.facts.block_size
@@ -91,6 +92,10 @@ def _work_of(
         feature_set=prompt.feature_set,
         guessed=route.skipped_indexer or is_misstated(prompt),
         hinted_tokens=hint.tokens if hint else 0,
+        sequences=request.sequences,
+        copies=request.copies,
+        tenant=entry.tenant,
+        forced=entry.is_forced,
     )
     return booked, predicted
 
@@ -121,7 +126,7 @@ def _remember_session(
     # A retry borrows another worker, and a hard session stays where it is.
     borrowed = route.leg.tried and config.session_affinity == "hard"
     if config.session_affinity != "off" and not borrowed:
-        key, tenant = sessions.key(session_name(route)), sessions.key(request.tenant)
+        key, tenant = sessions.key(session_name(route)), active.booked.tenant
         active.session = sessions.bind(key, tenant, worker.id, rank, now, config.max_sessions)
         active.session.active += 1
         if placement.replicas:

@@ -58,7 +58,7 @@ def shed_overloaded(candidates: Candidates, limits: list[tuple[int, float]]) -> 
 def overload_limits(config: Config) -> list[tuple[int, float]]:
     """Those that are set, each with its column of the table."""
     limits = (
-        (Col.RUNNING, config.worker_max_concurrent_requests),
+        (Col.REQUESTS, config.worker_max_concurrent_requests),
         (Col.KV_USAGE, config.worker_overload_token_usage),
         (Col.WAITING, config.worker_overload_waiting_requests),
     )

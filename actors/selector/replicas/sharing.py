@@ -195,6 +195,10 @@ class ReplicaSync:
             holds_slot=False,
             repeats=opened.repeats,
             remote=True,
+            sequences=opened.sequences,
+            copies=opened.copies,
+            tenant=opened.tenant,
+            forced=opened.forced,
         )
         other.open.add(opened.attempt)
         self._book(booked, target, opened, at is not None, now)
@@ -255,4 +259,8 @@ def _described(booking: ActiveAttempt, rough: list[int], per_block: float) -> Op
         booked.attempt in booking.target.prefilling,
         rough,
         per_block,
+        booked.sequences,
+        booked.copies,
+        booked.tenant,
+        booked.forced,
     )

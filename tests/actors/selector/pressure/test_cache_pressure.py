@@ -45,7 +45,7 @@ def test_a_cold_prompt_waits_until_the_contexts_are_no_longer_expected(pause):
     rig = full(pause=pause, cache_wait_secs=100 * pause)
     cold = stranger(rig)
     work(rig, 3, pause)
-    assert cold.waiting and cold.heard[-1].for_cache
+    assert cold.waiting and cold.heard[-1].is_held
     rig.wait(30 * pause)
     assert cold.worker == 1
     assert rig.selector.status(False, rig.now).cache_holds == {"room": 1}

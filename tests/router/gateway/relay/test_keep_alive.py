@@ -49,15 +49,15 @@ def soon(monkeypatch):
 class Hold:
     """Stands before the selector, and keeps requests waiting until the test says otherwise."""
 
-    def __init__(self, core, for_cache=True):
-        self.routes, self._offer, self._for_cache = [], core.selector.offer, for_cache
+    def __init__(self, core, is_held=True):
+        self.routes, self._offer, self._is_held = [], core.selector.offer, is_held
         self._core, core.selector.offer = core, self._take
 
     def _take(self, message):
         if not isinstance(message, Route):
             return self._offer(message)
         self.routes.append(message)
-        message.reply.send_nowait(Queued(60, self._for_cache))
+        message.reply.send_nowait(Queued(60, self._is_held))
         return True
 
     def release(self):
@@ -80,10 +80,10 @@ def error_of(stream):
     return json.loads(event[5:])["error"]
 
 
-@pytest.mark.parametrize("for_cache", [True, False])
+@pytest.mark.parametrize("is_held", [True, False])
 @pytest.mark.parametrize("in_queue", [True, False])
 @pytest.mark.parametrize("streamed", [True, False])
-async def test_who_gets_keep_alives_and_when(autojump_clock, for_cache, in_queue, streamed):
+async def test_who_gets_keep_alives_and_when(autojump_clock, is_held, in_queue, streamed):
     class Link:
         def write(self, data):
             return not written.append(trio.current_time())
@@ -94,10 +94,10 @@ async def test_who_gets_keep_alives_and_when(autojump_clock, for_cache, in_queue
     request.streamed = streamed
     async with ErrorsToClient(request):
         with Deadline(request, Config(keep_alive_in_queue=in_queue)):
-            request.attempt.on_wait(Queued(120, for_cache))
+            request.attempt.on_wait(Queued(120, is_held))
             await trio.sleep(55)
     await trio.sleep(100)
-    expected = [30, 40, 50] if streamed and (for_cache or in_queue) else []
+    expected = [30, 40, 50] if streamed and (is_held or in_queue) else []
     assert [math.floor(at + 0.01) for at in written] == expected
 
 
@@ -165,7 +165,7 @@ async def test_a_hold_uses_up_no_other_deadline(soon, script, last):
 
 async def test_any_other_wait_keeps_its_status(soon):
     async with running(Worker(), request_timeout_secs=0.3) as rig:
-        Hold(rig.core, for_cache=False)
+        Hold(rig.core, is_held=False)
         assert error_code(await rig.post(stream=True)) == (504, "request_timeout")
 
 
