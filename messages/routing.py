@@ -15,6 +15,8 @@ Rows = NDArray[np.intp]
 Mask = NDArray[np.bool_]
 
 DEFAULT_BLOCK_SIZE = 16  # for counting in blocks where an engine does not tell
+# A request weighs as no more than an engine runs at once. Most that claim more are refused.
+MOST_SEQUENCES = 256
 DECODE_BLOCKS = "decode_blocks"  # the cost term of a policy that counts active blocks itself
 MODELS_SHARE = 0.5  # of an index's memory, at most, for the selector's models of the caches
 
@@ -22,10 +24,11 @@ MODELS_SHARE = 0.5  # of an index's memory, at most, for the selector's models o
 class Prompt(Struct, frozen=True, kw_only=True):
     """All that routing keeps of a prompt: sizes and hashes, never text or tokens."""
 
-    tokens: int  # counted, else the client's x-prompt-tokens, else estimated
+    tokens: int  # all that the engine prefills: counted, else x-prompt-tokens, else estimated
     counted: bool = False
     stated_tokens: int | None = None  # x-prompt-tokens
     characters: int = 0  # 0 for a prompt given as token ids
+    longest: int | None = None  # tokens of one prompt of a batch, whose first alone has keys
     chains: dict[int, list[int]] = {}  # keys of whole blocks, by block size; for feeds
     rough: list[int] = []  # keys of stand-in blocks; for the approximate index
     tokens_per_rough_block: float = 64.0
@@ -70,7 +73,7 @@ class Request(Struct, frozen=True, kw_only=True):
     tenant: str = ""  # the name of the client's key; sessions and stored responses are its own
     streamed: bool = False  # the caller will report the first token
     generates: bool = True  # False for embeddings and the like, which are never held back
-    sequences: int = 1  # that the engine runs for it: its prompts, times `copies`
+    sequences: int = 1  # that the engine runs for it: its prompts times `copies`, within bounds
     copies: int = 1  # of the answer to each prompt; they share one prefill
     takes_hint: bool = False  # the caller can pass a `TransferHint` on with it
     session: str | None = None

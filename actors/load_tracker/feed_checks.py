@@ -75,7 +75,8 @@ class FeedChecks:
         self.feed = status
 
     def replied(self, booking: BookedWork, usage: Usage, block_size: int, now: float) -> None:
-        if booking.guessed:
+        # Only a batch's first prompt is predicted, and engines differ in how they count copies.
+        if booking.guessed or booking.sequences > 1:
             return
         if booking.hinted_tokens:  # the reply then tells of the copy, and not of the feed
             if usage.cached_tokens is not None:

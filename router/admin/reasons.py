@@ -18,17 +18,18 @@ _MEANINGS = {
         "kv_full": "Waiting for room in a KV cache that running requests fill.",
     },
     "least_load": {
-        "running": "Requests that run there; no engine reported its load.",
+        "running": "Sequences that run there; no engine reported its load.",
         "wait": "The tokens that wait there, at the engine's reported rate.",
         "kv_pressure": "A charge that grows as the KV cache fills.",
     },
     "kv_cost": {
         "prefill_blocks": "Blocks left to compute there, this prompt's uncached ones included.",
         "decode_blocks": "Blocks that running requests would hold there, with this one.",
-        "requests": "A charge for each running request.",
+        "requests": "A charge for each running sequence.",
+        "sequences": "Blocks for the answers of requests that run several sequences there.",
     },
 }
-_LEAST_LOADED = "the worker with the fewest running requests"
+_LEAST_LOADED = "the worker with the fewest running sequences"
 _RULES = {
     "best_holder": "It held the longest prefix of the prompt, and was not too busy.",
     "drawn_holder": "It was drawn at random among the holders of a prefix, the longer the likelier "
@@ -47,7 +48,7 @@ _WITHOUT_COSTS = {
     "consistent_hashing": "It owns the request's routing key or session. A request with neither "
     "goes to a worker at random.",
     "prefix_hash": "It owns the request's routing key or first tokens, or else it had the fewest "
-    "running requests while the owner was too busy.",
+    "running sequences while the owner was too busy.",
 }
 
 

@@ -14,7 +14,7 @@ from messages.selection import DEFAULT, Overrides, PromptBody
 from router.admin.api import Admin, invalid
 from router.admin.guard import refuse_read_token
 from router.apis import find_endpoint
-from router.apis.body import decoded_body
+from router.apis.body import DecodedBody, decoded_body
 from router.engines.rendering import spans_of
 from router.gateway.dispatch.refusals import REFUSAL_STATUS
 from router.gateway.plan.models import find_model
@@ -58,7 +58,12 @@ async def request_of(
     if group:
         asked = replace(asked, required_labels=group.required_labels + asked.required_labels)
     constraints = None if asked == _ANYWHERE else asked
-    prompt = await _prompt_of(admin, body, pools, adapter, constraints)
+    if body.features and body.token_ids is None:
+        raise invalid("features needs token_ids")
+    if chat := _chat_of(body):
+        prompt = await admin.prompts.read(chat, pools, adapter=adapter, constraints=constraints)
+    else:
+        prompt = await _prompt_of(admin, body, pools, adapter)
     given = body.router_config_override or Overrides()
     overrides = {
         "router_kv_overlap_score_credit": given.overlap_score_credit,
@@ -76,6 +81,7 @@ async def request_of(
         takes_hint=pools.has_p2p,
         constraints=constraints,
         overrides={setting: value for setting, value in overrides.items() if value is not None},
+        **(chat.load() if chat else {}),
     )
     prefills = role != "decode" if prefills is None else prefills
     return request, Leg(role=role, prefills=prefills, spares_caches=False)
@@ -88,21 +94,18 @@ async def choose(attempt: Attempt, request: Request, leg: Leg) -> Booking:
     return answer
 
 
+def _chat_of(body: PromptBody) -> DecodedBody | None:
+    if body.chat is None:
+        return None
+    refuse_read_token(http_request, "a chat can make a worker fetch a URL")
+    if body.token_ids or body.sequence_hashes or not body.chat.get("messages"):
+        raise invalid("chat needs messages, and goes without token_ids and sequence_hashes")
+    return decoded_body(_CHAT, b"", {"cache_salt": body.cache_salt} | body.chat)
+
+
 async def _prompt_of(
-    admin: Admin,
-    body: PromptBody,
-    pools: ModelPools,
-    adapter: str | None,
-    constraints: Constraints | None,
+    admin: Admin, body: PromptBody, pools: ModelPools, adapter: str | None
 ) -> Prompt:
-    if body.features and body.token_ids is None:
-        raise invalid("features needs token_ids")
-    if body.chat is not None:
-        refuse_read_token(http_request, "a chat can make a worker fetch a URL")
-        if body.token_ids or body.sequence_hashes or not body.chat.get("messages"):
-            raise invalid("chat needs messages, and goes without token_ids and sequence_hashes")
-        decoded = decoded_body(_CHAT, b"", {"cache_salt": body.cache_salt} | body.chat)
-        return await admin.prompts.read(decoded, pools, adapter=adapter, constraints=constraints)
     if body.token_ids is None:
         return _hashed_prompt(body, pools)
     try:

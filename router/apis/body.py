@@ -5,6 +5,7 @@ from typing import Any
 
 from msgspec import Struct
 
+from messages.routing import MOST_SEQUENCES
 from router.apis.api import Endpoint, is_on
 from router.apis.turns import Stretch
 from router.http.wire import RefusalError
@@ -17,7 +18,11 @@ MOST_OUTPUT_TOKENS = 2**31
 
 _COPIES = ("n", "best_of", "n_cmpl")
 # The fields that may hold a list of prompts, with what a prompt is there.
-_BATCHES = dict.fromkeys(("prompt", "text", "input_ids"), (str, list, dict)) | {"messages": list}
+_PROMPT: tuple[type, ...] = (str, list, dict)
+_BATCHES = dict.fromkeys(("prompt", "text", "input_ids"), _PROMPT) | {"messages": (list,)}
+_ONE_PASS_BATCHES = _BATCHES | dict.fromkeys(
+    ("input", "inputs", "texts", "content", "documents", "items", "text_2", "data_2"), _PROMPT
+)
 _NESTED_SETTINGS = ("sampling_params", "options")
 
 Table = dict[str, Any]
@@ -51,6 +56,14 @@ class DecodedBody(Struct, frozen=True):
     turns: Sequence[Stretch]  # the list in the endpoint's `turns_field`
     fields: RoutingFields
 
+    def load(self) -> dict[str, Any]:
+        """Its `sequences` and `copies`, as fields of a `Request`."""
+        fields = self.fields
+        if (fields.copies == 1 and not fields.batch) or not self.endpoint.prefills:
+            return {}
+        sequences, copies = (min(n, MOST_SEQUENCES) for n in (fields.sequences, fields.copies))
+        return {"sequences": sequences, "copies": copies}
+
     def whole(self) -> Table:
         """`parsed`, with all its messages decoded."""
         if not self.turns:
@@ -83,7 +96,7 @@ def _routing_fields(endpoint: Endpoint, body: Table) -> RoutingFields:
         background="background" in body and is_on(body["background"]),
         stores=endpoint.stores and body.get("store") is not False,
         follows=endpoint.api.follows(body),
-        batch=_batch_size(body),
+        batch=_batch_size(endpoint, body),
         copies=max([1, *_counts(tables, _COPIES)]),
         searches_beams=bool(body.get("use_beam_search")),
         output_limit=_output_limit(endpoint, body, limits),
@@ -91,9 +104,9 @@ def _routing_fields(endpoint: Endpoint, body: Table) -> RoutingFields:
     )
 
 
-def _batch_size(body: Table) -> int:
-    size = 0
-    for name, kinds in _BATCHES.items():
+def _batch_size(endpoint: Endpoint, body: Table) -> int:
+    size, is_one_pass = 0, not endpoint.generates and endpoint.prefills
+    for name, kinds in (_ONE_PASS_BATCHES if is_one_pass else _BATCHES).items():
         if (value := body.get(name)) and isinstance(value, list) and isinstance(value[0], kinds):
             size = max(size, len(value))
     return size

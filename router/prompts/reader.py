@@ -24,10 +24,12 @@ from router.prompts.exact.tokens import INLINE_BYTES, ExactTokens
 from router.prompts.media.tokens import MediaTokens
 from router.prompts.mooncake import Mooncake
 from router.prompts.rough.changing_heads import ChangingHeads
-from router.prompts.rough.flatten import FlatPrompt, flatten
+from router.prompts.rough.flatten import flatten
+from router.prompts.rough.flattener import FlatPrompt
 from router.prompts.turn_cache import Memo, TurnCache
 
 _MOST_STATED = 2**20  # tokens
+_MOST_TOKENS = 2**26  # a long query with many documents could claim any number
 _ROOT_FIELDS = frozenset({"cache_salt", "extra_key", "lora_path"})
 
 
@@ -80,8 +82,9 @@ class Prompts:
             try:
                 flat = await self._flatten(body, sources.framework, root, memo)
             except (TypeError, ValueError, OverflowError, RecursionError):
-                guess = min(stated_tokens or 1, _MOST_STATED)
-                return Prompt(tokens=guess, stated_tokens=stated_tokens)
+                size = len(body.raw)
+                guess = _estimate(size, stated_tokens)
+                return Prompt(tokens=guess, stated_tokens=stated_tokens, characters=size)
             if flat.after_tools:
                 self.changing_heads.observe(flat.after_tools, pools.name, sources.framework)
             # The store's hashes for a salt, an adapter or media differ in a way that is not known.
@@ -92,7 +95,10 @@ class Prompts:
                 if constraints and excludes_any(constraints):
                     sources = token_sources(pools, sources.turn, constraints)
                 exact = await self._exact(Reading(body, flat, sources, root, memo), tokens)
-        prompt = self._sized(flat, exact.tokens if exact else b"".join(tokens or ()), stated_tokens)
+        first = exact.tokens if exact else b"".join(tokens or ())
+        if first and body.endpoint.turns_field and flat.form != "ids":
+            flat.aside = 0  # its template has shown what it takes from the other fields
+        prompt = self._sized(flat, first, stated_tokens)
         if not exact:
             return prompt
         shared_runs = await self.shared_cache.look_up(store, exact.tokens) if store else ()
@@ -152,26 +158,38 @@ class Prompts:
     def _sized(self, flat: FlatPrompt, first: bytes, stated_tokens: int | None) -> Prompt:
         """`first` holds the tokens of the first prompt, if they are known."""
         first = first or (flat.data if flat.form == "ids" else b"")
-        if not first:
-            tokens = math.ceil(flat.size / TOKEN_BYTES) or 1
-            if stated_tokens:  # within reason, since it sets the request's place in the queue
-                tokens = max(min(stated_tokens, _MOST_STATED), tokens // 4)
-        elif flat.length:  # the rest of a batch is taken to be as dense as its first prompt
-            tokens = len(first) // TOKEN_BYTES * flat.size // flat.length
-        else:  # an empty prompt still has its special tokens
-            tokens = math.ceil((len(first) + flat.size) / TOKEN_BYTES)
+        keyless, known = flat.beyond + flat.aside, len(first) // TOKEN_BYTES
+        if first:
+            tokens = known + math.ceil(keyless / TOKEN_BYTES)
+        else:
+            tokens = _estimate(flat.length + keyless, stated_tokens)
+        if first and flat.length >= ROUGH_BLOCK_BYTES:
+            per_block = known * ROUGH_BLOCK_BYTES / flat.length
+        else:
+            per_block = tokens * ROUGH_BLOCK_BYTES / max(flat.length + keyless, ROUGH_BLOCK_BYTES)
+        longest = max(known, math.ceil((flat.longest + flat.aside) / TOKEN_BYTES))
+        only_ids = flat.form == "ids" and not flat.aside
         head = flat.head
         if self._seed and head is not None:
             head = xxh3_64_intdigest(head.to_bytes(8), self._seed)
         return Prompt(
-            tokens=tokens,
-            counted=bool(first) and (flat.form == "ids" or flat.size == flat.length),
+            tokens=min(tokens, _MOST_TOKENS),
+            counted=only_ids or bool(first and not keyless),
             stated_tokens=stated_tokens,
-            characters=flat.characters,
+            characters=0 if only_ids else flat.characters + flat.aside,
+            longest=longest if flat.longest else None,
             rough=flat.rough,
-            tokens_per_rough_block=tokens * ROUGH_BLOCK_BYTES / max(flat.size, ROUGH_BLOCK_BYTES),
+            tokens_per_rough_block=per_block,
             head=head,
         )
+
+
+def _estimate(size: int, stated_tokens: int | None) -> int:
+    """A client's figure sets its place in the queue, so it is believed only within reason."""
+    tokens = math.ceil(size / TOKEN_BYTES) or 1
+    if stated_tokens and 2 * stated_tokens >= tokens:
+        return min(stated_tokens, max(tokens, _MOST_STATED))
+    return tokens
 
 
 def _option(body: Table, field: str) -> str | None:

@@ -66,7 +66,8 @@ def overload_limits(config: Config) -> list[tuple[int, float]]:
 
 
 def sequence_tokens(request: Request) -> int:
-    return request.prompt.tokens + (request.expected_output_tokens or 1)
+    prompt = request.prompt
+    return (prompt.longest or prompt.tokens) + (request.expected_output_tokens or 1)
 
 
 def _constrain(candidates: Candidates, constraints: Constraints) -> Refusal | None:

@@ -9,6 +9,7 @@ import numpy as np
 from msgspec.structs import asdict
 
 from actors.selector.policies.active_blocks import ActiveBlocks, Run, repeated_tokens
+from actors.selector.policies.sequences import surplus_sequences
 from actors.selector.policy import (
     Booking,
     Candidates,
@@ -27,6 +28,8 @@ from actors.selector.policy import (
 )
 from messages.config import Fraction, NonNegative
 from messages.routing import DECODE_BLOCKS, DEFAULT_BLOCK_SIZE, Prompt
+
+_SEQUENCE_TOKENS = 1024  # that a further sequence is taken to keep, however short its prompt
 
 
 class KvCostSettings(Settings, frozen=True, kw_only=True):
@@ -88,6 +91,8 @@ class BlockCost(Scorer):
             active = candidates.active_tokens + _column(self._corrections, targets)
             shared = _column(self._blocks.shared(self._keys(request.prompt)[0]), targets)
             terms[DECODE_BLOCKS] = (active.clip(0) + (tokens - shared).clip(0)) / block
+            if (surplus := surplus_sequences(candidates)) is not None:
+                terms["sequences"] = surplus * (_SEQUENCE_TOKENS / block)
         terms["requests"] = candidates.running * settings.router_decode_active_request_weight
         return terms
 

@@ -4,6 +4,7 @@ from typing import Annotated
 
 import numpy as np
 
+from actors.selector.policies.sequences import surplus_sequences
 from actors.selector.policy import (
     Candidates,
     Column,
@@ -59,6 +60,8 @@ class ExpectedWait(Scorer):
         queued, rate = candidates.waiting_tokens[among], candidates.tokens_per_second[among]
         owed = np.where(queued > 0, queued, waiting * typical)
         owed += candidates.tokens_since_report[among]
+        if (surplus := surplus_sequences(candidates)) is not None:
+            owed += surplus[among] * typical  # a report shows none of them once they run
         measured = rate > 0
         peers_rate = rate[measured].mean() if measured.any() else default_rate
         wait = owed / np.where(measured, rate, default_rate)

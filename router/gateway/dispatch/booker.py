@@ -106,7 +106,7 @@ class Booker:
 
     async def _book_pair(self, asked: Request, leg: Leg) -> Booking | Refusal:
         # The prefill worker's reply is reported as its first token, streamed or not.
-        request = replace(unpinned(asked), streamed=True)
+        request = replace(preparing(self.plan, asked), streamed=True)
         frameworks = leg.frameworks or ()
         while True:
             receiving = replace(leg, frameworks=frameworks, prefills=False)
@@ -184,9 +184,13 @@ class DryRunBooker(Booker):
         return self.answers[-1]
 
 
-def unpinned(request: Request) -> Request:
-    """A pin names the worker that answers, and not those that prepare for it."""
-    if request.constraints is None:
-        return request
-    free = replace(request.constraints, pinned_worker=None, pinned_rank=None)
-    return replace(request, constraints=free)
+def preparing(plan: Plan, request: Request) -> Request:
+    """As a prefill worker or an encoder takes it: each prompt once, and without its pin.
+
+    A pin names the worker that answers.
+    """
+    free = request.constraints and replace(
+        request.constraints, pinned_worker=None, pinned_rank=None
+    )
+    prompts = min(plan.fields.batch or 1, request.sequences)
+    return replace(request, constraints=free, sequences=prompts, copies=1)

@@ -9,7 +9,7 @@ from messages.config import Config
 from messages.routing import UNSENT, Booking, Refusal
 from router.gateway.accept.limits import Limits
 from router.gateway.dispatch.blame import FAULTS, Suspects, note_reply
-from router.gateway.dispatch.booker import ONLY_TRIED, Booker, unpinned
+from router.gateway.dispatch.booker import ONLY_TRIED, Booker, preparing
 from router.gateway.dispatch.earlier_response import earlier_tokens
 from router.gateway.dispatch.pair import Pair
 from router.gateway.dispatch.refusals import error_after, error_for
@@ -131,7 +131,7 @@ class Dispatcher:
             endpoint=replace(plan.endpoint, takes_sampling_defaults=False),
             body=body,
             answers_soon=True,
-            routing=replace(unpinned(plan.routing), streamed=False, generates=False),
+            routing=replace(preparing(plan, plan.routing), streamed=False, generates=False),
             legs=Legs((encoders,)),
         )
         attempt = self._core.attempt()

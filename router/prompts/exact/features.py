@@ -13,7 +13,7 @@ from router.apis.turns import Stretch
 from router.engines.chat_format import Json
 from router.engines.client import as_table, as_tables
 from router.prompts.media.names import MEDIA_TYPES
-from router.prompts.rough.flatten import Form
+from router.prompts.rough.flattener import Form
 from router.prompts.turn_cache import Memo
 
 _MAX_TOOLS = 1024

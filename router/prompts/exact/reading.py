@@ -5,7 +5,7 @@ from typing import NamedTuple
 from router.apis.body import DecodedBody
 from router.prompts.chains import Chains
 from router.prompts.exact.token_sources import TokenSources
-from router.prompts.rough.flatten import FlatPrompt
+from router.prompts.rough.flattener import FlatPrompt
 from router.prompts.turn_cache import Memo
 
 CAUSES = ("opaque", "unknown_shape", "extra_key", "too_large", "tokenize_failed", "render_failed")

@@ -7,7 +7,7 @@ from xxhash import xxh3_128_hexdigest
 
 _BLOB_BYTES = 65536
 _BLOB = re.compile(rb'"data(?::[\w.+/-]{1,99};base64,|": ?")(?=[\w+/\\]{%d})' % _BLOB_BYTES)
-_ABRIDGED = re.compile(r"(?:data:[\w.+/-]{1,99};base64,)?~abridged:(\d{1,12}):\w{32}")
+_ABRIDGED = re.compile(r"~abridged:(\d{1,12}):\w{32}")
 _BACKSLASH = ord("\\")
 _SEARCH_BYTES = 2**20  # at a time, since no other thread runs meanwhile
 
@@ -25,9 +25,9 @@ def abridged(body: bytes) -> bytes:
     return b"".join((*parts, view[kept:])) if parts else body
 
 
-def hidden_bytes(string: str) -> int:
-    """How much `abridged` took out of a string, which has since been decoded."""
-    return int(found[1]) if (found := _ABRIDGED.fullmatch(string)) else 0
+def hidden_bytes(text: str) -> int:
+    """How much `abridged` took out of the strings in a text, which have since been decoded."""
+    return sum(map(int, _ABRIDGED.findall(text))) if "~" in text else 0
 
 
 def _blobs(body: bytes) -> Iterator[tuple[int, int]]:

@@ -1,80 +1,37 @@
 """Finds the prompt in a body of any API and flattens it to bytes, without a tokenizer.
 
 This runs for every request. The bytes of a conversation only grow at the end as turns are added.
+Whatever else an engine may read is measured, so that no place in a body hides a long prompt.
 """
 
 from array import array
-from collections.abc import Sequence
-from typing import Any, Literal, NamedTuple
+from collections.abc import Collection, Sequence
+from typing import Any, NamedTuple
 
 import msgspec
-from xxhash import xxh3_64_intdigest, xxh3_128_hexdigest
+from xxhash import xxh3_64_intdigest
 
 from actors.blockkeys import ROUGH_BLOCK_BYTES, TOKEN_BYTES, chain, pack_tokens
-from messages.media import MAX_MEDIA
-from router.apis.body import DecodedBody
+from router.apis.body import DecodedBody, Table
 from router.apis.turns import Stretch
-from router.engines import engine_for
-from router.engines.chat_format import BILLING_LINE
 from router.prompts.budget import Budget
 from router.prompts.chains import chain_onward
+from router.prompts.media.blobs import hidden_bytes
 from router.prompts.media.names import PROMPT_MEDIA
+from router.prompts.rough import fields
 from router.prompts.rough.changing_heads import WATCHED_CHARACTERS
+from router.prompts.rough.flattener import FlatPrompt, Flattener, Form
 from router.prompts.turn_cache import Memo
 
-# Which API a conversation is written in; "ids" and "text" are bare prompts. The tokens that an
-# engine makes of an "opaque" prompt cannot be known here.
-Form = Literal["ids", "text", "chat", "responses", "messages", "opaque"]
-
 _HEAD_TOKENS = 256
-_HEAD_CHARACTERS = 1024
-_MEDIA_BYTES = 512 * TOKEN_BYTES  # a guess at the tokens of one image or clip
-_ITEM_COST = 256  # visiting an item takes about as long as hashing this many bytes
-_MAX_ITEMS = 2**18
-_MAX_DEPTH = 8
 _MAX_HASHED_BYTES = 16 * 2**20
+_UNCOUNTED_BYTES = 1024  # more than a billing line has, or a body's usual settings
 
 _FORMS: dict[str, Form] = {
     "/v1/chat/completions": "chat",
     "/v1/messages": "messages",
     "/v1/responses": "responses",
 }
-_PROMPT_FIELDS = ("prompt", "input", "text", "input_ids", "token_ids", "content", "texts", "inputs")
-_PAIR_FIELDS = ("query", "queries", "text_1", "data_1", "documents", "items", "text_2", "data_2")
-# Each makes the engine's tokens depend on something that the router does not have or run.
-_OPAQUE_FIELDS = (
-    "chat_template",
-    "truncate_prompt_tokens",
-    "suffix",
-    "previous_response_id",
-    "previous_input_messages",
-)
-_UNUSUAL_FIELDS = frozenset((*PROMPT_MEDIA, *_OPAQUE_FIELDS))
-_TEXT_FIELDS = (
-    *("role", "name", "reasoning", "reasoning_content", "thinking"),
-    *("text", "refusal", "content", "output", "tool_name"),
-)
-_CALL_FIELDS = ("tool_calls", "arguments", "input", "tool")
-# A part of any other type counts as media, which errs towards giving no credit.
-_TEXT_TYPES = (
-    *("text", "input_text", "output_text", "refusal", "message"),
-    *("thinking", "reasoning", "reasoning_text", "summary_text"),
-    *("tool_use", "tool_result", "function_call", "function_call_output"),
-    *("custom_tool_call", "custom_tool_call_output", "redacted_thinking"),
-    *("tool_reference", "tool_addition", "tool_removal"),
-)
-
-
-class FlatPrompt(msgspec.Struct):
-    form: Form
-    data: bytes  # packed ids or flattened text; of a batch, the first prompt's
-    length: int  # of `data`, which holds only the start of a long chat
-    size: int  # as `length`, but of the whole batch
-    characters: int
-    head: int | None
-    text: str = ""  # the prompt, if the form is "text"
-    after_tools: str = ""  # the start of its text, if it is long enough to be worth caching
-    rough: list[int] = []  # the keys of its rough blocks
 
 
 class _Addition(NamedTuple):
@@ -86,185 +43,156 @@ class _Addition(NamedTuple):
     characters: int
     media: int
     items: int
+    left_out: int
 
 
 def flatten(
     body: DecodedBody, framework: str, root: int | None, memo: Memo, budget: Budget
 ) -> FlatPrompt:
     """`budget` is in bytes of text. Without a `root` there are no rough blocks."""
-    flat = _Flattener(framework, budget)
-    found = _find(body, flat)
+    flat, unread = Flattener(framework, budget), list(body.turns)
+    found, read = _find(body, flat, unread)
     if root is not None:
         found.rough = chain(found.data[:_MAX_HASHED_BYTES], ROUGH_BLOCK_BYTES, root)
-    if flat.unread:
-        flat.add_unread(found, memo)
+    if unread:
+        _add_unread(found, flat, unread, memo)
+    if flat.left_out > _UNCOUNTED_BYTES:
+        left_out = min(flat.left_out, len(body.raw))  # text can imitate an abridged string
+        found.beyond += left_out
+        found.characters += left_out
+    if len(body.raw) > found.length + _UNCOUNTED_BYTES:
+        found.aside = _bytes_aside(body, read, found.length, budget)
     return found
 
 
 def conversation_form(body: DecodedBody) -> Form | None:
     """The form that a conversation would have without its media, unless that is opaque too."""
-    return None if any(map(body.parsed.get, _UNUSUAL_FIELDS)) else _FORMS.get(body.endpoint.name)
+    is_opaque = any(map(body.parsed.get, fields.UNUSUAL_FIELDS))
+    return None if is_opaque else _FORMS.get(body.endpoint.name)
 
 
-def _find(body: DecodedBody, flat: "_Flattener") -> FlatPrompt:
+def _find(
+    body: DecodedBody, flat: Flattener, unread: list[Stretch]
+) -> tuple[FlatPrompt, Collection[str]]:
+    """Also gives the fields that it read."""
     parsed, opaque = body.parsed, False
-    if not _UNUSUAL_FIELDS.isdisjoint(parsed):
-        opaque = any(map(parsed.get, _OPAQUE_FIELDS))
+    if not fields.UNUSUAL_FIELDS.isdisjoint(parsed):
+        opaque = any(map(parsed.get, fields.OPAQUE_FIELDS))
         for item in filter(None, map(parsed.get, PROMPT_MEDIA)):
             flat.add_media(item)  # first, since its place in the text is unknown
 
-    form = _FORMS.get(body.endpoint.name, "opaque")
+    form, others = _FORMS.get(body.endpoint.name, "opaque"), []
     if form == "responses":
-        flat.add_preamble(parsed.get("tools"), parsed.get("instructions"))
+        read: Collection[str] = ("tools", "instructions", "input")
+        flat.add_preamble([parsed.get("tools")], parsed.get("instructions"))
         question = parsed.get("input")
         flat.add(["user", question] if isinstance(question, str) else question)
     elif "messages" in parsed:
-        flat.add_preamble(parsed.get("tools"), parsed.get("system"))
-        flat.add(parsed["messages"])  # those of a route that has no turns
-    elif pair := [parsed[field] for field in _PAIR_FIELDS if parsed.get(field)]:
-        flat.add(pair)
-        form = "opaque"
+        read = (*fields.CHAT_PREAMBLE, "system", "messages")
+        flat.add_preamble(map(parsed.get, fields.CHAT_PREAMBLE), parsed.get("system"))
+        if chat := parsed["messages"]:  # those of a route that has no turns
+            chat, *others = chat if _is_batch(chat, list) else [chat]
+            flat.add(chat)
+    elif any(map(parsed.get, fields.PAIR_FIELDS)):
+        return _pairs(parsed, flat), fields.PAIR_FIELDS
     else:
-        return _bare_prompt(next(filter(None, map(parsed.get, _PROMPT_FIELDS)), ""), flat, opaque)
-    flat.add_first_turns(body.turns)
-    return flat.finish("opaque" if opaque else form)
+        name = next(filter(parsed.get, fields.PROMPT_FIELDS), "prompt")
+        return _bare_prompt(parsed.get(name) or "", flat, opaque), [name]
+    _add_first_turns(flat, unread)
+    found = flat.finish("opaque" if opaque else form)
+    if others:
+        _add_batch(found, flat, others, preamble=flat.tools_end)
+    return found, read
+
+
+def _is_batch(prompt: Any, of: type | tuple[type, ...] = (str, list, dict)) -> bool:
+    return isinstance(prompt, list) and isinstance(prompt[0], of)
+
+
+def _bare_prompt(prompt: Any, flat: Flattener, opaque: bool) -> FlatPrompt:
+    first, *others = prompt if _is_batch(prompt) else [prompt]
+    if isinstance(first, list) and first and isinstance(first[0], int):
+        flat.budget.spend(len(first) * 2 * TOKEN_BYTES)
+        data = "".join(flat.pieces).encode() + pack_tokens(first)
+        head = xxh3_64_intdigest(data[: _HEAD_TOKENS * TOKEN_BYTES])
+        form: Form = "opaque" if opaque or flat.media else "ids"
+        found = FlatPrompt(form, data, len(data), len(first) * TOKEN_BYTES, head)
+    else:
+        flat.add(first)
+        is_text = isinstance(first, str) and first != "" and not opaque
+        found = flat.finish("text" if is_text else "opaque")
+        found.text = first if is_text else ""
+    if others:
+        _add_batch(found, flat, others)
+    return found
+
+
+def _add_batch(found: FlatPrompt, flat: Flattener, others: list[Any], preamble: int = 0) -> None:
+    """The prompts after the first, which are measured but have no keys."""
+    rest = Flattener(flat.framework, flat.budget)
+    sizes = rest.add_each(others)
+    found.beyond = sum(sizes) - rest.left_out + preamble * len(others)
+    found.characters += rest.finish("opaque").characters + preamble * len(others)
+    found.longest = max(found.length, preamble + max(sizes))
+    flat.left_out += rest.left_out
+
+
+def _pairs(parsed: Table, flat: Flattener) -> FlatPrompt:
+    """Each document is read together with its own query, or else with the only one."""
+    queries: list[int] = []
+    documents: list[int] = []
+    for name in filter(parsed.get, fields.PAIR_FIELDS):
+        sizes = flat.add_each(parsed[name] if _is_batch(parsed[name]) else [parsed[name]])
+        (queries if name in fields.QUERY_FIELDS else documents).extend(sizes)
+    found = flat.finish("opaque")
+    if len(queries) == 1 and documents:
+        found.beyond = queries[0] * (len(documents) - 1)
+        found.characters += found.beyond
+    found.longest = max(queries, default=0) + max(documents, default=0)
+    return found
+
+
+def _bytes_aside(body: DecodedBody, read: Collection[str], length: int, budget: Budget) -> int:
+    budget.spend(len(body.raw) - max(length, sum(len(stretch.text) for stretch in body.turns)))
+    names = (body.parsed.keys() - fields.SETTINGS).difference(read)
+    encoded = msgspec.json.encode([body.parsed[name] for name in names])
+    size = min(len(encoded) + hidden_bytes(encoded.decode()), len(body.raw))
+    size = max(size, TOKEN_BYTES * encoded.count(b","))  # they may part token ids
+    return size if size > _UNCOUNTED_BYTES else 0
+
+
+def _add_first_turns(flat: Flattener, unread: list[Stretch]) -> None:
+    """As many as give the prompt its head. A chat of one stretch is read whole."""
+    is_whole, enough = len(unread) == 1, flat.tools_end + WATCHED_CHARACTERS
+    while unread and (is_whole or sum(map(len, flat.pieces)) < enough):
+        flat.add(unread.pop(0).messages)
+
+
+def _add_unread(found: FlatPrompt, flat: Flattener, unread: Sequence[Stretch], memo: Memo) -> None:
+    """Gives `found` the sizes and keys that it would have with all of its text."""
+    left_over, hashed = found.data[len(found.rough) * ROUGH_BLOCK_BYTES :], bool(found.rough)
+    for stretch in unread:
+        before = (left_over, found.rough[-1]) if hashed else (b"", None)
+        added = memo.of(stretch, _addition, flat.framework, *before, budget=flat.budget)
+        left_over = added.left_over
+        found.rough += array("Q", added.rough)
+        found.length += added.length
+        found.characters += added.characters
+        flat.count(added.items, added.media)
+        flat.left_out += added.left_out
+    if flat.media:
+        found.form = "opaque"
 
 
 def _addition(
     stretch: Stretch, framework: str, left_over: bytes, parent: int | None, budget: Budget
 ) -> _Addition:
-    alone = _Flattener(framework, budget)
+    alone = Flattener(framework, budget)
     alone.pieces.append("")  # so that its first piece gets a separator too
     alone.add(stretch.messages)
     flat = alone.finish("opaque")
     rough = b""
     if parent is not None:
         rough, left_over = chain_onward(left_over + flat.data, ROUGH_BLOCK_BYTES, parent)
-    return _Addition(rough, left_over, flat.length, flat.characters, alone.media, alone.items)
-
-
-def _bare_prompt(prompt: Any, flat: "_Flattener", opaque: bool) -> FlatPrompt:
-    is_batch = isinstance(prompt, list) and not isinstance(prompt[0], int)
-    first, others = prompt, []
-    if is_batch:
-        flat.visit(len(prompt))
-        first, others = prompt[0], prompt[1:]
-    characters = sum(len(other) for other in others if isinstance(other, str))
-    ids = sum(len(other) for other in others if isinstance(other, list))
-
-    if isinstance(first, list) and first and isinstance(first[0], int):
-        flat.budget.spend(len(first) * 2 * TOKEN_BYTES)
-        data = "".join(flat.pieces).encode() + pack_tokens(first)
-        head = xxh3_64_intdigest(data[: _HEAD_TOKENS * TOKEN_BYTES])
-        form: Form = "opaque" if opaque or flat.media else "ids"
-        found = FlatPrompt(form, data, len(data), len(data), 0, head)
-    else:
-        flat.add(first)
-        is_text = isinstance(first, str) and first != "" and not opaque
-        found = flat.finish("text" if is_text else "opaque")
-        found.text = first if is_text else ""
-        found.characters += characters
-    found.size += characters + ids * TOKEN_BYTES
-    return found
-
-
-class _Flattener:
-    def __init__(self, framework: str, budget: Budget) -> None:
-        self._framework, self.budget = framework, budget
-        self.pieces: list[str] = []
-        self.unread: list[Stretch] = []
-        self.media = self.items = 0
-        self._tools_end = 0
-
-    def visit(self, items: int) -> None:
-        self.budget.spend(items * _ITEM_COST)
-        self._count(items=items)
-
-    def _count(self, items: int = 0, media: int = 0) -> None:
-        self.items += items
-        self.media += media
-        if self.items > _MAX_ITEMS or self.media > MAX_MEDIA:
-            raise ValueError("too many items for a prompt")
-
-    def add_preamble(self, tools: Any, system: Any) -> None:
-        if tools:
-            self.pieces.append(msgspec.json.encode(tools).decode())
-            self._tools_end = sum(map(len, self.pieces)) + len(self.pieces)
-        if system:
-            self.pieces.append("system")
-            self.add(system)
-
-    def add_first_turns(self, turns: Sequence[Stretch]) -> None:
-        """As many as give the prompt its head. A chat of one stretch is read whole."""
-        self.unread, enough = list(turns), self._tools_end + WATCHED_CHARACTERS
-        while self.unread and (len(turns) == 1 or sum(map(len, self.pieces)) < enough):
-            self.add(self.unread.pop(0).messages)
-
-    def add_unread(self, found: FlatPrompt, memo: Memo) -> None:
-        """Gives `found` the sizes and keys that it would have with all of its text."""
-        left_over, hashed = found.data[len(found.rough) * ROUGH_BLOCK_BYTES :], bool(found.rough)
-        for stretch in self.unread:
-            before = (left_over, found.rough[-1]) if hashed else (b"", None)
-            added = memo.of(stretch, _addition, self._framework, *before, budget=self.budget)
-            left_over = added.left_over
-            found.rough += array("Q", added.rough)
-            found.length += added.length
-            found.characters += added.characters
-            self._count(added.items, added.media)
-        found.size = found.length
-        if self.media:
-            found.form = "opaque"
-
-    def add(self, value: Any, depth: int = 0) -> None:
-        if isinstance(value, str):
-            self.pieces.append(value)
-        elif depth > _MAX_DEPTH:
-            self.add_media(value)
-        elif isinstance(value, dict):
-            self._add_item(value, depth)
-        elif isinstance(value, list):
-            self.visit(len(value))
-            for item in value:
-                if type(item) is dict and len(item) == 2:  # nearly every message
-                    role, content = item.get("role"), item.get("content")
-                    if type(role) is str and type(content) is str:
-                        self.pieces += (role, content)
-                        continue
-                self.add(item, depth + 1)
-
-    def _add_item(self, item: dict[str, Any], depth: int) -> None:
-        kind = item.get("type")
-        untyped_text = kind is None and ("content" in item or item.keys() == {"text"})
-        if not ("role" in item or kind in _TEXT_TYPES or untyped_text):
-            # Clients move `cache_control` along from turn to turn.
-            self.add_media({key: item[key] for key in item if key != "cache_control"})
-            return
-        if isinstance(text := item.get("text"), str) and text.startswith(BILLING_LINE):
-            self.pieces += filter(None, [engine_for(self._framework).kept_of_billing(text)])
-            return
-        for field in _TEXT_FIELDS:
-            if value := item.get(field):
-                self.add(value, depth + 1)
-        for field in _CALL_FIELDS:
-            if value := item.get(field):
-                self.pieces.append(msgspec.json.encode(value).decode())
-
-    def add_media(self, identity: Any) -> None:
-        self.budget.spend(2**30)  # it may hold megabytes, so it is never hashed under a budget
-        self._count(media=1)
-        # As long as its tokens would be, so that the text before it is not credited with them.
-        digest = xxh3_128_hexdigest(msgspec.json.encode(identity))
-        self.pieces.append(digest * (_MEDIA_BYTES // len(digest)))
-
-    def finish(self, form: Form) -> FlatPrompt:
-        length = sum(map(len, self.pieces))
-        self.budget.spend(length)
-        text = "\0".join(self.pieces)
-        data = text.encode()
-        head = xxh3_64_intdigest(text[:_HEAD_CHARACTERS].encode()) if length else None
-        characters = length - self.media * _MEDIA_BYTES
-        form = "opaque" if self.media else form
-        found = FlatPrompt(form, data, len(data), len(data), characters, head)
-        if len(text) >= (end := self._tools_end + WATCHED_CHARACTERS):
-            found.after_tools = text[self._tools_end : end]
-        return found
+    tallies = flat.length, flat.characters, alone.media, alone.items, alone.left_out
+    return _Addition(rough, left_over, *tallies)

@@ -60,3 +60,10 @@ def test_predictions_that_failed_for_a_template_are_forgiven_with_it():
     assert cause(state) == "template_mismatch"
     serve(state, range(6), MISS)
     assert cause(state) is None
+
+
+def test_the_counts_of_several_sequences_say_nothing_of_a_feed():
+    state = live()
+    for at in range(10):
+        reply(state, replace(book(at, predicted=160), sequences=4), at + 0.5, Usage(250, 240))
+    assert cause(state, now=20) is None

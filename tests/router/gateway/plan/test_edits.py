@@ -54,4 +54,4 @@ def test_an_abridged_text_tells_how_long_it_was():
     blobs = [{"url": "data:image/png;base64," + "A" * 70_000}, {"data": "B" * 90_000}]
     first, second = json.loads(abridged(json.dumps(blobs).encode()))
     assert (hidden_bytes(first["url"]), hidden_bytes(second["data"])) == (70_000, 90_000)
-    assert hidden_bytes(second["data"] * 2) == 0
+    assert hidden_bytes(second["data"] * 2) == 180_000

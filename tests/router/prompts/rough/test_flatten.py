@@ -102,7 +102,7 @@ async def test_a_batch_is_placed_by_its_first_prompt_and_sized_by_all():
     assert (two.tokens, two.characters) == (2 * one.tokens, 2 * one.characters)
 
 
-@pytest.mark.parametrize(("stated", "believed"), [(1, 64), (999_999_999, 2**20)])
+@pytest.mark.parametrize(("stated", "believed"), [(1, 256), (128, 128), (999_999_999, 2**20)])
 async def test_stated_tokens_are_believed_within_reason(stated, believed):
     prompt = await read({"prompt": "x" * 1024}, COMPLETIONS, stated_tokens=stated)
     assert (prompt.tokens, prompt.stated_tokens) == (believed, stated)
@@ -113,9 +113,9 @@ async def test_stated_tokens_scale_the_blocks():
     assert (prompt.tokens, prompt.counted, prompt.tokens_per_rough_block) == (1000, False, 250)
 
 
-async def test_rerank_counts_its_documents():
+async def test_rerank_counts_each_document_with_the_query():
     body = {"query": TEXT, "documents": [TEXT, {"text": TEXT}]}
-    assert (await read(body, "/v1/rerank")).characters == 3 * len(TEXT)
+    assert (await read(body, "/v1/rerank")).characters == 4 * len(TEXT)
 
 
 @pytest.mark.parametrize(
