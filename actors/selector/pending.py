@@ -1,18 +1,22 @@
 """A request between its arrival at the selector and its answer."""
 
 import math
-from collections.abc import Hashable
+from typing import NamedTuple
 
 from actors.selector.columns import highest
 from actors.selector.loads.targets import TargetState
-from actors.selector.pressure.contexts import LongPrompt
+from actors.selector.pressure.long_prompts import LongPrompt
 from messages.config import Config
 from messages.fleet import Target
 from messages.routing import Exclusion, HoldReason, Route
 
 DEFAULT_CLASS = "default"
-_STREAMED_CACHE_WAIT_SECS = 120.0
-_CACHE_WAIT_SECS = 30.0  # nothing keeps an unstreamed request's connection alive
+
+
+class ColdQueueName(NamedTuple):
+    model: str
+    tenant: int
+    positions: bytes  # of the candidates, as an array
 
 
 class PendingRequest:
@@ -22,7 +26,10 @@ class PendingRequest:
     long_prompt: LongPrompt | None = None
     held_for: HoldReason | None = None  # at present
     was_held = False  # for the caches' sake
-    cold_queue: Hashable = None  # which one, if it is held for that
+    was_deferred = False  # for other keys' sake
+    cold_queue: ColdQueueName | None = None  # which one, if it is held for the caches' sake
+    cold_tokens = 0.0  # how much of it was new when last asked, if that made it cold
+    cache_deadline = math.inf  # when a `cache_wait_secs` that is set has it sent regardless
     tenant = 0  # as in `BookedWork`
     is_forced = False
     harm = 0.0  # the least that it would do, when last asked
@@ -32,22 +39,20 @@ class PendingRequest:
     def __init__(self, route: Route, now: float, config: Config) -> None:
         self.route = route
         self.arrived = self.asked_at = now  # `asked_at`: when its overlaps were last refreshed
+        self.waiting_since = now  # earlier, if its client sent the same prompt before
         patience = route.request.max_wait_secs
         self.gives_up_at = math.inf if patience is None else now + patience
         self.deadline = min(now + config.queue_timeout_secs, self.gives_up_at)
-        cache_wait = config.cache_wait_secs
-        if cache_wait is None:
-            cache_wait = _STREAMED_CACHE_WAIT_SECS if route.request.streamed else _CACHE_WAIT_SECS
-        self.cache_deadline = now + cache_wait
         self.urgent = patience is not None and config.allow_priority_headers  # by its deadline
         self.unclassified = False  # the classifier failed on it
         self.work = 1  # uncached tokens on its best worker
+        self.prefill_secs = 0.0  # of those, on the reference engine
         self.order: tuple[float, ...] = ()
 
     @property
     def counts_as_arrived(self) -> float:
         """Its arrival, less the seconds of waiting that its priority credits it with."""
-        return self.arrived - max(self.route.request.priority_jump, 0.0)
+        return self.waiting_since - max(self.route.request.priority_jump, 0.0)
 
     @property
     def class_name(self) -> str:

@@ -9,7 +9,7 @@ from actors.selector.loads.table import Table
 from actors.selector.loads.targets import Col, TargetState
 from actors.selector.pending import PendingRequest
 from actors.selector.placement.placement import Placement
-from actors.selector.pressure.report import pressure_on
+from actors.selector.pressure.report import kept_tokens, pressure_on
 from messages.load import CachePressure, SelectorStatus, WaitingRequest, WorkerLoad
 
 _WAITING_LISTED = 50
@@ -60,6 +60,7 @@ def _worker_loads(table: Table, now: float) -> dict[int, WorkerLoad]:
             in_flight=int(sum(running[rows])),
             active_tokens=int(sum(active[rows])),
             backlog_secs=max([table.backlog(target, now) for target in targets]),
+            kept_tokens=kept_tokens(targets[0]),
         )
 
     return {worker_id: summed(targets) for worker_id, targets in table.targets.items()}

@@ -9,17 +9,25 @@ import numpy as np
 from msgspec.structs import replace
 
 from actors.runtime.replies import answer
-from actors.selector.admission.cold_queues import ColdQueues
-from actors.selector.admission.holds import REASONS, SOONEST_SECS, Hold
+from actors.selector.admission.holds import (
+    REASONS,
+    SOONEST_SECS,
+    Contenders,
+    Hold,
+    Reason,
+    late_binding,
+)
 from actors.selector.admission.intake import Intake
 from actors.selector.admission.late_binding import secs_until_any_is_free
 from actors.selector.admission.queue import Queue
 from actors.selector.catalogue import policy_name
-from actors.selector.pending import PendingRequest
+from actors.selector.pending import ColdQueueName, PendingRequest
 from actors.selector.placement import explain
 from actors.selector.placement.choice import Proposal
 from actors.selector.placement.commit import commit
 from actors.selector.placement.placement import OVERLOADED, Placement
+from actors.selector.pressure.budget import LONGEST_WAIT_SECS
+from messages.cluster import Place
 from messages.config import Config
 from messages.history import RoutingEvent
 from messages.routing import Column, Leg, Queued, Refusal, Route
@@ -34,6 +42,10 @@ _EVENTS_KEPT = 32768  # three a request
 
 _AT_CAPACITY = Refusal("workers_overloaded", "The router is at max_concurrent_requests.")
 _SHUTTING_DOWN = Refusal("shutting_down", "The router is shutting down.")
+_NO_TURN = Refusal("queue_full", "The workers are full, and so is this key's part of the queue.")
+_NO_ROOM = Refusal(
+    "queue_full", "The caches are full, and so is the line of prompts held for them."
+)
 FAILED = Refusal("router_unavailable", "Routing this request failed; the router's log says why.")
 
 
@@ -54,8 +66,9 @@ class _QueuePass:
 
 class Admission:
     def __init__(self, placement: Placement) -> None:
-        self.queue = Queue()
-        self.cold_queues = ColdQueues()
+        self.queue = Queue(placement.table.shares)
+        self._contenders = Contenders(placement)
+        self.cold_queues = self._contenders.cold
         self.cache_holds = Counter[str]()  # by how they ended
         self.due_at = math.inf  # when `serve_queue` next has something to do
         self._placement = placement
@@ -82,22 +95,42 @@ class Admission:
         route = entry.route
         if now >= self.due_at and not self.queue.has_room(entry, config):
             self.serve_queue(now)  # room may have come since the last pass
-        may_wait = route.leg.books and not self.closed and self.queue.has_room(entry, config)
-        behind_others = entry.pool in self.queue.pools or (
-            bool(self.queue) and config.max_concurrent_requests is not None
-        )
-        if not may_wait:
-            self._book_or_refuse(
-                entry, self._instead_of_waiting(entry, self._propose(entry, now)), now
-            )
-            return
-        takes_its_turn = behind_others and route.request.generates
-        if not takes_its_turn and self._place_or_hold(entry, now, {}) is None:
-            return  # it has its answer, as most requests do at once
-        if not entry.was_held and answer(route.reply, Queued(entry.deadline - now)):
-            self.queue.push(entry, config)
-        self._send_excess(now)
+        if self.closed or not (route.leg.books and config.queue_size):
+            self._answer_at_once(entry, self._propose(entry, now), now)
+        elif len(self.queue.by_attempt) and not self.queue.has_room(entry, config):
+            self._turn_away(displaced := self.queue.displaced_by(entry, config), now)
+            if displaced is not entry:
+                self._enqueue(entry, now)
+        elif self._is_behind_others(entry) or self._place_or_hold(entry, now, {}):
+            self._enqueue(entry, now)
+        self._contenders.claimed.clear()
+
+    def _is_behind_others(self, entry: PendingRequest) -> bool:
+        if not self.queue.by_attempt:
+            return False
+        placement = self._placement
+        if not (entry.route.request.generates or placement.table.shares.is_on):
+            return False
+        return entry.pool in self.queue.pools or bool(placement.config.max_concurrent_requests)
+
+    def _enqueue(self, entry: PendingRequest, now: float) -> None:
+        queued = Queued(entry.deadline - now, entry.was_deferred)
+        if not entry.was_held and answer(entry.route.reply, queued):
+            self.queue.push(entry, self._placement.config)
+        self._refuse_excess(now)
         self.recheck_soon(now)
+
+    def _turn_away(self, entry: PendingRequest, now: float) -> None:
+        """The queue has no place for it. That must not get it past those who wait."""
+        hold, proposal = self._judge(entry, self._propose(entry, now), now, skipped=late_binding)
+        shares, model = self._placement.table.shares, entry.route.request.model
+        if hold and hold.cold_queue:
+            self._hold(entry, hold, now)
+            self._refuse_excess(now)
+        elif hold and hold.reason == "fair_share" and shares.has_company(model, entry.tenant, now):
+            self._refuse(entry, _NO_TURN, now)
+        else:
+            self._answer_at_once(entry, proposal, now)
 
     def waiting(self) -> list[PendingRequest]:
         return [*self.queue.by_attempt.values(), *self.cold_queues.by_attempt.values()]
@@ -118,6 +151,12 @@ class Admission:
         further_back = self._longest_overlooked(all_busy)
         stalest = max((entry.considered_at for entry in further_back), default=now)
         this, refreshes = _QueuePass(now + _RECHECK_SECS, all_busy, further_back), 0
+        proposals = 0
+        for entry in self.cold_queues.due(now, _STUCK_PER_PASS) if self.cold_queues else ():
+            self._refresh_overlaps(entry, now)
+            if hold := self._place_or_hold(entry, now, {}):
+                proposals += 1
+                this.look_again_by(hold.until)
         for entry in self.queue.in_order(now - self._placement.config.queue_timeout_secs / 2):
             if refreshes < _REFRESHES_PER_PASS:
                 refreshes += self._refresh_overlaps(entry, now)
@@ -125,17 +164,12 @@ class Admission:
             if is_due and (hold := self._place_or_hold(entry, now, this.ahead)):
                 this.stuck[entry.pool] += hold.cold_queue is None
                 this.look_again_by(hold.until)
-                if hold.reason == "overload":
+                if hold.is_for_all:
                     this.blocked.add(self._placement.kind(entry.route, now))
-        for entry in self.cold_queues.due(now, _STUCK_PER_PASS):
-            self._refresh_overlaps(entry, now)
-            if hold := self._place_or_hold(entry, now, this.ahead):
-                this.stuck[entry.pool] += 1
-                this.look_again_by(hold.until)
-        self._send_excess(now)
-        pause = (
-            this.stuck.total() * _PAUSE_PER_PROPOSAL_SECS + len(self.queue) * _PAUSE_PER_ENTRY_SECS
-        )
+        self._contenders.claimed.clear()
+        self._refuse_excess(now)
+        proposals += this.stuck.total()
+        pause = proposals * _PAUSE_PER_PROPOSAL_SECS + len(self.queue) * _PAUSE_PER_ENTRY_SECS
         self._rested_at = now + pause
         if stalest < now - _RECHECK_SECS and any(e.considered_at == now for e in further_back):
             this.look_again_by(now)  # go on through the back of the queue
@@ -162,9 +196,7 @@ class Admission:
         """Send on the requests that have somewhere to go, and refuse the rest."""
         self.closed = True
         for entry in self.waiting():
-            self._book_or_refuse(
-                entry, self._instead_of_waiting(entry, self._propose(entry, now)), now
-            )
+            self._answer_at_once(entry, self._propose(entry, now), now)
 
     def _place_or_hold(
         self, entry: PendingRequest, now: float, ahead: dict[str, Column]
@@ -172,11 +204,9 @@ class Admission:
         """Answer the request, unless there is a reason to hold it."""
         placement, request = self._placement, entry.route.request
         proposal = self._propose(entry, now, ahead.get(request.model))
-        for reason in REASONS:
-            if hold := reason(entry, proposal, placement, self.cold_queues, now):
-                break
-        if not isinstance(hold, Hold):
-            self._book_or_refuse(entry, hold or proposal, now)
+        hold, proposal = self._judge(entry, proposal, now)
+        if not hold:
+            self._book_or_refuse(entry, proposal, now)
             return None
         if hold.reason == "late_binding" and isinstance(proposal, Proposal):
             entry.intended = (
@@ -187,29 +217,57 @@ class Admission:
         self._hold(entry, hold, now)
         return hold
 
-    def _send_excess(self, now: float) -> None:
+    def _judge(
+        self,
+        entry: PendingRequest,
+        proposal: Proposal | Refusal,
+        now: float,
+        skipped: Reason | None = None,
+    ) -> tuple[Hold | None, Proposal | Refusal]:
+        """The first reason to hold it, if there is one, and what else it would be answered."""
+        for reason in REASONS:
+            if reason is not skipped and (
+                verdict := reason(entry, proposal, self._contenders, now)
+            ):
+                if isinstance(verdict, Hold):
+                    return verdict, proposal
+                proposal = verdict
+        return None, proposal
+
+    def _refuse_excess(self, now: float) -> None:
         while entry := self.cold_queues.in_excess(self._placement.config):
-            entry.cache_deadline = now  # so it is sent, or if workers are overloaded, queued
-            self._place_or_hold(entry, now, {})
+            self._refuse(entry, _NO_ROOM, now)
 
     def _hold(self, entry: PendingRequest, hold: Hold, now: float) -> None:
         """Move it between the main queue and a cold one, as its reason to wait calls for."""
-        route, config = entry.route, self._placement.config
+        route = entry.route
         entry.held_for, entry.look_at = hold.reason, hold.until
         entry.seen_changes = self._placement.bookings.changes
-        if hold.cold_queue is not None:
-            self.queue.remove(route.attempt)
-            self.cold_queues.remove(route.attempt)
-            if not entry.was_held:  # the queue's own deadline starts again after this wait
-                entry.was_held = True
-                afterwards = entry.cache_deadline + config.queue_timeout_secs
-                entry.deadline = min(afterwards, entry.gives_up_at)
-                if not answer(route.reply, Queued(entry.deadline - now, is_held=True)):
-                    return
-            entry.cold_queue = hold.cold_queue
-            self.cold_queues.add(entry)
+        if hold.cold_queue:
+            self._hold_cold(entry, hold.cold_queue, now)
         elif hold.reason == "overload" and self.cold_queues.remove(route.attempt):
-            self.queue.push(entry, config)
+            self.queue.push(entry, self._placement.config)
+        elif hold.reason == "fair_share" and not entry.was_deferred:
+            entry.was_deferred = True
+            entry.deadline = min(entry.arrived + LONGEST_WAIT_SECS, entry.gives_up_at)
+            if entry.was_held or route.attempt in self.queue.by_attempt:
+                answer(route.reply, Queued(entry.deadline - now, is_held=True))
+
+    def _hold_cold(self, entry: PendingRequest, queue: ColdQueueName, now: float) -> None:
+        placement, route = self._placement, entry.route
+        self.queue.remove(route.attempt)
+        if not entry.was_held:  # the queue's own deadline starts again after this wait
+            entry.was_held = True
+            afterwards = entry.cache_deadline + placement.config.queue_timeout_secs
+            entry.deadline = min(afterwards, entry.gives_up_at)
+            if not answer(route.reply, Queued(entry.deadline - now, is_held=True)):
+                return
+            if entry.long_prompt:
+                place = Place(queue.model, entry.long_prompt.place, entry.waiting_since)
+                placement.table.contexts[queue.model].newcomers.held(place.key, place.since, now)
+                if placement.replicas:
+                    placement.replicas.held(place)
+        self.cold_queues.add(entry, queue)
 
     def _book_or_refuse(
         self, entry: PendingRequest, proposal: Proposal | Refusal, now: float
@@ -218,7 +276,8 @@ class Admission:
             self._refuse(entry, proposal, now)
             return
         if self.queue.by_attempt or self.cold_queues.by_attempt:
-            self.drop(entry.route.attempt, "room" if now < entry.cache_deadline else "deadline")
+            forced_by = "budget" if now < entry.cache_deadline else "deadline"
+            self.drop(entry.route.attempt, forced_by if entry.is_forced else "room")
         if decision := commit(self._placement, entry, proposal, now):
             self.decisions.append(decision)
 
@@ -275,16 +334,15 @@ class Admission:
             return False
         return leg.books and not leg.admitted and self._placement.bookings.slots_taken >= limit
 
-    def _instead_of_waiting(
-        self, entry: PendingRequest, refusal: Proposal | Refusal
-    ) -> Proposal | Refusal:
-        if not (refusal is OVERLOADED or refusal is _AT_CAPACITY) or not entry.route.leg.books:
-            return refusal
-        if self.closed:
-            return _SHUTTING_DOWN
-        if self._placement.config.queue_size:
-            return Refusal("queue_full", f"{refusal.message} The queue is full.")
-        return refusal
+    def _answer_at_once(
+        self, entry: PendingRequest, proposal: Proposal | Refusal, now: float
+    ) -> None:
+        if (proposal is OVERLOADED or proposal is _AT_CAPACITY) and entry.route.leg.books:
+            if self.closed:
+                proposal = _SHUTTING_DOWN
+            elif self._placement.config.queue_size:
+                proposal = Refusal("queue_full", f"{proposal.message} The queue is full.")
+        self._book_or_refuse(entry, proposal, now)
 
     def _refresh_overlaps(self, entry: PendingRequest, now: float) -> bool:
         if now - entry.asked_at <= _STALE_OVERLAP_SECS:

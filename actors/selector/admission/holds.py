@@ -1,98 +1,166 @@
 """The reasons why a request waits in the router. A new one is a function, listed in `REASONS`."""
 
-from collections.abc import Callable, Hashable
+import math
+from collections.abc import Callable
 
+import numpy as np
 from msgspec import Struct
 
-from actors.selector.admission.cold_queues import ColdQueues
+from actors.selector.admission.cold_queues import ColdQueues, waited_as_if_large
+from actors.selector.admission.fullness import Fullness
 from actors.selector.admission.late_binding import secs_until_nearly_free
-from actors.selector.columns import highest, lowest
-from actors.selector.pending import PendingRequest
+from actors.selector.columns import lowest
+from actors.selector.loads.targets import Col, TargetState
+from actors.selector.pending import ColdQueueName, PendingRequest
 from actors.selector.placement.choice import Proposal
+from actors.selector.placement.harm import HARMFUL
 from actors.selector.placement.placement import Placement
-from actors.selector.pressure.contexts import LONG_PROMPT_TOKENS, size_scale
-from messages.routing import HoldReason, Refusal
+from actors.selector.pressure.budget import LONGEST_WAIT_SECS
+from messages.routing import HoldReason, Leg, Refusal
 
 SOONEST_SECS = 0.005
-_HARMFUL = 0.4
-# The share of a prompt that must be new for it to be cold. One that lost a part to eviction would
-# otherwise pass that loss on to the next context, and so on round the cache.
-_COLD, _COLD_IF_EVICTED = 0.5, 0.1
 _LOOK_EVERY_SECS = 2.0  # at those behind the first in line, whose prefix may have been loaded
+_FORCED_AFTER_SECS = 60.0  # at the soonest, for a large prompt: room often comes by itself
+_OTHERS_TRIED = 16  # targets
+_AS_GOOD_SECS = 0.1  # of cost
 
 
 class Hold(Struct):
     reason: HoldReason
     until: float  # when to look again, unless something happens sooner
-    cold_queue: Hashable = None  # if it waits apart from the main queue
+    cold_queue: ColdQueueName | None = None  # if it waits apart from the main queue
+    is_for_all: bool = False  # any request with the same candidates would be held too
+
+
+class Contenders:
+    """What the reasons go by: the fleet, and those who wait for it already."""
+
+    def __init__(self, placement: Placement) -> None:
+        self.placement = placement
+        self.cold = ColdQueues(placement.table)
+        self.fullness = Fullness(placement.table)
+        # While the queue is looked through: whose next room is spoken for, and at what priority.
+        self.claimed: dict[TargetState, int] = {}
+
+
+# To wait, to be refused, to go elsewhere than was proposed, or no objection.
+Verdict = Hold | Refusal | Proposal | None
 
 
 def overload(
-    entry: PendingRequest,
-    proposal: Proposal | Refusal,
-    placement: Placement,
-    cold: ColdQueues,
-    now: float,
-) -> Hold | Refusal | None:
+    entry: PendingRequest, proposal: Proposal | Refusal, contenders: Contenders, now: float
+) -> Verdict:
     """No target has room. At its deadline the request is refused."""
     if isinstance(proposal, Proposal) or proposal.code != "workers_overloaded":
         return None
-    return Hold("overload", entry.deadline) if now < entry.deadline else _timed_out(entry, now)
+    if now >= entry.deadline:
+        return _timed_out(entry, now)
+    return Hold("overload", entry.deadline, is_for_all=True)
 
 
 def cache_pressure(
-    entry: PendingRequest,
-    proposal: Proposal | Refusal,
-    placement: Placement,
-    cold: ColdQueues,
-    now: float,
-) -> Hold | Refusal | None:
+    entry: PendingRequest, proposal: Proposal | Refusal, contenders: Contenders, now: float
+) -> Verdict:
     """A cold prompt would evict contexts that are about to return, wherever it went."""
-    if not entry.long_prompt or isinstance(proposal, Refusal) or now >= entry.cache_deadline:
+    if not entry.long_prompt or isinstance(proposal, Refusal):
         return None
-    request, leg = entry.route.request, entry.route.leg
-    if not (proposal.chooser.policy.spares_caches and request.generates and leg.may_be_held):
+    entry.is_forced, candidates = False, proposal.candidates
+    if not entry.cold_tokens:
         return None
-    candidates, scale = proposal.candidates, size_scale(request.prompt)
-    tokens = request.prompt.tokens * scale
-    new_tokens = tokens - highest(candidates.cached_with_disk) * scale
-    previous = entry.long_prompt.previous
-    share = _COLD_IF_EVICTED if previous and previous.was_evicted else _COLD
-    if new_tokens <= max(LONG_PROMPT_TOKENS, share * tokens):
-        return None
-    cold_queue = request.model, candidates._positions.tobytes()
+    ahead, free = contenders.cold.ahead_of(entry, now), np.ones(len(candidates), np.bool_)
+    for other in ahead:  # room that comes is theirs
+        if other.cold_queue:
+            free &= ~np.isin(candidates._positions, np.frombuffer(other.cold_queue.positions, int))
     entry.harm = lowest(candidates.eviction_harm)
-    if not cold.has_earlier(entry, cold_queue) and entry.harm < _HARMFUL:
+    if (harmless := free & (candidates.eviction_harm < HARMFUL)).any():
+        others = (index for index in proposal.by_cost() if harmless[index])
+        return None if free[proposal.chosen] else proposal.moved_to(next(others))
+    if now >= entry.cache_deadline or _is_next_to_be_forced(entry, ahead, contenders, now):
+        entry.is_forced = True
         return None
     if now >= entry.gives_up_at:  # or a client could jump the line by being impatient
         return _timed_out(entry, now)
     until = min(now + _LOOK_EVERY_SECS, entry.cache_deadline, entry.gives_up_at)
-    return Hold("cache_pressure", until, cold_queue)
+    name = ColdQueueName(entry.route.request.model, entry.tenant, candidates._positions.tobytes())
+    return Hold("cache_pressure", until, name)
 
 
 def late_binding(
-    entry: PendingRequest,
-    proposal: Proposal | Refusal,
-    placement: Placement,
-    cold: ColdQueues,
-    now: float,
-) -> Hold | None:
+    entry: PendingRequest, proposal: Proposal | Refusal, contenders: Contenders, now: float
+) -> Verdict:
     """Its best target is still prefilling, and another may free first. At its deadline it goes."""
     deadline = min(entry.deadline, entry.cache_deadline) if entry.was_held else entry.deadline
     if isinstance(proposal, Refusal) or now >= deadline:
         return None
-    if secs := secs_until_nearly_free(placement, entry.route, proposal, now):
+    if secs := secs_until_nearly_free(contenders.placement, entry.route, proposal, now):
         return Hold("late_binding", min(now + max(secs, SOONEST_SECS), deadline))
     return None
 
 
+def fair_share(
+    entry: PendingRequest, proposal: Proposal | Refusal, contenders: Contenders, now: float
+) -> Verdict:
+    """It would only queue inside its engine, in front of the requests of other keys."""
+    table, request = contenders.placement.table, entry.route.request
+    if not table.shares.is_on or isinstance(proposal, Refusal):
+        return None
+    if not (proposal.chooser.policy.binds_late and entry.route.leg.may_be_held):
+        return None
+    target, priority = proposal.target, request.strict_priority
+    outranked = contenders.claimed.get(target, priority) > priority
+    prefill_secs = proposal.work * table.slowness(target)
+    if not outranked and table.shares.is_sparing(request.model, entry.tenant, prefill_secs):
+        return None
+    has_company = table.shares.has_company(request.model, entry.tenant, now)
+    if not (secs := _secs_without_room(entry, target, has_company, contenders, now)):
+        return None
+    # The longer it has waited, the more it will pay to go elsewhere.
+    for index in proposal.by_cost(now - entry.arrived + _AS_GOOD_SECS)[:_OTHERS_TRIED]:
+        other = proposal.moved_to(index)
+        if not (theirs := _secs_without_room(entry, other.target, has_company, contenders, now)):
+            return other
+        secs = min(secs, theirs)
+    contenders.claimed.setdefault(target, priority)
+    if now >= (deadline := min(entry.gives_up_at, entry.arrived + LONGEST_WAIT_SECS)):
+        return _timed_out(entry, now) if has_company else None
+    targets = map(proposal.candidates._model.targets.__getitem__, proposal.candidates._positions)
+    is_for_all = not request.session and all(each in contenders.claimed for each in targets)
+    return Hold("fair_share", min(now + max(secs, SOONEST_SECS), deadline), None, is_for_all)
+
+
+def _secs_without_room(
+    entry: PendingRequest, target: TargetState, has_company: bool, among: Contenders, now: float
+) -> float:
+    request = entry.route.request
+    if target in among.claimed:
+        return math.inf
+    if secs := among.fullness.secs_full(target, has_company, now):
+        among.claimed[target] = request.strict_priority
+        return secs
+    return 0.0 if among.fullness.fits(request, target) else math.inf
+
+
+def _is_next_to_be_forced(
+    entry: PendingRequest, ahead: list[PendingRequest], contenders: Contenders, now: float
+) -> bool:
+    def is_ripe(each: PendingRequest) -> bool:
+        has_set_wait = each.cache_deadline < math.inf
+        return not has_set_wait and waited_as_if_large(each, now) >= _FORCED_AFTER_SECS
+
+    if not is_ripe(entry) or any(map(is_ripe, ahead)):
+        return False
+    table, name = contenders.placement.table, entry.route.request.model
+    positions, _ = table.models[name].available(Leg(role=entry.route.leg.role), None)
+    running = table.readonly[Col.RUNNING][table.models[name].rows[positions]]
+    idle = len(running) - int(np.count_nonzero(running))
+    return table.contexts[name].budget.allows(len(running), idle, now - entry.waiting_since, now)
+
+
 def _timed_out(entry: PendingRequest, now: float) -> Refusal:
-    return Refusal("queue_timeout", f"No worker had room within {now - entry.arrived:.3g} s.")
+    return Refusal("queue_timeout", f"No worker had room within {now - entry.arrived:.4g} s.")
 
 
-Reason = Callable[
-    [PendingRequest, Proposal | Refusal, Placement, ColdQueues, float], Hold | Refusal | None
-]
+Reason = Callable[[PendingRequest, Proposal | Refusal, Contenders, float], Verdict]
 
 # In order: the first that holds or refuses a request decides.
-REASONS: tuple[Reason, ...] = (overload, cache_pressure, late_binding)
+REASONS: tuple[Reason, ...] = (overload, cache_pressure, late_binding, fair_share)

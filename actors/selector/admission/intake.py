@@ -9,6 +9,7 @@ from actors.selector.catalogue import build_classifier
 from actors.selector.classifier import FleetClassifier, fleet_view
 from actors.selector.pending import DEFAULT_CLASS, PendingRequest
 from actors.selector.placement.placement import Placement
+from actors.selector.pressure.budget import LONGEST_WAIT_SECS
 from messages.config import Config
 from messages.routing import Constraints, Refusal, Request
 
@@ -52,9 +53,20 @@ class Intake:
         if not _is_known_class(request.queue_class, config):
             return Refusal("request_rejected", f"There is no queue class {request.queue_class!r}.")
         leg, contexts = entry.route.leg, self._placement.table.contexts.get(request.model)
-        if leg.books and leg.prefills and contexts and config.cache_wait_secs != 0:
+        if leg.books and leg.prefills and contexts:
             entry.long_prompt = contexts.arrived(request.prompt, request.agent, now)
+            if entry.long_prompt:
+                entry.waiting_since = contexts.newcomers.waiting_since(entry.long_prompt, now)
+                self._limit_hold(entry)
         return None
+
+    def _limit_hold(self, entry: PendingRequest) -> None:
+        secs = self._placement.table.shares.key(entry.tenant).cache_wait_secs
+        secs = self._placement.config.cache_wait_secs if secs is None else secs
+        if secs is None:
+            entry.gives_up_at = min(entry.gives_up_at, entry.arrived + LONGEST_WAIT_SECS)
+        else:
+            entry.cache_deadline = entry.waiting_since + secs
 
     def _follow(self, request: Request, response_id: str) -> Request | Refusal:
         responses, fleet = self._placement.responses, self._placement.table.fleet

@@ -20,8 +20,8 @@ def secs_until_nearly_free(
         return 0.0
     if not (route.request.generates and route.leg.prefills and route.leg.books):
         return 0.0
-    busy_secs = _busy_secs(placement.table, proposal.target, now)
-    return max(0.0, busy_secs - _nearly_free_secs(placement, proposal.work))
+    secs = busy_secs(placement.table, proposal.target, now)
+    return max(0.0, secs - _nearly_free_secs(placement, proposal.work))
 
 
 def secs_until_any_is_free(placement: Placement, model: str, now: float) -> float:
@@ -29,7 +29,7 @@ def secs_until_any_is_free(placement: Placement, model: str, now: float) -> floa
     table, soonest, nearly_free = placement.table, math.inf, _nearly_free_secs(placement, 0.0)
     for target in table.models[model].targets if model in table.models else ():
         if target.usable:
-            soonest = min(soonest, _busy_secs(table, target, now))
+            soonest = min(soonest, busy_secs(table, target, now))
             if soonest <= nearly_free:
                 return 0.0
     return soonest - nearly_free if soonest < math.inf else 0.0
@@ -40,7 +40,7 @@ def _nearly_free_secs(placement: Placement, work: float) -> float:
     return head_start(work) if has_company else _NEARLY_FREE_SECS
 
 
-def _busy_secs(table: Table, target: TargetState, now: float) -> float:
+def busy_secs(table: Table, target: TargetState, now: float) -> float:
     """The prefill there that a new request would wait behind, and whose end will be seen."""
     streamed = target.streamed_work * table.slowness(target) * target.load.speed.queues
     return min(table.backlog(target, now), streamed)

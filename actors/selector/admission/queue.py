@@ -1,12 +1,13 @@
-"""The one queue, for late binding and overload alike. It orders requests and decides nothing."""
+"""The main queue, for all that wait for a worker. It orders requests and decides nothing."""
 
 import math
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from itertools import takewhile
 
 from sortedcontainers import SortedKeyList
 
+from actors.selector.loads.shares import Shares
 from actors.selector.pending import PendingRequest
 from actors.selector.policy import prefill_secs
 from messages.config import Config, QueueClass
@@ -26,32 +27,43 @@ class _Class:
 
 
 class Queue:
-    def __init__(self) -> None:
+    def __init__(self, shares: Shares) -> None:
         self.by_attempt: dict[int, PendingRequest] = {}  # oldest first
         self.pools: Counter[tuple[str, str]] = Counter()
         self._classes: dict[str, _Class] = {}  # only those with requests; the first has the turn
+        self._shares = shares
+        self._tenants = Counter[int]()
         self._served = 0  # since the last starving one
 
     def __len__(self) -> int:
         return len(self.by_attempt)
 
     def has_room(self, entry: PendingRequest, config: Config) -> bool:
-        own = self._classes.get(entry.class_name)
-        limit = config.queue_classes.get(entry.class_name, _PLAIN).queue_size or math.inf
-        return len(self) < config.queue_size and (own is None or len(own.waiting) < limit)
+        return len(self) < config.queue_size and self._class_has_room(entry, config)
+
+    def displaced_by(self, entry: PendingRequest, config: Config) -> PendingRequest:
+        """Which leaves a full queue: the newest of the key with the most, or else the newcomer."""
+        tenant = max(self._tenants, key=self._tenants.__getitem__)
+        if self._tenants[tenant] <= self._tenants[entry.tenant] + 1:
+            return entry
+        any_class = self._class_has_room(entry, config)
+        theirs = (each for each in reversed(self.by_attempt.values()) if each.tenant == tenant)
+        return next((e for e in theirs if any_class or e.class_name == entry.class_name), entry)
 
     def push(self, entry: PendingRequest, config: Config) -> None:
         request, cached_tokens = entry.route.request, entry.best_overlap
         settings = config.queue_classes.get(entry.class_name, _PLAIN)
         turn = entry.counts_as_arrived
+        entry.prefill_secs = prefill_secs(request.prompt.tokens, cached_tokens)
         if (settings.queue_policy or config.queue_policy) == "shortest_first":
-            turn += prefill_secs(request.prompt.tokens, cached_tokens) / _AGEING
+            turn += entry.prefill_secs / _AGEING
         deadline = entry.deadline if entry.urgent else math.inf
         entry.order = (-request.strict_priority, deadline, turn, entry.route.attempt)
         entry.work = max(1, int(request.prompt.tokens - cached_tokens))
         self._classes.setdefault(entry.class_name, _Class(settings.quantum)).waiting.add(entry)
         self.by_attempt[entry.route.attempt] = entry
         self.pools[entry.pool] += 1
+        self._tenants[entry.tenant] += 1
 
     def remove(self, attempt: int) -> PendingRequest | None:
         if entry := self.by_attempt.pop(attempt, None):
@@ -62,6 +74,7 @@ class Queue:
             self.pools[entry.pool] -= 1
             if not self.pools[entry.pool]:
                 del self.pools[entry.pool]
+            self._tenants[entry.tenant] -= 1  # there are only as many as there are keys
         return entry
 
     def in_order(self, starving_before: float) -> Iterator[PendingRequest]:
@@ -71,8 +84,8 @@ class Queue:
         served. Those that arrived before `starving_before` get a turn of their own now and then.
         """
         old = takewhile(lambda entry: entry.arrived < starving_before, self.by_attempt.values())
-        starving = list(old)[::-1]
-        heads = {name: list(reversed(own.waiting)) for name, own in self._classes.items()}
+        starving = [entry for entry in old if not entry.was_deferred][::-1]
+        heads = {name: self._keys_in_turn(own.waiting)[::-1] for name, own in self._classes.items()}
         offered: set[PendingRequest] = set()
         while contenders := {n: own for n, own in self._classes.items() if heads[n]}:
             if rescuing := bool(starving) and self._served >= _STARVING_TURN - 1:
@@ -93,3 +106,21 @@ class Queue:
                 for own in contenders.values():
                     own.deficit += earned * own.quantum
                 contenders[entry.class_name].deficit -= entry.work
+
+    def _keys_in_turn(self, waiting: Iterable[PendingRequest]) -> list[PendingRequest]:
+        """Within a priority, each key's come as its share of the fleet's time allows."""
+        if sum(map(bool, self._tenants.values())) < 2:
+            return list(waiting)
+        leads: dict[tuple[str, int], float] = {}
+        starts: dict[PendingRequest, tuple[float, float]] = {}
+        for entry in waiting:
+            account = entry.route.request.model, entry.tenant
+            lead = leads[account] if account in leads else self._shares.lead(*account)
+            starts[entry] = entry.order[0], lead
+            leads[account] = lead + self._shares.cost(*account, entry.prefill_secs)
+        return sorted(starts, key=starts.__getitem__)
+
+    def _class_has_room(self, entry: PendingRequest, config: Config) -> bool:
+        own = self._classes.get(entry.class_name)
+        limit = config.queue_classes.get(entry.class_name, _PLAIN).queue_size or math.inf
+        return own is None or len(own.waiting) < limit

@@ -10,10 +10,10 @@ from typing import Protocol
 from actors.selector.affinity import Binding
 from actors.selector.loads.cache_follower import CacheFollower
 from actors.selector.loads.in_flight import PrefixesInFlight
-from actors.selector.loads.reference_time import stepped_secs
+from actors.selector.loads.reference_time import share_of_step, stepped_secs
 from actors.selector.loads.table import Table
 from actors.selector.loads.targets import Col, TargetState
-from actors.selector.pressure.contexts import LongPrompt
+from actors.selector.pressure.long_prompts import LongPrompt
 from messages.config import Config
 from messages.load import Activity, Ended, Prefill
 from messages.routing import BookedWork, Finished, Progress, Prompt
@@ -79,6 +79,8 @@ class Bookings:
         self.by_attempt[booked.attempt] = booking
         self._table.book(booking.target, booked, prefilling, self._sequence)
         self._count(booked, 1)
+        if self._table.shares.is_on:
+            self._table.shares.opened(booked, booked.work * self._table.slowness(booking.target))
         self.caches.started(booked, booking.target, prompt, booking.long_prompt, now)
         if prefilling and prompt.rough and (per_block := prompt.tokens_per_rough_block):
             self.in_flight.add(
@@ -118,6 +120,8 @@ class Bookings:
                 self.in_flight.prefilled(attempt, finished.at)
         elif unprefilled or finished.outcome != "cancelled":
             self.in_flight.drop(attempt)
+        if self._table.shares.is_on:
+            self._table.shares.closed(booking.booked, self._decoding_secs(booking, finished))
         self._table.release(booking.target, booking.booked, finished.at)
         self._tell_tracker(booking, finished)
         self.caches.ended(booking.booked, booking.target, booking.long_prompt, finished)
@@ -159,6 +163,18 @@ class Bookings:
             oldest += islice(target.booked_at.values(), 1)
         ends.sort(key=attrgetter("at"))  # a breaker counts failures in a row, over all ranks
         return Activity(min(oldest, default=None), prefills, ends)
+
+    def _decoding_secs(self, booking: ActiveAttempt, finished: Finished) -> float:
+        """Its part of the time that its target spent decoding."""
+        booked, cells, row = booking.booked, self._table.cells, booking.target.row
+        if row < 0 or not booked.sequences:
+            return 0.0
+        slowness = self._table.slowness(booking.target)
+        step, share = share_of_step(booked, cells[Col.RUNNING][row], cells[Col.ACTIVE_TOKENS][row])
+        secs = max(0.0, finished.at - booked.at - booked.work * slowness)
+        if finished.usage and (tokens := finished.usage.output_tokens):  # the rest was waiting
+            secs = min(secs, max(0, tokens) / booked.sequences * step * slowness)
+        return secs * share
 
     def _tell_tracker(self, booking: ActiveAttempt, finished: Finished) -> None:
         """What is kept back goes with a later end, or when the tracker next probes or polls."""

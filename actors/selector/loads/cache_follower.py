@@ -7,7 +7,9 @@ from itertools import chain
 from actors.blockkeys import KEY_BYTES, pack_keys
 from actors.selector.loads.table import Table
 from actors.selector.loads.targets import TargetState
-from actors.selector.pressure.contexts import LongPrompt, size_scale
+from actors.selector.pressure.cache_model import CachedRun
+from actors.selector.pressure.last_turn import learn_from_usage, note_return
+from actors.selector.pressure.long_prompts import LongPrompt, size_scale
 from messages.config import Config
 from messages.routing import MODELS_SHARE, BookedWork, CacheChange, Finished, Prompt, Routed
 
@@ -39,13 +41,18 @@ class CacheFollower:
         has_effect = prompt.rough or target.worker.facts.kv_capacity_tokens
         if not (has_effect and pools and pools.indexer):
             return
-        if long and long.previous:
-            long.previous.is_dead = True  # what this prompt uses of it now counts as its own
+        contexts = self._table.contexts[booked.model]
+        if long:
+            note_return(long, target, contexts.token_scale, now)
+            contexts.started(long, booked, now)
+        if booked.forced:
+            contexts.budget.spend(booked.work * self._table.slowness(target), now)
         packed, scale = pack_keys(prompt.rough), size_scale(prompt)
         block_tokens = prompt.tokens_per_rough_block * scale
         tail_tokens = max(0.0, prompt.tokens * scale - len(prompt.rough) * block_tokens)
-        target.cache.start(booked.attempt, packed, block_tokens, tail_tokens, now)
-        evicted = self._evict(target, self._table.contexts[booked.model].token_scale, now)
+        run = CachedRun(b"", block_tokens, tail_tokens, now, packed, booked.tenant)
+        target.cache.start(booked.attempt, run)
+        evicted = self._evict(target, contexts.token_scale, now)
         # An equal share for each model's index, and within that for each target.
         shares = len(self._table.fleet.models) * len(pools.targets)
         most_bytes, shed_blocks = self._config.index_memory_mb * 2**20 * MODELS_SHARE / shares, 0
@@ -63,10 +70,13 @@ class CacheFollower:
         self, booked: BookedWork, target: TargetState, long: LongPrompt | None, end: Finished
     ) -> None:
         contexts, context = self._table.contexts.get(booked.model), None
-        if not target.worker.facts.kv_capacity_tokens:
+        worker = target.worker
+        if not worker.facts.kv_capacity_tokens:
             self.due_at = min(self.due_at, end.at + self._config.cache_ttl_secs)
-        elif long and contexts and (context := contexts.ended(long, booked, end)):
-            context.left_on = target.worker.id, target.worker.incarnation, target.rank
+        if long and contexts and worker.facts.caches_prompts:
+            learn_from_usage(long, target, end, contexts.token_scale)
+            if context := contexts.ended(long, booked, end):
+                context.left_on = worker.id, worker.incarnation, target.rank
         answer_tokens = max(0, (end.usage and end.usage.output_tokens) or 0)
         target.cache.end(booked.attempt, answer_tokens, context, end.at)
 
@@ -75,7 +85,7 @@ class CacheFollower:
         changes, runs, oldest_use = defaultdict[str, list[CacheChange]](list), 0, math.inf
         ttl_secs = self._config.cache_ttl_secs
         for target in chain.from_iterable(self._table.targets.values()):
-            if (worker := target.worker).facts.kv_capacity_tokens:
+            if target.cache.capacity.tokens(worker := target.worker) < math.inf:
                 continue
             is_due = target.cache.oldest_use <= now - ttl_secs and runs < _RUNS_PER_SWEEP
             if is_due and (evicted := self._evict(target, 1.0, now)):
@@ -90,7 +100,7 @@ class CacheFollower:
     def _evict(
         self, target: TargetState, token_scale: float, now: float
     ) -> list[tuple[bytes, int]]:
-        if capacity := target.worker.facts.kv_capacity_tokens:
+        if (capacity := target.cache.capacity.tokens(target.worker)) < math.inf:
             return target.cache.evict(capacity / token_scale, math.inf, -math.inf, now)
         return target.cache.evict(math.inf, math.inf, now - self._config.cache_ttl_secs, now)
 

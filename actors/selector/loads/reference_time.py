@@ -28,6 +28,13 @@ def stepped_secs(work: float, active_tokens: float) -> float:
     return work + steps * (STEP_SECS + active_tokens * STEP_SECS_PER_TOKEN)
 
 
+def share_of_step(booked: BookedWork, running: float, active_tokens: float) -> tuple[float, float]:
+    """How long a decoding step takes with that load, and the booking's share of it."""
+    step = STEP_SECS + active_tokens * STEP_SECS_PER_TOKEN
+    own = STEP_SECS * booked.sequences / running
+    return step, (own + booked.prompt_tokens * booked.copies * STEP_SECS_PER_TOKEN) / step
+
+
 class ReferenceClock:
     """Follows a target's bookings, to time each answer on the reference engine under that load."""
 

@@ -4,6 +4,7 @@ import math
 
 from actors.selector.loads.model_rows import ModelRows
 from actors.selector.loads.reference_time import stepped_secs
+from actors.selector.loads.shares import Shares
 from actors.selector.loads.targets import BLANK_ROW, REPORTED, Col, TargetState
 from actors.selector.pressure.contexts import Contexts
 from messages.fleet import Fleet, Worker
@@ -19,6 +20,7 @@ class Table:
         self.targets: dict[int, list[TargetState]] = {}  # by worker, then rank
         self.models: dict[str, ModelRows] = {}
         self.contexts: dict[str, Contexts] = {}  # by model
+        self.shares = Shares()
         self.available_workers = 0
         self.open_breakers: set[int] = set()  # worker ids, here and below
         self.failing_transfers: set[int] = set()

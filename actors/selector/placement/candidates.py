@@ -9,13 +9,10 @@ from actors.selector.loads.model_rows import ModelRows, mean_slowness
 from actors.selector.loads.table import Table
 from actors.selector.loads.targets import Col
 from actors.selector.pending import PendingRequest
+from actors.selector.placement.harm import Harm
 from actors.selector.placement.overlap import CachedTokens
-from actors.selector.pressure.contexts import LONG_PROMPT_TOKENS, size_scale
 from messages.fleet import Target
 from messages.routing import Column, Exclusion, Mask, Rows
-
-_MOST_ASSESSED, _ASSESSED_IF_WARM = 32, 2  # targets
-_TIER_MEMORY_SECS = 600.0
 
 
 class Input(Flag):
@@ -170,38 +167,12 @@ class Candidates:
     def eviction_harm(self) -> Column:
         """The share of the room that the prompt needs which would come from returning contexts.
 
-        It is 0 where the capacity is unknown, and where an evicted context goes to a slower tier.
+        It counts the room on all of a target's tiers, and is 0 where that is unknown.
         """
         if self._harm is None:
-            self._harm = self._assess_harm()
+            harm = Harm(self._table, self._model, self._entry, self.now)
+            self._harm = harm.on(self._positions, self._select(self._overlaps.disk))
         return self._harm
-
-    def _assess_harm(self) -> Column:
-        harm, contexts = np.zeros(len(self)), self._table.contexts[self._model.pools.name]
-        if self.tiered:
-            contexts.tiered_at = self.now
-        long, prompt = self._entry.long_prompt, self._entry.route.request.prompt
-        if not long or self.now < contexts.tiered_at + _TIER_MEMORY_SECS:
-            return harm
-        if not contexts.returns.are_known(self.now):
-            return harm
-        needed, capacity = (prompt.tokens - self.cached) * size_scale(prompt), self.kv_capacity
-        assessed = np.arange(len(self))
-        most = _MOST_ASSESSED if needed.min() > LONG_PROMPT_TOKENS else _ASSESSED_IF_WARM
-        if len(self) > most:  # the likeliest choices stand for the others
-            assessed = (needed + self._column(Col.ACTIVE_TOKENS)).argsort()[:most]
-            assessed = np.append(assessed, needed.argmin())
-        now, targets = self.now, self._model.targets
-        facts = (column[assessed].tolist() for column in (self._positions, needed, capacity))
-        found = [
-            contexts.harm(long, tokens, targets[position].cache, room, now)
-            if tokens > LONG_PROMPT_TOKENS
-            else 0.0
-            for position, tokens, room in zip(*facts, strict=True)
-        ]
-        harm[:] = max(found)
-        harm[assessed] = found
-        return harm
 
     @property
     def _zeros(self) -> Column:

@@ -51,6 +51,18 @@ class Proposal:
             held += cached.transfers.tokens.item(self.position)
         return prefill_secs(self.candidates._entry.route.request.prompt.tokens, held)
 
+    def by_cost(self, dearer_by: float = math.inf) -> list[int]:
+        """The candidates that cost at most so much more than the chosen one, cheapest first."""
+        cost = self.candidates._zeros if self.cost is None else self.cost
+        order = cost.argsort(kind="stable")
+        return list(order[cost[order] <= cost.item(self.chosen) + dearer_by].tolist())
+
+    def moved_to(self, chosen: int) -> "Proposal":
+        """The same, but for another of the candidates."""
+        moved = Proposal(self.chooser, self.candidates, chosen)
+        moved.basis, moved.terms, moved.cost = self.basis, self.terms, self.cost
+        return moved
+
 
 class PluginFailures(Counter[str]):
     def record(self, name: str, error: Exception) -> None:

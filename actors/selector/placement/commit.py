@@ -9,7 +9,7 @@ from actors.selector.pending import PendingRequest
 from actors.selector.placement import explain
 from actors.selector.placement.choice import Proposal
 from actors.selector.placement.placement import Placement, session_name
-from actors.selector.pressure.contexts import is_misstated
+from actors.selector.pressure.long_prompts import is_misstated
 from messages.routing import DEFAULT_BLOCK_SIZE, BookedWork, Booking, Decision, Route, TransferHint
 
 

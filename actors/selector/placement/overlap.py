@@ -9,7 +9,8 @@ from actors.selector.loads.table import Table
 from actors.selector.loads.targets import Col, TargetState
 from actors.selector.pending import PendingRequest
 from actors.selector.placement.transfer import Transfers, transfers_of
-from actors.selector.pressure.contexts import LongPrompt
+from actors.selector.pressure.last_turn import learn_from_feed, presumed_tokens
+from actors.selector.pressure.long_prompts import LongPrompt
 from messages.routing import Column, Mask, Overlaps, Prompt
 
 
@@ -32,17 +33,18 @@ def cached_tokens(
     entry: PendingRequest,
     in_flight: PrefixesInFlight,
     p2p_tokens_per_sec: float,
+    now: float,
 ) -> CachedTokens:
     route = entry.route
     request, leg, prompt = route.request, route.leg, route.request.prompt
     overlaps = _aligned(route.overlaps, model) if route.overlaps else Overlaps(model.pools.targets)
     guessed = model.zeros if overlaps.approximate is None else overlaps.approximate
-    if entry.long_prompt:
-        guessed = _with_last_turn(guessed, table, model, prompt, entry.long_prompt)
     if prompt.chains and not route.index_fallback:
         cached = _from_feeds(overlaps, _trusted(table, model, prompt), guessed, model)
     else:
         cached = CachedTokens(guessed, guessed, guessed)
+    if entry.long_prompt:
+        _add_last_turn(cached, table, model, prompt, entry.long_prompt, now)
     if blocks_in_flight := in_flight.match(prompt.rough):
         _add_in_flight(cached, blocks_in_flight, model, prompt)
     if prompt.shared_runs:
@@ -57,20 +59,38 @@ def cached_tokens(
     return cached
 
 
-def _with_last_turn(
-    guessed: Column, table: Table, model: ModelRows, prompt: Prompt, long: LongPrompt
-) -> Column:
+def _add_last_turn(
+    cached: CachedTokens,
+    table: Table,
+    model: ModelRows,
+    prompt: Prompt,
+    long: LongPrompt,
+    now: float,
+) -> None:
     """Where the index is late or has forgotten a conversation, its target's model still knows."""
     if not long.previous:
-        return guessed
+        return
     worker_id, incarnation, rank = long.previous.left_on
-    target, block_tokens = table.target(worker_id, rank), prompt.tokens_per_rough_block
-    if target and target.worker.incarnation == incarnation:
-        position = model.positions.get(target)
-        if position is not None and guessed.item(position) < long.shared_blocks * block_tokens:
-            guessed = guessed.copy()
-            guessed[position] = target.cache.leading_blocks(prompt.rough) * block_tokens
-    return guessed
+    target = table.target(worker_id, rank)
+    if not target or target.worker.incarnation != incarnation or target not in model.positions:
+        return
+    position, token_scale = model.positions[target], table.contexts[model.pools.name].token_scale
+    has_feed = cached.exact is not None and cached.exact.item(position)
+    found = cached.disk.item(position)
+    if has_feed and not long.feed_was_read:
+        long.feed_was_read, on_device = True, cached.device.item(position)
+        stored = _shared(model, prompt, cached.device).item(position) if prompt.shared_runs else 0
+        learn_from_feed(long, target, (on_device, max(found, on_device + stored)), token_scale, now)
+    if found * long.scale >= long.shared_tokens:
+        return
+    if (presumed := presumed_tokens(long, target, has_feed, token_scale, now) / long.scale) > found:
+        there = np.zeros(len(model.targets))
+        there[position] = presumed
+        is_untiered = cached.disk is cached.device and not has_feed
+        cached.disk = np.maximum(cached.disk, there)
+        cached.host = cached.disk if is_untiered else np.maximum(cached.host, there)
+        if not has_feed:
+            cached.device = cached.disk if is_untiered else np.maximum(cached.device, there)
 
 
 def _trusted(table: Table, model: ModelRows, prompt: Prompt) -> Mask:

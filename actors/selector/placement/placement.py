@@ -8,6 +8,7 @@ from cachetools import FIFOCache
 
 from actors.selector.affinity import Binding, Bindings
 from actors.selector.catalogue import build_policy, policy_name
+from actors.selector.columns import highest, lowest
 from actors.selector.loads.bookings import Bookings
 from actors.selector.loads.table import Table
 from actors.selector.pending import PendingRequest
@@ -22,9 +23,11 @@ from actors.selector.placement.eligibility import (
     sequence_tokens,
     shed_overloaded,
 )
+from actors.selector.placement.harm import HARMFUL
 from actors.selector.placement.lineage import Lineages
 from actors.selector.placement.overlap import cached_tokens
 from actors.selector.placement.tallies import Tallies
+from actors.selector.pressure.long_prompts import LongPrompt
 from actors.selector.replicas.sharing import ReplicaSync
 from messages.config import Config, Role
 from messages.routing import Column, Refusal, Request, Route
@@ -41,6 +44,7 @@ class Placement:
     ) -> None:
         self.config = config
         self.table = Table()
+        self.table.shares.configure(config, sessions.key)
         self.bookings = Bookings(self.table, config)
         self.sessions = sessions
         self.responses = responses
@@ -57,6 +61,7 @@ class Placement:
         old, self.config = self.config, config
         self._limits = overload_limits(config)
         self.tallies.configure(config)
+        self.table.shares.configure(config, self.sessions.key)
         self.bookings.caches.configure(config)
         if _policy_settings(old) != _policy_settings(config):
             self._choosers.clear()
@@ -79,11 +84,12 @@ class Placement:
             refusal = self._narrow(candidates, request, session)
             proposal = refusal or self._choose(entry, candidates, ahead)
             if isinstance(proposal, Proposal):
-                return proposal
-            if not session or proposal.code != "workers_filtered_out":
+                if not (session and entry.cold_tokens and self._must_move(entry, proposal)):
+                    return proposal
+            elif not session or proposal.code != "workers_filtered_out":
                 entry.ruled_out = model.pools.targets, candidates._excluded
                 return proposal
-            session = None  # the policy's filters reject its worker, so it moves
+            session = None  # its worker has no room, or the policy's filters reject it
 
     def kind(self, route: Route, now: float) -> object:
         """Requests of one kind have the same candidates, so if one finds no room, none will."""
@@ -100,6 +106,11 @@ class Placement:
             limits and (limits.allowed_workers, limits.required_labels),
             None if windows is None else np.count_nonzero(windows >= sequence_tokens(request)),
         )
+
+    def _must_move(self, entry: PendingRequest, proposal: Proposal) -> bool:
+        """A session whose prompt is cold has nothing on its worker that is worth a wait."""
+        is_soft = self.config.session_affinity == "soft"
+        return is_soft and (entry.was_held or lowest(proposal.candidates.eviction_harm) >= HARMFUL)
 
     def _shares(self, request: Request) -> canaries.Shares:
         """Empty if the model has no canary, or if the request has named its worker or its side."""
@@ -145,16 +156,32 @@ class Placement:
     ) -> Proposal | Refusal:
         request, model = entry.route.request, candidates._model
         self.table.refresh_speeds(model, candidates.now)
+        in_flight, p2p = self.bookings.in_flight, self.config.p2p_tokens_per_sec
         candidates._overlaps = cached_tokens(
-            self.table, model, entry, self.bookings.in_flight, self.config.p2p_tokens_per_sec
+            self.table, model, entry, in_flight, p2p, candidates.now
         )
         if self.replicas:
             ahead = self.replicas.contention.with_unseen_work(model, ahead)
         candidates._waiting_secs = ahead
         chooser = self._chooser(request.model, candidates.leg.role)
+        if entry.long_prompt and chooser.policy.spares_caches:
+            entry.cold_tokens = self._cold_tokens(entry, entry.long_prompt, candidates)
         if entry.unclassified:
             return chooser.fall_back(candidates)
         return chooser.choose(request, candidates)
+
+    def _cold_tokens(
+        self, entry: PendingRequest, long: LongPrompt, candidates: Candidates
+    ) -> float:
+        """0 unless it is cold, and of a kind that may be held."""
+        request = entry.route.request
+        if not (request.generates and entry.route.leg.may_be_held):
+            return 0.0
+        cached = candidates.cached_with_disk
+        if request.prompt.shared_runs:
+            cached = np.maximum(cached, candidates.cached + candidates.shared_beyond_device)
+        newcomers = self.table.contexts[request.model].newcomers
+        return newcomers.cold_tokens(long, highest(cached) * long.scale, candidates.now)
 
     def _may_repeat(self, model: str) -> bool:
         budget = self.config.retry_budget

@@ -5,19 +5,25 @@ recently used goes first. What it stores and evicts also makes up the approximat
 """
 
 import math
-from collections.abc import Callable, Sequence
+from collections import deque
+from collections.abc import Callable, Iterator, Sequence
+from itertools import islice
 
 from msgspec import Struct
 
 from actors.blockkeys import KEY_BYTES, shared_length, unpack_keys
+from actors.selector.pressure.capacity import Capacity
+from actors.selector.pressure.long_prompts import Depth, LongPrompt
 from actors.selector.pressure.returns import Context
 
 _RUN_BYTES = 400  # a run, apart from its keys
 _RUNS_PER_EVICTION = 256  # a limit that has shrunk is met over several calls
 _NEARBY = 64  # serial numbers
+_RUNS_SEARCHED = 4096
+_RETURNS_KEPT = 64
 
 
-class _Run(Struct, gc=False):
+class CachedRun(Struct, gc=False):
     """The blocks of one prompt that no later prompt has used."""
 
     packed: bytes  # their keys
@@ -26,6 +32,7 @@ class _Run(Struct, gc=False):
     tail_tokens: float
     used_at: float
     prompt: bytes | None  # all of its keys, while its request is running
+    tenant: int = 0
     serial: int = 0
     context: Context | None = None  # if a further turn may come back for it
     ended_after: int = 0  # the serial number of the run that ended just before it
@@ -49,28 +56,35 @@ class CacheModel:
     """
 
     def __init__(self) -> None:
-        self._runs: dict[int, _Run] = {}  # by serial number, so next to be evicted first
-        self._starts: dict[int, _Run] = {}  # by first key
-        self._running: dict[int, _Run] = {}  # by attempt
+        self._runs: dict[int, CachedRun] = {}  # by serial number, so next to be evicted first
+        self._starts: dict[int, CachedRun] = {}  # by first key
+        self._running: dict[int, CachedRun] = {}  # by attempt
         self._first_serial = self._last_serial = self._last_ended = 0
         self._tokens = 0.0
+        self._evicted = 0.0  # tokens, in all
+        # Evicted contexts that were used again: their `evicted_at`, and their tokens.
+        self._returned = deque[tuple[float, float]](maxlen=_RETURNS_KEPT)
+        self.running_tokens = 0.0
         self.estimated_bytes = 0
+        self.capacity = Capacity()
+        self.searched_at = -math.inf  # for a context's depth
 
     @property
     def oldest_use(self) -> float:
         return self._oldest().used_at if self._runs else math.inf
 
-    def start(
-        self, attempt: int, packed: bytes, block_tokens: float, tail_tokens: float, now: float
-    ) -> None:
-        run = self._running[attempt] = _Run(b"", block_tokens, tail_tokens, now, packed)
-        self._tokens += tail_tokens
+    def start(self, attempt: int, run: CachedRun) -> None:
+        """`run` has a `prompt`, and no keys of its own yet."""
+        self._running[attempt] = run
+        self._tokens += run.tail_tokens
+        self.running_tokens += run.tail_tokens
         self.estimated_bytes += _RUN_BYTES
-        self._use(run, now)
+        self._use(run, run.used_at)
 
     def end(self, attempt: int, answer_tokens: int, context: Context | None, now: float) -> None:
         if run := self._running.pop(attempt, None):
             self._use(run, now)
+            self.running_tokens = self.running_tokens - run.tokens if self._running else 0.0
             run.prompt, run.context = None, context
             run.tail_tokens += answer_tokens
             self._tokens += answer_tokens
@@ -78,11 +92,34 @@ class CacheModel:
             if not run.packed:
                 self._lump(run)
 
+    def runs(self) -> Iterator[CachedRun]:
+        """From the next to be evicted."""
+        return iter(self._runs.values())
+
     def leading_blocks(self, keys: Sequence[int]) -> int:
-        known = 0
-        while known < len(keys) and (run := self._starts.get(keys[known])):
-            known += shared_length(unpack_keys(run.packed), keys, known)
-        return known
+        return sum(blocks for _, blocks in self._along(keys))
+
+    def running_among(self, keys: Sequence[int]) -> float:
+        """How many tokens of that prompt are among the `running_tokens`."""
+        return sum(blocks * run.block_tokens for run, blocks in self._along(keys) if run.prompt)
+
+    def depth_of(self, context: Context, long: LongPrompt) -> Depth | None:
+        """Of the context that a prompt extends, even if it has been evicted here."""
+        if context.was_evicted:
+            start = self.leading_blocks(long.rough) * long.block_tokens
+            back = sum(tokens for at, tokens in self._returned if at > context.evicted_at)
+            since = max(0.0, self._evicted - context.evicted_at - back)
+            return Depth(self._tokens + since, start, context.tokens - start)
+        above = self.running_tokens
+        for run in islice(reversed(self._runs.values()), _RUNS_SEARCHED):
+            if run.context is context:
+                return Depth(above, max(0.0, context.tokens - run.tokens), run.tokens)
+            above += run.tokens if run.prompt is None else 0.0
+        return None
+
+    def returned(self, context: Context, depth: Depth) -> None:
+        """An evicted context is being used here again, so it lies above no other twice."""
+        self._returned.append((context.evicted_at, max(0.0, depth.size)))
 
     def forget_contexts(self) -> None:
         """The engine has lost its cache, so evicting what is here would harm nobody."""
@@ -104,8 +141,11 @@ class CacheModel:
             if run.prompt is not None:
                 self._use(run, now)
                 continue
-            packed = run.packed
+            packed, before = run.packed, self._tokens
             self._trim(run, excess)
+            self._evicted += before - self._tokens
+            if run.context:
+                run.context.was_evicted, run.context.evicted_at = True, self._evicted
             if len(run.packed) < len(packed):
                 evicted.append((packed, len(run.packed) // KEY_BYTES))
         return evicted
@@ -128,13 +168,22 @@ class CacheModel:
             lacking -= size
         return victims, min(max(lacking, 0.0), tokens)
 
-    def weighed(self, weight: Callable[[Context], float]) -> float:
-        """The running tokens, and those of contexts by their weights."""
-        running = sum(run.tokens for run in self._running.values())
-        idle = (run.tokens * weight(run.context) for run in self._runs.values() if run.context)
-        return running + sum(idle)
+    def weighed(self, weight: Callable[[Context], float]) -> Iterator[tuple[int, float]]:
+        """The running tokens, and those of contexts by their weights, each with their tenant."""
+        for run in self._runs.values():
+            if run.context:
+                yield run.tenant, run.tokens * weight(run.context)
+            elif run.prompt is not None:
+                yield run.tenant, run.tokens
 
-    def _oldest(self) -> _Run:
+    def _along(self, keys: Sequence[int]) -> Iterator[tuple[CachedRun, int]]:
+        """The runs that hold the leading keys, each with how many."""
+        known = 0
+        while known < len(keys) and (run := self._starts.get(keys[known])):
+            yield run, (blocks := shared_length(unpack_keys(run.packed), keys, known))
+            known += blocks
+
+    def _oldest(self) -> CachedRun:
         # A dict finds its first entry by walking over all the deleted ones, so look nearby first.
         for serial in range(self._first_serial, self._first_serial + _NEARBY):
             if serial in self._runs:
@@ -144,7 +193,7 @@ class CacheModel:
         self._first_serial = serial
         return self._runs[serial]
 
-    def _use(self, own: _Run, now: float) -> None:
+    def _use(self, own: CachedRun, now: float) -> None:
         """Make a running prompt the newest run, with all of its blocks."""
         self._runs.pop(own.serial, None)
         own.serial = self._last_serial = self._last_serial + 1
@@ -168,7 +217,7 @@ class CacheModel:
         self._starts[keys[0]] = own
         self._resize(own, own.prompt)
 
-    def _lump(self, run: _Run) -> None:
+    def _lump(self, run: CachedRun) -> None:
         """Let it absorb the run before it, or tiny requests would leave very many to walk over."""
         earlier = self._runs.get(run.ended_after)
         if earlier and earlier.only_takes_room and run.only_takes_room:
@@ -176,10 +225,8 @@ class CacheModel:
             run.ended_after, earlier.tail_tokens = earlier.ended_after, 0.0
             self._drop(earlier)
 
-    def _trim(self, run: _Run, tokens: float) -> None:
+    def _trim(self, run: CachedRun, tokens: float) -> None:
         """Take so many tokens off the run's end."""
-        if run.context:
-            run.context.was_evicted = True
         from_tail = min(tokens, run.tail_tokens)
         run.tail_tokens -= from_tail
         self._tokens -= from_tail
@@ -190,7 +237,7 @@ class CacheModel:
             blocks = min(blocks, len(run.packed) // KEY_BYTES - 1)  # whatever the rounding
             self._resize(run, run.packed[: -blocks * KEY_BYTES])
 
-    def _drop(self, run: _Run) -> None:
+    def _drop(self, run: CachedRun) -> None:
         del self._runs[run.serial]
         if run.packed:
             self._starts.pop(unpack_keys(run.packed)[0], None)
@@ -198,8 +245,10 @@ class CacheModel:
         self._tokens -= run.tail_tokens
         self.estimated_bytes -= _RUN_BYTES
 
-    def _resize(self, run: _Run, packed: bytes) -> None:
+    def _resize(self, run: CachedRun, packed: bytes) -> None:
         growth = len(packed) - len(run.packed)
         run.packed = packed
-        self._tokens += growth // KEY_BYTES * run.block_tokens
+        self._tokens += (tokens := growth // KEY_BYTES * run.block_tokens)
+        if run.prompt is not None:
+            self.running_tokens += tokens
         self.estimated_bytes += growth

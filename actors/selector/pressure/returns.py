@@ -16,11 +16,18 @@ _HORIZONS = 16  # that the table covers
 class Context:
     """A finished request's prompt, as the start of a possible next one."""
 
-    __slots__ = ("finished", "gap", "idle_since", "is_dead", "left_on", "sampled_at", "was_evicted")
+    __slots__ = (
+        *("evicted_at", "finished", "gap", "idle_since", "is_dead", "key", "left_on"),
+        *("sampled_at", "tenant", "tokens", "was_evicted"),
+    )
 
-    def __init__(self, now: float) -> None:
+    def __init__(self, now: float, key: int = 0, tenant: int = 0, tokens: float = 0.0) -> None:
+        self.key = key  # near its end; a further turn will have it too
+        self.tenant = tenant
+        self.tokens = tokens  # of the prompt
         self.left_on = (0, 0, 0)  # worker id, incarnation, rank
         self.was_evicted = False  # in part, at least
+        self.evicted_at = 0.0  # how many tokens its cache had evicted by then
         self.finished = self.idle_since = now
         self.sampled_at = -math.inf  # when a turn of its conversation last was
         self.gap = math.inf  # until it came back
@@ -30,7 +37,7 @@ class Context:
 class Returns:
     def __init__(self) -> None:
         self.horizon = math.inf
-        self._samples = deque[Context](maxlen=_SAMPLES)
+        self.samples = deque[Context](maxlen=_SAMPLES)
         self._fitted_at = -math.inf
         self._soon: list[float] = []
         self._ever: list[float] = []
@@ -40,9 +47,9 @@ class Returns:
         if context.finished - context.sampled_at < self.horizon / _HORIZON_GAPS / 2 < math.inf:
             return  # or one conversation in a tight loop would set the horizon for all
         context.sampled_at = context.finished
-        span = context.finished - self._samples[0].finished if self._samples else 0.0
-        if len(self._samples) < _SAMPLES or not span < _SAMPLED_HORIZONS * self.horizon < math.inf:
-            self._samples.append(context)
+        span = context.finished - self.samples[0].finished if self.samples else 0.0
+        if len(self.samples) < _SAMPLES or not span < _SAMPLED_HORIZONS * self.horizon < math.inf:
+            self.samples.append(context)
 
     def are_known(self, now: float) -> bool:
         """Whether enough prompts have come back to say when others will."""
@@ -66,13 +73,13 @@ class Returns:
     def _fit(self, now: float) -> None:
         """Kaplan and Meier's estimate, in which a prompt that has not come back yet counts too."""
         self._fitted_at, self._soon, self._ever = now, [], []
-        gaps = np.array([context.gap for context in self._samples])
+        gaps = np.array([context.gap for context in self.samples])
         returned = gaps < math.inf
         if returned.sum() < _FEWEST_RETURNS:
             self.horizon = math.inf
             return
         self.horizon = max(_HORIZON_GAPS * float(np.median(gaps[returned])), 0.1)
-        watched = np.minimum(gaps, [now - context.finished for context in self._samples])
+        watched = np.minimum(gaps, [now - context.finished for context in self.samples])
         order = watched.argsort()
         at_risk = np.arange(len(order), 0, -1) + 2  # the last few alone prove nothing
         absent = np.append(1.0, np.cumprod(1 - returned[order] / at_risk))

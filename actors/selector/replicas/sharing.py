@@ -27,6 +27,7 @@ from messages.cluster import (
     Item,
     Membership,
     Opened,
+    Place,
     Prefilled,
     SendBindings,
     Summary,
@@ -71,6 +72,7 @@ class ReplicaSync:
         self._others: dict[int, _OtherReplica] = {}
         self._by_url: tuple[Fleet, dict[str, Worker]] = (Fleet(), {})
         self._items: list[Item] = []
+        self._places: list[Place] = []
         self._seq = 0
         self._beat_at = self._send_at = -math.inf
         self._resending: Iterator[Bound] | None = None
@@ -96,6 +98,10 @@ class ReplicaSync:
     def closed(self, end: Finished) -> None:
         output_tokens = min(max(0, (end.usage and end.usage.output_tokens) or 0), 2**53)
         self._items.append(Closed(end.attempt, end.at, end.outcome, output_tokens))
+
+    def held(self, place: Place) -> None:
+        """It goes with the next batch: its client will not give up that soon."""
+        self._places.append(place)
 
     def bound(self, kind: BindingKind, binding: Binding, now: float) -> None:
         if worker := self._table.fleet.workers.get(binding.worker_id):
@@ -128,8 +134,8 @@ class ReplicaSync:
             self._items += (part := list(islice(self._resending, _BINDINGS_PER_BATCH)))
             self._resending = self._resending if part else None
         # A batch that finds no room is a gap in the sequence, like any other that is lost.
-        self._outbox.offer(Batch(self._seq, now, self._items))
-        self._items, self._seq = [], self._seq + 1
+        self._outbox.offer(Batch(self._seq, now, self._items, self._places))
+        self._items, self._places, self._seq = [], [], self._seq + 1
         pause = config.cluster.batch_ms / 1000 if config.cluster else 0
         self._send_at = max(self._send_at, now - _BURST * pause) + pause
 
@@ -139,6 +145,9 @@ class ReplicaSync:
             missed = min(now - other.heard_at + SILENCE_SECS, _ALWAYS)
             self._items.append(SendBindings(other.replica, missed))
         other.seq, other.heard_at = heard.batch.seq, now
+        for place in heard.batch.places:
+            if contexts := self._table.contexts.get(place.model):
+                contexts.newcomers.held(place.key, min(place.since + heard.offset, now), now)
         for item in heard.batch.items:
             if isinstance(item, Summary):
                 self._reconcile(other, item.bookings, now)

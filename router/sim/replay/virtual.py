@@ -42,6 +42,9 @@ _FEED_LAG_SECS = 0.002
 _SKEW_SECS = 1e-9
 _HEAD_TOKENS = 256
 
+# Makes a client, from the name of its key, if it has one, and whether it asks for streams.
+Clients = Callable[[str, bool], Send]
+
 
 class _Engine:
     """A simulated rank, with the probe and the feed that stand in for its sockets."""
@@ -145,7 +148,9 @@ def replay_virtual(
 ) -> None:
     """Calls `record` once for each row. Engines without `events` are routed to as by text."""
 
-    async def arrive(send: Send) -> None:
+    async def arrive(clients: Clients) -> None:
+        send = clients("", streamed)
+
         async def one(row: TraceRow, at: float) -> None:
             record(await send(row, at, math.inf, ""))
 
@@ -155,7 +160,7 @@ def replay_virtual(
                 await trio.sleep_until(start + at + (number + 1) * _SKEW_SECS)
                 requests.start_soon(one, row, at)
 
-    _simulate(arrive, config, engines, streamed, seed)
+    simulate(arrive, config, engines, seed)
 
 
 def replay_agents(
@@ -167,16 +172,17 @@ def replay_agents(
     streamed: bool = True,
 ) -> None:
     """Calls `record` once for each turn that was sent."""
-    _simulate(partial(loop.run, record=record), config, engines, streamed, loop.seed)
+    simulate(lambda clients: loop.run(clients("", streamed), record), config, engines, loop.seed)
 
 
-def _simulate(
-    drive: Callable[[Send], Awaitable[None]],
+def simulate(
+    drive: Callable[[Clients], Awaitable[None]],
     config: Config,
     engines: list[EngineSettings],
-    streamed: bool,
     seed: int,
 ) -> None:
+    """Runs the fleet for as long as `drive` sends it requests."""
+
     async def run() -> None:
         core = _SimulatedCore(config, engines, seed)
         async with trio.open_nursery() as services:
@@ -184,7 +190,8 @@ def _simulate(
             for engine in core.engines.values():
                 services.start_soon(engine.rank.run)
             await trio.sleep_until(_START_SECS + len(engines) / 100)
-            await drive(_Gateway(core, engines, streamed).send)
+            numbers = count()
+            await drive(lambda key, streamed: _Gateway(core, numbers, key, streamed).send)
             services.cancel_scope.cancel()
 
     with _repeatable_scheduling(seed):
@@ -220,23 +227,29 @@ class _Passage:
 class _Gateway:
     """Takes a request to the selector and then to an engine, as the real one does over HTTP."""
 
-    def __init__(self, core: _SimulatedCore, engines: list[EngineSettings], streamed: bool) -> None:
+    def __init__(
+        self, core: _SimulatedCore, numbers: Iterator[int], key: str, streamed: bool
+    ) -> None:
+        engines = [engine.settings for engine in core.engines.values()]
         self._core = core
+        self._key = key
         self._model = engines[0].model
         # Blocks as coarse as the trace's own ask for a quick run, so the router's are as coarse.
         coarse = all(engine.block_size >= TOKENS_PER_ID for engine in engines)
         self._rough_tokens = TOKENS_PER_ID if coarse else ROUGH_BLOCK_BYTES // TOKEN_BYTES
         self._streamed = streamed
-        self._numbers = count()
+        self._numbers = numbers
 
     async def send(self, row: TraceRow, at: float, until: float, session: str) -> Result:
-        began, job = trio.current_time(), Job(_stand_in_tokens(row), row.max_tokens)
+        began = trio.current_time()
+        job = Job(_stand_in_tokens(row), row.max_tokens, salt=self._key or None)
         pools = self._core.fleet.value.models[self._model]
-        prompt, keys = _prompt(row, job.tokens, pools, self._rough_tokens)
+        prompt, keys = _prompt(row, job, pools, self._rough_tokens)
         request = Request(
             id=str(number := next(self._numbers)),
             model=self._model,
             prompt=prompt,
+            tenant=self._key,
             streamed=self._streamed,
             takes_hint=pools.has_p2p,
         )
@@ -300,15 +313,15 @@ def _stand_in_tokens(row: TraceRow) -> bytes:
 
 
 def _prompt(
-    row: TraceRow, tokens: bytes, pools: ModelPools, rough_tokens: int
+    row: TraceRow, job: Job, pools: ModelPools, rough_tokens: int
 ) -> tuple[Prompt, dict[int, list[int]]]:
     """What the gateway would make of it, without the threads that virtual time cannot wait for.
 
     Also gives all the keys, by block size.
     """
-    sizes = set(pools.block_sizes)
+    sizes, tokens, root = set(pools.block_sizes), job.tokens, root_key(salt=job.salt)
     wanted = sizes | {rough_tokens} if pools.indexer else sizes
-    keys = {size: chain(tokens, size * TOKEN_BYTES, root_key()) for size in wanted}
+    keys = {size: chain(tokens, size * TOKEN_BYTES, root) for size in wanted}
     head = TraceRow(0, min(row.input_length, _HEAD_TOKENS), 0, row.hash_ids[:1])
     prompt = Prompt(
         tokens=row.input_length,

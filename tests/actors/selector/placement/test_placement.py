@@ -57,13 +57,13 @@ def test_siblings_stay_together_before_any_index_knows_their_prefix():
 def test_credit_for_a_prefix_in_flight_expires_and_dies_with_a_failure():
     rig = Rig(0)
     rig.add(kv_events="ws://feed")
-    rig.finish(rig.ask(prompt(8200, shared=8000)), "failed")
-    second = rig.ask(prompt(8200, shared=8000))
+    rig.finish(rig.ask(prompt(3400, shared=3200)), "failed")
+    second = rig.ask(prompt(3400, shared=3200))
     rig.finish(second)
-    third = rig.ask(prompt(8200, shared=8000), leg=Leg(books=False))
+    third = rig.ask(prompt(3400, shared=3200), leg=Leg(books=False))
     rig.wait(10)
-    fourth = rig.ask(prompt(8200, shared=8000))
-    assert [call.heard[-1].credited_tokens for call in (second, third, fourth)] == [0, 8000, 0]
+    fourth = rig.ask(prompt(3400, shared=3200))
+    assert [call.heard[-1].credited_tokens for call in (second, third, fourth)] == [0, 3200, 0]
 
 
 def test_a_hot_prefix_spreads_and_reaches_a_newcomer():

@@ -9,7 +9,7 @@ from msgspec.structs import replace
 
 from actors.blockkeys import pack_keys
 from actors.indexer.index import Index
-from actors.selector.pressure.cache_model import CacheModel
+from actors.selector.pressure.cache_model import CachedRun, CacheModel
 from actors.selector.state import Selector
 from messages.fleet import WorkerFacts
 from messages.routing import Constraints, Finished, Prompt, Usage
@@ -147,7 +147,7 @@ def test_tiny_requests_do_not_make_the_model_grow(keys, at_once):
     for attempt in range(1000 + at_once):
         cache.end(attempt - at_once, 10, None, 0.0)
         if attempt < 1000:
-            cache.start(attempt, pack_keys(keys), 1.0, 20.0, 0.0)
+            cache.start(attempt, CachedRun(b"", 1.0, 20.0, 0.0, pack_keys(keys)))
     assert cache.estimated_bytes < 5000
 
 
@@ -212,7 +212,7 @@ def test_keys_that_are_not_chained_leave_nothing_that_the_budget_cannot_shed():
 def test_runs_add_nothing_for_the_garbage_collector_to_visit():
     cache = CacheModel()
     for attempt in range(5000):
-        cache.start(attempt, pack_keys(keys_of(range(2), attempt)), 64.0, 0.0, 0.0)
+        cache.start(attempt, CachedRun(b"", 64.0, 0.0, 0.0, pack_keys(keys_of(range(2), attempt))))
         cache.end(attempt, 0, None, 0.0)
     tracked = filter(gc.is_tracked, vars(cache).values())
     assert len(gc.get_referents(*tracked)) < 100

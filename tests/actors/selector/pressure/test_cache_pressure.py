@@ -98,16 +98,13 @@ def test_short_and_warm_prompts_pass_those_that_are_held():
     assert rig.ask(3000).worker == turn(rig, 3).worker == 1
 
 
-@pytest.mark.parametrize(
-    ("config", "streamed", "secs"),
-    [({}, True, 120), ({}, False, 30), ({"cache_wait_secs": 200}, False, 200)],
-)
-def test_at_the_end_of_its_wait_it_is_sent_whatever_the_queues_timeout(config, streamed, secs):
-    rig = full(queue_timeout_secs=5, **config)
+@pytest.mark.parametrize("streamed", [True, False])
+def test_at_the_end_of_a_set_wait_it_is_sent_whatever_the_queues_timeout(streamed):
+    rig = full(queue_timeout_secs=5, cache_wait_secs=200)
     cold = stranger(rig, streamed=streamed)
-    work(rig, secs // 10 + 1)
-    assert cold.heard[-1].queued_secs == pytest.approx(secs, abs=0.1)
-    assert cold.heard[-2].max_wait_secs > secs
+    work(rig, 21)
+    assert cold.heard[-1].queued_secs == pytest.approx(200, abs=0.1)
+    assert cold.heard[-2].max_wait_secs > 200
 
 
 def test_a_deadline_is_kept_behind_many_lines():
@@ -144,7 +141,7 @@ def test_held_requests_leave_room_for_others(limit):
     rig = full(**limit)
     calls = [stranger(rig, body_bytes=1000) for _ in range(5)]
     rig.wait(1)
-    assert [call.waiting for call in calls] == [False, False, False, True, True]
+    assert [call.refusal for call in calls] == [None] * 2 + ["queue_full"] * 3
 
 
 def test_the_lines_stay_bounded_while_the_worker_is_busy():
@@ -159,7 +156,7 @@ def test_padded_bodies_push_nobody_else_out_of_the_line():
     rig = full(max_total_payload_size=100_000)
     modest = [stranger(rig, body_bytes=100) for _ in range(5)]
     padded = [stranger(rig, body_bytes=10_000) for _ in range(3)]
-    assert all(call.waiting for call in modest) and padded[0].worker == 1
+    assert all(call.waiting for call in modest) and padded[-1].refusal == "queue_full"
 
 
 def test_an_understated_size_does_not_jump_the_line():

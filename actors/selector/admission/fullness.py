@@ -1,0 +1,88 @@
+"""Whether a further request would have to queue inside an engine, where no key has a turn."""
+
+import math
+from weakref import WeakKeyDictionary
+
+from actors.selector.admission.late_binding import busy_secs
+from actors.selector.loads.table import Table
+from actors.selector.loads.targets import Col, TargetState
+from actors.selector.pressure.long_prompts import size_scale
+from messages.routing import Request
+
+_USABLE = 0.95  # of a device's KV cache; answers grow into the rest
+_BACKLOG_SECS = 0.05  # of prefill that keeps an engine busy until the next request is there
+_MOST_BACKLOG_SECS = 600.0
+_TOLERABLE_WAIT_SECS = 0.25  # inside an engine
+_LIMITS_LAST_SECS = 60.0
+_LONE_KEYS_BACKLOG_SECS = 2.0  # with nobody to make way for, a wrong guess must not cost it speed
+
+
+class _Limits:
+    """What one target may be given. The engine's reports of its own queue move these."""
+
+    def __init__(self) -> None:
+        self.sequences = math.inf
+        self.backlog_secs = _BACKLOG_SECS
+        self.held_back = False  # since the last report
+        self._reported_at = self._tight_at = -math.inf
+        self._routed = 0.0  # by then
+        self._running_when_queued = -math.inf  # in the last report, if that showed a queue
+        self._step = 1
+
+    def follow(self, target: TargetState, routed: float) -> None:
+        at = target.load.reported_at
+        if at is None or at <= self._reported_at:
+            return
+        rate = (routed - self._routed) / (at - self._reported_at)
+        self._reported_at, self._routed = at, routed
+        if report := next((each for each in target.load.report if each.rank == target.rank), None):
+            self._adjust(report.running, report.waiting, 1 + rate * _TOLERABLE_WAIT_SECS, at)
+        self.held_back = False
+
+    def _adjust(self, running: int, waiting: int, tolerable: float, now: float) -> None:
+        if waiting > tolerable:
+            self.backlog_secs, self._step = max(_BACKLOG_SECS, self.backlog_secs / 2), 1
+            if running <= self._running_when_queued + 1:  # so it is not just busy prefilling
+                self.sequences = running + math.floor(tolerable)
+        elif waiting <= tolerable / 2 and self.held_back:
+            self.sequences += self._step
+            self.backlog_secs += self._step * _BACKLOG_SECS / 2
+            self.backlog_secs = min(self.backlog_secs, _MOST_BACKLOG_SECS)
+            self._step = min(2 * self._step, 2**16)
+        self._running_when_queued = running if waiting > tolerable else -math.inf
+        if waiting > tolerable / 2:
+            self._tight_at = now
+        elif now > self._tight_at + _LIMITS_LAST_SECS:
+            self.sequences = math.inf
+
+
+class Fullness:
+    def __init__(self, table: Table) -> None:
+        self._table = table
+        self._limits = WeakKeyDictionary[TargetState, _Limits]()
+
+    def secs_full(self, target: TargetState, has_company: bool, now: float) -> float:
+        """How long until it can start any request. Infinite if one must end first."""
+        cells, row = self._table.cells, target.row
+        if not (running := cells[Col.RUNNING][row]):
+            return 0.0
+        limits = self._limits.get(target) or self._limits.setdefault(target, _Limits())
+        limits.follow(target, cells[Col.ROUTED][row])
+        # The end of an unstreamed prefill is a guess, which only reports can correct.
+        table = self._table
+        backlog = (
+            table.backlog(target, now) if target.load.report else busy_secs(table, target, now)
+        )
+        allowed = limits.backlog_secs + (0.0 if has_company else _LONE_KEYS_BACKLOG_SECS)
+        secs = math.inf if running >= limits.sequences else max(0.0, backlog - allowed)
+        limits.held_back |= secs > 0
+        return secs
+
+    def fits(self, request: Request, target: TargetState) -> bool:
+        """On its device, beside those that are running. Alone, any request is let try."""
+        capacity, prompt = target.worker.facts.kv_capacity_tokens, request.prompt
+        if not (capacity and (running := target.cache.running_tokens)):
+            return True
+        room = capacity * _USABLE / self._table.contexts[request.model].token_scale - running
+        needed = prompt.tokens * size_scale(prompt)
+        return needed <= room or needed - target.cache.running_among(prompt.rough) <= room

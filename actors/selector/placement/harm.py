@@ -1,0 +1,72 @@
+"""What a long prompt would evict on each target."""
+
+import numpy as np
+
+from actors.selector.loads.model_rows import ModelRows
+from actors.selector.loads.table import Table
+from actors.selector.loads.targets import Col, TargetState
+from actors.selector.pending import PendingRequest
+from actors.selector.pressure.long_prompts import LONG_PROMPT_TOKENS
+from actors.selector.pressure.returns import Context
+from actors.selector.pressure.rooms import room_of
+from messages.routing import Column, Rows
+
+HARMFUL = 0.4
+
+_MOST_ASSESSED, _ASSESSED_IF_WARM = 32, 2  # targets
+_USABLE = 0.97  # of a cache; running answers, and the next warm turns, grow into the rest
+_CLEARLY_MORE = 1.1  # or two keys with about the same room would evict each other in turn
+
+
+class Harm:
+    """The share of the room that a prompt needs which would come from contexts about to return."""
+
+    def __init__(self, table: Table, model: ModelRows, entry: PendingRequest, now: float) -> None:
+        self._table, self._model, self._entry, self._now = table, model, entry, now
+        self._contexts = table.contexts[model.pools.name]
+
+    def on(self, positions: Rows, cached: Column) -> Column:
+        harm, entry, model = np.zeros(len(positions)), self._entry, self._model
+        long = entry.long_prompt
+        if not long or not self._contexts.returns.are_known(self._now):
+            return harm
+        needed = np.maximum(long.tokens - cached * long.scale, entry.cold_tokens)
+        assessed = np.arange(len(positions))
+        most = _MOST_ASSESSED if needed.min() > LONG_PROMPT_TOKENS else _ASSESSED_IF_WARM
+        if len(positions) > most:  # the likeliest choices stand for the others
+            active = self._table.readonly[Col.ACTIVE_TOKENS][model.rows[positions]]
+            assessed = np.append((needed + active).argsort()[:most], needed.argmin())
+        needs = zip(positions[assessed].tolist(), needed[assessed].tolist(), strict=True)
+        found = [
+            self._on_one(model.targets[position], tokens, long.previous)
+            if tokens > LONG_PROMPT_TOKENS
+            else 0.0
+            for position, tokens in needs
+        ]
+        harm[:] = max(found)
+        harm[assessed] = found
+        return harm
+
+    def _on_one(self, target: TargetState, tokens: float, own: Context | None) -> float:
+        returns, now = self._contexts.returns, self._now
+        room = target.cache.capacity.tokens(target.worker) * _USABLE / self._contexts.token_scale
+        victims, running = target.cache.evicted_by(tokens, room, own)
+        lost = running * returns.soon(Context(now), now) if running else 0.0
+        for context, share in victims.items():
+            if not self._must_yield(context.tenant, tokens):
+                lost += share * returns.soon(context, now)
+        return lost / tokens
+
+    def _must_yield(self, tenant: int, tokens: float) -> bool:
+        """Whether that key has a lower priority than this request's, or more than its share."""
+        shares, own = self._table.shares, self._entry.tenant
+        if tenant == own or not shares.is_on:
+            return False
+        theirs, ours = shares.key(tenant), shares.key(own)
+        if theirs.priority != ours.priority:
+            return theirs.priority < ours.priority
+        their_room, our_room = (
+            room_of(each, self._model, self._contexts, self._now) for each in (tenant, own)
+        )
+        their_room, our_room = their_room - tokens, our_room + tokens
+        return their_room / theirs.weight > _CLEARLY_MORE * our_room / ours.weight
