@@ -28,7 +28,7 @@ class _Growth(NamedTuple):
 class Newcomers:
     def __init__(self) -> None:
         self._growths = FIFOCache[int, _Growth](_GROWTHS_KEPT)  # by a key in the settled part
-        self._places = FIFOCache[int, tuple[float, float]](_PLACES_KEPT)  # since, and until
+        self.places = FIFOCache[int, tuple[float, float]](_PLACES_KEPT)  # since, and until
 
     def cold_tokens(self, long: LongPrompt, cached: float, now: float) -> float:
         """How much of it is new, if that makes it cold; else 0."""
@@ -37,7 +37,7 @@ class Newcomers:
         return new if new > max(LONG_PROMPT_TOKENS, share * long.tokens) else 0.0
 
     def sent(self, long: LongPrompt, cached: float, now: float) -> None:
-        self._places.pop(long.place, None)
+        self.places.pop(long.place, None)
         is_cold = self.cold_tokens(long, cached, now)  # so it has had its turn, all of it
         settled = long.tokens if is_cold else self._settled(long, cached, now)
         depths = checkpoints(min(int(settled / long.block_tokens), long.key_depth))
@@ -46,12 +46,12 @@ class Newcomers:
 
     def waiting_since(self, long: LongPrompt, now: float) -> float:
         """A client that gives up and sends the same prompt again keeps its place."""
-        since, until = self._places.get(long.place, (now, now))
+        since, until = self.places.get(long.place, (now, now))
         return since if now < until else now
 
     def held(self, place: int, since: float, now: float) -> None:
         if place:
-            self._places[place] = since, now + _PLACE_KEPT_SECS
+            self.places[place] = since, now + _PLACE_KEPT_SECS
 
     def _settled(self, long: LongPrompt, cached: float, now: float) -> float:
         """What is cached, less what came in just now: a prompt may not pass by growing in steps."""
