@@ -21,11 +21,15 @@ class Cause(Enum):
     rejecting = "Read the engine's log, and drain the worker meanwhile."
     hits_missing = (
         "Turn on the engine's prefix cache. If it is on, the engine evicts sooner than the router "
-        "thinks: give the worker a feed, or correct its kv_capacity_tokens."
+        "thinks: give the worker a feed, or correct its kv_capacity_tokens and "
+        "kv_host_capacity_tokens."
     )
     hits_unreported = "Run warmroute check: it prints the flag that makes the engine report them."
     cache_unused = "Turn on the engine's prefix cache."
-    capacity_unknown = "Set the worker's kv_capacity_tokens to the size of one rank's KV cache."
+    capacity_unknown = (
+        "The router learns it from replies' cached_tokens. If the engine reports none, set the "
+        "worker's kv_capacity_tokens to the size of one rank's KV cache."
+    )
     transfers_failing = (
         "Check every worker's kv_p2p, that the engines reach each other there, and that they "
         "have the same PYTHONHASHSEED."

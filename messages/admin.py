@@ -39,6 +39,7 @@ class WorkerView(Struct, frozen=True, kw_only=True):
     ranks: int
     block_size: int | None
     kv_capacity_tokens: int | None
+    kept_tokens: int | None = None  # what a rank really keeps, over all its tiers
     health: Health
     breaker: BreakerState
     last_error: str | None

@@ -36,6 +36,13 @@ def worker_families(status: SelectorStatus, fleet: Fleet) -> Iterator[MetricFami
     for name, (meaning, read) in _WORKER_GAUGES.items():
         values = {url: read(status.workers[worker_id]) for worker_id, url in urls.items()}
         yield family("gauge", name, meaning, values, "worker")
+    capacities = {url: fleet.workers[n].facts.kv_capacity_tokens for n, url in urls.items()}
+    kept = {url: status.workers[n].kept_tokens for n, url in urls.items()}
+    for name, meaning, sizes in (
+        ("worker_kv_capacity_tokens", "The nominal size of a rank's KV cache.", capacities),
+        ("worker_kept_tokens", "What a rank really keeps, over all its tiers.", kept),
+    ):
+        yield family("gauge", name, meaning, {u: n for u, n in sizes.items() if n}, "worker")
     left_out = {(): len(status.workers) - len(urls)} if status.tallies else {}
     yield family("gauge", "workers_without_metrics", "Workers beyond the bound.", left_out)
     tallies = {(url,): status.tallies[worker_id] for worker_id, url in urls.items()}

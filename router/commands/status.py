@@ -175,7 +175,7 @@ def _lines(state: RouterState) -> Iterator[str]:
         if finding.remedy:
             yield f"  {finding.remedy}"
     yield ""
-    headings = "ID URL STATUS ROLE MODELS OPEN KV FEED BREAKER PREDICTED REPORTED"
+    headings = "ID URL STATUS ROLE MODELS OPEN KV CAPACITY KEPT FEED BREAKER PREDICTED REPORTED"
     yield from table(headings.split(), map(_worker_row, workers))
     yield ""
     if sources := state.discovery:
@@ -231,6 +231,7 @@ def _worker_row(worker: WorkerView) -> tuple[object, ...]:
     return (
         *(worker.id, worker.url, worker.status, worker.role, ",".join(worker.models) or None),
         *(worker.in_flight, None if usage is None else f"{usage:.0%}"),
+        *(worker.kv_capacity_tokens, worker.kept_tokens),
         *(worker.feed.state if worker.feed else None, worker.breaker),
         *(worker.predicted_cached_tokens, worker.reported_cached_tokens),
     )

@@ -93,6 +93,19 @@ async def test_its_workers_in_the_store(cluster):
     assert added.spec == WorkerSpec(url=written["urls"][2], api_key=secret, **ADDED)
 
 
+def test_a_worker_is_stored_as_it_can_read_unless_a_newer_setting_is_given(written):
+    """The state file, a hand-over and the store have one record, which takes no unknown field."""
+    settings = (FIXTURES / "manual" / "settings.txt").read_text()
+    known = set(re.findall(r"^workers\.(\w+)", settings, re.M))
+    records = WorkerRecords(None)
+    for record in written["plain"]["records"].values():
+        worker = records.decode(record.encode())
+        again = json.loads(records.encode(worker))
+        assert again == json.loads(record) and again["spec"].keys() <= known
+        stated = replace(worker, spec=replace(worker.spec, kv_host_capacity_tokens=0))
+        assert records.decode(records.encode(stated)) == stated
+
+
 def test_its_batches(cluster):
     written, key = cluster
     replicas = ReplicaRoll(1, "today", key_fingerprint(key.seed))

@@ -26,7 +26,7 @@ class CacheAwareSettings(Settings, frozen=True, kw_only=True):
         Fraction, about("Share of a prompt that an approximate match must pass.")
     ] = 0.3
     balance_abs_threshold: Annotated[
-        NonNegative, about("Spill from a holder with this many requests over the mean.")
+        NonNegative, about("Spill from a holder with this many sequences over the mean.")
     ] = 64
     balance_rel_threshold: Annotated[
         Annotated[float, Meta(ge=1, le=1e12)], about("It must also have this multiple of the mean.")

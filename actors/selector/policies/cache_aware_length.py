@@ -25,8 +25,8 @@ class LengthSettings(CacheAwareSettings, frozen=True, kw_only=True):
     long_prefill_threshold: Annotated[
         Count, about("Uncached tokens from which a request is long.")
     ] = 100_000
-    long_pool_max_load: Annotated[Count, about("Requests that fill a long-pool worker.")] = 4
-    short_pool_max_load: Annotated[Count, about("Requests that fill a short-pool worker.")] = 32
+    long_pool_max_load: Annotated[Count, about("Sequences that fill a long-pool worker.")] = 4
+    short_pool_max_load: Annotated[Count, about("Sequences that fill a short-pool worker.")] = 32
     long_prefill_indices: Annotated[
         Name | None,
         about("Long-pool workers, as in '3,4': positions from 0 among the prefill ones, else all."),

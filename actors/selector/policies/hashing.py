@@ -34,7 +34,7 @@ class PrefixHashSettings(Settings, frozen=True, kw_only=True):
         about("Pass over an owner with more than this multiple of the mean load."),
     ] = 1.25
     prefix_hash_balance_abs_threshold: Annotated[
-        NonNegative, about("It must also have more than this many requests over the mean.")
+        NonNegative, about("It must also have more than this many sequences over the mean.")
     ] = 10
 
 

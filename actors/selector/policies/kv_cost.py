@@ -46,7 +46,7 @@ class KvCostSettings(Settings, frozen=True, kw_only=True):
     ] = 0.5
     router_prefill_load_scale: Annotated[NonNegative, about("Cost of a block to prefill.")] = 1
     router_decode_active_request_weight: Annotated[
-        NonNegative, about("Cost of a running request, in blocks.")
+        NonNegative, about("Cost of a running sequence, in blocks.")
     ] = 0
     router_temperature: Annotated[NonNegative, about("Randomness of the choice.")] = 0
     router_track_prefill_tokens: Annotated[bool, about("Count prefill in the cost.")] = True

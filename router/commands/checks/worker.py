@@ -119,7 +119,7 @@ class WorkerCheck:
             return
         if any(build_policy(config, model, "regular").spares_caches for model in models):
             # No warning: it routes as well as ever, so `--strict` has no reason to fail.
-            detail = "Its KV capacity is unknown, so no cold prompt is held to spare its cache."
+            detail = "Its KV capacity is unknown. Until it is learned, no cold prompt is held."
             self.found.ok("capacity", Cause.capacity_unknown(detail))
 
     def _check_caching(self) -> bool:

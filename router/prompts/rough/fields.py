@@ -44,4 +44,4 @@ TEXT_TYPES = (
     *("custom_tool_call", "custom_tool_call_output", "redacted_thinking"),
     *("tool_reference", "tool_addition", "tool_removal"),
 )
-BINARY_TYPES = ("base64", "image", "audio", "redacted_thinking")  # their `data` is no text
+BINARY_TYPES = ("base64", "image", "audio", "redacted_thinking")

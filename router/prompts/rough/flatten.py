@@ -27,6 +27,7 @@ _HEAD_TOKENS = 256
 _MAX_HASHED_BYTES = 16 * 2**20
 _UNCOUNTED_BYTES = 1024  # more than a billing line has, or a body's usual settings
 
+_CHAT_FIELDS = (*fields.CHAT_PREAMBLE, "system", "messages")
 _FORMS: dict[str, Form] = {
     "/v1/chat/completions": "chat",
     "/v1/messages": "messages",
@@ -88,7 +89,7 @@ def _find(
         question = parsed.get("input")
         flat.add(["user", question] if isinstance(question, str) else question)
     elif "messages" in parsed:
-        read = (*fields.CHAT_PREAMBLE, "system", "messages")
+        read = _CHAT_FIELDS
         flat.add_preamble(map(parsed.get, fields.CHAT_PREAMBLE), parsed.get("system"))
         if chat := parsed["messages"]:  # those of a route that has no turns
             chat, *others = chat if _is_batch(chat, list) else [chat]
@@ -131,7 +132,7 @@ def _add_batch(found: FlatPrompt, flat: Flattener, others: list[Any], preamble: 
     """The prompts after the first, which are measured but have no keys."""
     rest = Flattener(flat.framework, flat.budget)
     sizes = rest.add_each(others)
-    found.beyond = sum(sizes) - rest.left_out + preamble * len(others)
+    found.beyond = sum(sizes) + preamble * len(others)
     found.characters += rest.finish("opaque").characters + preamble * len(others)
     found.longest = max(found.length, preamble + max(sizes))
     flat.left_out += rest.left_out

@@ -1,6 +1,7 @@
 """Gathers the text of messages and their parts, in any API, and tallies what it leaves out."""
 
 from collections.abc import Iterable, Iterator
+from itertools import accumulate, pairwise
 from typing import Any, Literal
 
 import msgspec
@@ -23,6 +24,7 @@ _HEAD_CHARACTERS = 1024
 _LABEL_CHARACTERS = 64  # an unknown field with no more is an id or a mark, and may come and go
 _MEDIA_BYTES = 512 * TOKEN_BYTES  # a guess at the tokens of one image or clip
 _ITEM_COST = 256  # visiting an item takes about as long as hashing this many bytes
+_USUAL_FIELDS = 16  # of an item; any more count as items themselves
 _MAX_ITEMS = 2**18
 _MAX_DEPTH = 8
 
@@ -70,13 +72,13 @@ class Flattener:
     def add_each(self, prompts: list[Any]) -> list[int]:
         """Gives the bytes of each."""
         self.visit(len(prompts))
-        sizes = []
+        start, ends = len(self.pieces), [0]
         for prompt in prompts:
-            start, left_out = len(self.pieces), self.left_out
             self.add(prompt, 1)
-            self.budget.spend(sum(map(len, added := self.pieces[start:])))
-            sizes.append(len("".join(added).encode()) + self.left_out - left_out)
-        return sizes
+            ends.append(len(self.pieces) - start)
+        self.budget.spend(sum(map(len, added := self.pieces[start:])))
+        offsets = list(accumulate(map(len, map(str.encode, added)), initial=0))
+        return [offsets[end] - offsets[begin] for begin, end in pairwise(ends)]
 
     def add(self, value: Any, depth: int = 0) -> None:
         if isinstance(value, str):
@@ -118,33 +120,32 @@ class Flattener:
         for field in fields.CALL_FIELDS:
             if value := item.get(field):
                 self.pieces.append(msgspec.json.encode(value).decode())
-        if not fields.KNOWN_FIELDS.issuperset(item):
-            self._add_unknown(item, fields.KNOWN_FIELDS)
+        self._add_unknown(item, fields.KNOWN_FIELDS)
 
     def _add_unknown(self, item: dict[str, Any], known: frozenset[str]) -> None:
-        for name, value in self._members(item, known):
-            text = value if type(value) is str else "\0".join(self._strings(value))
-            if len(name) + len(text) > _LABEL_CHARACTERS:
-                self.pieces += (name, text)
+        if len(item) > _USUAL_FIELDS:
+            self.visit(len(item))
+        for name in item:
+            if name not in known and (name != "data" or not _is_binary(item)):
+                text = item[name]
+                text = text if type(text) is str else "\0".join(self._strings(text))
+                if len(name) + len(text) > _LABEL_CHARACTERS:
+                    self.pieces += (name, text)
 
     def _strings(self, value: Any) -> Iterator[str]:
         """All that it holds, but for media."""
         if isinstance(value, dict):
-            for name, member in self._members(value, fields.NOT_TEXT):
-                yield name
-                yield from self._strings(member)
+            self.visit(len(value))
+            for name in value:
+                if name not in fields.NOT_TEXT and (name != "data" or not _is_binary(value)):
+                    yield name
+                    yield from self._strings(value[name])
         elif isinstance(value, list):
             self.visit(len(value))
             for member in value:
                 yield from self._strings(member)
         else:
             yield str(value)
-
-    def _members(self, table: dict[str, Any], known: frozenset[str]) -> list[tuple[str, Any]]:
-        if table.get("type") in fields.BINARY_TYPES or table.get("media_type") == "application/pdf":
-            known |= {"data"}
-        self.budget.spend(len(table) * _ITEM_COST // 8)
-        return [member for member in table.items() if member[0] not in known]
 
     def add_media(self, identity: Any) -> None:
         self.budget.spend(2**30)  # it may hold megabytes, so it is never hashed under a budget
@@ -168,3 +169,8 @@ class Flattener:
         if len(text) >= (end := self.tools_end + WATCHED_CHARACTERS):
             found.after_tools = text[self.tools_end : end]
         return found
+
+
+def _is_binary(table: dict[str, Any]) -> bool:
+    """Whether its `data` is no text."""
+    return table.get("type") in fields.BINARY_TYPES or table.get("media_type") == "application/pdf"

@@ -201,6 +201,7 @@ async def test_an_unknown_capacity_is_named_where_it_stops_holding(nursery, monk
     monkeypatch.setattr(HttpProbe, "discover", without_capacity)
     [note] = await noted()
     assert "no cold prompt is held" in note.detail and "kv_capacity_tokens" in note.remedy
+    assert "cached_tokens" in note.remedy
     assert not await noted(replace(worker.spec, kv_capacity_tokens=1000))
     assert not await noted(cache_wait_secs=0)
     assert not await noted(policy="cache_aware")

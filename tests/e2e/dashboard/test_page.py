@@ -1,11 +1,12 @@
 """The dashboard in a real browser."""
 
 from functools import partial
+from typing import get_args
 
 from msgspec.structs import replace
 
 from actors.runtime.replies import ask
-from messages.routing import Announce
+from messages.routing import Announce, HoldReason
 from messages.supervision import RestartChild
 from tests.support.browser import needs_chromium, open_browser
 from tests.support.client import document
@@ -31,6 +32,7 @@ async def test_a_crash_appears_live_and_markup_stays_text(nursery, tmp_path, mon
         await browser.go(cluster.daemon.admin_url)
         await browser.sees("#workers", f"note={MARKUP}")
         await browser.sees("#pools", f"m{MARKUP}")
+        await browser.sees("#workers", "131,072 / ")
 
         await ask(
             cluster.core.supervisor, partial(RestartChild, f"subscriber:{worker.id}", "drill")
@@ -164,3 +166,15 @@ async def test_the_printed_address_signs_in_with_the_token_that_the_router_made(
         await browser.go(cluster.daemon.dashboard_url)
         await browser.sees("#workers", "Drain")
         assert await browser.evaluate("location.hash") == ""
+
+
+async def test_every_reason_to_wait_has_plain_words(nursery, tmp_path):
+    cluster = await start_cluster(nursery, "none")
+    async with open_browser(tmp_path) as browser:
+        await browser.go(cluster.daemon.admin_url)
+        await browser.sees("#workers", "ready")
+        module = "new URL('pressure.js', document.querySelector('script[type=module]').src)"
+        await browser.evaluate(f"import({module}).then(m => window.why = m.whyWaiting)")
+        await eventually(partial(browser.evaluate, "!!window.why"))
+        for reason in get_args(HoldReason):
+            assert len((await browser.evaluate(f"why('{reason}')")).split()) > 3, reason

@@ -49,7 +49,7 @@ export function pools({ fleet }) {
 export function workers(board) {
   const { workers: page, view } = board;
   if (!page.total) return h("p.empty", view.worker_search ? "No worker matches." : "No workers yet.");
-  const headings = ["Worker", "Status", ">Running", ">Backlog", "KV use", "Feed",
+  const headings = ["Worker", "Status", ">Running", ">Backlog", "KV use", ">KV tokens: nominal / kept", "Feed",
     ">Prefill speed", ">Cached: predicted / reported", ">Came true", ...(board.may_change ? [">Action"] : [])];
   return [table(headings, page.rows.map((worker) => workerRow(worker, board))), pager("workerPage", page)];
 }
@@ -66,6 +66,8 @@ function workerRow(worker, board) {
     h("td.number", count(worker.in_flight)),
     h("td.number", seconds(worker.backlog_secs)),
     h("td", kvUse(worker)),
+    h("td.number.wordy", { title: "A rank's KV cache as stated, and what it really keeps over all its tiers" },
+      `${count(worker.kv_capacity_tokens)} / ${count(worker.kept_tokens)}`),
     h("td.wordy", feed(worker)),
     h("td.number", { title: "Learned; 1× is the reference engine" },
       speed.evidence > 0 ? `${(1 / speed.slowness).toFixed(2)}×` : "–"),

@@ -4,6 +4,7 @@ import { bar, count, fullName, h, percent, pill, plural, requestLink, seconds, t
 
 const REASONS = {
   cache_pressure: "cold prompt: it would evict returning contexts",
+  fair_share: "the workers are full, and it waits for its key's turn",
   overload: "no worker has room",
   late_binding: "its best worker is still prefilling",
 };
@@ -12,7 +13,7 @@ export const whyWaiting = (reason) => (reason ? REASONS[reason] ?? words(reason)
 
 export const workingSet = ({ working_set_tokens: needed, capacity_tokens: capacity }) => (capacity
   ? `${count(needed)} of ${count(capacity)} tokens (${percent(needed / capacity)})`
-  : "the caches' capacity is unknown, so nothing is held");
+  : "the caches' capacity is not known yet, so no cold prompt is held");
 
 export const workingSets = ({ models, hidden_models }) => [
   models.map((each) => {
