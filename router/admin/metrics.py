@@ -35,7 +35,7 @@ api = AdminApi("metrics")
 
 _VERSION = version("warmroute")  # now, since another may be installed later
 _FEED_STATES = ("connecting", "syncing", "live", "down")
-_HOLD_OUTCOMES = ("room", "deadline", "refused", "client_left")
+_HOLD_OUTCOMES = ("room", "budget", "deadline", "refused", "client_left")
 
 # By model: the field of `CachePressure`, and the meaning.
 _PRESSURE_GAUGES = {
