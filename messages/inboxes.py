@@ -57,7 +57,14 @@ SelectorInbox = (
 IndexerInbox = (
     routing.Route | routing.MatchKeys | routing.Routed | cache.InspectIndex | cache.DumpIndex
 )
-TrackerInbox = load.Activity | load.FeedStatus | load.Rediscover | load.Republish | routing.Blamed
+TrackerInbox = (
+    load.Activity
+    | load.FeedStatus
+    | load.Rediscover
+    | load.Republish
+    | load.ResumeSpeed
+    | routing.Blamed
+)
 RemoteIndexInbox = routing.Route
 SubscriberInbox = cache.Resynchronise | cache.PingBridge
 GatewayInbox = routing.Announce | routing.Abandon | routing.InspectSilence

@@ -29,6 +29,7 @@ from messages.load import (
     Load,
     Rediscover,
     Republish,
+    ResumeSpeed,
 )
 from messages.routing import Abandon, Blamed, InspectSilence
 
@@ -100,6 +101,8 @@ class LoadTracker:
                     answer(message.reply, None)
             case Republish():
                 self._selector.deliver(self._published or Load(worker_id=self._state.worker.id))
+            case ResumeSpeed():
+                self._state.resume_speed(message.speed)
             case _:
                 assert_never(message)
 

@@ -2,7 +2,7 @@
 
 import math
 
-from messages.load import Prefill
+from messages.load import Prefill, Speed
 
 _MEMORY = 0.97  # an observation's weight after each later one
 _ANSWER_MEMORY = 0.95
@@ -17,6 +17,7 @@ _MOST_SURPRISE_AT_FIRST = 64.0  # the prior may be far off
 _MOST_LEVERAGE = 0.5  # of one observation, against that of all the earlier ones
 _FIRST_OBSERVATIONS = 3
 _FIRST_REACH = 0.15  # seconds; the first observation weighs as a prefill of this length at most
+_MOST_RESUMED = 10.0  # evidence; the engine may have changed since
 
 
 class PrefillSpeed:
@@ -34,6 +35,17 @@ class PrefillSpeed:
     @property
     def queues(self) -> bool:
         return self._queueing > 0.5
+
+    def resume(self, speed: Speed) -> None:
+        if not _is_better(speed.slowness, speed.evidence, self.evidence):
+            return
+        self.slowness, self.evidence = speed.slowness, min(speed.evidence, _MOST_RESUMED)
+        self._queueing, self._observations = 0.7 if speed.queues else 0.3, _FIRST_OBSERVATIONS
+        # As if half of its prefills had been empty, and half of them long.
+        self._n, self._x = self.evidence, self.evidence * _FIRST_REACH
+        self._xx = 2 * _FIRST_REACH * self._x
+        self._y = self._overhead * self._n + self.slowness * self._x
+        self._xy = self._overhead * self._x + self.slowness * self._xx
 
     def learn(self, prefill: Prefill) -> None:
         booking, at = prefill.booked, prefill.at
@@ -91,6 +103,13 @@ class AnswerSpeed:
         self.evidence = 0.0
         self._took = self._reference = 0.0
 
+    def resume(self, speed: Speed) -> None:
+        if _is_better(speed.answer_slowness, speed.answer_evidence, self.evidence):
+            self.slowness = speed.answer_slowness
+            self.evidence = min(speed.answer_evidence, _MOST_RESUMED)
+            self._reference = self.evidence * _TELLING_ANSWER_SECS
+            self._took = self._reference * self.slowness
+
     def learn(self, took: float, reference_secs: float | None) -> None:
         if not reference_secs:
             return
@@ -104,3 +123,9 @@ class AnswerSpeed:
         self.slowness = self._took / self._reference
         telling = min(1.0, reference_secs / _TELLING_ANSWER_SECS)
         self.evidence = self.evidence * _ANSWER_MEMORY + telling
+
+
+def _is_better(slowness: float, evidence: float, own_evidence: float) -> bool:
+    """Whether a speed from elsewhere is credible, and better founded. NaN is neither."""
+    is_credible = _SLOWNESS_RANGE[0] <= slowness <= _SLOWNESS_RANGE[1]
+    return is_credible and own_evidence < evidence and own_evidence < _MOST_RESUMED

@@ -42,6 +42,11 @@ class WorkerState:
             self.breaker.open(config, now, last.responsive)
         if last.feed:
             self.feed_checks.feed_reported(last.feed)
+        self.resume_speed(last.speed)
+
+    def resume_speed(self, speed: Speed) -> None:
+        self._prefills.resume(speed)
+        self._answers.resume(speed)
 
     def observed(self, activity: Activity, config: Config) -> None:
         self.progress.observed(activity)

@@ -1,0 +1,62 @@
+"""What a tracker learns of an engine's costs, and how it resumes that."""
+
+import math
+
+import pytest
+import trio
+from msgspec.structs import replace
+
+from messages.load import ResumeSpeed, Speed
+from tests.actors.load_tracker.rig import (
+    CONFIG,
+    Engine,
+    book,
+    condition,
+    first_token,
+    start,
+    tracked,
+)
+
+SLOW = Speed(slowness=3.0, evidence=8.0, queues=True, answer_slowness=2.0, answer_evidence=5.0)
+
+
+def prefill_at(state, slowness, times):
+    for n in range(times):
+        work = 0.1 + 0.1 * (n % 4)
+        first_token(state, book(at=100.0 * n, work=work), 100.0 * n + 0.02 + slowness * work)
+
+
+async def test_a_resumed_speed_is_published(nursery, autojump_clock):
+    core = await start(nursery, Engine())
+    core.fleet.value.workers[1].tracker.deliver(ResumeSpeed(SLOW))
+    await trio.sleep(0.1)
+    assert (await condition(core)).speed == SLOW
+
+
+def test_a_speed_outlives_a_crash_and_the_next_observation():
+    before, after = tracked(), tracked()
+    prefill_at(before, 3, 20)
+    after.resume(before.load(0), CONFIG, 0.0)
+    prefill_at(after, 1, 1)
+    assert after.load(0).speed.slowness == pytest.approx(3, rel=0.15)
+
+
+def test_a_resumed_speed_gives_way_to_evidence():
+    earlier, later = tracked(), tracked()
+    prefill_at(earlier, 1, 60)
+    for state in (earlier, later):
+        state.resume_speed(replace(SLOW, evidence=1e300))
+    prefill_at(later, 1, 60)
+    for state in (earlier, later):
+        assert state.load(0).speed.slowness == pytest.approx(1, rel=0.2)
+
+
+@pytest.mark.parametrize("absurd", [math.nan, math.inf, -math.inf, -1.0, 0.0, 1e300, 1e-300])
+@pytest.mark.parametrize("name", [name for name in Speed.__struct_fields__ if name != "queues"])
+def test_an_absurd_speed_does_no_harm(name, absurd):
+    state = tracked()
+    state.resume_speed(replace(SLOW, **{name: absurd}))
+    speed = state.load(0).speed
+    assert all(0 <= getattr(speed, field) <= 1000 for field in Speed.__struct_fields__)
+    prefill_at(state, 2, 60)
+    assert state.load(0).speed.slowness == pytest.approx(2, rel=0.15)
