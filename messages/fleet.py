@@ -48,6 +48,7 @@ class WorkerFacts(Struct, frozen=True, kw_only=True):
     kv_capacity_tokens: int | None = None  # of one rank
     context_tokens: int | None = None  # the longest sequence that it takes
     version: str | None = None
+    process: str | None = None  # changes when it restarts; None if nothing tells
     ranks: int = 1
     event_sources: tuple[EventSource, ...] = ()
     role: Role | None = None

@@ -9,6 +9,7 @@ from messages import (
     history,
     limits,
     load,
+    memory,
     processes,
     routing,
     selection,
@@ -52,6 +53,8 @@ SelectorInbox = (
     | cluster.Heard
     | upgrade.ShareBindings
     | upgrade.TakeBindings
+    | memory.Recollect
+    | memory.TakeMemories
     | fleet.Changed
 )
 IndexerInbox = (

@@ -76,6 +76,7 @@ class Inheritance(Struct, frozen=True, kw_only=True):
     was_ready: bool
     had_keys: bool | None = None
     timeout_secs: float = 120.0
+    tells_memories: bool = False
 
 
 class Handover(Struct, frozen=True, kw_only=True, omit_defaults=True):
@@ -84,6 +85,9 @@ class Handover(Struct, frozen=True, kw_only=True, omit_defaults=True):
     workers: list[SavedWorker] = []
     identities: Identities | None = None  # in the old daemon's first line
     bindings: SharedBindings | None = None
+    # The successor asks for the selector's memories, and hears when the first lot is complete.
+    recollection: Literal["asked", "told"] | None = None
+    memories: list[bytes] = []  # sealed, so that those of another version do no harm
     step: Literal["ready", "go"] | None = None  # the successor says the first, and hears the second
     pid: int | None = None  # the successor's, with "ready"
     usage: KeyUsage | None = None

@@ -40,6 +40,7 @@ from router.prompts import Prompts
 from router.remote_index import HttpIndexLink
 from router.storage.admin_token import AdminToken, dashboard_url
 from router.storage.ledger_file import LedgerFile
+from router.storage.memory_file import MemoryFile
 from router.storage.shared_key import load_shared_key
 from router.storage.state_file import StateFile
 from router.storage.state_folder import last_had_keys, make_state_folder, note_keys
@@ -68,7 +69,7 @@ RESTART_SETTINGS = (
 
 _NO_WORKER = 0  # ids start at 1
 _START_SECS = 60.0
-_DISCOVERY_SECS = 5.0
+_DISCOVERY_SECS, _MEMORY_SECS = 5.0, 2.0
 _SUCCESSOR_DISCOVERY_SECS = 30.0
 _LAST_ADMIN_SECS = 2.0
 _SAVE_SECS = _FILE_SECS = 10.0
@@ -101,6 +102,7 @@ class Daemon:
         client = HttpClient(guarded := Published(self.lifecycle.admin_token.added_to(config)))
         state = StateFile(folder) if folder else None
         self.core = core = self._make_core(guarded, client, state, first_fleet)
+        self._memory_file = MemoryFile(folder, core.memories) if folder else None
         self._discovery = Discovery()
         core.use_sources(self._discovery.sources_for(config.discovery))
 
@@ -169,10 +171,23 @@ class Daemon:
         if not self._predecessor and (config.reuse_port or inherited):
             # Those who waited through a restart would be refused before workers are discovered.
             await self.discover(_DISCOVERY_SECS)
+        if self._memory_file:
+            await self._start_remembering(self._memory_file)
         port = self._ports.gateway  # a gateway process does its own TLS
         await self.gateway.serve(
             port.listeners if isinstance(self.gateway, GatewayServer) else port.plain
         )
+
+    async def _start_remembering(self, file: MemoryFile) -> None:
+        """The first requests wait a moment, for the workers that have their prompts."""
+        if self._predecessor:
+            file.loaded.set()  # it knew better
+        self.core.keep_up({"memory_file": file.keep})
+        with trio.move_on_after(_MEMORY_SECS):
+            await file.loaded.wait()
+            if file.had_memories:
+                await self.discover(_MEMORY_SECS)
+                await self.core.memories.give()
 
     async def serve_admin(self) -> None:
         with self._admin_life:
@@ -191,6 +206,8 @@ class Daemon:
         successor = Successor(self.core, self._reports)
         await nursery.start(successor.run, ports, self._ports.socket_activated, was_ready)
         self.successor = successor
+        if self._memory_file:
+            self._memory_file.stop_saving()
         for port in ports.values():
             port.close()
         self._admin_life.deadline = trio.current_time() + _LAST_ADMIN_SECS
@@ -201,6 +218,7 @@ class Daemon:
         with trio.move_on_after(predecessor.secs_left):
             while predecessor.was_ready and await self.gateway.unready_reason():
                 await trio.sleep(0.05)
+        await predecessor.recollect()
         await predecessor.take_over(await self.gateway.unready_reason())
 
     async def see_out(self) -> None:
@@ -214,9 +232,12 @@ class Daemon:
 
     async def _leave_records(self) -> None:
         await self.sync_ledger()
-        if self.successor:
-            with trio.move_on_after(_SAVE_SECS):
+        with trio.move_on_after(_SAVE_SECS):
+            if self.successor:
                 await self.successor.bid_farewell()
+            elif self._memory_file:
+                self._memory_file.stop_saving()
+                await self._memory_file.save()
 
     async def sync_ledger(self) -> None:
         with suppress(NoAnswer):
@@ -231,8 +252,13 @@ class Daemon:
             status: SelectorStatus = await ask(
                 self.core.selector, partial(InspectSelector, workers=True)
             )
+            # A worker's first load may be here before the registry has published what it serves.
+            known = {w.id for w in self.core.fleet.value.workers.values() if w.discovered}
             loads = (worker.load for worker in status.workers.values())
-            return any(load.health == "pending" and not load.last_error for load in loads)
+            return any(
+                (load.health == "pending" or load.worker_id not in known) and not load.last_error
+                for load in loads
+            )
         return True
 
     async def reload(self, config: Config) -> None:

@@ -55,6 +55,7 @@ from messages.supervision import (
     StartUpkeep,
     StopChild,
 )
+from router.storage.memories import SealedMemories
 from router.storage.shared_key import SharedKey
 
 __all__ = ["Core", "CoreAccess", "Run"]
@@ -124,6 +125,7 @@ class Core(CoreAccess):
         self.fleet.watch(self.selector)
         self.config.watch(self.registry)
 
+        self.memories = SealedMemories(selector, self.shared_key.seed)
         self.sources: list[WorkerSource] = []
         self.reads_cache = CacheReaders(self.config)
         self.cluster = cluster_link.status if cluster_link else None

@@ -17,7 +17,7 @@ _SEGMENT_BYTES = 300  # a segment and its share of a dict, apart from its keys a
 
 
 class _Segment(Struct, gc=False):
-    """Consecutive blocks that have the same holders, and that no recorded prompt leaves midway."""
+    """Consecutive blocks that have the same holders. Another segment may branch off midway."""
 
     packed: bytes
     last: int  # its last key, which is usually all that need be compared
@@ -34,7 +34,7 @@ class SegmentTable:
         self.estimated_bytes = 0
 
     def add(self, packed: bytes, mask: int) -> None:
-        """These holders now have the whole prompt."""
+        """These holders now have a whole prompt, or the rest of one whose start they had."""
         keys, at = unpack_keys(packed), 0
         self._uses += 1
         for segment, shared in self._along(keys):
@@ -98,8 +98,7 @@ class SegmentTable:
         while at < end and (segment := self._shards[keys[at] & LOW_BITS].get(keys[at])):
             blocks = len(segment.packed) // KEY_BYTES
             if at + blocks > end or keys[at + blocks - 1] != segment.last:
-                yield segment, shared_length(unpack_keys(segment.packed), keys, at)
-                return
+                blocks = shared_length(unpack_keys(segment.packed), keys, at)
             yield segment, blocks
             at += blocks
 

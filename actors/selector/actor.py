@@ -38,7 +38,7 @@ async def run_selector(
             if selector.due_at == math.inf:
                 batch = await inbox.batch()
             else:
-                batch = iter(())
+                batch = inbox.pending()  # or work that is always due would starve the inbox
                 with trio.move_on_at(selector.due_at):
                     batch = await inbox.batch()
             now = trio.current_time()

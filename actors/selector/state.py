@@ -8,6 +8,7 @@ from typing import assert_never
 from actors.runtime.replies import answer
 from actors.selector.admission.admission import Admission
 from actors.selector.loads.bookings import ActiveAttempt
+from actors.selector.memory.keeper import MemoryKeeper
 from actors.selector.placement.placement import Placement
 from actors.selector.replicas.sharing import ReplicaSync
 from actors.selector.replicas.succession import Succession
@@ -26,6 +27,7 @@ from messages.load import (
     Republish,
     SelectorStatus,
 )
+from messages.memory import Recollect, TakeMemories
 from messages.routing import (
     Announce,
     Announced,
@@ -42,6 +44,7 @@ from messages.upgrade import ShareBindings, TakeBindings
 _SWEEP_SECS = 30.0
 _RECOVERY_SECS = 0.25  # at most
 
+_Bequest = ShareBindings | TakeBindings | Recollect | TakeMemories
 _Question = InspectActivity | CollectDecisions | InspectSelector | InspectLineage
 
 
@@ -59,6 +62,11 @@ class Selector:
         self.admission = Admission(self.placement)
         self.table = self.placement.table
         self.bookings = self.placement.bookings
+        self.memory = MemoryKeeper(self.table, self.bookings.caches, self._succession)
+        crashed, self._succession.table = self._succession.table, self.table
+        if crashed:
+            self.memory.salvage(crashed)
+        self._has_salvaged = crashed is not None
         self.replicas: ReplicaSync | None = None
         if membership:
             self.replicas = self.placement.replicas = ReplicaSync(
@@ -73,8 +81,15 @@ class Selector:
 
     @property
     def due_at(self) -> float:
-        due_at = min(self.admission.due_at, self._deferred_until, self._succession.due_at)
+        due_at = min(
+            self.admission.due_at, self._deferred_until, self._succession.due_at, self.memory.due_at
+        )
         return min(due_at, self.replicas.due_at) if self.replicas else due_at
+
+    @property
+    def _is_recovered(self) -> bool:
+        is_heard = not self._awaited_workers and self._awaited_callers <= 0
+        return is_heard and self.memory.due_at == math.inf
 
     def recover(self, callers: Sequence[Address[Announce]], now: float) -> None:
         """After a crash, ask the trackers for their loads, and the callers for their bookings."""
@@ -93,6 +108,7 @@ class Selector:
         if fleet is not self.table.fleet:
             self.table.sync(fleet)
             self._succession.follow(fleet)
+            self.memory.follow()
             self.placement.tallies.follow_fleet()
             self.admission.recheck_soon(now)
         self.bookings.advance(now)
@@ -123,10 +139,8 @@ class Selector:
                 self._bind_response(message, now)
             case Announced():
                 self._adopt(message, now)
-            case ShareBindings():
-                self._succession.share(message)
-            case TakeBindings():
-                self._succession.take(message, now, self.placement.config.max_sessions)
+            case ShareBindings() | TakeBindings() | Recollect() | TakeMemories():
+                self._pass_on(message, now)
             case StopAdmitting():
                 self.admission.close(now)
             case Changed():
@@ -136,8 +150,9 @@ class Selector:
 
     def settle(self, now: float) -> None:
         """Do what has come due. Runs after each batch of messages, and at `due_at`."""
-        recovered = not self._awaited_workers and self._awaited_callers <= 0
-        if self._deferred_until < math.inf and (recovered or now >= self._deferred_until):
+        if now >= self.memory.due_at:
+            self.memory.restore_some(now, self.placement.config.max_sessions)
+        if self._deferred_until < math.inf and (self._is_recovered or now >= self._deferred_until):
             self._deferred_until = math.inf
             deferred, self._deferred = self._deferred, []
             for route in deferred:
@@ -182,6 +197,18 @@ class Selector:
                 answer(question.reply, self.placement.lineages.of(question.session))
             case _:
                 assert_never(question)
+
+    def _pass_on(self, message: _Bequest, now: float) -> None:
+        match message:
+            case ShareBindings():
+                self._succession.share(message)
+            case TakeBindings():
+                limit = self.placement.config.max_sessions
+                self._succession.take(message.bound, message.source, now, limit)
+            case Recollect():
+                self.memory.tell(message, now)
+            case TakeMemories():
+                self.memory.take(message, now)
 
     def _first_token(self, token: FirstToken) -> None:
         self.admission.decisions.append(token)
@@ -229,5 +256,7 @@ class Selector:
         for booked in sorted(announced.prefilling + announced.decoding, key=lambda each: each.at):
             target = self.table.target(booked.worker_id, booked.rank)
             if target and booked.attempt not in self.bookings.by_attempt:
-                booking, prompt = ActiveAttempt(booked, target), Prompt(tokens=booked.prompt_tokens)
+                # The room that it takes in the cache has been salvaged with its keys.
+                prompt = Prompt(tokens=0 if self._has_salvaged else booked.prompt_tokens)
+                booking = ActiveAttempt(booked, target)
                 self.bookings.open(booking, prompt, 0, booked.attempt in prefilling, now)

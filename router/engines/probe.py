@@ -85,6 +85,7 @@ class HttpProbe:
             },
             context_tokens=context_tokens(cards) or details.context_tokens,
             model_cards=tuple(cards),
+            process=self._asking.history.process,
         )
 
     async def check_health(self, stalled: bool = False) -> None:

@@ -1,5 +1,7 @@
 """What a worker's earlier answers showed, against which its next ones are read."""
 
+from xxhash import xxh3_64_hexdigest
+
 
 class RestartSigns:
     def __init__(self) -> None:
@@ -12,6 +14,12 @@ class RestartSigns:
         self.stuck = False  # it has yet to pass a costly health check that it was given
         self._marks: dict[str, object] = {}
         self._work_done = 0.0
+
+    @property
+    def process(self) -> str | None:
+        """As in `WorkerFacts`. Any router that asks the same process gets the same."""
+        marks = sorted(self._marks.items())
+        return xxh3_64_hexdigest(repr(marks).encode()) if marks else None
 
     def refused(self) -> None:
         if self.answered:

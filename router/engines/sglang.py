@@ -78,6 +78,9 @@ class Sglang(Engine):
 
     async def describe(self, client: EngineClient) -> WorkerFacts:
         info = as_table(await client.first_json("/server_info", "/get_server_info"))
+        # It draws a seed at each start, unless it is given one. Newer releases also time the start.
+        took = as_amount(as_table(info.get("startup_time")).get("scheduler_e2e"))
+        client.history.saw_mark("start", took or as_count(info.get("random_seed")))
         events = as_table(info.get("kv_events"))
         replicas = (as_count(info.get("dp_size")) or 1) * (as_count(info.get("attn_dp_size")) or 1)
         ranks = as_count(events.get("dp_size") or replicas, MAX_RANKS) or 1

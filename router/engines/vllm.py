@@ -98,7 +98,8 @@ class Vllm(Engine):
 
     async def read_load(self, client: EngineClient) -> tuple[RankLoad, ...]:
         metrics, history = await client.metrics(), client.history
-        history.saw_mark("start", samples(metrics, "process_start_time_seconds"))
+        started = samples(metrics, "process_start_time_seconds")
+        history.saw_mark("start", [sample.value for sample in started])
         history.saw_work_done(list(_gauge(metrics, "prompt_tokens_total").values()))
         states = samples(metrics, "vllm:engine_sleep_state")
         history.known_awake = all(s.value for s in states if s.label("sleep_state") == "awake")

@@ -29,7 +29,8 @@ def report(
         case "vllm", "/kv_event_sources":
             return {str(rank): _source(settings, each) for rank, each in enumerate(publishers)}
         case "sglang", "/server_info" | "/get_server_info":
-            return _server_info(settings, ranks[0].max_context, publishers)
+            seed = {"random_seed": int(started_at * 1e6) % 2**30}
+            return _server_info(settings, ranks[0].max_context, publishers) | seed
         case "sglang", "/v1/loads":
             return {"loads": [_load(rank, scheduler) for rank, scheduler in enumerate(ranks)]}
     return None

@@ -2,9 +2,12 @@
 
 import os
 import time
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from itertools import count
 from pathlib import Path
+from tempfile import mkstemp
+from typing import BinaryIO
 
 from messages.config import Config
 from router.config.convert import ConfigError
@@ -12,6 +15,7 @@ from router.config.convert import ConfigError
 OFF = "off"
 
 _HAD_KEYS = "had-keys"
+_ORPHAN_SECS = 60.0
 _USUAL_HOSTS = ("127.0.0.1", "localhost", "0.0.0.0")
 
 
@@ -56,15 +60,27 @@ def note_keys(folder: Path | None, config: Config) -> None:
 
 
 def write_privately(path: Path, data: bytes) -> None:
-    """Atomically, and durably."""
-    os.makedirs(path.parent, mode=0o700, exist_ok=True)
-    draft = path.with_suffix(".tmp")
-    draft.unlink(missing_ok=True)
-    with open(draft, "xb", opener=lambda path, flags: os.open(path, flags, 0o600)) as file:
+    with replacing(path) as file:
         file.write(data)
-        file.flush()
-        os.fsync(file.fileno())
-    draft.replace(path)
+
+
+@contextmanager
+def replacing(path: Path) -> Iterator[BinaryIO]:
+    """A file for its owner alone, which takes that place atomically and durably, or not at all."""
+    os.makedirs(path.parent, mode=0o700, exist_ok=True)
+    for orphan in path.parent.glob(f"{path.name}.*.tmp"):  # of a daemon that was killed
+        with suppress(FileNotFoundError):
+            if orphan.lstat().st_mtime < time.time() - _ORPHAN_SECS:
+                orphan.unlink()
+    descriptor, draft = mkstemp(".tmp", f"{path.name}.", path.parent)  # another may write too
+    try:
+        with open(descriptor, "wb") as file:
+            yield file
+            file.flush()
+            os.fsync(descriptor)
+        os.replace(draft, path)
+    finally:
+        Path(draft).unlink(missing_ok=True)
     folder = os.open(path.parent, os.O_RDONLY)
     try:
         os.fsync(folder)  # makes the rename durable

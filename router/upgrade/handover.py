@@ -16,6 +16,7 @@ INHERITANCE_VARIABLE = "WARMROUTE_INHERITANCE"
 MERGE_SECS = 30.0
 
 _UNSENT_LINES = 65536
+_ROOM_POLL_SECS = 0.005
 
 
 class UpgradeError(OSError):
@@ -43,6 +44,12 @@ class HandoverLink:
 
     def say(self, line: Handover) -> None:
         self._outbox.deliver(line)
+
+    async def say_in_turn(self, line: Handover) -> None:
+        """For long lines, which should not pile up."""
+        while self._outbox.depth > 4 and not self.ended.is_set():
+            await trio.sleep(_ROOM_POLL_SECS)
+        self.say(line)
 
     async def hang_up(self) -> None:
         """Once all that was said has been sent."""

@@ -41,6 +41,7 @@ class Predecessor:
         self._link = HandoverLink(_inherited(inheritance.link))
         self._stand_in: StandIn | None = None
         self._bindings_arrived = trio.Event()
+        self._tells_memories, self._memories_arrived = inheritance.tells_memories, trio.Event()
         self._charged: dict[str, int] | None = None  # by key, as it last said
 
     @classmethod
@@ -97,6 +98,13 @@ class Predecessor:
                     self._link.say(Handover(keys=msgspec.to_builtins(core.config.value.keys)))
                     await changes.receive()
 
+    async def recollect(self) -> None:
+        """Ask as late as can be. What has not come in time still comes, after the take-over."""
+        if self._tells_memories:
+            self._link.say(Handover(recollection="asked"))
+            with trio.move_on_after(min(MERGE_SECS, self.secs_left)):
+                await self._memories_arrived.wait()
+
     async def take_over(self, unready_reason: str | None) -> None:
         if unready_reason and self.was_ready:
             raise UpgradeError(f"not taking over from a daemon that is ready: {unready_reason}")
@@ -114,6 +122,11 @@ class Predecessor:
             await ask(core.registry, partial(MergeWorkers, edits), MERGE_SECS)
         if line.bindings and line.bindings.complete:
             self._bindings_arrived.set()
+        for piece in line.memories:
+            with suppress(ValueError):
+                await core.memories.give(core.memories.unseal(piece))
+        if line.recollection:
+            self._memories_arrived.set()
         if line.usage:
             reports.inherited = line.usage.token_counts
             core.limiter.deliver(TakeDebts(self._news_in(line.usage.debts)))

@@ -18,6 +18,7 @@ from actors.registry.roster import identities_of
 from actors.runtime.replies import NoAnswer, ask
 from messages.config import ClientKey
 from messages.fleet import MergeWorkers
+from messages.memory import Audience
 from messages.upgrade import Handover, Inheritance, InspectDebts, KeyUsage
 from router.gateway.report.tallies import Reports
 from router.process import systemd
@@ -29,7 +30,7 @@ from router.upgrade.handover import INHERITANCE_VARIABLE, MERGE_SECS, HandoverLi
 
 log = structlog.get_logger()
 
-_USAGE_EVERY_SECS = 0.5
+_USAGE_EVERY_SECS, _NEWS_EVERY_SECS = 0.5, 0.1
 
 
 class Successor:
@@ -41,6 +42,7 @@ class Successor:
         self._pid: int | None = None
         self._told = KeyUsage()
         self._gave_way = False
+        self._wants_memories, self._leaving, self._all_told = (trio.Event() for _ in range(3))
 
     async def run(
         self,
@@ -59,6 +61,7 @@ class Successor:
                 was_ready=was_ready,
                 had_keys=bool(self._core.config.value.keys),
                 timeout_secs=timeout,
+                tells_memories=True,
             )
             await self._tell_workers()
             process = await _start(inheritance)
@@ -67,6 +70,7 @@ class Successor:
             with trio.move_on_after(timeout) as waiting:
                 async with trio.open_nursery() as nursery:
                     nursery.start_soon(self._give_way, process, waiting, task_status)
+                    nursery.start_soon(self._keep_telling_memories)
                     await self._link.run(self._core.selector, self._hear)
                     nursery.cancel_scope.cancel()
                 if self._gave_way:
@@ -101,7 +105,29 @@ class Successor:
 
     async def bid_farewell(self) -> None:
         await self._tell_usage()
+        self._leaving.set()
+        if self._wants_memories.is_set() and not self._link.ended.is_set():
+            await self._all_told.wait()
         await self._link.hang_up()
+
+    async def _keep_telling_memories(self) -> None:
+        """This daemon still books the requests that it holds, and one more on each connection."""
+        await self._wants_memories.wait()
+        await self._tell_memories("successor")
+        self._link.say(Handover(recollection="told"))
+        while not self._all_told.is_set():
+            with trio.move_on_after(_NEWS_EVERY_SECS):
+                await self._leaving.wait()
+            is_last = self._leaving.is_set()
+            await self._tell_memories("news")
+            if is_last:
+                self._all_told.set()
+
+    async def _tell_memories(self, audience: Audience) -> None:
+        reader = self._core.memories.reader(audience)
+        with suppress(NoAnswer):
+            while (pieces := await reader.read()) is not None:
+                await self._link.say_in_turn(Handover(memories=pieces))
 
     async def _tell_workers(self) -> None:
         if os.getpid() == 1:
@@ -126,6 +152,8 @@ class Successor:
 
     async def _hear(self, line: Handover) -> None:
         self._pid = line.pid or self._pid
+        if line.recollection:
+            self._wants_memories.set()
         config, keys = self._core.config.value, tuple(map(_client_key, line.keys))
         if keys and keys != config.keys:
             self._core.config.publish(replace(config, api_key=None, client_keys=keys))

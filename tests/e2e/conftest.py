@@ -4,8 +4,9 @@ from tests.router.prompts.conftest import folder
 from tests.support.browser import open_browser
 from tests.support.faults import real_tokenizer, wrong_template
 from tests.support.store import Store
+from tests.support.systemd import manager
 
-__all__ = ["folder", "real_tokenizer", "wrong_template"]
+__all__ = ["folder", "manager", "real_tokenizer", "wrong_template"]
 
 
 @pytest.fixture

@@ -15,6 +15,7 @@ from messages.routing import MODELS_SHARE, BookedWork, CacheChange, Finished, Pr
 
 _EXPIRY_STEP_SECS = 1.0  # blocks may outlive their time by this much, so that sweeps are rare
 _RUNS_PER_SWEEP = 2048
+_NO_ATTEMPT = 2**64  # nor is any higher number one
 
 
 class CacheFollower:
@@ -79,6 +80,24 @@ class CacheFollower:
                 context.left_on = worker.id, worker.incarnation, target.rank
         answer_tokens = max(0, (end.usage and end.usage.output_tokens) or 0)
         target.cache.end(booked.attempt, answer_tokens, context, end.at)
+
+    def adopt(self, target: TargetState, runs: list[CachedRun], now: float) -> None:
+        """Another selector's, newest first, each with what it held as its `prompt`."""
+        models = target.worker.facts.models
+        if not any(self._table.fleet.models[model].indexer for model in models):
+            return
+        # A run may begin in mid-prompt. It is only found once the newer one before it is there.
+        stored = [run.prompt for run in runs if run.prompt]
+        attempts = list(enumerate(runs, _NO_ATTEMPT))
+        for attempt, run in attempts:
+            target.cache.start(attempt, run)
+        for attempt, run in reversed(attempts):
+            target.cache.end(attempt, 0, run.context, run.used_at)
+        evicted = self._evict(target, self._table.contexts[models[0]].token_scale, now)
+        changes = [*(_change(target, keys, []) for keys in stored), _change(target, b"", evicted)]
+        for model in models:
+            self._tell(model, changes)
+        self.due_at = min(self.due_at, now + _EXPIRY_STEP_SECS)
 
     def expire(self, now: float) -> None:
         """Where the capacity is unknown, blocks go `cache_ttl_secs` after their last use."""

@@ -7,7 +7,7 @@ recently used goes first. What it stores and evicts also makes up the approximat
 import math
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
-from itertools import islice
+from itertools import islice, takewhile
 
 from msgspec import Struct
 
@@ -59,9 +59,9 @@ class CacheModel:
         self._runs: dict[int, CachedRun] = {}  # by serial number, so next to be evicted first
         self._starts: dict[int, CachedRun] = {}  # by first key
         self._running: dict[int, CachedRun] = {}  # by attempt
-        self._first_serial = self._last_serial = self._last_ended = 0
+        self._first_serial = self.last_serial = self._last_ended = self._last_lost = 0
         self._tokens = 0.0
-        self._evicted = 0.0  # tokens, in all
+        self.evicted_tokens = 0.0  # in all
         # Evicted contexts that were used again: their `evicted_at`, and their tokens.
         self._returned = deque[tuple[float, float]](maxlen=_RETURNS_KEPT)
         self.running_tokens = 0.0
@@ -96,6 +96,11 @@ class CacheModel:
         """From the next to be evicted."""
         return iter(self._runs.values())
 
+    def used_after(self, serial: int) -> Iterator[CachedRun]:
+        """From the newest, and only those that the engine has not lost."""
+        serial = max(serial, self._last_lost)
+        return takewhile(lambda run: run.serial > serial, reversed(self._runs.values()))
+
     def leading_blocks(self, keys: Sequence[int]) -> int:
         return sum(blocks for _, blocks in self._along(keys))
 
@@ -107,9 +112,7 @@ class CacheModel:
         """Of the context that a prompt extends, even if it has been evicted here."""
         if context.was_evicted:
             start = self.leading_blocks(long.rough) * long.block_tokens
-            back = sum(tokens for at, tokens in self._returned if at > context.evicted_at)
-            since = max(0.0, self._evicted - context.evicted_at - back)
-            return Depth(self._tokens + since, start, context.tokens - start)
+            return Depth(self._tokens + self.evicted_since(context), start, context.tokens - start)
         above = self.running_tokens
         for run in islice(reversed(self._runs.values()), _RUNS_SEARCHED):
             if run.context is context:
@@ -117,12 +120,18 @@ class CacheModel:
             above += run.tokens if run.prompt is None else 0.0
         return None
 
+    def evicted_since(self, context: Context) -> float:
+        """The tokens that were evicted after it, and have not come back."""
+        back = sum(tokens for at, tokens in self._returned if at > context.evicted_at)
+        return max(0.0, self.evicted_tokens - context.evicted_at - back)
+
     def returned(self, context: Context, depth: Depth) -> None:
         """An evicted context is being used here again, so it lies above no other twice."""
         self._returned.append((context.evicted_at, max(0.0, depth.size)))
 
     def forget_contexts(self) -> None:
         """The engine has lost its cache, so evicting what is here would harm nobody."""
+        self._last_lost = self.last_serial
         for run in self._runs.values():
             run.context = None
 
@@ -143,9 +152,9 @@ class CacheModel:
                 continue
             packed, before = run.packed, self._tokens
             self._trim(run, excess)
-            self._evicted += before - self._tokens
+            self.evicted_tokens += before - self._tokens
             if run.context:
-                run.context.was_evicted, run.context.evicted_at = True, self._evicted
+                run.context.was_evicted, run.context.evicted_at = True, self.evicted_tokens
             if len(run.packed) < len(packed):
                 evicted.append((packed, len(run.packed) // KEY_BYTES))
         return evicted
@@ -196,7 +205,7 @@ class CacheModel:
     def _use(self, own: CachedRun, now: float) -> None:
         """Make a running prompt the newest run, with all of its blocks."""
         self._runs.pop(own.serial, None)
-        own.serial = self._last_serial = self._last_serial + 1
+        own.serial = self.last_serial = self.last_serial + 1
         self._runs[own.serial], own.used_at = own, now
         if not own.prompt or len(own.packed) == len(own.prompt):
             return

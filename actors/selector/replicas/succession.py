@@ -1,18 +1,21 @@
 """The bindings, and those who keep copies: the ledger, and the other daemons of an upgrade.
 
 It outlives a crash of the selector, since nobody could tell that again who owns a response.
+So does the last selector's table, for the next one to salvage.
 """
 
 import math
 from collections import deque
+from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 from itertools import count
 
 from actors.selector.affinity import Binding, Bindings
+from actors.selector.loads.table import Table
 from messages.address import Address
 from messages.cluster import BindingKind, Bound
 from messages.fleet import Fleet
-from messages.upgrade import ShareBindings, SharedBindings, TakeBindings
+from messages.upgrade import ShareBindings, SharedBindings
 
 _AT_ONCE = 2000
 _ABSENT_KEPT = 16384  # workers
@@ -23,6 +26,7 @@ _Keeper = Address[SharedBindings]
 class Succession:
     def __init__(self, key_seed: int = 0) -> None:
         self.due_at = math.inf
+        self.table: Table | None = None
         self.bindings: dict[BindingKind, Bindings] = {
             "response": Bindings(key_seed),
             "session": Bindings(key_seed),
@@ -67,21 +71,23 @@ class Succession:
 
     def send(self, now: float) -> None:
         for to, unsent in list(self._unsent.items()):
-            bound = []
-            for _ in range(min(len(unsent), _AT_ONCE)):
-                kind, each = unsent.popleft()
-                if url := self._urls.get(each.worker_id):
-                    idle_secs = 0.0 if each.active else max(now - each.used_at, 0.0)
-                    bound.append(Bound(kind, each.key, idle_secs, url, each.rank, each.tenant))
-            to.deliver(SharedBindings(bound, complete=not unsent))
+            some = [unsent.popleft() for _ in range(min(len(unsent), _AT_ONCE))]
+            to.deliver(SharedBindings(self._described(some, now), complete=not unsent))
             if not unsent:
                 del self._unsent[to]
         self.due_at = now if self._unsent else math.inf
 
-    def take(self, taken: TakeBindings, now: float, limit: int) -> None:
-        self._source = taken.source
+    def sessions(self, clock: Callable[[], float]) -> Iterator[list[Bound]]:
+        """All of them once, a few at a time. They change too often to write down each change."""
+        every = self.bindings["session"].used_since(-math.inf)
+        for start in range(0, len(every), _AT_ONCE):
+            some = every[start : start + _AT_ONCE]
+            yield self._described((("session", each) for each in some), clock())
+
+    def take(self, bound: list[Bound], source: _Keeper | None, now: float, limit: int) -> None:
+        self._source = source
         try:
-            for each in taken.bound:
+            for each in bound:
                 if each.url not in self._ids:  # a source may yet list it
                     self._ids[each.url] = unknown = next(self._ids_of_unknown)
                     self._urls[unknown] = each.url
@@ -89,6 +95,14 @@ class Succession:
                 bindings.bind(each.key, each.tenant, worker_id, each.rank, now - each.at, limit)
         finally:
             self._source = None
+
+    def _described(self, some: Iterable[tuple[BindingKind, Binding]], now: float) -> list[Bound]:
+        bound = []
+        for kind, each in some:
+            if url := self._urls.get(each.worker_id):
+                idle_secs = 0.0 if each.active else max(now - each.used_at, 0.0)
+                bound.append(Bound(kind, each.key, idle_secs, url, each.rank, each.tenant))
+        return bound
 
     def _note(self, kind: BindingKind, binding: Binding) -> None:
         for to, kinds in self._wanted.items():

@@ -78,6 +78,7 @@ class SglangScheduler(Service):
             block_size=count("page_size", MAX_BLOCK_SIZE),
             kv_capacity_tokens=as_count(server.max_total_num_tokens) or facts.kv_capacity_tokens,
             version=as_name(server.sglang_version),
+            process=str(server.start_time.seconds) if server.start_time.seconds else None,
             ranks=count("dp_size", MAX_RANKS) or 1,
             role=role,
             bootstrap_port=port if role == "prefill" else None,
