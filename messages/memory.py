@@ -3,55 +3,60 @@
 Times are seconds before the piece was made, and its `age_secs` have passed since then.
 """
 
-from typing import Literal
+from typing import Annotated, Literal
 
-from msgspec import Struct
+from msgspec import Meta, Struct
 
 from messages.address import Reply
-from messages.cluster import Bound
+from messages.cluster import Amount, Bound, Key, Time
+from messages.config import CountOrZero
 from messages.load import Speed
 
 # Raise it if a field changes its meaning, or a prompt its keys. Other versions are ignored.
 MEMORY_VERSION = 1
 
-# The link to a successor carries the sessions anyway. "news" is what that has not been told yet.
-Audience = Literal["file", "successor", "news"]
+# A later daemon, or another replica, gets everything. A successor has the sessions anyway, and
+# "news" is what it has not been told yet.
+Audience = Literal["later", "successor", "news"]
+
+_Size = Annotated[float, Meta(gt=0)]  # may be infinite, as a gap may
+_Gap = Annotated[float, Meta(ge=-1e12)]
 
 
 class RememberedContext(Struct, frozen=True, array_like=True, gc=False):
     model: str
-    key: int
-    tenant: int
-    tokens: float
-    idle_secs: float
-    evicted_since: float | None = None  # tokens that its cache has evicted after it, if it was
+    key: Key
+    tenant: Key
+    tokens: Amount
+    idle_secs: Time
+    evicted_since: Amount | None = None  # tokens that its cache has evicted after it, if it was
 
 
 class RememberedRun(Struct, frozen=True, array_like=True, gc=False):
     packed: bytes
-    block_tokens: float
-    tail_tokens: float
-    idle_secs: float
-    tenant: int
+    block_tokens: Amount
+    tail_tokens: Amount
+    idle_secs: Time
+    tenant: Key
     context: RememberedContext | None
 
 
 class Learned(Struct, frozen=True):
     speed: Speed
-    capacity: float | None  # these three are as in `Capacity`
-    nominal_capacity: float
+    capacity: _Size | None  # these three are as in `Capacity`
+    nominal_capacity: _Size
     feed_shows_tiers: bool
 
 
 class _Piece(Struct, frozen=True, kw_only=True):
-    age_secs: float = 0.0
+    age_secs: Time = 0.0
 
 
 class TargetMemory(_Piece, frozen=True, tag="target"):
     url: str
-    rank: int
+    rank: CountOrZero
     process: str | None  # these two are as in `WorkerFacts`
-    models: tuple[str, ...]
+    models: Annotated[tuple[str, ...], Meta(min_length=1)]
     runs: list[RememberedRun]  # newest first, so each after the one that holds its start
     evicted: list[RememberedContext] = []
     learned: Learned | None = None  # not in news
@@ -59,9 +64,9 @@ class TargetMemory(_Piece, frozen=True, tag="target"):
 
 class ModelMemory(_Piece, frozen=True, tag="model"):
     model: str
-    token_scale: float
-    samples: list[tuple[float, float, int]]  # of returns: its end, its gap, its key if it is open
-    places: list[tuple[int, float, float]]  # of held prompts: its key, since, until
+    token_scale: Annotated[float, Meta(gt=0.01, lt=100)]
+    samples: list[tuple[Time, _Gap, Key]]  # of returns: its end, its gap, its key if it is open
+    places: list[tuple[Key, Time, Time]]  # of held prompts: its key, since, until
 
 
 class SessionsMemory(_Piece, frozen=True, tag="sessions"):

@@ -40,7 +40,7 @@ from router.prompts import Prompts
 from router.remote_index import HttpIndexLink
 from router.storage.admin_token import AdminToken, dashboard_url
 from router.storage.ledger_file import LedgerFile
-from router.storage.memory_file import MemoryFile
+from router.storage.remembering import Remembering
 from router.storage.shared_key import load_shared_key
 from router.storage.state_file import StateFile
 from router.storage.state_folder import last_had_keys, make_state_folder, note_keys
@@ -102,7 +102,7 @@ class Daemon:
         client = HttpClient(guarded := Published(self.lifecycle.admin_token.added_to(config)))
         state = StateFile(folder) if folder else None
         self.core = core = self._make_core(guarded, client, state, first_fleet)
-        self._memory_file = MemoryFile(folder, core.memories) if folder else None
+        self._remembering = Remembering(core.memories, folder, guarded, core.shared_key)
         self._discovery = Discovery()
         core.use_sources(self._discovery.sources_for(config.discovery))
 
@@ -171,23 +171,15 @@ class Daemon:
         if not self._predecessor and (config.reuse_port or inherited):
             # Those who waited through a restart would be refused before workers are discovered.
             await self.discover(_DISCOVERY_SECS)
-        if self._memory_file:
-            await self._start_remembering(self._memory_file)
+        self.core.keep_up(self._remembering.upkeep(self._predecessor is not None))
+        with trio.move_on_after(_MEMORY_SECS):  # for the workers that have the first prompts
+            if not self._predecessor and await self._remembering.found_any():
+                await self.discover(_MEMORY_SECS)
+                await self.core.memories.give()
         port = self._ports.gateway  # a gateway process does its own TLS
         await self.gateway.serve(
             port.listeners if isinstance(self.gateway, GatewayServer) else port.plain
         )
-
-    async def _start_remembering(self, file: MemoryFile) -> None:
-        """The first requests wait a moment, for the workers that have their prompts."""
-        if self._predecessor:
-            file.loaded.set()  # it knew better
-        self.core.keep_up({"memory_file": file.keep})
-        with trio.move_on_after(_MEMORY_SECS):
-            await file.loaded.wait()
-            if file.had_memories:
-                await self.discover(_MEMORY_SECS)
-                await self.core.memories.give()
 
     async def serve_admin(self) -> None:
         with self._admin_life:
@@ -206,8 +198,7 @@ class Daemon:
         successor = Successor(self.core, self._reports)
         await nursery.start(successor.run, ports, self._ports.socket_activated, was_ready)
         self.successor = successor
-        if self._memory_file:
-            self._memory_file.stop_saving()
+        self._remembering.stop_saving()
         for port in ports.values():
             port.close()
         self._admin_life.deadline = trio.current_time() + _LAST_ADMIN_SECS
@@ -235,9 +226,8 @@ class Daemon:
         with trio.move_on_after(_SAVE_SECS):
             if self.successor:
                 await self.successor.bid_farewell()
-            elif self._memory_file:
-                self._memory_file.stop_saving()
-                await self._memory_file.save()
+            else:
+                await self._remembering.save_at_last()
 
     async def sync_ledger(self) -> None:
         with suppress(NoAnswer):

@@ -66,7 +66,6 @@ class Selector:
         crashed, self._succession.table = self._succession.table, self.table
         if crashed:
             self.memory.salvage(crashed)
-        self._has_salvaged = crashed is not None
         self.replicas: ReplicaSync | None = None
         if membership:
             self.replicas = self.placement.replicas = ReplicaSync(
@@ -256,7 +255,5 @@ class Selector:
         for booked in sorted(announced.prefilling + announced.decoding, key=lambda each: each.at):
             target = self.table.target(booked.worker_id, booked.rank)
             if target and booked.attempt not in self.bookings.by_attempt:
-                # The room that it takes in the cache has been salvaged with its keys.
-                prompt = Prompt(tokens=0 if self._has_salvaged else booked.prompt_tokens)
-                booking = ActiveAttempt(booked, target)
+                booking, prompt = ActiveAttempt(booked, target), Prompt(tokens=booked.prompt_tokens)
                 self.bookings.open(booking, prompt, 0, booked.attempt in prefilling, now)

@@ -1,4 +1,4 @@
-"""The selector's memories as sealed bytes, for the state folder and for a successor."""
+"""The selector's memories as sealed bytes, for the state folder, a successor or a replica."""
 
 from contextlib import suppress
 from functools import partial
@@ -22,6 +22,7 @@ class SealedMemories:
     """A seal breaks with damage, and under another version or shared key, whose hashes differ."""
 
     def __init__(self, selector: Address[SelectorInbox], key_seed: int) -> None:
+        self.any_given = False
         self._selector = selector
         self._seed = xxh3_64_intdigest(b"memory %d" % MEMORY_VERSION, key_seed)
 
@@ -38,6 +39,7 @@ class SealedMemories:
 
     async def give(self, *memories: Memory) -> None:
         """Returns once the selector has put back all that it can, of earlier ones too."""
+        self.any_given |= bool(memories)
         with suppress(NoAnswer):
             await ask(self._selector, partial(TakeMemories, list(memories)))
 

@@ -32,39 +32,26 @@ _SHORTEST_PAUSE_SECS, _LONGEST_PAUSE_SECS, _BYTES_A_SECOND = 10.0, 40.0, 50_000
 class MemoryFile:
     def __init__(self, folder: Path, memories: SealedMemories) -> None:
         self.path = folder / "memory.bin"
-        self.loaded = trio.Event()  # set it beforehand to leave the file unread
-        self.had_memories = False
         self._memories = memories
-        self._saving = trio.CancelScope()
         self._size = 0
         self._failed = False
 
-    async def keep(self) -> None:
-        """Load it, and then save it again and again."""
-        if not self.loaded.is_set():
-            try:
-                await trio.to_thread.run_sync(self._read, abandon_on_cancel=True)
-            except FileNotFoundError:
-                pass
-            except (OSError, ValueError, struct.error) as error:
-                log.warning("memory file ignored", path=str(self.path), reason=str(error))
-            finally:
-                self.loaded.set()
-        if not self._saving.cancel_called:
-            with trio.CancelScope() as self._saving:
-                while True:
-                    pause = max(_SHORTEST_PAUSE_SECS, self._size / _BYTES_A_SECOND)
-                    await trio.sleep(min(pause, _LONGEST_PAUSE_SECS))
-                    await self.save()
-        await trio.sleep_forever()
+    async def load(self) -> None:
+        try:
+            await trio.to_thread.run_sync(self._read, abandon_on_cancel=True)
+        except FileNotFoundError:
+            pass
+        except (OSError, ValueError, struct.error) as error:
+            log.warning("memory file ignored", path=str(self.path), reason=str(error))
 
-    def stop_saving(self) -> None:
-        self._saving.cancel()
+    async def keep_saving(self) -> None:
+        while True:
+            pause = max(_SHORTEST_PAUSE_SECS, self._size / _BYTES_A_SECOND)
+            await trio.sleep(min(pause, _LONGEST_PAUSE_SECS))
+            await self.save()
 
     async def save(self) -> None:
         """After a failure, the last file stands."""
-        if not self.loaded.is_set():
-            return
         try:
             self._size = await trio.to_thread.run_sync(self._write, abandon_on_cancel=True)
             self._failed = False
@@ -74,7 +61,7 @@ class MemoryFile:
             self._failed = True
 
     def _write(self) -> int:
-        reader = self._memories.reader("file")
+        reader = self._memories.reader("later")
         with replacing(self.path) as file:
             file.write(_HEAD.pack(_MAGIC, MEMORY_VERSION, int(time.time() * 1000)))
             while (pieces := trio.from_thread.run(reader.read)) is not None:
@@ -100,7 +87,6 @@ class MemoryFile:
                 if length > _room_in(file) + _LENGTH.size:
                     raise ValueError("it is damaged")
                 memory = self._memories.unseal(file.read(length), max(age_secs, 0.0))
-                self.had_memories = True
                 trio.from_thread.check_cancelled()
                 trio.from_thread.run(self._memories.give, memory)
 

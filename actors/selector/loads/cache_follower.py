@@ -15,6 +15,7 @@ from messages.routing import MODELS_SHARE, BookedWork, CacheChange, Finished, Pr
 
 _EXPIRY_STEP_SECS = 1.0  # blocks may outlive their time by this much, so that sweeps are rare
 _RUNS_PER_SWEEP = 2048
+_ANNOUNCED_SECS = 2.0  # by then, callers and replicas have told a new selector what is running
 _NO_ATTEMPT = 2**64  # nor is any higher number one
 
 
@@ -53,6 +54,8 @@ class CacheFollower:
         tail_tokens = max(0.0, prompt.tokens * scale - len(prompt.rough) * block_tokens)
         run = CachedRun(b"", block_tokens, tail_tokens, now, packed, booked.tenant)
         target.cache.start(booked.attempt, run)
+        if not packed and now < target.cache.adopting_until:
+            target.cache.discount_keyless()
         evicted = self._evict(target, contexts.token_scale, now)
         # An equal share for each model's index, and within that for each target.
         shares = len(self._table.fleet.models) * len(pools.targets)
@@ -86,6 +89,9 @@ class CacheFollower:
         models = target.worker.facts.models
         if not any(self._table.fleet.models[model].indexer for model in models):
             return
+        if runs:
+            target.cache.discount_keyless()
+            target.cache.adopting_until = now + _ANNOUNCED_SECS
         # A run may begin in mid-prompt. It is only found once the newer one before it is there.
         stored = [run.prompt for run in runs if run.prompt]
         attempts = list(enumerate(runs, _NO_ATTEMPT))

@@ -28,7 +28,7 @@ from messages.memory import (
 
 _AWAITED_SECS = 600.0  # for a piece's worker or model to appear
 _MOST_AWAITING = 65536
-_MOST_READERS = 4
+_MOST_READERS = 16
 
 _Taken = tuple[Memory, float]  # and when
 

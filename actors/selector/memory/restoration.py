@@ -1,5 +1,6 @@
 """Puts one piece back, beside whatever the selector has learned since it started."""
 
+from actors.blockkeys import KEY_BYTES
 from actors.selector.loads.cache_follower import CacheFollower
 from actors.selector.loads.table import Table
 from actors.selector.loads.targets import TargetState
@@ -51,7 +52,7 @@ def restore_target(
             target.worker.tracker.deliver(ResumeSpeed(learned.speed))
 
     def context_of(remembered: RememberedContext) -> Context:
-        context = _filed(remembered, table.contexts[remembered.model], now)
+        context = _filed(remembered, table.contexts.get(remembered.model) or Contexts(), now)
         context.idle_since = now - remembered.idle_secs - max(0, memory.age_secs - _PATIENCE_SECS)
         context.left_on = target.worker.id, target.worker.incarnation, target.rank
         if remembered.evicted_since is not None:
@@ -61,6 +62,8 @@ def restore_target(
 
     runs = []
     for each in memory.runs:
+        if len(each.packed) % KEY_BYTES:  # no router wrote that
+            break
         used_at = now - memory.age_secs - each.idle_secs
         run = CachedRun(b"", each.block_tokens, each.tail_tokens, used_at, each.packed, each.tenant)
         run.context = context_of(each.context) if each.context else None

@@ -68,6 +68,7 @@ class CacheModel:
         self.estimated_bytes = 0
         self.capacity = Capacity()
         self.searched_at = -math.inf  # for a context's depth
+        self.adopting_until = -math.inf  # so long, `discount_keyless` holds for new runs too
 
     @property
     def oldest_use(self) -> float:
@@ -134,6 +135,14 @@ class CacheModel:
         self._last_lost = self.last_serial
         for run in self._runs.values():
             run.context = None
+
+    def discount_keyless(self) -> None:
+        """Requests that are known only by their size are among the runs of another selector."""
+        for run in self._running.values():
+            if not run.prompt:
+                self._tokens -= run.tail_tokens
+                self.running_tokens -= run.tail_tokens
+                run.tail_tokens = 0.0
 
     def evict(
         self, most_tokens: float, most_bytes: float, idle_since: float, now: float

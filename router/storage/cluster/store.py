@@ -26,7 +26,10 @@ logging.getLogger("coredis").propagate = False  # each failure is logged once, b
 
 
 class RedisStore:
-    def __init__(self, address: StoreAddress, namespace: str, key_fingerprint: str) -> None:
+    def __init__(
+        self, address: StoreAddress, namespace: str, key_fingerprint: str, aside: str | None = None
+    ) -> None:
+        """With `aside`, its one topic is "replicas", on a channel of that name."""
         self._address = address
         self._workers = f"{namespace}:v{CLUSTER_VERSION}:{key_fingerprint}:workers".encode()
         # Channels span databases. The first has no version, so that mismatches are noticed.
@@ -35,6 +38,9 @@ class RedisStore:
             "limits": f"{namespace}:{address.database}:limits".encode(),
             "workers": self._workers,
         }
+        if aside:
+            name = f"{namespace}:{address.database}:{key_fingerprint}:{aside}"
+            self._channels = {"replicas": name.encode()}
         self._topics = {channel: topic for topic, channel in self._channels.items()}
 
     @asynccontextmanager
@@ -59,6 +65,10 @@ class RedisStore:
 
     async def publish(self, messages: Sequence[tuple[Topic, bytes]]) -> None:
         await self._call(*([b"PUBLISH", self._channels[topic], data] for topic, data in messages))
+
+    async def announce(self, data: bytes) -> int:
+        """To the replicas. Returns how many listen, this one included."""
+        return int((await self._call([b"PUBLISH", self._channels["replicas"], data]))[0])
 
     async def messages(self) -> AsyncIterator[tuple[Topic, bytes]]:
         with self._failures("lost"):

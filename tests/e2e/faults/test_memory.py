@@ -5,6 +5,7 @@ With `-s`, each test prints how many of the next turns hit their cache.
 
 import os
 import signal
+from contextlib import AsyncExitStack
 from functools import partial
 from random import Random
 
@@ -15,7 +16,7 @@ from tests.support.client import document
 from tests.support.cluster import start_worker
 from tests.support.command import free_ports, has_ended
 from tests.support.sim.engine import Fault
-from tests.support.store import Store
+from tests.support.store import needs_redis
 from tests.support.upgrades import daemon_with, upgrade
 from tests.support.waiting import eventually
 
@@ -143,6 +144,13 @@ async def test_a_kill(site):
         assert hits(await agents.turns(daemon.client)) == AGENTS
 
 
+async def test_a_crash_of_the_selector(site):
+    async with site.daemon(state="off") as daemon:
+        agents, _ = await first_turns(daemon)
+        assert (await daemon.admin.post("/supervisor/restart", {"name": "selector"})).status < 300
+        assert hits(await agents.turns(daemon.client)) == AGENTS
+
+
 async def test_engines_that_restarted_meanwhile_are_forgotten_and_sessions_are_not(site):
     session = {"x-session-id": "a secret name"}
     async with site.daemon('session_affinity = "hard"') as daemon:
@@ -161,20 +169,33 @@ async def test_engines_that_restarted_meanwhile_are_forgotten_and_sessions_are_n
     assert hits(replies) == AGENTS - sum(lost)
 
 
-async def test_a_replica_remembers_what_another_routed(site):
-    with Store() as store:
-        settings = f'cluster.url = "{store.url}"'
+@needs_redis
+async def test_new_replicas_learn_from_running_ones_as_in_a_rolling_update(site, store):
+    settings = f'cluster.url = "{store.url}"'
+    async with site.daemon(settings, "first") as first:
+        agents, _ = await first_turns(first)
+        async with site.daemon(settings, "second") as second:
+            await stop(first)
+            async with site.daemon(settings, "off") as third:
+                await stop(second)
+                assert hits(await agents.turns(third.client)) == AGENTS
 
-        async def have_met():
-            return len((await one.admin.get("/cluster")).json["replicas"]) == 2
 
-        async with site.daemon(settings, "other") as other:
-            async with site.daemon(settings) as one:
-                await eventually(have_met)
-                agents, _ = await first_turns(other)
-                await stop(one)
-            async with site.daemon(settings) as one:
-                assert hits(await agents.turns(one.client)) == AGENTS
+@needs_redis
+@pytest.mark.parametrize("meanwhile", ["nothing", "a cold replica starts", "the store dies"])
+async def test_a_replica_reads_its_file_if_no_other_knows_anything(site, store, meanwhile):
+    settings = f'cluster.url = "{store.url}"'
+    async with site.daemon(settings) as daemon:
+        agents, _ = await first_turns(daemon)
+        await stop(daemon)
+    async with AsyncExitStack() as stack:
+        if meanwhile == "a cold replica starts":
+            await stack.enter_async_context(site.daemon(settings, "off"))
+        elif meanwhile == "the store dies":
+            store.kill()
+        daemon = await stack.enter_async_context(site.daemon(settings))
+        assert hits(await agents.turns(daemon.client)) == AGENTS
+        assert "upkeep:memory" not in daemon.output
 
 
 async def test_a_damaged_file_costs_a_cold_start_and_is_replaced(site):

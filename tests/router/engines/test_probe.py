@@ -380,6 +380,21 @@ async def test_a_restart_between_two_calls_counts_once(start, engine, path, old,
     assert probe.restarts == 1
 
 
+@pytest.mark.parametrize(
+    ("engine", "path", "old", "new"),
+    [
+        ("vllm", "/metrics", b"seconds 1.79816", b"seconds 1.79817"),
+        ("llamacpp", "/props", b"<__media_4m", b"<__media_zz"),
+    ],
+)
+async def test_another_router_sees_whether_it_is_the_same_process(start, engine, path, old, new):
+    server, probe = await start(vllm() if engine == "vllm" else real(engine, props="props"))
+    process = (await probe.discover()).process
+    assert process and (await probe_of(server.url).discover()).process == process
+    server.routes[path] = server.routes[path].replace(old, new)
+    assert (await probe_of(server.url).discover()).process not in (None, process)
+
+
 async def test_an_engine_that_ends_and_returns_counts_once():
     engine = RiggedEngine(RiggedSettings(events=False))
     async with trio.open_nursery() as nursery:
