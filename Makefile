@@ -5,7 +5,7 @@ ENGINES ?= $(VENV)/engines
 CONDA ?= micromamba
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt --editable
 
-.PHONY: help install demo test test-llamacpp test-vllm test-kubernetes test-systemd lint format docs bench bench-routing bench-cluster bench-agents soak
+.PHONY: help install demo test test-llamacpp test-vllm test-kubernetes test-systemd lint format docs bench bench-routing bench-cluster bench-agents bench-mocker soak
 
 help:
 	@echo "make demo     run the router with a simulated fleet (flags go in ARGS)"
@@ -22,6 +22,7 @@ help:
 	@echo "make bench-routing TRACE=FILE  compare routing with other routers' (flags go in ARGS)"
 	@echo "make bench-cluster TRACE=FILE  compare three replicas with one router (flags go in ARGS)"
 	@echo "make bench-agents TRACE=FILE   measure coding agents' throughput (flags go in ARGS)"
+	@echo "make bench-mocker TRACE=FILE   compare routing with Dynamo's, on its own simulator (flags go in ARGS)"
 	@echo "make install  only install into $(VENV)"
 
 install: $(VENV)/installed
@@ -46,7 +47,7 @@ test-systemd: $(VENV)/installed-dev $(ENGINES)/systemd/installed
 soak: $(VENV)/installed-dev
 	$(BIN)/python -m tests.bench.soak $(ARGS)
 
-bench-routing bench-cluster bench-agents: $(VENV)/installed-dev
+bench-routing bench-cluster bench-agents bench-mocker: $(VENV)/installed-dev
 	@test -n "$(TRACE)" || { echo "Name a Mooncake-format trace: make $@ TRACE=FILE" >&2; exit 2; }
 	$(BIN)/python -m tests.bench.$(@:bench-%=%) "$(TRACE)" $(ARGS)
 

@@ -28,6 +28,17 @@ def install(package):
     return home / "bin"
 
 
+def install_dynamo():
+    """The bin folder of an environment with Dynamo's frontend and mocker, but no engine."""
+    home, version = install("ai-dynamo-runtime"), VERSIONS["ai-dynamo-runtime"]
+    if not (marker := home.parent / f"installed-programs-{version}").exists():
+        pip = [home / "python", "-m", "pip", "install", "-q"]
+        subprocess.run([*pip, "msgspec", "packaging", "pyyaml"], check=True)
+        subprocess.run([*pip, "--no-deps", f"ai-dynamo=={version}"], check=True)
+        marker.touch()
+    return home
+
+
 def free_port():
     with socket.socket() as probe:
         probe.bind((_LOOPBACK, 0))
@@ -66,32 +77,40 @@ def _rust_router(command, worker_urls, log):
 
 
 @contextmanager
-def serving(command, port, log, environment=None):
-    """Gives the URL and the process once it is ready. Its output goes to the file `log`."""
-    url = f"http://{_LOOPBACK}:{port}"
+def running(command, log, environment=None):
+    """Gives the process. Its output goes to the file `log`."""
     with open(log, "wb") as output:
         process = subprocess.Popen(
             [str(word) for word in command],
             stdout=output,
             stderr=subprocess.STDOUT,
             env=os.environ | (environment or {}),
+            start_new_session=True,  # Linux shares the CPU between sessions first
         )
     try:
-        deadline = time.monotonic() + _START_SECS
-        while not _is_ready(url):
-            if process.poll() is not None or time.monotonic() > deadline:
-                raise RuntimeError(f"{command[0]} did not become ready; see {log}")
-            time.sleep(0.2)
-        yield url, process
+        yield process
     finally:
         process.kill()
         process.wait()
 
 
-def _is_ready(url):
+@contextmanager
+def serving(command, port, log, environment=None, ready_at="/readiness"):
+    """Gives the URL and the process once it is ready."""
+    url = f"http://{_LOOPBACK}:{port}"
+    with running(command, log, environment) as process:
+        deadline = time.monotonic() + _START_SECS
+        while not _answers(url + ready_at):
+            if process.poll() is not None or time.monotonic() > deadline:
+                raise RuntimeError(f"{command[0]} did not become ready; see {log}")
+            time.sleep(0.2)
+        yield url, process
+
+
+def _answers(url):
     direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
     try:
-        with direct.open(f"{url}/readiness", timeout=2):
+        with direct.open(url, timeout=2):
             return True
     except urllib.error.HTTPError as refusal:
         refusal.close()

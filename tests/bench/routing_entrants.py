@@ -8,6 +8,12 @@ from router.sim.settings import EngineSettings
 from tests.bench import peers
 
 ENGINE = EngineSettings(tokens_per_chunk=32)  # so that several fleets fit on two cores
+TUNED_DYNAMO = {
+    "prefill_load_scale": 16,
+    "kv_overlap_score_credit": 4,
+    "queue_threshold": 0.1,
+    "queue_policy": "wspt",
+}
 
 
 class Entrant(NamedTuple):
@@ -50,8 +56,11 @@ def _dynamo(settings, workers, log):
         }
         for number, worker in enumerate(workers, 1)
     ]
-    named = {f"DYN_ROUTER_{name.upper()}": str(value) for name, value in settings.items()}
-    return peers.dynamo(records, named, log=log)
+    return peers.dynamo(records, dynamo_environment(settings), log=log)
+
+
+def dynamo_environment(settings):
+    return {f"DYN_ROUTER_{name.upper()}": str(value) for name, value in settings.items()}
 
 
 def _smg_entrant(flags):
@@ -72,9 +81,7 @@ ENTRANTS = {
     "dynamo-queue": _dynamo_entrant(
         prefill_load_scale=16, kv_overlap_score_credit=2, queue_threshold=0.5, queue_policy="wspt"
     ),
-    "dynamo-queue-credit4": _dynamo_entrant(
-        prefill_load_scale=16, kv_overlap_score_credit=4, queue_threshold=0.1, queue_policy="wspt"
-    ),
+    "dynamo-queue-credit4": _dynamo_entrant(**TUNED_DYNAMO),
     "dynamo-queue-early": _dynamo_entrant(
         prefill_load_scale=64, kv_overlap_score_credit=2, queue_threshold=0.1, queue_policy="wspt"
     ),
