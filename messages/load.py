@@ -48,7 +48,9 @@ class Prefill(Struct, frozen=True):
 
     booked: BookedWork
     at: float
-    decoding_secs: float = 0.0  # that the reference engine would have spent on others meanwhile
+    token_secs: float  # what the reference engine would have spent on its new tokens,
+    attention_secs: float = 0.0  # on their attention to the context,
+    decoding_secs: float = 0.0  # and on others meanwhile
     overtook: bool = False  # an earlier one on its rank is still waiting for its own
     behind_unstreamed: bool = False  # it may have waited for a prefill whose end nobody saw
 
@@ -81,6 +83,13 @@ class Speed(Struct, frozen=True):
     queues: bool = False  # a prefill has been seen to delay the next
     answer_slowness: float = 1.0  # the same two, going by the times of whole answers
     answer_evidence: float = 0.0
+    # The shape of its costs. Both ratios are to the cost of a new token, and 1 on the reference.
+    attention: float = 1.0  # to the context, in a prefill
+    attention_evidence: float = 0.0  # in multiples of the belief that it is like the reference
+    decoding: float = 1.0  # of other requests, beside a prefill
+    decoding_evidence: float = 0.0
+    attention_share: float = 0.0  # of the reference's time, for the prefills behind `slowness`
+    overhead_secs: float = 0.02  # of any first token
 
 
 class Load(Struct, frozen=True, kw_only=True):

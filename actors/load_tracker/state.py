@@ -16,7 +16,7 @@ from messages.routing import Blamed, Usage
 
 _NO_USAGE = Usage()
 _USUAL_BLOCK_SIZE = 64
-_NOTABLE_SPEED, _NOTABLE_EVIDENCE = 0.05, 0.25  # relative changes
+_NOTABLE_SPEED, _NOTABLE_SHAPE, _NOTABLE_EVIDENCE = 0.05, 0.25, 0.25  # relative changes
 
 
 class WorkerState:
@@ -82,7 +82,7 @@ class WorkerState:
                 self.last_error = str(failure)[:300]
 
     def load(self, now: float) -> Load:
-        feed_checks, prefills, answers = self.feed_checks, self._prefills, self._answers
+        feed_checks = self.feed_checks
         feed = feed_checks.feed if self.worker.subscriber else None
         degraded = feed_checks.finding(self.worker, now)
         # Passed over like a worker whose breaker errors have opened: it is still a last resort.
@@ -93,10 +93,7 @@ class WorkerState:
             breaker="open" if frozen else self.breaker.state,
             responsive=self.breaker.responsive or self.breaker.state != "open",
             last_error=frozen.detail if frozen else self.last_error,
-            speed=Speed(
-                *(prefills.slowness, prefills.evidence, prefills.queues),
-                *(answers.slowness, answers.evidence),
-            ),
+            speed=self._prefills.speed(self._answers),
             report=self.report,
             reported_at=self.reported_at,
             feed=feed,
@@ -142,6 +139,7 @@ def is_news(old: Load, new: Load) -> bool:
         or was.queues != now.queues
         or abs(now.slowness / was.slowness - 1) > _NOTABLE_SPEED
         or abs(now.answer_slowness / was.answer_slowness - 1) > _NOTABLE_SPEED
+        or abs(now.attention / was.attention - 1) > _NOTABLE_SHAPE
         or now.evidence > (1 + _NOTABLE_EVIDENCE) * was.evidence + 0.1
         or now.answer_evidence > (1 + _NOTABLE_EVIDENCE) * was.answer_evidence + 0.1
     )

@@ -10,7 +10,7 @@ from typing import Protocol
 from actors.selector.affinity import Binding
 from actors.selector.loads.cache_follower import CacheFollower
 from actors.selector.loads.in_flight import PrefixesInFlight
-from actors.selector.loads.reference_time import share_of_step, stepped_secs
+from actors.selector.loads.reference_time import prefill_parts, share_of_step
 from actors.selector.loads.table import Table
 from actors.selector.loads.targets import Col, TargetState
 from actors.selector.pressure.long_prompts import LongPrompt
@@ -102,9 +102,9 @@ class Bookings:
         if timed and booking.timed and booked.streamed:
             oldest = next(each for each in target.prefilling.values() if each.streamed)
             others = self._table.cells[Col.ACTIVE_TOKENS][target.row] - booked.prompt_tokens
-            decoding = stepped_secs(booked.work, others) - stepped_secs(booked.work, 0.0)
+            parts, overtook = prefill_parts(booked, others), oldest.at < booked.at
             hidden = target.unseen_until > booked.at + _NOTICEABLE_SECS
-            target.unreported.append(Prefill(booked, now, decoding, oldest.at < booked.at, hidden))
+            target.unreported.append(Prefill(booked, now, *parts, overtook, hidden))
         self._table.prefilled(target, booked, now)
         self.in_flight.prefilled(attempt, now)
 

@@ -9,11 +9,14 @@ import numpy as np
 from cachetools import FIFOCache
 
 from actors.selector.classifier import FleetView, fleet_view
+from actors.selector.columns import highest, lowest
+from actors.selector.loads.reference_time import REFERENCE, CostShape
 from actors.selector.loads.targets import Col, TargetState
 from messages.fleet import ModelPools, Target
 from messages.routing import Column, Exclusion, Leg, Mask, Rows
 
 _POOL_EVIDENCE = 3.0  # observations before a worker's own speed counts as much as its pool's
+_POOL_SHAPE_EVIDENCE = 16.0  # a model's workers are far more alike than two models' are
 _DOUBT_PER_TURN = 0.5
 _SPEED_REFRESH_SECS = 0.05
 _MASKS_KEPT = _KINDS_OF_LEG_KEPT = 256
@@ -31,7 +34,7 @@ class ModelRows:
         self.rows: Rows = np.array([target.row for target in targets], dtype=np.intp)
         self.is_whole_table = bool(np.array_equal(self.rows, np.arange(table_size)))
         self.positions = dict(zip(targets, count()))
-        self.mean_slowness = 1.0
+        self.mean_slowness, self.shape = 1.0, REFERENCE
         self._speeds_at = self._speeds_kept_until = -math.inf
         self.zeros = self._routed = self._routed_when_chosen = np.zeros(len(targets))
         self.zeros.flags.writeable = False
@@ -114,7 +117,7 @@ class ModelRows:
         guess = _pooled(
             np.log(columns[Col.ANSWER_SLOWNESS][rows]), columns[Col.ANSWER_EVIDENCE][rows]
         )
-        error = np.log(columns[Col.OWN_SLOWNESS][rows]) - guess
+        error = np.log(columns[Col.OWN_SLOWNESS][rows] * self._refresh_shapes(columns)) - guess
         learned = guess + _pooled(error, columns[Col.EVIDENCE][rows])
         # A worker that is passed over is never measured again, so it gets the benefit of the doubt.
         evidence = np.maximum(columns[Col.EVIDENCE][rows], columns[Col.ANSWER_EVIDENCE][rows])
@@ -123,6 +126,25 @@ class ModelRows:
         self.mean_slowness = mean_slowness(columns[Col.SLOWNESS][rows])
         if evidence.any():  # the prior may be far off, so the first measurement counts at once
             self._speeds_kept_until = now + _SPEED_REFRESH_SECS
+
+    def _refresh_shapes(self, columns: list[Column]) -> Column:
+        """Gives what turns each one's own slowness into that for the pool's usual prefill."""
+        rows = self.rows
+        attention, pool_attention = _pooled_ratio(
+            columns[Col.OWN_ATTENTION][rows], columns[Col.ATTENTION_EVIDENCE][rows]
+        )
+        decoding, pool_decoding = _pooled_ratio(
+            columns[Col.OWN_DECODING][rows], columns[Col.DECODING_EVIDENCE][rows]
+        )
+        shares, evidence = columns[Col.ATTENTION_SHARE][rows], columns[Col.EVIDENCE][rows]
+        share = float(shares @ evidence) / (float(evidence.sum()) + 1e-9)
+        usual = 1 + (attention - 1) * share
+        columns[Col.TOKEN_COST][rows] = 1 / usual
+        columns[Col.ATTENTION_COST][rows] = attention / usual
+        columns[Col.DECODING_COST][rows] = decoding / usual
+        tokens = 1 / (1 + (pool_attention - 1) * share)
+        self.shape = CostShape(tokens, pool_attention * tokens, pool_decoding * tokens)
+        return usual / (1 + (attention - 1) * shares)
 
     def _turns_missed(self, routed: Column) -> Column:
         """How often each would have been chosen since it last was, had all taken turns."""
@@ -156,6 +178,16 @@ def _pooled(values: Column, evidence: Column) -> Column:
     weight = evidence / (evidence + _POOL_EVIDENCE)
     pool = float(weight @ values) / (float(weight.sum()) + 0.01)
     return pool + weight * (values - pool)
+
+
+def _pooled_ratio(ratios: Column, evidence: Column) -> tuple[Column, float]:
+    """Each one's, and the pool's. Each leans towards 1, but the pool's does so only once."""
+    logs = np.log(ratios)
+    shown = logs * (1 + evidence)
+    pool = float(shown.sum()) / (1 + float(evidence.sum()))
+    pool = min(max(pool, min(0.0, lowest(logs)) - 1), max(0.0, highest(logs)) + 1)
+    each = (shown + _POOL_SHAPE_EVIDENCE * pool) / (evidence + _POOL_SHAPE_EVIDENCE)
+    return np.exp(each), math.exp(pool)
 
 
 def mean_slowness(slowness: Column) -> float:

@@ -1,7 +1,7 @@
 """How long the reference engine would take, so that a worker's own times can be compared."""
 
 import math
-from typing import TypeVar
+from typing import NamedTuple, TypeVar
 
 from messages.routing import BookedWork, Column
 
@@ -14,18 +14,40 @@ STEP_SECS_PER_TOKEN = 50e-9  # and more for each token of context that is active
 # corrects itself, and never fast, which would draw still more to it.
 _CONTEXT_SHARE = 0.5
 _MOST_SURPRISE = 4.0
-_WORK_PER_STEP = 0.35  # a chunk of some 8,192 tokens
+_TOKEN_SECS, _ATTENTION_SECS = 32e-6, 0.525e-9
+_TOKENS_PER_STEP = 8192
 
 
-def prefill_secs(prompt_tokens: int, cached: T) -> T:
-    """Time to prefill on the reference engine: linear, plus attention over the context."""
-    return (prompt_tokens - cached) * ((32e-6 + 0.525e-9 * prompt_tokens) + 0.525e-9 * cached)
+class CostShape(NamedTuple):
+    """An engine's costs over the reference engine's, once its slowness is taken out."""
+
+    tokens: float = 1.0  # new ones
+    attention: float = 1.0  # to the context
+    decoding: float = 1.0  # of other requests, beside a prefill
 
 
-def stepped_secs(work: float, active_tokens: float) -> float:
+REFERENCE = CostShape()
+
+
+def prefill_secs(prompt_tokens: int, cached: T, shape: CostShape = REFERENCE) -> T:
+    """Time to prefill at a slowness of 1: linear, plus attention over the context."""
+    attention = _ATTENTION_SECS * shape.attention
+    per_token = _TOKEN_SECS * shape.tokens + attention * prompt_tokens
+    return (prompt_tokens - cached) * (per_token + attention * cached)
+
+
+def prefill_parts(booked: BookedWork, others: float) -> tuple[float, float, float]:
+    """The reference engine's seconds for each part of a `CostShape`, beside `others` tokens."""
+    new = booked.uncached_tokens
+    attention = new * (2 * booked.prompt_tokens - new) * _ATTENTION_SECS
+    steps = 0.5 + math.ceil(new / _TOKENS_PER_STEP)
+    return new * _TOKEN_SECS, attention, steps * others * STEP_SECS_PER_TOKEN
+
+
+def steps_secs(booked: BookedWork, active_tokens: float, shape: CostShape) -> float:
     """A prefill waits for the step under way, and each of its own steps also decodes."""
-    steps = 0.5 + math.ceil(work / _WORK_PER_STEP)
-    return work + steps * (STEP_SECS + active_tokens * STEP_SECS_PER_TOKEN)
+    steps = 0.5 + math.ceil(booked.uncached_tokens / _TOKENS_PER_STEP)
+    return steps * (STEP_SECS + active_tokens * STEP_SECS_PER_TOKEN * shape.decoding)
 
 
 def share_of_step(booked: BookedWork, running: float, active_tokens: float) -> tuple[float, float]:

@@ -3,9 +3,9 @@
 import math
 
 from actors.selector.loads.model_rows import ModelRows
-from actors.selector.loads.reference_time import stepped_secs
+from actors.selector.loads.reference_time import CostShape, steps_secs
 from actors.selector.loads.shares import Shares
-from actors.selector.loads.targets import BLANK_ROW, REPORTED, Col, TargetState
+from actors.selector.loads.targets import BLANK_ROW, REPORTED, SHAPE, Col, TargetState
 from actors.selector.pressure.contexts import Contexts
 from messages.fleet import Fleet, Worker
 from messages.load import Load
@@ -132,6 +132,11 @@ class Table:
         cells[Col.EVIDENCE][row] = load.speed.evidence
         cells[Col.ANSWER_SLOWNESS][row] = load.speed.answer_slowness
         cells[Col.ANSWER_EVIDENCE][row] = load.speed.answer_evidence
+        cells[Col.OWN_ATTENTION][row] = load.speed.attention
+        cells[Col.ATTENTION_EVIDENCE][row] = load.speed.attention_evidence
+        cells[Col.OWN_DECODING][row] = load.speed.decoding
+        cells[Col.DECODING_EVIDENCE][row] = load.speed.decoding_evidence
+        cells[Col.ATTENTION_SHARE][row] = load.speed.attention_share
         if load.reported_at != target.load.reported_at or load is target.load:
             told = next((rank for rank in load.report if rank.rank == target.rank), None)
             self._data[REPORTED, row] = (
@@ -153,6 +158,9 @@ class Table:
 
     def slowness(self, target: TargetState) -> float:
         return self.cells[Col.SLOWNESS][target.row]
+
+    def shape(self, target: TargetState) -> CostShape:
+        return CostShape(*self._data[SHAPE, target.row].tolist())
 
     def book(
         self, target: TargetState, booking: BookedWork, prefilling: bool, sequence: int
@@ -212,7 +220,7 @@ class Table:
         cells, row = self.cells, target.row
         if head := next(iter(target.prefilling.values()), None):
             active = cells[Col.ACTIVE_TOKENS][row]
-            secs = stepped_secs(head.work, active) if head.streamed else head.work
+            secs = head.work + head.streamed * steps_secs(head, active, self.shape(target))
             cells[Col.HEAD_DONE_AT][row] = now + secs * cells[Col.SLOWNESS][row]
             cells[Col.WORK_BEHIND][row] = target.work - head.work
         else:

@@ -33,6 +33,14 @@ class Col:  # not an enum, whose members are slow to look up
     EVIDENCE = _next_column()
     ANSWER_SLOWNESS = _next_column()  # slowness as whole answers show it
     ANSWER_EVIDENCE = _next_column()
+    OWN_ATTENTION = _next_column()  # these five are as in `Speed`
+    ATTENTION_EVIDENCE = _next_column()
+    OWN_DECODING = _next_column()
+    DECODING_EVIDENCE = _next_column()
+    ATTENTION_SHARE = _next_column()
+    TOKEN_COST = _next_column()  # its `CostShape`
+    ATTENTION_COST = _next_column()
+    DECODING_COST = _next_column()
     KV_USAGE = _next_column()  # the engine's report: NaN without one
     WAITING = _next_column()
     WAITING_TOKENS = _next_column()
@@ -42,9 +50,11 @@ class Col:  # not an enum, whose members are slow to look up
 
 
 REPORTED = (Col.KV_USAGE, Col.WAITING, Col.WAITING_TOKENS, Col.TOKENS_PER_SECOND)
+SHAPE = slice(Col.TOKEN_COST, Col.DECODING_COST + 1)
 BLANK_ROW = np.zeros(_next_column())
 BLANK_ROW[[*REPORTED, Col.HEAD_DONE_AT]] = math.nan
 BLANK_ROW[[Col.OWN_SLOWNESS, Col.ANSWER_SLOWNESS, Col.SLOWNESS]] = 1.0
+BLANK_ROW[[Col.OWN_ATTENTION, Col.OWN_DECODING]] = BLANK_ROW[SHAPE] = 1.0
 
 
 class TargetState:

@@ -6,6 +6,7 @@ from random import Random
 import numpy as np
 
 from actors.selector.loads.model_rows import ModelRows, mean_slowness
+from actors.selector.loads.reference_time import CostShape
 from actors.selector.loads.table import Table
 from actors.selector.loads.targets import Col
 from actors.selector.pending import PendingRequest
@@ -95,6 +96,11 @@ class Candidates:
     def mean_slowness(self) -> float:
         """That of a candidate with the mean speed."""
         return self._model.mean_slowness if self._everyone else mean_slowness(self.slowness)
+
+    @property
+    def shape(self) -> CostShape:
+        """For `prefill_secs`: what has been learned of the costs of the model's engines."""
+        return self._model.shape
 
     @property
     def backlog_secs(self) -> Column:

@@ -44,12 +44,13 @@ class Proposal:
 
     @property
     def work(self) -> float:
-        """The prefill that is left to do there, on the reference engine."""
+        """The prefill that is left to do there, at a slowness of 1."""
         cached = self.candidates._overlaps
         held = cached.disk.item(self.position)
         if cached.transfers:
             held += cached.transfers.tokens.item(self.position)
-        return prefill_secs(self.candidates._entry.route.request.prompt.tokens, held)
+        shape = self.candidates._table.shape(self.target)
+        return prefill_secs(self.candidates._entry.route.request.prompt.tokens, held, shape)
 
     def by_cost(self, dearer_by: float = math.inf) -> list[int]:
         """The candidates that cost at most so much more than the chosen one, cheapest first."""

@@ -74,6 +74,7 @@ def _work_of(
         announced = _reportable(int(cached.announced.item(position)), prompt.tokens, block_size)
         if cached.exact.item(position) and not copied:
             predicted = announced
+    shape = proposal.candidates._table.shape(target)
     booked = BookedWork(
         attempt=route.attempt,
         model=request.model,
@@ -83,7 +84,7 @@ def _work_of(
         prompt_tokens=prompt.tokens,
         counted=prompt.counted,
         uncached_tokens=prompt.tokens - spared,
-        work=prefill_secs(prompt.tokens, float(spared)) if leg.prefills else 0.0,
+        work=prefill_secs(prompt.tokens, float(spared), shape) if leg.prefills else 0.0,
         streamed=request.streamed and leg.prefills,
         holds_slot=not leg.admitted,
         repeats=worker.id in leg.tried,

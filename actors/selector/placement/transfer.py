@@ -49,7 +49,8 @@ def transfers_of(
     source, reach, columns = model.targets[position], offered.item(position), table.readonly
     gain = reach - held
     secs = _SETUP_SECS + gain / tokens_per_sec
-    saved = prefill_secs(prompt_tokens, held) - prefill_secs(prompt_tokens, reach)
+    saved = prefill_secs(prompt_tokens, held, model.shape)
+    saved -= prefill_secs(prompt_tokens, reach, model.shape)
     worthwhile = (
         model.transfers_kv
         & (gain >= MIN_TRANSFER_TOKENS)

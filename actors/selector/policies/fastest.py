@@ -20,11 +20,12 @@ from actors.selector.policy import (
 
 # These four are arrays, since numpy would otherwise convert them for every request.
 _FOLLOWERS_WEIGHT = np.array(6.0)  # prefill also takes GPU time from the requests that follow
-_WEIGHT_PER_RUNNING = np.array(0.03)  # and stalls those that are decoding
+_WEIGHT_PER_RUNNING = np.array(0.025)  # and stalls those that are decoding
 _SECS_PER_ACTIVE_TOKEN = np.array(0.001 / 512)
 _SECS_PER_RUNNING = np.array(0.0005)
 
-_SECS_PER_EXCESS_TOKEN = 1e-4
+_LONG_ANSWER_TOKENS = 500  # one that is limited to fewer cares less what else is decoding
+_SECS_PER_EXCESS_TOKEN = 3e-5
 _FULL = 0.95  # of capacity; outputs grow into the rest
 _HOST_CREDIT, _SHARED_CREDIT, _DISK_CREDIT = 0.75, 0.5, 0.25
 _EVICTION_WEIGHT = 8.0  # an evicted context is prefilled again, and evicts the next
@@ -68,6 +69,8 @@ class TimeCost(Scorer):
         self._scored = None
         cached, active = _usable(candidates), candidates.active_tokens
         step_secs = active * _SECS_PER_ACTIVE_TOKEN + candidates.running * _SECS_PER_RUNNING
+        if (limit := request.expected_output_tokens) and 0 < limit < _LONG_ANSWER_TOKENS:
+            step_secs *= limit / _LONG_ANSWER_TOKENS
         terms = {"decoding": step_secs * candidates.slowness}
         if candidates.leg.prefills:
             self._add_prefill_terms(terms, request, candidates, cached)
@@ -88,7 +91,12 @@ class TimeCost(Scorer):
         pool = candidates.mean_slowness if request.streamed else slowness
         weight = slowness + (candidates.running * _WEIGHT_PER_RUNNING + _FOLLOWERS_WEIGHT) * pool
         all_alike = not matched or matched == lowest(cached)
-        own_secs = prefill_secs(tokens, matched) if all_alike else prefill_secs(tokens, cached)
+        shape = candidates.shape
+        own_secs = (
+            prefill_secs(tokens, matched, shape)
+            if all_alike
+            else prefill_secs(tokens, cached, shape)
+        )
         terms["prefill"] = own_secs * weight
         if candidates.tiered and candidates.may_transfer:
             terms["transfer"] = candidates.transfer_secs
@@ -100,8 +108,8 @@ class TimeCost(Scorer):
         match = _Prefix(key, matched, candidates.now)
         self._scored = request.id, match, candidates, cached, terms["decoding"]
         if (prefix := self._prefixes.get(key)) and prefix.lost_secs:
-            with_copy = np.minimum(own_secs, prefill_secs(tokens, min(prefix.tokens, matched)))
-            saved = (with_copy - own_secs) * weight
+            with_copy = prefill_secs(tokens, min(prefix.tokens, matched), shape)
+            saved = (np.minimum(own_secs, with_copy) - own_secs) * weight
             terms["hot_prefix"] = np.maximum(saved, -prefix.lost_secs)
 
     def booked(self, request: Request, booking: Booking) -> None:
@@ -118,7 +126,7 @@ class TimeCost(Scorer):
             # This is a copy: only the main traffic gets all of its copies at once.
             prefix.lost_secs *= prefix.share_of(candidates)
         # A burst of siblings is over before a copy could serve it.
-        lasts = match.since - prefix.since > prefill_secs(int(prefix.tokens), 0.0)
+        lasts = match.since - prefix.since > prefill_secs(int(prefix.tokens), 0.0, candidates.shape)
         if lasts or prefix.share_of(candidates) > _MAIN_SHARE:
             # Only while a worker has under half the holders' load: a busy fleet has none to spare.
             crowding = lowest(decoding[cached >= prefix.tokens]) - 2 * decoding.item(emptiest)

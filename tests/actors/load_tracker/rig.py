@@ -84,7 +84,7 @@ def book(at=0.0, work=0.3, predicted=0, rank=0, **fields):
 
 
 def first_token(state, booked, at):
-    state.observed(Activity(booked.at, [Prefill(booked, at)]), CONFIG)
+    state.observed(Activity(booked.at, [Prefill(booked, at, booked.work)]), CONFIG)
 
 
 def finish(state, booked, at, outcome="ok", usage=None):

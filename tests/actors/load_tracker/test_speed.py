@@ -1,10 +1,11 @@
 """What a tracker learns of an engine's costs, and how it resumes that."""
 
 import math
+from random import Random
 
 import pytest
 import trio
-from msgspec.structs import replace
+from msgspec.structs import astuple, replace
 
 from messages.load import ResumeSpeed, Speed
 from tests.actors.load_tracker.rig import (
@@ -18,6 +19,7 @@ from tests.actors.load_tracker.rig import (
 )
 
 SLOW = Speed(slowness=3.0, evidence=8.0, queues=True, answer_slowness=2.0, answer_evidence=5.0)
+SLOW = replace(SLOW, attention=4.0, attention_evidence=6.0, attention_share=0.2, overhead_secs=0.05)
 
 
 def prefill_at(state, slowness, times):
@@ -30,7 +32,8 @@ async def test_a_resumed_speed_is_published(nursery, autojump_clock):
     core = await start(nursery, Engine())
     core.fleet.value.workers[1].tracker.deliver(ResumeSpeed(SLOW))
     await trio.sleep(0.1)
-    assert (await condition(core)).speed == SLOW
+    speed = (await condition(core)).speed
+    assert astuple(speed) == pytest.approx(astuple(SLOW))
 
 
 def test_a_speed_outlives_a_crash_and_the_next_observation():
@@ -60,3 +63,32 @@ def test_an_absurd_speed_does_no_harm(name, absurd):
     assert all(0 <= getattr(speed, field) <= 1000 for field in Speed.__struct_fields__)
     prefill_at(state, 2, 60)
     assert state.load(0).speed.slowness == pytest.approx(2, rel=0.15)
+
+
+def overlap_briefly(state, random, times, in_turn):
+    """As late binding sends them: each near the end of the last, which may be later than due."""
+    beliefs = []
+    for n in range(times):
+        long, short = book(100.0 * n, work=0.5), random.uniform(0.01, 0.15)
+        ended = long.at + 0.02 + 0.5 * random.uniform(0.9, 1.1)
+        sent = ended - random.uniform(0.06, 0.3)
+        alone = sent + 0.02 + short * random.uniform(0.8, 1.2)
+        # In turn, it joins the other's last step, or takes the next.
+        after = random.choice([max(ended, alone), ended + short]) if in_turn else alone
+        for at, booked in sorted(
+            [(ended, long), (after, book(sent, short))], key=lambda each: each[0]
+        ):
+            first_token(state, booked, at)
+        beliefs.append(state.load(0).speed.queues)
+    return beliefs
+
+
+def test_prefills_that_barely_overlap_do_not_overturn_the_belief_that_they_queue():
+    state = tracked()
+    assert all(overlap_briefly(state, Random(0), 300, in_turn=True)[10:])
+
+
+def test_a_wrong_belief_that_prefills_queue_is_given_up():
+    state = tracked()
+    state.resume_speed(Speed(evidence=10.0, queues=True))
+    assert not any(overlap_briefly(state, Random(0), 300, in_turn=False)[100:])

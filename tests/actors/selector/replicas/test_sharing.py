@@ -52,7 +52,7 @@ def test_a_request_waits_for_a_remote_prefill_and_goes_at_its_first_token(pair):
     a, b = pair
     first, second = a.ask(64000), a.ask(64000)
     exchange(a, b)
-    held = b.ask(640)
+    held = b.ask(6400)
     assert held.waiting
     a.first_token(second)
     exchange(a, b)
