@@ -143,17 +143,20 @@ def _secs_without_room(
 def _is_next_to_be_forced(
     entry: PendingRequest, ahead: list[PendingRequest], contenders: Contenders, now: float
 ) -> bool:
+    table, name = contenders.placement.table, entry.route.request.model
+    contexts = table.contexts[name]
+    ripe_secs = min(contexts.returns.horizon, _FORCED_AFTER_SECS)
+
     def is_ripe(each: PendingRequest) -> bool:
         has_set_wait = each.cache_deadline < math.inf
-        return not has_set_wait and waited_as_if_large(each, now) >= _FORCED_AFTER_SECS
+        return not has_set_wait and waited_as_if_large(each, now) >= ripe_secs
 
     if not is_ripe(entry) or any(map(is_ripe, ahead)):
         return False
-    table, name = contenders.placement.table, entry.route.request.model
     positions, _ = table.models[name].available(Leg(role=entry.route.leg.role), None)
     running = table.readonly[Col.RUNNING][table.models[name].rows[positions]]
     idle = len(running) - int(np.count_nonzero(running))
-    return table.contexts[name].budget.allows(len(running), idle, now - entry.waiting_since, now)
+    return contexts.budget.allows(len(running), idle, now - entry.waiting_since, now)
 
 
 def _timed_out(entry: PendingRequest, now: float) -> Refusal:

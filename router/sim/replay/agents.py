@@ -12,7 +12,6 @@ from msgspec.structs import replace
 from router.sim.replay.results import Record, Result
 from router.sim.replay.trace import Session, TraceRow
 
-_JOIN_WITHIN_SECS = 120.0
 _LONGEST_PAUSE_SECS = 60.0
 _PAUSE_AFTER_FAILURE_SECS = 1.0  # at least, so that a refusing router is not flooded
 
@@ -29,6 +28,7 @@ class ClosedLoop(NamedTuple):
     warmup_secs: float = 400.0
     speedup: float = 1.0
     seed: int = 0
+    join_secs: float = 120.0  # the agents all start within this
 
     @property
     def counted(self) -> tuple[float, float]:
@@ -57,7 +57,7 @@ class ClosedLoop(NamedTuple):
         async with trio.open_nursery() as nursery:
             for agent, session in zip(range(self.agents), supply, strict=False):
                 rest = session[random.randrange(len(session)) :]
-                nursery.start_soon(work, agent, rest, random.uniform(0, _JOIN_WITHIN_SECS))
+                nursery.start_soon(work, agent, rest, random.uniform(0, self.join_secs))
 
 
 def _endless(sessions: list[Session]) -> Iterator[Session]:
