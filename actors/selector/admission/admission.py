@@ -154,9 +154,9 @@ class Admission:
         proposals = 0
         for entry in self.cold_queues.due(now, _STUCK_PER_PASS) if self.cold_queues else ():
             self._refresh_overlaps(entry, now)
-            if hold := self._place_or_hold(entry, now, {}):
-                proposals += 1
-                this.look_again_by(hold.until)
+            hold, entry.considered_at = self._place_or_hold(entry, now, {}), now
+            proposals += 1
+            this.look_again_by(hold.until if hold else now)  # the next in line may go too
         for entry in self.queue.in_order(now - self._placement.config.queue_timeout_secs / 2):
             if refreshes < _REFRESHES_PER_PASS:
                 refreshes += self._refresh_overlaps(entry, now)

@@ -13,7 +13,8 @@ from messages.config import Config
 
 _SHARE_OF_BODY_BUDGET = 0.25
 _LARGE_TOKENS = 65_536  # any larger would wait longer for nobody's gain, and might starve
-_REORDER_SECS = 0.25
+_REORDER_SECS = 1.0
+_HEADS_REST_SECS = 0.4  # weighing what a prompt would evict is dear, and that changes slowly
 
 
 def waited_as_if_large(entry: PendingRequest, now: float) -> float:
@@ -66,7 +67,11 @@ class ColdQueues:
 
     def due(self, now: float, most: int) -> list[PendingRequest]:
         """The heads, and those that have asked for another look by now."""
-        heads = set(self._heads_at(now))
+        heads = {
+            each
+            for each in self._heads_at(now)
+            if each.held_for != "cache_pressure" or now >= each.considered_at + _HEADS_REST_SECS
+        }
         due = (each for each in self.by_attempt.values() if each.look_at <= now or each in heads)
         chosen = nsmallest(most, due, key=lambda entry: entry.look_at)
         return sorted(chosen, key=partial(self._place, now))

@@ -9,10 +9,12 @@ from actors.selector.loads.targets import Col, TargetState
 from actors.selector.pressure.long_prompts import size_scale
 from messages.routing import Request
 
-_USABLE = 0.95  # of a device's KV cache; answers grow into the rest
+_USABLE = 0.95  # of a device's KV cache; the rest is for growing answers, and for sparing keys
 _BACKLOG_SECS = 0.05  # of prefill that keeps an engine busy until the next request is there
 _MOST_BACKLOG_SECS = 600.0
 _TOLERABLE_WAIT_SECS = 0.25  # inside an engine
+_FRESH_SECS = 0.25  # a report that is older says little of the present bookings
+_ANSWER_MEMORY = 0.9
 _LIMITS_LAST_SECS = 60.0
 _LONE_KEYS_BACKLOG_SECS = 2.0  # with nobody to make way for, a wrong guess must not cost it speed
 
@@ -23,13 +25,14 @@ class _Limits:
     def __init__(self) -> None:
         self.sequences = math.inf
         self.backlog_secs = _BACKLOG_SECS
+        self.answer_tokens = 0.0  # what a running sequence takes on the device, beyond its prompt
         self.held_back = False  # since the last report
         self._reported_at = self._tight_at = -math.inf
         self._routed = 0.0  # by then
         self._running_when_queued = -math.inf  # in the last report, if that showed a queue
         self._step = 1
 
-    def follow(self, target: TargetState, routed: float) -> None:
+    def follow(self, target: TargetState, routed: float, prompt_tokens: float, now: float) -> None:
         at = target.load.reported_at
         if at is None or at <= self._reported_at:
             return
@@ -37,6 +40,10 @@ class _Limits:
         self._reported_at, self._routed = at, routed
         if report := next((each for each in target.load.report if each.rank == target.rank), None):
             self._adjust(report.running, report.waiting, 1 + rate * _TOLERABLE_WAIT_SECS, at)
+            self.answer_tokens *= _ANSWER_MEMORY
+            if report.running and now < at + _FRESH_SECS:
+                used = report.kv_usage * (target.worker.facts.kv_capacity_tokens or 0)
+                self.answer_tokens = max(self.answer_tokens, (used - prompt_tokens) / report.running)
         self.held_back = False
 
     def _adjust(self, running: int, waiting: int, tolerable: float, now: float) -> None:
@@ -61,18 +68,16 @@ class Fullness:
         self._table = table
         self._limits = WeakKeyDictionary[TargetState, _Limits]()
 
-    def secs_full(self, target: TargetState, has_company: bool, now: float) -> float:
+    def secs_full(self, target: TargetState, model: str, has_company: bool, now: float) -> float:
         """How long until it can start any request. Infinite if one must end first."""
-        cells, row = self._table.cells, target.row
-        if not (running := cells[Col.RUNNING][row]):
+        table, row = self._table, target.row
+        if not (running := table.cells[Col.RUNNING][row]):
             return 0.0
         limits = self._limits.get(target) or self._limits.setdefault(target, _Limits())
-        limits.follow(target, cells[Col.ROUTED][row])
+        prompt_tokens = target.cache.running_tokens * table.contexts[model].token_scale
+        limits.follow(target, table.cells[Col.ROUTED][row], prompt_tokens, now)
         # The end of an unstreamed prefill is a guess, which only reports can correct.
-        table = self._table
-        backlog = (
-            table.backlog(target, now) if target.load.report else busy_secs(table, target, now)
-        )
+        backlog = table.backlog(target, now) if target.load.report else busy_secs(table, target, now)
         allowed = limits.backlog_secs + (0.0 if has_company else _LONE_KEYS_BACKLOG_SECS)
         secs = math.inf if running >= limits.sequences else max(0.0, backlog - allowed)
         limits.held_back |= secs > 0
@@ -80,9 +85,10 @@ class Fullness:
 
     def fits(self, request: Request, target: TargetState) -> bool:
         """On its device, beside those that are running. Alone, any request is let try."""
-        capacity, prompt = target.worker.facts.kv_capacity_tokens, request.prompt
-        if not (capacity and (running := target.cache.running_tokens)):
+        capacity, prompt, table = target.worker.facts.kv_capacity_tokens, request.prompt, self._table
+        if not (capacity and target.cache.running_tokens and (limits := self._limits.get(target))):
             return True
-        room = capacity * _USABLE / self._table.contexts[request.model].token_scale - running
-        needed = prompt.tokens * size_scale(prompt)
-        return needed <= room or needed - target.cache.running_among(prompt.rough) <= room
+        answers = limits.answer_tokens * (table.cells[Col.RUNNING][target.row] + request.sequences)
+        room = (capacity * _USABLE - answers) / table.contexts[request.model].token_scale
+        lacking = target.cache.running_tokens + prompt.tokens * size_scale(prompt) - room
+        return lacking <= 0 or lacking <= target.cache.running_among(prompt.rough)

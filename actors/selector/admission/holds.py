@@ -19,7 +19,8 @@ from actors.selector.pressure.budget import LONGEST_WAIT_SECS
 from messages.routing import HoldReason, Leg, Refusal
 
 SOONEST_SECS = 0.005
-_LOOK_EVERY_SECS = 2.0  # at those behind the first in line, whose prefix may have been loaded
+# At those behind the first in line, whose prefix may have been loaded: less often as they wait.
+_LOOK_EVERY_SECS, _LOOK_EVERY_SHARE = 2.0, 0.1
 _FORCED_AFTER_SECS = 60.0  # at the soonest, for a large prompt: room often comes by itself
 _OTHERS_TRIED = 16  # targets
 _AS_GOOD_SECS = 0.1  # of cost
@@ -67,10 +68,13 @@ def cache_pressure(
     entry.is_forced, candidates = False, proposal.candidates
     if not entry.cold_tokens:
         return None
-    ahead, free = contenders.cold.ahead_of(entry, now), np.ones(len(candidates), np.bool_)
+    ahead = contenders.cold.ahead_of(entry, now)
+    free = np.ones(len(candidates._model.targets), np.bool_)
     for other in ahead:  # room that comes is theirs
         if other.cold_queue:
-            free &= ~np.isin(candidates._positions, np.frombuffer(other.cold_queue.positions, int))
+            theirs = np.frombuffer(other.cold_queue.positions, np.intp)
+            free[theirs[theirs < len(free)]] = False  # the fleet may have shrunk since
+    free = free[candidates._positions]
     entry.harm = lowest(candidates.eviction_harm)
     if (harmless := free & (candidates.eviction_harm < HARMFUL)).any():
         others = (index for index in proposal.by_cost() if harmless[index])
@@ -80,7 +84,8 @@ def cache_pressure(
         return None
     if now >= entry.gives_up_at:  # or a client could jump the line by being impatient
         return _timed_out(entry, now)
-    until = min(now + _LOOK_EVERY_SECS, entry.cache_deadline, entry.gives_up_at)
+    rest_secs = _LOOK_EVERY_SECS + _LOOK_EVERY_SHARE * (now - entry.arrived)
+    until = min(now + rest_secs, entry.cache_deadline, entry.gives_up_at)
     name = ColdQueueName(entry.route.request.model, entry.tenant, candidates._positions.tobytes())
     return Hold("cache_pressure", until, name)
 
@@ -134,7 +139,7 @@ def _secs_without_room(
     request = entry.route.request
     if target in among.claimed:
         return math.inf
-    if secs := among.fullness.secs_full(target, has_company, now):
+    if secs := among.fullness.secs_full(target, request.model, has_company, now):
         among.claimed[target] = request.strict_priority
         return secs
     return 0.0 if among.fullness.fits(request, target) else math.inf

@@ -16,7 +16,7 @@ from messages.routing import BookedWork
 
 _CREDIT_SECS = 2.0
 _COMPANY_SECS = 300.0  # a key competes for this long after a request
-_DECODING_MEMORY = 0.9
+_DECODING_GAIN = 0.1
 _MODELS_KEPT = 4096
 
 
@@ -73,9 +73,10 @@ class Shares:
 
     def closed(self, booked: BookedWork, decoding_secs: float) -> None:
         if (advance := self._advances.pop(booked.attempt, None)) is not None:
-            _, account = self._account(booked.model, booked.tenant)
-            account.served += (decoding_secs - advance) / account.weight
-            account.decoding_secs += (1 - _DECODING_MEMORY) * (decoding_secs - advance)
+            accounts, account = self._account(booked.model, booked.tenant)
+            least = min(account.served, accounts.clock)  # a refund earns no credit
+            account.served = max(account.served + (decoding_secs - advance) / account.weight, least)
+            account.decoding_secs += _DECODING_GAIN * (decoding_secs - account.decoding_secs)
 
     def lead(self, model: str, tenant: int) -> float:
         """How far ahead of its turn a key is. Negative if it has credit."""
