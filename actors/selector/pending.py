@@ -1,6 +1,7 @@
 """A request between its arrival at the selector and its answer."""
 
 import math
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from actors.selector.columns import highest
@@ -33,6 +34,7 @@ class PendingRequest:
     tenant = 0  # as in `BookedWork`
     is_forced = False
     harm = 0.0  # the least that it would do, when last asked
+    awaits: Sequence[TargetState] = ()  # while they are full: the targets that would do for it
     # While it binds late: where it last meant to go, and its prefill time there.
     intended: tuple[TargetState, float] | None = None
 

@@ -182,7 +182,9 @@ def _toml(value):
 def _report(labels, name, loops, results, *costs):
     """Prints a row for each crowd, and gives the figures by the names that targets use."""
     figures, turns = {}, []
-    for number, (crowd, loop, own) in enumerate(zip(LOADS[name].crowds, loops, results, strict=True)):
+    for number, (crowd, loop, own) in enumerate(
+        zip(LOADS[name].crowds, loops, results, strict=True)
+    ):
         summary = summarise_agents(own, loop.agents, loop.counted)
         summary = summary._replace(
             turns_per_sec=summary.turns_per_sec / loop.speedup,

@@ -18,7 +18,7 @@ from actors.selector.admission.holds import (
     late_binding,
 )
 from actors.selector.admission.intake import Intake
-from actors.selector.admission.late_binding import secs_until_any_is_free
+from actors.selector.admission.late_binding import busy_secs, secs_until_any_is_free
 from actors.selector.admission.queue import Queue
 from actors.selector.catalogue import policy_name
 from actors.selector.pending import ColdQueueName, PendingRequest
@@ -38,6 +38,8 @@ _REFRESHES_PER_PASS = 32
 _PAUSE_PER_PROPOSAL_SECS, _PAUSE_PER_ENTRY_SECS = 2.5e-4, 1e-5
 _STALE_OVERLAP_SECS = 1.0
 _RECHECK_SECS = 0.25
+_LONG_WAIT_SECS, _REST_SHARE = 2.0, 0.25
+_LATENESS = 0.02  # of a wait so far; a first token that comes sooner ends it at once
 _EVENTS_KEPT = 32768  # three a request
 
 _AT_CAPACITY = Refusal("workers_overloaded", "The router is at max_concurrent_requests.")
@@ -103,7 +105,7 @@ class Admission:
                 self._enqueue(entry, now)
         elif self._is_behind_others(entry) or self._place_or_hold(entry, now, {}):
             self._enqueue(entry, now)
-        self._contenders.claimed.clear()
+        self._contenders.fullness.claimed.clear()
 
     def _is_behind_others(self, entry: PendingRequest) -> bool:
         if not self.queue.by_attempt:
@@ -166,7 +168,7 @@ class Admission:
                 this.look_again_by(hold.until)
                 if hold.is_for_all:
                     this.blocked.add(self._placement.kind(entry.route, now))
-        self._contenders.claimed.clear()
+        self._contenders.fullness.claimed.clear()
         self._refuse_excess(now)
         proposals += this.stuck.total()
         pause = proposals * _PAUSE_PER_PROPOSAL_SECS + len(self.queue) * _PAUSE_PER_ENTRY_SECS
@@ -181,15 +183,18 @@ class Admission:
         this.look_again_by(entry.deadline)
         if self._lacks_slot(entry.route.leg):
             return False
+        if entry.awaits and now < entry.look_at and self._contenders.fullness.wait_for(entry, now):
+            this.look_again_by(entry.look_at)
+            return False
         if entry.intended and (secs := self._secs_unchanged(entry, this.all_busy, now)) > 0:
             self._count_ahead(entry, this.ahead)
-            this.look_again_by(now + max(secs, SOONEST_SECS))
+            this.look_again_by(now + max(secs, SOONEST_SECS, _LATENESS * (now - entry.arrived)))
             return False
         if this.stuck[entry.pool] >= _STUCK_PER_PASS and entry not in this.further_back:
             if this.further_back:
                 self._count_ahead(entry, this.ahead)
             return False
-        entry.considered_at, entry.intended = now, None
+        entry.considered_at, entry.intended, entry.awaits = now, None, ()
         return not (this.blocked and self._placement.kind(entry.route, now) in this.blocked)
 
     def close(self, now: float) -> None:
@@ -287,6 +292,10 @@ class Admission:
         """How long a request that binds late would surely be held again, if it were asked."""
         if secs := all_busy.get(entry.route.request.model):
             return secs
+        # One that has long preferred to wait for its target is in no hurry to think again.
+        rests_until = entry.considered_at + _REST_SHARE * (now - entry.arrived - _LONG_WAIT_SECS)
+        if now < rests_until and entry.intended:
+            return busy_secs(self._placement.table, entry.intended[0], now) - 0.02
         if entry.seen_changes != self._placement.bookings.changes:
             return 0.0
         return min(entry.look_at, entry.considered_at + _RECHECK_SECS) - now

@@ -1,11 +1,14 @@
 """Whether a further request would have to queue inside an engine, where no key has a turn."""
 
 import math
+from collections.abc import Iterable
 from weakref import WeakKeyDictionary
 
 from actors.selector.admission.late_binding import busy_secs
 from actors.selector.loads.table import Table
 from actors.selector.loads.targets import Col, TargetState
+from actors.selector.pending import PendingRequest
+from actors.selector.placement.choice import Proposal
 from actors.selector.pressure.long_prompts import size_scale
 from messages.routing import Request
 
@@ -43,7 +46,9 @@ class _Limits:
             self.answer_tokens *= _ANSWER_MEMORY
             if report.running and now < at + _FRESH_SECS:
                 used = report.kv_usage * (target.worker.facts.kv_capacity_tokens or 0)
-                self.answer_tokens = max(self.answer_tokens, (used - prompt_tokens) / report.running)
+                self.answer_tokens = max(
+                    self.answer_tokens, (used - prompt_tokens) / report.running
+                )
         self.held_back = False
 
     def _adjust(self, running: int, waiting: int, tolerable: float, now: float) -> None:
@@ -67,28 +72,62 @@ class Fullness:
     def __init__(self, table: Table) -> None:
         self._table = table
         self._limits = WeakKeyDictionary[TargetState, _Limits]()
+        # While the queue is looked through: whose next room is spoken for, and at what priority.
+        self.claimed: dict[TargetState, int] = {}
 
-    def secs_full(self, target: TargetState, model: str, has_company: bool, now: float) -> float:
-        """How long until it can start any request. Infinite if one must end first."""
-        table, row = self._table, target.row
-        if not (running := table.cells[Col.RUNNING][row]):
+    def lets_pass(self, entry: PendingRequest, proposal: Proposal) -> bool:
+        """Whether it may go to that target however full it is."""
+        table, target, request = self._table, proposal.target, entry.route.request
+        if not table.shares.is_on:
+            # Only where contexts outnumber the device's room does its queue grow long and costly.
+            nominal = target.worker.facts.kv_capacity_tokens or math.inf
+            return target.cache.capacity.tokens(target.worker) <= nominal
+        if self.claimed.get(target, request.strict_priority) > request.strict_priority:
+            return False
+        prefill_secs = proposal.work * table.slowness(target)
+        return table.shares.is_sparing(request.model, entry.tenant, prefill_secs)
+
+    def wait_for(self, entry: PendingRequest, now: float) -> float:
+        """How long until one that it `awaits` has room. If none has, it claims one's next."""
+        secs = min(self.secs_full(entry, target, now) for target in entry.awaits)
+        if secs and (target := next((t for t in entry.awaits if t not in self.claimed), None)):
+            self.claimed[target] = entry.route.request.strict_priority
+        return secs
+
+    def are_claimed(self, targets: Iterable[TargetState]) -> bool:
+        return all(target in self.claimed for target in targets)
+
+    def secs_full(self, entry: PendingRequest, target: TargetState, now: float) -> float:
+        """How long until it could start there. Infinite if another request must end first."""
+        table, request = self._table, entry.route.request
+        if target in self.claimed:
+            return math.inf
+        if target.row < 0 or not (running := table.cells[Col.RUNNING][target.row]):
             return 0.0
         limits = self._limits.get(target) or self._limits.setdefault(target, _Limits())
-        prompt_tokens = target.cache.running_tokens * table.contexts[model].token_scale
-        limits.follow(target, table.cells[Col.ROUTED][row], prompt_tokens, now)
+        scale = table.contexts[request.model].token_scale
+        limits.follow(
+            target, table.cells[Col.ROUTED][target.row], target.cache.running_tokens * scale, now
+        )
+        if not _fits(request, target, limits.answer_tokens * (running + request.sequences), scale):
+            return math.inf
+        if not table.shares.is_on:
+            return 0.0
         # The end of an unstreamed prefill is a guess, which only reports can correct.
-        backlog = table.backlog(target, now) if target.load.report else busy_secs(table, target, now)
-        allowed = limits.backlog_secs + (0.0 if has_company else _LONE_KEYS_BACKLOG_SECS)
-        secs = math.inf if running >= limits.sequences else max(0.0, backlog - allowed)
+        backlog = (
+            table.backlog(target, now) if target.load.report else busy_secs(table, target, now)
+        )
+        secs = math.inf if running >= limits.sequences else max(0.0, backlog - limits.backlog_secs)
+        if secs and not table.shares.has_company(request.model, entry.tenant, now):
+            secs = max(0.0, secs - _LONE_KEYS_BACKLOG_SECS)
         limits.held_back |= secs > 0
         return secs
 
-    def fits(self, request: Request, target: TargetState) -> bool:
-        """On its device, beside those that are running. Alone, any request is let try."""
-        capacity, prompt, table = target.worker.facts.kv_capacity_tokens, request.prompt, self._table
-        if not (capacity and target.cache.running_tokens and (limits := self._limits.get(target))):
-            return True
-        answers = limits.answer_tokens * (table.cells[Col.RUNNING][target.row] + request.sequences)
-        room = (capacity * _USABLE - answers) / table.contexts[request.model].token_scale
-        lacking = target.cache.running_tokens + prompt.tokens * size_scale(prompt) - room
-        return lacking <= 0 or lacking <= target.cache.running_among(prompt.rough)
+
+def _fits(request: Request, target: TargetState, answer_tokens: float, token_scale: float) -> bool:
+    """On its device, beside those that are running."""
+    if not (capacity := target.worker.facts.kv_capacity_tokens):
+        return True
+    room, prompt = (capacity * _USABLE - answer_tokens) / token_scale, request.prompt
+    lacking = target.cache.running_tokens + prompt.tokens * size_scale(prompt) - room
+    return lacking <= 0 or lacking <= target.cache.running_among(prompt.rough)

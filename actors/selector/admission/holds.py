@@ -10,12 +10,13 @@ from actors.selector.admission.cold_queues import ColdQueues, waited_as_if_large
 from actors.selector.admission.fullness import Fullness
 from actors.selector.admission.late_binding import secs_until_nearly_free
 from actors.selector.columns import lowest
-from actors.selector.loads.targets import Col, TargetState
+from actors.selector.loads.targets import Col
 from actors.selector.pending import ColdQueueName, PendingRequest
 from actors.selector.placement.choice import Proposal
 from actors.selector.placement.harm import HARMFUL
 from actors.selector.placement.placement import Placement
 from actors.selector.pressure.budget import LONGEST_WAIT_SECS
+from actors.selector.pressure.long_prompts import LONG_PROMPT_TOKENS
 from messages.routing import HoldReason, Leg, Refusal
 
 SOONEST_SECS = 0.005
@@ -40,8 +41,6 @@ class Contenders:
         self.placement = placement
         self.cold = ColdQueues(placement.table)
         self.fullness = Fullness(placement.table)
-        # While the queue is looked through: whose next room is spoken for, and at what priority.
-        self.claimed: dict[TargetState, int] = {}
 
 
 # To wait, to be refused, to go elsewhere than was proposed, or no objection.
@@ -97,7 +96,8 @@ def late_binding(
     deadline = min(entry.deadline, entry.cache_deadline) if entry.was_held else entry.deadline
     if isinstance(proposal, Refusal) or now >= deadline:
         return None
-    if secs := secs_until_nearly_free(contenders.placement, entry.route, proposal, now):
+    placement = contenders.placement
+    if secs := secs_until_nearly_free(placement, entry.route, proposal, now):
         return Hold("late_binding", min(now + max(secs, SOONEST_SECS), deadline))
     return None
 
@@ -105,44 +105,36 @@ def late_binding(
 def fair_share(
     entry: PendingRequest, proposal: Proposal | Refusal, contenders: Contenders, now: float
 ) -> Verdict:
-    """It would only queue inside its engine, in front of the requests of other keys."""
+    """It would only queue inside its engine, where it has no turn and its context is not spared."""
     table, request = contenders.placement.table, entry.route.request
-    if not table.shares.is_on or isinstance(proposal, Refusal):
+    if not (table.shares.is_on or entry.long_prompt) or isinstance(proposal, Refusal):
         return None
     if not (proposal.chooser.policy.binds_late and entry.route.leg.may_be_held):
         return None
-    target, priority = proposal.target, request.strict_priority
-    outranked = contenders.claimed.get(target, priority) > priority
-    prefill_secs = proposal.work * table.slowness(target)
-    if not outranked and table.shares.is_sparing(request.model, entry.tenant, prefill_secs):
+    fullness = contenders.fullness
+    if fullness.lets_pass(entry, proposal) or not fullness.secs_full(entry, proposal.target, now):
         return None
-    has_company = table.shares.has_company(request.model, entry.tenant, now)
-    if not (secs := _secs_without_room(entry, target, has_company, contenders, now)):
-        return None
-    # The longer it has waited, the more it will pay to go elsewhere.
-    for index in proposal.by_cost(now - entry.arrived + _AS_GOOD_SECS)[:_OTHERS_TRIED]:
-        other = proposal.moved_to(index)
-        if not (theirs := _secs_without_room(entry, other.target, has_company, contenders, now)):
-            return other
-        secs = min(secs, theirs)
-    contenders.claimed.setdefault(target, priority)
+    others = [proposal.moved_to(index) for index in _would_do(entry, proposal, now)]
+    entry.awaits = [proposal.target, *(each.target for each in others)]
+    if other := next((o for o in others if not fullness.secs_full(entry, o.target, now)), None):
+        return other
     if now >= (deadline := min(entry.gives_up_at, entry.arrived + LONGEST_WAIT_SECS)):
+        has_company = table.shares.has_company(request.model, entry.tenant, now)
         return _timed_out(entry, now) if has_company else None
+    secs = min(max(fullness.wait_for(entry, now), SOONEST_SECS), _LOOK_EVERY_SECS)
     targets = map(proposal.candidates._model.targets.__getitem__, proposal.candidates._positions)
-    is_for_all = not request.session and all(each in contenders.claimed for each in targets)
-    return Hold("fair_share", min(now + max(secs, SOONEST_SECS), deadline), None, is_for_all)
+    is_for_all = not request.session and fullness.are_claimed(targets)
+    return Hold("fair_share", min(now + secs, deadline), None, is_for_all)
 
 
-def _secs_without_room(
-    entry: PendingRequest, target: TargetState, has_company: bool, among: Contenders, now: float
-) -> float:
-    request = entry.route.request
-    if target in among.claimed:
-        return math.inf
-    if secs := among.fullness.secs_full(target, request.model, has_company, now):
-        among.claimed[target] = request.strict_priority
-        return secs
-    return 0.0 if among.fullness.fits(request, target) else math.inf
+def _would_do(entry: PendingRequest, proposal: Proposal, now: float) -> list[int]:
+    """Other candidates. The longer it waits, the more it pays, but not to join a crowd uncached."""
+    candidates, chosen = proposal.candidates, proposal.chosen
+    cached, running = candidates.cached_with_disk, candidates.running
+    uncached = entry.route.request.prompt.tokens - cached
+    suits = (uncached <= uncached[chosen] + LONG_PROMPT_TOKENS) | (2 * running <= running[chosen])
+    affordable = proposal.by_cost(now - entry.arrived + _AS_GOOD_SECS)
+    return [index for index in affordable if index != chosen and suits[index]][:_OTHERS_TRIED]
 
 
 def _is_next_to_be_forced(

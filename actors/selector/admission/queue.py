@@ -64,6 +64,7 @@ class Queue:
         self.by_attempt[entry.route.attempt] = entry
         self.pools[entry.pool] += 1
         self._tenants[entry.tenant] += 1
+        _note_awaited(entry, True)
 
     def remove(self, attempt: int) -> PendingRequest | None:
         if entry := self.by_attempt.pop(attempt, None):
@@ -75,6 +76,7 @@ class Queue:
             if not self.pools[entry.pool]:
                 del self.pools[entry.pool]
             self._tenants[entry.tenant] -= 1  # there are only as many as there are keys
+            _note_awaited(entry, False)
         return entry
 
     def in_order(self, starving_before: float) -> Iterator[PendingRequest]:
@@ -124,3 +126,9 @@ class Queue:
         own = self._classes.get(entry.class_name)
         limit = config.queue_classes.get(entry.class_name, _PLAIN).queue_size or math.inf
         return own is None or len(own.waiting) < limit
+
+
+def _note_awaited(entry: PendingRequest, is_awaited: bool) -> None:
+    """However long it waits here, its context must not be taken for abandoned."""
+    if entry.long_prompt and entry.long_prompt.previous:
+        entry.long_prompt.previous.is_awaited = is_awaited

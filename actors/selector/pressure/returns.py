@@ -17,7 +17,7 @@ class Context:
     """A finished request's prompt, as the start of a possible next one."""
 
     __slots__ = (
-        *("evicted_at", "finished", "gap", "idle_since", "is_dead", "key", "left_on"),
+        *("evicted_at", "finished", "gap", "idle_since", "is_awaited", "is_dead", "key", "left_on"),
         *("sampled_at", "tenant", "tokens", "was_evicted"),
     )
 
@@ -31,6 +31,7 @@ class Context:
         self.finished = self.idle_since = now
         self.sampled_at = -math.inf  # when a turn of its conversation last was
         self.gap = math.inf  # until it came back
+        self.is_awaited = False  # its next turn is in the main queue
         self.is_dead = False  # what is still cached of it will not be used again
 
 
@@ -67,6 +68,8 @@ class Returns:
     def _look_up(self, chances: list[float], context: Context, now: float) -> float:
         if context.is_dead:
             return 0.0
+        if context.is_awaited:
+            return 1.0
         step = max(0, int((now - context.idle_since) / self.horizon * _STEPS))
         return chances[step] if step < len(chances) else 0.0
 
