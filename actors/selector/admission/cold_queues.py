@@ -65,6 +65,10 @@ class ColdQueues:
         place = self._place(now, entry) if rivals else ()
         return [each for each in rivals if self._place(now, each) < place]
 
+    def has_overdue(self, model: str, now: float) -> bool:
+        heads = (each for each in self._heads_at(now) if each.route.request.model == model)
+        return any(now > each.waiting_since + OVERDUE_SECS for each in heads)
+
     def due(self, now: float, most: int) -> list[PendingRequest]:
         """The heads, and those that have asked for another look by now."""
         heads = {
@@ -100,11 +104,11 @@ class ColdQueues:
         return self._heads
 
     def _place(self, now: float, entry: PendingRequest) -> tuple[float, ...]:
-        """By priority; then the overdue; then the key with the least room for its weight."""
+        """By priority; then the key with the least room for its weight; then by their waits."""
         request, table, room = entry.route.request, self._table, 0.0
-        if now > entry.waiting_since + OVERDUE_SECS:
-            return -request.strict_priority, -1.0, entry.waiting_since, entry.route.attempt
         if table.shares.is_on and (model := table.models.get(request.model)):
             room = room_of(entry.tenant, model, table.contexts[request.model], now)
             room /= table.shares.key(entry.tenant).weight
-        return -request.strict_priority, room, -waited_as_if_large(entry, now), entry.route.attempt
+        overdue_secs = max(0.0, now - entry.waiting_since - OVERDUE_SECS)
+        waited = waited_as_if_large(entry, now)
+        return -request.strict_priority, room, -overdue_secs, -waited, entry.route.attempt

@@ -80,8 +80,7 @@ class Fullness:
         table, target, request = self._table, proposal.target, entry.route.request
         if not table.shares.is_on:
             # Only where contexts outnumber the device's room does its queue grow long and costly.
-            nominal = target.worker.facts.kv_capacity_tokens or math.inf
-            return target.cache.capacity.tokens(target.worker) <= nominal
+            return not target.cache.capacity.is_tiered(target.worker)
         if self.claimed.get(target, request.strict_priority) > request.strict_priority:
             return False
         prefill_secs = proposal.work * table.slowness(target)

@@ -78,7 +78,7 @@ def cache_pressure(
     if (harmless := free & (candidates.eviction_harm < HARMFUL)).any():
         others = (index for index in proposal.by_cost() if harmless[index])
         return None if free[proposal.chosen] else proposal.moved_to(next(others))
-    if now >= entry.cache_deadline or _is_next_to_be_forced(entry, ahead, contenders, now):
+    if now >= entry.cache_deadline or _may_be_forced(entry, ahead, contenders, now):
         entry.is_forced = True
         return None
     if now >= entry.gives_up_at:  # or a client could jump the line by being impatient
@@ -137,7 +137,7 @@ def _would_do(entry: PendingRequest, proposal: Proposal, now: float) -> list[int
     return [index for index in affordable if index != chosen and suits[index]][:_OTHERS_TRIED]
 
 
-def _is_next_to_be_forced(
+def _may_be_forced(
     entry: PendingRequest, ahead: list[PendingRequest], contenders: Contenders, now: float
 ) -> bool:
     table, name = contenders.placement.table, entry.route.request.model
@@ -148,12 +148,14 @@ def _is_next_to_be_forced(
         has_set_wait = each.cache_deadline < math.inf
         return not has_set_wait and waited_as_if_large(each, now) >= ripe_secs
 
-    if not is_ripe(entry) or any(map(is_ripe, ahead)):
+    is_last_chance = now >= entry.arrived + LONGEST_WAIT_SECS
+    if not is_ripe(entry) or (any(map(is_ripe, ahead)) and not is_last_chance):
         return False
     positions, _ = table.models[name].available(Leg(role=entry.route.leg.role), None)
     running = table.readonly[Col.RUNNING][table.models[name].rows[positions]]
     idle = len(running) - int(np.count_nonzero(running))
-    return contexts.budget.allows(len(running), idle, now - entry.waiting_since, now)
+    contexts.budget.follow(len(running), idle, contenders.cold.has_overdue(name, now), now)
+    return contexts.budget.allows(is_last_chance)
 
 
 def _timed_out(entry: PendingRequest, now: float) -> Refusal:

@@ -15,6 +15,7 @@ HARMFUL = 0.4
 
 _MOST_ASSESSED, _ASSESSED_IF_WARM = 32, 2  # targets
 _USABLE = 0.97  # of a cache; running answers, and the next warm turns, grow into the rest
+_USABLE_IF_TIERED = 0.82  # its device is full long before, so more contexts would only queue
 _CLEARLY_MORE = 1.1  # or two keys with about the same room would evict each other in turn
 
 
@@ -49,7 +50,9 @@ class Harm:
 
     def _on_one(self, target: TargetState, tokens: float, own: Context | None) -> float:
         returns, now = self._contexts.returns, self._now
-        room = target.cache.capacity.tokens(target.worker) * _USABLE / self._contexts.token_scale
+        capacity, worker = target.cache.capacity, target.worker
+        usable = _USABLE_IF_TIERED if capacity.is_tiered(worker) else _USABLE
+        room = capacity.tokens(worker) * usable / self._contexts.token_scale
         victims, running = target.cache.evicted_by(tokens, room, own)
         lost = running * returns.soon(Context(now), now) if running else 0.0
         for context, share in victims.items():

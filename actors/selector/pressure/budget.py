@@ -8,9 +8,10 @@ import math
 LONGEST_WAIT_SECS = 1200.0
 OVERDUE_SECS = 900.0
 
-_SHARE, _SHARE_IF_OVERDUE = 0.07, 0.2
+_SHARE, _SHARE_IF_OVERDUE = 0.09, 0.15
 _SHARE_IF_IDLE = 0.5  # an idle target has time to compute again what it evicts
-_SAVED_SECS, _OWED_SECS = 1.0, 10.0  # at most, for each target
+_SAVED_SECS, _OVERDRAFT_SECS = 1.0, 20.0  # at most, for each target
+_MOST_OWED_SECS = 60.0  # beyond the overdraft
 
 
 class ForcingBudget:
@@ -20,16 +21,18 @@ class ForcingBudget:
         self._secs = math.inf
         self._targets, self._rate, self._at = 1, _SHARE, 0.0
 
-    def allows(self, targets: int, idle: int, waited_secs: float, now: float) -> bool:
-        """Whether a prompt that has waited so long may be forced in now."""
-        share = _SHARE_IF_OVERDUE if waited_secs > OVERDUE_SECS else _SHARE
+    def follow(self, targets: int, idle: int, any_overdue: bool, now: float) -> None:
+        share = _SHARE_IF_OVERDUE if any_overdue else _SHARE
         self._targets, self._rate = targets, (targets - idle) * share + idle * _SHARE_IF_IDLE
         self._earn(now)
-        return self._secs > 0
+
+    def allows(self, is_last_chance: bool) -> bool:
+        """A prompt that would otherwise be refused may overdraw it."""
+        return self._secs > (-_OVERDRAFT_SECS * self._targets if is_last_chance else 0.0)
 
     def spend(self, secs: float, now: float) -> None:
         self._earn(now)
-        self._secs = max(self._secs - secs, -_OWED_SECS * max(self._targets, 8))
+        self._secs = max(self._secs - secs, -_MOST_OWED_SECS - _OVERDRAFT_SECS * self._targets)
 
     def _earn(self, now: float) -> None:
         earned, self._at = self._rate * max(0.0, now - self._at), now

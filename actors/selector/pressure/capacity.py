@@ -10,6 +10,7 @@ from messages.fleet import Worker
 
 _NOISE = 1.1  # a depth is only known to within this factor
 _RISE, _FALL = 1.25, 0.8  # in one step, at most
+_TIERED = 1.25
 _BELOW_MISSES = 0.97
 _MISSES_TO_FALL = 3  # a miss may have another cause, such as a changed template
 _LEAST_SHARE, _LEAST_TOKENS = 0.25, 16_384  # of the nominal capacity; and without one
@@ -35,6 +36,10 @@ class Capacity:
         if nominal != self.nominal:
             self.nominal, self.learned = nominal, None
         return self.learned or nominal
+
+    def is_tiered(self, worker: Worker) -> bool:
+        """Whether it keeps clearly more than its device holds."""
+        return self.tokens(worker) > _TIERED * (worker.facts.kv_capacity_tokens or math.inf)
 
     def is_worth_trying(self, depth: float, worker: Worker, now: float) -> bool:
         """Whether to count on a context this far beyond the capacity, to see if it is there."""

@@ -47,6 +47,8 @@ class Contexts:
     def started(self, long: LongPrompt, booked: BookedWork, now: float) -> None:
         cached = (booked.prompt_tokens - booked.uncached_tokens) * long.scale
         self.newcomers.sent(long, cached, now)
+        if booked.sequences > 1:  # engines count their usage in different ways
+            long.depth = None
         if self.rooms:
             self.rooms[booked.tenant] = self.rooms.get(booked.tenant, 0.0) + long.tokens - cached
         if previous := long.previous:
@@ -59,7 +61,7 @@ class Contexts:
         usage, agent = end.usage, long.agent
         if end.outcome != "ok" or (agent and agent.is_last):
             return None
-        if usage and usage.prompt_tokens and not booked.guessed:
+        if usage and usage.prompt_tokens and not booked.guessed and booked.sequences == 1:
             ratio = usage.prompt_tokens / booked.prompt_tokens
             ratio = min(max(ratio, _SCALE_RANGE[0]), _SCALE_RANGE[1])
             self.token_scale += (1 - _SCALE_MEMORY) * (ratio - self.token_scale)

@@ -23,7 +23,7 @@ def presumed_tokens(
         if fits or capacity.is_worth_trying(depth.above * token_scale, target.worker, now):
             return min(previous.tokens, long.tokens)
     # Only a tier that its feed does not show can hold what the feed denies.
-    if has_feed and kept <= (target.worker.facts.kv_capacity_tokens or math.inf):
+    if has_feed and not capacity.is_tiered(target.worker):
         return 0.0
     return cache.leading_blocks(long.rough) * long.block_tokens
 
