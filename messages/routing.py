@@ -119,7 +119,7 @@ class Exclusion(Struct, frozen=True):
     positions: Rows  # in `Decision.targets`
 
 
-HoldReason = Literal["overload", "cache_pressure", "fair_share", "late_binding"]
+HoldReason = Literal["overload", "cache_pressure", "workers_full", "late_binding"]
 
 
 class Decision(Struct, frozen=True, tag=True):

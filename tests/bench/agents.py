@@ -97,7 +97,8 @@ def _in_virtual_time(sessions, arguments):
 
 
 def _simulate(sessions, arguments, run):
-    (form, seed, name), load = run, LOADS[run[2]]
+    form, seed, name = run
+    load = LOADS[name]
     gc.freeze()  # the sessions
     loops = loops_of(load, sessions, arguments.speedup, seed)
     results = [[] for _ in loops]
@@ -163,11 +164,11 @@ def _router(name, workers, settings, log):
         return ENTRANTS["smg-unguarded"].start(workers, log=log)
     if name.startswith("vllm-router"):
         return peers.vllm_router(urls, *(_PROGRAMS if name.endswith("programs") else ()), log=log)
-    return peers.warmroute("--config", write_config(log, worker_urls=urls, **settings), log=log)
+    config = _write_config(log, worker_urls=urls, state_dir="off", **settings)
+    return peers.warmroute("--config", config, log=log)
 
 
-def write_config(log, **settings):
-    """Beside the log. Each run starts knowing nothing."""
+def _write_config(log, **settings):
     path = log.with_suffix(".toml")
     path.write_text("\n".join(f"{k} = {_toml(v)}" for k, v in settings.items()))
     return path

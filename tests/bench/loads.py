@@ -6,6 +6,7 @@ from random import Random
 from typing import NamedTuple
 
 import trio
+from msgspec import Struct
 from msgspec.structs import replace
 
 from router.sim.replay.agents import ClosedLoop
@@ -25,7 +26,7 @@ class Crowd(NamedTuple):
     pause_secs: float = 0.0  # on average, between those
 
 
-class Load(NamedTuple):
+class Load(Struct, frozen=True):
     """A target is a figure, a comparison and a limit, which may be a share of another load's.
 
     The figure is of the first crowd, unless it starts with another's key and a dot.
@@ -88,7 +89,7 @@ LOADS = {
     ),
     # Only to compare with.
     **{
-        f"{n}-unheld": _agents(n)._replace(config={"cache_wait_secs": 0})
+        f"{n}-unheld": replace(_agents(n), config={"cache_wait_secs": 0})
         for n in (80, 112, 240, 320)
     },
     "batch-one-key": _beside_a_batch("batch"),

@@ -2,24 +2,20 @@
 
 import math
 from collections import Counter, deque
-from dataclasses import dataclass, field
-from heapq import nsmallest
 
-import numpy as np
 from msgspec.structs import replace
 
 from actors.runtime.replies import answer
 from actors.selector.admission.holds import (
     REASONS,
-    SOONEST_SECS,
     Contenders,
     Hold,
     Reason,
     late_binding,
 )
 from actors.selector.admission.intake import Intake
-from actors.selector.admission.late_binding import busy_secs, secs_until_any_is_free
 from actors.selector.admission.queue import Queue
+from actors.selector.admission.queue_pass import STUCK_PER_PASS, QueuePass
 from actors.selector.catalogue import policy_name
 from actors.selector.pending import ColdQueueName, PendingRequest
 from actors.selector.placement import explain
@@ -32,38 +28,17 @@ from messages.config import Config
 from messages.history import RoutingEvent
 from messages.routing import Column, Leg, Queued, Refusal, Route
 
-_STUCK_PER_PASS = 32  # of one pool; those further back take turns
 _REFRESHES_PER_PASS = 32
 # These keep a long queue from taking the whole core.
 _PAUSE_PER_PROPOSAL_SECS, _PAUSE_PER_ENTRY_SECS = 2.5e-4, 1e-5
 _STALE_OVERLAP_SECS = 1.0
-_RECHECK_SECS = 0.25
-_LONG_WAIT_SECS, _REST_SHARE = 2.0, 0.25
-_LATENESS = 0.02  # of a wait so far; a first token that comes sooner ends it at once
 _EVENTS_KEPT = 32768  # three a request
 
 _AT_CAPACITY = Refusal("workers_overloaded", "The router is at max_concurrent_requests.")
 _SHUTTING_DOWN = Refusal("shutting_down", "The router is shutting down.")
-_NO_TURN = Refusal("queue_full", "The workers are full, and so is this key's part of the queue.")
-_NO_ROOM = Refusal(
-    "queue_full", "The caches are full, and so is the line of prompts held for them."
-)
+_NO_TURN = Refusal("queue_full", "The workers are full, and so is the queue for them.")
+_NO_ROOM = Refusal("queue_full", "The caches are full, and so is the queue for them.")
 FAILED = Refusal("router_unavailable", "Routing this request failed; the router's log says why.")
-
-
-@dataclass
-class _QueuePass:
-    """What one look through the waiting requests has found so far."""
-
-    due_at: float  # of the next one
-    all_busy: dict[str, float]  # by model: how long until any target is free
-    further_back: set[PendingRequest]  # whose turn it is, although many in front are stuck
-    ahead: dict[str, Column] = field(default_factory=dict)  # by model: prefill time of those held
-    stuck: Counter[tuple[str, str]] = field(default_factory=Counter)  # by pool: tried, and held
-    blocked: set[object] = field(default_factory=set)  # kinds of request that found no room
-
-    def look_again_by(self, at: float) -> None:
-        self.due_at = min(self.due_at, at)
 
 
 class Admission:
@@ -94,16 +69,15 @@ class Admission:
         if refusal := self.intake.prepare(entry, now):
             self._refuse(entry, refusal, now)
             return
-        route = entry.route
         if now >= self.due_at and not self.queue.has_room(entry, config):
             self.serve_queue(now)  # room may have come since the last pass
         if self.closed or not (route.leg.books and config.queue_size):
             self._answer_at_once(entry, self._propose(entry, now), now)
-        elif len(self.queue.by_attempt) and not self.queue.has_room(entry, config):
+        elif self.queue.by_attempt and not self.queue.has_room(entry, config):
             self._turn_away(displaced := self.queue.displaced_by(entry, config), now)
             if displaced is not entry:
                 self._enqueue(entry, now)
-        elif self._is_behind_others(entry) or self._place_or_hold(entry, now, {}):
+        elif self._is_behind_others(entry) or self._place_or_hold(entry, now):
             self._enqueue(entry, now)
         self._contenders.fullness.claimed.clear()
 
@@ -129,7 +103,9 @@ class Admission:
         if hold and hold.cold_queue:
             self._hold(entry, hold, now)
             self._refuse_excess(now)
-        elif hold and hold.reason == "fair_share" and shares.has_company(model, entry.tenant, now):
+        elif (
+            hold and hold.reason == "workers_full" and shares.has_company(model, entry.tenant, now)
+        ):
             self._refuse(entry, _NO_TURN, now)
         else:
             self._answer_at_once(entry, proposal, now)
@@ -149,53 +125,33 @@ class Admission:
 
     def serve_queue(self, now: float) -> None:
         """Look at the waiting requests in order, and send on those that can go."""
-        all_busy = {m: secs_until_any_is_free(self._placement, m, now) for m, _ in self.queue.pools}
-        further_back = self._longest_overlooked(all_busy)
-        stalest = max((entry.considered_at for entry in further_back), default=now)
-        this, refreshes = _QueuePass(now + _RECHECK_SECS, all_busy, further_back), 0
-        proposals = 0
-        for entry in self.cold_queues.due(now, _STUCK_PER_PASS) if self.cold_queues else ():
+        this, proposals = QueuePass(self.queue, self._contenders, now), 0
+        for entry in self.cold_queues.due(now, STUCK_PER_PASS) if self.cold_queues else ():
             self._refresh_overlaps(entry, now)
-            hold, entry.considered_at = self._place_or_hold(entry, now, {}), now
+            hold, entry.considered_at = self._place_or_hold(entry, now), now
             proposals += 1
             this.look_again_by(hold.until if hold else now)  # the next in line may go too
-        for entry in self.queue.in_order(now - self._placement.config.queue_timeout_secs / 2):
-            if refreshes < _REFRESHES_PER_PASS:
-                refreshes += self._refresh_overlaps(entry, now)
-            is_due = now >= entry.deadline or self._is_worth_trying(entry, this, now)
-            if is_due and (hold := self._place_or_hold(entry, now, this.ahead)):
-                this.stuck[entry.pool] += hold.cold_queue is None
-                this.look_again_by(hold.until)
-                if hold.is_for_all:
-                    this.blocked.add(self._placement.kind(entry.route, now))
+        self._serve_main_queue(this, now)
+        this.end()
         self._contenders.fullness.claimed.clear()
         self._refuse_excess(now)
         proposals += this.stuck.total()
         pause = proposals * _PAUSE_PER_PROPOSAL_SECS + len(self.queue) * _PAUSE_PER_ENTRY_SECS
         self._rested_at = now + pause
-        if stalest < now - _RECHECK_SECS and any(e.considered_at == now for e in further_back):
-            this.look_again_by(now)  # go on through the back of the queue
         is_empty = not (self.queue or self.cold_queues)
         self.due_at = math.inf if is_empty else max(this.due_at, self._rested_at)
 
-    def _is_worth_trying(self, entry: PendingRequest, this: _QueuePass, now: float) -> bool:
-        """Proposing is dear, so pass over a request that would surely be held again."""
-        this.look_again_by(entry.deadline)
-        if self._lacks_slot(entry.route.leg):
-            return False
-        if entry.awaits and now < entry.look_at and self._contenders.fullness.wait_for(entry, now):
-            this.look_again_by(entry.look_at)
-            return False
-        if entry.intended and (secs := self._secs_unchanged(entry, this.all_busy, now)) > 0:
-            self._count_ahead(entry, this.ahead)
-            this.look_again_by(now + max(secs, SOONEST_SECS, _LATENESS * (now - entry.arrived)))
-            return False
-        if this.stuck[entry.pool] >= _STUCK_PER_PASS and entry not in this.further_back:
-            if this.further_back:
-                self._count_ahead(entry, this.ahead)
-            return False
-        entry.considered_at, entry.intended, entry.awaits = now, None, ()
-        return not (this.blocked and self._placement.kind(entry.route, now) in this.blocked)
+    def _serve_main_queue(self, this: QueuePass, now: float) -> None:
+        refreshes = 0
+        for entry in self.queue.in_order(now - self._placement.config.queue_timeout_secs / 2):
+            if refreshes < _REFRESHES_PER_PASS:
+                refreshes += self._refresh_overlaps(entry, now)
+            if now < entry.deadline:
+                this.look_again_by(entry.deadline)
+                if self._lacks_slot(entry.route.leg) or not this.is_worth_trying(entry):
+                    continue
+            if hold := self._place_or_hold(entry, now, this.ahead.get(entry.route.request.model)):
+                this.held(entry, hold)
 
     def close(self, now: float) -> None:
         """Send on the requests that have somewhere to go, and refuse the rest."""
@@ -204,21 +160,16 @@ class Admission:
             self._answer_at_once(entry, self._propose(entry, now), now)
 
     def _place_or_hold(
-        self, entry: PendingRequest, now: float, ahead: dict[str, Column]
+        self, entry: PendingRequest, now: float, ahead: Column | None = None
     ) -> Hold | None:
         """Answer the request, unless there is a reason to hold it."""
-        placement, request = self._placement, entry.route.request
-        proposal = self._propose(entry, now, ahead.get(request.model))
-        hold, proposal = self._judge(entry, proposal, now)
+        hold, proposal = self._judge(entry, self._propose(entry, now, ahead), now)
         if not hold:
             self._book_or_refuse(entry, proposal, now)
             return None
         if hold.reason == "late_binding" and isinstance(proposal, Proposal):
-            entry.intended = (
-                proposal.target,
-                proposal.work * placement.table.slowness(proposal.target),
-            )
-            self._count_ahead(entry, ahead)
+            secs = proposal.work * self._placement.table.slowness(proposal.target)
+            entry.intended = proposal.target, secs
         self._hold(entry, hold, now)
         return hold
 
@@ -252,7 +203,7 @@ class Admission:
             self._hold_cold(entry, hold.cold_queue, now)
         elif hold.reason == "overload" and self.cold_queues.remove(route.attempt):
             self.queue.push(entry, self._placement.config)
-        elif hold.reason == "fair_share" and not entry.was_deferred:
+        elif hold.reason == "workers_full" and not entry.was_deferred:
             entry.was_deferred = True
             entry.deadline = min(entry.arrived + LONGEST_WAIT_SECS, entry.gives_up_at)
             if entry.was_held or route.attempt in self.queue.by_attempt:
@@ -285,45 +236,6 @@ class Admission:
             self.drop(entry.route.attempt, forced_by if entry.is_forced else "room")
         if decision := commit(self._placement, entry, proposal, now):
             self.decisions.append(decision)
-
-    def _secs_unchanged(
-        self, entry: PendingRequest, all_busy: dict[str, float], now: float
-    ) -> float:
-        """How long a request that binds late would surely be held again, if it were asked."""
-        if secs := all_busy.get(entry.route.request.model):
-            return secs
-        # One that has long preferred to wait for its target is in no hurry to think again.
-        rests_until = entry.considered_at + _REST_SHARE * (now - entry.arrived - _LONG_WAIT_SECS)
-        if now < rests_until and entry.intended:
-            return busy_secs(self._placement.table, entry.intended[0], now) - 0.02
-        if entry.seen_changes != self._placement.bookings.changes:
-            return 0.0
-        return min(entry.look_at, entry.considered_at + _RECHECK_SECS) - now
-
-    def _longest_overlooked(self, all_busy: dict[str, float]) -> set[PendingRequest]:
-        """Those behind many that are stuck take turns, while a free target might suit one."""
-        pools = {
-            pool
-            for pool, waiting in self.queue.pools.items()
-            if waiting > _STUCK_PER_PASS and not all_busy[pool[0]]
-        }
-        waiting = (e for e in reversed(self.queue.by_attempt.values()) if e.pool in pools)
-        return set(
-            nsmallest(_STUCK_PER_PASS, waiting, key=lambda e: e.considered_at) if pools else ()
-        )
-
-    def _count_ahead(self, entry: PendingRequest, ahead: dict[str, Column]) -> None:
-        """Those behind it count on its prefill, at the target that it means to go to."""
-        name = entry.route.request.model
-        model = self._placement.table.models.get(name)
-        if (
-            model
-            and entry.intended
-            and (position := model.positions.get(entry.intended[0])) is not None
-        ):
-            if name not in ahead:
-                ahead[name] = np.zeros(len(model.targets))
-            ahead[name][position] += entry.intended[1]
 
     def _propose(
         self, entry: PendingRequest, now: float, ahead: Column | None = None

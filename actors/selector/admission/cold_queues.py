@@ -20,7 +20,8 @@ _HEADS_REST_SECS = 0.4  # weighing what a prompt would evict is dear, and that c
 def waited_as_if_large(entry: PendingRequest, now: float) -> float:
     """Its wait, scaled up if it is small: a smaller prompt's turn comes sooner."""
     waited = now - entry.counts_as_arrived
-    return waited * _LARGE_TOKENS / min(entry.cold_tokens or _LARGE_TOKENS, _LARGE_TOKENS)
+    tokens = entry.long_prompt.tokens if entry.long_prompt else _LARGE_TOKENS
+    return waited * _LARGE_TOKENS / min(tokens, _LARGE_TOKENS)
 
 
 class ColdQueues:

@@ -102,7 +102,7 @@ def late_binding(
     return None
 
 
-def fair_share(
+def workers_full(
     entry: PendingRequest, proposal: Proposal | Refusal, contenders: Contenders, now: float
 ) -> Verdict:
     """It would only queue inside its engine, where it has no turn and its context is not spared."""
@@ -124,7 +124,7 @@ def fair_share(
     secs = min(max(fullness.wait_for(entry, now), SOONEST_SECS), _LOOK_EVERY_SECS)
     targets = map(proposal.candidates._model.targets.__getitem__, proposal.candidates._positions)
     is_for_all = not request.session and fullness.are_claimed(targets)
-    return Hold("fair_share", min(now + secs, deadline), None, is_for_all)
+    return Hold("workers_full", min(now + secs, deadline), None, is_for_all)
 
 
 def _would_do(entry: PendingRequest, proposal: Proposal, now: float) -> list[int]:
@@ -155,7 +155,7 @@ def _may_be_forced(
     running = table.readonly[Col.RUNNING][table.models[name].rows[positions]]
     idle = len(running) - int(np.count_nonzero(running))
     contexts.budget.follow(len(running), idle, contenders.cold.has_overdue(name, now), now)
-    return contexts.budget.allows(is_last_chance)
+    return contexts.budget.allows(waited_as_if_large(entry, now), is_last_chance)
 
 
 def _timed_out(entry: PendingRequest, now: float) -> Refusal:
@@ -165,4 +165,4 @@ def _timed_out(entry: PendingRequest, now: float) -> Refusal:
 Reason = Callable[[PendingRequest, Proposal | Refusal, Contenders, float], Verdict]
 
 # In order: the first that holds or refuses a request decides.
-REASONS: tuple[Reason, ...] = (overload, cache_pressure, late_binding, fair_share)
+REASONS: tuple[Reason, ...] = (overload, cache_pressure, late_binding, workers_full)

@@ -35,6 +35,7 @@ class _Account:
     served: float = -math.inf
     decoding_secs: float = 0.0  # of its usual request
     used_at: float = -math.inf
+    running: int = 0  # sequences
 
 
 @dataclass(slots=True)
@@ -68,12 +69,14 @@ class Shares:
         """Its decoding is charged in advance, or one key could fill the fleet before it paid."""
         accounts, account = self._account(booked.model, booked.tenant)
         accounts.clock, account.used_at = max(accounts.clock, account.served), booked.at
+        account.running += booked.sequences
         advance = self._advances[booked.attempt] = account.decoding_secs
         account.served += (prefill_secs + advance) / account.weight
 
     def closed(self, booked: BookedWork, decoding_secs: float) -> None:
         if (advance := self._advances.pop(booked.attempt, None)) is not None:
             accounts, account = self._account(booked.model, booked.tenant)
+            account.running -= booked.sequences
             least = min(account.served, accounts.clock)  # a refund earns no credit
             account.served = max(account.served + (decoding_secs - advance) / account.weight, least)
             account.decoding_secs += _DECODING_GAIN * (decoding_secs - account.decoding_secs)
@@ -90,8 +93,13 @@ class Shares:
 
     def is_sparing(self, model: str, tenant: int, prefill_secs: float) -> bool:
         """Whether a key would still be well within its share, after such a request."""
-        lead = self.lead(model, tenant) + self.cost(model, tenant, prefill_secs)
-        return lead * self.key(tenant).weight < -_CREDIT_SECS / 2
+        accounts, own = self._account(model, tenant)
+        lead = own.served - accounts.clock + self.cost(model, tenant, prefill_secs)
+        if lead * own.weight >= -_CREDIT_SECS / 2:
+            return False
+        # What its running requests will cost is not known yet, so their number counts too.
+        most = max(each.running / each.weight for each in accounts.by_tenant.values())
+        return own.running / own.weight <= most / 2
 
     def has_company(self, model: str, tenant: int, now: float) -> bool:
         accounts, own = self._account(model, tenant)

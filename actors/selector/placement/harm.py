@@ -14,7 +14,7 @@ from messages.routing import Column, Rows
 HARMFUL = 0.4
 
 _MOST_ASSESSED, _ASSESSED_IF_WARM = 32, 2  # targets
-_USABLE = 0.97  # of a cache; running answers, and the next warm turns, grow into the rest
+_USABLE = 0.95  # of a cache; running answers, and the next warm turns, grow into the rest
 _USABLE_IF_TIERED = 0.82  # its device is full long before, so more contexts would only queue
 _CLEARLY_MORE = 1.1  # or two keys with about the same room would evict each other in turn
 

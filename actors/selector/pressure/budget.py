@@ -8,9 +8,10 @@ import math
 LONGEST_WAIT_SECS = 1200.0
 OVERDUE_SECS = 900.0
 
-_SHARE, _SHARE_IF_OVERDUE = 0.09, 0.15
+_CLIENTS_PATIENCE_SECS = 270.0  # coding agents give up, and ask again, after 300
+_SHARE, _SHARE_IF_OVERDUE = 0.075, 0.15
 _SHARE_IF_IDLE = 0.5  # an idle target has time to compute again what it evicts
-_SAVED_SECS, _OVERDRAFT_SECS = 1.0, 20.0  # at most, for each target
+_SAVED_SECS, _OVERDRAFT_SECS = 1.0, 15.0  # at most, for each target
 _MOST_OWED_SECS = 60.0  # beyond the overdraft
 
 
@@ -26,13 +27,14 @@ class ForcingBudget:
         self._targets, self._rate = targets, (targets - idle) * share + idle * _SHARE_IF_IDLE
         self._earn(now)
 
-    def allows(self, is_last_chance: bool) -> bool:
-        """A prompt that would otherwise be refused may overdraw it."""
-        return self._secs > (-_OVERDRAFT_SECS * self._targets if is_last_chance else 0.0)
+    def allows(self, waited_secs: float, is_last_chance: bool) -> bool:
+        """A prompt may overdraw it rather than be given up, and further rather than be refused."""
+        overdrafts = 2 if is_last_chance else int(waited_secs >= _CLIENTS_PATIENCE_SECS)
+        return self._secs > -overdrafts * _OVERDRAFT_SECS * self._targets
 
     def spend(self, secs: float, now: float) -> None:
         self._earn(now)
-        self._secs = max(self._secs - secs, -_MOST_OWED_SECS - _OVERDRAFT_SECS * self._targets)
+        self._secs = max(self._secs - secs, -_MOST_OWED_SECS - 2 * _OVERDRAFT_SECS * self._targets)
 
     def _earn(self, now: float) -> None:
         earned, self._at = self._rate * max(0.0, now - self._at), now

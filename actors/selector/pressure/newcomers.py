@@ -33,8 +33,10 @@ class Newcomers:
     def cold_tokens(self, long: LongPrompt, cached: float, now: float) -> float:
         """How much of it is new, if that makes it cold; else 0."""
         new = long.tokens - self._settled(long, cached, now)
-        share = _COLD_IF_EVICTED if long.previous and long.previous.was_evicted else _COLD
-        return new if new > max(LONG_PROMPT_TOKENS, share * long.tokens) else 0.0
+        if new > max(LONG_PROMPT_TOKENS, _COLD * long.tokens):
+            return new
+        lost = long.tokens - cached if long.previous and long.previous.was_evicted else 0.0
+        return lost if lost > max(LONG_PROMPT_TOKENS, _COLD_IF_EVICTED * long.tokens) else 0.0
 
     def sent(self, long: LongPrompt, cached: float, now: float) -> None:
         self.places.pop(long.place, None)

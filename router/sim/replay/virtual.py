@@ -233,6 +233,8 @@ class _Gateway:
         engines = [engine.settings for engine in core.engines.values()]
         self._core = core
         self._key = key
+        priorities = {each.name: each.priority for each in core.config.value.keys}
+        self._priority = priorities.get(key) or 0
         self._model = engines[0].model
         # Blocks as coarse as the trace's own ask for a quick run, so the router's are as coarse.
         coarse = all(engine.block_size >= TOKENS_PER_ID for engine in engines)
@@ -250,6 +252,7 @@ class _Gateway:
             model=self._model,
             prompt=prompt,
             tenant=self._key,
+            strict_priority=self._priority,
             streamed=self._streamed,
             takes_hint=pools.has_p2p,
         )

@@ -4,7 +4,7 @@ import { bar, count, fullName, h, percent, pill, plural, requestLink, seconds, t
 
 const REASONS = {
   cache_pressure: "cold prompt: it would evict returning contexts",
-  fair_share: "the workers are full, and it waits for its key's turn",
+  workers_full: "the workers are full, and it waits for its turn",
   overload: "no worker has room",
   late_binding: "its best worker is still prefilling",
 };

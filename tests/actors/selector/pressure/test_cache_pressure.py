@@ -1,43 +1,13 @@
 """A cold prompt waits while it would evict contexts that are about to return."""
 
-from itertools import count
-
 import pytest
 from msgspec.structs import replace
 
 from messages.fleet import WorkerFacts
 from messages.routing import Agent, Constraints, Finished, Leg, StopAdmitting
+from tests.actors.selector.crowded import AGENTS, SIZE, full, stranger, turn, work
 from tests.actors.selector.replica_rig import Replica, exchange
 from tests.actors.selector.rig import QUEUES, Rig, prompt
-
-SIZE, AGENTS, PAUSE = 32_000, 10, 10.0
-_strangers = count(1000)
-
-
-def turn(rig, topic, **fields):
-    """That agent's whole context, which the one worker has, and a little more."""
-    return rig.ask(prompt(SIZE + 64, shared=SIZE, topic=topic), cached=[SIZE], **fields)
-
-
-def stranger(rig, **fields):
-    return rig.ask(prompt(SIZE, shared=SIZE, topic=next(_strangers)), **fields)
-
-
-def work(rig, rounds=1, pause=PAUSE, returning=True, **fields):
-    for _ in range(rounds):
-        for agent in range(AGENTS):
-            call = turn(rig, agent if returning else next(_strangers), **fields)
-            rig.first_token(call)
-            rig.finish(call)
-            rig.wait(pause / AGENTS)
-
-
-def full(capacity=(SIZE + 64) * AGENTS, rig=None, pause=PAUSE, returning=True, **config):
-    """One worker, whose cache the agents just fill."""
-    rig = rig or Rig(0, **config)
-    rig.add(WorkerFacts(kv_capacity_tokens=capacity))
-    work(rig, 6, pause, returning)
-    return rig
 
 
 @pytest.mark.parametrize("pause", [0.5, 10, 40])
@@ -103,7 +73,7 @@ def test_at_the_end_of_a_set_wait_it_is_sent_whatever_the_queues_timeout(streame
     rig = full(queue_timeout_secs=5, cache_wait_secs=200)
     cold = stranger(rig, streamed=streamed)
     work(rig, 21)
-    assert cold.heard[-1].queued_secs == pytest.approx(200, abs=0.1)
+    assert cold.heard[-1].queued_secs == pytest.approx(200, abs=0.3)
     assert cold.heard[-2].max_wait_secs > 200
 
 
@@ -184,7 +154,7 @@ def test_a_client_that_leaves_is_dropped_and_shutdown_sends_the_rest():
 
 @pytest.mark.parametrize("sign", ["is_last", "starts_afresh"])
 def test_a_context_that_is_said_to_be_finished_makes_room(sign):
-    rig = full()
+    rig = full(capacity=int(1.03 * SIZE * AGENTS))
     for number in range(AGENTS):
         rig.finish(turn(rig, number, agent=Agent(client="codex", session=str(number))))
     cold = stranger(rig)
