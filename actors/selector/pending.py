@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from actors.selector.columns import highest
 from actors.selector.loads.targets import TargetState
+from actors.selector.pressure.budget import LONGEST_WAIT_SECS
 from actors.selector.pressure.long_prompts import LongPrompt
 from messages.config import Config
 from messages.fleet import Target
@@ -42,6 +43,7 @@ class PendingRequest:
         self.route = route
         self.arrived = self.asked_at = now  # `asked_at`: when its overlaps were last refreshed
         self.waiting_since = now  # earlier, if its client sent the same prompt before
+        self.last_chance_at = now + LONGEST_WAIT_SECS  # to go, if it is held without a set wait
         patience = route.request.max_wait_secs
         self.gives_up_at = math.inf if patience is None else now + patience
         self.deadline = min(now + config.queue_timeout_secs, self.gives_up_at)

@@ -11,6 +11,7 @@ from actors.selector.admission.holds import (
     Contenders,
     Hold,
     Reason,
+    cache_pressure,
     late_binding,
 )
 from actors.selector.admission.intake import Intake
@@ -22,7 +23,6 @@ from actors.selector.placement import explain
 from actors.selector.placement.choice import Proposal
 from actors.selector.placement.commit import commit
 from actors.selector.placement.placement import OVERLOADED, Placement
-from actors.selector.pressure.budget import LONGEST_WAIT_SECS
 from messages.cluster import Place
 from messages.config import Config
 from messages.history import RoutingEvent
@@ -156,8 +156,15 @@ class Admission:
     def close(self, now: float) -> None:
         """Send on the requests that have somewhere to go, and refuse the rest."""
         self.closed = True
-        for entry in self.waiting():
+        for entry in list(self.queue.by_attempt.values()):
             self._answer_at_once(entry, self._propose(entry, now), now)
+        # All the held prompts at once would empty the caches that the next daemon counts on.
+        for entry in list(self.cold_queues.by_attempt.values()):
+            proposal, entry.last_chance_at = self._propose(entry, now), now
+            verdict = cache_pressure(entry, proposal, self._contenders, now)
+            if isinstance(verdict, Hold) and entry.cache_deadline == math.inf:
+                proposal = _SHUTTING_DOWN
+            self._answer_at_once(entry, proposal, now)
 
     def _place_or_hold(
         self, entry: PendingRequest, now: float, ahead: Column | None = None
@@ -205,7 +212,7 @@ class Admission:
             self.queue.push(entry, self._placement.config)
         elif hold.reason == "workers_full" and not entry.was_deferred:
             entry.was_deferred = True
-            entry.deadline = min(entry.arrived + LONGEST_WAIT_SECS, entry.gives_up_at)
+            entry.deadline = min(entry.last_chance_at, entry.gives_up_at)
             if entry.was_held or route.attempt in self.queue.by_attempt:
                 answer(route.reply, Queued(entry.deadline - now, is_held=True))
 

@@ -15,7 +15,6 @@ from actors.selector.pending import ColdQueueName, PendingRequest
 from actors.selector.placement.choice import Proposal
 from actors.selector.placement.harm import HARMFUL
 from actors.selector.placement.placement import Placement
-from actors.selector.pressure.budget import LONGEST_WAIT_SECS
 from actors.selector.pressure.long_prompts import LONG_PROMPT_TOKENS
 from messages.routing import HoldReason, Leg, Refusal
 
@@ -118,7 +117,7 @@ def workers_full(
     entry.awaits = [proposal.target, *(each.target for each in others)]
     if other := next((o for o in others if not fullness.secs_full(entry, o.target, now)), None):
         return other
-    if now >= (deadline := min(entry.gives_up_at, entry.arrived + LONGEST_WAIT_SECS)):
+    if now >= (deadline := min(entry.gives_up_at, entry.last_chance_at)):
         has_company = table.shares.has_company(request.model, entry.tenant, now)
         return _timed_out(entry, now) if has_company else None
     secs = min(max(fullness.wait_for(entry, now), SOONEST_SECS), _LOOK_EVERY_SECS)
@@ -148,8 +147,8 @@ def _may_be_forced(
         has_set_wait = each.cache_deadline < math.inf
         return not has_set_wait and waited_as_if_large(each, now) >= ripe_secs
 
-    is_last_chance = now >= entry.arrived + LONGEST_WAIT_SECS
-    if not is_ripe(entry) or (any(map(is_ripe, ahead)) and not is_last_chance):
+    is_last_chance = now >= entry.last_chance_at and entry.cache_deadline == math.inf
+    if not is_last_chance and (not is_ripe(entry) or any(map(is_ripe, ahead))):
         return False
     positions, _ = table.models[name].available(Leg(role=entry.route.leg.role), None)
     running = table.readonly[Col.RUNNING][table.models[name].rows[positions]]

@@ -9,7 +9,6 @@ from actors.selector.catalogue import build_classifier
 from actors.selector.classifier import FleetClassifier, fleet_view
 from actors.selector.pending import DEFAULT_CLASS, PendingRequest
 from actors.selector.placement.placement import Placement
-from actors.selector.pressure.budget import LONGEST_WAIT_SECS
 from messages.config import Config
 from messages.routing import Constraints, Refusal, Request
 
@@ -64,7 +63,7 @@ class Intake:
         secs = self._placement.table.shares.key(entry.tenant).cache_wait_secs
         secs = self._placement.config.cache_wait_secs if secs is None else secs
         if secs is None:
-            entry.gives_up_at = min(entry.gives_up_at, entry.arrived + LONGEST_WAIT_SECS)
+            entry.gives_up_at = min(entry.gives_up_at, entry.last_chance_at)
         else:
             entry.cache_deadline = entry.waiting_since + secs
 

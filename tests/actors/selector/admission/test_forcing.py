@@ -4,7 +4,7 @@ import pytest
 
 from actors.selector.pressure.budget import LONGEST_WAIT_SECS
 from messages.fleet import WorkerFacts
-from messages.routing import Finished, Leg
+from messages.routing import Finished, Leg, StopAdmitting
 from tests.actors.selector.crowded import (
     AGENTS,
     SIZE,
@@ -151,3 +151,13 @@ def test_a_place_is_kept_on_another_replica():
     newer, again = stranger(b), b.ask(same)
     work_together(a, b, 2)
     assert again.worker and newer.waiting
+
+
+@pytest.mark.parametrize(("wait", "sent"), [(None, range(15, 25)), (500, [100])])
+def test_at_shutdown_the_oldest_are_sent_and_the_rest_are_told_to_ask_again(wait, sent):
+    rig = busy(full(cache_wait_secs=wait))
+    calls = [stranger(rig) for _ in range(100)]
+    rig.tell(StopAdmitting())
+    refusals = [call.refusal for call in calls]
+    assert (gone := refusals.count(None)) in sent and all(call.worker for call in calls[:gone])
+    assert set(refusals[gone:]) <= {"shutting_down"}
