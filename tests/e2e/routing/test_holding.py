@@ -49,7 +49,7 @@ async def test_a_cold_prompt_waits_until_a_context_is_finished(nursery, monkeypa
 
 
 @pytest.mark.parametrize("stream", [True, False])
-async def test_at_the_end_of_the_longest_wait_it_is_sent(nursery, monkeypatch, stream):
+async def test_at_the_end_of_a_set_wait_it_is_sent(nursery, monkeypatch, stream):
     cluster = await start_crowded_cluster(nursery, monkeypatch, cache_wait_secs=0.2)
     await take_turn(cluster, "cold", {"x-request-id": "cold"}, stream=stream)
     [attempt] = (await explained(cluster, "cold"))["attempts"]
@@ -77,6 +77,17 @@ async def test_an_impatient_client_cannot_jump_the_hold(nursery, monkeypatch):
     [attempt] = (await explained(cluster, "cold"))["attempts"]
     assert (attempt["basis"], attempt["held_for"]) == ("queue_timeout", "cache_pressure")
     assert await metric(cluster, "cache_holds_total", outcome="refused") == 1
+
+
+async def test_a_prompt_that_finds_the_line_full_is_refused(nursery, monkeypatch):
+    cluster = await start_crowded_cluster(nursery, monkeypatch, queue_size=1)
+    body = cluster.client.chat_body(document("late", CONTEXT_TOKENS))
+    async with held_turn(cluster, "cold"):
+        reply = await cluster.client.post(CHAT, body, {"x-request-id": "late"})
+        assert (reply.status, reply.json["error"]["code"]) == (429, "queue_full")
+        await take_turn(cluster, "a")
+        assert await metric(cluster, "held_requests") == 1
+    assert not reached_engine(cluster, "late")
 
 
 async def test_metrics_explanations_and_status_show_who_is_held(nursery, monkeypatch):
