@@ -20,17 +20,17 @@ from router.sim.replay.results import AGENT_HEADINGS, failures, summarise_agents
 from router.sim.replay.trace import TOKENS_PER_ID, SessionTurn
 from tests.real.engines.servers import MODEL, Router, get, vllm_and_bridge, wait_until
 
-SPEEDUP = 4  # agents join within 30 s, and a wait of 30 s stands for the default
+SPEEDUP = 4  # agents join within 30 s
 RUN_SECS, WARMUP_SECS, MEAN_PAUSE_SECS = 150, 50, 2
 CONTEXT_TOKENS = range(5000, 7500, 64)  # of a session's turns
 OUTPUT_TOKENS = 4
-CACHE_BLOCKS = 1600  # of 32 tokens: about eight contexts
+BLOCK_TOKENS, CACHE_BLOCKS = 32, 1600  # about eight contexts
 
 
 def main():
     parser = argparse.ArgumentParser(prog="python -m tests.bench.thrash", description=__doc__)
     parser.add_argument("--agents", type=int, default=12)
-    parser.add_argument("--waits", type=float, nargs="+", default=[0, 120 / SPEEDUP])
+    parser.add_argument("--waits", nargs="+", default=["0", "default"], help="cache_wait_secs")
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--no-feed", action="store_true", help="ignore the engine's KV events")
     arguments = parser.parse_args()
@@ -41,13 +41,13 @@ def main():
             measure(Path(name), engine.url, loop, wait, arguments.no_feed)
 
 
-def small_vllm(folder):
+def small_vllm(folder, blocks=CACHE_BLOCKS):
     os.environ["VLLM_SERVER_DEV_MODE"] = "1"  # for /reset_prefix_cache
     engine, _ = vllm_and_bridge(folder)
     engine._command += [  # of a repeated flag, the last counts
         *("--hf-overrides", '{"num_hidden_layers": 1}', "--load-format", "dummy"),
         *("--max-model-len", "8192", "--max-num-seqs", "32"),
-        *("--num-gpu-blocks-override", str(CACHE_BLOCKS)),
+        *("--num-gpu-blocks-override", str(blocks)),
     ]
     return engine
 
@@ -65,9 +65,7 @@ def closed_loop(agents, seed):
 
 
 def measure(folder, url, loop, wait, no_feed):
-    # The engine keeps its cache if a request of the last run is still there.
-    wait_until(lambda: not total(url, "vllm:num_requests_(?:running|waiting)"))
-    build_opener(ProxyHandler({})).open(f"{url}/reset_prefix_cache", b"", 10).close()
+    empty_cache(url)
     results, counts = [], []
 
     async def drive(router):
@@ -79,7 +77,8 @@ def measure(folder, url, loop, wait, no_feed):
                 await trio.sleep_until(start + secs)
                 counts.append(await trio.to_thread.run_sync(engine_counts, url))
 
-    config = f'cache_wait_secs = {wait}\n[[workers]]\nurl = "{url}"\n'
+    config = "" if wait == "default" else f"cache_wait_secs = {wait}\n"
+    config += f'[[workers]]\nurl = "{url}"\n'
     with Router(folder, config + ('kv_events = "off"' if no_feed else "")) as router:
         router.wait_ready("/readiness")
         trio.run(drive, router)
@@ -87,11 +86,17 @@ def measure(folder, url, loop, wait, no_feed):
 
     hits, queries, preemptions = (after - before for before, after in zip(*counts, strict=True))
     cells = summarise_agents(results, loop.agents, loop.counted).cells()
-    print(f"\n{loop.agents} agents, cache_wait_secs = {wait:g}")
+    print(f"\n{loop.agents} agents, cache_wait_secs: {wait}")
     for heading, cell in zip(AGENT_HEADINGS, cells, strict=True):
         print(f"{heading}: {cell}")
     print(f"By vLLM's counters: {hits / queries:.1%} hits, {preemptions:.0f} preemptions")
     print(*holds, *failures(results), sep="\n", flush=True)
+
+
+def empty_cache(url):
+    # The engine keeps its cache if a request of the last run is still there.
+    wait_until(lambda: not total(url, "vllm:num_requests_(?:running|waiting)"))
+    build_opener(ProxyHandler({})).open(f"{url}/reset_prefix_cache", b"", 10).close()
 
 
 def engine_counts(url):
