@@ -77,8 +77,8 @@ def _add_last_turn(
     position, token_scale = model.positions[target], table.contexts[model.pools.name].token_scale
     has_feed = cached.exact is not None and cached.exact.item(position)
     found = cached.disk.item(position)
-    if has_feed and not long.feed_was_read:
-        long.feed_was_read, on_device = True, cached.device.item(position)
+    if has_feed:
+        on_device = cached.device.item(position)
         stored = _shared(model, prompt, cached.device).item(position) if prompt.shared_runs else 0
         learn_from_feed(long, target, (on_device, max(found, on_device + stored)), token_scale, now)
     if found * long.scale >= long.shared_tokens:

@@ -53,7 +53,7 @@ class Capacity:
             self._tried = depth, now
 
     def hit(self, depth: float, now: float) -> None:
-        self._misses = [miss for miss in self._misses if miss > depth]
+        self._misses = [miss for miss in self._misses if miss * _NOISE > depth]
         if depth > self._deepest_hit(now):
             self._hit = depth, now
         if depth > self._tried[0]:
@@ -68,17 +68,20 @@ class Capacity:
 
     def missed(self, depth: float, now: float) -> None:
         least = self.nominal * _LEAST_SHARE if self.nominal < math.inf else _LEAST_TOKENS
-        floor = max(least, self._deepest_hit(now) / _NOISE)
-        if depth < floor:  # not evicted, so whatever lost it may have lost the others too
+        proven = self._deepest_hit(now) / _NOISE
+        if depth < least:  # not evicted, so whatever lost it may have lost the others too
             self._misses.clear()
+        if depth < max(least, proven / _NOISE):
             return
-        self._is_rising = False
-        if depth < (self.learned or self.nominal / _NOISE):
+        believed = self.learned or self.nominal
+        if self._is_rising:  # that was only a hope, which one miss is enough to end
+            self._is_rising = False
+            self.learned = min(believed, max(depth, believed * _FALL))
+        elif depth < (self.learned or self.nominal / _NOISE):
             self._misses.append(depth)
         if len(self._misses) >= _MISSES_TO_FALL:
-            believed = self.learned or self.nominal
             step = believed * _FALL if believed < math.inf else 0.0
-            self.learned = max(min(self._misses) * _BELOW_MISSES, step, floor)
+            self.learned = max(min(self._misses) * _BELOW_MISSES, step, proven)
             self._misses.clear()
 
     def _deepest_hit(self, now: float) -> float:

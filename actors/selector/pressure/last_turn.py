@@ -60,7 +60,11 @@ def learn_from_feed(
 ) -> None:
     """`found` is what a trusted feed shows of it there: on the device, and on any tier."""
     capacity, (on_device, anywhere) = target.cache.capacity, found
+    if long.is_lost or found == long.feed_said:
+        return
     capacity.feed_shows_tiers |= anywhere > on_device
+    # It may be lost while it waits, and that is the only sign that the capacity is set too high.
+    long.feed_said, long.is_lost = found, anywhere < long.shared_tokens
     if not (depth := _search(long, target, now)):
         return
     # Beyond the device, a feed that shows no other tier knows nothing.
@@ -72,10 +76,10 @@ def _search(long: LongPrompt, target: TargetState, now: float) -> Depth | None:
     cache, previous = target.cache, long.previous
     if not previous or previous.is_dead:
         return None
-    if not (previous.was_evicted or long.was_searched_for):
-        if now < cache.searched_at + _SEARCH_EVERY_SECS:
+    if not (previous.was_evicted or long.is_lost):
+        if now < cache.searched_at + _SEARCH_EVERY_SECS and now != cache.searched_at:
             return None
-        cache.searched_at, long.was_searched_for = now, True
+        cache.searched_at = now
     return cache.depth_of(previous, long)
 
 

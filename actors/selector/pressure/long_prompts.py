@@ -21,7 +21,8 @@ class LongPrompt:
     previous: Context | None = None  # the context that it extends
     shared_tokens = 0.0  # with that one, at least
     depth: Depth | None = None  # of that one, if it was booked where that was left
-    was_searched_for = feed_was_read = False  # that one: in its target's model, and in the feed
+    is_lost = False  # that one is, in part at least, says its target's feed
+    feed_said: tuple[float, float] | None = None  # of that one, when last asked
 
     def __init__(self, prompt: Prompt, agent: Agent | None, scale: float) -> None:
         self.agent = agent

@@ -35,7 +35,8 @@ class Newcomers:
         new = long.tokens - self._settled(long, cached, now)
         if new > max(LONG_PROMPT_TOKENS, _COLD * long.tokens):
             return new
-        lost = long.tokens - cached if long.previous and long.previous.was_evicted else 0.0
+        was_evicted = long.is_lost or (long.previous and long.previous.was_evicted)
+        lost = long.tokens - cached if was_evicted else 0.0
         return lost if lost > max(LONG_PROMPT_TOKENS, _COLD_IF_EVICTED * long.tokens) else 0.0
 
     def sent(self, long: LongPrompt, cached: float, now: float) -> None:
