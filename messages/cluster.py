@@ -20,6 +20,7 @@ Time = Annotated[float, Meta(ge=-1e12, le=1e12)]
 Key = Annotated[int, Meta(ge=0)]
 Amount = Annotated[float, Meta(ge=0, le=1e30)]
 Topic = Literal["replicas", "limits", "workers"]  # the store's channels
+Waiter = tuple[str, Key]  # a model, and a hash of the name of a client key that waits for it
 BindingKind = Literal["session", "response"]
 
 
@@ -98,7 +99,9 @@ class Batch(Struct, frozen=True, array_like=True):
     seq: CountOrZero
     at: Time
     items: list[Item]
-    places: list[Place] = []  # not items: a replica that met an unknown kind would skip the batch
+    # These are not items, since a replica that met an unknown kind would skip the batch.
+    places: list[Place] = []
+    waiters: list[Waiter] = []  # all of the sender's, if it has several keys
 
 
 class KeyUse(Struct, frozen=True, array_like=True):

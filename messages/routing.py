@@ -72,7 +72,7 @@ class Request(Struct, frozen=True, kw_only=True):
     adapter: str | None = None
     tenant: str = ""  # the name of the client's key; sessions and stored responses are its own
     streamed: bool = False  # the caller will report the first token
-    generates: bool = True  # False for embeddings and the like, which are never held back
+    generates: bool = True  # False for embeddings and the like, which wait only for other keys
     sequences: int = 1  # that the engine runs for it: its prompts times `copies`, within bounds
     copies: int = 1  # of the answer to each prompt; they share one prefill
     takes_hint: bool = False  # the caller can pass a `TransferHint` on with it
@@ -247,7 +247,7 @@ class Leg(Struct, frozen=True, kw_only=True):
 
     @property
     def may_be_held(self) -> bool:
-        """For the caches' sake: only a request's first leg and attempt, if that prefills."""
+        """For the caches' or other keys' sake: only a request's first leg and attempt."""
         return self.spares_caches and self.prefills and not (self.admitted or self.tried)
 
 

@@ -4,13 +4,15 @@ import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from actors.runtime.replies import answer
 from actors.selector.columns import highest
 from actors.selector.loads.targets import TargetState
 from actors.selector.pressure.budget import LONGEST_WAIT_SECS
 from actors.selector.pressure.long_prompts import LongPrompt
+from messages.cluster import Waiter
 from messages.config import Config
 from messages.fleet import Target
-from messages.routing import Exclusion, HoldReason, Route
+from messages.routing import Exclusion, HoldReason, Queued, Route
 
 DEFAULT_CLASS = "default"
 
@@ -28,7 +30,8 @@ class PendingRequest:
     long_prompt: LongPrompt | None = None
     held_for: HoldReason | None = None  # at present
     was_held = False  # for the caches' sake
-    was_deferred = False  # for other keys' sake
+    found_workers_full = False  # at any time
+    _promised = -math.inf, False  # what its caller last heard: until when, and if it is a hold
     cold_queue: ColdQueueName | None = None  # which one, if it is held for the caches' sake
     cold_tokens = 0.0  # how much of it was new when last asked, if that made it cold
     cache_deadline = math.inf  # when a `cache_wait_secs` that is set has it sent regardless
@@ -53,6 +56,16 @@ class PendingRequest:
         self.prefill_secs = 0.0  # of those, on the reference engine
         self.order: tuple[float, ...] = ()
 
+    def wait_until(self, deadline: float, now: float) -> bool:
+        """Set its deadline, and tell its caller if that is news. False if the caller has left."""
+        self.deadline = min(deadline, self.gives_up_at)
+        is_held, (promised, was_told) = self.was_held or self.found_workers_full, self._promised
+        if self.deadline <= promised and is_held == was_told:
+            return True
+        if is_heard := answer(self.route.reply, Queued(self.deadline - now, is_held)):
+            self._promised = self.deadline, is_held
+        return is_heard
+
     @property
     def counts_as_arrived(self) -> float:
         """Its arrival, less the seconds of waiting that its priority credits it with."""
@@ -66,6 +79,10 @@ class PendingRequest:
     def pool(self) -> tuple[str, str]:
         """The model and the role whose workers it waits for."""
         return self.route.request.model, self.route.leg.role
+
+    @property
+    def waiter(self) -> Waiter:
+        return self.route.request.model, self.tenant
 
     @property
     def best_overlap(self) -> float:

@@ -81,7 +81,7 @@ async def request_of(
         takes_hint=pools.has_p2p,
         constraints=constraints,
         overrides={setting: value for setting, value in overrides.items() if value is not None},
-        **(chat.load() if chat else {}),
+        **(chat.sequence_counts() if chat else {}),
     )
     prefills = role != "decode" if prefills is None else prefills
     return request, Leg(role=role, prefills=prefills, spares_caches=False)

@@ -56,7 +56,7 @@ class DecodedBody(Struct, frozen=True):
     turns: Sequence[Stretch]  # the list in the endpoint's `turns_field`
     fields: RoutingFields
 
-    def load(self) -> dict[str, Any]:
+    def sequence_counts(self) -> dict[str, Any]:
         """Its `sequences` and `copies`, as fields of a `Request`."""
         fields = self.fields
         if (fields.copies == 1 and not fields.batch) or not self.endpoint.prefills:

@@ -26,11 +26,11 @@ from actors.selector.placement.placement import OVERLOADED, Placement
 from messages.cluster import Place
 from messages.config import Config
 from messages.history import RoutingEvent
-from messages.routing import Column, Leg, Queued, Refusal, Route
+from messages.routing import Column, Leg, Refusal, Route
 
 _REFRESHES_PER_PASS = 32
 # These keep a long queue from taking the whole core.
-_PAUSE_PER_PROPOSAL_SECS, _PAUSE_PER_ENTRY_SECS = 2.5e-4, 1e-5
+_PAUSE_PER_PROPOSAL_SECS, _PAUSE_PER_ENTRY_SECS = 2.5e-4, 3e-5
 _STALE_OVERLAP_SECS = 1.0
 _EVENTS_KEPT = 32768  # three a request
 
@@ -90,8 +90,7 @@ class Admission:
         return entry.pool in self.queue.pools or bool(placement.config.max_concurrent_requests)
 
     def _enqueue(self, entry: PendingRequest, now: float) -> None:
-        queued = Queued(entry.deadline - now, entry.was_deferred)
-        if not entry.was_held and answer(entry.route.reply, queued):
+        if not entry.was_held and entry.wait_until(entry.deadline, now):
             self.queue.push(entry, self._placement.config)
         self._refuse_excess(now)
         self.recheck_soon(now)
@@ -203,34 +202,33 @@ class Admission:
 
     def _hold(self, entry: PendingRequest, hold: Hold, now: float) -> None:
         """Move it between the main queue and a cold one, as its reason to wait calls for."""
-        route = entry.route
+        config, is_news = self._placement.config, hold.reason != entry.held_for
         entry.held_for, entry.look_at = hold.reason, hold.until
         entry.seen_changes = self._placement.bookings.changes
         if hold.cold_queue:
             self._hold_cold(entry, hold.cold_queue, now)
-        elif hold.reason == "overload" and self.cold_queues.remove(route.attempt):
-            self.queue.push(entry, self._placement.config)
-        elif hold.reason == "workers_full" and not entry.was_deferred:
-            entry.was_deferred = True
-            entry.deadline = min(entry.last_chance_at, entry.gives_up_at)
-            if entry.was_held or route.attempt in self.queue.by_attempt:
-                answer(route.reply, Queued(entry.deadline - now, is_held=True))
+        elif is_news and hold.reason == "overload":
+            entry.deadline = min(entry.deadline, now + config.queue_timeout_secs)
+            if self.cold_queues.remove(entry.route.attempt):
+                self.queue.push(entry, config)
+        elif is_news and hold.reason == "workers_full":
+            entry.found_workers_full = True
+            entry.wait_until(entry.last_chance_at, now)
 
     def _hold_cold(self, entry: PendingRequest, queue: ColdQueueName, now: float) -> None:
-        placement, route = self._placement, entry.route
-        self.queue.remove(route.attempt)
-        if not entry.was_held:  # the queue's own deadline starts again after this wait
-            entry.was_held = True
-            afterwards = entry.cache_deadline + placement.config.queue_timeout_secs
-            entry.deadline = min(afterwards, entry.gives_up_at)
-            if not answer(route.reply, Queued(entry.deadline - now, is_held=True)):
-                return
-            if entry.long_prompt:
-                place = Place(queue.model, entry.long_prompt.place, entry.waiting_since)
-                placement.table.contexts[queue.model].newcomers.held(place.key, place.since, now)
-                if placement.replicas:
-                    placement.replicas.held(place)
-        self.cold_queues.add(entry, queue)
+        placement = self._placement
+        self.queue.remove(entry.route.attempt)
+        is_first_time, entry.was_held = not entry.was_held, True
+        # The queue's own deadline starts again after this wait.
+        if not entry.wait_until(entry.cache_deadline + placement.config.queue_timeout_secs, now):
+            self.cold_queues.remove(entry.route.attempt)
+            return
+        if is_first_time and entry.long_prompt:
+            place = Place(queue.model, entry.long_prompt.place, entry.waiting_since)
+            placement.table.contexts[queue.model].newcomers.held(place.key, place.since, now)
+            if placement.replicas:
+                placement.replicas.held(place)
+        self.cold_queues.add(entry, queue, now)
 
     def _book_or_refuse(
         self, entry: PendingRequest, proposal: Proposal | Refusal, now: float

@@ -38,14 +38,16 @@ class ColdQueues:
     def __len__(self) -> int:
         return len(self.by_attempt)
 
-    def add(self, entry: PendingRequest, name: ColdQueueName) -> None:
+    def add(self, entry: PendingRequest, name: ColdQueueName, now: float) -> None:
         if entry.route.attempt in self.by_attempt and entry.cold_queue == name:
             return
         self.remove(entry.route.attempt)
         self.by_attempt[entry.route.attempt], entry.cold_queue = entry, name
         self.body_bytes += entry.route.request.body_bytes
         self._queues.setdefault(name, set()).add(entry)
-        self._ordered_at = -math.inf
+        head = next((each for each in self._heads if each.cold_queue == name), None)
+        if not head or self._place(now, entry) < self._place(now, head):
+            self._ordered_at = -math.inf
 
     def remove(self, attempt: int) -> PendingRequest | None:
         if entry := self.by_attempt.pop(attempt, None):

@@ -12,7 +12,9 @@ from actors.selector.placement.choice import Proposal
 from actors.selector.pressure.long_prompts import size_scale
 from messages.routing import Request
 
-_USABLE = 0.95  # of a device's KV cache; the rest is for growing answers, and for sparing keys
+_FULL = 0.95  # of a device's KV cache; the rest is for growing answers, and keys under their share
+_MOST_AWAITED = 0.4  # of a device; to wait for more room than that would leave it idle
+_YIELD_SECS = 0.1  # for another replica to hear of room, and take it
 _BACKLOG_SECS = 0.05  # of prefill that keeps an engine busy until the next request is there
 _MOST_BACKLOG_SECS = 600.0
 _TOLERABLE_WAIT_SECS = 0.25  # inside an engine
@@ -30,12 +32,15 @@ class _Limits:
         self.backlog_secs = _BACKLOG_SECS
         self.answer_tokens = 0.0  # what a running sequence takes on the device, beyond its prompt
         self.held_back = False  # since the last report
+        self.room_since = math.inf  # while that is left to another replica
         self._reported_at = self._tight_at = -math.inf
         self._routed = 0.0  # by then
         self._running_when_queued = -math.inf  # in the last report, if that showed a queue
         self._step = 1
 
     def follow(self, target: TargetState, routed: float, prompt_tokens: float, now: float) -> None:
+        if now > self._tight_at + _LIMITS_LAST_SECS:
+            self.sequences = math.inf
         at = target.load.reported_at
         if at is None or at <= self._reported_at:
             return
@@ -64,8 +69,6 @@ class _Limits:
         self._running_when_queued = running if waiting > tolerable else -math.inf
         if waiting > tolerable / 2:
             self._tight_at = now
-        elif now > self._tight_at + _LIMITS_LAST_SECS:
-            self.sequences = math.inf
 
 
 class Fullness:
@@ -75,19 +78,19 @@ class Fullness:
         # While the queue is looked through: whose next room is spoken for, and at what priority.
         self.claimed: dict[TargetState, int] = {}
 
-    def lets_pass(self, entry: PendingRequest, proposal: Proposal) -> bool:
+    def lets_pass(self, entry: PendingRequest, proposal: Proposal, now: float) -> bool:
         """Whether it may go to that target however full it is."""
         table, target, request = self._table, proposal.target, entry.route.request
         if not table.shares.is_on:
             # Only where contexts outnumber the device's room does its queue grow long and costly.
-            return not target.cache.capacity.is_tiered(target.worker)
+            return now >= entry.cache_deadline or not target.cache.capacity.is_tiered(target.worker)
         if self.claimed.get(target, request.strict_priority) > request.strict_priority:
             return False
         prefill_secs = proposal.work * table.slowness(target)
-        return table.shares.is_sparing(request.model, entry.tenant, prefill_secs)
+        return table.shares.is_under_share(request.model, entry.tenant, prefill_secs)
 
-    def wait_for(self, entry: PendingRequest, now: float) -> float:
-        """How long until one that it `awaits` has room. If none has, it claims one's next."""
+    def claim(self, entry: PendingRequest, now: float) -> float:
+        """How long until one that it `awaits` has room. If none has, claim the next of one."""
         secs = min(self.secs_full(entry, target, now) for target in entry.awaits)
         if secs and (target := next((t for t in entry.awaits if t not in self.claimed), None)):
             self.claimed[target] = entry.route.request.strict_priority
@@ -99,16 +102,29 @@ class Fullness:
     def secs_full(self, entry: PendingRequest, target: TargetState, now: float) -> float:
         """How long until it could start there. Infinite if another request must end first."""
         table, request = self._table, entry.route.request
-        if target in self.claimed:
+        if self.claimed.get(target, -math.inf) >= request.strict_priority:
             return math.inf
-        if target.row < 0 or not (running := table.cells[Col.RUNNING][target.row]):
+        if target.row < 0 or request.model not in table.contexts:  # the fleet has changed
             return 0.0
         limits = self._limits.get(target) or self._limits.setdefault(target, _Limits())
+        if secs := self._secs_without_room(entry, target, limits, now):
+            limits.room_since = math.inf
+        elif table.shares.is_outranked_elsewhere(request.model, entry.tenant, now):
+            # The replica whose request ends hears of it first, and would always keep the room.
+            limits.room_since = min(limits.room_since, now)
+            secs = max(0.0, limits.room_since + _YIELD_SECS - now)
+        return secs
+
+    def _secs_without_room(
+        self, entry: PendingRequest, target: TargetState, limits: _Limits, now: float
+    ) -> float:
+        table, request = self._table, entry.route.request
+        if not (running := table.cells[Col.RUNNING][target.row]):
+            return 0.0
         scale = table.contexts[request.model].token_scale
-        limits.follow(
-            target, table.cells[Col.ROUTED][target.row], target.cache.running_tokens * scale, now
-        )
-        if not _fits(request, target, limits.answer_tokens * (running + request.sequences), scale):
+        routed = table.cells[Col.ROUTED][target.row]
+        limits.follow(target, routed, target.cache.running_tokens * scale, now)
+        if not _fits(request, target, limits.answer_tokens, running, scale):
             return math.inf
         if not table.shares.is_on:
             return 0.0
@@ -123,10 +139,17 @@ class Fullness:
         return secs
 
 
-def _fits(request: Request, target: TargetState, answer_tokens: float, token_scale: float) -> bool:
-    """On its device, beside those that are running."""
+def _fits(
+    request: Request, target: TargetState, answer_tokens: float, running: float, token_scale: float
+) -> bool:
+    """On its device, beside the sequences that are running, each with such an answer."""
     if not (capacity := target.worker.facts.kv_capacity_tokens):
         return True
-    room, prompt = (capacity * _USABLE - answer_tokens) / token_scale, request.prompt
-    lacking = target.cache.running_tokens + prompt.tokens * size_scale(prompt) - room
-    return lacking <= 0 or lacking <= target.cache.running_among(prompt.rough)
+    prompt, cache = request.prompt, target.cache
+    room = capacity * _FULL - answer_tokens * running - cache.running_tokens * token_scale
+    if room >= capacity * _MOST_AWAITED:
+        return True
+    lacking = (
+        prompt.tokens * size_scale(prompt) * token_scale + answer_tokens * request.sequences - room
+    )
+    return lacking <= 0 or lacking <= cache.running_among(prompt.rough) * token_scale

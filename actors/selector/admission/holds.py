@@ -111,7 +111,9 @@ def workers_full(
     if not (proposal.chooser.policy.binds_late and entry.route.leg.may_be_held):
         return None
     fullness = contenders.fullness
-    if fullness.lets_pass(entry, proposal) or not fullness.secs_full(entry, proposal.target, now):
+    if fullness.lets_pass(entry, proposal, now) or not fullness.secs_full(
+        entry, proposal.target, now
+    ):
         return None
     others = [proposal.moved_to(index) for index in _would_do(entry, proposal, now)]
     entry.awaits = [proposal.target, *(each.target for each in others)]
@@ -120,7 +122,7 @@ def workers_full(
     if now >= (deadline := min(entry.gives_up_at, entry.last_chance_at)):
         has_company = table.shares.has_company(request.model, entry.tenant, now)
         return _timed_out(entry, now) if has_company else None
-    secs = min(max(fullness.wait_for(entry, now), SOONEST_SECS), _LOOK_EVERY_SECS)
+    secs = min(max(fullness.claim(entry, now), SOONEST_SECS), _LOOK_EVERY_SECS)
     targets = map(proposal.candidates._model.targets.__getitem__, proposal.candidates._positions)
     is_for_all = not request.session and fullness.are_claimed(targets)
     return Hold("workers_full", min(now + secs, deadline), None, is_for_all)

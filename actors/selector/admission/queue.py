@@ -4,6 +4,7 @@ import math
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from itertools import takewhile
+from typing import TypeVar
 
 from sortedcontainers import SortedKeyList
 
@@ -15,6 +16,8 @@ from messages.config import Config, QueueClass
 _AGEING = 0.1  # seconds of size forgiven for each second of waiting
 _STARVING_TURN = 4  # one request in so many may be the oldest, whatever its priority
 _PLAIN = QueueClass()
+
+K = TypeVar("K")
 
 
 class _Class:
@@ -32,7 +35,6 @@ class Queue:
         self.pools: Counter[tuple[str, str]] = Counter()
         self._classes: dict[str, _Class] = {}  # only those with requests; the first has the turn
         self._shares = shares
-        self._tenants = Counter[int]()
         self._served = 0  # since the last starving one
 
     def __len__(self) -> int:
@@ -43,11 +45,12 @@ class Queue:
 
     def displaced_by(self, entry: PendingRequest, config: Config) -> PendingRequest:
         """Which leaves a full queue: the newest of the key with the most, or else the newcomer."""
-        tenant = max(self._tenants, key=self._tenants.__getitem__)
-        if self._tenants[tenant] <= self._tenants[entry.tenant] + 1:
+        waiting = self._shares.waiting
+        [(waiter, most)] = waiting.most_common(1)
+        if waiter[1] == entry.tenant or most <= waiting[entry.waiter] + 1:
             return entry
         any_class = self._class_has_room(entry, config)
-        theirs = (each for each in reversed(self.by_attempt.values()) if each.tenant == tenant)
+        theirs = (each for each in reversed(self.by_attempt.values()) if each.waiter == waiter)
         return next((e for e in theirs if any_class or e.class_name == entry.class_name), entry)
 
     def push(self, entry: PendingRequest, config: Config) -> None:
@@ -63,7 +66,7 @@ class Queue:
         self._classes.setdefault(entry.class_name, _Class(settings.quantum)).waiting.add(entry)
         self.by_attempt[entry.route.attempt] = entry
         self.pools[entry.pool] += 1
-        self._tenants[entry.tenant] += 1
+        self._shares.waiting[entry.waiter] += 1
         _note_awaited(entry, True)
 
     def remove(self, attempt: int) -> PendingRequest | None:
@@ -72,10 +75,8 @@ class Queue:
             waiting.remove(entry)
             if not waiting:
                 del self._classes[entry.class_name]
-            self.pools[entry.pool] -= 1
-            if not self.pools[entry.pool]:
-                del self.pools[entry.pool]
-            self._tenants[entry.tenant] -= 1  # there are only as many as there are keys
+            _count_down(self.pools, entry.pool)
+            _count_down(self._shares.waiting, entry.waiter)
             _note_awaited(entry, False)
         return entry
 
@@ -86,7 +87,7 @@ class Queue:
         served. Those that arrived before `starving_before` get a turn of their own now and then.
         """
         old = takewhile(lambda entry: entry.arrived < starving_before, self.by_attempt.values())
-        starving = [entry for entry in old if not entry.was_deferred][::-1]
+        starving = [entry for entry in old if not entry.found_workers_full][::-1]
         heads = {name: self._keys_in_turn(own.waiting)[::-1] for name, own in self._classes.items()}
         offered: set[PendingRequest] = set()
         while contenders := {n: own for n, own in self._classes.items() if heads[n]}:
@@ -111,21 +112,26 @@ class Queue:
 
     def _keys_in_turn(self, waiting: Iterable[PendingRequest]) -> list[PendingRequest]:
         """Within a priority, each key's come as its share of the fleet's time allows."""
-        if sum(map(bool, self._tenants.values())) < 2:
+        if len(self._shares.waiting) < 2 or not self._shares.is_on:
             return list(waiting)
-        leads: dict[tuple[str, int], float] = {}
+        standings = {waiter: self._shares.standing(*waiter) for waiter in self._shares.waiting}
         starts: dict[PendingRequest, tuple[float, float]] = {}
         for entry in waiting:
-            account = entry.route.request.model, entry.tenant
-            lead = leads[account] if account in leads else self._shares.lead(*account)
-            starts[entry] = entry.order[0], lead
-            leads[account] = lead + self._shares.cost(*account, entry.prefill_secs)
+            standing = standings[entry.waiter]
+            starts[entry] = entry.order[0], standing.lead
+            standings[entry.waiter] = standing.after(entry.prefill_secs)
         return sorted(starts, key=starts.__getitem__)
 
     def _class_has_room(self, entry: PendingRequest, config: Config) -> bool:
         own = self._classes.get(entry.class_name)
         limit = config.queue_classes.get(entry.class_name, _PLAIN).queue_size or math.inf
         return own is None or len(own.waiting) < limit
+
+
+def _count_down(counts: Counter[K], key: K) -> None:
+    counts[key] -= 1
+    if not counts[key]:
+        del counts[key]
 
 
 def _note_awaited(entry: PendingRequest, is_awaited: bool) -> None:

@@ -38,7 +38,7 @@ class QueuePass:
     def is_worth_trying(self, entry: PendingRequest) -> bool:
         """False if it would surely be held again."""
         now = self._now
-        if entry.awaits and now < entry.look_at and self._fullness.wait_for(entry, now):
+        if entry.awaits and now < entry.look_at and self._fullness.claim(entry, now):
             self.look_again_by(entry.look_at)
             return False
         if (secs := self._secs_unchanged(entry)) > 0:

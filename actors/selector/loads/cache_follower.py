@@ -81,8 +81,20 @@ class CacheFollower:
             learn_from_usage(long, target, end, contexts.token_scale)
             if context := contexts.ended(long, booked, end):
                 context.left_on = worker.id, worker.incarnation, target.rank
+        if long and end.outcome != "ok" and booked.work:
+            self._abandon(booked, target, long, end.at)
         answer_tokens = max(0, (end.usage and end.usage.output_tokens) or 0)
         target.cache.end(booked.attempt, answer_tokens, context, end.at)
+
+    def _abandon(
+        self, booked: BookedWork, target: TargetState, long: LongPrompt, now: float
+    ) -> None:
+        """A prompt that was never computed must not seem to lie above the contexts that remain."""
+        done = (now - booked.at) / (booked.work * self._table.slowness(target))
+        unwritten = booked.uncached_tokens * long.scale * (1 - done)
+        if unwritten > 0 and (gone := target.cache.abandon(booked.attempt, unwritten, now)):
+            for model in target.worker.facts.models:
+                self._tell(model, [_change(target, b"", gone)])
 
     def adopt(self, target: TargetState, runs: list[CachedRun], now: float) -> None:
         """Another selector's, newest first, each with what it held as its `prompt`."""

@@ -5,12 +5,14 @@ weight, and the lowest goes first. A key that asks for little saves up only a sm
 """
 
 import math
+from collections import Counter, defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from cachetools import LRUCache
 
+from messages.cluster import MAX_REPLICAS, Waiter
 from messages.config import Config
 from messages.routing import BookedWork
 
@@ -29,9 +31,26 @@ class Entitlement(NamedTuple):
 _KEYLESS = Entitlement()
 
 
+class KeyStanding(NamedTuple):
+    """A key's place among those of its priority."""
+
+    lead: float  # how far its account is ahead; negative if it has credit
+    decoding_secs: float
+    weight: float
+
+    @property
+    def lead_secs(self) -> float:
+        return self.lead * self.weight
+
+    def after(self, prefill_secs: float) -> "KeyStanding":
+        """Once such a request has been served."""
+        lead, decoding_secs, weight = self
+        return KeyStanding(lead + (prefill_secs + decoding_secs) / weight, decoding_secs, weight)
+
+
 @dataclass(slots=True)
 class _Account:
-    weight: float = 1.0
+    key: Entitlement
     served: float = -math.inf
     decoding_secs: float = 0.0  # of its usual request
     used_at: float = -math.inf
@@ -43,24 +62,29 @@ class _Accounts:
     """Of one model."""
 
     by_tenant: dict[int, _Account] = field(default_factory=dict)
-    clock: float = 0.0  # the highest that an account has stood when it was served
+    # By priority: the highest that an account has stood when it was served.
+    clocks: defaultdict[int, float] = field(default_factory=lambda: defaultdict(float))
 
 
 class Shares:
     def __init__(self) -> None:
         self.is_on = False  # there are several keys
+        self.waiting = Counter[Waiter]()  # requests in this replica's main queue
+        # By replica: who waits there, and until when that is believed.
+        self.waiting_elsewhere = LRUCache[int, tuple[list[Waiter], float]](MAX_REPLICAS)
         self._keys: dict[int, Entitlement] = {}  # by tenant
         self._models = LRUCache[str, _Accounts](_MODELS_KEPT)
         self._advances: dict[int, float] = {}  # by attempt: what its decoding was expected to take
 
     def configure(self, config: Config, tenant_of: Callable[[str], int]) -> None:
-        self.is_on = config.has_several_keys
-        self._keys = {
+        keys = {
             tenant_of(key.name): Entitlement(key.weight, key.priority or 0, key.cache_wait_secs)
             for key in config.keys
         }
-        self._models.clear()
-        self._advances.clear()
+        if keys != self._keys:
+            self.is_on, self._keys = config.has_several_keys, keys
+            self._models.clear()
+            self._advances.clear()
 
     def key(self, tenant: int) -> Entitlement:
         return self._keys.get(tenant, _KEYLESS)
@@ -68,38 +92,55 @@ class Shares:
     def opened(self, booked: BookedWork, prefill_secs: float) -> None:
         """Its decoding is charged in advance, or one key could fill the fleet before it paid."""
         accounts, account = self._account(booked.model, booked.tenant)
-        accounts.clock, account.used_at = max(accounts.clock, account.served), booked.at
+        priority = account.key.priority
+        accounts.clocks[priority] = max(accounts.clocks[priority], account.served)
+        account.used_at = booked.at
         account.running += booked.sequences
         advance = self._advances[booked.attempt] = account.decoding_secs
-        account.served += (prefill_secs + advance) / account.weight
+        account.served += (prefill_secs + advance) / account.key.weight
 
     def closed(self, booked: BookedWork, decoding_secs: float) -> None:
         if (advance := self._advances.pop(booked.attempt, None)) is not None:
             accounts, account = self._account(booked.model, booked.tenant)
             account.running -= booked.sequences
-            least = min(account.served, accounts.clock)  # a refund earns no credit
-            account.served = max(account.served + (decoding_secs - advance) / account.weight, least)
+            least = min(account.served, accounts.clocks[account.key.priority])
+            served = account.served + (decoding_secs - advance) / account.key.weight
+            account.served = max(served, least)  # a refund earns no credit
             account.decoding_secs += _DECODING_GAIN * (decoding_secs - account.decoding_secs)
 
-    def lead(self, model: str, tenant: int) -> float:
-        """How far ahead of its turn a key is. Negative if it has credit."""
+    def standing(self, model: str, tenant: int) -> KeyStanding:
         accounts, account = self._account(model, tenant)
-        return account.served - accounts.clock
+        lead = account.served - accounts.clocks[account.key.priority]
+        return KeyStanding(lead, account.decoding_secs, account.key.weight)
 
-    def cost(self, model: str, tenant: int, prefill_secs: float) -> float:
-        """What such a request would add to `lead`."""
-        _, account = self._account(model, tenant)
-        return (prefill_secs + account.decoding_secs) / account.weight
-
-    def is_sparing(self, model: str, tenant: int, prefill_secs: float) -> bool:
+    def is_under_share(self, model: str, tenant: int, prefill_secs: float) -> bool:
         """Whether a key would still be well within its share, after such a request."""
         accounts, own = self._account(model, tenant)
-        lead = own.served - accounts.clock + self.cost(model, tenant, prefill_secs)
-        if lead * own.weight >= -_CREDIT_SECS / 2:
-            return False
+        rivals = [
+            each
+            for each in accounts.by_tenant.values()
+            if each.running and each is not own and each.key.priority <= own.key.priority
+        ]
         # What its running requests will cost is not known yet, so their number counts too.
-        most = max(each.running / each.weight for each in accounts.by_tenant.values())
-        return own.running / own.weight <= most / 2
+        most = max((each.running / each.key.weight for each in rivals), default=-1.0)
+        if own.running / own.key.weight > most / 2:
+            return False
+        if all(each.key.priority < own.key.priority for each in rivals):
+            return True
+        return self.standing(model, tenant).after(prefill_secs).lead_secs < -_CREDIT_SECS / 2
+
+    def is_outranked_elsewhere(self, model: str, tenant: int, now: float) -> bool:
+        """Whether a key whose turn comes sooner waits on another replica."""
+
+        def turn(each: int) -> tuple[float, float]:
+            return -self.key(each).priority, self.standing(model, each).lead
+
+        return any(
+            theirs == model and other != tenant and turn(other) < turn(tenant)
+            for waiters, until in self.waiting_elsewhere.values()
+            if now < until
+            for theirs, other in waiters
+        )
 
     def has_company(self, model: str, tenant: int, now: float) -> bool:
         accounts, own = self._account(model, tenant)
@@ -111,6 +152,7 @@ class Shares:
             accounts = self._models[model] = _Accounts()
         tenant = tenant if tenant in self._keys else 0  # another replica may know other keys
         if (account := accounts.by_tenant.get(tenant)) is None:
-            account = accounts.by_tenant[tenant] = _Account(self.key(tenant).weight)
-        account.served = max(account.served, accounts.clock - _CREDIT_SECS / account.weight)
+            account = accounts.by_tenant[tenant] = _Account(self.key(tenant))
+        least = accounts.clocks[account.key.priority] - _CREDIT_SECS / account.key.weight
+        account.served = max(account.served, least)
         return accounts, account

@@ -13,6 +13,7 @@ from actors.selector.loads.cache_follower import CacheFollower
 from actors.selector.loads.table import Table
 from actors.selector.memory.recollection import Recollection
 from actors.selector.memory.restoration import is_of_same_engine, restore_model, restore_target
+from actors.selector.pressure.capacity import Capacity
 from actors.selector.replicas.succession import Succession
 from messages.address import Reply
 from messages.fleet import Worker
@@ -56,6 +57,7 @@ class MemoryKeeper:
             if before.get(url, worker).facts.process not in (None, worker.facts.process):
                 for target in self._table.targets[worker.id]:
                     target.cache.forget_contexts()
+                    target.cache.capacity = Capacity()  # it may have lost its host tier, say
         if self._awaiting:
             self._due.extendleft(reversed(self._awaiting))
             self._awaiting.clear()

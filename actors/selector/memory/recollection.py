@@ -4,12 +4,12 @@ from collections import defaultdict
 from collections.abc import Callable, Container, Iterator
 from itertools import chain, islice
 
-from actors.blockkeys import checkpoints, unpack_keys
+from actors.blockkeys import unpack_keys
 from actors.selector.loads.table import Table
 from actors.selector.loads.targets import TargetState
 from actors.selector.pressure.cache_model import CachedRun
 from actors.selector.pressure.contexts import Contexts
-from actors.selector.pressure.long_prompts import LONG_PROMPT_TOKENS
+from actors.selector.pressure.long_prompts import LONG_PROMPT_TOKENS, key_depth
 from actors.selector.pressure.returns import Context
 from messages.memory import (
     Learned,
@@ -114,4 +114,4 @@ def _coming_context(run: CachedRun, now: float) -> Context | None:
     keys = unpack_keys(run.prompt)
     if (tokens := len(keys) * run.block_tokens) < LONG_PROMPT_TOKENS:
         return None
-    return Context(now, keys[checkpoints(len(keys))[-2:][0] - 1], run.tenant, tokens)
+    return Context(now, keys[key_depth(len(keys)) - 1], run.tenant, tokens)

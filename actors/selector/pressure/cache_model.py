@@ -93,6 +93,15 @@ class CacheModel:
             if not run.packed:
                 self._lump(run)
 
+    def abandon(self, attempt: int, unwritten: float, now: float) -> list[tuple[bytes, int]]:
+        """End a request whose last tokens the engine never computed. Gives what `evict` does."""
+        if not (run := self._running.get(attempt)):
+            return []
+        self.end(attempt, 0, None, now)
+        packed = run.packed
+        self._trim(run, unwritten)
+        return [(packed, len(run.packed) // KEY_BYTES)] if len(run.packed) < len(packed) else []
+
     def runs(self) -> Iterator[CachedRun]:
         """From the next to be evicted."""
         return iter(self._runs.values())

@@ -30,13 +30,17 @@ class LongPrompt:
         self.scale = scale  # as `size_scale` gives it; all sizes here include it
         self.tokens = prompt.tokens * scale
         self.block_tokens = prompt.tokens_per_rough_block * scale or 1.0
-        # Where a further turn will find it. Not at its end: a client may rewrite that.
-        self.key_depth = checkpoints(len(self.rough))[-2:][0] if self.rough else 0
+        self.key_depth = key_depth(len(self.rough))
 
     @property
     def place(self) -> int:
         """The same if the prompt is sent again. 0 if it has no key."""
         return self.rough[-1] if self.rough else 0
+
+
+def key_depth(blocks: int) -> int:
+    """Where a further turn will find a prompt. Not at its end: a client may rewrite that."""
+    return checkpoints(blocks)[-2:][0] if blocks else 0
 
 
 def is_misstated(prompt: Prompt) -> bool:

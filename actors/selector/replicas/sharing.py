@@ -40,6 +40,7 @@ _TIMELY_SECS = 0.25  # a booking that is heard of later says nothing about its w
 _MAX_BOOKINGS = 2**17  # of one replica
 _MAX_SHARED_BLOCKS = 8192  # of one prompt
 _BINDINGS_PER_BATCH = 200
+_WAITERS_TOLD = 64
 _BURST = 20  # batches that may go without a pause
 _ALWAYS = 1e9
 
@@ -133,8 +134,10 @@ class ReplicaSync:
         if self._resending:
             self._items += (part := list(islice(self._resending, _BINDINGS_PER_BATCH)))
             self._resending = self._resending if part else None
+        shares = self._table.shares
+        waiters = list(islice(shares.waiting, _WAITERS_TOLD)) if shares.is_on else []
         # A batch that finds no room is a gap in the sequence, like any other that is lost.
-        self._outbox.offer(Batch(self._seq, now, self._items, self._places))
+        self._outbox.offer(Batch(self._seq, now, self._items, self._places, waiters))
         self._items, self._places, self._seq = [], [], self._seq + 1
         pause = config.cluster.batch_ms / 1000 if config.cluster else 0
         self._send_at = max(self._send_at, now - _BURST * pause) + pause
@@ -145,6 +148,11 @@ class ReplicaSync:
             missed = min(now - other.heard_at + SILENCE_SECS, _ALWAYS)
             self._items.append(SendBindings(other.replica, missed))
         other.seq, other.heard_at = heard.batch.seq, now
+        elsewhere = self._table.shares.waiting_elsewhere
+        if waiters := heard.batch.waiters[:_WAITERS_TOLD]:
+            elsewhere[heard.replica] = waiters, now + SILENCE_SECS
+        else:
+            elsewhere.pop(heard.replica, None)
         for place in heard.batch.places:
             if contexts := self._table.contexts.get(place.model):
                 contexts.newcomers.held(place.key, min(place.since + heard.offset, now), now)

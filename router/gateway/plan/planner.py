@@ -113,7 +113,7 @@ class Planner:
             generates=endpoint.generates,
             follows_response=follows and follows[:_NAME_CHARACTERS],
             expected_output_tokens=fields.output_limit,
-            **body.load(),
+            **body.sequence_counts(),
             **(place_in_queue(key, hints) if key else hints),
         )
         # With an id of its own choice, a key could replace another's stored response.

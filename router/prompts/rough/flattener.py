@@ -126,7 +126,7 @@ class Flattener:
         if len(item) > _USUAL_FIELDS:
             self.visit(len(item))
         for name in item:
-            if name not in known and (name != "data" or not _is_binary(item)):
+            if name not in known and not _is_media(name, item):
                 text = item[name]
                 text = text if type(text) is str else "\0".join(self._strings(text))
                 if len(name) + len(text) > _LABEL_CHARACTERS:
@@ -137,7 +137,7 @@ class Flattener:
         if isinstance(value, dict):
             self.visit(len(value))
             for name in value:
-                if name not in fields.NOT_TEXT and (name != "data" or not _is_binary(value)):
+                if name not in fields.NOT_TEXT and not _is_media(name, value):
                     yield name
                     yield from self._strings(value[name])
         elif isinstance(value, list):
@@ -171,6 +171,11 @@ class Flattener:
         return found
 
 
-def _is_binary(table: dict[str, Any]) -> bool:
-    """Whether its `data` is no text."""
-    return table.get("type") in fields.BINARY_TYPES or table.get("media_type") == "application/pdf"
+def _is_media(name: str, table: dict[str, Any]) -> bool:
+    """Whether that field is no text, although fields of its name can be."""
+    kind = table.get("type")
+    if name == "data":
+        return kind in fields.BINARY_TYPES or table.get("media_type") == "application/pdf"
+    if name == "url":
+        return str(table[name]).startswith("data:")
+    return name == "result" and kind == "image_generation_call"

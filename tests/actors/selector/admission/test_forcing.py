@@ -161,3 +161,11 @@ def test_at_shutdown_the_oldest_are_sent_and_the_rest_are_told_to_ask_again(wait
     refusals = [call.refusal for call in calls]
     assert (gone := refusals.count(None)) in sent and all(call.worker for call in calls[:gone])
     assert set(refusals[gone:]) <= {"shutting_down"}
+
+
+def test_a_held_prompt_that_then_finds_the_router_at_its_limit_waits_only_the_queues_timeout():
+    rig = busy(full(max_concurrent_requests=2, queue_timeout_secs=10))
+    call = stranger(rig)
+    rig.ask(64)
+    rig.wait(13)
+    assert call.refusal == "queue_timeout"

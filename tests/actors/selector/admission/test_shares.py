@@ -1,16 +1,21 @@
 """Client keys share a fleet's time and its caches."""
 
+from collections import Counter
 from itertools import count
 
 import pytest
 import trio
+from msgspec.structs import replace
 
 from messages.config import Config
+from messages.fleet import WorkerFacts
 from messages.load import RankLoad
+from messages.routing import Finished
 from router.sim.replay.trace import TraceRow
 from router.sim.replay.virtual import simulate
 from router.sim.settings import EngineSettings
 from tests.actors.selector.crowded import AGENTS, SIZE, full, keys, stranger, work
+from tests.actors.selector.replica_rig import Replica, exchange
 from tests.actors.selector.rig import Rig
 
 RUN_SECS, WARMUP_SECS = 60, 15
@@ -79,15 +84,20 @@ def test_a_lower_priority_runs_on_what_is_left():
     assert len(sparse["low"]) > 2 * len(sparse["high"]) > 0
 
 
+def report_a_queue(rig, secs):
+    for _ in range(secs // 2):
+        rig.load(1, report=(RankLoad(running=4, waiting=4),), reported_at=rig.now)
+        rig.wait(2)
+
+
 def with_four_slots(**config):
     """One worker whose reports have shown that it runs four sequences, and queues the rest."""
     rig = Rig(1, client_keys=keys(a={}, b={}), **config)
     rig.finish(rig.ask(64, tenant="b"))
     calls = [rig.ask(64, tenant="a", streamed=False) for _ in range(8)]
     for _ in range(3):
-        rig.load(1, report=(RankLoad(running=4, waiting=4),), reported_at=rig.now)
+        report_a_queue(rig, 2)
         calls.append(rig.ask(64, tenant="a", streamed=False))
-        rig.wait(2)
     assert calls[-1].waiting
     return rig, calls
 
@@ -104,9 +114,9 @@ def test_an_engines_slots_are_learned_and_kept_full():
 def test_a_request_waits_for_its_turn_beyond_the_queues_timeout_but_not_for_ever():
     rig, calls = with_four_slots(queue_timeout_secs=10)
     hasty = rig.ask(64, tenant="a", max_wait_secs=1)
-    rig.wait(100)
+    report_a_queue(rig, 100)
     assert calls[-1].waiting and calls[-1].heard[-1].is_held and hasty.refusal == "queue_timeout"
-    rig.wait(1100)
+    report_a_queue(rig, 1100)
     assert not calls[-1].waiting
 
 
@@ -145,3 +155,87 @@ def test_room_that_comes_goes_to_the_key_with_less():
     earlier = stranger(rig, tenant="a")
     work(rig, tenant="a")
     assert stranger(rig, tenant="b").worker and earlier.waiting
+
+
+def test_weights_hold_below_a_busy_key_of_higher_priority():
+    own = keys(top={"priority": 1}, a={"weight": 4}, b={})
+    done = run(own, top=(3, *BATCH[1:]), a=BATCH, b=BATCH)
+    assert len(done["a"]) > 2.5 * len(done["b"]) > 0
+
+
+DEVICE = WorkerFacts(kv_capacity_tokens=200_000)
+
+
+def running(rig, size, **fields):
+    rig.first_token(call := rig.ask(size, **fields))
+    return call
+
+
+@pytest.mark.parametrize("size", [195_000, 10**6])
+def test_a_huge_request_does_not_wait_for_a_nearly_idle_worker_to_empty(size):
+    rig = Rig(0, client_keys=keys(a={}, b={}))
+    rig.add(DEVICE)
+    running(rig, 640, tenant="b")
+    assert rig.ask(size, tenant="a").worker
+
+
+def test_a_model_may_go_while_a_request_waits_for_its_worker():
+    rig = Rig(0, client_keys=keys(a={}, b={}))
+    rig.add(DEVICE)
+    running(rig, 150_000, tenant="b")
+    call = rig.ask(150_000, tenant="b")
+    rig.wait(0.5)
+    assert call.waiting
+    rig.roster.discovered(1, replace(DEVICE, models=("another",)))
+    rig.publish()
+    rig.wait(1)
+    assert call.refusal == "no_available_workers"
+
+
+@pytest.mark.parametrize(("wait", "secs"), [(0, 0), (5, 5), (None, 1200)])
+def test_with_one_key_a_set_wait_also_bounds_the_wait_for_a_full_device(wait, secs):
+    rig = Rig(0, cache_wait_secs=wait)
+    rig.add(DEVICE, kv_host_capacity_tokens=10**6)
+    running(rig, 180_000)
+    call = rig.ask(60_000)
+    rig.wait(secs + 3)
+    assert call.heard[-1].queued_secs == pytest.approx(secs, abs=2.5)
+
+
+def test_a_limit_on_sequences_lapses_without_reports():
+    rig, calls = with_four_slots()
+    rig.wait(100)
+    assert calls[-1].worker
+
+
+@pytest.mark.parametrize(
+    ("settings", "least", "most"), [({}, 0.4, 0.6), ({"priority": 1}, 0.85, 1)]
+)
+def test_keys_share_although_each_has_a_replica_of_its_own(settings, least, most):
+    replicas = {
+        name: Replica(number, 0, client_keys=keys(a={}, b=settings))
+        for number, name in enumerate("ab", 1)
+    }
+    for replica in replicas.values():
+        replica.add(DEVICE)
+    ends, done = {}, Counter()
+
+    def ask(name):
+        priority = settings.get("priority", 0) * (name == "b")
+        ends[name, replicas[name].ask(30_000, tenant=name, strict_priority=priority)] = None
+
+    for name in "a" * 12 + "b" * 12:
+        ask(name)
+        exchange(*replicas.values())
+    for step in range(600):
+        exchange(*replicas.values(), secs=0.1)
+        for (name, call), end in list(ends.items()):
+            if call.worker and end is None:
+                replicas[name].first_token(call)
+                ends[name, call] = step + 30 + call.attempt % 7
+            elif end == step:
+                replicas[name].tell(Finished(call.attempt, "ok", replicas[name].now))
+                del ends[name, call]
+                done[name] += step > 100
+                ask(name)
+    assert done.total() > 60 and least <= done["b"] / done.total() <= most

@@ -216,3 +216,14 @@ async def test_a_responses_input_may_be_one_object():
     message = {"role": "user", "content": TEXT}
     one, listed = [await read({"input": each}, "/v1/responses") for each in (message, [message])]
     assert one == listed and one.rough
+
+
+@pytest.mark.parametrize(
+    "part",
+    [
+        {"type": "image", "url": "data:image/png;base64," + "QUJD" * 10**5},
+        {"type": "image_generation_call", "result": "QUJD" * 10**5},
+    ],
+)
+async def test_an_image_in_a_rare_form_is_not_sized_as_text(part):
+    assert (await read(chat([part]))).tokens < 1000
