@@ -68,7 +68,7 @@ def measure(folder, engine, load, seed):
             for at in trio.current_time() + np.arange(*loops[0].counted, 2):
                 await trio.sleep_until(at)
                 gauges.append(await trio.to_thread.run_sync(read_gauges))
-                cpu.append((trio.current_time(), engine_cpu_secs(engine)))
+                cpu.append((trio.current_time(), busiest_cpu_secs(engine._process.pid)))
 
     config = "".join(f'[[client_keys]]\nname = "{key}"\nkey = "{key}"\n' for key in keys)
     preemptions = total(url, "vllm:num_preemptions_total")
@@ -90,8 +90,9 @@ def measure(folder, engine, load, seed):
     )
 
 
-def engine_cpu_secs(engine):
-    return sum(map(peers.cpu_secs, children_of(engine._process.pid)))
+def busiest_cpu_secs(pid):
+    """The model runs in a grandchild of vLLM's server, while the others spin in wait for it."""
+    return max([peers.cpu_secs(pid), *map(busiest_cpu_secs, children_of(pid))])
 
 
 def describe(crowd, loop, results):
