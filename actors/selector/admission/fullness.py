@@ -122,9 +122,10 @@ class Fullness:
         if not (running := table.cells[Col.RUNNING][target.row]):
             return 0.0
         scale = table.contexts[request.model].token_scale
-        routed = table.cells[Col.ROUTED][target.row]
-        limits.follow(target, routed, target.cache.running_tokens * scale, now)
-        if not _fits(request, target, limits.answer_tokens, running, scale):
+        prompt_tokens = target.cache.running_tokens * scale
+        limits.follow(target, table.cells[Col.ROUTED][target.row], prompt_tokens, now)
+        taken = min(prompt_tokens + limits.answer_tokens * running, self._most_taken(target, scale))
+        if not _fits(request, target, taken, limits.answer_tokens, scale):
             return math.inf
         if not table.shares.is_on:
             return 0.0
@@ -138,18 +139,21 @@ class Fullness:
         limits.held_back |= secs > 0
         return secs
 
+    def _most_taken(self, target: TargetState, token_scale: float) -> float:
+        """Of its device, by its last report. A client may make a prompt seem larger than it is."""
+        cells, row = self._table.cells, target.row
+        if cells[Col.WAITING][row] != 0:  # also without a report
+            return math.inf
+        coming = max(cells[Col.SENT_TOKENS][row], cells[Col.PREFILL_TOKENS][row]) * token_scale
+        return cells[Col.KV_USAGE][row] * (target.worker.facts.kv_capacity_tokens or 0) + coming
+
 
 def _fits(
-    request: Request, target: TargetState, answer_tokens: float, running: float, token_scale: float
+    request: Request, target: TargetState, taken: float, answer_tokens: float, token_scale: float
 ) -> bool:
-    """On its device, beside the sequences that are running, each with such an answer."""
-    if not (capacity := target.worker.facts.kv_capacity_tokens):
+    """On its device, of which so many tokens are `taken`, with such an answer to each sequence."""
+    capacity, prompt = target.worker.facts.kv_capacity_tokens, request.prompt
+    if not capacity or (room := capacity * _FULL - taken) >= capacity * _MOST_AWAITED:
         return True
-    prompt, cache = request.prompt, target.cache
-    room = capacity * _FULL - answer_tokens * running - cache.running_tokens * token_scale
-    if room >= capacity * _MOST_AWAITED:
-        return True
-    lacking = (
-        prompt.tokens * size_scale(prompt) * token_scale + answer_tokens * request.sequences - room
-    )
-    return lacking <= 0 or lacking <= cache.running_among(prompt.rough) * token_scale
+    needed = prompt.tokens * size_scale(prompt) * token_scale + answer_tokens * request.sequences
+    return needed <= room or needed - target.cache.running_among(prompt.rough) * token_scale <= room

@@ -239,3 +239,15 @@ def test_keys_share_although_each_has_a_replica_of_its_own(settings, least, most
                 done[name] += step > 100
                 ask(name)
     assert done.total() > 60 and least <= done["b"] / done.total() <= most
+
+
+def test_a_prompt_that_only_seems_large_does_not_close_its_worker_to_others():
+    rig = Rig(0, client_keys=keys(a={}, b={}))
+    rig.add(DEVICE)
+    running(rig, 640, tenant="b"), running(rig, 300_000, tenant="a")
+    call = rig.ask(640, tenant="b")
+    rig.wait(1)
+    assert call.waiting
+    rig.load(1, report=(RankLoad(running=2, kv_usage=0.01),), reported_at=rig.now)
+    rig.wait(0.1)
+    assert call.worker

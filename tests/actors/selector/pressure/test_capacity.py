@@ -103,10 +103,10 @@ def test_it_follows_a_host_tier_that_goes_away():
     assert engine.kept == pytest.approx(NOMINAL, rel=0.15)
 
 
-@pytest.mark.parametrize("outcome", ["declined", "cancelled"])
+@pytest.mark.parametrize("outcome", ["declined", "cancelled", "ok"])
 def test_a_prompt_that_was_never_computed_teaches_nothing(outcome):
     engine = Engine(NOMINAL)
     engine.work(5, 20)
-    engine.rig.finish(engine.rig.ask(10**6), outcome)
+    engine.rig.tell(Finished(engine.rig.ask(10**6).attempt, outcome, engine.rig.now, Usage(50)))
     assert all(credited >= 0.99 * cached for credited, cached in engine.work(5, 20))
     assert engine.kept == NOMINAL
