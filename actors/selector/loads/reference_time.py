@@ -1,7 +1,9 @@
 """How long the reference engine would take, so that a worker's own times can be compared."""
 
 import math
-from typing import NamedTuple, TypeVar
+from typing import TypeVar
+
+from msgspec import Struct
 
 from messages.routing import BookedWork, Column
 
@@ -18,7 +20,7 @@ _TOKEN_SECS, _ATTENTION_SECS = 32e-6, 0.525e-9
 _TOKENS_PER_STEP = 8192
 
 
-class CostShape(NamedTuple):
+class CostShape(Struct, frozen=True, gc=False):
     """An engine's costs over the reference engine's, once its slowness is taken out."""
 
     tokens: float = 1.0  # new ones
@@ -44,10 +46,10 @@ def prefill_parts(booked: BookedWork, others: float) -> tuple[float, float, floa
     return new * _TOKEN_SECS, attention, steps * others * STEP_SECS_PER_TOKEN
 
 
-def steps_secs(booked: BookedWork, active_tokens: float, shape: CostShape) -> float:
+def steps_secs(booked: BookedWork, active_tokens: float) -> float:
     """A prefill waits for the step under way, and each of its own steps also decodes."""
     steps = 0.5 + math.ceil(booked.uncached_tokens / _TOKENS_PER_STEP)
-    return steps * (STEP_SECS + active_tokens * STEP_SECS_PER_TOKEN * shape.decoding)
+    return steps * (STEP_SECS + active_tokens * STEP_SECS_PER_TOKEN)
 
 
 def share_of_step(booked: BookedWork, running: float, active_tokens: float) -> tuple[float, float]:

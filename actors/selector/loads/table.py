@@ -5,7 +5,7 @@ import math
 from actors.selector.loads.model_rows import ModelRows
 from actors.selector.loads.reference_time import CostShape, steps_secs
 from actors.selector.loads.shares import Shares
-from actors.selector.loads.targets import BLANK_ROW, REPORTED, SHAPE, Col, TargetState
+from actors.selector.loads.targets import BLANK_ROW, REPORTED, Col, TargetState
 from actors.selector.pressure.contexts import Contexts
 from messages.fleet import Fleet, Worker
 from messages.load import Load
@@ -160,7 +160,9 @@ class Table:
         return self.cells[Col.SLOWNESS][target.row]
 
     def shape(self, target: TargetState) -> CostShape:
-        return CostShape(*self._data[SHAPE, target.row].tolist())
+        cells, row = self.cells, target.row
+        tokens, attention = cells[Col.TOKEN_COST][row], cells[Col.ATTENTION_COST][row]
+        return CostShape(tokens, attention, cells[Col.DECODING_COST][row])
 
     def book(
         self, target: TargetState, booking: BookedWork, prefilling: bool, sequence: int
@@ -219,8 +221,8 @@ class Table:
     def _start_head(self, target: TargetState, now: float) -> None:
         cells, row = self.cells, target.row
         if head := next(iter(target.prefilling.values()), None):
-            active = cells[Col.ACTIVE_TOKENS][row]
-            secs = head.work + head.streamed * steps_secs(head, active, self.shape(target))
+            active = cells[Col.ACTIVE_TOKENS][row] * cells[Col.DECODING_COST][row]
+            secs = head.work + steps_secs(head, active) if head.streamed else head.work
             cells[Col.HEAD_DONE_AT][row] = now + secs * cells[Col.SLOWNESS][row]
             cells[Col.WORK_BEHIND][row] = target.work - head.work
         else:

@@ -50,11 +50,11 @@ class Col:  # not an enum, whose members are slow to look up
 
 
 REPORTED = (Col.KV_USAGE, Col.WAITING, Col.WAITING_TOKENS, Col.TOKENS_PER_SECOND)
-SHAPE = slice(Col.TOKEN_COST, Col.DECODING_COST + 1)
 BLANK_ROW = np.zeros(_next_column())
 BLANK_ROW[[*REPORTED, Col.HEAD_DONE_AT]] = math.nan
 BLANK_ROW[[Col.OWN_SLOWNESS, Col.ANSWER_SLOWNESS, Col.SLOWNESS]] = 1.0
-BLANK_ROW[[Col.OWN_ATTENTION, Col.OWN_DECODING]] = BLANK_ROW[SHAPE] = 1.0
+BLANK_ROW[[Col.OWN_ATTENTION, Col.OWN_DECODING]] = 1.0
+BLANK_ROW[[Col.TOKEN_COST, Col.ATTENTION_COST, Col.DECODING_COST]] = 1.0
 
 
 class TargetState:
