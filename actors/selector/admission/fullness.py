@@ -10,13 +10,15 @@ from actors.selector.loads.targets import Col, TargetState
 from actors.selector.pending import PendingRequest
 from actors.selector.placement.choice import Proposal
 from actors.selector.pressure.long_prompts import size_scale
+from messages.load import RankLoad
 from messages.routing import Request
 
 _FULL = 0.95  # of a device's KV cache; the rest is for growing answers, and keys under their share
 _MOST_AWAITED = 0.4  # of a device; to wait for more room than that would leave it idle
 _YIELD_SECS = 0.1  # for another replica to hear of room, and take it
 _BACKLOG_SECS = 0.05  # of prefill that keeps an engine busy until the next request is there
-_MOST_BACKLOG_SECS = 600.0
+_MOST_STEP = 256
+_RISE = 1.03  # of KV usage, between two reports, that growing answers may explain
 _TOLERABLE_WAIT_SECS = 0.25  # inside an engine
 _FRESH_SECS = 0.25  # a report that is older says little of the present bookings
 _ANSWER_MEMORY = 0.9
@@ -31,11 +33,11 @@ class _Limits:
         self.sequences = math.inf
         self.backlog_secs = _BACKLOG_SECS
         self.answer_tokens = 0.0  # what a running sequence takes on the device, beyond its prompt
-        self.held_back = False  # since the last report
+        self.held_back = 0.0  # the longest wait that they have caused since the last report
         self.room_since = math.inf  # while that is left to another replica
         self._reported_at = self._tight_at = -math.inf
         self._routed = 0.0  # by then
-        self._running_when_queued = -math.inf  # in the last report, if that showed a queue
+        self._last_queued: RankLoad | None = None  # the last report, if that showed a queue
         self._step = 1
 
     def follow(self, target: TargetState, routed: float, prompt_tokens: float, now: float) -> None:
@@ -47,26 +49,29 @@ class _Limits:
         rate = (routed - self._routed) / (at - self._reported_at)
         self._reported_at, self._routed = at, routed
         if report := next((each for each in target.load.report if each.rank == target.rank), None):
-            self._adjust(report.running, report.waiting, 1 + rate * _TOLERABLE_WAIT_SECS, at)
+            self._adjust(report, 1 + rate * _TOLERABLE_WAIT_SECS, at)
             self.answer_tokens *= _ANSWER_MEMORY
             if report.running and now < at + _FRESH_SECS:
                 used = report.kv_usage * (target.worker.facts.kv_capacity_tokens or 0)
                 self.answer_tokens = max(
                     self.answer_tokens, (used - prompt_tokens) / report.running
                 )
-        self.held_back = False
+        self.held_back = 0.0
 
-    def _adjust(self, running: int, waiting: int, tolerable: float, now: float) -> None:
+    def _adjust(self, report: RankLoad, tolerable: float, now: float) -> None:
+        waiting, last = report.waiting, self._last_queued
         if waiting > tolerable:
-            self.backlog_secs, self._step = max(_BACKLOG_SECS, self.backlog_secs / 2), 1
-            if running <= self._running_when_queued + 1:  # so it is not just busy prefilling
-                self.sequences = running + math.floor(tolerable)
+            self.backlog_secs, self._step = max(_BACKLOG_SECS, self.backlog_secs / 4), 1
+            # An engine that is only busy prefilling takes on more from one report to the next.
+            if last and report.running <= last.running and report.kv_usage <= last.kv_usage * _RISE:
+                self.sequences = report.running + math.floor(tolerable)
         elif waiting <= tolerable / 2 and self.held_back:
-            self.sequences += self._step
-            self.backlog_secs += self._step * _BACKLOG_SECS / 2
-            self.backlog_secs = min(self.backlog_secs, _MOST_BACKLOG_SECS)
-            self._step = min(2 * self._step, 2**16)
-        self._running_when_queued = running if waiting > tolerable else -math.inf
+            if self.held_back == math.inf:
+                self.sequences += self._step
+            else:
+                self.backlog_secs += self._step * _BACKLOG_SECS / 2
+            self._step = min(2 * self._step, _MOST_STEP)
+        self._last_queued = report if waiting > tolerable else None
         if waiting > tolerable / 2:
             self._tight_at = now
 
@@ -82,8 +87,7 @@ class Fullness:
         """Whether it may go to that target however full it is."""
         table, target, request = self._table, proposal.target, entry.route.request
         if not table.shares.is_on:
-            # Only where contexts outnumber the device's room does its queue grow long and costly.
-            return now >= entry.cache_deadline or not target.cache.capacity.is_tiered(target.worker)
+            return now >= entry.cache_deadline
         if self.claimed.get(target, request.strict_priority) > request.strict_priority:
             return False
         prefill_secs = proposal.work * table.slowness(target)
@@ -125,6 +129,9 @@ class Fullness:
         prompt_tokens = target.cache.running_tokens * scale
         limits.follow(target, table.cells[Col.ROUTED][target.row], prompt_tokens, now)
         taken = min(prompt_tokens + limits.answer_tokens * running, self._most_taken(target, scale))
+        if not (table.shares.is_on or target.cache.capacity.is_tiered(target.worker)):
+            # Nobody gains by keeping this engine's queue empty, so let it have one to be busy with.
+            return math.inf if taken > table.cells[Col.CAPACITY][target.row] else 0.0
         if not _fits(request, target, taken, limits.answer_tokens, scale):
             return math.inf
         if not table.shares.is_on:
@@ -136,7 +143,7 @@ class Fullness:
         secs = math.inf if running >= limits.sequences else max(0.0, backlog - limits.backlog_secs)
         if secs and not table.shares.has_company(request.model, entry.tenant, now):
             secs = max(0.0, secs - _LONE_KEYS_BACKLOG_SECS)
-        limits.held_back |= secs > 0
+        limits.held_back = max(limits.held_back, secs)
         return secs
 
     def _most_taken(self, target: TargetState, token_scale: float) -> float:

@@ -16,6 +16,7 @@ HARMFUL = 0.4
 _MOST_ASSESSED, _ASSESSED_IF_WARM = 32, 2  # targets
 _USABLE = 0.95  # of a cache; running answers, and the next warm turns, grow into the rest
 _USABLE_IF_TIERED = 0.82  # its device is full long before, so more contexts would only queue
+_WORTH_IF_OWED = 2.0  # so a key with more room than another evicts its own contexts first
 _CLEARLY_MORE = 1.1  # or two keys with about the same room would evict each other in turn
 
 
@@ -56,20 +57,19 @@ class Harm:
         victims, running = target.cache.evicted_by(tokens, room, own)
         lost = running * returns.soon(Context(now), now) if running else 0.0
         for context, share in victims.items():
-            if not self._must_yield(context.tenant, tokens):
-                lost += share * returns.soon(context, now)
+            lost += share * returns.soon(context, now) * self._worth(context.tenant, tokens)
         return lost / tokens
 
-    def _must_yield(self, tenant: int, tokens: float) -> bool:
-        """Whether that key has a lower priority than this request's, or more than its share."""
+    def _worth(self, tenant: int, tokens: float) -> float:
+        """How much that key's contexts count: nothing if it has more than its share of the room."""
         shares, own = self._table.shares, self._entry.tenant
         if tenant == own or not shares.is_on:
-            return False
+            return 1.0
         theirs, ours = shares.key(tenant), shares.key(own)
         if theirs.priority != ours.priority:
-            return theirs.priority < ours.priority
+            return 0.0 if theirs.priority < ours.priority else _WORTH_IF_OWED
         their_room, our_room = (
             room_of(each, self._model, self._contexts, self._now) for each in (tenant, own)
         )
-        their_room, our_room = their_room - tokens, our_room + tokens
-        return their_room / theirs.weight > _CLEARLY_MORE * our_room / ours.weight
+        ratio = (their_room - tokens) / theirs.weight / ((our_room + tokens) / ours.weight)
+        return 0.0 if ratio > _CLEARLY_MORE else _WORTH_IF_OWED if ratio < 1 else 1.0

@@ -254,6 +254,7 @@ class _Gateway:
             tenant=self._key,
             strict_priority=self._priority,
             streamed=self._streamed,
+            expected_output_tokens=row.max_tokens,
             takes_hint=pools.has_p2p,
         )
         passage = _Passage(job, keys, _HOP_SECS + number * _SKEW_SECS)
