@@ -19,6 +19,7 @@ _MOST_RESUMED = 10.0  # evidence; the engine may have changed since
 _MEMORY = 0.97
 _TELLING_SECS = 0.05  # a much shorter prefill says little about speed
 _FIRST_OBSERVATIONS, _RESUMED_OBSERVATIONS = 3, 30
+_QUICK_GAIN, _MOSTLY = 0.1, 0.7
 _SKIPPED_SHORT_ONES = 7  # in a row, to spare the CPU
 # The four costs: overhead in seconds, a new token over the reference's, attention, and decoding.
 _PRIOR = np.log([0.02, 1.0, 1.0, 1.0])
@@ -43,6 +44,7 @@ class PrefillSpeed:
         self._costs: list[float] = np.exp(_PRIOR).tolist()
         self._tokens, self._attention = 1e-9, 0.0  # the reference's seconds, over recent prefills
         self._bias = 0.0  # the mean of recent errors
+        self._quick_share = 0.0  # of recent estimated prompts
         self._observations = self._skipped = 0
         self._queueing = Queueing()
         self._last: dict[int, Timed] = {}  # by rank
@@ -93,6 +95,8 @@ class PrefillSpeed:
         if booking.guessed or booking.hinted_tokens or prefill.behind_unstreamed:
             return
         took, alone = at - booking.at, overhead + own + beside
+        if not booking.counted and alone > _TELLING_SECS and self._seems_padded(took / alone):
+            return
         if last and last.ended > booking.at:
             self._queueing.overlapped(last, this, alone, prefill.overtook)
             if self._queueing.queues:
@@ -112,6 +116,12 @@ class PrefillSpeed:
         self._tokens = self._tokens * _MEMORY + weight * prefill.token_secs
         self._attention = self._attention * _MEMORY + weight * prefill.attention_secs
         self._fit([overhead, own + beside, attending, beside], alone, took)
+
+    def _seems_padded(self, share_of_expected: float) -> bool:
+        """Far too quick, unless most are: an engine may ignore text that the estimate counted."""
+        is_quick = share_of_expected < 1 / _MOST_SURPRISE
+        self._quick_share += _QUICK_GAIN * (is_quick - self._quick_share)
+        return is_quick and self._quick_share < _MOSTLY and self._observations > _FIRST_OBSERVATIONS
 
     def _fit(self, parts: list[float], expected: float, took: float) -> None:
         """`parts` are the seconds of `expected` that each of the four costs scales."""

@@ -163,7 +163,7 @@ class Admission:
             verdict = cache_pressure(entry, proposal, self._contenders, now)
             if isinstance(verdict, Hold) and entry.cache_deadline == math.inf:
                 proposal = _SHUTTING_DOWN
-            self._answer_at_once(entry, proposal, now)
+            self._answer_at_once(entry, verdict if isinstance(verdict, Proposal) else proposal, now)
 
     def _place_or_hold(
         self, entry: PendingRequest, now: float, ahead: Column | None = None

@@ -15,6 +15,7 @@ from messages.routing import Request
 
 _FULL = 0.95  # of a device's KV cache; the rest is for growing answers, and keys under their share
 _MOST_AWAITED = 0.4  # of a device; to wait for more room than that would leave it idle
+_YIELD_AGAIN_SECS = 2.0  # if that replica had no use for it
 _YIELD_SECS = 0.1  # for another replica to hear of room, and take it
 _BACKLOG_SECS = 0.05  # of prefill that keeps an engine busy until the next request is there
 _MOST_STEP = 256
@@ -34,7 +35,7 @@ class _Limits:
         self.backlog_secs = _BACKLOG_SECS
         self.answer_tokens = 0.0  # what a running sequence takes on the device, beyond its prompt
         self.held_back = 0.0  # the longest wait that they have caused since the last report
-        self.room_since = math.inf  # while that is left to another replica
+        self.room_since = -math.inf  # when room was last left to another replica
         self._reported_at = self._tight_at = -math.inf
         self._routed = 0.0  # by then
         self._last_queued: RankLoad | None = None  # the last report, if that showed a queue
@@ -112,10 +113,12 @@ class Fullness:
             return 0.0
         limits = self._limits.get(target) or self._limits.setdefault(target, _Limits())
         if secs := self._secs_without_room(entry, target, limits, now):
-            limits.room_since = math.inf
+            if now < limits.room_since + _YIELD_SECS:  # it was taken, so yield the next too
+                limits.room_since = -math.inf
         elif table.shares.is_outranked_elsewhere(request.model, entry.tenant, now):
             # The replica whose request ends hears of it first, and would always keep the room.
-            limits.room_since = min(limits.room_since, now)
+            if now > limits.room_since + _YIELD_AGAIN_SECS:
+                limits.room_since = now
             secs = max(0.0, limits.room_since + _YIELD_SECS - now)
         return secs
 

@@ -27,6 +27,7 @@ class QueuePass:
         self._all_busy = {
             m: secs_until_any_is_free(self._placement, m, now) for m, _ in queue.pools
         }
+        self._has_keys = self._placement.table.shares.is_on
         self._further_back = self._longest_overlooked(queue)
         self._stalest = max((each.considered_at for each in self._further_back), default=now)
         self.ahead: dict[str, Column] = {}  # by model: prefill time of those held
@@ -50,7 +51,9 @@ class QueuePass:
                 self._count_ahead(entry)
             return False
         entry.considered_at, entry.intended, entry.awaits = now, None, ()
-        return not (self._blocked and self._placement.kind(entry.route, now) in self._blocked)
+        if not self._blocked or self._kind(entry) not in self._blocked:
+            return True
+        return now >= entry.cache_deadline and entry.held_for != "overload" and not self._has_keys
 
     def held(self, entry: PendingRequest, hold: Hold) -> None:
         self.stuck[entry.pool] += hold.cold_queue is None
@@ -58,13 +61,18 @@ class QueuePass:
         if hold.reason == "late_binding":
             self._count_ahead(entry)
         if hold.is_for_all:
-            self._blocked.add(self._placement.kind(entry.route, self._now))
+            self._blocked.add(self._kind(entry))
 
     def end(self) -> None:
         now = self._now
         is_behind = self._stalest < now - _RECHECK_SECS
         if is_behind and any(each.considered_at == now for each in self._further_back):
             self.look_again_by(now)  # go on through the back of the queue
+
+    def _kind(self, entry: PendingRequest) -> object:
+        """With one key, what holds a long prompt need not hold a short one."""
+        is_free = not (entry.long_prompt or self._has_keys)
+        return self._placement.kind(entry.route, self._now), is_free
 
     def _secs_unchanged(self, entry: PendingRequest) -> float:
         """How long a request that binds late would surely be held again, if it were asked."""

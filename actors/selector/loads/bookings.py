@@ -124,7 +124,8 @@ class Bookings:
             self._table.shares.closed(booking.booked, self._decoding_secs(booking, finished))
         self._table.release(booking.target, booking.booked, finished.at)
         self._tell_tracker(booking, finished)
-        self.caches.ended(booking.booked, booking.target, booking.long_prompt, finished)
+        booked, had_token = booking.booked, booking.booked.streamed and not unprefilled
+        self.caches.ended(booked, booking.target, booking.long_prompt, finished, had_token)
         if self._table.trials:
             self._table.end_trial(booking.target, finished)
         self._count(booking.booked, -1)

@@ -14,7 +14,7 @@ from messages.config import Config
 from messages.routing import MODELS_SHARE, BookedWork, CacheChange, Finished, Prompt, Routed
 
 _EXPIRY_STEP_SECS = 1.0  # blocks may outlive their time by this much, so that sweeps are rare
-_PADDED = 0.25  # of the estimate; no tokenizer makes so few tokens of a text
+_PADDED = 0.25  # of the estimate; the engine must have ignored most of the text
 _RUNS_PER_SWEEP = 2048
 _ANNOUNCED_SECS = 2.0  # by then, callers and replicas have told a new selector what is running
 _NO_ATTEMPT = 2**64  # nor is any higher number one
@@ -72,33 +72,38 @@ class CacheFollower:
                 self._tell(model, [_change(target, b"", evicted)])
 
     def ended(
-        self, booked: BookedWork, target: TargetState, long: LongPrompt | None, end: Finished
+        self,
+        booked: BookedWork,
+        target: TargetState,
+        long: LongPrompt | None,
+        end: Finished,
+        had_token: bool,
     ) -> None:
         contexts, context = self._table.contexts.get(booked.model), None
         worker = target.worker
         if not worker.facts.kv_capacity_tokens:
             self.due_at = min(self.due_at, end.at + self._config.cache_ttl_secs)
-        if long and contexts and (unwritten := self._unwritten(booked, target, long, end)) > 0:
-            # It must not seem to lie above the contexts that the engine still has.
-            gone = target.cache.abandon(booked.attempt, unwritten, end.at)
-            for model in worker.facts.models if gone else ():
-                self._tell(model, [_change(target, b"", gone)])
+        if long and end.outcome != "ok" and booked.work and not had_token:
+            self._abandon(booked, target, long, end.at)
         elif long and contexts and worker.facts.caches_prompts:
+            counted = end.usage.prompt_tokens if end.usage and booked.sequences == 1 else None
+            if counted and 0 < counted < _PADDED * long.tokens:
+                target.cache.shrink(booked.attempt, counted / long.tokens)
             learn_from_usage(long, target, end, contexts.token_scale)
             if context := contexts.ended(long, booked, end):
                 context.left_on = worker.id, worker.incarnation, target.rank
         answer_tokens = max(0, (end.usage and end.usage.output_tokens) or 0)
         target.cache.end(booked.attempt, answer_tokens, context, end.at)
 
-    def _unwritten(
-        self, booked: BookedWork, target: TargetState, long: LongPrompt, end: Finished
-    ) -> float:
-        """How much of a prompt the engine never computed: it ended early, or was mostly padding."""
-        if end.outcome != "ok" and booked.work:
-            done = (end.at - booked.at) / (booked.work * self._table.slowness(target))
-            return booked.uncached_tokens * long.scale * (1 - done)
-        counted = end.usage.prompt_tokens if end.usage and booked.sequences == 1 else None
-        return long.tokens - counted if counted and counted < _PADDED * long.tokens else 0.0
+    def _abandon(
+        self, booked: BookedWork, target: TargetState, long: LongPrompt, now: float
+    ) -> None:
+        """What was never computed must not seem to lie above the contexts that the engine has."""
+        done = (now - booked.at) / (booked.work * self._table.slowness(target))
+        unwritten = booked.uncached_tokens * long.scale * (1 - done)
+        if unwritten > 0 and (gone := target.cache.abandon(booked.attempt, unwritten, now)):
+            for model in target.worker.facts.models:
+                self._tell(model, [_change(target, b"", gone)])
 
     def adopt(self, target: TargetState, runs: list[CachedRun], now: float) -> None:
         """Another selector's, newest first, each with what it held as its `prompt`."""

@@ -42,14 +42,17 @@ def prefill_parts(booked: BookedWork, others: float) -> tuple[float, float, floa
     """The reference engine's seconds for each part of a `CostShape`, beside `others` tokens."""
     new = booked.uncached_tokens
     attention = new * (2 * booked.prompt_tokens - new) * _ATTENTION_SECS
-    steps = 0.5 + math.ceil(new / _TOKENS_PER_STEP)
-    return new * _TOKEN_SECS, attention, steps * others * STEP_SECS_PER_TOKEN
+    return new * _TOKEN_SECS, attention, _steps(booked) * others * STEP_SECS_PER_TOKEN
 
 
 def steps_secs(booked: BookedWork, active_tokens: float) -> float:
-    """A prefill waits for the step under way, and each of its own steps also decodes."""
-    steps = 0.5 + math.ceil(booked.uncached_tokens / _TOKENS_PER_STEP)
-    return steps * (STEP_SECS + active_tokens * STEP_SECS_PER_TOKEN)
+    """Each step of its prefill also decodes."""
+    return _steps(booked) * (STEP_SECS + active_tokens * STEP_SECS_PER_TOKEN)
+
+
+def _steps(booked: BookedWork) -> float:
+    """A prefill waits for the step under way, and then takes its own."""
+    return 0.5 + math.ceil(booked.uncached_tokens / _TOKENS_PER_STEP)
 
 
 def share_of_step(booked: BookedWork, running: float, active_tokens: float) -> tuple[float, float]:

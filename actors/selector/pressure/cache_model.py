@@ -95,12 +95,24 @@ class CacheModel:
 
     def abandon(self, attempt: int, unwritten: float, now: float) -> list[tuple[bytes, int]]:
         """End a request whose last tokens the engine never computed. Gives what `evict` does."""
-        if not (run := self._running.get(attempt)):
+        if not (run := self._running.get(attempt)) or run.prompt is None:
             return []
+        lost_blocks = math.ceil(max(0.0, unwritten - run.tail_tokens) / (run.block_tokens or 1))
+        head = run.prompt[: max(len(run.prompt) - (lost_blocks - 1) * KEY_BYTES, KEY_BYTES)]
+        others = (each.prompt for each in self._running.values() if each is not run)
+        if head and any(prompt and prompt.startswith(head) for prompt in others):
+            return []  # another request computes them
         self.end(attempt, 0, None, now)
         packed = run.packed
         self._trim(run, unwritten)
         return [(packed, len(run.packed) // KEY_BYTES)] if len(run.packed) < len(packed) else []
+
+    def shrink(self, attempt: int, share: float) -> None:
+        """A running prompt takes only that share of the room that was thought."""
+        if run := self._running.get(attempt):
+            self._tokens -= (excess := run.tokens * (1 - share))
+            self.running_tokens -= excess
+            run.block_tokens, run.tail_tokens = run.block_tokens * share, run.tail_tokens * share
 
     def runs(self) -> Iterator[CachedRun]:
         """From the next to be evicted."""

@@ -59,6 +59,7 @@ class Contexts:
     def ended(self, long: LongPrompt, booked: BookedWork, end: Finished) -> Context | None:
         """The context that it leaves for a further turn."""
         usage, agent = end.usage, long.agent
+        self.newcomers.served(long)
         if end.outcome != "ok" or (agent and agent.is_last):
             return None
         if usage and usage.prompt_tokens and not booked.guessed and booked.sequences == 1:

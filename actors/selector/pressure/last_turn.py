@@ -60,7 +60,7 @@ def learn_from_feed(
 ) -> None:
     """`found` is what a trusted feed shows of it there: on the device, and on any tier."""
     capacity, (on_device, anywhere) = target.cache.capacity, found
-    if long.is_lost or found == long.feed_said:
+    if found == long.feed_said or (long.is_lost and anywhere < long.shared_tokens):
         return
     capacity.feed_shows_tiers |= anywhere > on_device
     # It may be lost while it waits, and that is the only sign that the capacity is set too high.

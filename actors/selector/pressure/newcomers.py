@@ -40,7 +40,6 @@ class Newcomers:
         return lost if lost > max(LONG_PROMPT_TOKENS, _COLD_IF_EVICTED * long.tokens) else 0.0
 
     def sent(self, long: LongPrompt, cached: float, now: float) -> None:
-        self.places.pop(long.place, None)
         is_cold = self.cold_tokens(long, cached, now)  # so it has had its turn, all of it
         settled = long.tokens if is_cold else self._settled(long, cached, now)
         depths = checkpoints(min(int(settled / long.block_tokens), long.key_depth))
@@ -55,6 +54,10 @@ class Newcomers:
     def held(self, place: int, since: float, now: float) -> None:
         if place:
             self.places[place] = since, now + _PLACE_KEPT_SECS
+
+    def served(self, long: LongPrompt) -> None:
+        """Only now is its place used up: its client may give up while it is being prefilled."""
+        self.places.pop(long.place, None)
 
     def _settled(self, long: LongPrompt, cached: float, now: float) -> float:
         """What is cached, less what came in just now: a prompt may not pass by growing in steps."""

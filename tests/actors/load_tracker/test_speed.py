@@ -92,3 +92,13 @@ def test_a_wrong_belief_that_prefills_queue_is_given_up():
     state = tracked()
     state.resume_speed(Speed(evidence=10.0, queues=True))
     assert not any(overlap_briefly(state, Random(0), 300, in_turn=False)[100:])
+
+
+@pytest.mark.parametrize(("padded_share", "slowness"), [(0.3, 1.0), (1.0, 0.01)])
+def test_prompts_that_only_seem_long_teach_nothing_unless_all_are_so(padded_share, slowness):
+    state, random = tracked(), Random(0)
+    prefill_at(state, 1, 20)
+    for n in range(20, 220):
+        booked = replace(book(at=100.0 * n, work=2.0), counted=False)
+        first_token(state, booked, 100.0 * n + (0.04 if random.random() < padded_share else 2.02))
+    assert state.load(0).speed.slowness == pytest.approx(slowness, abs=0.15)

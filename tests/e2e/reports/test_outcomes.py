@@ -50,6 +50,6 @@ async def test_metrics_by_worker_are_off_until_asked_for_and_bounded(nursery, mo
     assert await labelled() == [0, 0, 0]
     cluster.core.config.publish(replace(cluster.config, metrics_by_worker=True))
     await eventually(lambda: total(cluster, "workers_without_metrics"))
-    assert await labelled() == [45, 45, 0]
+    assert await labelled() == [47, 47, 0]
     await cluster.admin.request("DELETE", "/workers/1")
-    assert await labelled() == [0, 45, 45]
+    assert await labelled() == [0, 47, 47]

@@ -91,9 +91,20 @@ def test_a_set_wait_counts_from_the_first_asking_and_a_place_is_used_once():
     again = rig.ask(same)
     work(rig, 3)
     assert waited(again) == pytest.approx(20, abs=1)
-    rig.finish(again, "failed")
+    rig.finish(again)
     work(rig, 2)
     assert rig.ask(same).waiting
+
+
+def test_a_client_that_gives_up_during_its_prefill_keeps_its_place_too():
+    rig, same = full(cache_wait_secs=20), cold_prompt()
+    first = rig.ask(same)
+    while first.waiting:
+        rig.finish(turn(rig, int(rig.now) % AGENTS))
+        rig.wait(0.98)
+    rig.tell(Finished(first.attempt, "cancelled", first.heard[-1].booked.at))
+    work(rig, 2)
+    assert rig.ask(same).worker
 
 
 def test_a_key_can_have_its_own_wait():

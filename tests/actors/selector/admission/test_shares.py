@@ -251,3 +251,14 @@ def test_a_prompt_that_only_seems_large_does_not_close_its_worker_to_others():
     rig.load(1, report=(RankLoad(running=2, kv_usage=0.01),), reported_at=rig.now)
     rig.wait(0.1)
     assert call.worker
+
+
+def test_with_one_key_a_short_prompt_passes_any_number_of_long_ones():
+    rig = Rig(0)
+    rig.add(DEVICE)
+    running(rig, 210_000)
+    long = [rig.ask(32_000) for _ in range(40)]
+    rig.wait(20)
+    short = rig.ask(100)
+    rig.wait(0.3)
+    assert short.worker and all(call.waiting for call in long)

@@ -10,9 +10,11 @@ from msgspec.structs import replace
 from actors.blockkeys import pack_keys
 from actors.selector.pressure.cache_model import CachedRun, CacheModel
 from actors.selector.state import Selector
-from messages.routing import Prompt
+from messages.fleet import WorkerFacts
+from messages.routing import Finished, Prompt, Usage
 from tests.actors.indexer.builders import keys_of, settle
 from tests.actors.selector.indexed_rig import A, B, C, Indexed
+from tests.actors.selector.rig import Rig, prompt
 
 
 def test_the_least_recently_used_tail_goes_first():
@@ -184,3 +186,23 @@ def test_runs_add_nothing_for_the_garbage_collector_to_visit():
         cache.end(attempt, 0, None, 0.0)
     tracked = filter(gc.is_tracked, vars(cache).values())
     assert len(gc.get_referents(*tracked)) < 100
+
+
+@pytest.mark.parametrize(("after", "kept"), [("nothing", 0), ("a token", 500), ("a twin", 500)])
+def test_a_cancelled_prompt_stays_as_far_as_it_was_computed(after, kept):
+    rig, long = Rig(0), prompt(32_000)
+    rig.add(WorkerFacts(kv_capacity_tokens=10**6))
+    call = rig.ask(long)
+    if after == "a token":
+        rig.first_token(call)
+    if after == "a twin":
+        rig.ask(long)
+    rig.finish(call, "cancelled")
+    assert rig.selector.table.targets[1][0].cache.leading_blocks(long.rough) == kept
+
+
+def test_a_chat_that_the_engine_counts_far_shorter_keeps_its_blocks():
+    rig = Rig(0)
+    rig.add(WorkerFacts(kv_capacity_tokens=10**6))
+    rig.tell(Finished(rig.ask(prompt(32_000, 32_000)).attempt, "ok", rig.now, Usage(6000)))
+    assert rig.ask(prompt(33_000, 32_000)).heard[-1].credited_tokens == 32_000
