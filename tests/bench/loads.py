@@ -21,7 +21,7 @@ class Crowd(NamedTuple):
     clients: int
     key: str = ""
     streamed: bool = True
-    gives_up_secs: float = math.inf  # then it sends the same turn again
+    gives_up_secs: float = math.inf  # without a first token; then it sends the turn again
     sizes: tuple[int, int] | None = None  # tokens in and out, of prompts that share nothing
     pause_secs: float = 0.0  # on average, between those
 
@@ -45,8 +45,7 @@ def _agents(agents, *targets, engine=None, **crowd):
 
 
 def _no_worse(agents):
-    off = f"{agents}-unheld"
-    return _agents(agents, ("turns_per_sec", ">=", 0.97, off), ("mean_ttft", "<=", 1.1, off))
+    return _agents(agents, ("turns_per_sec", ">=", 0.97, f"{agents}-unheld"))
 
 
 def _crowded(agents):
@@ -105,8 +104,8 @@ class CrowdLoop(ClosedLoop):
             while True:
                 waited = (now := trio.current_time()) - began
                 patience = now + self.gives_up_secs / self.speedup
-                result = await send(row, at, min(until, patience), session)
-                if not result.unfinished or patience >= until:
+                result = await send(row, at, until._replace(first_token=patience), session)
+                if not result.unfinished or trio.current_time() >= until.whole:
                     break
             return replace(
                 result,

@@ -149,7 +149,9 @@ def _may_be_forced(
         has_set_wait = each.cache_deadline < math.inf
         return not has_set_wait and waited_as_if_large(each, now) >= ripe_secs
 
-    is_last_chance = now >= entry.last_chance_at and entry.cache_deadline == math.inf
+    # A prompt that was sent again is not refused any sooner, but all of its wait counts here.
+    is_due = now >= entry.last_chance_at - (entry.arrived - entry.waiting_since)
+    is_last_chance = is_due and entry.cache_deadline == math.inf
     if not is_last_chance and (not is_ripe(entry) or any(map(is_ripe, ahead))):
         return False
     positions, _ = table.models[name].available(Leg(role=entry.route.leg.role), None)

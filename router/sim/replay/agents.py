@@ -1,5 +1,6 @@
 """Agents in a closed loop: each sends a turn, waits for the whole answer, pauses, and goes on."""
 
+import math
 from collections import Counter
 from collections.abc import Awaitable, Callable, Iterator
 from itertools import count
@@ -15,8 +16,16 @@ from router.sim.replay.trace import Session, TraceRow
 _LONGEST_PAUSE_SECS = 60.0
 _PAUSE_AFTER_FAILURE_SECS = 1.0  # at least, so that a refusing router is not flooded
 
-# Takes a row, its seconds into the run, the clock's time at which to give up, and its session's id.
-Send = Callable[[TraceRow, float, float, str], Awaitable[Result]]
+
+class Patience(NamedTuple):
+    """The clock's times at which a client gives up on a request."""
+
+    whole: float = math.inf
+    first_token: float = math.inf
+
+
+# Takes a row, its seconds into the run, when to give up, and its session's id.
+Send = Callable[[TraceRow, float, Patience, str], Awaitable[Result]]
 
 
 class ClosedLoop(NamedTuple):
@@ -46,7 +55,7 @@ class ClosedLoop(NamedTuple):
             while (due := trio.current_time() + pause / self.speedup) < end:
                 await trio.sleep_until(due)
                 sent = session[turn]
-                result = await send(sent.row(), due - start, end, str(sent.session_id))
+                result = await send(sent.row(), due - start, Patience(end), str(sent.session_id))
                 record(replace(result, agent=agent))
                 if (turn := turn + 1) == len(session):
                     session, turn = next(supply), 0

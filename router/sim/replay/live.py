@@ -13,13 +13,14 @@ from actors.runtime.snapshots import Published
 from messages.config import Config
 from router.apis.usage import TAIL_BYTES, token_counts, usage_from
 from router.http.client import HttpClient, HttpError, Upstream
-from router.sim.replay.agents import ClosedLoop
+from router.sim.replay.agents import ClosedLoop, Patience
 from router.sim.replay.results import Record, Result
 from router.sim.replay.trace import TraceRow, arrivals
 
 PromptForm = Literal["tokens", "text", "chat"]
 
 _CONFIG = Config()
+_ENDLESS = Patience()
 _SHOWN_ERROR_BYTES = 200
 
 
@@ -69,7 +70,7 @@ class LiveReplay:
     async def run_agents(self, loop: ClosedLoop, record: Record, model: str | None) -> None:
         """Raises as `run` does."""
 
-        async def send(row: TraceRow, at: float, until: float, session: str) -> Result:
+        async def send(row: TraceRow, at: float, until: Patience, session: str) -> Result:
             headers, due = self._headers, trio.current_time()
             if self._session_header:
                 headers = headers | {self._session_header: session}
@@ -116,12 +117,12 @@ class LiveReplay:
         headers: dict[str, str],
         blank: Result,
         due: float,
-        until: float = math.inf,
+        until: Patience = _ENDLESS,
     ) -> Result:
         deadline = due + _CONFIG.request_timeout_secs
         first_token_at, tail, worker, error = math.inf, b"", "", None
         try:
-            with trio.move_on_at(until) as run:
+            with trio.move_on_at(min(until)) as run:
                 upstream = await self._client.open("POST", self._url, headers, body, deadline)
                 try:
                     worker = upstream.headers.get("x-warmroute-worker", "")
@@ -132,6 +133,7 @@ class LiveReplay:
                         # The head and comments may come long before, to keep the connection alive.
                         if self._streamed and b'"choices"' in tail:
                             first_token_at = min(first_token_at, trio.current_time())
+                            run.deadline = until.whole
                         if upstream.complete:
                             break
                 finally:

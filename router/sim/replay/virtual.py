@@ -28,7 +28,7 @@ from messages.load import FeedStatus, RankLoad
 from messages.recording import TOKENS_PER_ID
 from messages.routing import Booking, Prompt, Refusal, Request, Usage
 from router.sim.rank import SimRank
-from router.sim.replay.agents import ClosedLoop, Send
+from router.sim.replay.agents import ClosedLoop, Patience, Send
 from router.sim.replay.results import Record, Result
 from router.sim.replay.trace import TraceRow, arrivals
 from router.sim.scheduler import BlocksRemoved, BlocksStored, HostChanged, Job, KvEvent
@@ -152,7 +152,7 @@ def replay_virtual(
         send = clients("", streamed)
 
         async def one(row: TraceRow, at: float) -> None:
-            record(await send(row, at, math.inf, ""))
+            record(await send(row, at, Patience(), ""))
 
         start = trio.current_time()
         async with trio.open_nursery() as requests:
@@ -219,6 +219,8 @@ class _Passage:
     job: Job
     keys: dict[int, list[int]]  # of its prompt, by block size
     hop_secs: float
+    scope: trio.CancelScope
+    ends_by: float  # once it has begun
     worker: str = ""
     queued_secs: float = math.inf
     first_token_at: float = math.inf
@@ -242,7 +244,7 @@ class _Gateway:
         self._streamed = streamed
         self._numbers = numbers
 
-    async def send(self, row: TraceRow, at: float, until: float, session: str) -> Result:
+    async def send(self, row: TraceRow, at: float, until: Patience, session: str) -> Result:
         began = trio.current_time()
         job = Job(_stand_in_tokens(row), row.max_tokens, salt=self._key or None)
         pools = self._core.fleet.value.models[self._model]
@@ -257,9 +259,10 @@ class _Gateway:
             expected_output_tokens=row.max_tokens,
             takes_hint=pools.has_p2p,
         )
-        passage = _Passage(job, keys, _HOP_SECS + number * _SKEW_SECS)
+        run = trio.move_on_at(min(until))
+        passage = _Passage(job, keys, _HOP_SECS + number * _SKEW_SECS, run, until.whole)
         error: str | None = None
-        with trio.move_on_at(until) as run, self._core.attempt() as attempt:
+        with run, self._core.attempt() as attempt:
             booking = await attempt.select(request)
             if isinstance(booking, Refusal):
                 error = booking.code
@@ -300,6 +303,7 @@ class _Gateway:
                 await trio.sleep(passage.hop_secs)
                 attempt.first_token()
                 passage.first_token_at = trio.current_time()
+                passage.scope.deadline = passage.ends_by
             if job.streamed:
                 for seen in range(every, job.max_tokens, every):
                     attempt.progress(await rank.progress(job, seen - 1))

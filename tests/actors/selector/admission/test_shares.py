@@ -11,6 +11,7 @@ from messages.config import Config
 from messages.fleet import WorkerFacts
 from messages.load import RankLoad
 from messages.routing import Finished
+from router.sim.replay.agents import Patience
 from router.sim.replay.trace import TraceRow
 from router.sim.replay.virtual import simulate
 from router.sim.settings import EngineSettings
@@ -31,7 +32,7 @@ def run(own_keys, **crowds):
         while (at := trio.current_time() - start) < RUN_SECS:
             blocks = [next(ids) for _ in range(-(-tokens_in // 512))]
             result = await send(
-                TraceRow(0, tokens_in, tokens_out, blocks), at, start + RUN_SECS, ""
+                TraceRow(0, tokens_in, tokens_out, blocks), at, Patience(start + RUN_SECS), ""
             )
             assert result.error is None
             if at + result.total_secs > WARMUP_SECS and not result.unfinished:
