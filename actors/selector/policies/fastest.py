@@ -24,7 +24,6 @@ _WEIGHT_PER_RUNNING = np.array(0.025)  # and stalls those that are decoding
 _SECS_PER_ACTIVE_TOKEN = np.array(0.001 / 512)
 _SECS_PER_RUNNING = np.array(0.0005)
 
-_LONG_ANSWER_TOKENS = 500  # one that is limited to fewer cares less what else is decoding
 _SECS_PER_EXCESS_TOKEN = 3e-5
 _FULL = 0.95  # of capacity; outputs grow into the rest
 _HOST_CREDIT, _SHARED_CREDIT, _DISK_CREDIT = 0.75, 0.5, 0.25
@@ -69,8 +68,6 @@ class TimeCost(Scorer):
         self._scored = None
         cached, active = _usable(candidates), candidates.active_tokens
         step_secs = active * _SECS_PER_ACTIVE_TOKEN + candidates.running * _SECS_PER_RUNNING
-        if (limit := request.expected_output_tokens) and 0 < limit < _LONG_ANSWER_TOKENS:
-            step_secs *= limit / _LONG_ANSWER_TOKENS
         terms = {"decoding": step_secs * candidates.slowness}
         if candidates.leg.prefills:
             self._add_prefill_terms(terms, request, candidates, cached)

@@ -106,10 +106,3 @@ def test_a_burst_of_samples_stays_together_amid_other_traffic():
     for _ in range(6):
         rig.first_token(rig.ask())
     assert len({rig.ask(prompt(8064, shared=8000)).worker for _ in range(16)}) == 1
-
-
-@pytest.mark.parametrize(("limit", "worker"), [(None, 2), (16, 1)])
-def test_a_short_answer_stays_with_its_cache_on_a_worker_that_a_long_one_shuns(limit, worker):
-    rig = Rig(2)
-    rig.first_token(rig.ask(256_000, constraints=Constraints(pinned_worker=1)))
-    assert rig.ask(2048, cached=[1024, 0], expected_output_tokens=limit).worker == worker
