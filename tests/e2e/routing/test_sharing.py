@@ -16,7 +16,7 @@ from tests.support.pressure import (
 from tests.support.sim.engine import Fault
 from tests.support.waiting import eventually
 
-pytestmark = pytest.mark.parametrize("processes", [1, 2])
+with_processes = pytest.mark.parametrize("processes", [1, 2])
 
 KEYS = tuple(ClientKey(name=name, key=name) for name in ("batch", "chat"))
 
@@ -31,6 +31,7 @@ async def reasons_to_wait(cluster):
 
 
 @pytest.mark.parametrize("tokens", [3000, 8000])
+@with_processes
 async def test_a_chat_passes_a_batch_that_waits_in_the_router(nursery, processes, tokens):
     engine = {"kv_capacity_tokens": tokens * 7 // 2, "speed": 100}
     cluster = await start_cluster(
@@ -59,10 +60,9 @@ async def test_a_chat_passes_a_batch_that_waits_in_the_router(nursery, processes
 
 
 @pytest.mark.parametrize(("prompt", "first"), [("early", "again"), ("other", "later")])
-async def test_a_prompt_that_is_sent_again_keeps_its_place(
-    nursery, monkeypatch, processes, prompt, first
-):
-    cluster = await start_crowded_cluster(nursery, monkeypatch, gateway_processes=processes)
+async def test_a_prompt_that_is_sent_again_keeps_its_place(nursery, monkeypatch, prompt, first):
+    # One process: two could bring requests to the engine in another order than they were booked.
+    cluster = await start_crowded_cluster(nursery, monkeypatch)
 
     async def nobody_waits():
         return not await reasons_to_wait(cluster)
@@ -78,6 +78,7 @@ async def test_a_prompt_that_is_sent_again_keeps_its_place(
 
 
 @pytest.mark.parametrize("host_tokens", [0, 100_000])
+@with_processes
 async def test_a_host_tier_is_learned_from_cached_tokens(nursery, processes, host_tokens):
     engine = {"kv_capacity_tokens": 20_000, "host_capacity_tokens": host_tokens, "speed": 100}
     cluster = await start_cluster(
