@@ -76,8 +76,10 @@ $(VENV)/installed: pyproject.toml constraints.txt | $(BIN)/pip
 	$(INSTALL) .
 	@touch $@
 
+# The tests only read trl's chat templates, and its dependencies would bring PyTorch.
 $(VENV)/installed-dev: pyproject.toml constraints.txt | $(BIN)/pip
 	$(INSTALL) '.[dev]'
+	$(BIN)/python -m pip install --quiet --constraint constraints.txt --no-deps trl
 	@touch $@ $(VENV)/installed
 
 $(ENGINES)/model/model.gguf: tests/real/engines/fetch_model.py

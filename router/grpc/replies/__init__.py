@@ -5,6 +5,7 @@ A new format is a subclass of `Parser` in a module here, and an entry in one of 
 
 from collections.abc import Mapping
 
+from messages.config import ModelSettings
 from router.grpc.replies.hermes import Hermes
 from router.grpc.replies.parser import Parser
 from router.grpc.replies.think import Think
@@ -21,3 +22,11 @@ def parser_for(
     if configured:
         return parsers.get(configured)
     return next((parser for parser in parsers.values() if parser.fits(template)), None)
+
+
+def describe_format(template_source: str, settings: ModelSettings) -> tuple[bool, str]:
+    """Whether a model's outputs can be parsed, and a sentence that says how."""
+    tools = parser_for(TOOL_PARSERS, settings.tool_parser, template_source)
+    reasoning = parser_for(REASONING_PARSERS, settings.reasoning_parser, template_source)
+    names = (parser.__name__.lower() if parser else OFF for parser in (tools, reasoning))
+    return True, "the tool parser is {}, the reasoning parser {}.".format(*names)

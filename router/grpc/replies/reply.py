@@ -88,6 +88,8 @@ class CompletionsWriter(ReplyWriter):
         self.more_fields = b""  # of a whole answer, each with a comma after it
         self._streamed = streamed
         self._unfinished = [shape.n] * len(shape.contexts)
+        if not skips_special:  # not every engine names the tokens that end a turn
+            stops = stops._replace(tokens=shape.vocabulary.special_but(()) | stops.tokens)
         makers = [make for make in (may_reason and shape.reasoning, shape.tools) if make]
         self._choices = [
             self._choice(index, stops, skips_special, [make() for make in makers])

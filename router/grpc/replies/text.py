@@ -1,7 +1,7 @@
 """One choice's tokens as text: whole characters only, and nothing from a stop string on."""
 
 from bisect import bisect_left
-from collections.abc import Container, Sequence
+from collections.abc import Sequence, Set
 from typing import NamedTuple
 
 from router.grpc.replies.vocabulary import Detokenizer
@@ -9,7 +9,7 @@ from router.grpc.replies.vocabulary import Detokenizer
 
 class Stops(NamedTuple):
     strings: Sequence[str] = ()  # sorted
-    tokens: Container[int] = ()  # any that may turn out to have ended the answer
+    tokens: Set[int] = frozenset()  # any that may turn out to have ended the answer
     min_tokens: int = 0  # no string stops it before this
     shown: bool = False  # what stopped it is part of the text
 

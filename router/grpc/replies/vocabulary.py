@@ -19,6 +19,7 @@ class Vocabulary:
         self.tokenizer = tokenizer
         added = tokenizer.added_tokens.items()
         self._special = {token.content: id for id, token in added if token.special}
+        self.size = max([tokenizer.get_vocab_size(), *(id + 1 for id, _ in added)])
         self._hidden: dict[tuple[str, ...], frozenset[int]] = {}
         self._anchor = tokenizer.encode("a", add_special_tokens=False).ids[-1:]
         self._anchor_length = len(self.text(self._anchor))

@@ -42,6 +42,7 @@ class Tokenized(Struct, frozen=True, kw_only=True):
     longest: int  # of them, in tokens
     sampling: Sampling  # the client's own
     constraint: Constraint | None
+    reasons_first: bool  # the model will think before it answers
     shape: ReplyShape
     workers: frozenset[int] | None  # those that can take its sampling, unless all can
 
@@ -93,6 +94,7 @@ class Tokenizing(Struct, frozen=True):
             longest=max(map(len, ids)),
             sampling=sampling,
             constraint=constraint,
+            reasons_first="reasoning" in reading and not self._has_thought(contexts[0]),
             workers=able_workers(self.pool, sampling),
             shape=ReplyShape(
                 kind=self.kind,
@@ -136,6 +138,9 @@ class Tokenizing(Struct, frozen=True):
             reading["reasoning"] = partial(parser, self._vocabulary().text(context))
         return forced, reading
 
+    def _has_thought(self, context: list[int]) -> bool:
+        return self._vocabulary().text(context).rstrip().endswith("</think>")
+
     def _check(self, ids: list[Any], sampling: Sampling, constraint: Constraint | None) -> None:
         if not all(map(len, ids)):
             raise ValueError("a prompt must not be empty")
@@ -144,7 +149,8 @@ class Tokenizing(Struct, frozen=True):
         if constraint and constraint.characters > (most := _MAX_CONSTRAINT_CHARACTERS // len(ids)):
             raise NotCarried(f"a schema or grammar of over {most} characters in this request")
         named = [*sampling.get("stop_token_ids", ()), *sampling.get("logit_bias", ())]
-        if (highest := max([*named, *(int(each.max()) for each in ids)])) >= self.pool.vocabulary:
+        size = min(self.pool.vocabulary, self._vocabulary().size)
+        if (highest := max([*named, *(int(each.max()) for each in ids)])) >= size:
             raise ValueError(f"token {highest} is not in the model's vocabulary")
 
     def _vocabulary(self) -> Vocabulary:
