@@ -33,6 +33,7 @@ class TokenFacts(Struct, frozen=True, kw_only=True):
     vocabulary: int | None = None  # its size
     eos_tokens: tuple[int, ...] = ()
     sampling_defaults: dict[str, Any] = {}  # the model's own
+    reasoning_parser: str | None = None  # the engine's name for the one that it runs
     constrains_after_reasoning: bool = False  # else structured output starts at the first token
 
 

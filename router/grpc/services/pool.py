@@ -14,6 +14,7 @@ class GrpcPool(NamedTuple):
     lacking: dict[str, set[int]]  # by sampling field, the workers that cannot take it
     workers: frozenset[int]  # on either transport, but for those that are pending
     vocabulary: int  # its size
+    reasoning_parser: str | None  # as some engine names it
 
 
 def grpc_pool(pools: ModelPools) -> GrpcPool:
@@ -33,4 +34,5 @@ def grpc_pool(pools: ModelPools) -> GrpcPool:
         lacking=lacking,
         workers=frozenset([*http, *(id for id, _, _ in told)]),
         vocabulary=min((tokens.vocabulary or 2**31 for _, _, tokens in told), default=2**31),
+        reasoning_parser=next(filter(None, (each.reasoning_parser for _, _, each in told)), None),
     )

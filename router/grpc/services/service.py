@@ -127,6 +127,14 @@ class Service:
         return self.messages.GetLoadsResponse.FromString(reply).loads[:MAX_RANKS]
 
 
+def with_reasoning(facts: WorkerFacts, parser: str, grammar_start: str) -> WorkerFacts:
+    assert facts.tokens
+    waits = grammar_start == "after_reasoning"
+    name = as_name(parser) or None
+    tokens = replace(facts.tokens, reasoning_parser=name, constrains_after_reasoning=waits)
+    return replace(facts, tokens=tokens)
+
+
 def defaults_in(text: str) -> Sampling:
     """Each field stands alone, since a generation_config.json may hold anything."""
     defaults: Sampling = {}

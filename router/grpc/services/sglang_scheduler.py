@@ -10,7 +10,7 @@ from messages.config import Role
 from messages.fleet import WorkerFacts
 from router.engines.client import MAX_BLOCK_SIZE, MAX_PORT, MAX_RANKS, as_count, as_name
 from router.grpc.services.sampling import Constraint, Generation, Sampling
-from router.grpc.services.service import Service, defaults_in
+from router.grpc.services.service import Service, defaults_in, with_reasoning
 
 _ROLES: dict[str, Role] = {"prefill": "prefill", "decode": "decode"}
 _ITS_NAMES = {
@@ -73,8 +73,11 @@ class SglangScheduler(Service):
 
         role = _ROLES.get(flags["disaggregation_mode"].string_value)
         port = count("disaggregation_bootstrap_port", MAX_PORT)
+        # Newer servicers add the parser as resolved; the flag itself may say "auto".
+        parser = flags["engine_reasoning_parser"].string_value
+        parser = parser or flags["reasoning_parser"].string_value.removeprefix("auto")
         return replace(
-            facts,
+            with_reasoning(facts, parser, ""),
             block_size=count("page_size", MAX_BLOCK_SIZE),
             kv_capacity_tokens=as_count(server.max_total_num_tokens) or facts.kv_capacity_tokens,
             version=as_name(server.sglang_version),

@@ -11,7 +11,7 @@ from smg_grpc_proto import vllm_engine_pb2
 from messages.fleet import WorkerFacts
 from router.engines.client import MAX_BLOCK_SIZE, MAX_RANKS, as_count
 from router.grpc.services.sampling import Generation
-from router.grpc.services.service import Service
+from router.grpc.services.service import Service, with_reasoning
 
 
 class VllmEngine(Service):
@@ -42,13 +42,11 @@ class VllmEngine(Service):
         return b'"kv_transfer_params":%b,' % params.encode() if params else b""
 
     def with_server_info(self, facts: WorkerFacts, server: Any) -> WorkerFacts:
-        assert facts.tokens
-        waits = server.constrained_decoding_start == "after_reasoning"
+        parser, start = server.engine_reasoning_parser, server.constrained_decoding_start
         return replace(
-            facts,
+            with_reasoning(facts, parser, start),
             block_size=as_count(server.block_size, MAX_BLOCK_SIZE),
             ranks=as_count(server.data_parallel_size, MAX_RANKS) or 1,
-            tokens=replace(facts.tokens, constrains_after_reasoning=waits),
         )
 
 
