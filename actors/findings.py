@@ -19,6 +19,8 @@ class Cause(Enum):
     frozen = "Read the engine's log, and restart it. It rejoins once it makes progress."
     unauthorised = "Set the worker's api_key to the engine's key."
     rejecting = "Read the engine's log, and drain the worker meanwhile."
+    chat_failed = "Read the engine's log, and check the model's tokenizer and chat template."
+    ranks_unpinnable = "Only its Rust servicer, or HTTP, lets the router choose a rank."
     hits_missing = (
         "Turn on the engine's prefix cache. If it is on, the engine evicts sooner than the router "
         "thinks: give the worker a feed, or correct its kv_capacity_tokens and "
@@ -31,8 +33,8 @@ class Cause(Enum):
         "worker's kv_capacity_tokens to the size of one rank's KV cache."
     )
     transfers_failing = (
-        "Check every worker's kv_p2p, that the engines reach each other there, and that they "
-        "have the same PYTHONHASHSEED."
+        "Spell the host in every worker's kv_p2p exactly as its VLLM_P2P_SIDE_CHANNEL_HOST. Check "
+        "that the engines reach each other there, and have the same PYTHONHASHSEED."
     )
 
     # Its feed.

@@ -21,6 +21,14 @@ class Asleep(NotReady):
     """The engine was put to sleep, and requests to it hang until it is woken."""
 
 
+class WarmingUp(NotReady):
+    """The engine takes no requests, but has told what it is, so its feed can be joined in time."""
+
+    def __init__(self, message: str, facts: WorkerFacts) -> None:
+        super().__init__(message)
+        self.facts = facts
+
+
 class NotAsked(ProbeFailed):
     """The router could not ask, as when it is out of descriptors. That says nothing of a worker."""
 

@@ -27,8 +27,7 @@ class EventSource(Struct, frozen=True):
 class TokenFacts(Struct, frozen=True, kw_only=True):
     """What the router must know of a model to speak to its worker in tokens, as over gRPC."""
 
-    tokenizer: str = ""  # the worker's name for it
-    restarts: int = 0  # that the router has seen; the files of that name may change with each
+    tokenizer: str = ""  # a checksum of the files that it hands out; empty if it gives none
     generates: bool | None = None  # else it embeds; None if it does not tell
     vocabulary: int | None = None  # its size
     eos_tokens: tuple[int, ...] = ()
@@ -50,7 +49,10 @@ class WorkerFacts(Struct, frozen=True, kw_only=True):
     context_tokens: int | None = None  # the longest sequence that it takes
     version: str | None = None
     process: str | None = None  # changes when it restarts; None if nothing tells
-    ranks: int = 1
+    ranks: int = 1  # that a request can choose among; the router counts them from 0
+    first_rank: int = 0  # the engine's number for the first, if its group spans servers
+    pins_by_group: bool = False  # requests too must name a rank by the engine's number
+    unpinnable_ranks: int = 0  # it deals requests out among these itself, so it is one target
     event_sources: tuple[EventSource, ...] = ()
     role: Role | None = None
     bootstrap_port: int | None = None
@@ -60,6 +62,10 @@ class WorkerFacts(Struct, frozen=True, kw_only=True):
     reads_shared_store: bool = True  # it can load KV from its model's `shared_cache`
     decodes_alone: bool = True  # as a decode worker, it can answer without a prefill worker
     takes_transfer_hints: bool = False  # it can copy KV from a peer, once it has `kv_p2p`
+
+    def pin(self, rank: int) -> int:
+        """How a request names this rank."""
+        return rank + self.first_rank if self.pins_by_group else rank
 
 
 class Worker(Struct, frozen=True, kw_only=True):

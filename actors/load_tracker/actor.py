@@ -12,7 +12,7 @@ import trio
 
 from actors.load_tracker.schedule import PROBES_PER_DISCOVERY, Schedule
 from actors.load_tracker.state import WorkerState, is_news
-from actors.probe import Asleep, EngineProbe, ProbeFailed
+from actors.probe import Asleep, EngineProbe, ProbeFailed, WarmingUp
 from actors.runtime.mailbox import Mailbox
 from actors.runtime.pacing import take_turn
 from actors.runtime.replies import NoAnswer, answer, ask
@@ -152,15 +152,21 @@ class LoadTracker:
         try:
             if not discover:
                 await probe.check_health(state.progress.stalled(started))
-            elif (facts := await probe.discover()) != self._worker().discovered:
-                self._registry.deliver(Discovered(state.worker.id, facts))
+            else:
+                self._announce(facts := await probe.discover())
         except ProbeFailed as failure:
+            if isinstance(failure, WarmingUp):
+                self._announce(failure.facts)
             await self._failed(failure, trio.current_time() - started)
         else:
             state.probe_passed(self._config.value)
         self._schedule.probed_at = trio.current_time()
         self._notice_restart(probe)
         return facts
+
+    def _announce(self, facts: WorkerFacts) -> None:
+        if facts != self._worker().discovered:
+            self._registry.deliver(Discovered(self._state.worker.id, facts))
 
     async def _failed(self, failure: ProbeFailed, took: float) -> None:
         state, config, url = self._state, self._config.value, self._state.worker.url

@@ -319,8 +319,10 @@ def _has_remote_feed(worker: Worker) -> bool:
 def _cache_identity(worker: Worker) -> tuple[object, ...]:
     spec, facts = worker.spec, worker.facts
     source = (spec.kv_events, spec.kv_replay, spec.kv_events_token)
-    # A gRPC worker's subscriber speaks its framework's service, with its key.
-    caller = (facts.framework, spec.api_key) if worker.transport == "grpc" else None
+    # A gRPC worker's subscriber speaks its framework's service with its key, and renumbers ranks.
+    caller = (
+        (facts.framework, spec.api_key, facts.first_rank) if worker.transport == "grpc" else None
+    )
     return (source if spec.kv_events else facts.event_sources, facts.models, facts.ranks, caller)
 
 

@@ -19,7 +19,7 @@ from messages.fleet import WorkerFacts
 
 
 class EventBatch(NamedTuple):
-    rank: int
+    rank: int  # by the engine's number
     sent_at: float  # Unix time
     events: list[dict[str, Any]]  # as engines publish them
     has_forerunners: bool  # the engine had published something before what this batch covers
@@ -46,6 +46,7 @@ class StreamFeed(Feed):
             [Normaliser(rank, seed=seed, block_size=block_size) for rank in range(facts.ranks)]
         )
         self._subscribe, self._spec, self._framework = subscribe, spec, facts.framework
+        self._first_rank = facts.first_rank
         self._live = False
         self._heard: set[int] = set()
         self._lag_secs = 0.0
@@ -66,13 +67,14 @@ class StreamFeed(Feed):
             await self._free_litter()
 
     def apply(self, batch: EventBatch) -> None:
-        if not 0 <= batch.rank < len(self._ranks):
+        number = batch.rank - self._first_rank
+        if not 0 <= number < len(self._ranks):
             self._ranks[0].malformed += 1
             self._publish([])
             return
-        rank = self._ranks[batch.rank]
-        if batch.rank not in self._heard:
-            self._heard.add(batch.rank)
+        rank = self._ranks[number]
+        if number not in self._heard:
+            self._heard.add(number)
             rank.incomplete = batch.has_forerunners
         changes = rank.apply_events(batch.events)
         if batch.is_snapshot:  # it opens with a clear, which says nothing of the engine's cache

@@ -27,7 +27,7 @@ from router.storage.shared_key import load_shared_key
 _JSON_VERSION = 1
 _SWITCHES = {
     "--offline": "Only validate the configuration.",
-    "--passive": "Send no inference request; else each rank gets two, of one output token.",
+    "--passive": "Send no inference request; else each worker gets a few, of one output token.",
     "--strict": "Exit with 1 on warnings too.",
     "--json": "Print JSON.",
 }

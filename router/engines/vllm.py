@@ -75,12 +75,15 @@ class Vllm(Engine):
             _source(rank, publishers.get(engine, {}), client.spec.url)
             for rank, engine in enumerate(engines)
         )
+        release = as_table(await client.first_json("/version"))
         return WorkerFacts(
             block_size=block_size,
             kv_capacity_tokens=capacity,
             caches_prompts=cache.label("enable_prefix_caching") != "False",
-            version=as_name(as_table(await client.first_json("/version")).get("version")),
+            version=as_name(release.get("version")),
             ranks=len(engines),
+            first_rank=engines[0],
+            pins_by_group="rust_frontend_version" in release,
             event_sources=tuple(filter(None, sources)),
         )
 

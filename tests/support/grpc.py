@@ -1,7 +1,10 @@
 """A router in front of simulated gRPC workers."""
 
+import pytest
+
 from tests.support.cluster import Cluster, start_worker
 
+either_service = pytest.mark.parametrize("framework", ["vllm", "sglang"])
 WEATHER = {
     "type": "function",
     "function": {
@@ -20,6 +23,10 @@ async def route(nursery, *workers, **config):
     await cluster.start_router()
     await cluster.settled()
     return cluster
+
+
+async def shown(cluster):
+    return (await cluster.admin.get("/workers")).json["workers"]
 
 
 def last_request(worker):

@@ -10,14 +10,15 @@ from messages.config import ModelSettings, WorkerSpec
 from messages.fleet import WorkerFacts
 from router.commands.checks.report import CheckReport
 from router.commands.checks.trial import ANSWER_SECS, Trial, trial_length
-from router.grpc.replies import REASONING_PARSERS, TOOL_PARSERS, parser_for
+from router.grpc.replies import describe_format
 from router.grpc.services import service_for
 from router.grpc.services.questions import GrpcClient
 from router.grpc.services.sampling import Generation
+from router.grpc.services.tokenizer_files import fetch_archive
 from router.http.client import HttpClient
 from router.prompts.exact.local import LocalTokenizer
 from router.prompts.exact.samples import SAMPLES, difference, reason
-from router.prompts.exact.tokenizers import fetch_tokenizer
+from router.prompts.exact.tokenizers import unpack_tokenizer
 
 
 async def run_trial(client: HttpClient, spec: WorkerSpec, facts: WorkerFacts, rank: int) -> Trial:
@@ -44,14 +45,17 @@ async def check_tokenizer(
     settings: ModelSettings,
     configured: LocalTokenizer | None,
     found: CheckReport,
-) -> None:
+) -> LocalTokenizer | None:
+    """Gives the one that the worker's chats would be tokenized with."""
     try:
-        own = await fetch_tokenizer(client, spec, framework, settings.chat_template)
+        own = await unpack_tokenizer(
+            await fetch_archive(client, spec, framework), settings.chat_template
+        )
     except Exception as error:  # the libraries raise all kinds
         if not configured:
             detail = f"{model}: the worker gives no tokenizer that loads: {reason(error)}"
             found.error("tokens", Cause.no_tokens(detail))
-            return
+            return None
         found.ok("tokens", f"{model}: the configured tokenizer is used; the worker gives none.")
         local = configured
     else:
@@ -64,16 +68,10 @@ async def check_tokenizer(
             found.ok("tokens", f"{model}: {which} the worker's own tokenizer.")
     if not local.has_template:
         found.warning("outputs", Cause.no_chat_template(f"{model} has no chat template."))
-        return
-    template = local.template_for({"tools": True}).traits.source
-    names = []
-    for parsers, chosen in (
-        (TOOL_PARSERS, settings.tool_parser),
-        (REASONING_PARSERS, settings.reasoning_parser),
-    ):
-        parser = parser_for(parsers, chosen, template)
-        names.append(next((name for name in parsers if parsers[name] is parser), "none"))
-    found.ok("outputs", "{}: the tool parser is {}, the reasoning parser {}.".format(model, *names))
+        return None
+    parses, how = describe_format(local.template_for({"tools": True}).traits.source, settings)
+    found.add("ok" if parses else "warning", "outputs", f"{model}: {how}")
+    return local
 
 
 def _text_difference(ours: LocalTokenizer, theirs: LocalTokenizer, framework: str) -> str | None:

@@ -30,7 +30,7 @@ async def run_trial(client: HttpClient, spec: WorkerSpec, facts: WorkerFacts, ra
     body: dict[str, Any] = {"model": facts.models[0], "prompt": prompt, "max_tokens": 1}
     headers = {}
     if facts.ranks > 1:
-        headers["x-data-parallel-rank"] = str(rank)
+        headers["x-data-parallel-rank"] = str(facts.pin(rank))
         body |= engine_for(facts.framework).rank_fields(rank)
     api = EngineClient(client, spec, ANSWER_SECS, headers)
     for _ in range(2):

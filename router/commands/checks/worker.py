@@ -3,6 +3,7 @@
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
+from typing import TYPE_CHECKING
 
 import trio
 from msgspec.structs import replace
@@ -20,6 +21,7 @@ from messages.config import Config, ModelSettings, WorkerSpec
 from messages.findings import Finding
 from messages.fleet import WorkerFacts
 from router.commands.checks.apis import check_apis
+from router.commands.checks.chat import check_chat
 from router.commands.checks.feed import SYNC_SECS, Listener
 from router.commands.checks.report import CheckReport
 from router.commands.checks.tokens import Tokenizers, check_tokens
@@ -30,6 +32,9 @@ from router.engines.client import EngineClient
 from router.engines.engine import Engine
 from router.http.client import HttpClient
 from router.probes import probe_for, subscribe
+
+if TYPE_CHECKING:
+    from router.prompts.exact.local import LocalTokenizer
 
 _MAX_TRIED_RANKS = 16
 _MAX_MODELS = 8
@@ -65,8 +70,15 @@ class WorkerCheck:
         )
         found.ok("engine", _describe(facts))
         await self._check_load(probe)
-        if self._is_grpc:
-            await self._check_grpc_tokenizers()
+        local = await self._check_grpc_tokenizers() if self._is_grpc else None
+        await self._check_cache()
+        # Last, or its blocks would be stored before anything listens to the feed.
+        chats = local and facts.tokens.generates is not False if facts.tokens else True
+        if chats and self._may_infer:
+            await check_chat(self._client, self._config, spec, facts, local, found)
+
+    async def _check_cache(self) -> None:
+        found, spec, facts = self.found, self._spec, self.facts
         models = [model for model in facts.models if reads_cache(self._config, model)]
         if not models:
             found.ok("feed", "Not needed: the policy does not read the cache.")
@@ -79,7 +91,7 @@ class WorkerCheck:
                 await self._try_ranks(1)
         elif spec.kv_events == "off" or not (spec.kv_events or facts.event_sources):
             self._report_no_feed()
-            if caches and self._engine.usage_flag:
+            if caches and self._engine.usage_flag and not facts.unpinnable_ranks:
                 await self._try_ranks(1)
             return
         else:
@@ -91,13 +103,16 @@ class WorkerCheck:
                 patient = EngineClient(self._client, spec, ANSWER_SECS)
                 await check_apis(patient, facts.framework, model, local, found)
 
-    async def _check_grpc_tokenizers(self) -> None:
+    async def _check_grpc_tokenizers(self) -> "LocalTokenizer | None":
+        """Gives the one for its first model's chats."""
         from router.commands.checks.grpc import check_tokenizer
 
-        worker = (self._client, self._spec, self.facts.framework)
+        worker, found = (self._client, self._spec, self.facts.framework), []
         for model in self.facts.models[:_MAX_MODELS]:
             settings = self._config.models.get(model, ModelSettings())
-            await check_tokenizer(*worker, model, settings, self._tokenizers.get(model), self.found)
+            configured = self._tokenizers.get(model)
+            found.append(await check_tokenizer(*worker, model, settings, configured, self.found))
+        return found[0]
 
     async def _check_load(self, probe: EngineProbe) -> None:
         try:
@@ -150,7 +165,10 @@ class WorkerCheck:
 
     def _report_no_feed(self) -> None:
         flag = self._engine.events_flag
-        if flag and self._spec.kv_events != "off":
+        if ranks := self.facts.unpinnable_ranks:
+            detail = f"The engine deals requests out to its {ranks} ranks, whatever they hold."
+            self.found.warning("feed", Cause.ranks_unpinnable(detail), "--servicer-impl rust")
+        elif flag and self._spec.kv_events != "off":
             detail = (
                 "The engine names no publisher that can be reached, so its cache is only guessed."
             )

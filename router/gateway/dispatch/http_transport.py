@@ -34,7 +34,7 @@ class HttpTransport:
                 headers.pop(name, None)
             headers["authorization"] = f"Bearer {worker.spec.api_key}"
         if worker.facts.ranks > 1:
-            headers["x-data-parallel-rank"] = str(booking.rank)
+            headers["x-data-parallel-rank"] = str(worker.facts.pin(booking.rank))
         body = await in_thread_if_large(plan.body, _body, plan, booking, suffix, changes)
         return await self._open(
             plan.method, worker.url + plan.target, headers, body, deadline, errand

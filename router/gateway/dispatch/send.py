@@ -1,6 +1,7 @@
 """Sends a plan to one worker, and waits until its response can be judged."""
 
 import math
+import re
 from typing import TYPE_CHECKING
 
 import structlog
@@ -32,6 +33,8 @@ if TYPE_CHECKING:
 _WHOLE_BYTES = 64 * 2**20
 _UNCHANGED: Changes = {}
 _USED_AS_THEY_COME = ("audio/", "application/x-ndjson")
+_ABOUT_RANK = re.compile(rb"data.parallel.rank|dp_rank")
+_ERROR_BYTES = 4096
 
 _log = structlog.get_logger()
 
@@ -108,12 +111,18 @@ class Sender(Struct, frozen=True):
         errand = Errand(booking.worker, plan)
         try:
             transport = self.transports.to(booking.worker)
-            response = await transport.send(plan, booking, self.retries, changes, deadline, errand)
-            try:
-                result = await _await_answer(plan, booking, response, config, whole)
-            except BaseException:
+            sent = booking
+            while True:
+                response = await transport.send(plan, sent, self.retries, changes, deadline, errand)
+                try:
+                    result = await _await_answer(plan, booking, response, config, whole)
+                except BaseException:
+                    response.release()
+                    raise
+                if result.status < 400 or not (unpinned := _without_refused_rank(sent, response)):
+                    break
                 response.release()
-                raise
+                sent, response = unpinned, None
         except HttpError as error:
             result = silence(plan, booking, error, heard=response is not None)
         finally:
@@ -121,6 +130,15 @@ class Sender(Struct, frozen=True):
         if spans:
             spans.answered(booking, reply_of(result), whole)
         return result
+
+
+def _without_refused_rank(booking: Booking, error: WorkerResponse) -> Booking | None:
+    """The rank was the router's choice, so an engine that refuses it is asked to choose."""
+    worker = booking.worker
+    if worker.facts.ranks == 1 or not _ABOUT_RANK.search(error.peek(), 0, _ERROR_BYTES):
+        return None
+    _log.warning("rank refused", worker=worker.url, rank=booking.rank)
+    return replace(booking, worker=replace(worker, facts=replace(worker.facts, ranks=1)))
 
 
 def reply_of(result: Result) -> int | str:

@@ -17,7 +17,7 @@ from router.gateway.plan.legs import PLAIN, Legs, narrowed
 from router.http.wire import Headers
 
 if TYPE_CHECKING:
-    from router.grpc.requests.tokenized import Tokenized
+    from router.grpc.requests.preparer import Prepared
 
 
 class Plan(Struct, kw_only=True, weakref=True):
@@ -33,7 +33,7 @@ class Plan(Struct, kw_only=True, weakref=True):
     answers_soon: bool  # it is streamed, or asks for one token
     legs: Legs = PLAIN
     isolation: Isolation | None = None  # set if any key's cache is kept apart
-    tokenized: "Tokenized | None" = None  # set if gRPC workers can take it
+    tokenized: "Prepared | None" = None  # set if gRPC workers can take it
     stream_options: dict[str, bool] | None = None  # set if only the router wants a stream's counts
     billing: Billing | None = None  # set if something wants its counts
     withheld: tuple[str, ...] = ()  # fields of the client's that no worker gets

@@ -14,6 +14,8 @@ if TYPE_CHECKING:
 
 # By framework, in the order of asking. A worker that does not tell is taken for the last.
 SERVICES = {"vllm": "vllm_engine", "sglang": "sglang_scheduler"}
+STANDARD_HEALTH = "/grpc.health.v1.Health/Check"
+NOT_SERVING = b"\x08\x02"  # its answer during a warm-up or a shutdown
 
 
 @cache

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager, closing
+from contextlib import asynccontextmanager, closing, suppress
 from typing import Any
 
 from smg_grpc_proto.generated import common_pb2
@@ -13,7 +13,7 @@ from actors.subscriber.stream import EventBatch
 from messages.config import WorkerSpec
 from router.engines.client import NotOffered
 from router.grpc.client.channel import Replies
-from router.grpc.services import service_for
+from router.grpc.services import NOT_SERVING, STANDARD_HEALTH, service_for
 from router.grpc.services.questions import GrpcClient
 from router.grpc.services.service import Service
 from router.http.client import HttpClient
@@ -45,14 +45,17 @@ async def subscribe(
             async with asking.replies(service_for(framework).method(_METHOD)) as replies:
                 await replies.accepted(_REFUSAL_SECS)
                 reason, replies.deadline = "lost", math.inf  # the connection's pings watch it
-                yield _Batches(replies)
+                warms_up = False
+                with suppress(ProbeFailed):
+                    warms_up = await asking.ask(STANDARD_HEALTH) == NOT_SERVING
+                yield _Batches(replies, warms_up)
     except ProbeFailed as failure:
         raise ActorFailure(reason, str(failure)) from None
 
 
 class _Batches:
-    def __init__(self, replies: Replies) -> None:
-        self._replies = replies
+    def __init__(self, replies: Replies, warms_up: bool) -> None:
+        self._replies, self._warms_up = replies, warms_up
 
     def __aiter__(self) -> "_Batches":
         return self
@@ -60,7 +63,8 @@ class _Batches:
     async def __anext__(self) -> EventBatch:
         while (batch := read_batch(await anext(self._replies))) is None:
             pass
-        return batch
+        # An engine that had yet to serve held only prompts of its own, which no client repeats.
+        return batch._replace(has_forerunners=False) if self._warms_up else batch
 
 
 def read_batch(message: bytes) -> EventBatch | None:

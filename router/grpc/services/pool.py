@@ -17,11 +17,13 @@ class GrpcPool(NamedTuple):
     reasoning_parser: str | None  # as some engine names it
 
 
-def grpc_pool(pools: ModelPools) -> GrpcPool:
+def grpc_pool(pools: ModelPools, tokenizer: str | None = None) -> GrpcPool:
+    """Given a tokenizer's checksum, it leaves out the gRPC workers that have another."""
     everyone = [target.worker for target in pools.targets if not target.rank]
     http = [each.id for each in everyone if each.transport == "http"]
     known = [(each.id, each.facts.framework, each.facts.tokens) for each in everyone]
     told = [(id, framework, tokens) for id, framework, tokens in known if tokens]
+    told = [each for each in told if tokenizer in (None, each[2].tokenizer)]
     frameworks = Counter(framework for _, framework, _ in told)
     lacking: dict[str, set[int]] = {}
     for id, framework, _ in told:

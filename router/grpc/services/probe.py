@@ -10,7 +10,7 @@ import trio
 from msgspec.structs import replace
 
 from actors.blockkeys import pack_tokens
-from actors.probe import NotReady, ProbeFailed, Pulse
+from actors.probe import NotReady, ProbeFailed, Pulse, WarmingUp
 from actors.runtime.pacing import take_turn
 from actors.runtime.snapshots import Published
 from messages.config import Config, WorkerSpec
@@ -19,8 +19,9 @@ from messages.load import RankLoad
 from router.engines.catalogue import with_engine_facts
 from router.engines.client import NotOffered
 from router.engines.pulse import TRIAL_SECS, pulse_of, pulse_of_check
-from router.grpc.services import SERVICES, service_for
+from router.grpc.services import NOT_SERVING, SERVICES, STANDARD_HEALTH, service_for
 from router.grpc.services.sampling import Generation
+from router.grpc.services.tokenizer_files import checksum, fetch_archive
 from router.http.client import HttpClient
 
 if TYPE_CHECKING:
@@ -28,8 +29,7 @@ if TYPE_CHECKING:
 
 _FACTS_TTL_SECS = 600.0
 _GENERATING_CHECK_SECS = 25.0
-_STANDARD_HEALTH = "/grpc.health.v1.Health/Check"
-_NOT_SERVING = b"\x08\x02"
+_NOT_SERVING = "it is not serving: it is warming up or shutting down"
 
 
 class GrpcProbe:
@@ -45,6 +45,7 @@ class GrpcProbe:
         self._identity: tuple[str, bytes, int] | None = None  # of what `_facts` describe
         self._facts = WorkerFacts()
         self._facts_expire = -math.inf
+        self._tokenizer = ""  # its checksum, which only a new process changes
         self._shows_work = False  # with its statistics off, vLLM reports only zeros
 
     @property
@@ -54,28 +55,37 @@ class GrpcProbe:
     async def discover(self) -> WorkerFacts:
         model_info = await self._identify()
         await take_turn()
-        await self.check_health()
+        serves = await self._serves(stalled=False)
+        if self._facts_expire == -math.inf or not self._tokenizer:
+            self._tokenizer = await self._tokenizer_checksum()
         if trio.current_time() >= self._facts_expire:
             self._not_offered.clear()
-            facts = await self._describe(model_info)
-            tokens = facts.tokens and replace(facts.tokens, restarts=self.restarts)
-            self._facts = replace(facts, tokens=tokens)
+            self._facts = await self._describe(model_info)
             self._facts_expire = trio.current_time() + _FACTS_TTL_SECS
-        return self._facts
+        assert self._facts.tokens
+        facts = replace(self._facts, tokens=replace(self._facts.tokens, tokenizer=self._tokenizer))
+        if not serves:
+            raise WarmingUp(_NOT_SERVING, facts)
+        return facts
 
     async def check_health(self, stalled: bool = False) -> None:
+        if not await self._serves(stalled):
+            raise NotReady(_NOT_SERVING)
+
+    async def _serves(self, stalled: bool) -> bool:
         try:
-            await self._check_health(stalled)
+            return await self._ask_health(stalled)
         except ProbeFailed:
             self._facts_expire = -math.inf  # whatever answers next may have other flags
             raise
 
     async def read_load(self) -> tuple[RankLoad, ...]:
-        service = service_for(self._framework)
+        service, facts = service_for(self._framework), self._facts
         with self._begin().failing_as("GetLoads"):
-            report = service.loads(await self._if_offered(service.method("GetLoads")))
+            reply = await self._if_offered(service.method("GetLoads"))
+            report = service.loads(reply, facts.first_rank)
         self._shows_work |= any(rank.kv_usage for rank in report)
-        return report
+        return (_as_one(report),) if report and facts.unpinnable_ranks else report
 
     async def take_pulse(self, model: str) -> Pulse:
         if service_for(self._framework).health_generates:
@@ -121,9 +131,9 @@ class GrpcProbe:
             self._not_offered.clear()
         return reply
 
-    async def _check_health(self, stalled: bool) -> None:
+    async def _ask_health(self, stalled: bool) -> bool:
         asking, service = self._begin(), service_for(self._framework)
-        standard = await self._if_offered(_STANDARD_HEALTH)
+        standard = await self._if_offered(STANDARD_HEALTH)
         if service.health_generates and standard and not (stalled or asking.history.stuck):
             complaint = None
         else:
@@ -135,8 +145,13 @@ class GrpcProbe:
         if complaint:
             raise ProbeFailed(f"HealthCheck: {complaint}")
         asking.history.stuck = False
-        if standard == _NOT_SERVING:
-            raise NotReady("it is not serving: it is warming up or shutting down")
+        return standard != NOT_SERVING
+
+    async def _tokenizer_checksum(self) -> str:
+        try:
+            return checksum(await fetch_archive(self._client, self._spec, self._framework))
+        except ProbeFailed:  # it can still serve with a configured tokenizer
+            return ""
 
     async def _describe(self, model_info: bytes) -> WorkerFacts:
         from router.grpc.services.events import offers_events
@@ -148,11 +163,14 @@ class GrpcProbe:
             loads = await self._if_offered(service.method("GetLoads"))
         with asking.failing_as("GetModelInfo, GetServerInfo or GetLoads"):
             facts = service.facts(model_info, server_info, loads)
+        facts = await service.with_own_ranks(facts, loads, asking.ask)
         if not (models := spec.models or facts.models):
             raise ProbeFailed("GetModelInfo names no model; set the worker's `models`")
         card = {"object": "model", "owned_by": self._framework}
         context = {"max_model_len": facts.context_tokens} if facts.context_tokens else {}
-        has_events = not spec.kv_events and await offers_events(asking, service)
+        # No feed can tell what a request will find on a rank that the engine has yet to choose.
+        wants_events = not (spec.kv_events or facts.unpinnable_ranks)
+        has_events = wants_events and await offers_events(asking, service)
         return replace(
             with_engine_facts(facts, self._framework),
             models=models,
@@ -167,3 +185,13 @@ class GrpcProbe:
             except NotOffered:
                 self._not_offered.add(method)
         return b""
+
+
+def _as_one(ranks: tuple[RankLoad, ...]) -> RankLoad:
+    return RankLoad(
+        running=sum(rank.running for rank in ranks),
+        waiting=sum(rank.waiting for rank in ranks),
+        waiting_tokens=sum(rank.waiting_tokens for rank in ranks),
+        kv_usage=sum(rank.kv_usage for rank in ranks) / len(ranks),
+        tokens_per_second=sum(rank.tokens_per_second for rank in ranks),
+    )

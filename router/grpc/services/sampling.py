@@ -64,6 +64,7 @@ class Generation(NamedTuple):
     constraint: Constraint | None = None
     streamed: bool = False
     rank: int | None = None
+    reasons_first: bool = False  # so a constraint is for what follows the reasoning
 
 
 def sampling_in(body: Mapping[str, Any]) -> Sampling:

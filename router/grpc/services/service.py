@@ -1,13 +1,12 @@
 """What the gRPC services have in common. Their messages differ in numbers more than in names."""
 
-from collections.abc import Mapping
+from collections.abc import Awaitable, Callable, Mapping
 from contextlib import suppress
 from typing import Any
 
 import msgspec
 import numpy as np
 from google.protobuf.message import DecodeError
-from msgspec.structs import replace
 
 from messages.fleet import TokenFacts, WorkerFacts
 from messages.load import RankLoad
@@ -16,6 +15,8 @@ from router.grpc.client.wire import Code, Status
 from router.grpc.services.sampling import Generation, Sampling, sampling_in
 
 __all__ = ["DecodeError", "Service"]
+
+Ask = Callable[[str, bytes], Awaitable[bytes]]  # a method and its request; raises `ProbeFailed`
 
 _HTTP_STATUS = {
     Code.INVALID_ARGUMENT: 400,
@@ -85,22 +86,39 @@ class Service:
     def facts(self, model_info: bytes, server_info: bytes, loads: bytes) -> WorkerFacts:
         """Any of these replies is empty if it was not offered."""
         model = self.messages.GetModelInfoResponse.FromString(model_info)
+        server = self.messages.GetServerInfoResponse.FromString(server_info)
         name = as_name(model.served_model_name or model.model_path)
         sizes = (load.max_total_num_tokens for load in self._loads(loads))
-        facts = WorkerFacts(
-            models=(name,) if name else (),
-            context_tokens=as_count(model.max_context_length),
-            kv_capacity_tokens=as_count(min(sizes, default=0)),
-        )
+        parser, grammar_start = self.reasoning(server)
         tokens = TokenFacts(
-            tokenizer=as_name(model.tokenizer_path or model.model_path) or "",
             generates=model.is_generation if model_info else None,
-            vocabulary=as_count(model.vocab_size),
+            vocabulary=self.vocabulary(model),
             eos_tokens=tuple(model.eos_token_ids[:_MAX_EOS_TOKENS]),
             sampling_defaults=dict(self.model_defaults(model)),
+            reasoning_parser=as_name(parser) or None,
+            constrains_after_reasoning=grammar_start == "after_reasoning",
         )
-        server = self.messages.GetServerInfoResponse.FromString(server_info)
-        return self.with_server_info(replace(facts, tokens=tokens), server)
+        facts = WorkerFacts(
+            models=(name,) if name else (),
+            context_tokens=self.context_tokens(model),
+            kv_capacity_tokens=as_count(min(sizes, default=0)),
+            tokens=tokens,
+        )
+        return self.with_server_info(facts, server)
+
+    def vocabulary(self, model: Any) -> int | None:
+        return as_count(model.vocab_size)
+
+    def context_tokens(self, model: Any) -> int | None:
+        return as_count(model.max_context_length)
+
+    def reasoning(self, server: Any) -> tuple[str, str]:
+        """The parser that it runs, and where it starts a grammar."""
+        raise NotImplementedError
+
+    async def with_own_ranks(self, facts: WorkerFacts, loads: bytes, ask: Ask) -> WorkerFacts:
+        """`facts` count the ranks of the whole group, of which this server may hold a part."""
+        return facts
 
     def with_server_info(self, facts: WorkerFacts, server: Any) -> WorkerFacts:
         raise NotImplementedError
@@ -108,8 +126,8 @@ class Service:
     def model_defaults(self, model: Any) -> Sampling:
         return defaults_in(model.default_sampling_params_json)
 
-    def loads(self, reply: bytes) -> tuple[RankLoad, ...]:
-        by_rank = {load.dp_rank: load for load in self._loads(reply)}
+    def loads(self, reply: bytes, first_rank: int = 0) -> tuple[RankLoad, ...]:
+        by_rank = {load.dp_rank - first_rank: load for load in self._loads(reply)}
         return tuple(
             RankLoad(
                 rank=rank,
@@ -125,14 +143,6 @@ class Service:
 
     def _loads(self, reply: bytes) -> Any:
         return self.messages.GetLoadsResponse.FromString(reply).loads[:MAX_RANKS]
-
-
-def with_reasoning(facts: WorkerFacts, parser: str, grammar_start: str) -> WorkerFacts:
-    assert facts.tokens
-    waits = grammar_start == "after_reasoning"
-    name = as_name(parser) or None
-    tokens = replace(facts.tokens, reasoning_parser=name, constrains_after_reasoning=waits)
-    return replace(facts, tokens=tokens)
 
 
 def defaults_in(text: str) -> Sampling:

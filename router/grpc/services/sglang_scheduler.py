@@ -10,7 +10,7 @@ from messages.config import Role
 from messages.fleet import WorkerFacts
 from router.engines.client import MAX_BLOCK_SIZE, MAX_PORT, MAX_RANKS, as_count, as_name
 from router.grpc.services.sampling import Constraint, Generation, Sampling
-from router.grpc.services.service import Service, defaults_in, with_reasoning
+from router.grpc.services.service import Service, defaults_in
 
 _ROLES: dict[str, Role] = {"prefill": "prefill", "decode": "decode"}
 _ITS_NAMES = {
@@ -18,6 +18,8 @@ _ITS_NAMES = {
     "min_tokens": "min_new_tokens",
     "include_stop_str_in_output": "no_stop_trim",
 }
+_RESERVED_TOKENS = 6  # by which its limit on a prompt is below the context length
+_BY_ROOM = ("", "auto", "follow_bootstrap_room")  # how a prefill worker may choose its rank
 _UNSET = {"temperature": 1.0, "top_p": 1.0, "top_k": -1, "repetition_penalty": 1.0}
 _UNSET |= {"skip_special_tokens": True, "spaces_between_special_tokens": True}
 
@@ -44,6 +46,7 @@ class SglangScheduler(Service):
             top_logprobs_num=asked.logprobs,
             logprob_start_len=-1,
             log_metrics=True,
+            require_reasoning=asked.reasons_first,
         )
         if "bootstrap_room" in leg:
             if asked.n > 1:  # they would all wait in one room
@@ -64,6 +67,22 @@ class SglangScheduler(Service):
     def model_defaults(self, model: Any) -> Sampling:
         return super().model_defaults(model) | defaults_in(model.preferred_sampling_params)
 
+    def vocabulary(self, model: Any) -> int | None:
+        # The Python servicer knows neither the stop tokens nor the size, and makes a size up.
+        return super().vocabulary(model) if model.eos_token_ids else None
+
+    def context_tokens(self, model: Any) -> int | None:
+        # The Python servicer gives the size of the KV cache for the context length.
+        by_prompt = model.max_req_input_len and model.max_req_input_len + _RESERVED_TOKENS
+        return as_count(min(filter(None, (model.max_context_length, by_prompt)), default=0))
+
+    def reasoning(self, server: Any) -> tuple[str, str]:
+        flags = server.server_args.fields
+        # Newer servicers add the parser as resolved; the flag itself may say "auto".
+        parser = flags["engine_reasoning_parser"].string_value
+        parser = parser or flags["reasoning_parser"].string_value.removeprefix("auto")
+        return parser, "after_reasoning" if parser else ""
+
     def with_server_info(self, facts: WorkerFacts, server: Any) -> WorkerFacts:
         flags = server.server_args.fields
 
@@ -73,16 +92,19 @@ class SglangScheduler(Service):
 
         role = _ROLES.get(flags["disaggregation_mode"].string_value)
         port = count("disaggregation_bootstrap_port", MAX_PORT)
-        # Newer servicers add the parser as resolved; the flag itself may say "auto".
-        parser = flags["engine_reasoning_parser"].string_value
-        parser = parser or flags["reasoning_parser"].string_value.removeprefix("auto")
+        capacity = as_count(server.max_total_num_tokens) or facts.kv_capacity_tokens
+        ranks = (count("dp_size", MAX_RANKS) or 1) * (count("attn_dp_size", MAX_RANKS) or 1)
+        # Only the Python servicer passes its scheduler's greeting on. It drops a request's rank.
+        by_room = role == "prefill" and flags["load_balance_method"].string_value in _BY_ROOM
+        deals = ranks > 1 and "status" in server.scheduler_info.fields and not by_room
         return replace(
-            with_reasoning(facts, parser, ""),
+            facts,
             block_size=count("page_size", MAX_BLOCK_SIZE),
-            kv_capacity_tokens=as_count(server.max_total_num_tokens) or facts.kv_capacity_tokens,
+            kv_capacity_tokens=capacity * ranks if capacity and deals else capacity,
             version=as_name(server.sglang_version),
             process=str(server.start_time.seconds) if server.start_time.seconds else None,
-            ranks=count("dp_size", MAX_RANKS) or 1,
+            ranks=1 if deals else min(ranks, MAX_RANKS),
+            unpinnable_ranks=ranks if deals else 0,
             role=role,
             bootstrap_port=port if role == "prefill" else None,
         )

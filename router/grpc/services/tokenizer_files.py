@@ -1,11 +1,13 @@
-"""The tokenizer that gRPC workers hand out, for a model that has none configured."""
+"""The tokenizers that gRPC workers hand out, for a model that has none configured."""
 
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
 from io import BytesIO
 from pathlib import Path
 from tempfile import TemporaryDirectory
-from zipfile import ZIP_DEFLATED, ZIP_STORED, ZipFile
+from zipfile import ZIP_DEFLATED, ZIP_STORED, BadZipFile, ZipFile
+
+from xxhash import xxh3_64_hexdigest
 
 from messages.config import WorkerSpec
 from messages.fleet import ModelPools, Worker
@@ -20,14 +22,23 @@ _MAX_FILE_BYTES = 128 * 2**20
 _FETCH_SECS = 60.0
 
 
-def commonest_tokenizer(pools: ModelPools, in_use: str | None) -> tuple[str, list[Worker]]:
-    """Its name, and the workers that have it, oldest first. A canary's must not prevail."""
+def by_tokenizer(pools: ModelPools) -> dict[str, list[Worker]]:
+    """The gRPC workers that have answered. The commonest tokenizer is first, then the oldest."""
     having: dict[str, list[Worker]] = {}
     for target in sorted(pools.targets, key=lambda each: each.worker.id):
         if not target.rank and (tokens := target.worker.facts.tokens):
             having.setdefault(tokens.tokenizer, []).append(target.worker)
-    name = max(having, key=lambda name: (len(having[name]), name == in_use, name), default="")
-    return name, having.get(name, [])
+    return dict(sorted(having.items(), key=lambda each: -len(each[1])))
+
+
+def checksum(archive: bytes) -> str:
+    """Of the files that are read, whenever they were saved. Empty if it cannot be read."""
+    try:
+        with ZipFile(BytesIO(archive)) as files:
+            sums = {each.filename: (each.CRC, each.file_size) for each in files.infolist()}
+    except (BadZipFile, ValueError, NotImplementedError):
+        return ""
+    return xxh3_64_hexdigest(repr([sums.get(name) for name in _FILES]).encode())
 
 
 async def fetch_archive(client: HttpClient, spec: WorkerSpec, framework: str) -> bytes:

@@ -1,5 +1,6 @@
 """vLLM's `VllmEngine`, which `vllm serve --grpc` offers."""
 
+import re
 from collections.abc import Mapping
 from typing import Any
 
@@ -8,10 +9,13 @@ from msgspec import UNSET
 from msgspec.structs import replace
 from smg_grpc_proto import vllm_engine_pb2
 
+from actors.blockkeys import pack_tokens
 from messages.fleet import WorkerFacts
-from router.engines.client import MAX_BLOCK_SIZE, MAX_RANKS, as_count
+from router.engines.client import MAX_BLOCK_SIZE, MAX_RANKS, Declined, as_count
 from router.grpc.services.sampling import Generation
-from router.grpc.services.service import Service, with_reasoning
+from router.grpc.services.service import Ask, Service
+
+_RANK_RANGE = re.compile(r"out of range \[0, (\d{1,4})\)")  # in its refusal of a rank
 
 
 class VllmEngine(Service):
@@ -41,13 +45,28 @@ class VllmEngine(Service):
         params: str = complete.kv_transfer_params_json
         return b'"kv_transfer_params":%b,' % params.encode() if params else b""
 
+    def reasoning(self, server: Any) -> tuple[str, str]:
+        return server.engine_reasoning_parser, server.constrained_decoding_start
+
     def with_server_info(self, facts: WorkerFacts, server: Any) -> WorkerFacts:
-        parser, start = server.engine_reasoning_parser, server.constrained_decoding_start
         return replace(
-            with_reasoning(facts, parser, start),
+            facts,
             block_size=as_count(server.block_size, MAX_BLOCK_SIZE),
             ranks=as_count(server.data_parallel_size, MAX_RANKS) or 1,
         )
+
+    async def with_own_ranks(self, facts: WorkerFacts, loads: bytes, ask: Ask) -> WorkerFacts:
+        listed = [load.rank for load in self.loads(loads)] or [0]
+        ranks = len(listed)
+        if ranks == 1 < facts.ranks:  # without statistics it lists only its first rank
+            beyond = Generation({"max_tokens": 1}, rank=facts.ranks)
+            request = self.prompt(pack_tokens([1])) + self.generate("count-ranks", beyond, {}, 0)
+            try:
+                await ask(self.method("Generate"), request)
+            except Declined as refusal:
+                if stated := _RANK_RANGE.search(str(refusal)):
+                    ranks = as_count(stated[1], MAX_RANKS) or 1
+        return replace(facts, ranks=ranks, first_rank=listed[0])
 
 
 SERVICE = VllmEngine()

@@ -92,7 +92,10 @@ def _generation(
     in_parts = streamed or shape.logprobs is not None or bool(sampling.get("stop"))
     in_parts &= changes.get("stream") is not False
     merged: Sampling = sampling  # type: ignore[assignment]
-    return Generation(merged, shape.n, shape.logprobs, tokenized.constraint, in_parts, rank)
+    reasons = tokenized.reasons_first and worker.facts.tokens.constrains_after_reasoning
+    return Generation(
+        merged, shape.n, shape.logprobs, tokenized.constraint, in_parts, rank, reasons
+    )
 
 
 def _reply(

@@ -9,7 +9,7 @@ import trio
 from messages.fleet import Worker
 from messages.routing import Booking, Request
 from router.grpc.client.channel import Channel
-from router.grpc.requests.tokenized import Tokenized
+from router.grpc.requests.preparer import Prepared
 from router.grpc.services import service_for
 from router.grpc.transport.calls import Calls, Changes, calls_for
 from router.grpc.transport.receivers import ReplyReceiver
@@ -29,7 +29,7 @@ class GrpcPlan(Protocol):
 
     routing: Request
     headers: Headers
-    tokenized: Tokenized | None
+    tokenized: Prepared | None
 
 
 class GrpcTransport:
@@ -46,10 +46,9 @@ class GrpcTransport:
         deadline: float,
         errand: Errand,
     ) -> GrpcResponse:
-        worker, tokenized = booking.worker, plan.tokenized
-        assert tokenized  # or only HTTP workers would have been booked
-        if worker.facts.tokens is None:
-            raise HttpError("it has not been discovered yet")
+        assert plan.tokenized  # or only HTTP workers would have been booked
+        if (tokenized := plan.tokenized.for_worker(worker := booking.worker)) is None:
+            raise HttpError("its tokenizer was not known when the request came")
         try:
             calls = calls_for(tokenized, plan.routing, booking, changes, deadline)
         except ValueError as error:

@@ -1,17 +1,17 @@
-"""Keeps each model's tokenizer loaded: the configured one, or else one that workers hand out."""
+"""Keeps each model's tokenizers loaded: the configured one, or else those of its gRPC workers."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
-from itertools import count
+from itertools import count, islice
 from typing import TYPE_CHECKING, NamedTuple
 
 import structlog
 import trio
 
 from actors.runtime.snapshots import Published
-from messages.config import Config, ModelSettings, WorkerSpec
+from messages.config import Config, ModelSettings
 from messages.fleet import Fleet, Worker
-from router.grpc.services.tokenizer_files import commonest_tokenizer, fetch_archive, unpacked
+from router.grpc.services.tokenizer_files import by_tokenizer, checksum, fetch_archive, unpacked
 from router.http.client import HttpClient
 from router.process.threads import in_thread
 from router.prompts.exact.samples import reason
@@ -21,6 +21,7 @@ if TYPE_CHECKING:
 
 _LOAD_SECS = 120.0
 _LOADS_AT_ONCE = 4
+_MOST_OF_A_MODEL = 4  # each of its requests is tokenized with every one
 _WORKERS_ASKED = 3  # before it counts as a failure
 _LONGEST_PAUSE_SECS = 60.0
 _REST_SECS = 0.05  # between two looks at a fleet that keeps changing
@@ -31,10 +32,12 @@ log = structlog.get_logger()
 class _Files(NamedTuple):
     """Models with the same files share a tokenizer."""
 
-    tokenizer: str
+    tokenizer: str  # its name, or its checksum if workers hand it out
     chat_template: str | None
-    # If workers hand it out: the oldest one's id and restarts. It is the last to get new files.
-    process: tuple[int, int] | None = None
+    handed_out: bool = False
+
+
+_Use = tuple[str, str | None]  # a model, and a checksum unless its tokenizer is configured
 
 
 @dataclass
@@ -48,26 +51,45 @@ class _Loading:
 class Tokenizers:
     def __init__(self, config: Published[Config], client: HttpClient) -> None:
         self._config, self._client = config, client
-        self._wanted: dict[str, _Files] = {}  # by model
+        self._wanted: dict[_Use, _Files] = {}
         self._loadings: dict[_Files, _Loading] = {}
-        self._in_use: dict[str, LocalTokenizer] = {}  # by model, until its successor has loaded
+        self._in_use: dict[_Use, LocalTokenizer] = {}  # until its files have been loaded again
+        self._checksums: dict[str, list[str]] = {}  # by model, the commonest first
         self._threads = trio.CapacityLimiter(_LOADS_AT_ONCE)  # a hung load keeps its place
         self._fetches = trio.CapacityLimiter(_LOADS_AT_ONCE)
 
     def get(self, model: str) -> "LocalTokenizer | None":
-        return self._in_use.get(model)
+        """The configured one, or else the commonest."""
+        if model in self._checksums:
+            return next(iter(self.loaded(model).values()), None)
+        return self._in_use.get((model, None))
+
+    def loaded(self, model: str) -> "dict[str | None, LocalTokenizer]":
+        """By checksum, the commonest first. None stands for the configured one, which all get."""
+        if configured := self._in_use.get((model, None)):
+            return {None: configured}
+        checksums = self._checksums.get(model, ())
+        return {each: local for each in checksums if (local := self._in_use.get((model, each)))}
+
+    def have_failed(self, model: str) -> bool:
+        """All of its tokenizers, so that none is worth waiting for."""
+        wanted = [files for (name, _), files in self._wanted.items() if name == model]
+        return bool(wanted) and all(self._loadings[files].failure for files in wanted)
 
     def status(self) -> dict[str, str]:
-        """The workers' one is left out while it loads, so that the router stays ready."""
-        states = {}
-        handed_out = {model: files for model, files in self._wanted.items() if files.process}
-        for model, files in (handed_out | self._configured()).items():
+        """The workers' ones are left out while they load, so that the router stays ready."""
+        states, failures = {}, {}
+        handed_out = {use: files for use, files in self._wanted.items() if files.handed_out}
+        for use, files in (handed_out | self._configured()).items():
+            model = use[0]
             if (loading := self._loadings.get(files)) and loading.failure:
-                before = "The one loaded before stays in use. " if self.get(model) else ""
-                states[model] = f"failed: {before}{loading.failure}"
-            elif self.get(model) or not files.process:
+                before = "The one loaded before stays in use. " if self._before(use) else ""
+                failures[model] = f"failed: {before}{loading.failure}"
+            elif self.get(model) or not files.handed_out:
                 states[model] = "loaded" if self.get(model) else "loading"
-        return states
+        crowded = f"failed: its gRPC workers have over {_MOST_OF_A_MODEL}, so some get no requests"
+        many = (model for model, each in self._checksums.items() if len(each) > _MOST_OF_A_MODEL)
+        return states | dict.fromkeys(many, crowded) | failures
 
     async def run(self, fleet: Published[Fleet]) -> None:
         async with trio.open_nursery() as nursery:
@@ -84,17 +106,20 @@ class Tokenizers:
                     self._config.unwatch(changes)
 
     def _follow(self, fleet: Fleet, reloaded: bool, nursery: trio.Nursery) -> None:
-        wanted, workers = self._configured(), {}
+        wanted, handed_out, self._checksums = self._configured(), self._checksums, {}
+        workers: dict[_Files, list[Worker]] = {}
         for model, pools in fleet.models.items():
-            if pools.has_grpc and model not in wanted:
-                in_use = self._wanted[model].tokenizer if model in self._wanted else None
-                name, having = commonest_tokenizer(pools, in_use)
-                if having and (facts := having[0].facts.tokens):
-                    template = self._config.value.models.get(model, ModelSettings()).chat_template
-                    wanted[model] = _Files(name, template, (having[0].id, facts.restarts))
-                    workers[wanted[model]] = having
+            # The workers' ones stay until one that a reload has configured takes their place.
+            stay = model in handed_out and (model, None) not in self._in_use
+            if pools.has_grpc and (stay or (model, None) not in wanted):
+                template = self._config.value.models.get(model, ModelSettings()).chat_template
+                self._checksums[model] = list(having := by_tokenizer(pools))
+                for each in islice(having, _MOST_OF_A_MODEL):
+                    # Workers that give none have nothing in common with another model's.
+                    files = wanted[model, each] = _Files(each or model, template, handed_out=True)
+                    workers.setdefault(files, []).extend(having[each])
         former, self._loadings, self._wanted = self._loadings, {}, wanted
-        self._in_use = {model: local for model, local in self._in_use.items() if model in wanted}
+        self._in_use = {use: local for use, local in self._in_use.items() if use in wanted}
         for files in set(wanted.values()):
             if files in former and not reloaded:
                 loading = former.pop(files)
@@ -105,13 +130,13 @@ class Tokenizers:
             loading.workers, self._loadings[files] = workers.get(files, ()), loading
         for loading in former.values():
             loading.scope.cancel()
-        for model in wanted.keys() - self._in_use.keys():  # it may share one that has loaded
-            if local := self._loadings[wanted[model]].loaded:
-                self._in_use[model] = local
+        for use in wanted.keys() - self._in_use.keys():  # it may share one that has loaded
+            if local := self._loadings[wanted[use]].loaded:
+                self._in_use[use] = local
 
-    def _configured(self) -> dict[str, _Files]:
+    def _configured(self) -> dict[_Use, _Files]:
         return {
-            model: _Files(settings.tokenizer, settings.chat_template)
+            (model, None): _Files(settings.tokenizer, settings.chat_template)
             for model, settings in self._config.value.models.items()
             if settings.tokenizer
         }
@@ -130,7 +155,8 @@ class Tokenizers:
     async def _try(self, files: _Files, loading: _Loading, turns: Iterator[int]) -> str | None:
         """Says why it failed."""
         for _ in range(min(len(loading.workers), _WORKERS_ASKED) or 1):
-            worker = loading.workers[next(turns) % len(loading.workers)] if files.process else None
+            workers = loading.workers
+            worker = workers[next(turns) % len(workers)] if files.handed_out else None
             try:
                 self._adopt(files, loading, await self._load(files, worker, loading.loaded))
                 return None
@@ -145,17 +171,24 @@ class Tokenizers:
         if not worker:
             return await load_tokenizer(files.tokenizer, files.chat_template, old, self._threads)
         async with self._fetches:
-            framework = worker.facts.framework
-            return await fetch_tokenizer(self._client, worker.spec, framework, files.chat_template)
+            archive = await fetch_archive(self._client, worker.spec, worker.facts.framework)
+            local = await unpack_tokenizer(archive, files.chat_template)
+        if checksum(archive) != files.tokenizer:
+            raise ValueError("its files have changed since it was discovered")
+        return local
+
+    def _before(self, use: _Use) -> "LocalTokenizer | None":
+        """What serves until it has loaded. One worker's never stands in for another's."""
+        return self.get(use[0]) if use[1] is None else self._in_use.get(use)
 
     def _adopt(self, files: _Files, loading: _Loading, local: "LocalTokenizer") -> None:
-        models = [model for model, wanted in self._wanted.items() if wanted == files]
-        for model in models:
-            local.check_can_replace(self.get(model))
+        uses = [use for use, wanted in self._wanted.items() if wanted == files]
+        for use in uses:
+            local.check_can_replace(self._before(use))
         if local is not loading.loaded:
             log.info("tokenizer loaded", tokenizer=files.tokenizer)
         loading.loaded = local
-        self._in_use |= dict.fromkeys(models, local)
+        self._in_use |= dict.fromkeys(uses, local)
 
 
 async def load_tokenizer(
@@ -174,15 +207,12 @@ async def load_tokenizer(
     raise TimeoutError("timed out")
 
 
-async def fetch_tokenizer(
-    client: HttpClient, spec: WorkerSpec, framework: str, chat_template: str | None
-) -> "LocalTokenizer":
-    def load(archive: bytes) -> "LocalTokenizer":
+async def unpack_tokenizer(archive: bytes, chat_template: str | None) -> "LocalTokenizer":
+    def load() -> "LocalTokenizer":
         with unpacked(archive) as folder:
             return _open(folder, chat_template)
 
-    archive = await fetch_archive(client, spec, framework)
-    return await in_thread(load, archive, abandon_on_cancel=True)
+    return await in_thread(load, abandon_on_cancel=True)
 
 
 def _open(name: str, chat_template: str | None) -> "LocalTokenizer":

@@ -17,6 +17,7 @@ from router.sim.dialects import CompletionDialect
 from tests.support.cluster import CONFIG, start_worker
 from tests.support.command import warmroute
 from tests.support.paths import ROOT
+from tests.support.sim.engine import Fault
 from tests.support.store import Store, needs_redis
 
 IMPATIENT = {"health_check_timeout_secs": 2, "connect_timeout_secs": 1}
@@ -44,13 +45,14 @@ async def test_a_sound_worker_passes_on_every_rank(nursery, feed, framework):
     worker = await start_worker(nursery, feed, framework=framework, ranks=2, api_key="key")
     findings = await check(worker.spec)
     assert [(each.title, each.level) for each in findings] == [
-        (topic, "ok") for topic in ("engine", "load", "cache", "feed", "tokens", "apis", "apis")
+        (topic, "ok")
+        for topic in ("engine", "load", "cache", "feed", "tokens", "apis", "apis", "chat")
     ]
     assert "announced a new prompt" in findings[3].detail
     assert [request.rank for request in worker.engine.received][:4] == [0, 0, 1, 1]
-    assert all("counted alike" in each.detail for each in findings[-2:])
+    assert all("counted alike" in each.detail for each in findings[-3:-1])
     assert [each for each in await check(worker.spec, passive=True) if each.level != "ok"] == []
-    assert len(worker.engine.received) == 6
+    assert len(worker.engine.received) == 7
 
 
 async def test_a_rank_that_connects_late_is_given_time_to_catch_up(nursery, monkeypatch):
@@ -112,6 +114,31 @@ async def test_each_fault_of_a_feed_is_told_apart(nursery):
     assert "a new prompt on rank 0" in errors[unbridged.url]
 
 
+@pytest.mark.parametrize(
+    ("grpc", "fault", "level"),
+    [
+        (False, Fault(status=404), "ok"),
+        (False, Fault(status=400), "warning"),
+        (False, Fault(status=500), "error"),
+        (True, Fault(), "ok"),
+        (True, Fault(cut_after_tokens=0), "error"),
+        (True, Fault(status=400), "error"),
+    ],
+)
+async def test_a_chat_is_sent_over_either_transport(nursery, grpc, fault, level):
+    worker = await start_worker(nursery, "zmq", grpc=grpc)
+    worker.engine.faults.append(fault)
+    findings = await check(worker.spec, policy="round_robin")
+    assert [each.level for each in findings if each.title == "chat"] == [level]
+    assert len(worker.engine.received) == 1
+
+
+async def test_a_chat_that_the_router_itself_would_refuse(nursery, monkeypatch):
+    monkeypatch.setattr("tests.support.sim.grpc_tokenizer.VOCABULARY", 128256)
+    problem = await only_problem((await start_worker(nursery, "zmq", grpc=True)).spec)
+    assert problem.level == "error" and "not in the model's vocabulary" in problem.detail
+
+
 async def test_a_wrong_key_is_named(nursery):
     worker = await start_worker(nursery, "none", api_key="key")
     assert "api_key" in (await only_problem(WorkerSpec(url=worker.url))).detail
@@ -122,7 +149,7 @@ async def test_tokenizer_and_template_are_compared(nursery, real_tokenizer, wron
     right = ModelSettings(tokenizer=real_tokenizer)
     findings = await check(spec, models={"sim": right})
     assert {each.level for each in findings} == {"ok"}
-    assert "agrees with the engine on plain text, a chat" in findings[-3].detail
+    assert "agrees with the engine on plain text, a chat" in findings[-4].detail
     wrong = {"sim": replace(right, chat_template=wrong_template)}
     assert "chat_template disagrees" in (await only_problem(spec, models=wrong)).detail
     assert "unused" in (await only_problem(spec, models={"Sim": right})).detail

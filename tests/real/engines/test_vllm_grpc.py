@@ -3,11 +3,18 @@
 import json
 import subprocess
 import time
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 
 import openai
 import pytest
 
+from actors.runtime.snapshots import Published
+from messages.config import Config, WorkerSpec
+from router.engines.client import Declined
+from router.grpc.services.questions import GrpcClient
+from router.grpc.services.sampling import Generation
+from router.grpc.services.vllm_engine import SERVICE
+from router.http.client import HttpClient
 from tests.real.engines import conversations
 from tests.real.engines.clients import Clients
 from tests.real.engines.servers import (
@@ -84,6 +91,13 @@ def outcome(clients, body, stream):
     )
 
 
+def warming_up(folder, *flags):
+    """It warms up as by default, but for seconds and not minutes."""
+    engine = vllm_over_grpc(folder, *flags)
+    engine._environment["SMG_VLLM_SERVICER_WARMUP"] = "15"
+    return engine
+
+
 @contextmanager
 def routing(folder, engine):
     """The router fetches the engine's tokenizer."""
@@ -107,12 +121,17 @@ def over_http(tmp_path_factory):
 @pytest.fixture(scope="class")
 def over_grpc(tmp_path_factory, over_http):  # one engine at a time
     folder = tmp_path_factory.mktemp("grpc")
-    with routing(folder, vllm_over_grpc(folder)) as (router, clients):
+    with routing(folder, warming_up(folder)) as (router, clients):
         wait_until(lambda: (router.workers()[0]["feed"] or {}).get("state") == "live")
         yield router, clients
 
 
 class TestGeneration:
+    def test_the_warm_up_leaves_it_sound(self, over_grpc):
+        time.sleep(2 * FEED_DELAY_SECS)
+        [worker] = over_grpc[0].workers()
+        assert worker["feed"]["heard_ranks"] == [0] and worker["status"] == "ready"
+
     @pytest.mark.parametrize("stream", [False, True], ids=["whole", "streamed"])
     @pytest.mark.parametrize("name", BODIES)
     def test_answers_finish_reasons_and_usage_equal_https(self, over_http, over_grpc, name, stream):
@@ -148,6 +167,14 @@ class TestGeneration:
         printed = subprocess.check_output(warmroute("check", "--worker-urls", url), text=True)
         print(printed)
         assert "A repeated prompt found 64 tokens cached" in printed
+        assert "answered a chat" in printed
+
+    async def test_a_refusal_tells_how_many_ranks_it_holds(self, over_grpc):
+        spec = WorkerSpec(url=over_grpc[0].workers()[0]["url"])
+        asking = GrpcClient(HttpClient(Published(Config())), spec, 30)
+        request = SERVICE.generate("a", Generation({"max_tokens": 1}, rank=4), {}, 0)
+        with closing(asking), pytest.raises(Declined, match=r"out of range \[0, 1\)"):
+            await asking.ask(SERVICE.method("Generate"), SERVICE.prompt(bytes(4)) + request)
 
     def test_the_engines_refusal_is_the_clients_error(self, over_grpc):
         with pytest.raises(openai.BadRequestError, match="min_tokens"):
@@ -178,5 +205,5 @@ def test_embeddings_equal_https(tmp_path):
     with engine, Clients(engine.url) as direct:
         engine.wait_ready()
         values, tokens = embed(direct)
-    with routing(tmp_path, vllm_over_grpc(tmp_path, *POOLING)) as (_, clients):
+    with routing(tmp_path, warming_up(tmp_path, *POOLING)) as (_, clients):
         assert embed(clients) == (pytest.approx(values, abs=1e-4), tokens)

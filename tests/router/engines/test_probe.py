@@ -1,49 +1,16 @@
-import resource
+"""What a probe learns of an engine: its models, shape, load and publishers."""
+
 import socket
 
 import msgspec
 import pytest
-import trio
 
-from actors.probe import Asleep, NotAsked, NotReady, ProbeFailed
-from actors.runtime.snapshots import Published
-from messages.config import Config, WorkerSpec
+from actors.probe import NotReady, ProbeFailed
 from messages.fleet import EventSource, WorkerFacts
 from messages.load import RankLoad
-from router.engines import HttpProbe
 from router.engines.event_sockets import reachable
-from router.http.client import HttpClient
-from tests.router.engines.canned import HANG, MODEL, Canned, captured, models, reply
-from tests.support.sim.engine import RiggedEngine, RiggedSettings
-
-
-def probe_of(url, timeout=30, **spec):
-    config = Published(Config(health_check_timeout_secs=timeout))
-    return HttpProbe(HttpClient(config), config, WorkerSpec(url=url, **spec))
-
-
-@pytest.fixture
-def start(nursery):
-    async def start(routes, **spec):
-        server = await Canned(routes).start(nursery)
-        return server, probe_of(server.url, **spec)
-
-    return start
-
-
-def real(engine, **more):
-    names = {"/v1/models": "v1-models", "/health": "health", "/metrics": "metrics"}
-    names |= {f"/{path}": name for path, name in more.items()}
-    return {path: captured(engine, name) for path, name in names.items()}
-
-
-def vllm():
-    return real("vllm", kv_event_sources="kv-event-sources")
-
-
-def sglang(**info):
-    listed = models("m", owner="sglang")
-    return {"/v1/models": listed, "/ready": reply(), "/server_info": reply(info)}
+from tests.router.engines.canned import HANG, MODEL, captured, models, reply
+from tests.router.engines.probing import probe_of, real, sglang, vllm
 
 
 async def test_real_vllm(start):
@@ -318,113 +285,3 @@ async def test_llamacpps_default_slots_share_one_cache(start, slots, capacity):
     props = {"default_generation_settings": {"n_ctx": 8192}, "total_slots": slots}
     _, probe = await start(real("llamacpp") | {"/props": reply(props)})
     assert (await probe.discover()).kv_capacity_tokens == capacity
-
-
-async def test_a_sleeping_vllm_is_seen_by_every_call(start):
-    server, probe = await start(vllm())
-    assert (await probe.discover()).context_tokens == 1024
-    awake = server.routes["/metrics"]
-    server.routes["/metrics"] = awake.replace(b'"awake"} 1.0', b'"awake"} 0.0')
-    for call in (probe.check_health, probe.read_load, probe.check_health, probe.discover):
-        with pytest.raises(Asleep):
-            await call()
-    server.routes["/metrics"] = awake
-    await probe.read_load()
-    server.paths.clear()
-    await probe.check_health()
-    assert (server.paths, probe.restarts) == (["/health"], 0)
-
-
-async def test_a_dead_vllm_is_worse_than_unready(start):
-    _, probe = await start({"/health": reply(status=503)}, framework="vllm")
-    with pytest.raises(ProbeFailed) as failure:
-        await probe.check_health()
-    assert not isinstance(failure.value, NotReady)
-
-
-async def test_a_stalled_sglang_must_generate_until_it_does(start):
-    server, probe = await start(sglang() | {"/ready": reply(status=503)}, framework="sglang")
-    with pytest.raises(NotReady):
-        await probe.check_health(stalled=True)
-    server.routes |= {"/ready": reply(), "/health": reply(status=503)}
-    for stalled in (True, False):
-        with pytest.raises(ProbeFailed, match="/health answered 503") as failure:
-            await probe.check_health(stalled)
-        assert not isinstance(failure.value, NotReady)
-    server.routes["/health"] = reply()
-    server.paths.clear()
-    await probe.check_health()
-    await probe.check_health()
-    assert server.paths == ["/health", "/ready"]
-
-
-@pytest.mark.parametrize(
-    ("engine", "path", "old", "new", "call"),
-    [
-        ("vllm", "/metrics", b"seconds 1.79816", b"seconds 1.79817", "read_load"),
-        ("vllm", "/metrics", b"seconds 1.79816", b"seconds 1.79817", "check_health"),
-        ("llamacpp", "/metrics", b"total 3278", b"total 0012", "read_load"),
-        ("llamacpp", "/props", b"<__media_4m", b"<__media_zz", "discover"),
-    ],
-)
-async def test_a_restart_between_two_calls_counts_once(start, engine, path, old, new, call):
-    server, probe = await start(vllm() if engine == "vllm" else real(engine, props="props"))
-    await probe.discover()
-    await getattr(probe, call)()
-    assert probe.restarts == 0
-    server.routes[path] = server.routes[path].replace(old, new)
-    await getattr(probe, call)()
-    assert probe.restarts == 1
-    await probe.discover()
-    await probe.read_load()
-    assert probe.restarts == 1
-
-
-@pytest.mark.parametrize(
-    ("engine", "path", "old", "new"),
-    [
-        ("vllm", "/metrics", b"seconds 1.79816", b"seconds 1.79817"),
-        ("llamacpp", "/props", b"<__media_4m", b"<__media_zz"),
-    ],
-)
-async def test_another_router_sees_whether_it_is_the_same_process(start, engine, path, old, new):
-    server, probe = await start(vllm() if engine == "vllm" else real(engine, props="props"))
-    process = (await probe.discover()).process
-    assert process and (await probe_of(server.url).discover()).process == process
-    server.routes[path] = server.routes[path].replace(old, new)
-    assert (await probe_of(server.url).discover()).process not in (None, process)
-
-
-async def test_an_engine_that_ends_and_returns_counts_once():
-    engine = RiggedEngine(RiggedSettings(events=False))
-    async with trio.open_nursery() as nursery:
-        await nursery.start(engine.serve)
-        probe = probe_of(engine.url)
-        await probe.discover()
-        nursery.cancel_scope.cancel()
-    for _ in range(2):
-        with pytest.raises(ProbeFailed):
-            await probe.check_health()
-    async with trio.open_nursery() as nursery:
-        await nursery.start(engine.serve)
-        await probe.discover()
-        engine.asleep = True
-        with pytest.raises(Asleep):
-            await probe.read_load()
-        nursery.cancel_scope.cancel()
-    assert probe.restarts == 1
-
-
-async def test_the_routers_own_shortage_is_not_the_workers(start):
-    _, probe = await start(vllm(), models=(MODEL,))
-    await probe.discover()
-
-    limits = resource.getrlimit(resource.RLIMIT_NOFILE)
-    resource.setrlimit(resource.RLIMIT_NOFILE, (0, limits[1]))
-    try:
-        for call in (probe.discover, probe.check_health, probe.read_load):
-            with pytest.raises(NotAsked):
-                await call()
-    finally:
-        resource.setrlimit(resource.RLIMIT_NOFILE, limits)
-    assert probe.restarts == 0

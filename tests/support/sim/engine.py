@@ -1,5 +1,6 @@
 """A simulated engine that remembers what it was asked, and that a test can make misbehave."""
 
+import re
 from collections import deque
 from contextlib import suppress
 from contextvars import ContextVar
@@ -22,6 +23,9 @@ _HEALTH_ROUTES = ("/health", "/health_generate", "/ready")
 class RiggedSettings(EngineSettings, frozen=True, kw_only=True):
     grpc: bool = False  # serve gRPC, and KV events over it, in place of HTTP
     image_tokens: int = 0  # makes it a vision model that renders chats, with this many an image
+    first_rank: int = 0  # its server holds the ranks from this one on, of a vLLM group
+    group_ranks: int = 0  # the size of that group, if it spans servers
+    rust: bool = False  # vLLM's Rust front end, or over gRPC SGLang's Rust servicer
 
 
 class Fault(Struct, frozen=True, kw_only=True):
@@ -88,8 +92,13 @@ class RiggedEngine(SimEngine):
             self.rendered.append(chat := parse_body(body))
             job = self._read(ChatDialect, chat, "").jobs[0]
             return {"token_ids": unpack(job.tokens), "features": features_of(job)}
-        answer = super()._manage(method, path, body)
+        answer, first = super()._manage(method, path, body), self.settings.first_rank
+        if path == "/kv_event_sources":
+            return {str(int(rank) + first): source for rank, source in answer.items()}
+        if path == "/version" and self.settings.rust:
+            return answer | {"rust_frontend_version": answer["version"]}
         if (self.settings.framework, path) == ("vllm", "/metrics"):
+            answer = re.sub(r'(?<=engine=")\d+', lambda rank: str(int(rank[0]) + first), answer)
             awake = float(not self.asleep)
             answer += f'vllm:engine_sleep_state{{engine="0",sleep_state="awake"}} {awake}\n'
         return answer
@@ -118,7 +127,13 @@ class RiggedEngine(SimEngine):
 
     def _rank_for(self, exchange, body):
         received, _ = _serving.get()
-        received.rank = super()._rank_for(exchange, body)
+        if self.settings.rust and (named := exchange.headers.get("x-data-parallel-rank")):
+            received.rank = int(named) - self.settings.first_rank
+            if not 0 <= received.rank < len(self.ranks):
+                problem = f"data parallel rank {named} is not connected to this frontend"
+                raise EngineError(400, problem)
+        else:
+            received.rank = super()._rank_for(exchange, body)
         return received.rank
 
     async def _generate(self, exchange, request, rank):

@@ -7,6 +7,7 @@ from collections import deque
 from collections.abc import Callable
 from contextlib import AsyncExitStack
 from functools import partial
+from itertools import count
 from typing import Any
 
 import trio
@@ -15,7 +16,7 @@ from smg_grpc_proto.generated import common_pb2
 
 from actors.blockkeys import TOKEN_BYTES
 from router.grpc.client.wire import Code
-from router.grpc.services import service_for
+from router.grpc.services import NOT_SERVING, STANDARD_HEALTH, service_for
 from router.sim.dialects import CompletionDialect, Dialect, Json
 from router.sim.engine import ODD_BODY
 from router.sim.handoff import TransferFailed
@@ -24,9 +25,11 @@ from router.sim.settings import EngineSettings
 from router.sim.tokenizer import OUTPUT_TOKEN, unpack
 from tests.support.sim import grpc_tokenizer
 from tests.support.sim.engine import REMEMBERED, Fault, Received, RiggedEngine
+from tests.support.sim.grpc_reports import report
 from tests.support.sim.grpc_server import Abort, ServerCall, serve_grpc
 
 _CODES = {400: Code.INVALID_ARGUMENT, 429: Code.RESOURCE_EXHAUSTED, 503: Code.UNAVAILABLE}
+_SERVING = b"\x08\x01"
 _CHUNK_BYTES = 1024
 _BATCHES_BEHIND = 10_000
 
@@ -40,10 +43,16 @@ class GrpcEngine(RiggedEngine):
         self.generates = True  # as it tells; else it embeds
         self.aborted = deque[bytes](maxlen=REMEMBERED)  # the requests of Abort, for tests
         self.model_defaults: Json = {}
+        self.flags: Json = {}  # further ones of SGLang's
+        self.reasoning_parser = ""
+        self.has_statistics = True  # else vLLM lists only its first rank's load
+        self.serving = True  # else it is warming up
+        self.context_tokens: int | None = None  # the model's limit, if the cache has room for more
         self.archive = grpc_tokenizer.archive()
         self._service = service_for(settings.framework)
         self._messages = self._service.messages
         self._sglang = settings.framework == "sglang"
+        self._turns = count()
         self._subscribers: list[trio.MemorySendChannel[bytes]] = []
 
     @property
@@ -54,6 +63,15 @@ class GrpcEngine(RiggedEngine):
         """A fault: its subscribers are told of a gap."""
         while self._subscribers:
             self._subscribers.pop().close()
+
+    async def warm_up(self) -> None:
+        """Prompts of its own, and then a flush, as both servicers do before they serve."""
+        for rank in self.ranks:
+            body = {"prompt": [7] * 4 * self.settings.block_size, "max_tokens": 1}
+            [job] = CompletionDialect(body, self.settings.model, None, "warm-up").jobs
+            with rank.generating(job):
+                await rank.progress(job, 0)
+            rank.reset_cache()
 
     def _publisher(self, rank: int) -> Callable[[list[KvEvent]], None] | None:
         return partial(self._publish, rank, iter(range(2**63))) if self.settings.events else None
@@ -66,6 +84,8 @@ class GrpcEngine(RiggedEngine):
         if (key := self.settings.api_key) and call.headers.get("authorization") != f"Bearer {key}":
             raise Abort(Code.UNAUTHENTICATED, "Unauthorized")
         match method if service == self._service.name else None:
+            case None if call.method == STANDARD_HEALTH and self.healthy:
+                await call.send(_SERVING if self.serving else NOT_SERVING)
             case "Generate" | "Embed":
                 await self._run(call, method)
             case "Abort":  # the call's cancellation follows, and does the work
@@ -78,46 +98,12 @@ class GrpcEngine(RiggedEngine):
             case "HealthCheck" | "GetModelInfo" | "GetServerInfo" | "GetLoads":
                 if self._sglang and method == "HealthCheck":
                     await self._core_answers()
-                await call.send(self._encoded(f"{method}Response", **self._report(method)))
+                await call.send(self._encoded(f"{method}Response", **report(self, method)))
             case _:
                 raise Abort(Code.UNIMPLEMENTED, "Method not found!")
 
     def _encoded(self, kind: str, **fields: Any) -> bytes:
         return bytes(getattr(self._messages, kind)(**fields).SerializeToString())
-
-    def _report(self, method: str) -> Json:
-        settings = self.settings
-        match method:
-            case "HealthCheck":
-                return {"healthy": self.healthy}
-            case "GetModelInfo":
-                return {
-                    "served_model_name": settings.model,
-                    "tokenizer_path": settings.model,
-                    "is_generation": self.generates,
-                    "max_context_length": self.ranks[0].scheduler.max_context,
-                    "vocab_size": grpc_tokenizer.VOCABULARY,
-                    "eos_token_ids": [grpc_tokenizer.EOS_TOKEN],
-                    "default_sampling_params_json": json.dumps(self.model_defaults),
-                }
-            case "GetServerInfo" if self._sglang:
-                flags = {"page_size": settings.block_size, "dp_size": settings.ranks}
-                role = {"disaggregation_mode": settings.role.replace("regular", "null")}
-                port = {"disaggregation_bootstrap_port": settings.bootstrap_port}
-                return {"server_args": flags | role | port, "sglang_version": "0.5.23"}
-            case "GetServerInfo":
-                return {"block_size": settings.block_size, "data_parallel_size": settings.ranks}
-        loads = [
-            {
-                "dp_rank": number,
-                "num_running_reqs": rank.scheduler.running,
-                "num_waiting_reqs": len(rank.scheduler.waiting),
-                "max_total_num_tokens": rank.scheduler.max_context,
-                "token_usage": rank.scheduler.cache.in_use / rank.scheduler.cache.capacity,
-            }
-            for number, rank in enumerate(self.ranks)
-        ]
-        return {"loads": loads}
 
     async def _send_archive(self, call: ServerCall) -> None:
         archive, chunk = self.archive, common_pb2.GetTokenizerChunk
@@ -140,7 +126,7 @@ class GrpcEngine(RiggedEngine):
         batch = common_pb2.KvEventBatch(
             sequence_number=next(numbers),
             timestamp=time.time(),
-            dp_rank=rank,
+            dp_rank=rank + self.settings.first_rank,
             events=list(filter(None, map(self._on_the_wire, events))),
         )
         try:
@@ -172,6 +158,7 @@ class GrpcEngine(RiggedEngine):
     async def _run(self, call: ServerCall, method: str) -> None:
         asked = getattr(self._messages, f"{method}Request").FromString(call.request)
         seen = MessageToDict(asked, preserving_proto_field_name=True)
+        number = self._rank_named(seen)
         fault = await self._take_fault(received := Received(method, call.headers, seen))
         if fault.status:
             raise Abort(_CODES.get(fault.status, Code.INTERNAL), "An injected fault.")
@@ -180,7 +167,7 @@ class GrpcEngine(RiggedEngine):
         said = self._said() if method == "Generate" and self.says else None
         body: Json = self._as_body(seen, said) if method == "Generate" else {"max_tokens": 1}
         body["prompt"] = asked.tokenized.input_ids[:]
-        rank = self.ranks[number := seen.get("data_parallel_rank", 0)]
+        rank = self.ranks[number]
         async with AsyncExitStack() as running:
             try:
                 request = CompletionDialect(body, self.settings.model, None, asked.request_id)
@@ -203,6 +190,19 @@ class GrpcEngine(RiggedEngine):
                 replies = await self._generate_tokens(call, request, number, said, fault, ending)
         for reply in replies:  # a hand-off is ready by now
             await call.send(reply)
+
+    def _rank_named(self, seen: Json) -> int:
+        ranks, named = len(self.ranks), seen.get("data_parallel_rank")
+        if self._sglang and not self.settings.rust:  # this servicer drops the field
+            is_prefill = self.settings.role == "prefill"
+            room = seen.get("disaggregated_params", {}).get("bootstrap_room", 0)
+            named = room % ranks if is_prefill else None
+        if named is None:
+            return next(self._turns) % ranks
+        if named >= ranks:
+            problem = f"data_parallel_rank {named} is out of range [0, {ranks})."
+            raise Abort(Code.INVALID_ARGUMENT, problem)
+        return named
 
     def _said(self) -> list[int]:
         tokens = grpc_tokenizer.tokenizer().encode(self.says.popleft()).ids

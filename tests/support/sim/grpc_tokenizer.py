@@ -11,8 +11,9 @@ from router.sim.tokenizer import OUTPUT_TEXT, OUTPUT_TOKEN, unpack
 
 EOS_TOKEN = 256
 VOCABULARY = 2**17
+START_TOKEN = 130_049  # as Qwen's are, it is above the size that SGLang's servicer makes up
 
-_SPECIAL = {"<|end|>": EOS_TOKEN, "<|start|>": 257, "<tool_call>": 258, "</tool_call>": 259}
+_SPECIAL = {"<|end|>": EOS_TOKEN, "<|start|>": START_TOKEN, "<tool_call>": 258, "</tool_call>": 259}
 _WORDS = {OUTPUT_TEXT: unpack(OUTPUT_TOKEN)[0]}
 _TEMPLATE = (
     "{% if tools %}<|start|>tools, each to be called in <tool_call>\n{{ tools | tojson }}<|end|>"
@@ -51,9 +52,9 @@ def tokenizer() -> CompiledTokenizer:
     return Tokenizer.from_str(_definition()).compile()
 
 
-def archive() -> bytes:
+def archive(template: str = _TEMPLATE) -> bytes:
     with ZipFile(buffer := BytesIO(), "w", ZIP_DEFLATED) as files:
         files.writestr("tokenizer.json", _definition())
         files.writestr("tokenizer_config.json", json.dumps({"eos_token": "<|end|>"}))
-        files.writestr("chat_template.jinja", _TEMPLATE)
+        files.writestr("chat_template.jinja", template)
     return buffer.getvalue()
