@@ -101,10 +101,10 @@ class ModelSettings(Settings, frozen=True, kw_only=True):
     tokenizer: Annotated[Name | None, about("A Hugging Face name, or a folder.")] = None
     chat_template: Annotated[Name | None, about("The file given to the engines, if any.")] = None
     tool_parser: Annotated[
-        Name | None, about("For gRPC workers: hermes or none; by default, the template tells.")
+        Name | None, about("For gRPC workers: a format or none; unset, the template tells.")
     ] = None
     reasoning_parser: Annotated[
-        Name | None, about("For gRPC workers: think or none; by default, the template tells.")
+        Name | None, about("For gRPC workers: a format or none; unset, the template tells.")
     ] = None
     policy: Annotated[Name | None, about("Overrides the global policy.")] = None
     prefill_policy: Annotated[Name | None, about("Policy for prefill workers.")] = None

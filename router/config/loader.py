@@ -34,7 +34,8 @@ from router.config.schema import Setting, settings_of
 from router.config.store import store_address
 from router.config.text import read_text
 from router.config.workers import HTTP, checked_new_worker, worker_url
-from router.grpc.replies import OFF, REASONING_PARSERS, TOOL_PARSERS
+from router.grpc.replies import OFF
+from router.grpc.replies.formats import REASONING_FORMATS, TOOL_FORMATS
 
 _LISTING_FLAGS = {"prefill", "decode", "model_alias"}
 _OTHER_FLAGS = {"config", "help", "help_all", *_LISTING_FLAGS}
@@ -275,7 +276,7 @@ def _checked_model(model: ModelSettings, key: str) -> ModelSettings:
         raise ConfigError(f"{key}.shares", f"leave out {REST!r}: the rest get what is left")
     if store := model.shared_cache:
         store = replace(store, url=worker_url(store.url, f"{key}.shared_cache.url", HTTP))
-    for name, parsers in (("tool_parser", TOOL_PARSERS), ("reasoning_parser", REASONING_PARSERS)):
+    for name, parsers in (("tool_parser", TOOL_FORMATS), ("reasoning_parser", REASONING_FORMATS)):
         if getattr(model, name) not in (None, OFF, *parsers):
             raise ConfigError(f"{key}.{name}", f"must be one of: {', '.join([*parsers, OFF])}")
     table = _checked_policy_table(model, key)

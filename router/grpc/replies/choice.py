@@ -1,18 +1,16 @@
 """One choice of a chat or a completion, as the JSON of a chunk or of a whole answer."""
 
-import secrets
-from collections.abc import Callable, Sequence
 from typing import Any
 
 from msgspec import Raw, json
 
-from router.grpc.replies.parser import Parser, Piece, through
+from router.grpc.replies.json_call import Piece
+from router.grpc.replies.parser import AnswerReading, Parser
 from router.grpc.replies.text import Text
 from router.grpc.replies.vocabulary import Vocabulary
 
 Json = dict[str, Any]
 
-_PARSED_AT_ONCE = 8192  # characters: a parser copies the rest of its text at each tag
 _LEAST_LOGPROB = -9999.0  # JSON has no infinity
 
 
@@ -23,9 +21,10 @@ class Choice:
         self.index = index
         self.text = text
         self.finish_reason: str | None = None
+        self.parser: Parser | None = None
         self.opened = False  # something has been taken
         self._stop_reason: str | int | None = None
-        self._token: Callable[[int], str] = vocabulary.token
+        self._vocabulary = vocabulary
         self._logprobs: list[Any] | None = [] if logprobs else None
         self._pieces: list[Piece] = []
         self._offset = 0
@@ -44,10 +43,8 @@ class Choice:
         size, tops = 0, list(given.top_logprobs)
         for at, (id, value) in enumerate(zip(given.token_ids, given.token_logprobs, strict=False)):
             top = zip(tops[at].token_ids, tops[at].values, strict=False) if at < len(tops) else ()
-            others = [(self._token(each), max(p, _LEAST_LOGPROB)) for each, p in top]
-            self._logprobs.append(
-                self._logprob(self._token(id), max(value, _LEAST_LOGPROB), others)
-            )
+            others = [(each, max(p, _LEAST_LOGPROB)) for each, p in top]
+            self._logprobs.append(self._logprob(id, max(value, _LEAST_LOGPROB), others))
             size += 96 * (1 + len(others))
         return size
 
@@ -72,9 +69,11 @@ class Choice:
     def _body(self, pieces: list[Piece], streamed: bool) -> Json:
         return {"text": "".join([text for _, text in pieces])}
 
-    def _logprob(self, token: str, value: float, others: list[tuple[str, float]]) -> Any:
+    def _logprob(self, id: int, value: float, others: list[tuple[int, float]]) -> Any:
+        token = self._vocabulary.token(id)
+        top = {self._vocabulary.token(each): p for each, p in others}
         offset, self._offset = self._offset, self._offset + len(token)
-        return offset, value, token, Raw(json.encode(dict(others) | {token: value}))
+        return offset, value, token, Raw(json.encode(top | {token: value}))
 
     def _gathered(self, logprobs: list[Any]) -> Json:
         names = ("text_offset", "token_logprobs", "tokens", "top_logprobs")
@@ -82,27 +81,22 @@ class Choice:
 
 
 class ChatChoice(Choice):
-    parsers: Sequence[Parser] = ()
-    most_calls = 2**31
-    announces_calls = True  # by its finish reason, which a call that the client named does not
+    reading = AnswerReading(formats=())
 
     _calls = _calls_taken = 0
 
     def add(self, text: str, last: bool = False) -> None:
-        if not self.parsers:
+        if not self.parser:
             super().add(text)
             return
-        while len(text) > _PARSED_AT_ONCE:
-            self.add(text[:_PARSED_AT_ONCE])
-            text = text[_PARSED_AT_ONCE:]
-        for piece in through(self.parsers, text, last):
+        for piece in self.parser.feed(text, last):
             self._calls += piece[0] == "call"
-            if self._calls <= self.most_calls or piece[0] in ("content", "reasoning"):
+            if self._calls < 2 or not self.reading.one_call or piece[0] in ("content", "reasoning"):
                 self._pieces.append(piece)
 
     def finish(self, reason: str, stop_reason: str | int | None) -> None:
         super().finish(reason, stop_reason)
-        if self._calls and self.announces_calls and self.finish_reason == "stop":
+        if self._calls and not self.reading.named and self.finish_reason == "stop":
             self.finish_reason = "tool_calls"
 
     def _body(self, pieces: list[Piece], streamed: bool) -> Json:
@@ -122,27 +116,27 @@ class ChatChoice(Choice):
             message["reasoning_content"] = message["reasoning"]
         if calls:
             message["tool_calls"] = [
-                _call(name, "".join(arguments)) | ({"index": index} if streamed else {})
+                self._call(index, name, "".join(arguments)) | ({"index": index} if streamed else {})
                 for index, (name, arguments) in calls.items()
             ]
             if not streamed and not message["content"].strip():
                 message["content"] = None
         return {"delta" if streamed else "message": message}
 
-    def _logprob(self, token: str, value: float, others: list[tuple[str, float]]) -> Any:
-        top = [_entry(*other) for other in others]
-        return Raw(json.encode(_entry(token, value) | {"top_logprobs": top}))
+    def _call(self, index: int, name: str | None, arguments: str) -> Json:
+        if name is None:
+            return {"function": {"arguments": arguments}}
+        id = self.reading.call_id(name, self.reading.earlier_calls + index)
+        return {"id": id, "type": "function", "function": {"name": name, "arguments": arguments}}
+
+    def _logprob(self, id: int, value: float, others: list[tuple[int, float]]) -> Any:
+        top = [self._entry(*other) for other in others]
+        return Raw(json.encode(self._entry(id, value) | {"top_logprobs": top}))
+
+    def _entry(self, id: int, logprob: float) -> Json:
+        token = self._vocabulary.token(id)
+        written = self._vocabulary.token_bytes(id, token)
+        return {"token": token, "logprob": logprob, "bytes": list(written)}
 
     def _gathered(self, logprobs: list[Any]) -> Json:
         return {"content": logprobs}
-
-
-def _call(name: str | None, arguments: str) -> Json:
-    if name is None:
-        return {"function": {"arguments": arguments}}
-    function = {"name": name, "arguments": arguments}
-    return {"id": f"call_{secrets.token_hex(12)}", "type": "function", "function": function}
-
-
-def _entry(token: str, logprob: float) -> Json:
-    return {"token": token, "logprob": logprob, "bytes": list(token.encode())}

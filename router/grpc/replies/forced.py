@@ -1,9 +1,6 @@
-"""Tool calls that the engine was made to write to a JSON schema, whatever the model's format."""
+"""The schemas that force a tool call or JSON from a model, whatever its own format."""
 
 from typing import Any
-
-from router.grpc.replies.json_call import JsonCall
-from router.grpc.replies.parser import Parser, Piece
 
 Json = dict[str, Any]
 
@@ -13,7 +10,7 @@ def arguments_schema(function: Json) -> Json:
 
 
 def calls_schema(functions: list[Json], several: bool) -> Json:
-    """What `RequiredCalls` reads."""
+    """What `REQUIRED_CALLS` reads."""
     calls = []
     definitions: Json = {}
     for function in functions:
@@ -35,38 +32,25 @@ def calls_schema(functions: list[Json], several: bool) -> Json:
     return schema | {"$defs": definitions} if definitions else schema
 
 
-class NamedCall(Parser):
-    """The whole answer is the arguments of the tool that the client named."""
+def in_channels(schema: Any) -> Json:
+    """A structural tag for Harmony, which engines constrain from an answer's first token."""
+    analysis = {
+        "type": "tag",
+        "begin": "<|channel|>analysis<|message|>",
+        "content": {"type": "any_text"},
+        "end": "<|end|>",
+    }
+    form = _sequence(
+        {"type": "optional", "content": _sequence(analysis, _literal("<|start|>assistant"))},
+        _literal("<|channel|>final <|constrain|>json<|message|>"),
+        {"type": "json_schema", "json_schema": schema},
+    )
+    return {"type": "structural_tag", "format": form}
 
-    def __init__(self, name: str) -> None:
-        self._opening: list[Piece] = [("call", name)]
 
-    def feed(self, text: str) -> list[Piece]:
-        if self._opening and not (text := text.lstrip()):
-            return []
-        opening, self._opening = self._opening, []
-        return [*opening, ("arguments", text)]
+def _sequence(*elements: Json) -> Json:
+    return {"type": "sequence", "elements": elements}
 
 
-class RequiredCalls(Parser):
-    """The whole answer is a list of calls."""
-
-    _call: JsonCall | None = None
-
-    def feed(self, text: str) -> list[Piece]:
-        pieces: list[Piece] = []
-        while text:
-            if self._call is None:
-                if (start := text.find("{")) < 0:
-                    break
-                self._call, text = JsonCall(), text[start:]
-            pieces += self._call.feed(text)
-            if self._call.rest is None:
-                break
-            text = self._call.rest
-            pieces += self.finish()
-        return pieces
-
-    def finish(self) -> list[Piece]:
-        call, self._call = self._call, None
-        return [("content", call.text)] if call and not call.is_call else []
+def _literal(text: str) -> Json:
+    return {"type": "const_string", "value": text}

@@ -1,10 +1,15 @@
 """One tool call written as {"name": ..., "arguments": {...}}, read as it arrives."""
 
 import re
+from collections.abc import Container
+from typing import Literal
 
 import msgspec
 
-from router.grpc.replies.parser import Piece
+# A "call" holds a tool's name, and the "arguments" that follow it add up to its JSON.
+Piece = tuple[Literal["content", "reasoning", "call", "arguments"], str]
+
+MOST_HELD = 2**20  # characters, of what cannot be passed on before it has ended
 
 _HEAD = re.compile(r'\{\s*"name"\s*:\s*"([^"\\]+)"\s*,\s*"(?:arguments|parameters)"\s*:\s*(?=\{)')
 _LONGEST_HEAD = 512
@@ -14,7 +19,7 @@ _IN_STRING, _OUTSIDE = re.compile(r'["\\]'), re.compile(r'["{}\[\]<]')
 class _Whole(msgspec.Struct):
     name: str
     arguments: msgspec.Raw = msgspec.Raw(b"")
-    parameters: msgspec.Raw = msgspec.Raw(b"{}")
+    parameters: msgspec.Raw = msgspec.Raw(b"")
 
 
 class _Nesting:
@@ -50,16 +55,18 @@ class JsonCall:
     """Feed it from the opening brace on, until `rest` is set.
 
     If the name comes first, the arguments are passed on as they come. Any other call is held to
-    its end, and if it is no call after all, `text` has all that it was fed.
+    its end, and if it is no call after all, `text` has all that it was fed. Without `tools`, the
+    call has been named, and the object is its arguments.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, tools: Container[str] | None = None) -> None:
         self.rest: str | None = None  # what followed the object
-        self.is_call = False
+        self.is_call = self._in_arguments = tools is None
+        self._tools = tools
         self._held: list[str] = []
+        self._room = MOST_HELD
         self._head = ""
         self._nesting = _Nesting()
-        self._in_arguments = False
 
     @property
     def text(self) -> str:
@@ -74,8 +81,11 @@ class JsonCall:
                 self.is_call = self._in_arguments = True
                 self._nesting = _Nesting()
                 return [("call", head[1]), *self._pass_on(text[head.end() - seen :])]
-        end = self._nesting.end_in(text)
+        end = self._nesting.end_in(text[: self._room])
+        if end is None and len(text) >= self._room:
+            end = self._room
         self._held.append(text[:end])
+        self._room -= len(text)
         if end is None:
             return []
         self.rest = text[end:]
@@ -87,6 +97,9 @@ class JsonCall:
             end = self._nesting.end_in(text)
             pieces.append(("arguments", text[:end]))
             if end is None:
+                return pieces
+            if self._tools is None:
+                self.rest = text[end:]
                 return pieces
             text, self._in_arguments, self._nesting = text[end:], False, _Nesting(depth=1)
         if (end := self._nesting.end_in(text)) is not None:
@@ -101,5 +114,5 @@ class JsonCall:
                 arguments = msgspec.json.decode(arguments)
         except (ValueError, RecursionError):
             return []
-        self.is_call = bool(call.name)
-        return [("call", call.name), ("arguments", arguments)] if self.is_call else []
+        self.is_call = bool(call.name and (arguments or call.name in (self._tools or ())))
+        return [("call", call.name), ("arguments", arguments or "{}")] if self.is_call else []

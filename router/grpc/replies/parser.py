@@ -1,49 +1,235 @@
-"""What an output parser is."""
+"""Reads one choice's text as it arrives, in any of the formats of `formats.py`."""
 
-from collections.abc import Iterable
-from typing import Literal
+import re
+from collections.abc import Callable, Mapping
 
-# A "call" holds a tool's name, and the "arguments" that follow it add up to its JSON.
-Kind = Literal["content", "reasoning", "call", "arguments"]
-Piece = tuple[Kind, str]
+from msgspec import Struct
+
+from router.grpc.replies.json_call import MOST_HELD, JsonCall, Piece
+from router.grpc.replies.states import Format, steps_of
+from router.grpc.replies.values import Types, as_json, is_text, quoted, with_quoted_keys
+
+_READ_AT_ONCE = 4096  # characters: what follows a call may be copied, or searched again
+_UNDECIDED = frozenset({"space", "name", "header", "json call"})  # they may turn out to be content
+_ROOM = {
+    "space": 512,
+    "name": 512,
+    "header": 512,
+    "key": 512,
+    "value": MOST_HELD,
+    "bare": 2**16,
+}
+_TOOL_NAME = re.compile(r"[\w.:/-]+")
+_RECIPIENT = re.compile(r"\bto=(functions\.)?([^\s<]+)")
+
+
+class AnswerReading(Struct, frozen=True, kw_only=True):
+    """How one request's answers are read."""
+
+    formats: tuple[Format, ...]
+    start: str = "answer"  # a state
+    tools: Mapping[str, Mapping[str, Types]] = {}  # those that may be called, and their arguments
+    named: str | None = None  # the tool that the client asked for
+    one_call: bool = False
+    call_id: Callable[[str, int], str] = Format.call_id
+    earlier_calls: int = 0
+
+
+def _unsure(text: str) -> bool:
+    return False
 
 
 class Parser:
-    """Reads one choice's text as it arrives. How the text is cut must not change the result."""
+    """How the text is cut does not change what is read in it.
 
-    markers: tuple[str, ...] = ()  # decoded even where they are special tokens
+    `hidden` are the special tokens that are decoded only because they are in markers.
+    """
 
-    def __init__(self, prompt_end: str = "") -> None:
-        """A template may have begun the answer, which `prompt_end` shows."""
+    def __init__(
+        self, reading: AnswerReading, hidden: tuple[str, ...] = (), may_reason: bool = True
+    ):
+        self._reading, self._hidden = reading, hidden
+        self._steps = steps_of(reading.formats, hidden)
+        # Harmony's headers are part of any grammar that it is given.
+        start = reading.start if may_reason or reading.start == "header" else "answer"
+        self._step = self._steps[start]
+        self._room = _ROOM.get(self._step.role)  # for more held text; None where none is held
+        self._pieces: list[Piece] = []
+        self._begun = ""  # could be the start of a marker
+        self._held: list[str] = []  # as it was written, with markers
+        self._own = 0  # where the present state's text begins in that
+        self._json: JsonCall | None = None
+        self._tool = ""
+        self._key: str | None = None  # of the argument whose value comes next
+        self._types: Types = frozenset()
+        self._closing = ""  # what the arguments so far lack
+        self.is_content: Callable[[str], bool] = _unsure  # if so, the next text need not be fed
 
-    @staticmethod
-    def fits(template: str) -> bool:
-        """Whether a model with this chat template writes this format."""
-        return False
-
-    def feed(self, text: str) -> list[Piece]:
-        raise NotImplementedError
-
-    def finish(self) -> list[Piece]:
-        """Whatever was held back."""
-        return []
-
-
-def through(parsers: Iterable[Parser], text: str, last: bool = False) -> list[Piece]:
-    """Each parser reads what the one before it left as content."""
-    pieces: list[Piece] = [("content", text)]
-    for parser in parsers:
-        given, pieces = pieces, []
-        for piece in given:
-            pieces += parser.feed(piece[1]) if piece[0] == "content" else (piece,)
+    def feed(self, text: str, last: bool = False) -> list[Piece]:
+        pieces = self._pieces = []
+        for start in range(0, len(text), _READ_AT_ONCE):
+            self._read(text[start : start + _READ_AT_ONCE], last=False)
         if last:
-            pieces += parser.finish()
-    return [piece for piece in pieces if piece[1]]
+            self._read("", last=True)
+            self._end()
+        is_plain = self._step.role == "content" and not self._begun
+        self.is_content = self._step.begins_no_marker if is_plain else _unsure
+        return pieces
 
+    def _read(self, text: str, last: bool) -> None:
+        text, self._begun, at = self._begun + text, "", 0
+        while at < len(text):
+            call = self._json
+            at = self._read_json(call, text, at) if call else self._read_state(text, at, last)
 
-def split_before_start(text: str, marker: str) -> tuple[str, str]:
-    """Cut off the longest end of `text` that could be the start of `marker`."""
-    at = text.find(marker[0], max(len(text) - len(marker) + 1, 0))
-    while at >= 0 and not marker.startswith(text[at:]):
-        at = text.find(marker[0], at + 1)
-    return (text, "") if at < 0 else (text[:at], text[at:])
+    def _read_state(self, text: str, at: int, last: bool) -> int:
+        """Up to the next state at most. Returns how far it came."""
+        step = self._step
+        found = (step.search_whole if last else step.search)(text, at)
+        end = found.start() if found else len(text)
+        if self._room is not None and end - at > self._room:
+            end = at + max(self._room, 0)
+            self._take(text[at:end])
+            self._fall_to(step.otherwise)
+            return end
+        self._take(text[at:end])
+        if not found:
+            return end
+        marker = found[0]
+        if not last and found.end() == len(text) and marker in step.beginnings:
+            self._begun = marker
+            return len(text)
+        if marker not in step.exits:
+            self._fall_to(step.otherwise)
+            return end
+        taken = "" if marker == "{" else marker
+        if (state := self._completed(step.exits[marker])) is None:
+            self._fall_to("content")
+            return end
+        self._enter(state, taken)
+        return end + len(taken)
+
+    def _read_json(self, call: JsonCall, text: str, at: int) -> int:
+        self._pieces += [piece for piece in call.feed(text[at:]) if piece[1]]
+        if call.rest is None:
+            return len(text)
+        self._json = None
+        if call.is_call:
+            self._held = []
+            self._enter(self._step.otherwise)
+        else:
+            self._held.append(call.text)
+            self._fall_to("content")
+        return len(text) - len(call.rest)
+
+    def _take(self, text: str) -> None:
+        role = self._step.role
+        if self._room is not None:
+            self._held += [text] if text else []
+            self._room -= len(text)
+        elif not text:
+            return
+        elif role == "content" or role == "reasoning" or role == "arguments":
+            self._pieces.append((role, text))
+        elif role == "string":
+            self._pieces.append(("arguments", quoted(text)[1:-1]))
+
+    def _completed(self, state: str) -> str | None:
+        """A marker that leads to `state` ends this one. Returns the next, or None for no call."""
+        match self._step.role:
+            case "string":
+                self._pieces.append(("arguments", '"'))
+            case "value":
+                self._pieces.append(("arguments", as_json(self._text(), self._types)))
+            case "bare":
+                self._pieces.append(("arguments", with_quoted_keys(self._text())))
+            case "key":
+                self._key = self._text().strip()
+            case "name":
+                name = self._text().strip()
+                if not (name in self._reading.tools or _TOOL_NAME.fullmatch(name)):
+                    return None
+                self._call(name)
+            case "header" if state != "header":
+                return self._body_after("".join(self._held))
+        return state
+
+    def _body_after(self, header: str) -> str:
+        self._held = []
+        recipient = _RECIPIENT.search(header)
+        if recipient and recipient[1] and "named" in self._steps:
+            self._call(recipient[2])
+            return "named"
+        return "reasoning" if recipient or "<|channel|>analysis" in header else "answer"
+
+    def _call(self, name: str) -> None:
+        self._close()
+        self._pieces.append(("call", name))
+        self._tool, self._closing, self._held, self._key = name, "{}", [], None
+
+    def _close(self) -> None:
+        if self._closing:
+            self._pieces.append(("arguments", self._closing))
+            self._closing = ""
+
+    def _fall_to(self, state: str) -> None:
+        """No marker came, so what was held is text of `state`."""
+        role = self._steps[state].role
+        if role in _UNDECIDED:
+            if self._room is not None and self._room <= 0:
+                self._fall_to("content")
+            else:
+                self._enter(state)
+            return
+        text = self._text() if role == "string" else "".join(self._held)
+        for token in () if role == "string" else self._hidden:
+            text = text.replace(token, "")
+        self._enter(state)
+        self._take("" if role == "arguments" else text)
+
+    def _enter(self, state: str, marker: str = "") -> None:
+        step = self._steps[state]
+        role = step.role
+        if not (self._held and role in _UNDECIDED and self._step.role in _UNDECIDED):
+            self._held, self._room = [], _ROOM.get(role)
+        self._step = step
+        if self._room is not None:
+            self._held.append(marker)
+            self._own, self._room = len(self._held), self._room - len(marker)
+        if role in _UNDECIDED or role == "content" or state == "calls":
+            self._close()
+        if role == "value" or role == "string":
+            self._begin_value()
+        elif role == "json call":
+            self._json = JsonCall(self._reading.tools)
+        elif role == "json arguments":
+            self._json, self._closing = JsonCall(), ""
+        elif role == "bare":
+            self._closing = ""
+        elif role == "arguments":
+            self._pieces.append(("call", self._reading.named or ""))
+
+    def _begin_value(self) -> None:
+        if self._key is not None:
+            before = "{" if self._closing == "{}" else ", "
+            self._pieces.append(("arguments", f"{before}{quoted(self._key)}: "))
+            self._types = self._reading.tools.get(self._tool, {}).get(self._key, frozenset())
+            self._key, self._closing = None, "}"
+        if self._step.role == "string":
+            self._pieces.append(("arguments", '"'))
+        elif is_text(self._types):
+            self._room = len("null")
+
+    def _text(self) -> str:
+        return "".join(self._held[self._own :])
+
+    def _end(self) -> None:
+        """Arguments that were cut short stay unclosed, so that nobody takes them for whole."""
+        role = self._step.role
+        if self._json and not self._json.is_call:
+            self._held.append(self._json.text)
+            self._fall_to("content")
+        elif role == "space":
+            self._fall_to("reasoning" if self._step.otherwise == "reasoning" else "content")
+        elif role == "name" and not _TOOL_NAME.fullmatch(self._text().strip() or "_"):
+            self._fall_to("content")

@@ -2,7 +2,6 @@
 
 import time
 from base64 import b64encode
-from collections.abc import Callable, Sequence
 from typing import Any, Literal
 
 import numpy as np
@@ -10,7 +9,8 @@ from msgspec import Raw, Struct, json
 
 from messages.routing import Usage
 from router.grpc.replies.choice import ChatChoice, Choice
-from router.grpc.replies.parser import Parser
+from router.grpc.replies.parser import AnswerReading, Parser
+from router.grpc.replies.states import markers_of
 from router.grpc.replies.text import Stops, Text
 from router.grpc.replies.vocabulary import Detokenizer, Vocabulary
 
@@ -27,10 +27,7 @@ class ReplyShape(Struct, frozen=True, kw_only=True):
     n: int = 1
     logprobs: int | None = None
     usage: Literal["never", "last", "always"] = "never"  # in a stream
-    reasoning: Callable[[], Parser] | None = None
-    tools: Callable[[], Parser] | None = None
-    one_call: bool = False
-    names_tool: bool = False
+    reading: AnswerReading | None = None  # None where all of the text is content
     base64: bool = False
 
 
@@ -89,10 +86,9 @@ class CompletionsWriter(ReplyWriter):
         self._streamed = streamed
         self._unfinished = [shape.n] * len(shape.contexts)
         if not skips_special:  # not every engine names the tokens that end a turn
-            stops = stops._replace(tokens=shape.vocabulary.special_but(()) | stops.tokens)
-        makers = [make for make in (may_reason and shape.reasoning, shape.tools) if make]
+            stops = stops._replace(tokens=shape.vocabulary.special | stops.tokens)
         self._choices = [
-            self._choice(index, stops, skips_special, [make() for make in makers])
+            self._choice(index, stops, skips_special, may_reason)
             for index in range(len(shape.contexts) * shape.n)
         ]
         chat = "chat.completion.chunk" if streamed else "chat.completion"
@@ -100,26 +96,23 @@ class CompletionsWriter(ReplyWriter):
         head = {"id": f"{prefix}-{id}", "object": kind, "created": int(time.time())}
         self._head = _encode(head | {"model": shape.model})[:-1] + b',"choices":['
         # Nearly every chunk is some text and nothing else.
-        self._is_plain = streamed and not makers and shape.usage != "always"
+        self._is_plain = streamed and shape.usage != "always"
         text = b'"delta":{"content":%b}' if shape.kind == "chat" else b'"text":%b'
         self._plain = b'data: %b{"index":%%d,%b,"logprobs":null,"finish_reason":null}]}\n\n' % (
             self._head.replace(b"%", b"%%"),
             text,
         )
 
-    def _choice(
-        self, index: int, stops: Stops, skips_special: bool, parsers: Sequence[Parser]
-    ) -> Choice:
+    def _choice(self, index: int, stops: Stops, skips_special: bool, may_reason: bool) -> Choice:
         shape, vocabulary = self._shape, self._shape.vocabulary
-        markers = tuple(marker for parser in parsers for marker in parser.markers)
-        hidden = vocabulary.special_but(markers) if skips_special else frozenset()
+        markers = markers_of(shape.reading.formats) if shape.reading else ()
+        hidden, kept = vocabulary.special_but(markers) if skips_special else (frozenset(), ())
         text = Text(Detokenizer(vocabulary, shape.contexts[index // shape.n], hidden), stops)
         if shape.kind != "chat":
             return Choice(index, text, vocabulary, shape.logprobs is not None)
         choice = ChatChoice(index, text, vocabulary, shape.logprobs is not None)
-        choice.parsers, choice.announces_calls = parsers, not shape.names_tool
-        if shape.one_call:
-            choice.most_calls = 1
+        if shape.reading:
+            choice.reading, choice.parser = shape.reading, Parser(shape.reading, kept, may_reason)
         return choice
 
     def wants_more(self, prompt: int) -> bool:
@@ -139,7 +132,12 @@ class CompletionsWriter(ReplyWriter):
         if self._shape.logprobs is not None:
             size = choice.add_logprobs(message.output_logprobs)
             self.held_bytes += 0 if self._streamed else size
-        elif self._is_plain and choice.opened and choice.text.matched is None:
+        elif (
+            self._is_plain
+            and choice.opened
+            and choice.text.matched is None
+            and (choice.parser is None or choice.parser.is_content(text))
+        ):
             return self._plain % (choice.index, _encode(text)) if text else b""
         choice.add(text)
         if not self._streamed:

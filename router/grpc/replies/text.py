@@ -30,17 +30,15 @@ class Text:
             tokens, self._last_token = [self._last_token, *tokens], None
         if tokens and tokens[-1] in self._stops.tokens:
             tokens, self._last_token = tokens[:-1], tokens[-1]
-        return self._text_of(tokens)
+        text = self._detokenizer.step(tokens)
+        return self._before_stop(text) if text and self._stops.strings else text
 
     def finish(self, stopped_by_token: bool) -> str:
         text = ""
         if self._last_token is not None and (self._stops.shown or not stopped_by_token):
-            text = self._text_of([self._last_token])
-        return text if self.matched else text + self._held + self._detokenizer.rest()
-
-    def _text_of(self, tokens: list[int]) -> str:
-        text = self._detokenizer.step(tokens)
-        return self._before_stop(text) if text and self._stops.strings else text
+            text = self._detokenizer.step([self._last_token])
+        text += self._detokenizer.rest()
+        return self._before_stop(text) + self._held if self._stops.strings else text
 
     def _before_stop(self, new: str) -> str:
         stops, known = self._stops, len(self._held)

@@ -1,5 +1,6 @@
 """A tokenizer as replies need it: from tokens to text."""
 
+import re
 from collections.abc import Sequence
 from os.path import commonprefix
 from typing import TYPE_CHECKING
@@ -13,21 +14,30 @@ CONTEXT_TOKENS = 16  # of a prompt's end, which can change how the answer's star
 # write nothing but broken ones.
 _MOST_UNDECODED = 256
 
+# Byte-level BPE spells a byte that prints as itself, and the others from U+0100 on.
+_PRINTING = [*range(33, 127), *range(161, 173), *range(174, 256)]
+_BYTES = {chr(byte): byte for byte in _PRINTING} | {
+    chr(256 + at): byte for at, byte in enumerate(sorted({*range(256)} - {*_PRINTING}))
+}
+
 
 class Vocabulary:
     def __init__(self, tokenizer: "CompiledTokenizer") -> None:
         self.tokenizer = tokenizer
         added = tokenizer.added_tokens.items()
         self._special = {token.content: id for id, token in added if token.special}
+        self.special = frozenset(self._special.values())
         self.size = max([tokenizer.get_vocab_size(), *(id + 1 for id, _ in added)])
-        self._hidden: dict[tuple[str, ...], frozenset[int]] = {}
+        self._hidden: dict[tuple[str, ...], tuple[frozenset[int], tuple[str, ...]]] = {}
         self._anchor = tokenizer.encode("a", add_special_tokens=False).ids[-1:]
         self._anchor_length = len(self.text(self._anchor))
 
-    def special_but(self, markers: tuple[str, ...]) -> frozenset[int]:
+    def special_but(self, markers: tuple[str, ...]) -> tuple[frozenset[int], tuple[str, ...]]:
+        """The special tokens that are in none of `markers`, and the texts of the others."""
         if markers not in self._hidden:
-            ids = (id for text, id in self._special.items() if text not in markers)
-            self._hidden[markers] = frozenset(ids)
+            joined = "\0".join(markers)
+            kept = tuple(text for text in self._special if text in joined)
+            self._hidden[markers] = self.special - {self._special[text] for text in kept}, kept
         return self._hidden[markers]
 
     def text(self, tokens: Sequence[int]) -> str:
@@ -36,6 +46,15 @@ class Vocabulary:
     def token(self, token: int) -> str:
         """As it reads within a text: some decoders drop a first token's leading space."""
         return self.text([*self._anchor, token])[self._anchor_length :]
+
+    def token_bytes(self, token: int, text: str) -> bytes:
+        """Those of its `text`, unless it is only part of a character."""
+        spelled = self.tokenizer.id_to_token(token) if "\ufffd" in text else None
+        if spelled and re.fullmatch("<0x[0-9A-F]{2}>", spelled):
+            return bytes.fromhex(spelled[3:5])
+        if spelled and _BYTES.keys() >= set(spelled):
+            return bytes(_BYTES[letter] for letter in spelled)
+        return text.encode()
 
 
 class Detokenizer:

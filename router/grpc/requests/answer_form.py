@@ -1,15 +1,11 @@
 """What a request asks of its answer's form: tool calls, a schema, logprobs and usage."""
 
-from functools import partial
 from typing import Annotated, Any, Literal
 
 import msgspec
 from msgspec import Meta, Struct
 
-from messages.config import ModelSettings
 from router.apis.body import Table
-from router.grpc.replies import TOOL_PARSERS, parser_for
-from router.grpc.replies.forced import NamedCall, RequiredCalls, arguments_schema, calls_schema
 from router.grpc.requests.carried import NotCarried
 from router.grpc.services.sampling import Constraint
 
@@ -57,33 +53,6 @@ class AnswerForm(Struct):
         return (self.top_logprobs or 0) if self.logprobs else None
 
 
-def tool_calling(
-    body: Table, settings: ModelSettings, template: str
-) -> tuple[Constraint | None, Table]:
-    """What forces a tool call, and the fields of `ReplyShape` that say how to read calls."""
-    reading: Table = {"one_call": body.get("parallel_tool_calls") is False}
-    choice, tools = body.get("tool_choice") or "auto", body.get("tools") or ()
-    if choice == "none" or (choice == "auto" and not tools):
-        return None, reading
-    functions = [tool["function"] for tool in tools]
-    if choice == "auto":
-        if not (parser := parser_for(TOOL_PARSERS, settings.tool_parser, template)):
-            remedy = f"Set its tool_parser if it writes one of: {', '.join(TOOL_PARSERS)}."
-            raise NotCarried("tools in this model's format", remedy)
-        return None, reading | {"tools": parser}
-    if choice == "required" and functions:
-        schema = calls_schema(functions, several=not reading["one_call"])
-        return _schema(schema), reading | {"tools": RequiredCalls}
-    if isinstance(choice, dict) and choice.get("type") != "function":
-        raise NotCarried("this kind of 'tool_choice'")
-    name = choice["function"]["name"] if isinstance(choice, dict) else None
-    named = [function for function in functions if function["name"] == name]
-    if not (named and isinstance(name, str) and name.isprintable()):
-        raise ValueError("'tool_choice' asks for a tool that is not among 'tools'")
-    reading |= {"tools": partial(NamedCall, name), "names_tool": True}
-    return _schema(arguments_schema(named[0])), reading
-
-
 def constraint_of(options: AnswerForm) -> Constraint | None:
     found = [Constraint("regex", options.regex)] if options.regex else []
     found += [Constraint("grammar", options.ebnf)] if options.ebnf else []
@@ -93,7 +62,7 @@ def constraint_of(options: AnswerForm) -> Constraint | None:
         case {"type": "json_object"} | {"type": "json_schema", "json_schema": {"schema": None}}:
             found.append(Constraint("json_object"))
         case {"type": "json_schema", "json_schema": {"schema": schema}}:
-            found.append(_schema(schema))
+            found.append(schema_constraint(schema))
         case {"type": "structural_tag"}:
             found.append(Constraint("structural_tag", msgspec.json.encode(form).decode()))
         case _:
@@ -106,12 +75,12 @@ def constraint_of(options: AnswerForm) -> Constraint | None:
         wanted: Any = _STRUCTURED_TYPES.get(name, _Text)
         value = msgspec.convert(value, wanted)
         kind: Any = name
-        found.append(_schema(value) if name == "json" else Constraint(kind, value))
+        found.append(schema_constraint(value) if name == "json" else Constraint(kind, value))
     if len(found) > 1:
         raise ValueError("it asks for more than one kind of structured output")
     return found[0] if found else None
 
 
-def _schema(schema: Any) -> Constraint:
+def schema_constraint(schema: Any) -> Constraint:
     text = schema if isinstance(schema, str) else msgspec.json.encode(schema).decode()
     return Constraint("json_schema", text)

@@ -1,7 +1,6 @@
 """Reduces a request to what a gRPC worker needs: tokens, sampling, and the shape of its reply."""
 
 import json
-from functools import partial
 from typing import TYPE_CHECKING, Any
 from weakref import WeakKeyDictionary
 
@@ -14,11 +13,12 @@ from messages.config import ModelSettings
 from router.apis.body import DecodedBody, Table
 from router.engines import engine_for
 from router.engines.chat_format import UnknownShape
-from router.grpc.replies import REASONING_PARSERS, parser_for
+from router.grpc.replies import formats_of
 from router.grpc.replies.reply import ReplyShape
 from router.grpc.replies.vocabulary import CONTEXT_TOKENS, Vocabulary
-from router.grpc.requests.answer_form import AnswerForm, constraint_of, tool_calling
+from router.grpc.requests.answer_form import AnswerForm, constraint_of
 from router.grpc.requests.carried import Kind, NotCarried, able_workers, refuse_media
+from router.grpc.requests.chat_reading import ChatReading, chat_reading
 from router.grpc.services import service_for
 from router.grpc.services.pool import GrpcPool
 from router.grpc.services.sampling import Constraint, Sampling, sampling_in
@@ -42,7 +42,7 @@ class Tokenized(Struct, frozen=True, kw_only=True):
     longest: int  # of them, in tokens
     sampling: Sampling  # the client's own
     constraint: Constraint | None
-    reasons_first: bool  # the model will think before it answers
+    reasons_first: bool  # the model will think before it answers, free of the constraint
     shape: ReplyShape
     workers: frozenset[int] | None  # those that can take its sampling, unless all can
 
@@ -84,17 +84,16 @@ class Tokenizing(Struct, frozen=True):
         prompts = [b"".join(pieces)] if pieces else self._prompts(body, n)
         ids = [np.frombuffer(prompt, "<u4") for prompt in prompts]
         contexts = [each[-CONTEXT_TOKENS:].tolist() for each in ids]
-        reading: Table = {}
+        reading, reasons_first = None, False
         if self.kind == "chat":
-            forced, reading = self._chat_reading(body, contexts[0])
-            constraint = forced or constraint
+            reading, constraint, reasons_first = self._chat_reading(body, contexts[0], constraint)
         self._check(ids, sampling, constraint)
         tokenized = Tokenized(
             prompts=list(map(service_for(self.framework).prompt, prompts)),
             longest=max(map(len, ids)),
             sampling=sampling,
             constraint=constraint,
-            reasons_first="reasoning" in reading and not self._has_thought(contexts[0]),
+            reasons_first=reasons_first,
             workers=able_workers(self.pool, sampling),
             shape=ReplyShape(
                 kind=self.kind,
@@ -105,7 +104,7 @@ class Tokenizing(Struct, frozen=True):
                 logprobs=form.alternatives(self.kind == "chat"),
                 usage=form.usage(),
                 base64=form.encoding_format == "base64",
-                **reading,
+                reading=reading,
             ),
         )
         return tokenized, pieces or prompts[:1]
@@ -130,16 +129,17 @@ class Tokenizing(Struct, frozen=True):
         encode, special = self.local.encode, body.get("add_special_tokens") is not False
         return [encode(p, special) if isinstance(p, str) else pack_tokens(p) for p in prompts]
 
-    def _chat_reading(self, body: Table, context: list[int]) -> tuple[Constraint | None, Table]:
-        """As `tool_calling`, and how to read reasoning."""
-        template = self.local.template_for(body).traits.source
-        forced, reading = tool_calling(body, self.settings, template)
-        if parser := parser_for(REASONING_PARSERS, self.settings.reasoning_parser, template):
-            reading["reasoning"] = partial(parser, self._vocabulary().text(context))
-        return forced, reading
-
-    def _has_thought(self, context: list[int]) -> bool:
-        return self._vocabulary().text(context).rstrip().endswith("</think>")
+    def _chat_reading(
+        self, body: Table, context: list[int], constraint: Constraint | None
+    ) -> ChatReading:
+        template, parser = self.local.template_for(body).traits.source, self.pool.reasoning_parser
+        formats = formats_of(template, self.settings, parser)
+        chat = chat_reading(body, formats, self._vocabulary().text(context), constraint)
+        # vLLM would wait for the end of reasoning that never begins, and enforce nothing.
+        waits = self.framework == "vllm" and parser == formats.reasoning == "mistral"
+        if waits and chat.constraint and not chat.reasons_first:
+            raise NotCarried("structured output without reasoning", "Set a 'reasoning_effort'.")
+        return chat
 
     def _check(self, ids: list[Any], sampling: Sampling, constraint: Constraint | None) -> None:
         if not all(map(len, ids)):

@@ -1,6 +1,7 @@
 """Renders a chat template as the engines' libraries do."""
 
 import json
+import re
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from datetime import datetime
@@ -14,12 +15,13 @@ from jinja2.sandbox import ImmutableSandboxedEnvironment
 from msgspec.structs import replace
 
 from router.engines import engine_for
-from router.engines.chat_format import Json
+from router.engines.chat_format import Json, text_part
 from router.prompts.exact.render_limits import with_limits
 from router.prompts.exact.traits import EFFORT_TRIALS, SYSTEM_TRIALS, traits_from
 
 _DICT_ATTRIBUTES = frozenset(dir(dict))
 _LOOP_POSITIONS = frozenset({"first", "last", "index", "index0", "length"})
+_MARK = "THE_MODEL_GOES_ON_HERE"
 _usual_json = json.JSONEncoder(ensure_ascii=False, check_circular=False).encode
 
 
@@ -32,6 +34,7 @@ class ChatTemplate:
             with_limits(environment.parse(source), environment)
         )
         self._special_tokens = special_tokens
+        self._reads_thinking = bool(re.search(r"""[.'"]thinking\b""", source))
         self.traits = replace(
             traits_from(self._trials(source)),
             source=source,
@@ -41,8 +44,22 @@ class ChatTemplate:
     def render(self, chat: Json, framework: str) -> tuple[str, str]:
         """The prompt, and any text after it that the engine tokenizes apart."""
         given = engine_for(framework).chat_format.template_input(chat, self.traits)
-        text = self._template.render(self._special_tokens | given.variables)
-        return text if given.continued is None else _up_to(text, given.continued), given.appended
+        variables: Json = self._special_tokens | given.variables
+        if self._reads_thinking and framework != "sglang":  # whose transformers is too old for it
+            variables["messages"] = list(map(self._with_thinking, given.variables["messages"]))
+        if given.continued is None:
+            return self._template.render(variables), given.appended
+        *earlier, final = variables["messages"]
+        text = self._template.render(variables | {"messages": [*earlier, _marked(final)]})
+        return _up_to_mark(text), given.appended
+
+    def _with_thinking(self, message: Json) -> Json:
+        """transformers also offers earlier reasoning under this name."""
+        if (reasoning := message.get("reasoning_content")) is None:
+            return message
+        if message.get("tool_calls") and message["content"] and "<|channel|>" in self.traits.source:
+            return message  # gpt-oss's template refuses a call that has both
+        return {"thinking": reasoning} | message
 
     def _trials(self, source: str) -> dict[str, str | None]:
         def bare(chat: Json) -> str:  # engines try system messages with nothing else defined
@@ -68,11 +85,19 @@ def _tried(render: Callable[[Json], str], trials: dict[str, Json]) -> dict[str, 
     return results
 
 
-def _up_to(rendered: str, final: str) -> str:
-    """Takes the end of turn off the message that is to be continued."""
-    start = rendered.rindex(final.strip())
-    keeps_spaces = rendered.startswith(final.lstrip(), start)
-    return rendered[:start] + (final.lstrip() if keeps_spaces else final.strip())
+def _marked(final: Json) -> Json:
+    """The message to be continued. Its own text could also be found in the end of its turn."""
+    if isinstance(content := final["content"], str):
+        return final | {"content": f"{content}{_MARK} "}
+    *parts, last = content or [text_part("")]
+    return final | {"content": [*parts, last | {"text": f"{last['text']}{_MARK} "}]}
+
+
+def _up_to_mark(rendered: str) -> str:
+    before, found, after = rendered.rpartition(_MARK)
+    if not found:
+        raise ValueError("the chat template leaves out the message that is to be continued")
+    return before if after.startswith(" ") else before.rstrip()  # as the template trims
 
 
 def _content_loops(tree: nodes.Template) -> Iterator[str]:

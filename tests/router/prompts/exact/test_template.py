@@ -41,6 +41,27 @@ def test_messages(body, vllm, sglang):
     assert (render(TURNS, body), render(TURNS, body, "sglang")) == (vllm, sglang)
 
 
+@pytest.mark.parametrize("begun", ["<", "end", "", "so ", PARTS])
+@pytest.mark.parametrize("trim", ["", "| trim"])
+def test_a_continued_message_is_cut_where_it_ends_whatever_its_text(begun, trim):
+    source = "{% for m in messages %}{% for part in m.content %}{{ part.text TRIM }}{% endfor %}"
+    source = source.replace("TRIM", trim) + "<|end|>{% endfor %}"
+    plain = f"{{% for m in messages %}}{{{{ m.content {trim} }}}}<|end|>{{% endfor %}}"
+    for each, joint in ((source, ""), (plain, "\n")):
+        text = f"a{joint}b" if begun is PARTS else begun.strip() if trim else begun
+        assert render(each, chat("q", begun, continue_final_message=True)) == f"q<|end|>{text}"
+
+
+def test_earlier_reasoning_is_also_offered_as_thinking_by_vllm():
+    source = "{% for m in messages %}{{ m.thinking }}{% endfor %}"
+    turn = {"role": "assistant", "content": "a", "reasoning_content": "Hm"}
+    assert render(source, {"messages": [turn]}) == "Hm"
+    assert render(source, {"messages": [turn]}, "sglang") == ""
+    call = {"id": "1", "type": "function", "function": {"name": "f", "arguments": "{}"}}
+    with_both = {"messages": [turn | {"tool_calls": [call]}]}
+    assert render(f"<|channel|>{source}", with_both) == "<|channel|>"
+
+
 def test_tools():
     def tools(framework, choice):
         body = chat("a", tools=TOOLS, tool_choice=choice)
