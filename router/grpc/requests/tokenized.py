@@ -135,10 +135,11 @@ class Tokenizing(Struct, frozen=True):
         template, parser = self.local.template_for(body).traits.source, self.pool.reasoning_parser
         formats = formats_of(template, self.settings, parser)
         chat = chat_reading(body, formats, self._vocabulary().text(context), constraint)
-        # vLLM would wait for the end of reasoning that never begins, and enforce nothing.
-        waits = self.framework == "vllm" and parser == formats.reasoning == "mistral"
-        if waits and chat.constraint and not chat.reasons_first:
-            raise NotCarried("structured output without reasoning", "Set a 'reasoning_effort'.")
+        if chat.constraint and parser == formats.reasoning == "mistral" and not chat.reasons_first:
+            # Unless it is told, this parser waits for reasoning in vain, and nothing is enforced.
+            request = service_for(self.framework).messages.GenerateRequest
+            if "require_reasoning" not in request.DESCRIPTOR.fields_by_name:
+                raise NotCarried("structured output without reasoning", "Set 'reasoning_effort'.")
         return chat
 
     def _check(self, ids: list[Any], sampling: Sampling, constraint: Constraint | None) -> None:

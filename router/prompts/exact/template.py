@@ -45,7 +45,7 @@ class ChatTemplate:
         """The prompt, and any text after it that the engine tokenizes apart."""
         given = engine_for(framework).chat_format.template_input(chat, self.traits)
         variables: Json = self._special_tokens | given.variables
-        if self._reads_thinking and framework != "sglang":  # whose transformers is too old for it
+        if self._reads_thinking:
             variables["messages"] = list(map(self._with_thinking, given.variables["messages"]))
         if given.continued is None:
             return self._template.render(variables), given.appended
@@ -54,8 +54,8 @@ class ChatTemplate:
         return _up_to_mark(text), given.appended
 
     def _with_thinking(self, message: Json) -> Json:
-        """transformers also offers earlier reasoning under this name."""
-        if (reasoning := message.get("reasoning_content")) is None:
+        """Engines that read "reasoning" also offer it under this name, through transformers."""
+        if (reasoning := message.get("reasoning")) is None:
             return message
         if message.get("tool_calls") and message["content"] and "<|channel|>" in self.traits.source:
             return message  # gpt-oss's template refuses a call that has both

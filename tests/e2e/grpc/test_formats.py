@@ -177,6 +177,8 @@ async def test_json_is_refused_where_vllm_would_wait_in_vain_to_enforce_it(model
     assert said.message.content == JSON
     with pytest.raises(openai.BadRequestError, match="reasoning_effort"):
         await model.says(JSON, **asked)
+    await model.start("mistral_medium_3_5", reasoning_parser="mistral", framework="sglang")
+    assert (await model.says(JSON, **asked)).message.content == JSON
 
 
 @pytest.mark.parametrize(("name", "parser"), [("inkling", ""), ("qwen3_5_think", "hunyuan_a13b")])
