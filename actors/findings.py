@@ -80,6 +80,10 @@ class Cause(Enum):
         "Set the model's tokenizer and chat_template to those the engine uses, or "
         "remove both to use the engine's /tokenize."
     )
+    uncommon_tokenizer = (
+        "It gets the tokens of its own tokenizer and template, and is routed approximately until "
+        "those are its model's commonest."
+    )
     tokenizer_differs = "Remove the model's tokenizer, so that its gRPC workers' own is used."
     no_chat_template = "Set the model's chat_template: gRPC workers take no chat without one."
     api_miscounted = "Such requests will be routed approximately. Other requests are not affected."

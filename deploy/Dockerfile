@@ -6,7 +6,7 @@ COPY messages messages
 COPY actors actors
 COPY router router
 RUN python -m venv /opt/warmroute \
-    && /opt/warmroute/bin/pip install --no-cache-dir --constraint constraints.txt .
+    && /opt/warmroute/bin/pip install --no-cache-dir --constraint constraints.txt '.[grpc,otel]'
 
 FROM python:3.12-slim
 COPY --from=build /opt/warmroute /opt/warmroute

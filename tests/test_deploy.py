@@ -1,6 +1,7 @@
 import re
 import shutil
 import subprocess
+import tomllib
 
 import pytest
 import yaml
@@ -129,3 +130,10 @@ def test_the_routers_pod_has_its_secrets_and_waits_out_the_drain(tmp_path):
     assert [each["containerPort"] for each in router["ports"]] == [config.port, config.admin_port]
     longest = config.shutdown_delay_secs + config.shutdown_grace_period_secs
     assert pod["terminationGracePeriodSeconds"] > longest
+    assert (config.host, config.admin_host) == ("*", "*")  # a pod's address may be IPv6
+
+
+def test_the_image_has_every_extra_that_users_need():
+    offered = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
+    installed = re.search(r"'\.\[(.*)]'", (DEPLOY / "Dockerfile").read_text())[1].split(",")
+    assert set(installed) == offered["optional-dependencies"].keys() - {"dev"}

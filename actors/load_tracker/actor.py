@@ -84,8 +84,10 @@ class LoadTracker:
     def _handle(self, message: TrackerInbox) -> None:
         match message:
             case Activity():
-                self._state.observed(message, self._config.value)
                 worker, checks = self._state.worker, self._state.feed_checks
+                if worker.spec.kv_p2p:
+                    checks.introductions = worker.facts.ranks * self._peers()
+                self._state.observed(message, self._config.value)
                 if worker.subscriber and checks.needs_ping(worker):
                     checks.pinged_at = trio.current_time()
                     worker.subscriber.offer(PingBridge())
@@ -233,8 +235,13 @@ class LoadTracker:
 
     def _notice_restart(self, probe: EngineProbe) -> None:
         if probe.restarts != self._restarts:
-            self._restarts = probe.restarts
+            self._restarts, self._state.feed_checks.lost_hints = probe.restarts, 0
             self._forget_cache()
+
+    def _peers(self) -> int:
+        """The other targets that each of its ranks could copy from."""
+        pools = filter(None, map(self._fleet.value.models.get, self._state.worker.facts.models))
+        return sum(len(each.targets) - 1 for each in pools)
 
     def _has_stand_in(self) -> bool:
         worker, models = self._worker(), self._fleet.value.models

@@ -44,6 +44,8 @@ class FeedChecks:
         self.feed: FeedStatus | None = None
         self.predictions = Doubt()
         self.transfers = Doubt()
+        # The first hint from one rank to another only introduces them, so its loss is no fault.
+        self.introductions = self.lost_hints = 0
         self.hits: Literal["missing", "unreported"] | None = None
         self._hitless = 0
         self.predicted_tokens = 0
@@ -81,7 +83,9 @@ class FeedChecks:
         if booking.hinted_tokens:  # the reply then tells of the copy, and not of the feed
             if usage.cached_tokens is not None:
                 held = max(booking.feed_cached_tokens or 0, booking.in_flight_tokens)
-                self.transfers.check(usage.cached_tokens < held + booking.hinted_tokens / 2)
+                lost = usage.cached_tokens < held + booking.hinted_tokens / 2
+                self.lost_hints += lost
+                self.transfers.check(lost and self.lost_hints > self.introductions)
             return
         expected = booking.prompt_tokens - booking.uncached_tokens
         self._count_hits(booking, usage, expected, block_size)
@@ -171,7 +175,9 @@ class FeedChecks:
             return bridge_silent() if feed.pinging else Cause.feed_silent(silence)
         if self._template.raised:
             detail = "A prompt of {} tokens here had {} in the engine, and most differ."
-            return Cause.template_mismatch(detail.format(*self._token_counts))
+            is_http = worker.transport == "http"
+            cause = Cause.template_mismatch if is_http else Cause.uncommon_tokenizer
+            return cause(detail.format(*self._token_counts))
         if self.predictions.raised:
             detail = (
                 "The feed predicted {} cached_tokens where the engine reported {}, and most differ."

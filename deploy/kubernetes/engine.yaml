@@ -24,8 +24,10 @@ spec:
             - bridge
             - --source=tcp://127.0.0.1:5557
             - --replay=tcp://127.0.0.1:5657
-            - --host=0.0.0.0
+            - --host=$(POD_IP)
           env:
+            - name: POD_IP
+              valueFrom: {fieldRef: {fieldPath: status.podIP}}
             - name: WARMROUTE_BRIDGE_TOKEN
               valueFrom: {secretKeyRef: {name: warmroute-bridge, key: token}}
           ports:
@@ -45,11 +47,15 @@ spec:
           image: vllm/vllm-openai:v0.32.0
           command: [vllm, serve, org/name]
           args:
+            - --host=$(POD_IP)  # by default it listens on IPv4 only
             - --port=8000
             - --enable-prefix-caching
             - --enable-prompt-tokens-details
             - --kv-events-config
             - '{"enable_kv_cache_events":true,"publisher":"zmq","endpoint":"tcp://*:5557","replay_endpoint":"tcp://*:5657"}'
+          env:
+            - name: POD_IP
+              valueFrom: {fieldRef: {fieldPath: status.podIP}}
           ports:
             - {name: http, containerPort: 8000}
           startupProbe:

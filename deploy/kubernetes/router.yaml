@@ -5,8 +5,8 @@ metadata:
   name: warmroute
 data:
   warmroute.toml: |
-    host = "0.0.0.0"
-    admin_host = "0.0.0.0"
+    host = "*"  # every address, IPv4 or IPv6
+    admin_host = "*"
     api_key = "${API_KEY}"
     admin_token = "${ADMIN_TOKEN}"
     admin_read_token = "${ADMIN_READ_TOKEN}"

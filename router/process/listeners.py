@@ -1,21 +1,23 @@
 """The daemon's listening sockets: bound here or inherited from systemd, plain or TLS."""
 
+import errno
 import ipaddress
 import os
 import socket
 import ssl
 from collections.abc import Sequence
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from typing import Any
 
 import trio
 
 _BACKLOG = 0xFFFF
+_EVERYWHERE = "*"  # IPv4 and IPv6, or whichever of them the kernel has
 
 
 def listener_url(host: str, port: int, *, encrypted: bool) -> str:
     """Where a client on this machine reaches it."""
-    host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(host, host)
+    host = {_EVERYWHERE: "127.0.0.1", "0.0.0.0": "127.0.0.1", "::": "::1"}.get(host, host)
     return f"{'https' if encrypted else 'http'}://{f'[{host}]' if ':' in host else host}:{port}"
 
 
@@ -96,8 +98,7 @@ class Port:
             sockets = map(trio.socket.from_stdlib_socket, inherited)
             return cls([trio.SocketListener(sock) for sock in sockets], tls)
         try:
-            listen = _shared_listeners if shared else trio.open_tcp_listeners
-            return cls(await listen(port, host=host.strip("[]")), tls)
+            return cls(await _listeners(host.strip("[]"), port, shared), tls)
         except (OSError, UnicodeError) as error:
             reason = getattr(error, "strerror", None) or error
             raise OSError(f"cannot listen on {host}:{port}: {reason}") from None
@@ -117,11 +118,21 @@ class Port:
             listener.close()
 
 
-async def _shared_listeners(port: int, *, host: str) -> list[trio.SocketListener]:
-    """The kernel spreads connections over all of this user's processes that listen so."""
-    found = await trio.socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)
-    sockets = [
-        socket.create_server(address, family=family, backlog=_BACKLOG, reuse_port=True)
-        for family, *_, address in found
-    ]
+async def _listeners(host: str, port: int, shared: bool) -> list[trio.SocketListener]:
+    """The kernel spreads connections over all of this user's processes that listen `shared`."""
+    name = None if host == _EVERYWHERE else host
+    found = await trio.socket.getaddrinfo(name, port, 0, socket.SOCK_STREAM, 0, socket.AI_PASSIVE)
+    sockets: list[socket.socket] = []
+    with ExitStack() as on_failure:
+        for number, (family, *_, address) in enumerate(found, 1):
+            try:
+                at = (address[0], port, *address[2:])
+                bound = socket.create_server(at, family=family, backlog=_BACKLOG, reuse_port=shared)
+            except OSError as error:
+                if error.errno != errno.EAFNOSUPPORT or (number == len(found) and not sockets):
+                    raise
+            else:
+                sockets.append(on_failure.enter_context(bound))
+                port = bound.getsockname()[1]  # one that was picked holds for every address
+        on_failure.pop_all()
     return [trio.SocketListener(trio.socket.from_stdlib_socket(each)) for each in sockets]

@@ -57,6 +57,8 @@ class P2pTier:
             raise ValueError("remote_kv_source takes one sequence")
         if source["remote_host"] not in ("127.0.0.1", "localhost"):
             raise ValueError("the simulated engine fetches KV from loopback only")
+        if source["remote_host"] == "localhost":  # vLLM knows a peer only by its own spelling
+            return
         url = f"http://127.0.0.1:{int(source['remote_port'])}/"
 
         async def ask(keys: list[int]) -> int:

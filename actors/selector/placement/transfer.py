@@ -27,11 +27,10 @@ class Transfers(Struct):
         if not (tokens := int(self.hinted.item(position))):
             return None
         worker, rank = self.source.worker, self.source.rank
-        address = urlsplit(worker.spec.kv_p2p or "")
-        assert address.hostname and address.port  # the settings' checks see to it
-        return TransferHint(
-            worker.id, worker.url, rank, address.hostname, address.port + rank, tokens
-        )
+        # Engines know each other by this text, so its case and brackets are kept.
+        host, _, port = urlsplit(worker.spec.kv_p2p or "").netloc.rpartition(":")
+        its_port = int(port) + worker.facts.first_rank + rank
+        return TransferHint(worker.id, worker.url, rank, host, its_port, tokens)
 
 
 def transfers_of(

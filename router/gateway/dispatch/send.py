@@ -106,7 +106,7 @@ class Sender(Struct, frozen=True):
         if booking.hint:
             changes = engine_for(booking.worker.facts.framework).with_hint(changes, booking.hint)
         if spans := self.spans:
-            plan = replace(plan, headers=spans.sending(booking, self.retries, plan.headers))
+            plan = replace(plan, headers=spans.sending(booking, self.retries, plan))
         result: Result
         errand = Errand(booking.worker, plan)
         try:

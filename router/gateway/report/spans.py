@@ -2,15 +2,23 @@
 
 import time
 from typing import Any
+from urllib.parse import urlsplit
 
 from opentelemetry.propagate import extract, inject
 from opentelemetry.trace import Span, SpanKind, StatusCode, Tracer, set_span_in_context
 
+from messages.fleet import Worker
 from messages.requests import FinishedRequest
 from messages.routing import Booking, Leg, Refusal
+from router.gateway.plan.plan import Plan
 from router.http.wire import Headers
 
 _NANOSECONDS = 10**9
+_OPERATIONS = {
+    **dict.fromkeys(("/v1/chat/completions", "/v1/messages", "/v1/responses"), "chat"),
+    "/v1/completions": "text_completion",
+    "/v1/embeddings": "embeddings",
+}
 
 
 class Spans:
@@ -38,12 +46,14 @@ class Spans:
             span.set_attributes(_target(answer))
         span.end(now)
 
-    def sending(self, booking: Booking, retries: int, headers: Headers) -> Headers:
+    def sending(self, booking: Booking, retries: int, plan: Plan) -> Headers:
         """Gives the headers that make this attempt the parent of the engine's span."""
-        attributes = _target(booking) | {"http.request.resend_count": retries}
+        attributes = _target(booking) | _connection(booking.worker, plan)
+        attributes["http.request.resend_count"] = retries
+        self._request.set_attribute("gen_ai.provider.name", booking.worker.facts.framework)
         span = self._tracer.start_span("attempt", self._context, SpanKind.CLIENT, attributes)
         self._attempts[booking.attempt] = span
-        inject(headers := headers.copy(), set_span_in_context(span, self._context))
+        inject(headers := plan.headers.copy(), set_span_in_context(span, self._context))
         return headers
 
     def answered(self, booking: Booking, reply: int | str, whole: bool) -> None:
@@ -70,13 +80,14 @@ class Spans:
             "http.request.method": finished.method,
             "http.route": finished.route,
             "http.response.status_code": finished.status,
+            "gen_ai.operation.name": _OPERATIONS.get(finished.route),
             "gen_ai.request.model": finished.model,
             "gen_ai.usage.input_tokens": finished.prompt_tokens,
+            "gen_ai.usage.cache_read.input_tokens": finished.cached_tokens,
             "gen_ai.usage.output_tokens": finished.completion_tokens,
             "warmroute.request_id": finished.id,
             "warmroute.key": finished.key,
             "warmroute.error": error,
-            "warmroute.cached_tokens": finished.cached_tokens,
             "warmroute.first_token_secs": finished.first_token_secs,
         }
         span.set_attributes({name: each for name, each in attributes.items() if each is not None})
@@ -92,6 +103,16 @@ def _target(booking: Booking) -> dict[str, Any]:
         "warmroute.role": booking.worker.role,
         "warmroute.predicted_cached_tokens": booking.cached_tokens,
     }
+
+
+def _connection(worker: Worker, plan: Plan) -> dict[str, Any]:
+    url = urlsplit(worker.url)
+    port = url.port or (443 if url.scheme.endswith("s") else 80)
+    server = {"server.address": url.hostname, "server.port": port}
+    if worker.transport == "grpc":
+        return server | {"rpc.system.name": "grpc"}
+    path = plan.target.partition("?")[0]  # a query may hold a secret
+    return server | {"http.request.method": plan.method, "url.full": worker.url + path}
 
 
 def _fail(span: Span, kind: str) -> None:

@@ -57,6 +57,18 @@ async def test_a_canary_gets_the_tokens_of_its_own_template_also_on_a_retry(nurs
     assert await prompts_of(cluster, workers[0]) == [{b"v2"}]
 
 
+async def test_a_canary_whose_prompts_are_not_the_predicted_ones_is_named(nursery):
+    workers = [await with_template(nursery, template) for template in ("longer", "v1", "v1")]
+    cluster = await route(nursery, *workers, allow_pin_headers=True)
+    pin = {"x-warmroute-pin-worker": str(cluster.registered(workers[0]).id)}
+
+    async def is_named():
+        await cluster.client.post("/v1/chat/completions", cluster.client.chat_body("Hi"), pin)
+        return "uncommon_tokenizer" in str((await shown(cluster))[0])
+
+    await eventually(is_named)
+
+
 async def test_a_rolling_upgrade_keeps_every_worker_in_use_with_its_own_files(nursery):
     workers = [await with_template(nursery, "v1") for _ in range(2)]
     cluster = await route(nursery, *workers, policy="round_robin")

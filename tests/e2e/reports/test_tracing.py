@@ -98,7 +98,20 @@ async def test_attempts_are_the_parents_of_the_engines_spans(
 
     [request], attempts = collector.named("POST /v1/chat/completions"), collector.named("attempt")
     assert request.parent_span_id.hex() == PARENT
-    assert attributes(request)["gen_ai.usage.output_tokens"] == 4
+    standard = {
+        "gen_ai.operation.name": "chat",
+        "gen_ai.provider.name": "vllm",
+        "gen_ai.usage.cache_read.input_tokens": 0,
+        "gen_ai.usage.output_tokens": 4,
+    }
+    assert attributes(request).items() >= standard.items()
+    connection = {
+        "http.request.method": "POST",
+        "server.address": "127.0.0.1",
+        "server.port": engine.settings.port,
+        "url.full": f"{worker.url}/v1/chat/completions",
+    }
+    assert attributes(attempts[0]).items() >= connection.items()
     queue, selections = collector.named("queue")[0], collector.named("select")
     assert {span.parent_span_id for span in (queue, *selections, *attempts)} == {request.span_id}
     assert queue.end_time_unix_nano - queue.start_time_unix_nano > 1e8

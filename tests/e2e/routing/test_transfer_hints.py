@@ -89,25 +89,43 @@ async def test_a_prefill_leg_keeps_its_hand_off_beside_the_hint(nursery):
     assert copier.engine.received[-1].body["kv_transfer_params"]["do_remote_decode"]
 
 
-async def test_copies_that_bring_nothing_become_a_finding(nursery):
-    holder, other = [await start_worker(nursery, **P2P) for _ in range(2)]
-    cluster = Cluster(nursery, [holder, other], allow_pin_headers=True)
-    mistyped = replace(holder.spec, kv_p2p=other.spec.kv_p2p)
-    cluster.config = replace(cluster.config, workers=(mistyped, other.spec))
+@pytest.mark.parametrize(("peers", "noticed"), [(1, True), (7, False)])
+async def test_lost_copies_are_a_finding_unless_each_may_be_the_first_from_a_peer(
+    nursery, peers, noticed
+):
+    other, *holders = workers = [await start_worker(nursery, **P2P) for _ in range(1 + peers)]
+    respelled = [
+        replace(each.spec, kv_p2p=each.spec.kv_p2p.replace("127.0.0.1", "localhost"))
+        for each in workers
+    ]
+    cluster = Cluster(nursery, workers, allow_pin_headers=True, workers=tuple(respelled))
     await cluster.start_router()
     await cluster.settled()
-    for topic in range(6):
-        await complete(cluster, holder, topic)
+    for topic in range(7):
+        await complete(cluster, holders[topic % peers], topic)
         assert (await complete(cluster, other, topic)).cached_tokens == 0
+        assert source_told_to(other)
+    await complete(cluster, other, 0)
 
-    async def load():
-        return (await cluster.selector_status()).workers[cluster.registered(other).id].load
+    async def load_after_the_last():
+        load = (await cluster.selector_status()).workers[cluster.registered(other).id].load
+        return load.reported_cached_tokens and load
 
-    async def is_noticed():
-        return (await load()).transfers_fail
+    load = await eventually(load_after_the_last)
+    assert (load.transfers_fail, load.feed_trusted) == (noticed, True)
 
-    await eventually(is_noticed)
-    assert (await load()).feed_trusted
+
+async def test_a_hint_names_the_port_of_the_rank_in_its_whole_group(nursery):
+    holder, other = (
+        await start_worker(nursery, first_rank=2, **P2P),
+        await start_worker(nursery, **P2P),
+    )
+    base = replace(holder.spec, kv_p2p=f"tcp://127.0.0.1:{holder.engine.settings.p2p_port - 2}")
+    cluster = Cluster(nursery, [holder, other], allow_pin_headers=True, workers=(base, other.spec))
+    await cluster.start_router()
+    await cluster.settled()
+    await complete(cluster, holder)
+    assert (await complete(cluster, other)).cached_tokens == TOKENS
 
 
 async def test_a_replica_with_a_remote_index_gives_hints(nursery):

@@ -50,8 +50,11 @@ async def test_reloads_and_a_drain_drop_no_request(nursery, manager, tmp_path, p
         await reload(f'worker_urls = ["{new.url}"]\nstate_dir = "{tmp_path}"')
         await eventually(lambda: "need a restart settings=state_dir" in daemon.output)
         await daemon.ready(client)
-        assert (await client.chat("hello")).worker == new.url
 
+        async def has_moved():  # the old worker serves until the new one has answered
+            return (await client.chat("hello")).worker == new.url
+
+        await eventually(has_moved)
         daemon.process.terminate()
         await manager.hears("STOPPING=1")
         assert (await client.get("/readiness")).status == 503

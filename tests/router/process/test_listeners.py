@@ -1,3 +1,4 @@
+import errno
 import socket
 
 import pytest
@@ -5,6 +6,7 @@ import trio
 import trio.testing
 
 from router.process.listeners import Port
+from tests.support.waiting import eventually
 
 
 async def accepting(nursery, port):
@@ -51,3 +53,30 @@ async def test_a_shared_port_can_be_left_after_an_upgrade_has_closed_it(nursery)
     port.leave_to_others()
     await trio.testing.wait_all_tasks_blocked()
     assert not accepted
+
+
+@pytest.mark.parametrize("shared", [False, True])
+async def test_a_star_is_every_address_of_both_families(nursery, shared):
+    try:
+        socket.create_server(("::1", 0), family=socket.AF_INET6).close()
+    except OSError:
+        pytest.skip("this host has no IPv6")
+    port = await Port.open("*", 0, (), None, shared)
+    accepted = await accepting(nursery, port)
+    for host in ("127.0.0.1", "::1"):
+        socket.create_connection((host, port.number)).close()
+    await eventually(lambda: len(accepted) == 2)
+
+
+async def test_a_star_needs_no_ipv6(monkeypatch):
+    def without_ipv6(address, *, family, create=socket.create_server, **options):
+        if family == socket.AF_INET6:
+            raise OSError(errno.EAFNOSUPPORT, "Address family not supported by protocol")
+        return create(address, family=family, **options)
+
+    monkeypatch.setattr(socket, "create_server", without_ipv6)
+    port = await Port.open("*", 0, (), None)
+    port.close()
+    assert port.url == f"http://127.0.0.1:{port.number}"
+    with pytest.raises(OSError, match="cannot listen on ::1:0: Address family"):
+        await Port.open("::1", 0, (), None)
