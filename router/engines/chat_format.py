@@ -36,6 +36,7 @@ class Traits(Struct, frozen=True, kw_only=True):
 
     later_system: Literal["kept", "omitted", "rejected"] = "kept"  # a system message mid-way
     can_stop_thinking: bool = True  # it renders the effort "none" unlike any other
+    shows_reasoning: bool = True  # it renders an earlier answer's `reasoning_content`
     # Known only of a local template:
     source: str = ""
     content_loops: frozenset[str] = (
@@ -85,6 +86,12 @@ def without_nulls(table: Json) -> Json:
 
 def function_tool(function: Json) -> Json:
     return {"type": "function", "function": function}
+
+
+def schema_of(tool: Json) -> Json:
+    """Of a tool of the messages API."""
+    schema: Json = tool["input_schema"]
+    return schema if "type" in schema else schema | {"type": "object"}
 
 
 def tools_and_choice(tools: list[Json], choice: Any) -> Json:

@@ -17,6 +17,7 @@ from router.engines.chat_format import (
     for_template,
     function_tool,
     input_items,
+    schema_of,
     text_part,
     text_parts,
     texts_of,
@@ -31,6 +32,8 @@ _MEDIA_WORDS = ("image", "audio", "video", "vision")
 _MESSAGE_NAMES = frozenset({"message", "msg", "m"})
 _FUNCTION_KEYS = ("name", "description", "parameters", "strict", "defer_loading")
 _DEVELOPER_LABEL = "Developer instructions:\n"
+_UNSHOWN_TOOLS = (*HOSTED_TOOLS, "namespace")  # only a few models' own encoders show a namespace
+_SERVER_TOOLS = ("web_search_", "computer_", "bash_", "text_editor_")  # of the messages API
 
 
 class SglangChat(ChatFormat):
@@ -44,7 +47,7 @@ class SglangChat(ChatFormat):
         messages: list[Json] = []
         for turn in body["messages"]:
             if turn["role"] != "system" or traits.later_system == "kept":
-                messages += _from_turn(turn["role"], turn["content"])
+                messages += _from_turn(turn["role"], turn["content"], traits.shows_reasoning)
             elif text := "\n".join(filter(None, map(str.strip, texts_of(turn["content"])))):
                 if messages:
                     _attach(f"<system>{text}</system>", messages)
@@ -57,7 +60,11 @@ class SglangChat(ChatFormat):
         variables = without_nulls({"reasoning_effort": "max" if effort == "xhigh" else effort})
         if thinking := body.get("thinking"):
             variables |= _thinking(thinking["type"] != "disabled")
-        tools = list(map(_from_messages_tool, body.get("tools") or ()))
+        tools = [
+            _from_messages_tool(tool)
+            for tool in body.get("tools") or ()
+            if not (tool.get("type") or "").startswith(_SERVER_TOOLS)
+        ]
         chat = {"messages": messages, "chat_template_kwargs": variables or None}
         return chat | tools_and_choice(tools, body.get("tool_choice"))
 
@@ -74,7 +81,7 @@ class SglangChat(ChatFormat):
             texts = [t for m in messages if m["role"] == "system" for t in texts_of(m["content"])]
             preamble = [{"role": "system", "content": "\n\n".join(texts)}] if texts else []
             messages = preamble + [message for message in messages if message["role"] != "system"]
-        shown = (t for t in body.get("tools") or () if not t["type"].startswith(HOSTED_TOOLS))
+        shown = (t for t in body.get("tools") or () if not t["type"].startswith(_UNSHOWN_TOOLS))
         return {
             "messages": messages,
             "reasoning_effort": (body.get("reasoning") or {}).get("effort"),
@@ -107,7 +114,7 @@ def _thinking(enabled: bool) -> Json:
 # The messages API.
 
 
-def _from_turn(role: str, content: Any) -> Iterator[Json]:
+def _from_turn(role: str, content: Any, shows_reasoning: bool) -> Iterator[Json]:
     if isinstance(content, str):
         yield {"role": role, "content": content}
         return
@@ -131,6 +138,8 @@ def _from_turn(role: str, content: Any) -> Iterator[Json]:
                 raise UnknownShape
     if texts or role != "user":
         reasoning = "\n".join(filter(None, thoughts))
+        if reasoning and not shows_reasoning:  # in the reasoning parser's marks, mostly these
+            texts, reasoning = [f"<think>{reasoning}\n</think>", *texts], ""
         rest = {"reasoning_content": reasoning or None, "tool_calls": calls or None}
         yield {"role": role, "content": _content(texts)} | without_nulls(rest)
 
@@ -163,7 +172,7 @@ def _attach(note: str, messages: list[Json]) -> None:
 
 def _from_messages_tool(tool: Json) -> Json:
     function = without_nulls({"name": tool["name"], "description": tool.get("description")})
-    function |= {"parameters": tool["input_schema"], "strict": tool.get("strict") or False}
+    function |= {"parameters": schema_of(tool), "strict": tool.get("strict") or False}
     return function_tool(function) | without_nulls({"defer_loading": tool.get("defer_loading")})
 
 
@@ -222,7 +231,7 @@ def _from_responses_tool(tool: Json) -> Json:
         if form.get("type") == "grammar":
             rule = f"The payload must conform to this {form['syntax']} grammar:\n"
             description = "\n\n".join(filter(None, (description, rule + form["definition"])))
-    elif tool["type"] != "function":  # what becomes of a namespace depends on the tool parser
+    elif tool["type"] != "function":
         raise UnknownShape
     named = {"name": tool["name"], "description": description}
     return function_tool(named | {"parameters": parameters, "strict": tool.get("strict") or False})

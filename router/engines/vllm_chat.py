@@ -17,6 +17,7 @@ from router.engines.chat_format import (
     for_template,
     function_tool,
     input_items,
+    schema_of,
     text_part,
     text_parts,
     texts_of,
@@ -55,7 +56,7 @@ class VllmChat(ChatFormat):
         effort = (body.get("output_config") or {}).get("effort")
         if (body.get("thinking") or {}).get("type") == "disabled":
             effort = "none" if traits.can_stop_thinking else "low"
-        tools = [_function(tool | {"parameters": _schema(tool)}) for tool in _tools_in_force(body)]
+        tools = [_function(t | {"parameters": schema_of(t)}) for t in _tools_in_force(body)]
         return _chat(body, messages, tools, effort)
 
     def from_responses(self, body: Json, traits: Traits) -> Json:
@@ -149,11 +150,6 @@ def _results(call_id: str, output: Any) -> Iterator[Json]:
     yield tool_result(call_id, "\n".join(texts))
     if found := [tool_reference(block) for block in blocks if block["type"] == "tool_reference"]:
         yield tool_result(call_id, found)
-
-
-def _schema(tool: Json) -> Json:
-    schema: Json = tool["input_schema"]
-    return schema if "type" in schema else schema | {"type": "object"}
 
 
 def _tools_in_force(body: Json) -> list[Json]:

@@ -46,6 +46,7 @@ class Dialect:
     ) -> None:
         self.body = body
         self.framework = framework
+        self.is_sglang = framework == "sglang"
         self.model = adapter or model
         self.id = self.id_prefix + request_id
         self.created = int(time.time())
@@ -184,7 +185,8 @@ class ResponsesDialect(Dialect):
         prompt, cached, output = self.counts()
         part = {"type": "output_text", "text": self.text(), "annotations": []}
         message = {"id": f"msg_{self.id}", "type": "message", "role": "assistant"}
-        return self.envelope("completed") | {
+        # SGLang calls it so when it reaches its limit, as every simulated answer does.
+        return self.envelope("incomplete" if self.is_sglang else "completed") | {
             "output": [message | {"status": "completed", "content": [part]}],
             "usage": {
                 "input_tokens": prompt,
@@ -214,7 +216,8 @@ class ResponsesDialect(Dialect):
         return _named(events)
 
     def closing(self) -> bytes:
-        return self._state("completed", self.whole())
+        response = self.whole()
+        return self._state(response["status"], response)
 
     def _state(self, name: str, response: Json) -> bytes:
         return _named([{"type": f"response.{name}", "response": response}])
@@ -230,6 +233,9 @@ class MessagesDialect(Dialect):
 
     def whole(self) -> Json:
         prompt, cached, output = self.counts()
+        cache = {"cache_creation_input_tokens": 0, "cache_read_input_tokens": cached}
+        if self.is_sglang:  # it leaves out counts of zero
+            cache = {name: count for name, count in cache.items() if count}
         return {
             "id": self.id,
             "type": "message",
@@ -237,12 +243,7 @@ class MessagesDialect(Dialect):
             "content": [{"type": "text", "text": self.text()}],
             "model": self.model,
             "stop_reason": "max_tokens",
-            "usage": {
-                "input_tokens": prompt - cached,
-                "output_tokens": output,
-                "cache_creation_input_tokens": 0,
-                "cache_read_input_tokens": cached,
-            },
+            "usage": {"input_tokens": prompt - cached, "output_tokens": output, **cache},
         }
 
     def delta(self, index: int, seen: int) -> bytes:
@@ -258,7 +259,10 @@ class MessagesDialect(Dialect):
         return _named(events)
 
     def closing(self) -> bytes:
-        stop = {"delta": {"stop_reason": "max_tokens"}, "usage": self.whole()["usage"]}
+        usage = self.whole()["usage"]
+        if self.is_sglang:  # only its first event counts the prompt
+            usage = {"output_tokens": usage["output_tokens"]}
+        stop = {"delta": {"stop_reason": "max_tokens"}, "usage": usage}
         return _named(
             [
                 {"type": "content_block_stop", "index": 0},

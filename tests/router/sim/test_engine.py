@@ -135,3 +135,15 @@ async def test_sglang_has_its_own_routes(nursery):
     events = (await client.get("/server_info")).json["kv_events"]
     assert engine.publishers[1].port == events["endpoint_port_base"] + 1
     assert [load["dp_rank"] for load in (await client.get("/v1/loads")).json["loads"]] == [0, 1]
+
+
+async def test_sglang_counts_a_message_as_the_real_one_does(nursery):
+    _, client = await start(nursery, framework="sglang")
+    body = {"messages": [{"role": "user", "content": TEXT}], "max_tokens": 2}
+    cold = (await client.post("/v1/messages", body)).json["usage"]
+    assert cold.keys() == {"input_tokens", "output_tokens"}
+    first, *_, last, _ = (await client.post("/v1/messages", body | {"stream": True})).events
+    assert first["message"]["usage"]["cache_read_input_tokens"] == 96
+    assert last["usage"] == {"output_tokens": 2}
+    streamed = await client.post("/v1/responses", {"input": TEXT, "stream": True})
+    assert streamed.events[-1]["type"] == "response.incomplete"

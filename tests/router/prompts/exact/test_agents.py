@@ -18,21 +18,25 @@ from tests.router.prompts.builders import (
     worker,
 )
 
-POOL = pools(worker(), block_sizes=(32,))
-# The prompt tokens that vLLM 0.32.0 reported for each of `REQUESTS`, by its --chat-template.
+# The prompt tokens that vLLM 0.32.0 and SGLang 1.0.1 reported for each of `REQUESTS`, by their
+# --chat-template. None stands for a refusal.
 COUNTED = {
-    "tools-template": [209, 299, 358, 427, 299, 296, 378, 424, 444, 143, 184],
-    "strict-template": [198, 272, 313, 384, 273, 291, 354, 385, 408, 135, 168],
+    ("vllm", "tools-template"): [209, 299, 358, 427, 299, 296, 378, 424, 444, 143, 184],
+    ("vllm", "strict-template"): [198, 272, 313, 384, 273, 291, 354, 385, 408, 135, 168],
+    ("sglang", "tools-template"): [246, 347, None, None, 347, 249, 329, 375, 403, 164, 204],
+    ("sglang", "strict-template"): [240, 310, None, None, 310, 241, 300, 331, 356, 152, 184],
 }
 
 
-@pytest.mark.parametrize("template", COUNTED)
-async def test_counts_equal_real_vllms(nursery, folder, template):
+@pytest.mark.parametrize(("framework", "template"), COUNTED)
+async def test_counts_equal_the_real_engines(nursery, folder, framework, template):
     prompts = await loaded(nursery, configured(folder, CAPTURES / "vllm" / f"{template}.jinja"))
+    pool = pools(worker(framework=framework), block_sizes=(32,))
     untouched = json.dumps(REQUESTS)
-    read = [await prompts.read(path, body, POOL) for path, body in REQUESTS]
-    assert [prompt.tokens for prompt in read] == COUNTED[template]
-    assert all(prompt.chains[32] for prompt in read)
+    for (path, body), count in zip(REQUESTS, COUNTED[framework, template], strict=True):
+        if count:
+            prompt = await prompts.read(path, body, pool)
+            assert prompt.tokens == count and prompt.chains[32]
     assert prompts.approximated.total() == 0
     assert json.dumps(REQUESTS) == untouched
 

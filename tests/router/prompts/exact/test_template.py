@@ -211,7 +211,21 @@ FUNCTION = "{{ tools[0].function | tojson }}"
             "messages",
             chat("q", tools=[{"name": "f", "input_schema": {}}]),
             '{"name": "f", "description": null, "parameters": {"type": "object"}}',
-            '{"name": "f", "parameters": {}, "strict": false, "description": null}',
+            '{"name": "f", "parameters": {"type": "object"}, "strict": false, "description": null}',
+        ),
+        (
+            "{{ tools | map(attribute='function.name') | join }}",
+            "responses",
+            responses_agent()[0],
+            "readstock__countpatch",
+            "readpatch",
+        ),
+        (
+            TURNS,
+            "messages",
+            chat("q", [*THOUGHTS, PARTS[0]], "r"),
+            "[user:q][assistant:a][user:r]",
+            "[user:q][assistant:<think>t\nu\n</think> a][user:r]",
         ),
         (THINKING, "chat", chat("q", reasoning_effort="none"), "none False ", "none False False"),
         (
@@ -254,5 +268,11 @@ def test_each_engine_restates_in_its_own_way(source, api, body, vllm, sglang):
 def test_sglang_takes_an_agents_history_and_leaves_it_as_it_was(api):
     body = messages_agent()[1] if api == "messages" else responses_agent(tools=None)[3]
     untouched = json.dumps(body)
-    assert "[assistant:Looking.][tool:none]" in render(FIRST_ONLY + TURNS, body, "sglang", api)
+    assert "Looking.][tool:none]" in render(FIRST_ONLY + TURNS, body, "sglang", api)
     assert json.dumps(body) == untouched
+
+
+def test_sglang_shows_no_tool_that_anthropic_would_run():
+    tools = [{"type": "web_search_20250305", "name": "s"}, {"name": "f", "input_schema": {}}]
+    source = "{{ tools | map(attribute='function.name') | join }}"
+    assert render(source, chat("q", tools=tools), "sglang", "messages") == "f"
