@@ -1,9 +1,13 @@
 """Sends an engine what coding agents send, and compares its count of tokens with the router's."""
 
+from contextlib import suppress
+
 from actors.blockkeys import TOKEN_BYTES
 from actors.findings import Cause
+from actors.probe import ProbeFailed
 from router.commands.checks.report import CheckReport
 from router.engines import engine_for, engine_tokens
+from router.engines.agent_flags import missing_for_agents
 from router.engines.chat_format import Json, text_part
 from router.engines.client import Declined, EngineClient, NotOffered, as_count, as_table
 from router.prompts.exact.calibration import ask_traits
@@ -35,9 +39,19 @@ _BODIES: dict[str, Json] = {
 _PROMPT_COUNTS = ("input_tokens", "cache_read_input_tokens", "cache_creation_input_tokens")
 
 
+async def check_agent_flags(
+    api: EngineClient, framework: str, model: str, found: CheckReport
+) -> None:
+    """No warnings: a fleet that serves no agents is right without them."""
+    with suppress(ProbeFailed):  # the other checks tell of that
+        for flag, loss in (await missing_for_agents(api, framework, model)).items():
+            found.ok("agents", f"{model}: without {flag}, {loss}.", f"{flag} NAME")
+
+
 async def check_apis(
     api: EngineClient, framework: str, model: str, local: LocalTokenizer | None, found: CheckReport
 ) -> None:
+    await check_agent_flags(api, framework, model, found)
     for name, body in _BODIES.items():
         route = f"/v1/{name}"
         try:

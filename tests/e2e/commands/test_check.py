@@ -52,7 +52,7 @@ async def test_a_sound_worker_passes_on_every_rank(nursery, feed, framework):
     assert [request.rank for request in worker.engine.received][:4] == [0, 0, 1, 1]
     assert all("counted alike" in each.detail for each in findings[-3:-1])
     assert [each for each in await check(worker.spec, passive=True) if each.level != "ok"] == []
-    assert len(worker.engine.received) == 7
+    assert len(worker.engine.received) == 7 + (framework == "vllm")  # which is tried with a tool
 
 
 async def test_a_rank_that_connects_late_is_given_time_to_catch_up(nursery, monkeypatch):
