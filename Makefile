@@ -5,13 +5,14 @@ ENGINES ?= $(VENV)/engines
 CONDA ?= micromamba
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt --editable
 
-.PHONY: help install demo test test-llamacpp test-vllm test-kubernetes test-systemd lint format docs bench bench-routing bench-cluster bench-agents bench-mocker soak
+.PHONY: help install demo test test-llamacpp test-vllm test-sglang test-kubernetes test-systemd lint format docs bench bench-routing bench-cluster bench-agents bench-mocker soak
 
 help:
 	@echo "make demo     run the router with a simulated fleet (flags go in ARGS)"
 	@echo "make test     run the tests (pytest's flags go in ARGS)"
 	@echo "make test-llamacpp  install llama.cpp and a small model, and test against them"
 	@echo "make test-vllm      the same with vLLM on the CPU"
+	@echo "make test-sglang    the same with SGLang on the CPU"
 	@echo "make test-kubernetes  install kube-apiserver and etcd, and test against them"
 	@echo "make test-systemd   as root: run the units under systemd, in an emulator (scenarios go in ARGS)"
 	@echo "make soak     send 100,000 requests while killing workers, bridges and actors"
@@ -33,7 +34,7 @@ demo: $(VENV)/installed
 test: $(VENV)/installed-dev
 	$(BIN)/python -m pytest -n 2 $(ARGS)
 
-test-llamacpp test-vllm: test-%: $(VENV)/installed-dev $(ENGINES)/model/model.gguf $(ENGINES)/%/installed
+test-llamacpp test-vllm test-sglang: test-%: $(VENV)/installed-dev $(ENGINES)/model/model.gguf $(ENGINES)/%/installed
 	WARMROUTE_TEST_ENGINES=$(abspath $(ENGINES)) $(BIN)/python -m pytest tests/real/engines/test_$**.py $(ARGS)
 
 test-vllm: $(ENGINES)/vllm/installed-grpc
@@ -120,4 +121,10 @@ $(ENGINES)/vllm/installed:
 # Without its `vllm` extra, which would bring the CUDA build.
 $(ENGINES)/vllm/installed-grpc: $(ENGINES)/vllm/installed
 	$(@D)/bin/uv pip install --quiet --python $(@D) smg-grpc-servicer==0.14.1
+	@touch $@
+
+$(ENGINES)/sglang/installed: tests/real/engines/sglang-requirements.txt
+	$(PYTHON) -m venv $(@D)
+	$(@D)/bin/pip install --quiet --no-compile --requirement $<
+	$(@D)/bin/pip install --quiet --no-compile --no-deps sglang==1.0.1
 	@touch $@

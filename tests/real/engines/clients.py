@@ -16,6 +16,10 @@ class Answer(NamedTuple):
     cached_tokens: int
 
 
+class ResponseFailed(Exception):
+    """A stream ended in `response.failed`, for which the SDK raises nothing."""
+
+
 class Clients:
     def __init__(self, url):
         self.headers = {}  # of the latest response
@@ -66,7 +70,8 @@ class Clients:
         if stream:
             first, *_, last = reply
             assert first.type == "response.created"
-            reply = last.response
+            if (reply := last.response).error:
+                raise ResponseFailed(reply.error.message)
         usage = reply.usage
         return Answer(
             reply.output_text, usage.input_tokens, usage.input_tokens_details.cached_tokens

@@ -46,8 +46,8 @@ def chat():
         yield {"messages": messages, "tools": tools}
 
 
-def claude_code():
-    """For /v1/messages."""
+def claude_code(steady_billing=False):
+    """For /v1/messages. Older releases change their billing line with each request."""
     cached = {"cache_control": {"type": "ephemeral"}}
     tools = [
         _reader() | {"input_schema": PATH},
@@ -77,7 +77,8 @@ def claude_code():
         ],
         use(2, "run_tests", _texts("text", OUTCOME, "It took a second.")),
     ):
-        billing = f"x-anthropic-billing-header: cc_version=2.1.0; cch={secrets.token_hex(3)[:5]};"
+        digest = "1a2b3" if steady_billing else secrets.token_hex(3)[:5]
+        billing = f"x-anthropic-billing-header: cc_version=2.1.0; cch={digest};"
         system = [*_texts("text", billing, RULES), {"type": "text", "text": PLACE} | cached]
         yield {
             "system": system,

@@ -50,4 +50,4 @@ def ask(router, key, path, text, **fields):
     request = Request(router.url + path, json.dumps(body).encode(), headers)
     with build_opener(ProxyHandler({})).open(request, timeout=300) as reply:
         text, predicted = reply.read().decode(), reply.headers["x-warmroute-cached-tokens"]
-    return Reply(max(map(int, _CACHED.findall(text))), int(predicted), text)
+    return Reply(max(map(int, _CACHED.findall(text)), default=0), int(predicted), text)

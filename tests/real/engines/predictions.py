@@ -1,4 +1,4 @@
-"""Holds a router's predictions against a real vLLM."""
+"""Holds a router's predictions against a real engine."""
 
 import json
 import time

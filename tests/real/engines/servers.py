@@ -17,15 +17,21 @@ MODEL_FOLDER = INSTALLED / "model"
 TEMPLATE = Path(__file__).with_name("template.jinja")
 TEXT_MODEL = ("--model", MODEL_FOLDER, "--chat-template", TEMPLATE)
 _ADMIN_TOKEN = "admin"
-_VLLM_ENVIRONMENT = {
+_OFFLINE = {"HF_HUB_OFFLINE": "1", "GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1"}
+_VLLM_ENVIRONMENT = _OFFLINE | {
     "VLLM_ENABLE_RESPONSES_API_STORE": "1",
     "VLLM_NO_USAGE_STATS": "1",
-    "HF_HUB_OFFLINE": "1",
     "VLLM_HOST_IP": "127.0.0.1",
-    "GLOO_SOCKET_IFNAME": "lo",
     "VLLM_CPU_OMP_THREADS_BIND": "nobind",
-    "OMP_NUM_THREADS": "1",
 }
+_SGLANG_ENVIRONMENT = _OFFLINE | {
+    "SGLANG_USE_CPU_ENGINE": "1",
+    "SGLANG_HOST_IP": "127.0.0.1",
+    "PYTHONPATH": str(Path(__file__).with_name("stand_ins")),
+    "PYTHONDONTWRITEBYTECODE": "",  # installed uncompiled, and three processes import the same
+}
+# This parser takes an answer for reasoning only if the request asks for some.
+SGLANG_FOR_AGENTS = ("--tool-call-parser", "qwen", "--reasoning-parser", "deepseek-v3")
 
 
 def get(url):
@@ -165,4 +171,28 @@ def vllm_and_bridge(folder, model=TEXT_MODEL):
     return (
         Server(folder, "vllm", port, command, _VLLM_ENVIRONMENT),
         Server(folder, "bridge", bridge_port, bridge),
+    )
+
+
+def sglang(folder, *flags, environment=None):
+    port, group_port = free_ports(2)
+    command = [
+        *(INSTALLED / "sglang/bin/python", "-m", "sglang.launch_server"),
+        *("--model-path", MODEL_FOLDER, "--chat-template", TEMPLATE, "--served-model-name", MODEL),
+        *("--host", "127.0.0.1", "--port", port, "--nccl-port", group_port),
+        *("--device", "cpu", "--attention-backend", "torch_native", "--dtype", "float32"),
+        *("--disable-overlap-schedule", "--context-length", 4096, "--max-total-tokens", 16384),
+        *("--page-size", 32, "--enable-cache-report", "--enable-metrics", *flags),
+    ]
+    return Server(folder, "sglang", port, command, _SGLANG_ENVIRONMENT | (environment or {}))
+
+
+def sglang_and_bridge(folder):
+    [port] = free_ports(1)
+    source, replay = f"ipc://{folder}/events", f"ipc://{folder}/replay"
+    events = json.dumps({"publisher": "zmq", "endpoint": source, "replay_endpoint": replay})
+    bridge = warmroute("bridge", "--source", source, "--replay", replay, "--port", port)
+    return (
+        sglang(folder, *SGLANG_FOR_AGENTS, "--kv-events-config", events),
+        Server(folder, "bridge", port, bridge),
     )
