@@ -21,7 +21,7 @@ KEY_BYTES = 8
 
 # Depths, in blocks, each a fifth beyond the last. A prompt that is filed under its key at one of
 # them is found again with a few dozen look-ups, however long it is.
-_CHECKPOINTS = sorted({round(1.2**power) for power in range(72)})
+_LANDMARKS = sorted({round(1.2**power) for power in range(72)})
 
 
 def pack_tokens(token_ids: Iterable[int]) -> bytes:
@@ -92,9 +92,9 @@ def unpack_keys(packed: bytes) -> Sequence[int]:
     return memoryview(packed).cast("Q")
 
 
-def checkpoints(blocks: int) -> list[int]:
+def landmarks(blocks: int) -> list[int]:
     """The depths at which a prompt of so many blocks may be filed, from the shallowest."""
-    return _CHECKPOINTS[: bisect_right(_CHECKPOINTS, blocks)]
+    return _LANDMARKS[: bisect_right(_LANDMARKS, blocks)]
 
 
 def shared_length(run: Sequence[int], keys: Sequence[int], start: int = 0) -> int:

@@ -2,7 +2,7 @@
 
 from collections import deque
 
-from actors.blockkeys import checkpoints, shared_length
+from actors.blockkeys import landmarks, shared_length
 from actors.selector.loads.targets import TargetState
 
 _HOLDERS_PER_KEY = 32
@@ -28,7 +28,7 @@ class PrefixesInFlight:
         """File it under its first uncached key that has room: whoever shares more, shares that."""
         if attempt in self._keys:  # another replica's, heard of again
             return
-        for depth in checkpoints(len(rough)):
+        for depth in landmarks(len(rough)):
             if depth < cached_blocks + 0.5:
                 continue
             holders = self._holders.setdefault(rough[depth - 1], {})
@@ -55,7 +55,7 @@ class PrefixesInFlight:
         """Leading blocks of `rough` in flight to each target."""
         shared: dict[TargetState, int] = {}
         holders, blocks = self._holders, len(rough)
-        for depth in checkpoints(blocks):
+        for depth in landmarks(blocks):
             if rough[depth - 1] in holders:
                 for target, theirs in holders[rough[depth - 1]].values():
                     # Only one that goes beyond the target's best so far needs measuring.

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from actors.blockkeys import checkpoints
+from actors.blockkeys import landmarks
 from actors.selector.columns import highest, lowest
 from actors.selector.policy import (
     Booking,
@@ -138,12 +138,12 @@ class TimeCost(Scorer):
 
 
 def _prefix_key(request: Request, matched_tokens: float) -> int | None:
-    """Rounded down to a checkpoint, so that matches of about one length share a key."""
+    """Rounded down to a landmark, so that matches of about one length share a key."""
     prompt = request.prompt
     if not prompt.tokens_per_rough_block:
         return None
     blocks = min(int(matched_tokens / prompt.tokens_per_rough_block), len(prompt.rough))
-    return prompt.rough[checkpoints(blocks)[-1] - 1] if blocks else None
+    return prompt.rough[landmarks(blocks)[-1] - 1] if blocks else None
 
 
 def _usable(candidates: Candidates) -> Column:

@@ -4,7 +4,7 @@ import math
 
 from cachetools import FIFOCache
 
-from actors.blockkeys import checkpoints
+from actors.blockkeys import landmarks
 from actors.selector.pressure.budget import ForcingBudget
 from actors.selector.pressure.long_prompts import LONG_PROMPT_TOKENS, LongPrompt, size_scale
 from actors.selector.pressure.newcomers import Newcomers
@@ -32,7 +32,7 @@ class Contexts:
         long = previous = None
         if prompt.tokens * (scale := size_scale(prompt)) >= LONG_PROMPT_TOKENS:
             long = LongPrompt(prompt, agent, scale)
-            for depth in reversed(checkpoints(len(prompt.rough))):
+            for depth in reversed(landmarks(len(prompt.rough))):
                 if previous := self.by_key.get(prompt.rough[depth - 1]):
                     previous.gap = min(previous.gap, now - previous.finished)
                     previous.idle_since = now

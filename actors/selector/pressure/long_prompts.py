@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from actors.blockkeys import checkpoints
+from actors.blockkeys import landmarks
 from actors.selector.pressure.returns import Context
 from messages.routing import Agent, Prompt
 
@@ -40,7 +40,7 @@ class LongPrompt:
 
 def key_depth(blocks: int) -> int:
     """Where a further turn will find a prompt. Not at its end: a client may rewrite that."""
-    return checkpoints(blocks)[-2:][0] if blocks else 0
+    return landmarks(blocks)[-2:][0] if blocks else 0
 
 
 def is_misstated(prompt: Prompt) -> bool:

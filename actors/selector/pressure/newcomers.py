@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from cachetools import FIFOCache
 
-from actors.blockkeys import checkpoints
+from actors.blockkeys import landmarks
 from actors.selector.pressure.budget import LONGEST_WAIT_SECS
 from actors.selector.pressure.long_prompts import LONG_PROMPT_TOKENS, LongPrompt
 
@@ -42,7 +42,7 @@ class Newcomers:
     def sent(self, long: LongPrompt, cached: float, now: float) -> None:
         is_cold = self.cold_tokens(long, cached, now)  # so it has had its turn, all of it
         settled = long.tokens if is_cold else self._settled(long, cached, now)
-        depths = checkpoints(min(int(settled / long.block_tokens), long.key_depth))
+        depths = landmarks(min(int(settled / long.block_tokens), long.key_depth))
         if depths:
             self._growths[long.rough[depths[-1] - 1]] = _Growth(settled, long.tokens - settled, now)
 
@@ -61,7 +61,7 @@ class Newcomers:
 
     def _settled(self, long: LongPrompt, cached: float, now: float) -> float:
         """What is cached, less what came in just now: a prompt may not pass by growing in steps."""
-        for depth in reversed(checkpoints(len(long.rough))):
+        for depth in reversed(landmarks(len(long.rough))):
             if growth := self._growths.get(long.rough[depth - 1]):
                 recent = growth.new * math.exp(min(0.0, growth.at - now) / _SETTLING_SECS)
                 return min(cached, max(growth.settled, cached - recent))
