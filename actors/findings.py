@@ -87,6 +87,10 @@ class Cause(Enum):
     tokenizer_differs = "Remove the model's tokenizer, so that its gRPC workers' own is used."
     no_chat_template = "Set the model's chat_template: gRPC workers take no chat without one."
     api_miscounted = "Such requests will be routed approximately. Other requests are not affected."
+    checkpoints_presumed = (
+        "Only vLLM's ZeroMQ events, read directly or by a bridge, show a hybrid model's "
+        "checkpoints, and only without --prefix-match-unit. Elsewhere nothing needs doing."
+    )
     shape_mispredicted = "The engine tokenizes them otherwise than predicted. Run warmroute check."
     cache_pressure = "Add about {} to end the waiting, or run fewer agents at once."
     holding_off = "Remove cache_wait_secs = 0, so that cold prompts wait for room, or add workers."

@@ -4,6 +4,7 @@ from typing import Any, Literal
 
 from msgspec import Struct
 
+from messages.cache import Checkpoints
 from messages.config import Name, Role
 from messages.findings import Finding
 from messages.fleet import Origin
@@ -40,6 +41,7 @@ class WorkerView(Struct, frozen=True, kw_only=True):
     block_size: int | None
     kv_capacity_tokens: int | None
     kept_tokens: int | None = None  # what a rank really keeps, over all its tiers
+    checkpoints: Checkpoints | None = None  # None unless its model is a hybrid
     health: Health
     breaker: BreakerState
     last_error: str | None

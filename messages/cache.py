@@ -1,6 +1,6 @@
 """Block-key events, from a feed to an indexer, and questions about an index."""
 
-from typing import Literal
+from typing import ClassVar, Literal
 
 from msgspec import Struct
 
@@ -8,26 +8,37 @@ from messages.address import Reply, ToIndexer
 
 Tier = Literal["device", "host", "disk"]
 TIERS: tuple[Tier, ...] = ("device", "host", "disk")
+CheckpointTier = Literal["device_checkpoints", "host_checkpoints", "disk_checkpoints"]
+HeldAs = Tier | CheckpointTier | Literal["approximate"]
+
+# A hybrid model resumes only at a checkpoint. A feed announces them, or the router must presume.
+Checkpoints = Literal["announced", "presumed"]
+FeedCheckpoints = Checkpoints | Literal["unneeded"]  # as when its events show a dense model
 
 
-class Stored(Struct, frozen=True, tag="stored"):
-    """The rank now holds these blocks on this tier. Copies are counted before this point."""
-
+class _KeysChanged(Struct, frozen=True, omit_defaults=True):
     rank: int
     tier: Tier
     keys: list[int]
+    checkpoints: list[int] = []  # each as the key of the block that it follows
+
+    @property
+    def size(self) -> int:
+        return len(self.keys) + len(self.checkpoints)
 
 
-class Removed(Struct, frozen=True, tag="removed"):
-    """The rank's last copy of these blocks has left this tier."""
+class Stored(_KeysChanged, frozen=True, tag="stored"):
+    """The rank now holds these on this tier. Copies are counted before this point."""
 
-    rank: int
-    tier: Tier
-    keys: list[int]
+
+class Removed(_KeysChanged, frozen=True, tag="removed"):
+    """The rank's last copy of these has left this tier."""
 
 
 class Cleared(Struct, frozen=True, tag="cleared"):
     rank: int | None = None  # None: every rank
+
+    size: ClassVar[int] = 0
 
 
 CacheEvent = Stored | Removed | Cleared
@@ -66,7 +77,7 @@ class InspectIndex(ToIndexer, frozen=True):
 class HeldBlocks(Struct, frozen=True):
     worker_id: int
     rank: int
-    tier: Tier | Literal["approximate"]
+    tier: HeldAs
     keys: list[int]
 
 

@@ -4,7 +4,7 @@ from typing import Annotated, Any, Literal
 
 from msgspec import Meta, Struct
 
-from messages.cache import CacheEvent
+from messages.cache import CacheEvent, FeedCheckpoints
 from messages.config import Count, CountOrZero, NonNegative
 
 FEED_VERSION = 1
@@ -41,6 +41,7 @@ class PublisherStatus(Struct, frozen=True, kw_only=True, omit_defaults=True):
     gaps: CountOrZero = 0
     lag_secs: NonNegative = 0.0
     unusable_cache: Annotated[str, Meta(max_length=MAX_KIND_LENGTH)] | None = None
+    checkpoints: FeedCheckpoints | None = None  # None if the events name no cache group
 
 
 class Update(Struct, frozen=True, kw_only=True, tag="update"):
@@ -71,3 +72,4 @@ class EngineStored(EngineEvent, frozen=True, kw_only=True):
     cache_salt: str | None = None
     extra_keys: list[list[Any] | None] | None = None
     kv_cache_spec_kind: str | None = None
+    kv_cache_spec_sliding_window: int | None = None

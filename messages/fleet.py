@@ -5,7 +5,7 @@ from typing import Any, Literal
 from msgspec import Struct
 
 from messages.address import Address, Reply, ToIndexer, ToTracker
-from messages.cache import CacheEvents, PingBridge, Resynchronise
+from messages.cache import CacheEvents, Checkpoints, FeedCheckpoints, PingBridge, Resynchronise
 from messages.config import Count, Role, TransportName, WorkerSpec
 
 SUBSCRIBER_STOPPED = "the subscriber was stopped"  # why a feed is down, when that is on purpose
@@ -58,6 +58,7 @@ class WorkerFacts(Struct, frozen=True, kw_only=True):
     bootstrap_port: int | None = None
     tokens: TokenFacts | None = None  # only of a gRPC worker
     caches_prompts: bool = True  # False if it says that its prefix cache is off
+    checkpoints: Checkpoints | None = None  # None for a dense model
     prefixes_adapters: bool = False  # requests name an adapter as `base:adapter`
     reads_shared_store: bool = True  # it can load KV from its model's `shared_cache`
     decodes_alone: bool = True  # as a decode worker, it can answer without a prefill worker
@@ -76,6 +77,7 @@ class Worker(Struct, frozen=True, kw_only=True):
     facts: WorkerFacts  # `discovered` and the feed's shape, overridden by `spec`
     discovered: WorkerFacts | None = None
     feed_block_size: int | None = None
+    feed_checkpoints: FeedCheckpoints | None = None
     remote_feed: bool = False  # the router at `indexer_url` reads its feed
     draining: bool = False  # for either of the next two reasons
     drained: bool = False  # by an operator
@@ -131,6 +133,7 @@ class ModelPools(Struct, frozen=True, kw_only=True):
     has_roles: bool = False  # some worker is not a regular one
     indexer: IndexerAddress | None = None  # None when no policy of this model reads the cache
     has_p2p: bool = False  # some worker has `kv_p2p`
+    is_hybrid: bool = False  # some worker resumes only at checkpoints
     releases: frozenset[tuple[str, str | None]] = frozenset()  # each framework with each version
 
 
@@ -206,12 +209,13 @@ class Discovered(Struct, frozen=True):
     facts: WorkerFacts
 
 
-class FeedBlockSize(Struct, frozen=True):
-    """The block size that a worker's events show."""
+class FeedShape(Struct, frozen=True):
+    """What a worker's events show of its cache."""
 
     worker_id: int
     incarnation: int
     block_size: int
+    checkpoints: FeedCheckpoints | None = None
 
 
 class RemoteFeed(Struct, frozen=True):

@@ -33,7 +33,7 @@ RegistryInbox = (
     | fleet.RemoveWorker
     | fleet.MergeWorkers
     | fleet.Discovered
-    | fleet.FeedBlockSize
+    | fleet.FeedShape
     | fleet.RemoteFeed
     | fleet.Changed
 )

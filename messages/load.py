@@ -5,6 +5,7 @@ from typing import Literal
 from msgspec import Struct, field
 
 from messages.address import Reply, ToTracker
+from messages.cache import FeedCheckpoints
 from messages.findings import Finding
 from messages.fleet import WorkerFacts
 from messages.routing import BookedWork, HoldReason, Outcome, Prompt, Usage
@@ -40,6 +41,7 @@ class FeedStatus(ToTracker, frozen=True, kw_only=True):
     gaps: int = 0
     lag_secs: float = 0.0
     unusable_cache: str | None = None  # the kind, if no stored block is of one that holds prefixes
+    checkpoints: FeedCheckpoints | None = None
     pinging: bool = False  # the bridge has yet to show that it has not stalled
 
 

@@ -15,7 +15,7 @@ FEEDS_PATH, OVERLAPS_PATH = "/index/feeds", "/index/overlaps"
 MAX_PROMPTS = 64  # in one query
 MAX_KEYS = 65536  # in one query, and so of one prompt
 KEY_TYPE, TOKENS_TYPE = "<u8", "<u4"  # as numpy names them
-EXACT_COLUMNS = Overlaps.__struct_fields__[2:]  # those after `targets` and `approximate`
+EXACT_COLUMNS = Overlaps.__struct_fields__[3:]  # those after the approximate ones
 
 
 class IndexedWorker(Struct, frozen=True):

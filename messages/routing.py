@@ -37,6 +37,12 @@ class Prompt(Struct, frozen=True, kw_only=True):
     feature_set: int = 0  # a hash of the features of its API that it uses; 0 if it is plain
 
 
+def reusable_keys(prompt: Prompt, block_size: int) -> list[int]:
+    """An engine always computes the last token, so a checkpoint after that is of no use."""
+    keys = prompt.chains[block_size]
+    return keys[:-1] if len(keys) * block_size == prompt.tokens else keys
+
+
 class Constraints(Struct, frozen=True, kw_only=True):
     pinned_worker: int | None = None
     pinned_rank: int | None = None
@@ -93,14 +99,16 @@ class Request(Struct, frozen=True, kw_only=True):
 
 
 class Overlaps(Struct, frozen=True):
-    """Leading prompt tokens held by each of `targets`. The receiver owns the columns."""
+    """Leading prompt tokens that each of `targets` can reuse. The receiver owns the columns."""
 
     targets: tuple[Target, ...]
     approximate: Column | None = None  # None stands for zeros, here and below
+    approximate_blocks: Column | None = None  # as `blocks`
     device: Column | None = None
     host: Column | None = None  # on the device or the host; None: same as `device`
     disk: Column | None = None  # on any tier; None: same as `host`
     host_alone: Column | None = None  # what a peer could copy; only if a worker has `kv_p2p`
+    blocks: Column | None = None  # on the device, even past the last checkpoint; None: as `device`
 
 
 class TransferHint(Struct, frozen=True):
@@ -271,6 +279,14 @@ class MatchKeys(ToIndexer, frozen=True):
     reply: Reply[list[Overlaps]]
 
 
+class PresumedState(Struct, frozen=True):
+    """Where a hybrid model has checkpoints in one prompt. Depths count its rough blocks."""
+
+    depths: tuple[int, ...] = ()
+    lost: tuple[int, int] | None = None  # before those: it has none beyond one and up to the other
+    resumes_anywhere: bool = False  # its replies show that it needs none
+
+
 class CacheChange(Struct, frozen=True):
     """What the selector presumes of one target's cache. Keys are those of rough blocks, packed."""
 
@@ -280,6 +296,7 @@ class CacheChange(Struct, frozen=True):
     stored: bytes  # a whole prompt, or nothing
     evicted: list[tuple[bytes, int]] = []  # after that: runs of keys, and how many of each stay
     model_bytes: int = 0  # what the selector's model of this cache now takes
+    presumed: PresumedState | None = None  # of `stored`; None for a dense model
 
 
 class Routed(ToIndexer, frozen=True):

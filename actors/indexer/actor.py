@@ -156,7 +156,7 @@ class _Indexer:
                 parts = [replace(whole, keys=whole.keys[at : at + SLICE_KEYS]) for at in starts]
             for event in parts:
                 self._index.apply(batch.worker_id, batch.incarnation, event)
-                work += _MESSAGE_WORK + (0 if isinstance(event, Cleared) else len(event.keys))
+                work += _MESSAGE_WORK + event.size
                 if work >= SLICE_KEYS:
                     work = 0
                     self._wake_by(self._index.tidy_at())

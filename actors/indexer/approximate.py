@@ -1,8 +1,14 @@
 """What each target probably holds, by the selector's model of its cache."""
 
+from bisect import bisect_right
+from collections.abc import Iterator
+from functools import partial
+from operator import itemgetter
+
 from actors.blockkeys import unpack_keys
 from actors.indexer.bits import Holder
 from actors.indexer.holdings import Holdings
+from actors.indexer.prefixes import End, held_prefixes, resumable_prefixes
 from actors.indexer.segments import SegmentTable
 from messages.routing import CacheChange, Column
 
@@ -28,9 +34,30 @@ class ApproximateIndex(Holdings[SegmentTable]):
         self._model_bytes_of[holder] = change.model_bytes
         mask = 1 << self.bits.assign(holder)
         self._table.add(change.stored, mask)
+        if (presumed := change.presumed) and not presumed.resumes_anywhere:
+            self.bits.hybrid |= mask
+        elif change.stored:
+            self.bits.hybrid &= ~mask
+        if presumed:
+            keys = unpack_keys(change.stored)
+            if presumed.lost:
+                self._table.forget_checkpoints(keys, presumed.lost, mask)
+            for depth in presumed.depths:
+                self._table.add_checkpoint(keys[:depth], mask)
         for packed, kept in change.evicted:
             self._table.remove(unpack_keys(packed), kept, mask)
 
-    def match(self, keys: list[int], block_tokens: float) -> Column | None:
-        spans = self._table.spans(keys)
-        return self.bits.leading_tokens(spans, block_tokens) if spans else None
+    def match(self, keys: list[int], block_tokens: float) -> tuple[Column | None, Column | None]:
+        """`Overlaps.approximate`, and `Overlaps.approximate_blocks`."""
+        checkpoints: list[End] | None = [] if self.bits.hybrid else None
+        held = held_prefixes(self._table.spans(keys, checkpoints))
+        blocks = self.bits.tokens(held, block_tokens)
+        if checkpoints is None:
+            return blocks, None
+        ends = resumable_prefixes(held, self.bits.hybrid, partial(_between, checkpoints))
+        return self.bits.tokens(ends, block_tokens), blocks
+
+
+def _between(checkpoints: list[End], after: int, up_to: int) -> Iterator[End]:
+    first, end = (bisect_right(checkpoints, depth, key=itemgetter(1)) for depth in (after, up_to))
+    return reversed(checkpoints[first:end])

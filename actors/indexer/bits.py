@@ -1,13 +1,13 @@
 """Gives each target that holds something a bit in the masks, and turns masks into columns."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from heapq import heappop, heappush
 from itertools import repeat
 
 import numpy as np
 from cachetools import FIFOCache
 
-from actors.indexer.table import Span
+from actors.indexer.prefixes import End
 from messages.routing import Column
 
 Holder = tuple[int, int, int]  # worker id, incarnation, rank
@@ -23,6 +23,7 @@ class Bits:
     def __init__(self) -> None:
         self.of: dict[Holder, int] = {}
         self.owners: dict[int, Holder] = {}
+        self.hybrid = 0  # a mask of those that can resume only at a checkpoint
         self._free: list[int] = []  # a heap: low bits keep masks short
         self._count = 1
         self._positions: dict[Holder, int] = {}
@@ -56,6 +57,7 @@ class Bits:
     def retire(self, holder: Holder) -> int:
         bit = self.of.pop(holder)
         del self.owners[bit]
+        self.hybrid &= ~(1 << bit)
         self._by_position[self._positions[holder]] = _VACANT
         self._columns.clear()
         return bit
@@ -63,21 +65,10 @@ class Bits:
     def release(self, bit: int) -> None:
         heappush(self._free, bit)
 
-    def leading_tokens(self, spans: Iterable[Span], block_tokens: float) -> Column | None:
-        """How far each target gets along `spans` before its first hole. None if nobody starts."""
-        ends: list[Span] = []
-        running = depth = 0
-        for mask, blocks in spans:
-            remaining = running & mask if depth else mask
-            if not remaining:
-                break
-            if depth and remaining != running:
-                ends.append((running ^ remaining, depth))
-            running = remaining
-            depth += blocks
-        if not depth:
+    def tokens(self, ends: list[End], block_tokens: float) -> Column | None:
+        """None stands for zeros."""
+        if not ends:
             return None
-        ends.append((running, depth))
         tokens = np.zeros(len(self._by_position))
         for mask, blocks in ends:
             if mask.bit_count() <= _FEW:

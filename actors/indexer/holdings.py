@@ -1,23 +1,22 @@
 """What the exact and the approximate index have in common: tables of masks, and their upkeep."""
 
 from collections.abc import Iterator
-from typing import Generic, Literal, TypeVar
+from typing import Generic, TypeVar
 
 from actors.indexer.bits import Bits, Holder, bits_in
 from actors.indexer.segments import SegmentTable
 from actors.indexer.table import BlockTable
-from messages.cache import Tier
+from messages.cache import HeldAs
 
-Kind = Tier | Literal["approximate"]
 AnyTable = TypeVar("AnyTable", BlockTable, SegmentTable)
 
 
 class Holdings(Generic[AnyTable]):
     """Keeps no list of keys per target: one pass over the tables purges all that have left."""
 
-    def __init__(self, tables: dict[Kind, AnyTable]) -> None:
+    def __init__(self, tables: dict[HeldAs, AnyTable]) -> None:
         self.bits = Bits()
-        self.tables: dict[Kind, AnyTable] = tables
+        self.tables: dict[HeldAs, AnyTable] = tables
         self.retired = 0  # a mask of the bits that wait for `purge`
 
     @property

@@ -47,6 +47,13 @@ class Index:
             return
         self.targets = targets
         self._has_p2p = any(target.worker.spec.kv_p2p for target in targets)
+        self._exact.heed_checkpoints_of(
+            {
+                (target.worker.id, target.worker.incarnation, target.rank)
+                for target in targets
+                if target.worker.facts.checkpoints == "announced"
+            }
+        )
         layout = (
             [target.worker.id for target in targets],
             [target.worker.incarnation for target in targets],
@@ -60,17 +67,18 @@ class Index:
         self._approximate.arrange(self._positions)
 
     def match(self, prompt: Prompt) -> Overlaps:
-        approximate = self._approximate.match(prompt.rough, prompt.tokens_per_rough_block)
+        guessed, guessed_blocks = self._approximate.match(
+            prompt.rough, prompt.tokens_per_rough_block
+        )
         if not prompt.chains:
-            return Overlaps(self.targets, approximate)
+            return Overlaps(self.targets, guessed, guessed_blocks)
         room = self.budget_bytes - self._approximate.model_bytes
         if self._exact.estimated_bytes > room * _CROWDED:
             # A popular prefix is among the oldest entries, and no event would bring it back.
             self._exact.refresh(prompt.chains)
-        columns = self._exact.match(prompt.chains)
-        if self._has_p2p:
-            columns.append(self._exact.match_host_alone(prompt.chains))
-        return Overlaps(self.targets, approximate, *columns)
+        (device, host, disk), blocks = self._exact.match(prompt)
+        alone = self._exact.match_host_alone(prompt.chains) if self._has_p2p else None
+        return Overlaps(self.targets, guessed, guessed_blocks, device, host, disk, alone, blocks)
 
     def record(self, routed: Routed) -> None:
         self.shed_blocks += routed.shed_blocks
@@ -86,8 +94,7 @@ class Index:
             case Stored() | Removed():
                 holder = (worker_id, incarnation, event.rank)
                 if holder in self._positions:
-                    change = self._exact.store if isinstance(event, Stored) else self._exact.remove
-                    change(holder, event.tier, event.keys)
+                    self._exact.apply(holder, event)
                     self._applied_blocks += len(event.keys)
             case Cleared(rank=None):
                 rank = 0

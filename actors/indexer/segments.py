@@ -11,6 +11,7 @@ from operator import attrgetter
 from msgspec import Struct
 
 from actors.blockkeys import KEY_BYTES, shared_length, unpack_keys
+from actors.indexer.prefixes import End
 from actors.indexer.table import LOW_BITS, SHARDS, SLICE_KEYS, Span
 
 _SEGMENT_BYTES = 300  # a segment and its share of a dict, apart from its keys and its mask
@@ -23,6 +24,7 @@ class _Segment(Struct, gc=False):
     last: int  # its last key, which is usually all that need be compared
     mask: int
     used: int  # larger is more recent
+    checkpoints: int = 0  # those of its holders that can resume after its last block
 
 
 class SegmentTable:
@@ -41,7 +43,7 @@ class SegmentTable:
             shard, segment.used = self._shards[(first := keys[at]) & LOW_BITS], self._uses
             shard[first] = shard.pop(first)
             if shared * KEY_BYTES < len(segment.packed):
-                self._put(self._cut(segment, shared), segment.mask)
+                self._split(segment, shared, segment.mask)
             if mask & ~segment.mask:
                 self._set_mask(segment, segment.mask | mask)
             at += shared
@@ -54,14 +56,36 @@ class SegmentTable:
             if kept <= 0:
                 self._remove_holders(segment, mask)
             elif kept < shared:
-                rest = self._cut(segment, kept)
-                if others := segment.mask & ~mask:
-                    self._put(rest, others)
+                self._split(segment, kept, segment.mask & ~mask)
             kept -= shared
 
-    def spans(self, keys: Sequence[int]) -> list[Span]:
-        """Who holds each stretch of `keys`, as far as anyone does."""
-        return [(segment.mask, shared) for segment, shared in self._along(keys)]
+    def add_checkpoint(self, keys: Sequence[int], mask: int) -> None:
+        """At the end of `keys`, which these holders have."""
+        path = list(self._along(keys))
+        if path and sum(shared for _, shared in path) == len(keys):
+            segment, shared = path[-1]
+            if shared * KEY_BYTES < len(segment.packed):
+                self._split(segment, shared, segment.mask)
+            segment.checkpoints |= mask & segment.mask
+
+    def forget_checkpoints(self, keys: Sequence[int], depths: tuple[int, int], mask: int) -> None:
+        """Those beyond the first depth, and up to the second."""
+        depth = 0
+        for segment, shared in self._along(keys):
+            depth += shared
+            if depths[0] < depth <= depths[1] and shared * KEY_BYTES == len(segment.packed):
+                segment.checkpoints &= ~mask
+
+    def spans(self, keys: Sequence[int], checkpoints: list[End] | None = None) -> list[Span]:
+        """Who holds each stretch of `keys`, as far as anyone does. Also fills in `checkpoints`."""
+        spans, depth = [], 0
+        for segment, shared in self._along(keys):
+            spans.append((segment.mask, shared))
+            if checkpoints is not None:
+                depth += shared
+                if segment.checkpoints and shared * KEY_BYTES == len(segment.packed):
+                    checkpoints.append((segment.checkpoints, depth))
+        return spans
 
     def shed(self, limit: int) -> int:
         """Drop about `limit` blocks at most, of those used longest ago. Returns how many."""
@@ -102,11 +126,11 @@ class SegmentTable:
             yield segment, blocks
             at += blocks
 
-    def _put(self, packed: bytes, mask: int) -> None:
+    def _put(self, packed: bytes, mask: int, checkpoints: int = 0) -> None:
         keys = unpack_keys(packed)
         shard = self._shards[keys[0] & LOW_BITS]
         if keys[0] not in shard:  # or else a caller's keys were not chained
-            shard[keys[0]] = _Segment(packed, keys[-1], mask, self._uses)
+            shard[keys[0]] = _Segment(packed, keys[-1], mask, self._uses, checkpoints)
             self.blocks += len(keys)
             self.estimated_bytes += _SEGMENT_BYTES + len(packed) + mask.bit_length() // 7
 
@@ -116,17 +140,20 @@ class SegmentTable:
         self.blocks -= len(keys)
         self.estimated_bytes -= _SEGMENT_BYTES + len(segment.packed) + mask.bit_length() // 7
 
-    def _cut(self, segment: _Segment, blocks: int) -> bytes:
-        """Shorten it to so many blocks, and return the rest."""
+    def _split(self, segment: _Segment, blocks: int, heirs: int) -> None:
+        """Shorten it to so many blocks. The rest stays only for its `heirs`."""
         whole, size = segment.packed, blocks * KEY_BYTES
         segment.packed, segment.last = whole[:size], unpack_keys(whole)[blocks - 1]
         self.blocks -= len(whole) // KEY_BYTES - blocks
         self.estimated_bytes -= len(whole) - size
-        return whole[size:]
+        if heirs:
+            self._put(whole[size:], heirs, segment.checkpoints & heirs)
+        segment.checkpoints = 0
 
     def _remove_holders(self, segment: _Segment, mask: int) -> None:
         if others := segment.mask & ~mask:
             self._set_mask(segment, others)
+            segment.checkpoints &= others
         else:
             self._drop(segment)
 

@@ -60,6 +60,13 @@ class BlockTable:
                 mask |= holders.mask
             yield mask, len(list(rows)) if mask else 0
 
+    def last_held(self, keys: Sequence[int], after: int, up_to: int) -> Iterator[tuple[int, int]]:
+        """The mask and the depth of each of `keys[after:up_to]` that is here, from the last."""
+        shards = self._shards
+        for at in range(up_to - 1, after - 1, -1):
+            if (key := keys[at]) in shards[key & LOW_BITS]:
+                yield shards[key & LOW_BITS][key].mask, at + 1
+
     def refresh(self, keys: Iterable[int]) -> None:
         """Make these blocks the last to be shed."""
         for key in keys:

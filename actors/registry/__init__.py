@@ -21,7 +21,7 @@ from messages.fleet import (
     Changed,
     Discovered,
     EditRefusal,
-    FeedBlockSize,
+    FeedShape,
     Fleet,
     Identities,
     MergeWorkers,
@@ -174,9 +174,8 @@ class Registry:
                             api_edits.merge(roster, edit, self._started_at)
                 case Discovered():
                     roster.discovered(message.worker_id, message.facts)
-                case FeedBlockSize():
-                    worker_id, incarnation = message.worker_id, message.incarnation
-                    roster.saw_block_size(worker_id, incarnation, message.block_size)
+                case FeedShape():
+                    roster.saw_feed_shape(message)
                 case RemoteFeed():
                     roster.saw_remote_feed(message.worker_id, message.exists)
                 case _:

@@ -15,6 +15,7 @@ from messages.cache import Resynchronise
 from messages.config import Role, WorkerSpec
 from messages.fleet import (
     EditRefusal,
+    FeedShape,
     Fleet,
     Identities,
     Identity,
@@ -127,10 +128,12 @@ class Roster:
         if worker := self._workers.get(worker_id):
             self.revise(worker, discovered=facts)
 
-    def saw_block_size(self, worker_id: int, incarnation: int, block_size: int) -> None:
-        worker = self._workers.get(worker_id)
-        if worker and worker.incarnation == incarnation and worker.feed_block_size != block_size:
-            self.revise(worker, feed_block_size=block_size)
+    def saw_feed_shape(self, shape: FeedShape) -> None:
+        worker, seen = self._workers.get(shape.worker_id), (shape.block_size, shape.checkpoints)
+        if not worker or worker.incarnation != shape.incarnation:
+            return
+        if (worker.feed_block_size, worker.feed_checkpoints) != seen:
+            self.revise(worker, feed_block_size=seen[0], feed_checkpoints=seen[1])
 
     def saw_remote_feed(self, worker_id: int, exists: bool) -> None:
         if (worker := self._workers.get(worker_id)) and worker.remote_feed != exists:
@@ -221,7 +224,8 @@ class Roster:
         wants_feed = bool(cached_models) and has_feed(new)
         had_feed = old.subscriber is not None
         if wants_feed != had_feed or _cache_identity(new) != _cache_identity(old):
-            new = replace(new, incarnation=old.incarnation + 1, feed_block_size=None)
+            new = replace(new, incarnation=old.incarnation + 1)
+            new = replace(new, feed_block_size=None, feed_checkpoints=None)
             new = replace(new, facts=_effective_facts(new), subscriber=None)
             if wants_feed:
                 new = replace(new, subscriber=Mailbox(1))  # one request stands for any number
@@ -273,6 +277,7 @@ class Roster:
             has_roles=any(worker.role != "regular" for worker in workers),
             indexer=indexer,
             has_p2p=any(worker.spec.kv_p2p for worker in workers),
+            is_hybrid=any(worker.facts.checkpoints for worker in workers),
             releases=frozenset((w.facts.framework, w.facts.version) for w in workers),
         )
 
@@ -294,11 +299,13 @@ def _adapters_of(facts: WorkerFacts) -> dict[str, tuple[str, str]]:
 
 def _effective_facts(worker: Worker) -> WorkerFacts:
     spec, told = worker.spec, worker.discovered or WorkerFacts()
+    shown = worker.feed_checkpoints
     return replace(
         told,
         framework=spec.framework or told.framework,
         models=tuple(dict.fromkeys(spec.models or told.models)),
         block_size=spec.block_size or worker.feed_block_size or told.block_size,
+        checkpoints=None if shown == "unneeded" else shown or told.checkpoints,
         kv_capacity_tokens=spec.kv_capacity_tokens or told.kv_capacity_tokens,
         ranks=spec.ranks or told.ranks,
         role=told.role if spec.role == "regular" else spec.role,

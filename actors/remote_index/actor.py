@@ -118,8 +118,9 @@ class RemoteIndex:
                     self.selector.deliver(route)
 
     async def _query(self, columns: Columns, routes: list[Route], deadline: float) -> list[Route]:
+        hybrid = {name for name, pools in self.fleet.value.models.items() if pools.is_hybrid}
         with trio.move_on_at(deadline):
-            answer = await self.link.overlaps(columns.query(routes))
+            answer = await self.link.overlaps(columns.query(routes, hybrid))
             try:
                 return columns.completed(routes, answer)
             except ValueError as error:

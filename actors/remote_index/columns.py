@@ -1,5 +1,7 @@
 """Turns routes into a query, and the other router's columns into ours. No I/O."""
 
+from collections.abc import Container
+
 import numpy as np
 from msgspec.structs import replace
 
@@ -15,7 +17,7 @@ from messages.remote_index import (
     Layout,
     PromptKeys,
 )
-from messages.routing import Route, Rows
+from messages.routing import Route, Rows, reusable_keys
 
 
 def keys_asked(route: Route) -> int:
@@ -30,12 +32,12 @@ class Columns:
         self._layouts: dict[str, Layout] = {}
         self._sources: dict[str, tuple[tuple[Target, ...], Rows]] = {}  # their position of each
 
-    def query(self, routes: list[Route]) -> IndexQuery:
+    def query(self, routes: list[Route], hybrid_models: Container[str] = ()) -> IndexQuery:
         models = {route.request.model for route in routes}
         return IndexQuery(
             version=INDEX_VERSION,
             key_fingerprint=self._fingerprint,
-            prompts=list(map(_keys_of, routes)),
+            prompts=[_keys_of(route, route.request.model in hybrid_models) for route in routes],
             layouts={model: self._layouts[model].id for model in models & self._layouts.keys()},
         )
 
@@ -69,8 +71,11 @@ class Columns:
         return replace(route, overlaps=replace(overlaps, **columns), index_fallback=False)
 
 
-def _keys_of(route: Route) -> PromptKeys:
-    chains = route.request.prompt.chains
+def _keys_of(route: Route, is_hybrid: bool) -> PromptKeys:
+    prompt = route.request.prompt
+    chains = prompt.chains
+    if is_hybrid:  # the other router is not told the prompt's length
+        chains = {size: reusable_keys(prompt, size) for size in chains}
     most = MAX_KEYS // len(chains)
     packed = {size: np.array(keys[:most], KEY_TYPE).tobytes() for size, keys in chains.items()}
     return PromptKeys(model=route.request.model, chains=packed)

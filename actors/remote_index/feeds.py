@@ -3,7 +3,7 @@
 from actors.findings import Cause
 from messages.address import Address
 from messages.findings import Finding
-from messages.fleet import FeedBlockSize, Fleet, RemoteFeed, Worker
+from messages.fleet import FeedShape, Fleet, RemoteFeed, Worker
 from messages.inboxes import RegistryInbox
 from messages.load import FeedStatus
 from messages.remote_index import IndexedWorker
@@ -44,8 +44,9 @@ class Feeds:
             self._registry.offer(RemoteFeed(worker.id, twin.feed is not None))
         elif twin.feed:
             size = twin.feed.block_size or twin.block_size
-            if size and size != worker.feed_block_size:
-                self._registry.offer(FeedBlockSize(worker.id, worker.incarnation, size))
+            kept = twin.feed.checkpoints
+            if size and (size, kept) != (worker.feed_block_size, worker.feed_checkpoints):
+                self._registry.offer(FeedShape(worker.id, worker.incarnation, size, kept))
 
 
 def _difference(worker: Worker, models: set[str], twin: IndexedWorker | None) -> str | None:

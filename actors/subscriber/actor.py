@@ -19,7 +19,7 @@ from messages.address import Address
 from messages.cache import CacheEvent, CacheEvents, Cleared, PingBridge, Resynchronise, Stored
 from messages.config import Config
 from messages.feed import PublisherStatus, Update
-from messages.fleet import SUBSCRIBER_STOPPED, FeedBlockSize, Fleet, Worker
+from messages.fleet import SUBSCRIBER_STOPPED, FeedShape, Fleet, Worker
 from messages.inboxes import RegistryInbox, SubscriberInbox
 from messages.load import FeedStatus
 
@@ -83,7 +83,7 @@ class Subscriber:
         worker, detail = self._worker, SUBSCRIBER_STOPPED
         self._reporter = FeedReporter(worker.tracker)
         self._baseline: PublisherStatus | None = None  # a bridge counts from its own start
-        self._block_size: int | None = None
+        self._shape: FeedShape | None = None
         self._stored_blocks = 0
         self._doubt = trio.Event()  # that the bridge still runs
         self._backlog = Backlog.of(worker.facts.models)
@@ -190,9 +190,11 @@ class Subscriber:
 
     async def _handle(self, update: Update) -> None:
         source, worker = update.status, self._worker
-        if source.block_size and source.block_size != self._block_size:
-            self._block_size = source.block_size
-            self._registry.deliver(FeedBlockSize(worker.id, worker.incarnation, source.block_size))
+        if size := source.block_size:
+            shape = FeedShape(worker.id, worker.incarnation, size, source.checkpoints)
+            if shape != self._shape:
+                self._shape = shape
+                self._registry.deliver(shape)
         lag_secs = 0.0
         if events := [Cleared(), *update.events] if update.seq == 0 else update.events:
             started = trio.current_time() - self._held_secs
@@ -205,7 +207,7 @@ class Subscriber:
             FeedStatus(
                 state=source.state,
                 detail=source.detail,
-                block_size=self._block_size,
+                block_size=self._shape.block_size if self._shape else None,
                 heard_ranks=source.heard_ranks,
                 incomplete_ranks=source.incomplete_ranks,
                 stored_blocks=self._stored_blocks,
@@ -213,5 +215,6 @@ class Subscriber:
                 gaps=max(0, source.gaps - baseline.gaps),
                 lag_secs=lag_secs,
                 unusable_cache=source.unusable_cache,
+                checkpoints=source.checkpoints,
             )
         )

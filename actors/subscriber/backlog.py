@@ -10,7 +10,7 @@ from weakref import WeakValueDictionary
 from trio.lowlevel import RunVar
 
 from actors.runtime.pacing import Line
-from messages.cache import MAX_KEYS_PER_EVENT, CacheEvent, Cleared
+from messages.cache import MAX_KEYS_PER_EVENT, CacheEvent
 
 MOST_SENDING = 32
 _KEYS_AN_EVENT = 4  # what an event without keys takes in memory
@@ -47,5 +47,5 @@ def portions(events: list[CacheEvent]) -> Iterator[list[CacheEvent]]:
         if keys >= MAX_KEYS_PER_EVENT:
             yield events[start:at]
             start, keys = at, 0
-        keys += _KEYS_AN_EVENT + (0 if isinstance(event, Cleared) else len(event.keys))
+        keys += _KEYS_AN_EVENT + event.size
     yield events[start:]

@@ -33,6 +33,7 @@ _STORED_FIELDS = (
     "extra_keys",
     "group_idx",
     "kv_cache_spec_kind",
+    "kv_cache_spec_sliding_window",
 )
 _REMOVED_FIELDS = ("type", "block_hashes", "medium", "group_idx")
 
@@ -81,7 +82,7 @@ def block_keys(event: EngineStored, parent: int | None, seed: int) -> list[int]:
     tokens = event.token_ids
     data = _pack([pair[0] for pair in tokens] if isinstance(tokens[0], list) else tokens)
     size = event.block_size * TOKEN_BYTES
-    extras = [_without_adapter(entry, event.lora_name) for entry in event.extra_keys or ()]
+    extras = [_own_extras(entry, event) for entry in event.extra_keys or ()]
     if extras and len(extras) != len(event.block_hashes):
         raise ValueError("extra_keys does not match block_hashes")
     if parent is None:
@@ -103,8 +104,12 @@ def _pack(tokens: list[int]) -> bytes:
         return pack_tokens([each if each < 2**32 else 2**31 + each % 2**31 for each in tokens])
 
 
-def _without_adapter(entry: list[Any] | None, adapter: str | None) -> list[Any] | None:
-    return entry[1:] if entry and adapter and entry[0] == adapter else entry
+def _own_extras(entry: list[Any] | None, event: EngineStored) -> list[Any] | None:
+    """Without the adapter, or media that start in the tokens that a drafter looks ahead to."""
+    if not entry:
+        return None
+    size, own = event.block_size, entry[1:] if entry[0] == event.lora_name else entry
+    return [each for each in own if not (isinstance(each, list) and each[-1] >= size)]
 
 
 def _take_salt(entry: list[Any]) -> str | None:

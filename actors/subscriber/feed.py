@@ -13,7 +13,7 @@ from xxhash import xxh3_64_hexdigest
 
 from actors.subscriber.normaliser import MAX_BLOCKS, Normaliser
 from actors.subscriber.zeromq import RankReader
-from messages.cache import MAX_KEYS_PER_EVENT, CacheEvent, Cleared
+from messages.cache import MAX_KEYS_PER_EVENT, CacheEvent
 from messages.feed import PublisherStatus, Update
 from messages.fleet import EventSource
 
@@ -24,10 +24,6 @@ _EVENT_OVERHEAD = 8  # in keys, so that small events are bounded too
 def key_fingerprint(seed: int) -> str:
     """Equal on both ends of a feed exactly when their block keys are comparable."""
     return xxh3_64_hexdigest(b"warmroute block keys 1", seed)
-
-
-def _weight(event: CacheEvent) -> int:
-    return _EVENT_OVERHEAD + (0 if isinstance(event, Cleared) else len(event.keys))
 
 
 class Follower:
@@ -58,7 +54,7 @@ class Follower:
         if not self._stale:
             for event in events:
                 self._deltas.append(event)
-                self._queued_keys += _weight(event)
+                self._queued_keys += _EVENT_OVERHEAD + event.size
             if self._queued_keys > self._max_queued_keys:
                 self.resynchronise()
         self._news.set()
@@ -86,7 +82,7 @@ class Follower:
             remaining = self._queued_keys - MAX_KEYS_PER_EVENT
             while self._deltas and self._queued_keys > remaining:
                 events.append(self._deltas.popleft())
-                self._queued_keys -= _weight(events[-1])
+                self._queued_keys -= _EVENT_OVERHEAD + events[-1].size
         self._seq += 1
         return Update(epoch=self._epoch, seq=self._seq - 1, status=status, events=events)
 
@@ -130,6 +126,8 @@ class Feed:
             incomplete_ranks=tuple(rank.rank for rank in ranks if rank.incomplete),
             malformed_events=sum(rank.malformed for rank in ranks),
             unusable_cache=next(filter(None, (rank.unusable_cache for rank in ranks)), None),
+            # Ranks run the same model, so they differ only while "announced" gives way.
+            checkpoints=max(filter(None, (rank.checkpoints for rank in ranks)), default=None),
             **of_source,
         )
 

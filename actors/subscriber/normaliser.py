@@ -1,8 +1,10 @@
 """Turns one rank's engine events into block-key events. No I/O."""
 
 from collections.abc import Iterator
+from itertools import chain
 from typing import Any
 
+from actors.subscriber.checkpoints import SparseGroups
 from actors.subscriber.engine_events import (
     MALFORMED,
     block_ids,
@@ -12,7 +14,16 @@ from actors.subscriber.engine_events import (
     read_event,
 )
 from actors.subscriber.mirror import TierMirror
-from messages.cache import MAX_KEYS_PER_EVENT, TIERS, CacheEvent, Cleared, Removed, Stored, Tier
+from messages.cache import (
+    MAX_KEYS_PER_EVENT,
+    TIERS,
+    CacheEvent,
+    Cleared,
+    FeedCheckpoints,
+    Removed,
+    Stored,
+    Tier,
+)
 from messages.feed import MAX_KIND_LENGTH, EngineEvent, EngineStored
 
 MAX_BLOCKS = 2_000_000  # of one rank on one tier
@@ -28,7 +39,6 @@ _TIER_OF_MEDIUM: dict[str | None, Tier] = {
     "EXTERNAL": "disk",
 }
 _PREFIX_KINDS = (None, "full_attention", "mla_attention", "sink_full_attention")
-_MAX_GROUPS = 256
 _DEPARTED_KEPT = 2048
 
 
@@ -58,9 +68,18 @@ class Normaliser:
         self._departed: dict[int, int] = {}
         self._departed_earlier: dict[int, int] = {}
         self._largest_page = 0
-        self._group: int | None = None  # groups repeat each other's hashes, so one is followed
-        self._other_groups: set[int] = set()
+        # Of full attention. Further such groups repeat the first, and are evicted after it.
+        self._group: int | None = None
+        self._sparse = SparseGroups()
+        self._batch_stores: list[tuple[int | None, list[int]]] = []  # parents, and their blocks
         self._holds_prefixes = False
+
+    @property
+    def checkpoints(self) -> FeedCheckpoints | None:
+        """A server that relays only full attention's events still leaves their group's number."""
+        if self._sparse.checkpoints or self._group is None:
+            return self._sparse.checkpoints
+        return "presumed" if self._group else "unneeded"
 
     def apply(self, payload: bytes) -> list[CacheEvent]:
         """Apply a batch. Whatever cannot be read is counted and skipped."""
@@ -78,11 +97,15 @@ class Normaliser:
                 self._apply(event, changes)
             except MALFORMED:
                 self.malformed += 1
+        if self._sparse.checkpoints:
+            self._settle_checkpoints(changes)
+        self._batch_stores.clear()
         return changes
 
     def clear(self, *, incomplete: bool = False) -> Cleared:
         self.litter += [part for tier in self._tiers.values() for part in tier.large_parts()]
         self._tiers = {}
+        self._sparse.clear()
         self._departed, self._departed_earlier = {}, {}
         self.incomplete = incomplete
         return Cleared(self.rank)
@@ -91,14 +114,18 @@ class Normaliser:
         """Also forget the cache's shape, which a new process need not share."""
         self._largest_page = 0
         self._group = None
-        self._other_groups.clear()
+        self._sparse = SparseGroups()
         self._holds_prefixes, self.unusable_cache = False, None
         return self.clear()
 
     def snapshot(self) -> Iterator[Stored]:
         """What is held now, however late the iterator is read."""
         held = {tier: mirror.snapshot() for tier, mirror in self._tiers.items()}
-        return (Stored(self.rank, tier, keys) for tier, runs in held.items() for keys in runs)
+        ends = {tier: mirror.snapshot() for tier, mirror in self._sparse.mirrors.items()}
+        return chain(
+            (Stored(self.rank, tier, keys) for tier, runs in held.items() for keys in runs),
+            (Stored(self.rank, tier, [], keys) for tier, runs in ends.items() for keys in runs),
+        )
 
     def _apply(self, unread: Any, changes: list[CacheEvent]) -> None:
         event = read_event(unread)
@@ -110,6 +137,8 @@ class Normaliser:
             return
         if isinstance(event, EngineStored):
             self._store(event, tier, changes)
+        elif event.group_idx is not None and event.group_idx in self._sparse:
+            self._sparse.remove(event.group_idx, tier, block_ids(event.block_hashes))
         elif tier in self._tiers and self._follows(event):
             left = self._tiers[tier].remove(block_ids(event.block_hashes), self._departed)
             self._emit(Removed, tier, left, changes)
@@ -117,21 +146,22 @@ class Normaliser:
                 self._departed_earlier, self._departed = self._departed, {}
 
     def _store(self, event: EngineStored, tier: Tier, changes: list[CacheEvent]) -> None:
-        if event.kv_cache_spec_kind not in _PREFIX_KINDS:
-            if event.group_idx is not None and len(self._other_groups) < _MAX_GROUPS:
-                self._other_groups.add(event.group_idx)
+        hashes = block_ids(event.block_hashes)
+        if event.kv_cache_spec_kind not in _PREFIX_KINDS or event.group_idx in self._sparse:
+            self._sparse.store(event, tier, hashes)
             if not self._holds_prefixes and not self.unusable_cache:
                 self.unusable_cache = str(event.kv_cache_spec_kind)[:MAX_KIND_LENGTH]
             return
         self._holds_prefixes, self.unusable_cache = True, None
-        if not event.block_hashes or not self._follows(event):
+        if not hashes or not self._follows(event):
             return
-        hashes = block_ids(event.block_hashes)
         keys = self._keys_from_tokens(event, tier) if event.token_ids else None
         # An offloaded copy may come without its salt, so the key of the original has the say.
         if keys is None or (tier != "device" and self._known_otherwise(hashes, keys)):
             known = [(each, key) for each in hashes if (key := self._key_of(each)) is not None]
             hashes, keys = [each for each, _ in known], [key for _, key in known]
+        elif tier == "device":
+            self._batch_stores.append((parent_id(event), hashes))
         if tier not in self._tiers:
             self._tiers[tier] = TierMirror()
         mirror = self._tiers[tier]
@@ -139,6 +169,16 @@ class Normaliser:
         if (excess := len(mirror) - self._max_blocks) > 0:
             self.incomplete = True
             self._emit(Removed, tier, mirror.shed(excess + self._max_blocks // 512), changes)
+
+    def _settle_checkpoints(self, changes: list[CacheEvent]) -> None:
+        """At the end of a batch, since a sparse group's events may come before full attention's."""
+        settled = self._sparse.settle(self._batch_stores, self._largest_page, self._key_of)
+        for tier, lost, gained in settled:
+            for kind, keys in (Removed, lost), (Stored, gained):
+                for start in range(0, len(keys), MAX_KEYS_PER_EVENT):
+                    changes.append(kind(self.rank, tier, [], keys[start:][:MAX_KEYS_PER_EVENT]))
+        if len(self._sparse) > self._max_blocks:
+            changes.append(self.clear(incomplete=True))
 
     def _keys_from_tokens(self, event: EngineStored, tier: Tier) -> list[int] | None:
         """None where the tokens cannot place the blocks, which may still be known by hash."""
@@ -168,8 +208,7 @@ class Normaliser:
         return any(self._key_of(each) not in (None, key) for each, key in pairs)
 
     def _follows(self, event: EngineEvent) -> bool:
-        group = event.group_idx
-        return group is None or (self._group in (None, group) and group not in self._other_groups)
+        return event.group_idx is None or self._group in (None, event.group_idx)
 
     def _key_of(self, block_hash: int) -> int | None:
         for tier in TIERS:

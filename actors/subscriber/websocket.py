@@ -60,7 +60,7 @@ class FeedChecker:
             raise ActorFailure("lost", detail)
         self._epoch, self._seq = update.epoch, update.seq
         for event in update.events:
-            keys = () if isinstance(event, Cleared) else event.keys
+            keys = () if isinstance(event, Cleared) else event.keys + event.checkpoints
             if not 0 <= (event.rank or 0) < MAX_RANKS:
                 raise ActorFailure("incompatible", f"an event names rank {event.rank}")
             if len(keys) > MAX_KEYS_PER_EVENT or min(keys, default=0) < 0:

@@ -12,6 +12,7 @@ _MEANINGS = {
         "decoding": "How much the requests that run there slow each token.",
         "prefill": "Computing the uncached part of the prompt, and the delay to others from that.",
         "transfer": "Copying part of the prompt from a peer.",
+        "checkpoint": "A credit for leaving a checkpoint, from which later prompts can resume.",
         "evictions": "Computing again the returning contexts that this prompt would evict.",
         "backlog": "Waiting for the prefills that are ahead of it there.",
         "hot_prefix": "A credit for copying a popular prefix away from crowded workers.",

@@ -184,6 +184,7 @@ def view_of(standing: Standing) -> WorkerView:
         ranks=facts.ranks,
         block_size=facts.block_size,
         kv_capacity_tokens=facts.kv_capacity_tokens,
+        checkpoints=facts.checkpoints,
         kept_tokens=condition.kept_tokens,
         health=load.health,
         breaker=load.breaker,

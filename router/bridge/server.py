@@ -71,6 +71,7 @@ async def _log_changes(feed: EngineFeed, narrate: Callable[..., object]) -> None
             "block_size": status.block_size,
             "incomplete_ranks": ",".join(map(str, status.incomplete_ranks)) or None,
             "unusable_cache": status.unusable_cache,
+            "checkpoints": status.checkpoints,
         }
         if fields != logged:
             logged = fields

@@ -90,6 +90,7 @@ class Sglang(Engine):
             block_size=as_count(events.get("block_size") or info.get("page_size"), MAX_BLOCK_SIZE),
             kv_capacity_tokens=as_count(info.get("max_total_num_tokens")),
             caches_prompts=info.get("disable_radix_cache") is not True,
+            checkpoints="presumed" if _is_hybrid(info) else None,
             version=as_name(info.get("version")),
             ranks=ranks,
             event_sources=tuple(_sources(events, ranks, client.spec.url)),
@@ -117,6 +118,14 @@ class Sglang(Engine):
         rows = as_tables(reply.get("loads") if isinstance(reply, dict) else reply, MAX_RANKS)
         loads = {load.rank: load for load in map(_from_row, rows)}
         return tuple(loads[rank] for rank in sorted(loads))
+
+
+def _is_hybrid(info: dict[str, Any]) -> bool:
+    memory = (
+        as_table(each.get("memory_usage")) for each in as_tables(info.get("internal_states"), 1)
+    )
+    has_windows = any(each.get("token_capacity_swa") for each in memory)
+    return has_windows or info.get("uses_mamba_radix_cache") is True
 
 
 def _sources(events: dict[str, Any], ranks: int, worker_url: str) -> Iterator[EventSource]:

@@ -1,5 +1,6 @@
 """vLLM tells its shape through metric labels, and its publishers at /kv_event_sources."""
 
+import math
 import secrets
 from collections.abc import Mapping
 from types import MappingProxyType
@@ -80,6 +81,7 @@ class Vllm(Engine):
             block_size=block_size,
             kv_capacity_tokens=capacity,
             caches_prompts=cache.label("enable_prefix_caching") != "False",
+            checkpoints="presumed" if _keeps_few_checkpoints(cache, len(engines)) else None,
             version=as_name(release.get("version")),
             ranks=len(engines),
             first_rank=engines[0],
@@ -122,6 +124,20 @@ class Vllm(Engine):
             )
             for rank, engine in enumerate(sorted(running))
         )
+
+
+def _keeps_few_checkpoints(cache: Sample, ranks: int) -> bool:
+    """No label names sliding windows, but they show in the blocks that a longest request needs."""
+    if not cache.label("prefix_cache_retention_interval").isdigit():  # it keeps them all
+        return False
+    try:
+        concurrency = float(cache.label("kv_cache_max_concurrency"))
+        longest = int(cache.label("kv_cache_size_tokens")) / concurrency
+        needed = int(cache.label("num_gpu_blocks")) / ranks / concurrency
+        dense = math.ceil(longest / int(cache.label("block_size")))
+    except (ValueError, ArithmeticError):
+        return False
+    return needed > dense + 0.5 + (ranks > 1) * dense / 100  # ranks' caches differ a little
 
 
 def _gauge(metrics: bytes, name: str) -> dict[int, float]:

@@ -81,11 +81,10 @@ class Bookings:
         self._count(booked, 1)
         if self._table.shares.is_on:
             self._table.shares.opened(booked, booked.work * self._table.slowness(booking.target))
-        self.caches.started(booked, booking.target, prompt, booking.long_prompt, now)
+        presumed = self.caches.started(booked, booking.target, prompt, booking.long_prompt, now)
         if prefilling and prompt.rough and (per_block := prompt.tokens_per_rough_block):
-            self.in_flight.add(
-                booked.attempt, booking.target, prompt.rough, cached_tokens / per_block
-            )
+            sent = booking.target, prompt.rough, presumed
+            self.in_flight.add(booked.attempt, sent, cached_tokens / per_block)
         if prefilling and not booked.streamed:
             done_at = now + self._table.backlog(booking.target, now)
             booking.target.unseen_until = done_at if booked.work else booking.target.unseen_until

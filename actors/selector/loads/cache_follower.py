@@ -11,7 +11,15 @@ from actors.selector.pressure.cache_model import CachedRun
 from actors.selector.pressure.last_turn import learn_from_usage, note_return
 from actors.selector.pressure.long_prompts import LongPrompt, size_scale
 from messages.config import Config
-from messages.routing import MODELS_SHARE, BookedWork, CacheChange, Finished, Prompt, Routed
+from messages.routing import (
+    MODELS_SHARE,
+    BookedWork,
+    CacheChange,
+    Finished,
+    PresumedState,
+    Prompt,
+    Routed,
+)
 
 _EXPIRY_STEP_SECS = 1.0  # blocks may outlive their time by this much, so that sweeps are rare
 _PADDED = 0.25  # of the estimate; the engine must have ignored most of the text
@@ -39,11 +47,12 @@ class CacheFollower:
         prompt: Prompt,
         long: LongPrompt | None,
         now: float,
-    ) -> None:
+    ) -> PresumedState | None:
+        """Gives the checkpoints that it will leave, on a hybrid model."""
         pools = self._table.fleet.models.get(booked.model)
         has_effect = prompt.rough or target.worker.facts.kv_capacity_tokens
         if not (has_effect and pools and pools.indexer):
-            return
+            return None
         contexts = self._table.contexts[booked.model]
         if long:
             note_return(long, target, contexts.token_scale, now)
@@ -54,6 +63,10 @@ class CacheFollower:
         block_tokens = prompt.tokens_per_rough_block * scale
         tail_tokens = max(0.0, prompt.tokens * scale - len(prompt.rough) * block_tokens)
         run = CachedRun(b"", block_tokens, tail_tokens, now, packed, booked.tenant)
+        presumed, facts = None, target.worker.facts
+        if facts.checkpoints and packed:
+            held, size = target.cache.leading_blocks(prompt.rough), facts.block_size or 1
+            presumed = target.checkpoints.started(booked.attempt, prompt, packed, held, size)
         target.cache.start(booked.attempt, run)
         if not packed and now < target.cache.adopting_until:
             target.cache.discount_keyless()
@@ -67,9 +80,10 @@ class CacheFollower:
             evicted += shed
         for model in target.worker.facts.models:  # they share its cache
             if model == booked.model and (packed or evicted):
-                self._tell(model, [_change(target, packed, evicted)], shed_blocks)
+                self._tell(model, [_change(target, packed, evicted, presumed)], shed_blocks)
             elif evicted:
                 self._tell(model, [_change(target, b"", evicted)])
+        return presumed
 
     def ended(
         self,
@@ -83,13 +97,18 @@ class CacheFollower:
         worker = target.worker
         if not worker.facts.kv_capacity_tokens:
             self.due_at = min(self.due_at, end.at + self._config.cache_ttl_secs)
+        if correction := target.checkpoints.ended(booked, end.usage, worker.facts.block_size or 1):
+            self._tell(booked.model, [_change(target, correction[0], [], correction[1])])
         if long and end.outcome != "ok" and booked.work and not had_token:
             self._abandon(booked, target, long, end.at)
         elif long and contexts and worker.facts.caches_prompts:
             counted = end.usage.prompt_tokens if end.usage and booked.sequences == 1 else None
             if counted and 0 < counted < _PADDED * long.tokens:
                 target.cache.shrink(booked.attempt, counted / long.tokens)
-            learn_from_usage(long, target, end, contexts.token_scale)
+            expected = (booked.prompt_tokens - booked.uncached_tokens) * long.scale
+            # A miss for want of a checkpoint says nothing of how much the cache keeps.
+            if not worker.facts.checkpoints or expected >= long.shared_tokens:
+                learn_from_usage(long, target, end, contexts.token_scale)
             if context := contexts.ended(long, booked, end):
                 context.left_on = worker.id, worker.incarnation, target.rank
         answer_tokens = max(0, (end.usage and end.usage.output_tokens) or 0)
@@ -121,7 +140,8 @@ class CacheFollower:
         for attempt, run in reversed(attempts):
             target.cache.end(attempt, 0, run.context, run.used_at)
         evicted = self._evict(target, self._table.contexts[models[0]].token_scale, now)
-        changes = [*(_change(target, keys, []) for keys in stored), _change(target, b"", evicted)]
+        changes = [_change(target, keys, [], _at_its_end(target, keys)) for keys in stored]
+        changes.append(_change(target, b"", evicted))
         for model in models:
             self._tell(model, changes)
         self.due_at = min(self.due_at, now + _EXPIRY_STEP_SECS)
@@ -160,6 +180,17 @@ class CacheFollower:
                 self._in_step = {model, *filter(self._table.models.get, self._in_step)}
 
 
-def _change(target: TargetState, stored: bytes, evicted: list[tuple[bytes, int]]) -> CacheChange:
+def _at_its_end(target: TargetState, packed: bytes) -> PresumedState:
+    """A run ends where a prompt did. Its feed may yet show that the model is a hybrid."""
+    is_dense = not target.worker.facts.checkpoints
+    return PresumedState((len(packed) // KEY_BYTES,), resumes_anywhere=is_dense)
+
+
+def _change(
+    target: TargetState,
+    stored: bytes,
+    evicted: list[tuple[bytes, int]],
+    presumed: PresumedState | None = None,
+) -> CacheChange:
     worker, size = target.worker, target.cache.estimated_bytes
-    return CacheChange(worker.id, worker.incarnation, target.rank, stored, evicted, size)
+    return CacheChange(worker.id, worker.incarnation, target.rank, stored, evicted, size, presumed)

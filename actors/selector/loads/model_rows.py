@@ -52,6 +52,10 @@ class ModelRows:
         return np.array([t.worker.facts.reads_shared_store for t in self.pools.targets])
 
     @cached_property
+    def presumes_checkpoints(self) -> Mask:
+        return np.array([t.worker.facts.checkpoints == "presumed" for t in self.pools.targets])
+
+    @cached_property
     def transfers_kv(self) -> Mask:
         """Which targets take transfer hints, and may be named in them."""
         workers = (target.worker for target in self.pools.targets)

@@ -7,6 +7,7 @@ import numpy as np
 
 from actors.selector.loads.reference_time import ReferenceClock
 from actors.selector.pressure.cache_model import CacheModel
+from actors.selector.pressure.presumed_checkpoints import PresumedCheckpoints
 from messages.fleet import Worker
 from messages.load import Ended, Load, Prefill
 from messages.routing import BookedWork
@@ -67,6 +68,7 @@ class TargetState:
         self.load = Load(worker_id=worker.id)
         self.reference = ReferenceClock()
         self.cache = CacheModel()
+        self.checkpoints = PresumedCheckpoints()  # used only for a hybrid model
         self.booked_at: dict[int, float] = {}  # by open attempt, oldest first
         self.unreported: list[Prefill] = []  # first tokens that its tracker has yet to hear of
         self.unreported_ends: list[Ended] = []  # and ends

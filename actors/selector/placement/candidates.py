@@ -122,6 +122,17 @@ class Candidates:
         return self._overlap(self._overlaps.device)
 
     @property
+    def is_hybrid(self) -> bool:
+        """Whether the model resumes only at checkpoints, so that `cached` ends at one."""
+        return self._overlaps.blocks is not None
+
+    @property
+    def cached_blocks(self) -> Column:
+        """`cached`, and any tokens beyond it that lack only a checkpoint."""
+        blocks = self._overlaps.blocks
+        return self._overlap(self._overlaps.device if blocks is None else blocks)
+
+    @property
     def cached_with_host(self) -> Column:
         return self._overlap(self._overlaps.host)
 

@@ -116,6 +116,8 @@ def _why_approximated(route: Route, proposal: Proposal) -> str | None:
         return "remote_index"
     if prompt.chains and prompt.feature_set in proposal.target.load.doubted_feature_sets:
         return "shape_mispredicted"
+    if prompt.chains and proposal.target.worker.facts.checkpoints == "presumed":
+        return "checkpoints_presumed"
     return None
 
 

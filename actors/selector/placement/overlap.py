@@ -2,6 +2,7 @@
 
 import numpy as np
 from msgspec import Struct
+from msgspec.structs import astuple
 
 from actors.selector.loads.in_flight import PrefixesInFlight
 from actors.selector.loads.model_rows import ModelRows
@@ -25,6 +26,7 @@ class CachedTokens(Struct):
     in_flight: dict[TargetState, float] = {}
     shared: Column | None = None  # beyond the device, in a store that they share
     transfers: Transfers | None = None  # beyond every tier, on a peer
+    blocks: Column | None = None  # of a hybrid model: on the device, even past the last checkpoint
 
 
 def cached_tokens(
@@ -43,10 +45,13 @@ def cached_tokens(
         cached = _from_feeds(overlaps, _trusted(table, model, prompt), guessed, model)
     else:
         cached = CachedTokens(guessed, guessed, guessed)
+    if model.pools.is_hybrid:
+        _heed_checkpoints(cached, overlaps, guessed, model)
     if entry.long_prompt:
         _add_last_turn(cached, table, model, prompt, entry.long_prompt, now)
-    if blocks_in_flight := in_flight.match(prompt.rough):
-        _add_in_flight(cached, blocks_in_flight, model, prompt)
+    coming, resumable = in_flight.match(prompt.rough)
+    if coming:
+        _add_in_flight(cached, coming, resumable, model, prompt)
     if prompt.shared_runs:
         cached.shared = _shared(model, prompt, cached.device)
     # A retry gets no hint, since the copy may be what failed.
@@ -57,6 +62,26 @@ def cached_tokens(
             table, model, prompt.tokens, offered, cached.disk, p2p_tokens_per_sec
         )
     return cached
+
+
+def _heed_checkpoints(
+    cached: CachedTokens, overlaps: Overlaps, guessed: Column, model: ModelRows
+) -> None:
+    """A feed that hides its checkpoints gives only a limit, and the approximate index the rest."""
+    guessed_blocks = guessed if overlaps.approximate_blocks is None else overlaps.approximate_blocks
+    if cached.exact is None or cached.announced is None:
+        cached.blocks = guessed_blocks
+        return
+    blocks = cached.device if overlaps.blocks is None else overlaps.blocks
+    cached.blocks = np.where(cached.exact, blocks, guessed_blocks)
+    most, untiered = (
+        np.where(model.presumes_checkpoints, guessed, np.inf),
+        cached.disk is cached.device,
+    )
+    cached.announced = np.minimum(cached.announced, most)
+    device = cached.device = np.minimum(cached.device, most)
+    cached.host = device if untiered else np.minimum(cached.host, most)
+    cached.disk = device if untiered else np.minimum(cached.disk, most)
 
 
 def _add_last_turn(
@@ -76,9 +101,10 @@ def _add_last_turn(
         return
     position, token_scale = model.positions[target], table.contexts[model.pools.name].token_scale
     has_feed = cached.exact is not None and cached.exact.item(position)
-    found = cached.disk.item(position)
+    # Blocks without a checkpoint give no hit, but they have not been lost.
+    on_device = (cached.device if cached.blocks is None else cached.blocks).item(position)
+    found = max(on_device, cached.disk.item(position))
     if has_feed:
-        on_device = cached.device.item(position)
         stored = _shared(model, prompt, cached.device).item(position) if prompt.shared_runs else 0
         learn_from_feed(long, target, (on_device, max(found, on_device + stored)), token_scale, now)
     if found * long.scale >= long.shared_tokens:
@@ -118,15 +144,23 @@ def _from_feeds(overlaps: Overlaps, exact: Mask, guessed: Column, model: ModelRo
 
 
 def _add_in_flight(
-    cached: CachedTokens, blocks_in_flight: dict[TargetState, int], model: ModelRows, prompt: Prompt
+    cached: CachedTokens,
+    blocks_in_flight: dict[TargetState, int],
+    resumable: dict[TargetState, int],
+    model: ModelRows,
+    prompt: Prompt,
 ) -> None:
     untiered = cached.disk is cached.device
     # A copy, since a waiting request is scored many times from the same overlaps.
     device = cached.device = cached.device.copy()
+    held = cached.blocks = None if cached.blocks is None else cached.blocks.copy()
     for target, blocks in blocks_in_flight.items():
         if (position := model.positions.get(target)) is not None:
             coming = min(blocks * prompt.tokens_per_rough_block, prompt.tokens)
             cached.in_flight[target] = coming
+            if held is not None:
+                held[position] = max(held.item(position), coming)
+                coming = min(coming, resumable.get(target, blocks) * prompt.tokens_per_rough_block)
             device[position] = max(device.item(position), coming)
     cached.host = device if untiered else np.maximum(cached.host, device)
     cached.disk = device if untiered else np.maximum(cached.disk, device)
@@ -150,5 +184,4 @@ def _aligned(overlaps: Overlaps, model: ModelRows) -> Overlaps:
     def moved(column: Column | None) -> Column | None:
         return None if column is None else np.append(column, 0.0)[source]
 
-    columns = (overlaps.approximate, overlaps.device, overlaps.host, overlaps.disk)
-    return Overlaps(targets, *map(moved, (*columns, overlaps.host_alone)))
+    return Overlaps(targets, *map(moved, astuple(overlaps)[1:]))

@@ -29,6 +29,8 @@ _FULL = 0.95  # of capacity; outputs grow into the rest
 _HOST_CREDIT, _SHARED_CREDIT, _DISK_CREDIT = 0.75, 0.5, 0.25
 _EVICTION_WEIGHT = 8.0  # an evicted context is prefilled again, and evicts the next
 _OVERDUE_WEIGHT = 0.5  # a first token that is late is likely to be later still
+# The worth of a checkpoint, as a share of the prefill that it spares: the fleet's first, or a copy.
+_FIRST_CHECKPOINT, _FURTHER_CHECKPOINT = 0.75, 0.25
 NEAR_TIE = 0.02
 _MAIN_SHARE = 0.75  # of the running requests
 _CROWDING_WEIGHT = 10.0  # a whole answer loses this much more than the decoding term charges
@@ -95,6 +97,8 @@ class TimeCost(Scorer):
             else prefill_secs(tokens, cached, shape)
         )
         terms["prefill"] = own_secs * weight
+        if candidates.is_hybrid:
+            terms["checkpoint"] = -_checkpoint_gain(tokens, cached, candidates) * weight
         if candidates.tiered and candidates.may_transfer:
             terms["transfer"] = candidates.transfer_secs
         if candidates.is_long and highest(harm := candidates.eviction_harm):
@@ -135,6 +139,16 @@ class TimeCost(Scorer):
             prefix.running -= 1
             if not prefix.running:
                 del self._prefixes[prefix.key]
+
+
+def _checkpoint_gain(tokens: int, cached: Column, candidates: Candidates) -> Column:
+    """A prompt that leaves held blocks gets no hit, but leaves a checkpoint there for the next."""
+    shape, blocks = candidates.shape, np.maximum(candidates.cached_blocks, cached)
+    after = prefill_secs(tokens, blocks, shape)
+    here = prefill_secs(tokens, cached, shape) - after
+    anywhere = np.maximum(prefill_secs(tokens, highest(cached), shape) - after, 0.0)
+    gain: Column = _FIRST_CHECKPOINT * anywhere + _FURTHER_CHECKPOINT * (here - anywhere)
+    return gain
 
 
 def _prefix_key(request: Request, matched_tokens: float) -> int | None:

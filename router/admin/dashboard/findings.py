@@ -37,6 +37,7 @@ _APPROXIMATED: dict[str, tuple[Level, str]] = {
     "indexer_late": ("warning", "Requests were routed without the index, which answered late"),
     "remote_index": ("info", "Requests were routed without the remote index"),  # which is back
     "shape_mispredicted": ("info", "Some kinds of request are routed approximately"),
+    "checkpoints_presumed": ("info", "A hybrid model's feed does not show where it can resume"),
 }
 _REPLY_FAULTS: dict[str, tuple[Level, str, str]] = {
     "unauthorised": ("warning", "answering {} to every request", "the key is not accepted."),

@@ -268,6 +268,9 @@ class WorkerCheck:
         if len(found.all) == before:
             proof = ", and announced a new prompt's blocks" if trials else ""
             found.ok("feed", f"{where} is live{proof}.")
+        if live and (status.checkpoints or self.facts.checkpoints) == "presumed":
+            detail = "The model is a hybrid, and this feed does not show where it can resume."
+            found.ok("feed", Cause.checkpoints_presumed(detail))
 
     async def _unannounced(self, listener: Listener, trials: list[Trial]) -> int | None:
         """The first rank whose trial the feed does not show."""
@@ -292,6 +295,7 @@ def _describe(facts: WorkerFacts) -> str:
     parts += [counted(len(facts.adapters), "adapter")] if facts.adapters else []
     parts += [f"role {facts.role}"] if facts.role else []
     parts.append(counted(facts.ranks, "rank"))
+    parts += ["a hybrid model"] if facts.checkpoints else []
     parts += [f"block size {facts.block_size}"] if facts.block_size else []
     parts += [f"{facts.kv_capacity_tokens} KV tokens"] if facts.kv_capacity_tokens else []
     return "; ".join(parts) + "."

@@ -109,6 +109,7 @@ def _stored(stored: Any) -> dict[str, Any]:
         "lora_id": blocks[0].lora_id if blocks else None,
         "extra_keys": [list(map(_extra_key, block.extra_keys)) or None for block in blocks],
         **_given(stored, "parent_block_hash", "lora_name", "cache_salt", "kv_cache_spec_kind"),
+        **_given(stored, "kv_cache_spec_sliding_window"),
     }
 
 

@@ -10,13 +10,13 @@ from messages.routing import CacheChange, Prompt, Routed
 _UNUSED = Mailbox(1)
 
 
-def worker(id, *, incarnation=0, ranks=1, capacity=None, subscriber=None):
+def worker(id, *, incarnation=0, ranks=1, capacity=None, subscriber=None, checkpoints=None):
     return Worker(
         id=id,
         incarnation=incarnation,
         spec=WorkerSpec(url=f"http://127.0.0.1:{10000 + id}"),
         origin="config",
-        facts=WorkerFacts(ranks=ranks, kv_capacity_tokens=capacity),
+        facts=WorkerFacts(ranks=ranks, kv_capacity_tokens=capacity, checkpoints=checkpoints),
         tracker=_UNUSED,
         subscriber=subscriber,
     )

@@ -14,10 +14,10 @@ A, B, C = (keys_of(range(6), root) for root in (1, 2, 3))
 class Indexed(Rig):
     """A worker for each capacity, and the model's index. A block is one token long."""
 
-    def __init__(self, *capacities, **config):
+    def __init__(self, *capacities, checkpoints=None, **config):
         super().__init__(0, **config)
         for capacity in capacities:
-            self.add(WorkerFacts(kv_capacity_tokens=capacity))
+            self.add(WorkerFacts(kv_capacity_tokens=capacity, checkpoints=checkpoints))
         self.index = Index(2**30)
         self.index.follow(self.fleet.models["m"].targets)
 

@@ -251,3 +251,9 @@ def test_a_crashed_selectors_table_is_salvaged_and_a_reader_is_not_misled():
     reader.close = lambda: reader.heard.append("closed")
     rig.tell(Recollect(1, None, reader))
     assert reader.heard == ["closed"]
+
+
+def test_a_hybrid_model_is_still_presumed_to_resume_at_the_end_of_each_prompt():
+    old, new = (Indexed(100, checkpoints="presumed") for _ in "ab")
+    old.serve(A, B)
+    assert give(new, memories(old)).held(A, [*B, 1], A[:3]) == [6, 6, 0]

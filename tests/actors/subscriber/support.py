@@ -57,7 +57,7 @@ class Held:
     """What a receiver believes. It accepts only changes between absent and present."""
 
     def __init__(self):
-        self.sets = defaultdict(set)
+        self.sets, self.checkpoints = defaultdict(set), defaultdict(set)
 
     def apply(self, events):
         for event in events:
@@ -65,11 +65,14 @@ class Held:
                 for rank, tier in list(self.sets):
                     if event.rank in (None, rank):
                         del self.sets[rank, tier]
+                        self.checkpoints.pop((rank, tier), None)
                 continue
-            held, named = self.sets[event.rank, event.tier], set(event.keys)
-            assert 0 < len(named) == len(event.keys) <= MAX_KEYS_PER_EVENT
-            assert named.isdisjoint(held) if isinstance(event, Stored) else named <= held
-            held ^= named
+            assert 0 < event.size <= MAX_KEYS_PER_EVENT
+            for table, keys in (self.sets, event.keys), (self.checkpoints, event.checkpoints):
+                held, named = table[event.rank, event.tier], set(keys)
+                assert len(named) == len(keys)
+                assert named.isdisjoint(held) if isinstance(event, Stored) else named <= held
+                held ^= named
 
     def on(self, tier="device", rank=0):
         return self.sets[rank, tier]

@@ -16,7 +16,7 @@ from actors.subscriber.actor import FeedReporter
 from actors.subscriber.feed import key_fingerprint
 from messages.cache import Cleared, Resynchronise
 from messages.config import Config
-from messages.fleet import EventSource, FeedBlockSize, Fleet
+from messages.fleet import EventSource, FeedShape, Fleet
 from messages.load import FeedStatus
 from tests.actors.subscriber.support import (
     Publisher,
@@ -53,7 +53,7 @@ async def test_events_status_block_size_and_resynchronisation(engine):
         await until(lambda: rig.status.stored_blocks == 3)
         assert (rig.statuses[0].state, rig.received[0]) == ("connecting", Cleared())
         assert (rig.status.malformed_events, rig.status.heard_ranks) == (2, (0,))
-        assert list(rig.registry.pending()) == [FeedBlockSize(7, 3, 2)]
+        assert list(rig.registry.pending()) == [FeedShape(7, 3, 2)]
         rig.held.sets.clear()
         rig.received.clear()
         rig.inbox.offer(Resynchronise())

@@ -11,6 +11,7 @@ from messages.load import RankLoad
 from router.engines.event_sockets import reachable
 from tests.router.engines.canned import HANG, MODEL, captured, models, reply
 from tests.router.engines.probing import probe_of, real, sglang, vllm
+from tests.support import hybrid
 
 
 async def test_real_vllm(start):
@@ -18,9 +19,18 @@ async def test_real_vllm(start):
     facts = await probe.discover()
     assert (facts.framework, facts.models, facts.ranks) == ("vllm", (MODEL,), 1)
     assert (facts.block_size, facts.kv_capacity_tokens) == (32, 1536)
+    assert facts.checkpoints is None
     assert facts.event_sources == ()  # it publishes on a relative ipc path
     assert facts.model_cards[0]["max_model_len"] == 1024
     assert await probe.read_load() == (RankLoad(),)
+
+
+@pytest.mark.parametrize("name", hybrid.BLOCK_SIZES)
+async def test_real_vllms_metrics_show_a_hybrid_model(start, name):
+    metrics = (hybrid.FOLDER / f"{name}.metrics").read_text()
+    for text, found in (metrics, "presumed"), (metrics.replace('val="0"', 'val="None"'), None):
+        _, probe = await start(vllm() | {"/metrics": reply(text)})
+        assert (await probe.discover()).checkpoints == found
 
 
 async def test_real_llamacpp_is_adopted_once_loaded(start):

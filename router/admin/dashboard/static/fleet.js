@@ -105,10 +105,11 @@ function kvUse({ reported_load, active_tokens, kv_capacity_tokens, ranks }) {
   return h("div.gauge", bar([[used > 0.9 ? "warn" : "blue", used]]), percent(used));
 }
 
-function feed({ feed: status, feed_trusted }) {
+function feed({ feed: status, feed_trusted, checkpoints }) {
   if (!status) return h("span.muted", "none");
   const tone = status.state === "down" ? "bad" : feed_trusted ? "good" : "warn";
-  const remark = feed_trusted ? `lag ${seconds(status.lag_secs)}` : "not trusted";
+  const trusted = checkpoints === "presumed" ? "no checkpoints" : `lag ${seconds(status.lag_secs)}`;
+  const remark = feed_trusted ? trusted : "not trusted";
   return h("span", { title: status.detail || null },
     h(`i.${tone}`), status.state, status.state === "live" && h("small.muted", ` ${remark}`));
 }

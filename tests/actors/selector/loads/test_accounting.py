@@ -107,6 +107,6 @@ def test_a_busy_workers_tracker_hears_of_every_end_in_few_messages_and_of_a_fail
 def test_a_prefix_in_flight_is_found_at_its_exact_length_behind_a_crowded_head():
     in_flight, first = PrefixesInFlight(), prompt(6400, shared=640).rough
     for attempt in range(40):
-        in_flight.add(attempt, "crowded", prompt(6400, shared=640).rough, 0)
-    in_flight.add(40, "sibling", first, 0)
-    assert in_flight.match([*first[:77], 1, 2]) == {"crowded": 10, "sibling": 77}
+        in_flight.add(attempt, ("crowded", prompt(6400, shared=640).rough, None), 0)
+    in_flight.add(40, ("sibling", first, None), 0)
+    assert in_flight.match([*first[:77], 1, 2]) == ({"crowded": 10, "sibling": 77}, {})

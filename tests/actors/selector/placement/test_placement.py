@@ -79,7 +79,9 @@ def test_a_trusted_feed_overrules_the_approximate_index_and_a_distrusted_one_doe
     for _ in range(2):
         rig.add(kv_events="ws://bridge", block_size=16)
     tokenized = replace(prompt(4096), chains={16: [1]})
-    overlaps = Overlaps(rig.fleet.models["m"].targets, np.array([4000.0, 0]), np.array([0, 4096.0]))
+    overlaps = Overlaps(
+        rig.fleet.models["m"].targets, np.array([4000.0, 0]), None, np.array([0, 4096.0])
+    )
     untrusted = rig.ask(tokenized, overlaps=overlaps, leg=Leg(books=False))
     for worker in (1, 2):
         rig.load(worker, feed_trusted=True)

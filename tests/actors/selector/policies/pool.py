@@ -35,7 +35,7 @@ class Pool(Rig):
 
     def announced(self, *tiers):
         columns = (np.array(tier, dtype=float) for tier in tiers)
-        return Overlaps(self.fleet.models["m"].targets, None, *columns)
+        return Overlaps(self.fleet.models["m"].targets, None, None, *columns)
 
     def choice(self, *arguments, leg=ASKING, **fields):
         """Where a request would go. A policy that failed would hide behind the fallback."""

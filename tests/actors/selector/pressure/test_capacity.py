@@ -34,7 +34,7 @@ class Engine:
         if "feed" in self.tells:
             device = np.array([min(max(self.nominal - above, 0), cached)], float)
             host = np.array([cached], float) if self.tells == "feed" else None
-            overlaps = Overlaps(self.rig.fleet.models["m"].targets, None, device, host)
+            overlaps = Overlaps(self.rig.fleet.models["m"].targets, None, None, device, host)
             given = replace(given, chains={64: given.rough})
         call = self.rig.ask(given, overlaps=overlaps)
         usage = Usage(CONTEXT, cached if "usage" in self.tells else None, 0)
