@@ -24,12 +24,12 @@ from router.sim.dialects import (
     ResponsesDialect,
 )
 from router.sim.handoff import Handoffs, TransferFailed
+from router.sim.kv_events import KvEvent
 from router.sim.p2p import P2pTier, open_p2p_ports
 from router.sim.pooling import POOLING
 from router.sim.publisher import Publisher, open_publishers
 from router.sim.rank import SimRank
 from router.sim.reports import report
-from router.sim.scheduler import KvEvent
 from router.sim.settings import EngineSettings
 from router.sim.tokenizer import unpack
 

@@ -10,7 +10,7 @@ import msgspec
 import trio
 import zmq
 
-from router.sim.scheduler import AllCleared, BlocksRemoved, BlocksStored, HostChanged, KvEvent
+from router.sim.kv_events import AllCleared, BlocksRemoved, BlocksStored, HostChanged, KvEvent
 from router.sim.settings import EngineSettings
 from router.sim.tokenizer import unpack
 
@@ -33,6 +33,7 @@ class Publisher:
         self.sequence = 0
         self.lose_batches = 0  # a fault: this many are kept for replay but not sent
         self._settings = settings
+        self._names_groups = settings.layers != "dense" and settings.framework == "vllm"
         self._rank = rank
         self._live = live
         self._replay = replay
@@ -43,8 +44,13 @@ class Publisher:
         for event in events:
             if isinstance(event, HostChanged):
                 sent += self._offloads(event)
+            elif self._names_groups and not isinstance(event, AllCleared):
+                sent += self._by_group(event)
             else:
                 sent.append(self._on_the_wire(event))
+            if isinstance(event, BlocksStored) and event.repeated:  # the pool keeps one copy
+                spare = self._on_the_wire(BlocksRemoved(event.keys[: event.repeated]))
+                sent.append(spare | {"group_idx": 1} if self._names_groups else spare)
         self.send(msgspec.msgpack.encode([time.time(), sent, self._rank]))
 
     def send(self, payload: bytes) -> None:
@@ -75,6 +81,20 @@ class Publisher:
         for kind, keys, more in (("Removed", event.removed, {}), ("Stored", event.stored, untold)):
             if hashes := list(map(self._hash, keys)):
                 yield {"type": f"Block{kind}", "block_hashes": hashes, "medium": "CPU", **more}
+
+    def _by_group(self, event: BlocksStored | BlocksRemoved) -> list[dict[str, Any]]:
+        """The sparse group comes first. It gives all the tokens, but only its own blocks."""
+        full: dict[str, Any] = self._on_the_wire(event) | {"group_idx": 1}
+        settings = self._settings
+        sparse = full | {"group_idx": 0, "block_hashes": list(map(self._hash, event.sparse or ()))}
+        if isinstance(event, BlocksRemoved):
+            return [each for each in (sparse, full) if each["block_hashes"]]
+        extras = dict(zip(event.keys, full["extra_keys"], strict=True))
+        sparse["extra_keys"] = [extras[key] for key in event.sparse or ()] or None
+        sparse["kv_cache_spec_kind"] = settings.layers
+        if settings.layers == "sliding_window":
+            sparse["kv_cache_spec_sliding_window"] = settings.window_tokens
+        return [sparse, full]
 
     def _on_the_wire(self, event: BlocksStored | BlocksRemoved | AllCleared) -> dict[str, Any]:
         if isinstance(event, AllCleared):

@@ -5,7 +5,8 @@ from contextlib import contextmanager
 
 import trio
 
-from router.sim.scheduler import Job, KvEvent, Scheduler
+from router.sim.kv_events import KvEvent
+from router.sim.scheduler import Job, Scheduler
 from router.sim.settings import EngineSettings
 
 _LOOK_UP_SECS = 0.02

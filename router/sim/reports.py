@@ -60,6 +60,7 @@ def _source(settings: EngineSettings, publisher: Publisher) -> dict[str, Any]:
 def _server_info(
     settings: EngineSettings, capacity: int, publishers: list[Publisher]
 ) -> dict[str, Any]:
+    window_capacity = capacity if settings.layers == "sliding_window" else None
     events = publishers and {
         "publisher": "zmq",
         "endpoint_host": "*",
@@ -80,6 +81,8 @@ def _server_info(
         "disaggregation_bootstrap_port": settings.bootstrap_port,
         "encoder_only": settings.role == "encode",
         "kv_events": events or None,
+        "uses_mamba_radix_cache": settings.layers == "mamba",
+        "internal_states": [{"memory_usage": {"token_capacity_swa": window_capacity}}],
     }
 
 
@@ -110,9 +113,13 @@ def _vllm_metrics(settings: EngineSettings, ranks: list[Scheduler], started_at: 
         "prompt_tokens_total": [rank.prompt_tokens_total for rank in ranks],
         "generation_tokens_total": [rank.generated_tokens_total for rank in ranks],
     }
+    # A longest request needs all of a rank's blocks, and a few more for a sparse group.
+    blocks = ranks[0].cache.capacity
+    concurrency = blocks / (blocks + (settings.layers != "dense"))
     cache = (
         f'block_size="{settings.block_size}",enable_prefix_caching="True",'
-        f'kv_cache_size_tokens="{ranks[0].max_context}",'
+        f'kv_cache_max_concurrency="{concurrency}",prefix_cache_retention_interval="0",'
+        f'kv_cache_size_tokens="{int(concurrency * ranks[0].max_context)}",'
         f'num_gpu_blocks="{sum(rank.cache.capacity for rank in ranks)}"'
     )
     series["cache_config_info"] = [1] * len(ranks)

@@ -9,14 +9,15 @@ import heapq
 import math
 from bisect import bisect_left
 from collections import deque
-from typing import Any
 
 from msgspec import Struct
 
 from actors.blockkeys import TOKEN_BYTES, chain, chain_with_media, media_extras, root_key
 from messages.media import MediaSpan
 from router.sim.cache import PrefixCache
+from router.sim.kv_events import AllCleared, BlocksRemoved, BlocksStored, HostChanged, KvEvent
 from router.sim.settings import EngineSettings
+from router.sim.sparse_group import SparseGroup
 from router.sim.tokenizer import OUTPUT_TOKEN
 
 PREFILL_TOKENS_PER_STEP = 8192
@@ -44,6 +45,8 @@ class Job(Struct, eq=False):
     copied: int = 0  # leading keys that it has, with those that a peer has sent
     filled: int = 0  # leading keys that it holds in the cache
     prefilled: int = 0
+    computed: int = 0  # leading keys that it has no need to compute, or has computed
+    windows: list[int] = []  # positions of the blocks that a hybrid model's sparse group keeps
     first_step: int = 0  # the step that gave its first token
 
     @property
@@ -55,37 +58,13 @@ class Job(Struct, eq=False):
         return self.generated == self.max_tokens
 
 
-class BlocksStored(Struct, frozen=True):
-    keys: list[int]  # the router's own block keys, so a replay needs no normaliser
-    parent: int | None
-    tokens: bytes
-    adapter: str | None
-    salt: str | None
-    media: list[list[Any]] = []  # by block, if the prompt has any
-
-
-class BlocksRemoved(Struct, frozen=True):
-    keys: list[int]
-
-
-class HostChanged(Struct, frozen=True):
-    stored: list[int]
-    removed: list[int]
-
-
-class AllCleared(Struct, frozen=True):
-    pass
-
-
-KvEvent = BlocksStored | BlocksRemoved | HostChanged | AllCleared
-
-
 class Scheduler:
     """Call `advance` at `wake_at`; then take what is in `progressed` and `batches`."""
 
     def __init__(self, settings: EngineSettings) -> None:
         self.settings = settings
         self.cache = PrefixCache(settings.kv_capacity_tokens // settings.block_size)
+        self._sparse = None if settings.layers == "dense" else SparseGroup(settings, self.cache)
         host_blocks = settings.host_capacity_tokens // settings.block_size
         # In RAM. As in vLLM, blocks are written there when they are computed.
         self.host = PrefixCache(host_blocks)
@@ -159,6 +138,8 @@ class Scheduler:
     def reset_cache(self) -> bool:
         if cleared := self.cache.clear():
             self.host.clear()
+            if self._sparse:
+                self._sparse.clear()
             self.batches.append([AllCleared()])
         return cleared
 
@@ -218,9 +199,10 @@ class Scheduler:
         evicted = self.cache.admit(matched, self._blocks_for(job))
         if evicted is None:
             return None
-        if evicted:
-            self._events.append(BlocksRemoved(evicted))
-        job.filled = held = len(matched)
+        self._announce_evicted(evicted)
+        job.filled = job.computed = held = len(matched)
+        if self._sparse:
+            job.computed = held = self._resume(job, self._sparse)
         if self.host.capacity:
             held = max(held, len(self.host.match(job.keys)), job.copied)
             self._loaded_tokens += (held - job.filled) * size
@@ -237,19 +219,37 @@ class Scheduler:
         """Output is reserved up front, so that nothing is ever preempted."""
         return -(-(job.prompt_tokens + job.max_tokens) // self.settings.block_size)
 
+    def _resume(self, job: Job, sparse: SparseGroup) -> int:
+        """It will leave a checkpoint where it parts from the held blocks, and one at its end."""
+        end = (job.prompt_tokens - 1) // self.settings.block_size
+        hit = sparse.last_checkpoint(job.keys[: (fork := min(job.filled, end))])
+        sparse.keep(job.keys[at] for at in sparse.window(hit))
+        job.windows = sorted({*sparse.window(fork), *sparse.window(end)})
+        return hit
+
+    def _announce_evicted(self, evicted: list[int]) -> None:
+        if evicted:
+            by_group = self._sparse.lose(evicted) if self._sparse else (evicted, [])
+            self._events.append(BlocksRemoved(*by_group))
+
     def _fill(self, job: Job, tokens: bytes, end: int) -> None:
-        if end <= job.filled:
+        if end <= job.computed:
             return
-        start = job.filled + self.cache.fill(job.keys[job.filled : end])
-        job.filled = end
+        known = job.filled + self.cache.fill(job.keys[job.filled : end])
+        start, sparse, evicted = known, None, list[int]()
+        if self._sparse:  # it computes the blocks after its checkpoint again
+            start = job.computed
+            in_windows = (job.keys[at] for at in job.windows if start <= at < end)
+            sparse, evicted = self._sparse.keep(in_windows)
+        job.filled, job.computed = max(job.filled, end), end
         if start < end:
             size = self.settings.block_size * TOKEN_BYTES
-            parent = job.keys[start - 1] if start else None
+            keys, parent = job.keys[start:end], job.keys[start - 1] if start else None
             covered = tokens[start * size : end * size]
             media = media_extras(job.media, size // TOKEN_BYTES, end)[start:] if job.media else []
-            self._events.append(
-                BlocksStored(job.keys[start:end], parent, covered, job.adapter, job.salt, media)
-            )
+            more = job.adapter, job.salt, media, sparse, known - start
+            self._events.append(BlocksStored(keys, parent, covered, *more))
+        self._announce_evicted(evicted)
         if self.host.capacity and end >= job.prompt_tokens // self.settings.block_size:
             # Once the prompt is whole, and again with the answer.
             self._events.append(HostChanged(*self.host.store(job.keys[:end])))

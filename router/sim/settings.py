@@ -28,6 +28,10 @@ class EngineSettings(Settings, frozen=True, kw_only=True):
     kv_connector: Annotated[Literal["nixl", "mooncake"], about("vLLM's hand-off.")] = "nixl"
     ranks: Annotated[Ranks, about("Data-parallel ranks, each with its own cache.")] = 1
     block_size: Annotated[Count, about("Tokens in a KV block.")] = 64
+    layers: Annotated[
+        Literal["dense", "sliding_window", "mamba"], about("What it has beside full attention.")
+    ] = "dense"
+    window_tokens: Annotated[Count, about("The length of a sliding window.")] = 1024
     kv_capacity_tokens: Annotated[Count, about("KV cache size of one rank.")] = 1_228_800
     host_capacity_tokens: Annotated[CountOrZero, about("The size of its host tier.")] = 0
     p2p_tokens_per_sec: Annotated[
@@ -45,3 +49,7 @@ class EngineSettings(Settings, frozen=True, kw_only=True):
     p2p_port: Annotated[Port, about("Rank 0's p2p tier; 0 picks a free port.")] = 0
     events_port: Annotated[Port, about("Rank 0's publisher; 0 picks a free port.")] = 0
     replay_port: Annotated[Port, about("Rank 0's replay socket; 0 picks a free port.")] = 0
+
+    def __post_init__(self) -> None:
+        if self.layers != "dense" and self.host_capacity_tokens:
+            raise ValueError("a host tier is simulated only where layers is dense")

@@ -16,6 +16,7 @@ from messages.config import Config
 from messages.load import InspectSelector
 from messages.supervision import InspectSupervisor
 from router.daemon import serve
+from router.sim.sparse_group import _GROUP_MASK
 from tests.support.client import Client
 from tests.support.sim.engine import RiggedSettings
 from tests.support.sim.fleet import RiggedWorker, StoppableTask
@@ -46,6 +47,11 @@ async def start_cluster(nursery, *feeds, engine=None, **config):
     await cluster.start_router()
     await cluster.settled()
     return cluster
+
+
+def full_attention_blocks(scheduler):
+    sparse = scheduler._sparse._held if scheduler._sparse else ()
+    return set(scheduler.cache) - {key ^ _GROUP_MASK for key in sparse}
 
 
 class Cluster:
@@ -117,7 +123,7 @@ class Cluster:
             if worker.feed != "none" and self.core.reads_cache(worker.engine.settings.model):
                 assert state.load.feed and state.load.feed.state == "live", state
                 for number, rank in enumerate(worker.engine.ranks):
-                    different = indexed[record.id, number] ^ set(rank.scheduler.cache)
+                    different = indexed[record.id, number] ^ full_attention_blocks(rank.scheduler)
                     assert not different, f"{len(different)} blocks differ on {record.url}"
         return True
 

@@ -1,7 +1,6 @@
 """Replays in virtual time: the daemon's own actors, with simulated engines and no socket."""
 
 import math
-from collections import deque
 from collections.abc import Awaitable, Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -16,28 +15,23 @@ from xxhash import xxh3_64_digest, xxh3_64_intdigest
 
 from actors.attempt import Attempt
 from actors.blockkeys import ROUGH_BLOCK_BYTES, TOKEN_BYTES, chain, root_key
-from actors.probe import Pulse
 from actors.runtime.mailbox import Mailbox
 from actors.runtime.snapshots import Published
-from actors.subscriber.actor import FeedReporter
-from messages.cache import MAX_KEYS_PER_EVENT, CacheEvent, CacheEvents, Removed, Stored, Tier
 from messages.config import Config, WorkerSpec
-from messages.fleet import Fleet, ModelPools, Worker, WorkerFacts
+from messages.fleet import ModelPools, Worker
 from messages.inboxes import SubscriberInbox
-from messages.load import FeedStatus, RankLoad
 from messages.recording import TOKENS_PER_ID
 from messages.routing import Booking, Prompt, Refusal, Request, Usage
-from router.sim.rank import SimRank
 from router.sim.replay.agents import ClosedLoop, Patience, Send
 from router.sim.replay.results import Record, Result
 from router.sim.replay.trace import TraceRow, arrivals
-from router.sim.scheduler import BlocksRemoved, BlocksStored, HostChanged, Job, KvEvent
+from router.sim.replay.virtual_engine import VirtualEngine
+from router.sim.scheduler import Job
 from router.sim.settings import EngineSettings
 from router.tree import Core, Run
 
 _START_SECS = 5.0  # for the workers to be discovered
 _HOP_SECS = 0.0005  # between the router and an engine
-_FEED_LAG_SECS = 0.002
 # Each request keeps its own slightly different time, so that those of one instant keep their order.
 _SKEW_SECS = 1e-9
 _HEAD_TOKENS = 256
@@ -46,81 +40,11 @@ _HEAD_TOKENS = 256
 Clients = Callable[[str, bool], Send]
 
 
-class _Engine:
-    """A simulated rank, with the probe and the feed that stand in for its sockets."""
-
-    def __init__(self, settings: EngineSettings) -> None:
-        self.settings = settings
-        self.restarts = 0
-        self.rank = SimRank(settings, self._publish)
-        self._batches: deque[list[KvEvent]] | None = None  # None while nobody follows
-        self._published = trio.Event()
-
-    async def discover(self) -> WorkerFacts:
-        return WorkerFacts(
-            framework=self.settings.framework,
-            models=(self.settings.model,),
-            block_size=self.settings.block_size,
-            kv_capacity_tokens=self.settings.kv_capacity_tokens,
-            takes_transfer_hints=True,
-        )
-
-    async def check_health(self, stalled: bool = False) -> None:
-        pass
-
-    async def take_pulse(self, model: str) -> Pulse:
-        return "alive"
-
-    async def read_load(self) -> tuple[RankLoad, ...]:
-        scheduler = self.rank.scheduler
-        usage = scheduler.cache.in_use / scheduler.cache.capacity
-        return (
-            RankLoad(running=scheduler.running, waiting=len(scheduler.waiting), kv_usage=usage),
-        )
-
-    async def feed(self, worker: Worker, fleet: Published[Fleet]) -> None:
-        reporter, stored = FeedReporter(worker.tracker), 0
-        status = FeedStatus(state="live", block_size=self.settings.block_size, heard_ranks=(0,))
-        self._batches = batches = deque[list[KvEvent]]()
-        async with trio.open_nursery() as nursery:
-            nursery.start_soon(reporter.run)
-            while True:
-                reporter.update(replace(status, stored_blocks=stored))
-                if not batches:
-                    self._published = trio.Event()
-                    await self._published.wait()
-                await trio.sleep(_FEED_LAG_SECS)
-                events = _as_cache_events(batches.popleft())
-                stored += sum(len(event.keys) for event in events if isinstance(event, Stored))
-                if indexer := fleet.value.models[self.settings.model].indexer:
-                    await indexer.events.send(CacheEvents(worker.id, worker.incarnation, events))
-
-    def _publish(self, batch: list[KvEvent]) -> None:
-        if self._batches is not None:
-            self._batches.append(batch)
-            self._published.set()
-
-
-def _as_cache_events(batch: list[KvEvent]) -> list[CacheEvent]:
-    changes: list[tuple[type[Stored | Removed], Tier, list[int]]] = []
-    for event in batch:
-        match event:  # nothing here resets a cache
-            case BlocksStored():
-                changes.append((Stored, "device", event.keys))
-            case BlocksRemoved():
-                changes.append((Removed, "device", event.keys))
-            case HostChanged():
-                changes += (Removed, "host", event.removed), (Stored, "host", event.stored)
-    return [
-        kind(0, tier, keys[start : start + MAX_KEYS_PER_EVENT])
-        for kind, tier, keys in changes
-        for start in range(0, len(keys), MAX_KEYS_PER_EVENT)
-    ]
-
-
 class _SimulatedCore(Core):
     def __init__(self, config: Config, engines: list[EngineSettings], seed: int) -> None:
-        self.engines = {f"http://engine-{n}": _Engine(each) for n, each in enumerate(engines, 1)}
+        self.engines = {
+            f"http://engine-{n}": VirtualEngine(each) for n, each in enumerate(engines, 1)
+        }
         workers = tuple(
             WorkerSpec(
                 url=url,
@@ -133,7 +57,7 @@ class _SimulatedCore(Core):
         super().__init__(Published(config), lambda spec: self.engines[spec.url], seed=seed)
 
     def subscriber(self, worker: Worker, inbox: Mailbox[SubscriberInbox]) -> Run:
-        return partial(self.engines[worker.url].feed, worker, self.fleet)
+        return partial(self.engines[worker.url].feed, worker, self.fleet, self.registry)
 
 
 def replay_virtual(

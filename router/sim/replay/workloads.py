@@ -25,6 +25,7 @@ class _Session(NamedTuple):
     turns: list[_Turn]
     system: int = 0
     system_tokens: int = 0
+    document_tokens: int = 0  # if there are any, each turn keeps only these, and asks anew
 
 
 class Workload(NamedTuple):
@@ -70,11 +71,25 @@ def _conversation(random: Random) -> _Session:
     return _Session(turns, random.randrange(8), 1024)
 
 
+def _document(random: Random) -> _Session:
+    document = 1024 + _around(random, 16_000, 0.6)
+    turns = [
+        _Turn(
+            random.expovariate(1 / 10),
+            document + _around(random, 300, 0.8),
+            _around(random, 200, 0.7),
+        )
+        for _ in range(1 + int(random.expovariate(1 / 5)))
+    ]
+    return _Session(turns, random.randrange(8), 1024, document)
+
+
 WORKLOADS = {
     "conversations": Workload(_conversation, 1.6),
     "short": Workload(_short, 10.0),
     "hot_prefix": Workload(_hot_prefix, 5.0),
     "agents": Workload(_agent, 0.14),
+    "documents": Workload(_document, 0.4),
     "non_streaming": Workload(_conversation, 1.6, streamed=False),
     "uneven": Workload(_conversation, 1.4, engine_speeds=(1.0, 1 / 3)),
 }
@@ -120,6 +135,8 @@ def _rows(session: _Session, at: float, ids: Iterator[int]) -> Iterator[TraceRow
     for turn in session.turns:
         if turn.prompt_tokens > _LONGEST_PROMPT:
             return
+        if session.document_tokens:
+            del blocks[session.document_tokens // TOKENS_PER_ID :]
         while len(blocks) * TOKENS_PER_ID < turn.prompt_tokens:
             blocks.append(next(ids))
         at += turn.after_secs

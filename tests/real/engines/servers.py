@@ -143,8 +143,8 @@ def vllm_over_grpc(folder, *flags):
     events = {"enable_kv_cache_events": True, "publisher": "zmq"}
     command = [
         *(INSTALLED / "vllm/bin/python", "-m", "vllm.entrypoints.launchers.grpc_server"),
-        *("--model", MODEL_FOLDER, *flags),
         *_vllm_flags(port, events | {"endpoint": f"ipc://{folder}/grpc-events"}),
+        *("--model", MODEL_FOLDER, *flags),
     ]
     # A warm-up would fill the cache before the router can listen.
     return Server(
@@ -164,7 +164,7 @@ def vllm_and_bridge(folder, model=TEXT_MODEL):
     command = [
         # `vllm serve` does not start in the CPU build.
         *(INSTALLED / "vllm/bin/python", "-m", "vllm.entrypoints.openai.api_server"),
-        *(*model, *_vllm_flags(port, events), "--enable-prompt-tokens-details"),
+        *(*_vllm_flags(port, events), *model, "--enable-prompt-tokens-details"),
         *("--enable-auto-tool-choice", "--tool-call-parser", "hermes"),
     ]
     bridge = warmroute("bridge", "--source", source, "--replay", replay, "--port", bridge_port)

@@ -6,8 +6,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from actors.blockkeys import pack_tokens
+from router.sim.kv_events import BlocksRemoved, BlocksStored
 from router.sim.rank import SimRank
-from router.sim.scheduler import BlocksRemoved, BlocksStored, Job, Scheduler
+from router.sim.scheduler import Job, Scheduler
 from router.sim.settings import EngineSettings
 from router.sim.tokenizer import OUTPUT_TOKEN
 

@@ -20,7 +20,7 @@ from router.grpc.services import NOT_SERVING, STANDARD_HEALTH, service_for
 from router.sim.dialects import CompletionDialect, Dialect, Json
 from router.sim.engine import ODD_BODY
 from router.sim.handoff import TransferFailed
-from router.sim.scheduler import AllCleared, BlocksRemoved, BlocksStored, KvEvent
+from router.sim.kv_events import AllCleared, BlocksRemoved, BlocksStored, KvEvent
 from router.sim.settings import EngineSettings
 from router.sim.tokenizer import OUTPUT_TOKEN, unpack
 from tests.support.sim import grpc_tokenizer
@@ -123,6 +123,8 @@ class GrpcEngine(RiggedEngine):
         raise Abort(Code.DATA_LOSS, "events were lost")
 
     def _publish(self, rank: int, numbers: Any, events: list[KvEvent]) -> None:
+        spares = [each.keys[: each.repeated] for each in events if isinstance(each, BlocksStored)]
+        events = [*events, *map(BlocksRemoved, filter(None, spares))]
         batch = common_pb2.KvEventBatch(
             sequence_number=next(numbers),
             timestamp=time.time(),
@@ -142,6 +144,8 @@ class GrpcEngine(RiggedEngine):
             return {"removed": {"block_hashes": [key - 2**63 for key in event.keys]}}
         if not isinstance(event, BlocksStored):
             return None
+        # A hybrid model's sparse group, which comes first, is not relayed.
+        group = {} if self._sglang else {"group_idx": int(self.settings.layers != "dense")}
         size = self.settings.block_size
         step = size * TOKEN_BYTES
         blocks = [
@@ -153,7 +157,7 @@ class GrpcEngine(RiggedEngine):
             for n, key in enumerate(event.keys)
         ]
         parent = None if event.parent is None else event.parent - 2**63
-        return {"stored": {"blocks": blocks, "parent_block_hash": parent, "medium": "GPU"}}
+        return {"stored": {"blocks": blocks, "parent_block_hash": parent, "medium": "GPU", **group}}
 
     async def _run(self, call: ServerCall, method: str) -> None:
         asked = getattr(self._messages, f"{method}Request").FromString(call.request)

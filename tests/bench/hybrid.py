@@ -1,0 +1,102 @@
+"""What following a hybrid model's checkpoints gains, on simulated engines in virtual time.
+
+python -m tests.bench.hybrid [WORKLOAD ...] [--seeds N ...]
+"""
+
+import argparse
+import time
+from itertools import product
+from statistics import fmean, quantiles
+from unittest.mock import patch
+
+from actors.indexer import actor
+from actors.indexer.index import Index
+from messages.config import Config
+from router.process.logs import configure_logs
+from router.sim.replay import virtual
+from router.sim.replay.virtual_engine import VirtualEngine
+from router.sim.replay.workloads import WORKLOADS, generate
+from router.sim.settings import EngineSettings
+
+ENGINES, REQUESTS = 8, 2000
+LAYOUTS = {
+    "window": {"layers": "sliding_window", "window_tokens": 1024, "block_size": 64},
+    "mamba": {"layers": "mamba", "block_size": 512},
+}
+
+
+class PassesForDense(VirtualEngine):
+    """What a router sees that follows only full attention."""
+
+    def __init__(self, settings):
+        super().__init__(settings)
+        self.checkpoints = self.sparse = None
+
+
+class TimedIndex(Index):
+    """Adds up the CPU time of all indexes' work, and notes the most memory that one took."""
+
+    secs, most_bytes = 0.0, 0
+
+    def _timed(self, work, *arguments):
+        began = time.thread_time()
+        result = work(*arguments)
+        TimedIndex.secs += time.thread_time() - began
+        TimedIndex.most_bytes = max(TimedIndex.most_bytes, self.estimated_bytes)
+        return result
+
+    def match(self, prompt):
+        return self._timed(super().match, prompt)
+
+    def record(self, routed):
+        self._timed(super().record, routed)
+
+    def apply(self, *event):
+        self._timed(super().apply, *event)
+
+
+WAYS = {
+    "exact": (VirtualEngine, {}),
+    "presumed, with a feed": (VirtualEngine, {"framework": "sglang"}),
+    "presumed, without one": (VirtualEngine, {"events": False}),
+    "full attention only": (PassesForDense, {}),
+    "the same, without a feed": (PassesForDense, {"events": False}),
+}
+
+
+def replay(workload, layout, way, seed):
+    kind, settings = WAYS[way]
+    engines, results = [EngineSettings(**LAYOUTS[layout], **settings)] * ENGINES, []
+    rows = generate(WORKLOADS[workload], REQUESTS, ENGINES, seed)
+    with patch.object(virtual, "VirtualEngine", kind), patch.object(actor, "Index", TimedIndex):
+        virtual.replay_virtual(rows, Config(), engines, results.append, seed=seed)
+    assert not any(result.error for result in results)
+    return results
+
+
+def measure(workload, layout, way, seeds):
+    TimedIndex.secs = TimedIndex.most_bytes = 0
+    done = [result for seed in seeds for result in replay(workload, layout, way, seed)]
+    secs = [each.first_token_secs for each in done]
+    cached = sum(each.cached_tokens for each in done) / sum(each.prompt_tokens for each in done)
+    return (
+        f"{workload:10} {layout:6} {way:24} mean TTFT {fmean(secs):.3f} s, "
+        f"p99 {quantiles(secs, n=100)[-1]:.2f} s, cached {cached:.1%}, "
+        f"index {TimedIndex.secs / len(done) * 1e6:.0f} us and {TimedIndex.most_bytes / 1e6:.1f} MB"
+    )
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("workloads", nargs="*", default=["documents", "agents"])
+    parser.add_argument("--seeds", type=int, nargs="+", default=[11, 12, 13])
+    parser.add_argument("--layouts", nargs="+", default=list(LAYOUTS))
+    parser.add_argument("--ways", nargs="+", default=list(WAYS))
+    given = parser.parse_args()
+    configure_logs("error")
+    for case in product(given.workloads, given.layouts, given.ways):
+        print(measure(*case, given.seeds), flush=True)
+
+
+if __name__ == "__main__":
+    main()
