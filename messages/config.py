@@ -172,7 +172,7 @@ class Config(Settings, frozen=True, kw_only=True):
     version: Annotated[Literal[1], about("The version of this file's format.")] = 1
 
     # Listeners
-    host: Annotated[Name, about("The gateway's address.")] = "127.0.0.1"
+    host: Annotated[Name, about("The gateway's address; * is every one.")] = "127.0.0.1"
     port: Annotated[Port, about("The gateway's port.")] = 30000
     admin_host: Annotated[Name, about("The admin port's address.")] = "127.0.0.1"
     admin_port: Annotated[Port, about("The admin port.")] = 30001

@@ -16,7 +16,7 @@ OFF = "off"
 
 _HAD_KEYS = "had-keys"
 _ORPHAN_SECS = 60.0
-_USUAL_HOSTS = ("127.0.0.1", "localhost", "0.0.0.0")
+_USUAL_HOSTS = ("127.0.0.1", "localhost", "0.0.0.0", "*")
 
 
 def state_folder(config: Config) -> Path | None:

@@ -14,7 +14,7 @@ from router.gateway.plan.plan import Plan
 from router.gateway.report.failure_log import CLIENT_LEFT, FailureLog
 from router.gateway.report.trace import outline, trace_row
 from router.gateway.request import OpenRequest
-from router.http.wire import Headers
+from router.http.exchange import Exchange
 from router.process.metrics import Metrics
 from router.process.token_counts import counts_usage
 from router.process.tracing import tracer
@@ -49,7 +49,8 @@ class Reporter:
 
     def begin(self, request: OpenRequest) -> None:
         if self._start_spans:
-            request.spans = self._start_spans(request.exchange.method, request.exchange.headers)
+            scheme = "https" if self._core.config.value.tls_cert_path else "http"
+            request.spans = self._start_spans(request.exchange, scheme)
 
     def wants_counts(self, request: OpenRequest) -> bool:
         return bool(self.readers or request.spans or self._core.config.value.record_trace)
@@ -80,7 +81,7 @@ class Reporter:
         return finished
 
 
-def _span_starter() -> "Callable[[str, Headers], Spans] | None":
+def _span_starter() -> "Callable[[Exchange, str], Spans] | None":
     if not (found := tracer()):
         return None
     from router.gateway.report.spans import Spans  # it needs the extra

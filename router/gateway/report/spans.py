@@ -11,9 +11,11 @@ from messages.fleet import Worker
 from messages.requests import FinishedRequest
 from messages.routing import Booking, Leg, Refusal
 from router.gateway.plan.plan import Plan
+from router.http.exchange import Exchange
 from router.http.wire import Headers
 
 _NANOSECONDS = 10**9
+_PATH_CHARACTERS = 256
 _OPERATIONS = {
     **dict.fromkeys(("/v1/chat/completions", "/v1/messages", "/v1/responses"), "chat"),
     "/v1/completions": "text_completion",
@@ -22,10 +24,11 @@ _OPERATIONS = {
 
 
 class Spans:
-    def __init__(self, tracer: Tracer, method: str, headers: Headers) -> None:
+    def __init__(self, tracer: Tracer, exchange: Exchange, scheme: str) -> None:
         self._tracer = tracer
-        clients = extract(headers)
-        self._request = tracer.start_span(method, clients, SpanKind.SERVER)
+        clients = extract(exchange.headers)
+        url = {"url.scheme": scheme, "url.path": exchange.path[:_PATH_CHARACTERS]}
+        self._request = tracer.start_span(exchange.method, clients, SpanKind.SERVER, url)
         self._context = set_span_in_context(self._request, clients)
         self._attempts: dict[int, Span] = {}  # those that have not ended
 

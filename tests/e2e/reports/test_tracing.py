@@ -99,6 +99,8 @@ async def test_attempts_are_the_parents_of_the_engines_spans(
     [request], attempts = collector.named("POST /v1/chat/completions"), collector.named("attempt")
     assert request.parent_span_id.hex() == PARENT
     standard = {
+        "url.scheme": "http",
+        "url.path": "/v1/chat/completions",
         "gen_ai.operation.name": "chat",
         "gen_ai.provider.name": "vllm",
         "gen_ai.usage.cache_read.input_tokens": 0,
