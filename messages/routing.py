@@ -109,6 +109,7 @@ class Overlaps(Struct, frozen=True):
     disk: Column | None = None  # on any tier; None: same as `host`
     host_alone: Column | None = None  # what a peer could copy; only if a worker has `kv_p2p`
     blocks: Column | None = None  # on the device, even past the last checkpoint; None: as `device`
+    blocks_anywhere: Column | None = None  # likewise, on any tier; None: as `blocks`
 
 
 class TransferHint(Struct, frozen=True):

@@ -47,30 +47,30 @@ class ExactIndex(Holdings[BlockTable]):
         if event.checkpoints:
             change(checkpoints, event.checkpoints, mask)
 
-    def match(self, prompt: Prompt) -> tuple[list[Column | None], Column | None]:
+    def match(self, prompt: Prompt) -> tuple[list[Column | None], list[Column | None]]:
         """A column for each tier, which counts the faster tiers too. None where it adds nothing.
 
-        Also gives `Overlaps.blocks`.
+        For a hybrid model, also gives the same without regard to checkpoints.
         """
         columns: list[Column | None] = []
+        blocks: list[Column | None] = []
         tables: list[BlockTable] = []
         checkpoints: list[BlockTable] = []
-        on_device = None
         for table, its_checkpoints in self._tiers.values():
-            best = None
+            best = held = None
             if table.blocks:
                 tables.append(table)
                 checkpoints.append(its_checkpoints)
                 for size, keys in prompt.chains.items():
                     ends = held_prefixes(table.spans(keys, *tables[:-1]))
                     if self.bits.hybrid:
-                        if not columns:
-                            on_device = _larger(on_device, self.bits.tokens(ends, size))
+                        held = _larger(held, self.bits.tokens(ends, size))
                         between = partial(_between, checkpoints, reusable_keys(prompt, size))
                         ends = resumable_prefixes(ends, self.bits.hybrid, between)
                     best = _larger(best, self.bits.tokens(ends, size))
             columns.append(best)
-        return columns, on_device
+            blocks.append(held)
+        return columns, blocks
 
     def match_host_alone(self, chains: dict[int, list[int]]) -> Column | None:
         spans = self.tables["host"].spans

@@ -76,9 +76,10 @@ class Index:
         if self._exact.estimated_bytes > room * _CROWDED:
             # A popular prefix is among the oldest entries, and no event would bring it back.
             self._exact.refresh(prompt.chains)
-        (device, host, disk), blocks = self._exact.match(prompt)
+        tiers, (on_device, on_host, on_disk) = self._exact.match(prompt)
         alone = self._exact.match_host_alone(prompt.chains) if self._has_p2p else None
-        return Overlaps(self.targets, guessed, guessed_blocks, device, host, disk, alone, blocks)
+        blocks = on_device, on_host if on_disk is None else on_disk
+        return Overlaps(self.targets, guessed, guessed_blocks, *(*tiers, alone, *blocks))
 
     def record(self, routed: Routed) -> None:
         self.shed_blocks += routed.shed_blocks

@@ -46,6 +46,7 @@ class FeedChecks:
         self.transfers = Doubt()
         # The first hint from one rank to another only introduces them, so its loss is no fault.
         self.introductions = self.lost_hints = 0
+        self.gives_only_limit = False  # as a hybrid model's feed without its checkpoints
         self.hits: Literal["missing", "unreported"] | None = None
         self._hitless = 0
         self.predicted_tokens = 0
@@ -111,7 +112,9 @@ class FeedChecks:
                 self.hits = "unreported" if usage.cached_tokens is None else "missing"
         if usage.cached_tokens is not None:
             predicted = booking.feed_cached_tokens
-            by_feed = booking.feature_set not in self.doubted_feature_sets
+            by_feed = not (
+                self.gives_only_limit or booking.feature_set in self.doubted_feature_sets
+            )
             self.predicted_tokens += predicted if by_feed and predicted is not None else expected
             self.reported_tokens += usage.cached_tokens
 
@@ -131,6 +134,8 @@ class FeedChecks:
         miscounted = None
         if booking.counted and usage.prompt_tokens:
             miscounted = usage.prompt_tokens != booking.prompt_tokens
+        if self.gives_only_limit:
+            predicted = min(predicted, usage.cached_tokens or 0)
         mispredicted = _mispredicted(booking, predicted, usage.cached_tokens, block_size)
         if booking.feature_set:
             if miscounted or mispredicted is not None:

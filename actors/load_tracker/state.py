@@ -114,6 +114,7 @@ class WorkerState:
             self.answered_at = max(self.answered_at, ended.at)
             self.breaker.succeeded(config, ended.booked.attempt)
             block_size = self.worker.facts.block_size or _USUAL_BLOCK_SIZE
+            self.feed_checks.gives_only_limit = self.worker.facts.checkpoints == "presumed"
             self.feed_checks.replied(ended.booked, ended.usage or _NO_USAGE, block_size, ended.at)
         elif ended.outcome == "failed":
             self._request_failed(config, ended.at, responsive=False)

@@ -13,6 +13,7 @@ from messages.feed import EngineStored
 
 _WINDOW_KINDS = ("sliding_window", "sliding_window_mla")
 _MAX_GROUPS = 256
+_MOST_NEEDED, _MOST_RATIO = 4096, 256  # blocks in a window; and between two groups' block sizes
 _ROOT, _UNKNOWN = -1, -2  # in place of a parent's hash
 
 _Copies = Counter[int]  # by the engine's hash
@@ -149,14 +150,16 @@ class SparseGroups:
             first = _ROOT if parent is None else parent
             parents.update(zip(blocks, [first, *blocks], strict=False))
         for windows, listed in unplaced:
-            if max(full_size, windows.block_size) % min(full_size, windows.block_size):
+            smaller, larger = sorted((full_size, windows.block_size))
+            if larger % smaller or larger > _MOST_RATIO * smaller:
                 self.checkpoints = "presumed"
-            windows.place(list(listed), parents, full_size)
+            else:
+                windows.place(list(listed), parents, full_size)
 
     def _learn_shape(self, group: int, event: EngineStored) -> None:
         size, needed = event.block_size or 1, 1
-        window = event.kv_cache_spec_sliding_window
-        if event.kv_cache_spec_kind in _WINDOW_KINDS and window:
+        window = event.kv_cache_spec_sliding_window or 0
+        if event.kv_cache_spec_kind in _WINDOW_KINDS and 0 < window <= _MOST_NEEDED * size:
             needed = max(1, -(-(window - 1) // size))
         elif event.kv_cache_spec_kind != "mamba":  # its events do not say what it needs
             self.checkpoints = "presumed"

@@ -14,6 +14,7 @@ _DEFAULT_BOOTSTRAP_PORT = 8998
 _CONNECTING_FIELDS = (
     *("kv_transfer_params", "ec_transfer_params"),  # vLLM's
     *("kv_hints", "bootstrap_host", "encoder_urls", "encoder_handoff", "http_worker_ipc"),
+    "kv_cache_report_mode",  # has vLLM announce blocks that it lacks, which misroutes everyone
 )
 
 
@@ -47,7 +48,7 @@ class Handoff:
 
 
 def connecting_field(body: Json) -> str | None:
-    """A field that would make some engine connect to an address of the client's choice."""
+    """A field that would make some engine connect to a client's address, or spoil its feed."""
     tables = [body]
     if "sampling_params" in body or "vllm_xargs" in body:
         sampling = as_table(body.get("sampling_params"))

@@ -72,7 +72,7 @@ def _work_of(
     predicted = _reportable(spared, prompt.tokens, block_size)
     if cached.announced is not None and cached.exact is not None and worker.subscriber:
         announced = _reportable(int(cached.announced.item(position)), prompt.tokens, block_size)
-        if cached.exact.item(position) and not copied:
+        if cached.exact.item(position) and not copied and worker.facts.checkpoints != "presumed":
             predicted = announced
     shape = proposal.candidates._table.shape(target)
     booked = BookedWork(

@@ -27,6 +27,7 @@ class CachedTokens(Struct):
     shared: Column | None = None  # beyond the device, in a store that they share
     transfers: Transfers | None = None  # beyond every tier, on a peer
     blocks: Column | None = None  # of a hybrid model: on the device, even past the last checkpoint
+    blocks_anywhere: Column | None = None  # likewise, on any tier
 
 
 def cached_tokens(
@@ -70,15 +71,15 @@ def _heed_checkpoints(
     """A feed that hides its checkpoints gives only a limit, and the approximate index the rest."""
     guessed_blocks = guessed if overlaps.approximate_blocks is None else overlaps.approximate_blocks
     if cached.exact is None or cached.announced is None:
-        cached.blocks = guessed_blocks
+        cached.blocks = cached.blocks_anywhere = guessed_blocks
         return
-    blocks = cached.device if overlaps.blocks is None else overlaps.blocks
-    cached.blocks = np.where(cached.exact, blocks, guessed_blocks)
-    most, untiered = (
-        np.where(model.presumes_checkpoints, guessed, np.inf),
-        cached.disk is cached.device,
-    )
-    cached.announced = np.minimum(cached.announced, most)
+    on_device = cached.device if overlaps.blocks is None else overlaps.blocks
+    slower = cached.disk if overlaps.blocks_anywhere is None else overlaps.blocks_anywhere
+    cached.blocks = np.where(cached.exact, on_device, guessed_blocks)
+    cached.blocks_anywhere = np.where(cached.exact, np.maximum(on_device, slower), guessed_blocks)
+    # Of a prompt that the approximate index has mostly not seen, it presumes nothing.
+    presumes = model.presumes_checkpoints & (2 * guessed_blocks >= cached.blocks_anywhere)
+    most, untiered = np.where(presumes, guessed, np.inf), cached.disk is cached.device
     device = cached.device = np.minimum(cached.device, most)
     cached.host = device if untiered else np.minimum(cached.host, most)
     cached.disk = device if untiered else np.minimum(cached.disk, most)
@@ -101,9 +102,10 @@ def _add_last_turn(
         return
     position, token_scale = model.positions[target], table.contexts[model.pools.name].token_scale
     has_feed = cached.exact is not None and cached.exact.item(position)
+    on_device, found = cached.device.item(position), cached.disk.item(position)
     # Blocks without a checkpoint give no hit, but they have not been lost.
-    on_device = (cached.device if cached.blocks is None else cached.blocks).item(position)
-    found = max(on_device, cached.disk.item(position))
+    if cached.blocks is not None and cached.blocks_anywhere is not None:
+        on_device, found = cached.blocks.item(position), cached.blocks_anywhere.item(position)
     if has_feed:
         stored = _shared(model, prompt, cached.device).item(position) if prompt.shared_runs else 0
         learn_from_feed(long, target, (on_device, max(found, on_device + stored)), token_scale, now)

@@ -153,8 +153,24 @@ FULL = group(1, "full_attention")
         ([group(0, "sliding_window"), FULL], "presumed"),
         ([group(0, "sliding_window", size=3, kv_cache_spec_sliding_window=9), FULL], "presumed"),
         ([group(0, "mamba"), FULL, group(0, "mamba", [13], size=1)], "presumed"),
+        ([group(0, "sliding_window", kv_cache_spec_sliding_window=2**40), FULL], "presumed"),
+        (
+            [group(0, "sliding_window", size=2**24, kv_cache_spec_sliding_window=2**26), FULL],
+            "presumed",
+        ),
     ],
-    ids=["no-groups", "dense", "mamba", "relayed", "chunked", "no-window", "odd-size", "fine-unit"],
+    ids=[
+        "no-groups",
+        "dense",
+        "mamba",
+        "relayed",
+        "chunked",
+        "no-window",
+        "odd-size",
+        "fine-unit",
+        "endless-window",
+        "huge-block",
+    ],
 )
 def test_it_says_whether_it_can_follow_the_layout(events, checkpoints):
     normaliser = Normaliser(0)

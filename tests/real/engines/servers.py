@@ -146,10 +146,9 @@ def vllm_over_grpc(folder, *flags):
         *_vllm_flags(port, events | {"endpoint": f"ipc://{folder}/grpc-events"}),
         *("--model", MODEL_FOLDER, *flags),
     ]
-    # A warm-up would fill the cache before the router can listen.
-    return Server(
-        folder, "vllm", port, command, _VLLM_ENVIRONMENT | {"SMG_VLLM_SERVICER_WARMUP": "off"}
-    )
+    # It warms up as by default, but for seconds and not minutes.
+    environment = _VLLM_ENVIRONMENT | {"SMG_VLLM_SERVICER_WARMUP": "15"}
+    return Server(folder, "vllm", port, command, environment)
 
 
 def vllm_and_bridge(folder, model=TEXT_MODEL):

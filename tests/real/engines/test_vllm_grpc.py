@@ -91,13 +91,6 @@ def outcome(clients, body, stream):
     )
 
 
-def warming_up(folder, *flags):
-    """It warms up as by default, but for seconds and not minutes."""
-    engine = vllm_over_grpc(folder, *flags)
-    engine._environment["SMG_VLLM_SERVICER_WARMUP"] = "15"
-    return engine
-
-
 @contextmanager
 def routing(folder, engine):
     """The router fetches the engine's tokenizer."""
@@ -121,7 +114,7 @@ def over_http(tmp_path_factory):
 @pytest.fixture(scope="class")
 def over_grpc(tmp_path_factory, over_http):  # one engine at a time
     folder = tmp_path_factory.mktemp("grpc")
-    with routing(folder, warming_up(folder)) as (router, clients):
+    with routing(folder, vllm_over_grpc(folder)) as (router, clients):
         wait_until(lambda: (router.workers()[0]["feed"] or {}).get("state") == "live")
         yield router, clients
 
@@ -205,5 +198,5 @@ def test_embeddings_equal_https(tmp_path):
     with engine, Clients(engine.url) as direct:
         engine.wait_ready()
         values, tokens = embed(direct)
-    with routing(tmp_path, warming_up(tmp_path, *POOLING)) as (_, clients):
+    with routing(tmp_path, vllm_over_grpc(tmp_path, *POOLING)) as (_, clients):
         assert embed(clients) == (pytest.approx(values, abs=1e-4), tokens)

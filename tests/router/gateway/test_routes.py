@@ -129,6 +129,12 @@ async def test_a_client_cannot_name_an_engines_encoders_or_sockets(field):
     assert error_code(reply) == (400, "kv_transfer_not_allowed") and not worker.requests
 
 
+async def test_a_client_cannot_have_vllm_announce_blocks_that_it_lacks():
+    async with running(worker := Worker()) as rig:
+        reply = await rig.post("/v1/completions", vllm_xargs={"kv_cache_report_mode": "full"})
+    assert error_code(reply) == (400, "kv_transfer_not_allowed") and not worker.requests
+
+
 @pytest.mark.parametrize("may_pin", [False, True])
 async def test_workers_with_a_share_of_zero_are_only_for_clients_that_may_pin(may_pin):
     canary, models = Worker(labels={"v": "2"}), {"m": ModelSettings(shares={"v=2": 0})}

@@ -4,8 +4,10 @@ import pytest
 from msgspec.structs import replace
 
 from actors.indexer.index import Index
+from actors.load_tracker.state import WorkerState
 from messages.cache import Stored
 from messages.fleet import FeedShape, WorkerFacts
+from messages.load import FeedStatus
 from messages.routing import Constraints, Finished, Usage
 from tests.actors.selector.rig import Rig, prompt
 
@@ -28,9 +30,9 @@ class Hybrid(Rig):
         self.has_feed, self.index = bool(feed), Index(2**30)
         self.index.follow(self.fleet.models["m"].targets)
 
-    def announce(self, worker, asked, blocks, *checkpoints):
+    def announce(self, worker, asked, blocks, *checkpoints, tier="device"):
         keys, incarnation = asked.rough[9::10], self.fleet.workers[worker].incarnation
-        event = Stored(0, "device", keys[:blocks], [keys[depth - 1] for depth in checkpoints])
+        event = Stored(0, tier, keys[:blocks], [keys[depth - 1] for depth in checkpoints])
         self.index.apply(worker, incarnation, event)
 
     def send(self, asked, worker=None, indexed=True):
@@ -95,10 +97,29 @@ def test_siblings_in_flight_hit_only_from_the_third():
 
 def test_a_feed_without_checkpoints_limits_what_is_presumed():
     rig = Hybrid("presumed")
+    rig.serve(question())
     rig.announce(1, question(), 12)
-    assert [rig.serve(question()) for _ in range(3)] == [0, 0, 12]
+    assert [rig.serve(question()) for _ in range(2)] == [0, 12]
     assert [rig.serve(question(topic=2)) for _ in range(3)] == [0, 0, 0]
     assert rig.selector.placement.approximated["checkpoints_presumed"] == 6
+
+
+def test_such_a_feed_is_believed_about_a_prompt_that_the_router_has_not_seen():
+    rig = Hybrid("presumed")
+    rig.announce(1, question(60), 60)
+    assert rig.serve(question(62)) == 60
+
+
+def test_such_a_feed_is_not_blamed_for_hits_below_its_blocks():
+    rig = Hybrid("presumed")
+    for topic in range(1, 12):
+        rig.announce(1, question(topic=topic), 12)
+        rig.serve(question(topic=topic), reported=0)
+    state = WorkerState(rig.fleet.workers[1])
+    state.feed_checks.feed_reported(FeedStatus(state="live", block_size=BLOCK))
+    for activity in state.worker.tracker.pending(100):
+        state.observed(activity, rig.config)
+    assert not state.feed_checks.predictions.raised and state.feed_checks.predicted_tokens
 
 
 def test_a_feed_that_shows_a_dense_model_has_the_last_word():
@@ -131,12 +152,13 @@ def test_a_checkpoint_goes_with_its_blocks():
     assert [rig.serve(question()) for _ in range(3)] == [0, 0, 12]
 
 
-@pytest.mark.parametrize("feed", [None, "announced"])
-def test_a_miss_for_want_of_a_checkpoint_does_not_shrink_the_learned_capacity(feed):
+@pytest.mark.parametrize("tier", ["device", "host"])
+@pytest.mark.parametrize("feed", [None, "announced", "presumed"])
+def test_a_miss_for_want_of_a_checkpoint_does_not_shrink_the_learned_capacity(feed, tier):
     rig = Hybrid(feed)
     for topic in range(1, 9):
         rig.serve(question(topic=topic))
-        rig.announce(1, question(topic=topic), 12)
+        rig.announce(1, question(topic=topic), 12, tier=tier)
         rig.serve(prompt(100_000))
         assert rig.serve(question(topic=topic)) == 0
     assert rig.selector.table.target(1, 0).cache.capacity.learned is None
