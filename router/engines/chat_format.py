@@ -46,7 +46,7 @@ class Traits(Struct, frozen=True, kw_only=True):
 
 class TemplateInput(NamedTuple):
     variables: Json
-    continued: str | None = None  # the prompt ends where this text does
+    continued: bool = False  # the prompt ends where the last message's text does
     appended: str = ""  # follows the prompt, and is tokenized apart from it
 
 

@@ -96,7 +96,7 @@ class VllmChat(ChatFormat):
                 "add_generation_prompt": not continues and chat.get("add_generation_prompt", True),
             }
         )
-        return TemplateInput(variables, _text(messages[-1]) if continues else None)
+        return TemplateInput(variables, bool(continues))
 
 
 def _chat(body: Json, messages: list[Json], tools: list[Json], effort: Any) -> Json:

@@ -45,6 +45,7 @@ async def check_tokenizer(
     settings: ModelSettings,
     configured: LocalTokenizer | None,
     found: CheckReport,
+    engine_parser: str | None = None,
 ) -> LocalTokenizer | None:
     """Gives the one that the worker's chats would be tokenized with."""
     try:
@@ -69,7 +70,8 @@ async def check_tokenizer(
     if not local.has_template:
         found.warning("outputs", Cause.no_chat_template(f"{model} has no chat template."))
         return None
-    parses, how = describe_format(local.template_for({"tools": True}).traits.source, settings)
+    template = local.template_for({"tools": True}).traits.source
+    parses, how = describe_format(template, settings, engine_parser)
     found.add("ok" if parses else "warning", "outputs", f"{model}: {how}")
     return local
 

@@ -32,6 +32,7 @@ _OF_ENGINES = {  # their names for reasoning parsers
         "think",
     ),
 }
+_WRAP_THEIR_ANSWERS = ("ernie45", "hunyuan_a13b")  # in further tags, after a plain </think>
 
 
 class ModelFormats(NamedTuple):
@@ -48,10 +49,10 @@ def formats_of(
     shown = _shown_by(template_source)
     reasoning, tools = shown.reasoning, settings.tool_parser or shown.tools
     if engine_parser:
-        if (name := engine_parser.lower().replace("-", "_")) not in _OF_ENGINES:
+        if (name := engine_parser.lower().replace("-", "_")) in _WRAP_THEIR_ANSWERS:
             reasoning = None
         elif reasoning in (OFF, None):
-            reasoning = _OF_ENGINES[name] or reasoning
+            reasoning = (_OF_ENGINES[name] or reasoning) if name in _OF_ENGINES else None
     reasoning = settings.reasoning_parser or reasoning
     unread = tools == OFF or (tools == "harmony" and reasoning != "harmony")
     return ModelFormats(reasoning, None if unread else tools)

@@ -5,7 +5,7 @@ from typing import Any
 from msgspec import Raw, json
 
 from router.grpc.replies.json_call import Piece
-from router.grpc.replies.parser import AnswerReading, Parser
+from router.grpc.replies.parser import AnswerReading, Ending, Parser
 from router.grpc.replies.text import Text
 from router.grpc.replies.vocabulary import Vocabulary
 
@@ -33,7 +33,7 @@ class Choice:
     def has_news(self) -> bool:
         return bool(self._pieces or self._logprobs or self.finish_reason or not self.opened)
 
-    def add(self, text: str, last: bool = False) -> None:
+    def add(self, text: str, ending: Ending | None = None) -> None:
         if text:
             self._pieces.append(("content", text))
 
@@ -50,7 +50,8 @@ class Choice:
 
     def finish(self, reason: str, stop_reason: str | int | None) -> None:
         by_token = reason == "stop" and not isinstance(stop_reason, str)
-        self.add(self.text.finish(by_token) if self.text.matched is None else "", last=True)
+        rest = self.text.finish(by_token) if self.text.matched is None else ""
+        self.add(rest, "natural" if by_token and self.text.matched is None else "cut")
         if self.text.matched is not None:
             reason, stop_reason = "stop", self.text.matched
         self.finish_reason, self._stop_reason = reason, stop_reason
@@ -85,11 +86,11 @@ class ChatChoice(Choice):
 
     _calls = _calls_taken = 0
 
-    def add(self, text: str, last: bool = False) -> None:
+    def add(self, text: str, ending: Ending | None = None) -> None:
         if not self.parser:
             super().add(text)
             return
-        for piece in self.parser.feed(text, last):
+        for piece in self.parser.feed(text, ending):
             self._calls += piece[0] == "call"
             if self._calls < 2 or not self.reading.one_call or piece[0] in ("content", "reasoning"):
                 self._pieces.append(piece)

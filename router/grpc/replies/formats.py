@@ -3,7 +3,7 @@
 import secrets
 from string import ascii_letters, digits
 
-from router.grpc.replies.states import Format, TextState
+from router.grpc.replies.states import Format, Role, TextState
 
 
 def _reasoning_between(openings: tuple[str, ...], closing: str) -> dict[str, TextState]:
@@ -21,6 +21,12 @@ def _calls(exits: dict[str, str], *framing: str) -> TextState:
     return TextState("skip", exits | dict.fromkeys(framing, "calls"), "content")
 
 
+def _beginning(exits: dict[str, str]) -> dict[str, TextState]:
+    """A call also ends reasoning that was left unclosed."""
+    roles: tuple[Role, ...] = ("content", "reasoning")
+    return {role: TextState(role, exits) for role in roles}
+
+
 def _json_arguments(*closings: str) -> dict[str, TextState]:
     return {
         "named": TextState("skip", {"{": "arguments"} | dict.fromkeys(closings, "calls")),
@@ -29,8 +35,8 @@ def _json_arguments(*closings: str) -> dict[str, TextState]:
     }
 
 
-def _values(*closings: str) -> dict[str, TextState]:
-    exits = dict.fromkeys(closings, "named")
+def _values(exits: dict[str, str]) -> dict[str, TextState]:
+    """Besides its closing tag, which models leave out, a value ends at what may follow that."""
     return {"value": TextState("value", exits, "string"), "string": TextState("string", exits)}
 
 
@@ -88,31 +94,33 @@ _HERMES = Format(  # <tool_call>{"name": NAME, "arguments": {...}}</tool_call>
         "calls": _calls({}, "</tool_call>"),
     },
 )
+_QWEN_AFTER_VALUE = {"</parameter>": "named", "<parameter=": "key", "</function>": "calls"}
 _QWEN = Format(  # <tool_call><function=NAME><parameter=KEY>VALUE</parameter></function></tool_call>
     signs=("<tool_call>", "<function=", "<parameter="),
     states={
         "reasoning": TextState("reasoning", {"<tool_call>\n<function=": "name"}),  # left unclosed
-        "content": TextState("content", {"<tool_call>": "tagged", "<function=": "name"}),
+        "content": TextState("content", {"<tool_call>": "tagged", "<function=": "untagged"}),
+        "untagged": TextState("name", {">": "named"}, declared_only=True),  # or it is prose
         "tagged": TextState("space", {"<function=": "name"}, "content"),
         "name": TextState("name", {">": "named"}),
         "named": TextState(
             "skip", {"<parameter=": "key", "</function>": "calls", "</tool_call>": "calls"}
         ),
         "key": TextState("key", {">\n": "value", ">": "value"}),
-        **_values("\n</parameter>", "</parameter>"),
+        **_values(_QWEN_AFTER_VALUE | {f"\n{tag}": to for tag, to in _QWEN_AFTER_VALUE.items()}),
         "calls": _calls({}, "</tool_call>"),
     },
 )
 _GLM = Format(  # <tool_call>NAME<arg_key>KEY</arg_key><arg_value>VALUE</arg_value></tool_call>
     signs=("<tool_call>", "<arg_key>"),
     states={
-        "content": TextState("content", {"<tool_call>": "name"}),
+        **_beginning({"<tool_call>": "name"}),
         "name": TextState("name", {"<arg_key>": "key", "</tool_call>": "calls"}),
         "named": TextState(
             "skip", {"<arg_key>": "key", "<arg_value>": "value", "</tool_call>": "calls"}
         ),
         "key": TextState("key", {"</arg_key>": "named"}),
-        **_values("</arg_value>"),
+        **_values({"</arg_value>": "named", "<arg_key>": "key", "</tool_call>": "calls"}),
         "calls": _calls({}),
     },
 )
@@ -125,7 +133,7 @@ def _deepseek(word: str) -> str:
 _DEEPSEEK = Format(  # V3.1 writes NAME, "sep" and JSON; V3 "function", "sep", NAME and fenced JSON
     signs=(_deepseek("call begin"), r"\btools\b"),  # the stock templates show the model no tools
     states={
-        "content": TextState("content", {_deepseek("calls begin"): "calls"}),
+        **_beginning({_deepseek("calls begin"): "calls"}),
         "calls": _calls(
             dict.fromkeys(
                 (_deepseek("call begin"), f"{_deepseek('call begin')}function{_deepseek('sep')}"),
@@ -146,29 +154,29 @@ def _dsml(form: str, words: str, state: str) -> dict[str, str]:
 
 
 _DSML_BLOCKS = "calls tool_calls function_calls"
+_DSML_NEXT = _dsml('<{} name="', "parameter", "key") | _dsml("</{}>", "invoke", "calls")
 _DSML = Format(  # <invoke name="NAME"><parameter name="KEY" string="true">VALUE</parameter>...
     signs=("\uff5cDSML\uff5c",),
     states={
-        "content": TextState("content", _dsml("<{}>", _DSML_BLOCKS, "calls")),
+        **_beginning(_dsml("<{}>", _DSML_BLOCKS, "calls")),
         "calls": _calls(
             _dsml('<{} name="', "invoke", "name") | _dsml("</{}>", _DSML_BLOCKS, "calls")
         ),
         "name": TextState("name", {'">': "named"}),
-        "named": TextState(
-            "skip", _dsml('<{} name="', "parameter", "key") | _dsml("</{}>", "invoke", "calls")
-        ),
+        "named": TextState("skip", _DSML_NEXT),
         "key": TextState("key", {'" string="true">': "string", '" string="false">': "value"}),
-        **_values(*_dsml("</{}>", "parameter", "named")),
+        **_values(
+            _dsml("</{}>", "parameter", "named")
+            | _DSML_NEXT
+            | {f"\n{tag}": to for tag, to in _DSML_NEXT.items()}
+        ),
     },
 )
 _KIMI = Format(  # functions.NAME:NUMBER, which is the call's id, and then JSON
     signs=(r"<\|tool_call_argument_begin\|>",),
     call_id="functions.{}:{}".format,
     states={
-        "reasoning": TextState(
-            "reasoning", {"<|tool_calls_section_begin|>": "calls"}
-        ),  # left unclosed
-        "content": TextState("content", {"<|tool_calls_section_begin|>": "calls"}),
+        **_beginning({"<|tool_calls_section_begin|>": "calls"}),
         "calls": _calls({"<|tool_call_begin|>": "id"}, "<|tool_calls_section_end|>"),
         "id": TextState("space", {"functions.": "name"}, "name"),
         "name": TextState("name", {":": "named", "<|tool_call_argument_begin|>": "named"}),
@@ -188,7 +196,7 @@ _MISTRAL = Format(  # [TOOL_CALLS]NAME[ARGS]{...}, or in older models [TOOL_CALL
     signs=(r"\[TOOL_CALLS\]",),
     call_id=_mistral_id,  # older templates refuse any other kind
     states={
-        "content": TextState("content", {"[TOOL_CALLS]": "tagged"}),
+        **_beginning({"[TOOL_CALLS]": "tagged"}),
         "tagged": TextState("space", {"[": "tagged", "{": "call"}, "name"),
         "call": TextState("json call", otherwise="calls"),
         "name": TextState("name", dict.fromkeys(("[ARGS]", "[CALL_ID]", "{"), "named")),
@@ -200,7 +208,7 @@ _MISTRAL = Format(  # [TOOL_CALLS]NAME[ARGS]{...}, or in older models [TOOL_CALL
 _GEMMA = Format(  # <|tool_call>call:NAME{KEY:<|"|>TEXT<|"|>,KEY:1}<tool_call|>
     signs=(r"<\|tool_call>",),
     states={
-        "content": TextState("content", {"<|tool_call>call:": "name"}),
+        **_beginning({"<|tool_call>call:": "name"}),
         "name": TextState("name", {"{": "bare", "<tool_call|>": "calls"}),
         "bare": TextState("bare", {'<|"|>': "string", "<tool_call|>": "calls"}),
         "string": TextState("string", {'<|"|>': "bare"}),

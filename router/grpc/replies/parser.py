@@ -2,12 +2,15 @@
 
 import re
 from collections.abc import Callable, Mapping
+from typing import Literal
 
 from msgspec import Struct
 
 from router.grpc.replies.json_call import MOST_HELD, JsonCall, Piece
 from router.grpc.replies.states import Format, steps_of
 from router.grpc.replies.values import Types, as_json, is_text, quoted, with_quoted_keys
+
+Ending = Literal["natural", "cut"]  # by the model, or by a limit or a stop string
 
 _READ_AT_ONCE = 4096  # characters: what follows a call may be copied, or searched again
 _UNDECIDED = frozenset({"space", "name", "header", "json call"})  # they may turn out to be content
@@ -21,6 +24,9 @@ _ROOM = {
 }
 _TOOL_NAME = re.compile(r"[\w.:/-]+")
 _RECIPIENT = re.compile(r"\bto=(functions\.)?([^\s<]+)")
+_HEADER_WORDS = re.compile(
+    r"<\|end\|>|<\|(start|channel|constrain)\|>(assistant|analysis|commentary|final|\w*) ?"
+)
 
 
 class AnswerReading(Struct, frozen=True, kw_only=True):
@@ -28,6 +34,7 @@ class AnswerReading(Struct, frozen=True, kw_only=True):
 
     formats: tuple[Format, ...]
     start: str = "answer"  # a state
+    written: str = ""  # the answer's beginning from that state on, which is in the prompt
     tools: Mapping[str, Mapping[str, Types]] = {}  # those that may be called, and their arguments
     named: str | None = None  # the tool that the client asked for
     one_call: bool = False
@@ -64,17 +71,40 @@ class Parser:
         self._types: Types = frozenset()
         self._closing = ""  # what the arguments so far lack
         self.is_content: Callable[[str], bool] = _unsure  # if so, the next text need not be fed
+        self._came_from = self._step.role
+        self._of_prompt = 0  # characters of the held text, which the client must not get again
+        self._open_call: list[Piece] = []  # as far as the prompt has it
+        if reading.written:
+            self._resume(reading.written)
 
-    def feed(self, text: str, last: bool = False) -> list[Piece]:
-        pieces = self._pieces = []
+    @property
+    def settled_in(self) -> str | None:
+        """The state, if it is all that the parser knows."""
+        role = self._step.role
+        return role if role in ("content", "reasoning") and not self._begun else None
+
+    def feed(self, text: str, ending: Ending | None = None) -> list[Piece]:
+        pieces, self._open_call = self._open_call, []
+        self._pieces = pieces
         for start in range(0, len(text), _READ_AT_ONCE):
             self._read(text[start : start + _READ_AT_ONCE], last=False)
-        if last:
+        if ending:
             self._read("", last=True)
-            self._end()
+            self._end(ending)
         is_plain = self._step.role == "content" and not self._begun
         self.is_content = self._step.begins_no_marker if is_plain else _unsure
         return pieces
+
+    def _resume(self, written: str) -> None:
+        """Nothing of it is passed on, except a call that the answer will finish."""
+        pieces, role = self.feed(written), self._step.role
+        call = self._json
+        if call.is_call if call else self._closing or role in ("bare", "string", "arguments"):
+            last = max(at for at, (kind, _) in enumerate(pieces) if kind == "call")
+            self._open_call = pieces[last:]
+        else:
+            held = "".join(self._held) + (call.text if call else "") + self._begun
+            self._of_prompt = len(self._shown(held))
 
     def _read(self, text: str, last: bool) -> None:
         text, self._begun, at = self._begun + text, "", 0
@@ -107,6 +137,8 @@ class Parser:
             self._fall_to("content")
             return end
         self._enter(state, taken)
+        if self._step.role not in _UNDECIDED:
+            self._of_prompt = 0
         return end + len(taken)
 
     def _read_json(self, call: JsonCall, text: str, at: int) -> int:
@@ -115,7 +147,7 @@ class Parser:
             return len(text)
         self._json = None
         if call.is_call:
-            self._held = []
+            self._held, self._of_prompt = [], 0
             self._enter(self._step.otherwise)
         else:
             self._held.append(call.text)
@@ -130,7 +162,9 @@ class Parser:
         elif not text:
             return
         elif role == "content" or role == "reasoning" or role == "arguments":
-            self._pieces.append((role, text))
+            if known := self._of_prompt:
+                text, self._of_prompt = text[known:], max(known - len(text), 0)
+            self._pieces += [(role, text)] if text else []
         elif role == "string":
             self._pieces.append(("arguments", quoted(text)[1:-1]))
 
@@ -147,7 +181,8 @@ class Parser:
                 self._key = self._text().strip()
             case "name":
                 name = self._text().strip()
-                if not (name in self._reading.tools or _TOOL_NAME.fullmatch(name)):
+                may_be_any = not self._step.declared_only
+                if not (name in self._reading.tools or (may_be_any and _TOOL_NAME.fullmatch(name))):
                     return None
                 self._call(name)
             case "header" if state != "header":
@@ -174,6 +209,11 @@ class Parser:
 
     def _fall_to(self, state: str) -> None:
         """No marker came, so what was held is text of `state`."""
+        now, held = self._step.role, "".join(self._held)
+        if (now == "name" and self._came_from == "reasoning") or (
+            now == "header" and "<|channel|>analysis" in held
+        ):
+            state = "reasoning"
         role = self._steps[state].role
         if role in _UNDECIDED:
             if self._room is not None and self._room <= 0:
@@ -181,18 +221,22 @@ class Parser:
             else:
                 self._enter(state)
             return
-        text = self._text() if role == "string" else "".join(self._held)
-        for token in () if role == "string" else self._hidden:
-            text = text.replace(token, "")
+        text = self._text() if role == "string" else self._shown(held)
         self._enter(state)
         self._take("" if role == "arguments" else text)
+
+    def _shown(self, held: str) -> str:
+        text = _HEADER_WORDS.sub("", held) if self._step.role == "header" else held
+        for token in self._hidden:
+            text = text.replace(token, "")
+        return text
 
     def _enter(self, state: str, marker: str = "") -> None:
         step = self._steps[state]
         role = step.role
         if not (self._held and role in _UNDECIDED and self._step.role in _UNDECIDED):
             self._held, self._room = [], _ROOM.get(role)
-        self._step = step
+        self._came_from, self._step = self._step.role, step
         if self._room is not None:
             self._held.append(marker)
             self._own, self._room = len(self._held), self._room - len(marker)
@@ -223,7 +267,7 @@ class Parser:
     def _text(self) -> str:
         return "".join(self._held[self._own :])
 
-    def _end(self) -> None:
+    def _end(self, ending: Ending) -> None:
         """Arguments that were cut short stay unclosed, so that nobody takes them for whole."""
         role = self._step.role
         if self._json and not self._json.is_call:
@@ -231,5 +275,17 @@ class Parser:
             self._fall_to("content")
         elif role == "space":
             self._fall_to("reasoning" if self._step.otherwise == "reasoning" else "content")
-        elif role == "name" and not _TOOL_NAME.fullmatch(self._text().strip() or "_"):
-            self._fall_to("content")
+        elif role == "name" or role == "header":
+            if ending == "natural" or not self._began_call():
+                self._fall_to("content")
+        elif ending == "natural":
+            self._completed("calls")
+            self._close()
+
+    def _began_call(self) -> bool:
+        if self._step.role == "header":
+            return bool(_RECIPIENT.search("".join(self._held)))
+        begun = self._text().strip()
+        if self._came_from == "space":  # within a call's tags
+            return bool(_TOOL_NAME.fullmatch(begun or "_"))
+        return any(name.startswith(begun) for name in self._reading.tools)

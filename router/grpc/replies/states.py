@@ -30,6 +30,7 @@ class TextState(NamedTuple):
     # The next state after JSON, or a value too long to be anything but a string. For "space" and
     # "skip", the state that reads what is neither a marker nor white space.
     otherwise: str | None = None
+    declared_only: bool = False  # a name makes a call only if the request has that tool
 
 
 def _random_id(name: str, number: int) -> str:
@@ -60,6 +61,7 @@ class Step(NamedTuple):
     role: Role
     exits: Mapping[str, str]
     otherwise: str
+    declared_only: bool
     beginnings: frozenset[str]  # of its markers
     begins_no_marker: Callable[[str], bool]  # far quicker than a search
     search: Callable[[str, int], re.Match[str] | None]  # also finds a beginning that ends the text
@@ -88,11 +90,13 @@ def _step(state: TextState) -> Step:
     beginnings = {marker[:end] for marker in state.exits for end in range(1, len(marker))}
     whole = [re.escape(marker) for marker in sorted(state.exits, key=len, reverse=True)]
     whole += [r"\S"] if state.otherwise and state.role in ("space", "skip") else []
+    whole += ["<"] if state.role == "name" else []  # no name then, and perhaps another marker
     begun = [re.escape(beginning) + r"\Z" for beginning in sorted(beginnings)]
     return Step(
         role=state.role,
         exits=state.exits,
         otherwise=state.otherwise or "content",
+        declared_only=state.declared_only,
         beginnings=frozenset(beginnings),
         begins_no_marker=frozenset(marker[0] for marker in state.exits).isdisjoint,
         search=re.compile("|".join(begun + whole) or "(?!)").search,

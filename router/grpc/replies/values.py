@@ -76,7 +76,7 @@ def is_text(types: Types) -> bool:
 
 def as_json(text: str, types: Types) -> str:
     """What is of no other allowed type is a string."""
-    with suppress(ValueError, TypeError, SyntaxError, RecursionError, MemoryError):
+    with suppress(Exception):  # Python's parser raises all kinds
         try:
             value, written = json.decode(text), text.strip()
         except ValueError:  # some templates write values as Python prints them

@@ -14,6 +14,7 @@ from router.grpc.replies.states import Format
 from router.grpc.replies.values import argument_types
 from router.grpc.requests.answer_form import schema_constraint
 from router.grpc.requests.carried import NotCarried
+from router.grpc.requests.continued import after_written, continued_text
 from router.grpc.services.sampling import Constraint
 
 
@@ -33,18 +34,21 @@ class _Calling(NamedTuple):
 def chat_reading(
     body: Table, model: ModelFormats, prompt_end: str, constraint: Constraint | None
 ) -> ChatReading:
-    """`constraint` is the client's. Raises `NotCarried` if the answer could not be read."""
+    """`prompt_end` reaches back past a continued message, and `constraint` is the client's.
+
+    Raises `NotCarried` if the answer could not be read.
+    """
     if model.reasoning is None:
         remedy = f"Set its reasoning_parser if it writes one of: {', '.join(REASONING_FORMATS)}."
         raise NotCarried("chats with this model's kind of reasoning", remedy)
     reasoning, tools = REASONING_FORMATS.get(model.reasoning), TOOL_FORMATS.get(model.tools or "")
     calling = _calling(body, tools)
-    constraint, start = calling.forcing or constraint, "answer"
+    constraint = calling.forcing or constraint
     if not (reasoning or calling.format):
         return ChatReading(None, constraint, False)
-    if reasoning:
-        ending = prompt_end.rstrip()
-        start = next(state for end, state in reasoning.starts.items() if ending.endswith(end))
+    start, written = _start(reasoning, prompt_end, continued_text(body))
+    if constraint and written:  # which is no part of what the engine constrains
+        start, written = _constrained_start(reasoning, start, written), ""
     if constraint and start == "header":
         constraint = _within_channels(constraint)
     typed = calling.format is not None and "value" in calling.format.states
@@ -60,7 +64,29 @@ def chat_reading(
         call_id=(tools or Format).call_id,
         earlier_calls=_earlier_calls(body) if calling.format else 0,
     )
+    if written:
+        reading = after_written(reading, written, body.get("n") or 1)
     return ChatReading(reading, constraint, bool(reasoning and _reasons(body, reasoning, start)))
+
+
+def _start(reasoning: Format | None, prompt_end: str, continued: str) -> tuple[str, str]:
+    """The state in which the answer's turn opens, and what the prompt has of it from there on."""
+    before, own = prompt_end.rstrip(), continued.strip()
+    if own and before.endswith(own):  # unless the template rewrites it
+        at = len(before) - len(own)
+        before, continued = before[:at].rstrip(), prompt_end[at:]
+    elif reasoning and before.endswith(tuple(filter(None, reasoning.starts))):
+        continued = ""
+    starts = reasoning.starts if reasoning else {"": "answer"}
+    return next(state for end, state in starts.items() if before.endswith(end)), continued
+
+
+def _constrained_start(reasoning: Format | None, start: str, written: str) -> str:
+    if not reasoning or "opened" not in reasoning.states:  # no engine waits for its end
+        return "answer"
+    # With one more character, so that nothing is left undecided.
+    reading = after_written(AnswerReading(formats=(reasoning,), start=start), f"{written}.")
+    return "opened" if reading.start == "reasoning" else "answer"
 
 
 def _calling(body: Table, own: Format | None) -> _Calling:

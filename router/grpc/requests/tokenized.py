@@ -19,6 +19,7 @@ from router.grpc.replies.vocabulary import CONTEXT_TOKENS, Vocabulary
 from router.grpc.requests.answer_form import AnswerForm, constraint_of
 from router.grpc.requests.carried import Kind, NotCarried, able_workers, refuse_media
 from router.grpc.requests.chat_reading import ChatReading, chat_reading
+from router.grpc.requests.continued import continued_text
 from router.grpc.services import service_for
 from router.grpc.services.pool import GrpcPool
 from router.grpc.services.sampling import Constraint, Sampling, sampling_in
@@ -86,7 +87,7 @@ class Tokenizing(Struct, frozen=True):
         contexts = [each[-CONTEXT_TOKENS:].tolist() for each in ids]
         reading, reasons_first = None, False
         if self.kind == "chat":
-            reading, constraint, reasons_first = self._chat_reading(body, contexts[0], constraint)
+            reading, constraint, reasons_first = self._chat_reading(body, ids[0], constraint)
         self._check(ids, sampling, constraint)
         tokenized = Tokenized(
             prompts=list(map(service_for(self.framework).prompt, prompts)),
@@ -129,12 +130,11 @@ class Tokenizing(Struct, frozen=True):
         encode, special = self.local.encode, body.get("add_special_tokens") is not False
         return [encode(p, special) if isinstance(p, str) else pack_tokens(p) for p in prompts]
 
-    def _chat_reading(
-        self, body: Table, context: list[int], constraint: Constraint | None
-    ) -> ChatReading:
+    def _chat_reading(self, body: Table, prompt: Any, constraint: Constraint | None) -> ChatReading:
         template, parser = self.local.template_for(body).traits.source, self.pool.reasoning_parser
         formats = formats_of(template, self.settings, parser)
-        chat = chat_reading(body, formats, self._vocabulary().text(context), constraint)
+        end = prompt[-CONTEXT_TOKENS - len(continued_text(body).encode()) :]  # a token a byte
+        chat = chat_reading(body, formats, self._vocabulary().text(end.tolist()), constraint)
         if chat.constraint and parser == formats.reasoning == "mistral" and not chat.reasons_first:
             # Unless it is told, this parser waits for reasoning in vain, and nothing is enforced.
             request = service_for(self.framework).messages.GenerateRequest

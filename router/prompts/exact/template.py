@@ -47,7 +47,7 @@ class ChatTemplate:
         variables: Json = self._special_tokens | given.variables
         if self._reads_thinking:
             variables["messages"] = list(map(self._with_thinking, given.variables["messages"]))
-        if given.continued is None:
+        if not given.continued:
             return self._template.render(variables), given.appended
         *earlier, final = variables["messages"]
         text = self._template.render(variables | {"messages": [*earlier, _marked(final)]})

@@ -170,6 +170,21 @@ async def test_json_follows_reasoning_only_if_the_engine_waits_for_it(model, str
     assert (said.message.reasoning, said.message.content) == ("Hm", JSON)
 
 
+@pytest.mark.parametrize("framework", ["vllm", "sglang"])
+async def test_continued_reasoning_is_reasoning(model, framework):
+    await model.start("qwen3_5_think", framework=framework)
+    begun = {"role": "assistant", "content": "<think>\nLet me see whether it will rain"}
+    flags = {"continue_final_message": True, "add_generation_prompt": False}
+    said = await model.says("Hm</think>No", messages=[QUESTION, begun], extra_body=flags)
+    assert (said.message.reasoning, said.message.content) == ("Hm", "No")
+
+
+async def test_held_text_comes_out_when_the_model_stops(model):
+    await model.start("qwen3_5_think")
+    said = await model.says("Hm</think>Write <function=weather", tools=TOOLS)
+    assert (said.message.content, said.finish_reason) == ("Write <function=weather", "stop")
+
+
 async def test_json_is_refused_where_vllm_would_wait_in_vain_to_enforce_it(model):
     asked = {"response_format": {"type": "json_object"}}
     await model.start("mistral_medium_3_5", reasoning_parser="mistral")

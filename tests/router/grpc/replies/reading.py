@@ -22,13 +22,13 @@ def chunks(whole, lengths):
             at += length
 
 
-def read(reading, text, lengths=(10**6,)):
+def read(reading, text, lengths=(10**6,), ending="cut"):
     """The pieces, with neighbours of one kind joined."""
     parser, joined = Parser(reading), []
     pieces = []
     for chunk in filter(None, chunks(text, lengths)):
         pieces += [("content", chunk)] if parser.is_content(chunk) else parser.feed(chunk)
-    for kind, part in pieces + parser.feed("", last=True):
+    for kind, part in pieces + parser.feed("", ending):
         if joined and joined[-1][0] == kind != "call":
             part = joined.pop()[1] + part
         joined.append((kind, part))

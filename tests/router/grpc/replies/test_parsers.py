@@ -60,7 +60,9 @@ def test_any_cut_of_any_text_reads_as_the_whole(name, data, lengths):
     markers = st.sampled_from(markers_of(READINGS[name].formats))
     others = st.sampled_from([*FRAGMENTS, " to=functions.f", " " * 300, "f" * 300])
     text = "".join(data.draw(st.lists(markers | markers.map(lambda m: m[:-1]) | others)))
-    assert read(READINGS[name], text, lengths) == read(READINGS[name], text)
+    for ending in ("natural", "cut"):
+        whole = read(READINGS[name], text, ending=ending)
+        assert read(READINGS[name], text, lengths, ending) == whole
 
 
 @seeded
@@ -169,6 +171,7 @@ def test_what_models_write_and_no_template_at_hand_does(name, text, expected):
         ({"$ref": "#/properties/a"}, "1", 1),
         ({"type": "boolean"}, "True", True),
         ({"type": "integer"}, "9" * 30, int("9" * 30)),
+        ({"type": "object"}, "9" * 400 + "+1j", "9" * 400 + "+1j"),
         ({"type": "integer"}, "many", "many"),
         ({"type": "array"}, "[" * 10**4, "[" * 10**4),
         ({"type": [{}], "anyOf": 1}, '"quoted"', '"quoted"'),
@@ -243,6 +246,7 @@ def test_kimis_ids_count_the_calls_of_the_whole_chat():
         ("<|START_THINKING|>", {}, "hf", (None, None)),
         ("", {}, "deepseek-r1", ("think", None)),
         ("", {}, "kimi_k3", (None, None)),
+        ("<think>", {}, "granite_thinking_parser", ("think", None)),
         ("<think>", {}, "hunyuan_a13b", (None, None)),
         ("<think>", {"reasoning_parser": "think"}, "newer", ("think", None)),
     ],
@@ -272,6 +276,7 @@ def test_settings_then_the_template_then_the_engine_tell_the_formats(
     ],
 )
 def test_an_engine_waits_only_for_reasoning_that_will_come(reasoning, prompt_end, fields, expected):
+    fields = {"messages": [{"role": "assistant", "content": "The answer is"}]} | fields
     chat = chat_reading(fields, ModelFormats(reasoning, None), prompt_end, None)
     assert chat.reasons_first == expected
 
