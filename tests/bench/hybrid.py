@@ -89,7 +89,7 @@ def measure(workload, layout, way, seeds):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("workloads", nargs="*", default=["documents", "agents"])
-    parser.add_argument("--seeds", type=int, nargs="+", default=[11, 12, 13])
+    parser.add_argument("--seeds", type=int, nargs="+", default=[11, 12])
     parser.add_argument("--layouts", nargs="+", default=list(LAYOUTS))
     parser.add_argument("--ways", nargs="+", default=list(WAYS))
     given = parser.parse_args()
