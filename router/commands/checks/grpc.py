@@ -45,7 +45,7 @@ async def check_tokenizer(
     settings: ModelSettings,
     configured: LocalTokenizer | None,
     found: CheckReport,
-    engine_parser: str | None = None,
+    engine_parser: str | None,
 ) -> LocalTokenizer | None:
     """Gives the one that the worker's chats would be tokenized with."""
     try:

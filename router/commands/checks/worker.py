@@ -108,10 +108,13 @@ class WorkerCheck:
         from router.commands.checks.grpc import check_tokenizer
 
         worker, found = (self._client, self._spec, self.facts.framework), []
+        parser = self.facts.tokens.reasoning_parser if self.facts.tokens else None
         for model in self.facts.models[:_MAX_MODELS]:
             settings = self._config.models.get(model, ModelSettings())
             configured = self._tokenizers.get(model)
-            found.append(await check_tokenizer(*worker, model, settings, configured, self.found))
+            found.append(
+                await check_tokenizer(*worker, model, settings, configured, self.found, parser)
+            )
         return found[0]
 
     async def _check_load(self, probe: EngineProbe) -> None:
