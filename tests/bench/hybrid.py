@@ -5,6 +5,7 @@ python -m tests.bench.hybrid [WORKLOAD ...] [--seeds N ...]
 
 import argparse
 import time
+from collections import deque
 from itertools import product
 from statistics import fmean, quantiles
 from unittest.mock import patch
@@ -33,26 +34,38 @@ class PassesForDense(VirtualEngine):
         self.checkpoints = self.sparse = None
 
 
-class TimedIndex(Index):
-    """Adds up the CPU time of all indexes' work, and notes the most memory that one took."""
+class RecordedIndex(Index):
+    """Notes its work, to be done again and timed apart from the simulation."""
 
-    secs, most_bytes = 0.0, 0
+    calls = deque()
 
-    def _timed(self, work, *arguments):
-        began = time.thread_time()
-        result = work(*arguments)
-        TimedIndex.secs += time.thread_time() - began
-        TimedIndex.most_bytes = max(TimedIndex.most_bytes, self.estimated_bytes)
-        return result
+    def follow(self, targets):
+        self.calls.append((Index.follow, targets))
+        super().follow(targets)
 
     def match(self, prompt):
-        return self._timed(super().match, prompt)
+        self.calls.append((Index.match, prompt))
+        return super().match(prompt)
 
     def record(self, routed):
-        self._timed(super().record, routed)
+        self.calls.append((Index.record, routed))
+        super().record(routed)
 
     def apply(self, *event):
-        self._timed(super().apply, *event)
+        self.calls.append((Index.apply, *event))
+        super().apply(*event)
+
+
+def index_cost():
+    """The least seconds of three tries, and the bytes at the end."""
+    secs = []
+    for _ in range(3):
+        index, began = Index(2**40), time.process_time()
+        for work, *arguments in RecordedIndex.calls:
+            work(index, *arguments)
+        secs.append(time.process_time() - began)
+    RecordedIndex.calls.clear()
+    return min(secs), index.estimated_bytes
 
 
 WAYS = {
@@ -68,21 +81,24 @@ def replay(workload, layout, way, seed):
     kind, settings = WAYS[way]
     engines, results = [EngineSettings(**LAYOUTS[layout], **settings)] * ENGINES, []
     rows = generate(WORKLOADS[workload], REQUESTS, ENGINES, seed)
-    with patch.object(virtual, "VirtualEngine", kind), patch.object(actor, "Index", TimedIndex):
+    with patch.object(virtual, "VirtualEngine", kind), patch.object(actor, "Index", RecordedIndex):
         virtual.replay_virtual(rows, Config(), engines, results.append, seed=seed)
     assert not any(result.error for result in results)
     return results
 
 
 def measure(workload, layout, way, seeds):
-    TimedIndex.secs = TimedIndex.most_bytes = 0
-    done = [result for seed in seeds for result in replay(workload, layout, way, seed)]
+    done, costs = [], []
+    for seed in seeds:
+        done += replay(workload, layout, way, seed)
+        costs.append(index_cost())
+    index_secs, index_bytes = map(fmean, zip(*costs, strict=True))
     secs = [each.first_token_secs for each in done]
     cached = sum(each.cached_tokens for each in done) / sum(each.prompt_tokens for each in done)
     return (
         f"{workload:10} {layout:6} {way:24} mean TTFT {fmean(secs):.3f} s, "
         f"p99 {quantiles(secs, n=100)[-1]:.2f} s, cached {cached:.1%}, "
-        f"index {TimedIndex.secs / len(done) * 1e6:.0f} us and {TimedIndex.most_bytes / 1e6:.1f} MB"
+        f"index {index_secs / REQUESTS * 1e6:.0f} us and {index_bytes / 1e6:.1f} MB"
     )
 
 

@@ -130,4 +130,5 @@ def _checkpoints_changed(
             sparse.remove(0, "device", event.sparse)
     stores = [(each.parent, each.keys) for each in batch if isinstance(each, BlocksStored)]
     for tier, lost, gained in sparse.settle(stores, settings.block_size, lambda key: key):
-        yield from (Removed(0, tier, [], lost), Stored(0, tier, [], gained))
+        changes = Removed(0, tier, [], lost), Stored(0, tier, [], gained)
+        yield from (change for change in changes if change.size)

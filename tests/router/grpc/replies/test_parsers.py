@@ -10,7 +10,7 @@ from tokenizers import Tokenizer
 from messages.config import ModelSettings
 from router.grpc.replies import ModelFormats, describe_format, formats_of
 from router.grpc.replies.forced import calls_schema
-from router.grpc.replies.formats import REASONING_FORMATS, TOOL_FORMATS
+from router.grpc.replies.formats import REASONING_FORMATS
 from router.grpc.replies.json_call import MOST_HELD
 from router.grpc.replies.parser import Parser
 from router.grpc.replies.states import markers_of
@@ -19,38 +19,26 @@ from router.grpc.replies.vocabulary import Detokenizer, Vocabulary
 from router.grpc.requests.carried import NotCarried
 from router.grpc.requests.chat_reading import chat_reading
 from router.grpc.services.sampling import Constraint
-from tests.router.grpc.replies.reading import chunks, read, tool
+from tests.router.grpc.replies.reading import chunks, read
+from tests.router.grpc.replies.readings import (
+    ANALYSIS,
+    CALL,
+    DSML,
+    FRAGMENTS,
+    HEADER,
+    NAMED,
+    QWEN_VALUE,
+    READINGS,
+    THOUGHT,
+    dsml,
+    reading,
+    seeded,
+)
 from tests.support.sim.grpc_tokenizer import EOS_TOKEN, tokenizer
 
-seeded = settings(derandomize=True, max_examples=200, deadline=None, database=None)
-FRAGMENTS = [
-    *("<think>", "</think>", "<tool_call>", "</tool_call>", "<", "</", "<tool", "<th"),
-    *('{"name": "f", "arguments": ', '{"arguments": {}, "name": "g"}', '{"a": 1}', '"name"'),
-    *'{}[]":,\\ \naéf',
-]
 texts = st.lists(st.sampled_from(FRAGMENTS), max_size=14).map("".join)
 sizes = st.lists(st.integers(1, 9), min_size=1, max_size=8)
 VOCABULARY = Vocabulary(tokenizer())
-NAMED = {"type": "function", "function": {"name": "f"}}
-HEADER = "<|start|>assistant"
-QWEN_VALUE = "<tool_call>\n<function=f>\n<parameter=a>\n"
-
-
-def reading(tools=None, reasoning="none", prompt_end="", schema=None, **fields):
-    body = {"messages": [], "tools": [tool("f", a=schema or {"type": "string"})]} | fields
-    body.setdefault("tool_choice", "auto" if tools else "none")
-    return chat_reading(body, ModelFormats(reasoning, tools), prompt_end, None).reading
-
-
-READINGS = {
-    **{name: reading(name, "think") for name in TOOL_FORMATS},
-    "harmony": reading("harmony", "harmony", HEADER),
-    "gemma4": reading("gemma4", "gemma4"),
-    "mistral": reading("mistral", "mistral"),
-    "opened": reading("hermes", "think", "<think>\n"),
-    "required": reading(tool_choice="required"),
-    "named": reading(None, "think", tool_choice=NAMED),
-}
 
 
 @pytest.mark.parametrize("name", READINGS)
@@ -111,18 +99,10 @@ def test_reasoning_only_opens_an_answer(prompt_end, text, expected):
     assert read(reading(None, "think", prompt_end), text, [1]) == expected
 
 
-def dsml(text):
-    return text.replace("|", "\uff5cDSML\uff5c")
-
-
-CALL = [("call", "f"), ("arguments", '{"a": "1"}')]
-THOUGHT = [("reasoning", "Hm")]
-ANALYSIS = f"<|channel|>analysis<|message|>Hm<|end|>{HEADER}"
 KIMI_CALL = (
     '<|tool_call_begin|>functions.f:7<|tool_call_argument_begin|>{"a": "1"}<|tool_call_end|>'
 )
 KIMI = f"<|tool_calls_section_begin|>\n{KIMI_CALL}\n{KIMI_CALL}<|tool_calls_section_end|>"
-DSML = '<|invoke name="f">\n<|parameter name="a" string="true">1</|parameter>\n</|invoke>'
 
 
 @pytest.mark.parametrize(

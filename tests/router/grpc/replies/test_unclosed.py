@@ -8,7 +8,7 @@ from router.grpc.replies.states import markers_of
 from router.grpc.requests.carried import NotCarried
 from router.grpc.requests.continued import after_written
 from tests.router.grpc.replies.reading import read
-from tests.router.grpc.replies.test_parsers import (
+from tests.router.grpc.replies.readings import (
     ANALYSIS,
     CALL,
     DSML,
