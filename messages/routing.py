@@ -283,7 +283,7 @@ class MatchKeys(ToIndexer, frozen=True):
 class PresumedState(Struct, frozen=True):
     """Where a hybrid model has checkpoints in one prompt. Depths count its rough blocks."""
 
-    depths: tuple[int, ...] = ()
+    depths: tuple[int, ...] = ()  # in order
     lost: tuple[int, int] | None = None  # before those: it has none beyond one and up to the other
     resumes_anywhere: bool = False  # its replies show that it needs none
 

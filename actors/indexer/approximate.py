@@ -33,17 +33,13 @@ class ApproximateIndex(Holdings[SegmentTable]):
         self.model_bytes += change.model_bytes - self._model_bytes_of.get(holder, 0)
         self._model_bytes_of[holder] = change.model_bytes
         mask = 1 << self.bits.assign(holder)
-        self._table.add(change.stored, mask)
-        if (presumed := change.presumed) and not presumed.resumes_anywhere:
+        if (presumed := change.presumed) and presumed.lost:
+            self._table.forget_checkpoints(unpack_keys(change.stored), presumed.lost, mask)
+        self._table.add(change.stored, mask, presumed.depths if presumed else ())
+        if presumed and not presumed.resumes_anywhere:
             self.bits.hybrid |= mask
         elif change.stored:
             self.bits.hybrid &= ~mask
-        if presumed:
-            keys = unpack_keys(change.stored)
-            if presumed.lost:
-                self._table.forget_checkpoints(keys, presumed.lost, mask)
-            for depth in presumed.depths:
-                self._table.add_checkpoint(keys[:depth], mask)
         for packed, kept in change.evicted:
             self._table.remove(unpack_keys(packed), kept, mask)
 
@@ -55,7 +51,7 @@ class ApproximateIndex(Holdings[SegmentTable]):
         if checkpoints is None:
             return blocks, None
         ends = resumable_prefixes(held, self.bits.hybrid, partial(_between, checkpoints))
-        return self.bits.tokens(ends, block_tokens), blocks
+        return blocks if ends[::-1] == held else self.bits.tokens(ends, block_tokens), blocks
 
 
 def _between(checkpoints: list[End], after: int, up_to: int) -> Iterator[End]:

@@ -63,11 +63,13 @@ class ExactIndex(Holdings[BlockTable]):
                 checkpoints.append(its_checkpoints)
                 for size, keys in prompt.chains.items():
                     ends = held_prefixes(table.spans(keys, *tables[:-1]))
+                    found = self.bits.tokens(ends, size)
                     if self.bits.hybrid:
-                        held = _larger(held, self.bits.tokens(ends, size))
+                        held = _larger(held, found)
                         between = partial(_between, checkpoints, reusable_keys(prompt, size))
-                        ends = resumable_prefixes(ends, self.bits.hybrid, between)
-                    best = _larger(best, self.bits.tokens(ends, size))
+                        usable = resumable_prefixes(ends, self.bits.hybrid, between)
+                        found = found if usable[::-1] == ends else self.bits.tokens(usable, size)
+                    best = _larger(best, found)
             columns.append(best)
             blocks.append(held)
         return columns, blocks

@@ -28,14 +28,17 @@ def held_prefixes(spans: Iterable[Span]) -> list[End]:
 
 
 def resumable_prefixes(held: list[End], hybrid: int, between: CheckpointsBetween) -> list[End]:
-    """Takes each `hybrid` target back to its last checkpoint. No depth is looked at twice."""
-    ends = [(mask & ~hybrid, depth) for mask, depth in held if mask & ~hybrid]
-    seeking = 0
-    for at in reversed(range(len(held))):
-        seeking |= held[at][0] & hybrid
-        for mask, depth in between(held[at - 1][1] if at else 0, held[at][1]) if seeking else ():
-            if found := seeking & mask:
-                ends.append((found, depth))
-                if not (seeking := seeking ^ found):
-                    break
+    """Takes each `hybrid` target back to its last checkpoint, in one pass from the deepest."""
+    ends: list[End] = []
+    seeking, at = 0, len(held)
+    for holders, held_to in reversed(held):
+        at -= 1
+        if holders & ~hybrid:
+            ends.append((holders & ~hybrid, held_to))
+        if seeking := seeking | holders & hybrid:
+            for mask, depth in between(held[at - 1][1] if at else 0, held_to):
+                if found := seeking & mask:
+                    ends.append((found, depth))
+                    if not (seeking := seeking ^ found):
+                        break
     return ends

@@ -35,20 +35,31 @@ class SegmentTable:
         self.blocks = 0
         self.estimated_bytes = 0
 
-    def add(self, packed: bytes, mask: int) -> None:
-        """These holders now have a whole prompt, or the rest of one whose start they had."""
-        keys, at = unpack_keys(packed), 0
+    def add(self, packed: bytes, mask: int, checkpoints: Sequence[int] = ()) -> None:
+        """These holders now have a whole prompt, or the rest of one whose start they had.
+
+        They can resume at the depths in `checkpoints`, which are in order.
+        """
+        start = 0
         self._uses += 1
-        for segment, shared in self._along(keys):
-            shard, segment.used = self._shards[(first := keys[at]) & LOW_BITS], self._uses
+        for depth in checkpoints:
+            if last := self._add(packed[start : depth * KEY_BYTES], mask):
+                last.checkpoints |= mask
+            start = depth * KEY_BYTES
+        self._add(packed[start:], mask)
+
+    def _add(self, packed: bytes, mask: int) -> _Segment | None:
+        """Gives the segment that ends where these keys do."""
+        keys, at, last = unpack_keys(packed), 0, None
+        for last, shared in self._along(keys):
+            shard, last.used = self._shards[(first := keys[at]) & LOW_BITS], self._uses
             shard[first] = shard.pop(first)
-            if shared * KEY_BYTES < len(segment.packed):
-                self._split(segment, shared, segment.mask)
-            if mask & ~segment.mask:
-                self._set_mask(segment, segment.mask | mask)
+            if shared * KEY_BYTES < len(last.packed):
+                self._split(last, shared, last.mask)
+            if mask & ~last.mask:
+                self._set_mask(last, last.mask | mask)
             at += shared
-        if at < len(keys):
-            self._put(packed[at * KEY_BYTES :], mask)
+        return self._put(packed[at * KEY_BYTES :], mask) if at < len(keys) else last
 
     def remove(self, keys: Sequence[int], kept: int, mask: int) -> None:
         """These holders keep only the first `kept` of `keys`, which must start a segment."""
@@ -58,15 +69,6 @@ class SegmentTable:
             elif kept < shared:
                 self._split(segment, kept, segment.mask & ~mask)
             kept -= shared
-
-    def add_checkpoint(self, keys: Sequence[int], mask: int) -> None:
-        """At the end of `keys`, which these holders have."""
-        path = list(self._along(keys))
-        if path and sum(shared for _, shared in path) == len(keys):
-            segment, shared = path[-1]
-            if shared * KEY_BYTES < len(segment.packed):
-                self._split(segment, shared, segment.mask)
-            segment.checkpoints |= mask & segment.mask
 
     def forget_checkpoints(self, keys: Sequence[int], depths: tuple[int, int], mask: int) -> None:
         """Those beyond the first depth, and up to the second."""
@@ -126,13 +128,14 @@ class SegmentTable:
             yield segment, blocks
             at += blocks
 
-    def _put(self, packed: bytes, mask: int, checkpoints: int = 0) -> None:
+    def _put(self, packed: bytes, mask: int, checkpoints: int = 0) -> _Segment:
         keys = unpack_keys(packed)
         shard = self._shards[keys[0] & LOW_BITS]
         if keys[0] not in shard:  # or else a caller's keys were not chained
             shard[keys[0]] = _Segment(packed, keys[-1], mask, self._uses, checkpoints)
             self.blocks += len(keys)
             self.estimated_bytes += _SEGMENT_BYTES + len(packed) + mask.bit_length() // 7
+        return shard[keys[0]]
 
     def _drop(self, segment: _Segment) -> None:
         keys, mask = unpack_keys(segment.packed), segment.mask

@@ -5,7 +5,6 @@ python -m tests.bench.hybrid [WORKLOAD ...] [--seeds N ...]
 
 import argparse
 import time
-from collections import deque
 from itertools import product
 from statistics import fmean, quantiles
 from unittest.mock import patch
@@ -34,25 +33,26 @@ class PassesForDense(VirtualEngine):
         self.checkpoints = self.sparse = None
 
 
+CALLS = []
+
+
 class RecordedIndex(Index):
     """Notes its work, to be done again and timed apart from the simulation."""
 
-    calls = deque()
-
     def follow(self, targets):
-        self.calls.append((Index.follow, targets))
+        CALLS.append((Index.follow, targets))
         super().follow(targets)
 
     def match(self, prompt):
-        self.calls.append((Index.match, prompt))
+        CALLS.append((Index.match, prompt))
         return super().match(prompt)
 
     def record(self, routed):
-        self.calls.append((Index.record, routed))
+        CALLS.append((Index.record, routed))
         super().record(routed)
 
     def apply(self, *event):
-        self.calls.append((Index.apply, *event))
+        CALLS.append((Index.apply, *event))
         super().apply(*event)
 
 
@@ -61,10 +61,10 @@ def index_cost():
     secs = []
     for _ in range(3):
         index, began = Index(2**40), time.process_time()
-        for work, *arguments in RecordedIndex.calls:
+        for work, *arguments in CALLS:
             work(index, *arguments)
         secs.append(time.process_time() - began)
-    RecordedIndex.calls.clear()
+    CALLS.clear()
     return min(secs), index.estimated_bytes
 
 

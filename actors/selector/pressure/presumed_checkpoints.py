@@ -61,5 +61,5 @@ class PresumedCheckpoints:
         return sent.packed, self._state(hit, sent.end, lost=lost if reported < expected else None)
 
     def _state(self, *depths: int, lost: tuple[int, int] | None = None) -> PresumedState:
-        kept = tuple(depth for depth in depths if depth > 0)
+        kept = tuple(sorted({depth for depth in depths if depth > 0}))
         return PresumedState(kept, lost, resumes_anywhere=self._surprises >= _CONVINCED)
