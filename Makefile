@@ -38,6 +38,7 @@ test-llamacpp test-vllm test-sglang: test-%: $(VENV)/installed-dev $(ENGINES)/mo
 	WARMROUTE_TEST_ENGINES=$(abspath $(ENGINES)) $(BIN)/python -m pytest tests/real/engines/test_$**.py $(ARGS)
 
 test-vllm: $(ENGINES)/vllm/installed-grpc
+test-sglang: $(ENGINES)/sglang/installed-grpc
 
 test-kubernetes: $(VENV)/installed-dev $(ENGINES)/kubernetes/installed
 	WARMROUTE_TEST_KUBERNETES=$(abspath $(ENGINES))/kubernetes $(BIN)/python -m pytest tests/real/kubernetes $(ARGS)
@@ -127,4 +128,10 @@ $(ENGINES)/sglang/installed: tests/real/engines/sglang-requirements.txt
 	$(PYTHON) -m venv $(@D)
 	$(@D)/bin/pip install --quiet --no-compile --requirement $<
 	$(@D)/bin/pip install --quiet --no-compile --no-deps sglang==1.0.1
+	@touch $@
+
+# The last release that serves gRPC, to be laid over the other.
+$(ENGINES)/sglang/installed-grpc: $(ENGINES)/sglang/installed
+	$(@D)/bin/pip install --quiet --no-compile --no-deps --upgrade --target $(@D)/with-grpc sglang==0.5.23 \
+		smg-grpc-servicer==0.14.1 smg-grpc-proto==0.4.28 grpcio-reflection==1.86.1 grpcio-health-checking==1.86.0
 	@touch $@

@@ -174,11 +174,11 @@ def vllm_and_bridge(folder, model=TEXT_MODEL):
 
 
 def sglang(folder, *flags, environment=None):
-    port, group_port = free_ports(2)
+    [port] = free_ports(1)
     command = [
         *(INSTALLED / "sglang/bin/python", "-m", "sglang.launch_server"),
         *("--model-path", MODEL_FOLDER, "--chat-template", TEMPLATE, "--served-model-name", MODEL),
-        *("--host", "127.0.0.1", "--port", port, "--nccl-port", group_port),
+        *("--host", "127.0.0.1", "--port", port),
         *("--device", "cpu", "--attention-backend", "torch_native", "--dtype", "float32"),
         *("--disable-overlap-schedule", "--context-length", 4096, "--max-total-tokens", 16384),
         *("--page-size", 32, "--enable-cache-report", "--enable-metrics", *flags),
@@ -195,3 +195,12 @@ def sglang_and_bridge(folder):
         sglang(folder, *SGLANG_FOR_AGENTS, "--kv-events-config", events),
         Server(folder, "bridge", port, bridge),
     )
+
+
+def sglang_over_grpc(folder):
+    events = json.dumps({"publisher": "zmq", "endpoint": f"ipc://{folder}/events"})
+    environment = {
+        "PYTHONPATH": f"{INSTALLED / 'sglang/with-grpc'}:{_SGLANG_ENVIRONMENT['PYTHONPATH']}",
+        "SMG_SGLANG_SERVICER_WARMUP": "off",  # it takes many minutes on a CPU
+    }
+    return sglang(folder, "--grpc-mode", "--kv-events-config", events, environment=environment)
