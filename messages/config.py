@@ -334,6 +334,9 @@ class Config(Settings, frozen=True, kw_only=True):
     max_total_payload_size: Annotated[
         Count, about("Bytes in all the large request bodies held at once.")
     ] = 2**30
+    move_memory_mb: Annotated[
+        CountOrZero, about("What each process keeps to move streams; 0 turns moves off.")
+    ] = 512
     max_json_values: Annotated[Count, about("JSON values and keys in a request's body.")] = (
         2_000_000
     )

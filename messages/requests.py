@@ -1,8 +1,37 @@
 """What became of a request: a line of the access log, and the source of the usage counts."""
 
 from datetime import datetime
+from typing import Literal
 
 from msgspec import Struct
+
+MoveCause = Literal["worker_failed", "worker_timeout", "worker_error", "worker_unhealthy", "drain"]
+# Why a stream was not moved. docs/gateway.md explains each.
+Obstacle = Literal[
+    "turned_off",
+    "route",
+    "several_answers",
+    "stored_response",
+    "grammar",
+    "special_prompt",
+    "hidden_reasoning",
+    "tool_call",
+    "unproven",
+    "no_memory",
+    "no_worker",
+    "refused",
+    "failed_again",
+]
+
+
+class Move(Struct, frozen=True, kw_only=True, omit_defaults=True):
+    """One try at going on with a stream elsewhere. It has a gap, or else an obstacle."""
+
+    cause: MoveCause
+    left: str  # the worker's URL
+    to: str | None = None  # None also if nothing was left to generate
+    gap_secs: float | None = None  # for which the client got nothing
+    obstacle: Obstacle | None = None
 
 
 class FinishedRequest(Struct, frozen=True, kw_only=True):

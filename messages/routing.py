@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 from messages.address import Reply, ToIndexer, ToTracker
 from messages.config import Role, TransportName
 from messages.fleet import Target, Worker
+from messages.requests import MoveCause
 
 Column = NDArray[np.float64]
 Rows = NDArray[np.intp]
@@ -96,6 +97,7 @@ class Request(Struct, frozen=True, kw_only=True):
     expected_output_tokens: int | None = None
     stated_cached_tokens: int | None = None  # on its pinned target; booked in the index's place
     overrides: dict[str, float] = {}  # policy settings for this request alone
+    moved: MoveCause | None = None  # why it goes on with an answer that another worker began
 
 
 class Overlaps(Struct, frozen=True):

@@ -86,5 +86,5 @@ class Api:
         return b"data: %b\n\n" % refusal.body
 
 
-def named_event(name: str, **fields: object) -> bytes:
+def named_event(name: str, /, **fields: object) -> bytes:
     return b"event: %b\ndata: %b\n\n" % (name.encode(), json.encode({"type": name, **fields}))

@@ -75,6 +75,13 @@ class ChatFormat(ABC):
     @abstractmethod
     def template_input(self, chat: Json, traits: Traits) -> TemplateInput: ...
 
+    def prefilled(self, chat: Json, reasoning: str, text: str, written: str) -> Json:
+        """The fields that go on with a begun answer. `written` is both parts, with any markers."""
+        thought = {"reasoning_content": reasoning} if reasoning else {}
+        turn = {"role": "assistant", "content": text, **thought}
+        flags = {"continue_final_message": True, "add_generation_prompt": False}
+        return {"messages": [*chat["messages"], turn], **flags}
+
     def tokenize_request(self, chat: Json) -> Json:
         """What makes /tokenize give the tokens that the chat route would."""
         return chat

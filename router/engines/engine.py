@@ -35,6 +35,9 @@ class Engine:
     reuses_in_isolation = True  # else it keeps keys apart by computing every prompt anew
     trusts_media_ids = True  # it caches an item under the client's id for it, without the salt
     health_generates = False  # the check for a `stalled` engine passes on any step's end
+    restates_exactly = False  # its `chat_format` is its own, and not only the likeliest
+    default_completion_tokens: int | None = 16  # of a completion that gives no limit
+    detokenized_field = "prompt"  # in the reply of /detokenize
     calls_encoders = False  # itself, so that the router need not
     id_field: str | None = None  # holds the client's own ids, which a retry may not repeat
     # The flags that `check` advises, for KV events, for `cached_tokens` and for load reports.
@@ -77,6 +80,18 @@ class Engine:
     async def tokenize(self, client: EngineClient, request: dict[str, Any]) -> list[Any]:
         """Tokens for a request in the form of vLLM's /tokenize: `prompt`, or `messages`."""
         return tokens_in(await client.post_json("/tokenize", request))
+
+    async def detokenize(self, client: EngineClient, model: str, tokens: list[int]) -> str:
+        """With the special tokens."""
+        request = {"model": model, "tokens": tokens, "skip_special_tokens": False}
+        reply = as_table(await client.post_json("/detokenize", request))
+        if not isinstance(text := reply.get(self.detokenized_field), str):
+            raise NotOffered("/detokenize answered without text")
+        return text
+
+    def chat_from_ids(self, tokens: list[int]) -> dict[str, Any] | None:
+        """Fields that give a chat these tokens, and have its first chunk list those it used."""
+        return None
 
     def kept_of_billing(self, text: str) -> str:
         """What reaches the prompt of a text that starts with `BILLING_LINE`."""

@@ -32,6 +32,8 @@ class LlamaCpp(Engine):
     stream_usage = "unasked"  # as `timings`, which asking would move to the hidden chunk
     partly_counted_routes = ("/v1/chat/completions", "/v1/completions", "/v1/responses")
     reuses_in_isolation = trusts_media_ids = False
+    default_completion_tokens = None
+    detokenized_field = "content"
     load_flag = "--metrics"
 
     def kept_of_billing(self, text: str) -> str:
@@ -82,6 +84,5 @@ class LlamaCpp(Engine):
         text = request.get("prompt")
         if not isinstance(text, str):
             raise ProbeFailed("/apply-template answered without a prompt")
-        return tokens_in(
-            await client.post_json("/tokenize", {"content": text, "add_special": True})
-        )
+        asked = {"content": text, "add_special": request.get("add_special_tokens", True)}
+        return tokens_in(await client.post_json("/tokenize", asked))

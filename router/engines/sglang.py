@@ -51,7 +51,8 @@ class Sglang(Engine):
     decodes_alone = False
     chat_format = SglangChat()
     handoff = SglangHandoff
-    calls_encoders = health_generates = True
+    calls_encoders = health_generates = restates_exactly = True
+    detokenized_field = "text"
     stream_usage = "last_chunk"
     partly_counted_routes = ("/v1/rerank",)
     trusts_media_ids = False

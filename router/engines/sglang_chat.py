@@ -88,6 +88,11 @@ class SglangChat(ChatFormat):
             "chat_template_kwargs": body.get("chat_template_kwargs"),
         } | tools_and_choice(list(map(_from_responses_tool, shown)), body.get("tool_choice"))
 
+    def prefilled(self, chat: Json, reasoning: str, text: str, written: str) -> Json:
+        """It appends the last turn's content to the prompt, and shows it to no template."""
+        turn = {"role": "assistant", "content": written}
+        return {"messages": [*chat["messages"], turn], "continue_final_message": True}
+
     def template_input(self, chat: Json, traits: Traits) -> TemplateInput:
         takes_parts = not _MESSAGE_NAMES.isdisjoint(traits.content_loops) or any(
             word in traits.source for word in _MEDIA_WORDS

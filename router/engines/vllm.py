@@ -38,7 +38,7 @@ _OTHERS_SALTED_SINCE = (0, 22, 0)
 class Vllm(Engine):
     failing_paths = ("/health",)  # its core has died
     handoff = VllmHandoff
-    takes_transfer_hints = True
+    takes_transfer_hints = restates_exactly = True
     stream_usage = "last_chunk"
     uncached_routes = ("/v1/images/",)
     render_fields = MappingProxyType({"mm_payload": "none"})  # or it sends the tensors too
@@ -52,6 +52,9 @@ class Vllm(Engine):
     def takes_salt(self, path: str, given: frozenset[str], version: str | None) -> bool:
         needed = _SALTED_SINCE.get(path, _OTHERS_SALTED_SINCE)
         return not (path.startswith(_UNSALTED) or release_before(needed, version))
+
+    def chat_from_ids(self, tokens: list[int]) -> dict[str, Any]:
+        return {"kv_transfer_params": {"prompt_token_ids": tokens}, "return_token_ids": True}
 
     def with_hint(self, fields: Mapping[str, Any], hint: TransferHint) -> dict[str, Any]:
         source = {

@@ -1,4 +1,4 @@
-"""A request's time limit, which a hold suspends, and the moment at which keep-alives begin."""
+"""A request's time limit, which a hold suspends, and the moments for its keep-alives."""
 
 import math
 
@@ -19,7 +19,9 @@ class Deadline(Timer):
 
     def __init__(self, request: OpenRequest, config: Config) -> None:
         self._request, self._config = request, config
-        self.deadline = self._times_out_at = request.began + config.request_timeout_secs
+        self._times_out_at = request.began + config.request_timeout_secs
+        self._tick_at = request.began + keep_alive.EVERY_SECS
+        self.deadline = min(self._times_out_at, self._tick_at)
 
     def __enter__(self) -> None:
         self._request.attempt.on_wait = self._note_wait
@@ -41,18 +43,24 @@ class Deadline(Timer):
             if queued.is_held:
                 self._held_since = min(self._held_since, now)
             wanted = queued.is_held or self._config.keep_alive_in_queue
-            if wanted and request.streamed and not request.stream_keep_alive:
+            if wanted and request.streamed and not request.exchange.status:
                 self._keep_alive_at = self._waiting_since + keep_alive.AFTER_SECS
         self._set_deadline()
 
     def _set_deadline(self) -> None:
         # A hold has its own limit, and ends with the request being sent.
         times_out_at = self._times_out_at if self._held_since == math.inf else math.inf
-        self.deadline = min(times_out_at, self._keep_alive_at)
+        self.deadline = min(times_out_at, self._keep_alive_at, self._tick_at)
 
     def expire(self) -> None:
         request = self._request
         if request.interruption:
+            return
+        if self._tick_at <= self.deadline:
+            self._tick_at = trio.current_time() + keep_alive.EVERY_SECS
+            self._set_deadline()
+            if request.on_tick:
+                request.on_tick()
             return
         if self._keep_alive_at <= self.deadline:
             self._keep_alive_at = math.inf

@@ -5,6 +5,9 @@ from router.gateway.accept.limits import Limits
 from router.gateway.deadline import Deadline
 from router.gateway.dispatch.dispatcher import Dispatcher
 from router.gateway.dispatch.send import Answer
+from router.gateway.move.kept import Kept, KeptRoom
+from router.gateway.move.mover import Mover
+from router.gateway.move.relocation import Movers
 from router.gateway.own_routes import answer_own_route, is_own_route
 from router.gateway.plan.planner import Planner
 from router.gateway.plan.rediscovery import Rediscovery
@@ -36,6 +39,7 @@ class Gateway:
         self._planner = Planner(core, prompts, self.rediscovery, metrics)
         self.dispatcher = Dispatcher(core, client, self._limits, metrics)
         self.reporter = Reporter(core, metrics)
+        self._movers, self.kept_room = Movers(core, client, self.dispatcher), KeptRoom()
 
     async def serve(self, request: OpenRequest) -> None:
         config = self._core.config.value
@@ -46,14 +50,15 @@ class Gateway:
                     await answer_own_route(request, self.acceptor, self.rediscovery, config)
                     return
                 with Deadline(request, config), request.attempt:
-                    answer = await self._find_answer(request)
-                    await Relay(request, answer, config, self._metrics).run()
+                    answer, kept = await self._find_answer(request)
+                    mover = Mover(self._movers, request, kept) if kept else None
+                    await Relay(request, answer, config, self._metrics, mover).run()
         finally:
             finished = self.reporter.report(request)
             self._limits.leave(request, finished)
 
-    async def _find_answer(self, request: OpenRequest) -> Answer:
-        """The steps that need the body. Nothing is retried after them, so they let go of it."""
+    async def _find_answer(self, request: OpenRequest) -> tuple[Answer, Kept | None]:
+        """The steps that need the body. After them, only a stream that may be moved keeps it."""
         accepted = await self.acceptor.accept(request)
         plan = await self._planner.plan(accepted, self.reporter.wants_counts(request))
         del accepted  # a decoded body is many times the size of its bytes
@@ -64,4 +69,6 @@ class Gateway:
         answer = await self.dispatcher.dispatch(request, plan)
         self._metrics.released_bytes += len(plan.body)
         self._bodies.release(request.exchange)
-        return answer
+        if not (answer.streamed and answer.status == 200):
+            return answer, None
+        return answer, Kept(plan, self.kept_room, request.exchange.tenant, self._core.config.value)

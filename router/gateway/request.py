@@ -2,12 +2,14 @@
 
 import random
 import re
+from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 import trio
 
 from actors.attempt import Attempt
 from messages.config import ClientKey
+from messages.requests import Move
 from router.apis import Api, Endpoint
 from router.gateway.relay.keep_alive import KeepAlive
 from router.gateway.relay.meter import Meter
@@ -27,7 +29,7 @@ def request_id(headers: Headers) -> str:
 
 
 class OpenRequest:
-    """It holds no body, since a stream may keep it for minutes."""
+    """It holds no body: a stream that may be moved keeps that apart, within a budget."""
 
     spans: "Spans | None" = None  # if tracing is on
 
@@ -56,6 +58,8 @@ class OpenRequest:
     answer_status = 0  # the worker's; 0 until an answer is being relayed
     first_token_secs: float | None = None
     had_last_event = False
+    on_tick: Callable[[], None] | None = None  # called now and then, for a stream's keep-alives
+    moves: tuple[Move, ...] = ()
 
     # any step
     interruption: RefusalError | None = None  # why it was told to stop

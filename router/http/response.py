@@ -9,6 +9,7 @@ from msgspec import Struct
 
 from actors.runtime.deadlines import Waiter
 from messages.fleet import Worker
+from messages.requests import MoveCause
 from messages.routing import Usage
 from router.http.exchange import Exchange
 from router.http.wire import Headers
@@ -41,6 +42,7 @@ class Errand(Struct):
 
     worker: Worker
     plan: Any = None
+    move: Callable[[MoveCause], None] | None = None  # afterwards, asks its stream to go elsewhere
 
 
 class WorkerResponse(Waiter, ABC):
@@ -57,6 +59,7 @@ class WorkerResponse(Waiter, ABC):
         self._idle_timeout: float | None = None
         self._copying: tuple[Exchange, Callable[[bytes], bytes]] | None = None
         self._blocked = False  # the client has not taken all that was copied
+        self._called_away = False
 
     @abstractmethod
     def pause(self) -> None:
@@ -116,10 +119,10 @@ class WorkerResponse(Waiter, ABC):
         The task that reads from the worker does the copying. This one wakes only when the client
         cannot take more at once, and the worker is not read again until it has.
         """
-        self._copying = exchange, inspect
+        self._copying, self._called_away = (exchange, inspect), False
         try:
             self._copy_again()
-            while self._blocked or not self.complete:
+            while self._blocked or not (self.complete or self._called_away):
                 if self._blocked:
                     left = self.deadline - trio.current_time()
                     await exchange.flush()  # which is not the worker's delay
@@ -129,6 +132,12 @@ class WorkerResponse(Waiter, ABC):
                     await self._await_more()
         finally:
             self._copying = None
+
+    def call_away(self) -> None:
+        """Have a `copy_to` that is under way return, although the body is not complete."""
+        if self._copying:
+            self._called_away = True
+            self.wake()
 
     def _copy_again(self) -> None:
         self._blocked = False

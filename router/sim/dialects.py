@@ -150,7 +150,11 @@ class ChatDialect(CompletionDialect):
     whole_object, chunk_object = "chat.completion", "chat.completion.chunk"
 
     def prompts(self) -> list[bytes]:
-        return [encode_chat(self.body["messages"], self.body.get("tools"))]
+        messages, begun = self.body["messages"], ""
+        if self.body.get("continue_final_message"):
+            *messages, last = messages
+            begun = last["content"]
+        return [encode_chat(messages, self.body.get("tools")) + encode(begun)]
 
     def content(self, text: str) -> Json:
         if self.streamed:
@@ -167,6 +171,7 @@ class ChatDialect(CompletionDialect):
 
 class ResponsesDialect(Dialect):
     id_prefix = "resp_"
+    _sent = 0  # events
 
     @staticmethod
     def items(body: Json) -> list[Json]:
@@ -183,7 +188,7 @@ class ResponsesDialect(Dialect):
 
     def whole(self) -> Json:
         prompt, cached, output = self.counts()
-        part = {"type": "output_text", "text": self.text(), "annotations": []}
+        part = _output_text(self.text())
         message = {"id": f"msg_{self.id}", "type": "message", "role": "assistant"}
         # SGLang calls it so when it reaches its limit, as every simulated answer does.
         return self.envelope("incomplete" if self.is_sglang else "completed") | {
@@ -209,18 +214,34 @@ class ResponsesDialect(Dialect):
         }
 
     def delta(self, index: int, seen: int) -> bytes:
-        text = {"type": "response.output_text.delta", "delta": self.text(index, seen)}
-        events = [text | {"item_id": f"msg_{self.id}", "output_index": 0, "content_index": 0}]
+        opening = b""
         if not seen:
-            return self._state("created", self.envelope("in_progress")) + _named(events)
-        return _named(events)
+            item = self.whole()["output"][0] | {"status": "in_progress", "content": []}
+            opening = self._event("created", response=self.envelope("in_progress"))
+            opening += self._event("output_item.added", output_index=0, item=item)
+            opening += self._of_part("content_part.added", part=_output_text(""))
+        return opening + self._of_part("output_text.delta", delta=self.text(index, seen))
 
     def closing(self) -> bytes:
         response = self.whole()
-        return self._state(response["status"], response)
+        return (
+            self._of_part("output_text.done", text=self.text())
+            + self._of_part("content_part.done", part=_output_text(self.text()))
+            + self._event("output_item.done", output_index=0, item=response["output"][0])
+            + self._event("completed", response=response)
+        )
 
-    def _state(self, name: str, response: Json) -> bytes:
-        return _named([{"type": f"response.{name}", "response": response}])
+    def _of_part(self, name: str, **fields: object) -> bytes:
+        place = {"item_id": f"msg_{self.id}", "output_index": 0, "content_index": 0}
+        return self._event(name, **place, **fields)
+
+    def _event(self, name: str, **fields: object) -> bytes:
+        self._sent += 1
+        return _named([{"type": f"response.{name}", "sequence_number": self._sent - 1, **fields}])
+
+
+def _output_text(text: str) -> Json:
+    return {"type": "output_text", "text": text, "annotations": []}
 
 
 class MessagesDialect(Dialect):

@@ -67,7 +67,7 @@ class Dispatcher:
         while True:
             if request:
                 _note_attempt(request, booker, booking)
-            result = await self._send(booker, booking, failures)
+            result = await self.send(booker, booking, failures)
             if (failure := suspects.judge(result)) is None:
                 break
             booker.failed(result.booking, failure)
@@ -91,7 +91,8 @@ class Dispatcher:
             raise error_after(result, refusal)
         return result
 
-    async def _send(self, booker: Booker, booking: Booking, retries: int) -> Result:
+    async def send(self, booker: Booker, booking: Booking, retries: int) -> Result:
+        """One attempt, on the worker or the pair that `booker` has booked."""
         config = self._core.config.value
         sender = Sender(self.transports, config, booker.plan, retries, booker.spans)
         if booker.prefill.booking:

@@ -8,6 +8,7 @@ import trio
 from actors.runtime.snapshots import Published
 from messages.config import TransportName
 from messages.fleet import Fleet, Worker
+from messages.requests import MoveCause
 from messages.routing import Booking
 from router.gateway.dispatch.http_transport import HttpTransport
 from router.gateway.dispatch.stand_ins import has_stand_in
@@ -57,6 +58,13 @@ class Transports:
                 and has_stand_in(self._fleet.value, errand.plan, errand.worker)
             ):
                 response.fail(GivenUp(reason))
+        self.move(worker, "worker_unhealthy")
+
+    def move(self, worker: str, cause: MoveCause) -> None:
+        """Ask its begun streams to go on elsewhere. Each stays until another has taken it."""
+        for response in self._responses_from(worker):
+            if response.errand and response.errand.move:
+                response.errand.move(cause)
 
     def silent_secs(self, worker: str) -> float | None:
         heard = (response.heard_at() for response in self._responses_from(worker))

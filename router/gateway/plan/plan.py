@@ -67,14 +67,19 @@ class Plan(Struct, kw_only=True, weakref=True):
         engine = engine_for(booking.worker.facts.framework)
         return 0 if self.isolation and not engine.reuses_in_isolation else booking.cached_tokens
 
+    def sampling_defaults(self, worker: Worker) -> dict[str, Any]:
+        """Those of the worker's that the client has left open."""
+        if not (worker.spec.sampling_defaults and self.endpoint.takes_sampling_defaults):
+            return {}
+        given = self.fields.names
+        if not given.isdisjoint(OUTPUT_LIMITS):  # they are one setting under several names
+            given = given.union(OUTPUT_LIMITS)
+        defaults = worker.spec.sampling_defaults.items()
+        return {name: value for name, value in defaults if name not in given}
+
     def changes_for(self, worker: Worker) -> dict[str, Any]:
         """The fields that this worker's settings and engine add to the client's."""
-        changes: dict[str, Any] = {}
-        if (defaults := worker.spec.sampling_defaults) and self.endpoint.takes_sampling_defaults:
-            given = self.fields.names
-            if not given.isdisjoint(OUTPUT_LIMITS):  # they are one setting under several names
-                given = given.union(OUTPUT_LIMITS)
-            changes = {name: value for name, value in defaults.items() if name not in given}
+        changes = self.sampling_defaults(worker)
         if self.stream_options and self.asks_usage_of(worker):
             changes["stream_options"] = self.stream_options
         if self.isolation:

@@ -15,6 +15,8 @@ class EventStream:
     def __init__(self, api: Api) -> None:
         self.generating = False  # a generated chunk has passed
         self.ended = False  # the API's last event has passed
+        self.withholds_errors = False  # an engine's error event, and what follows, then go to:
+        self.withheld = b""
         self._api = api
         self._find_last = api.last_event.search
         self._held = bytearray()
@@ -28,6 +30,8 @@ class EventStream:
         """Return the whole events so far. Half of one would garble an error event after it."""
         if self._held or not data.endswith(b"\n\n"):
             data = self._whole_events(data)
+        if self.withholds_errors and (self.withheld or b'"error"' in data):
+            data = self._before_error(data)
         if not self.generating:
             content = self._api.content.search(data)
             self.generating = content is not None
@@ -41,6 +45,21 @@ class EventStream:
         elif data:
             self._recent.append(data)
         return data
+
+    def _before_error(self, events: bytes) -> bytes:
+        error = events if self.withheld else error_in(events) or b""
+        self.withheld = (self.withheld + error)[:MAX_HELD_BYTES]
+        return events[: len(events) - len(error)]
+
+    def begin_anew(self) -> None:
+        """What follows comes from another worker."""
+        self._held.clear()
+        self.withheld = b""
+
+    @property
+    def latest(self) -> bytes | None:
+        """The same object until further events have passed."""
+        return self._recent[-1] if self._recent else None
 
     @property
     def is_over(self) -> bool:

@@ -1,4 +1,4 @@
-"""Keeps the client of a stream connected while its request waits, and until content comes."""
+"""Keeps the client of a stream connected while its request waits, or is being moved."""
 
 import trio
 
@@ -17,12 +17,14 @@ _HEADERS = {
 
 
 class KeepAlive(Waiter):
-    """Begins the response at once, and sends `event` until it is stopped."""
+    """Sends `event` until it is stopped. It begins the response at once, unless that has begun."""
 
     def __init__(self, exchange: Exchange, request_id: str, event: bytes) -> None:
         self._stopped = False
         self._ended = trio.Event()
-        exchange.start(200, _HEADERS | {"x-request-id": request_id})
+        self.deadline = trio.current_time() + EVERY_SECS * bool(exchange.status)
+        if not exchange.status:
+            exchange.start(200, _HEADERS | {"x-request-id": request_id})
         trio.lowlevel.spawn_system_task(self._send, exchange, event)
 
     def cancel(self) -> None:
@@ -36,6 +38,8 @@ class KeepAlive(Waiter):
 
     async def _send(self, exchange: Exchange, event: bytes) -> None:
         try:
+            if not self._stopped and trio.current_time() < self.deadline:
+                await self.wait()
             while not self._stopped:
                 await exchange.send(event)
                 self.deadline = trio.current_time() + EVERY_SECS

@@ -4,6 +4,7 @@ import re
 from collections import deque
 from contextlib import suppress
 from contextvars import ContextVar
+from functools import partial
 
 import trio
 from msgspec import Struct
@@ -34,6 +35,8 @@ class Fault(Struct, frozen=True, kw_only=True):
     hold: trio.Event | None = None  # do nothing until this is set
     status: int | None = None  # answer with this error
     cut_after_tokens: int | None = None  # close the connection; 0: before any byte
+    cut_after_bytes: int | None = None  # likewise, of a stream's body
+    last_words: bytes = b""  # sent just before that cut, which is then a proper end
 
 
 class Received(Struct):
@@ -48,6 +51,19 @@ class Received(Struct):
 
 class _Cut(Exception):
     """Leaves the response unfinished, which closes its connection."""
+
+
+def _cut_after(exchange, size, last_words):
+    send, end = exchange.send, exchange.end
+
+    async def pass_on(whole, data=b""):
+        nonlocal size
+        if (size := size - len(data)) >= 0:
+            return await whole(data)
+        await (end if last_words else send)(data[:size] + last_words)
+        raise _Cut
+
+    exchange.send, exchange.end = partial(pass_on, send), partial(pass_on, end)
 
 
 _serving = ContextVar("serving")  # the task's `Received` and `Fault`
@@ -122,6 +138,8 @@ class RiggedEngine(SimEngine):
             raise EngineError(fault.status, "An injected fault.")
         if fault.cut_after_tokens != 0:
             _serving.set((received, fault))
+            if fault.cut_after_bytes is not None:
+                _cut_after(exchange, fault.cut_after_bytes, fault.last_words)
             with suppress(_Cut):
                 await super()._infer(exchange, dialect, body)
 

@@ -1,0 +1,97 @@
+"""Chats and completions: the second worker's own chunks, under the first one's id."""
+
+import msgspec
+
+from router.apis.api import is_on
+from router.apis.splices.splice import CannotMove, Json, Splice, Step, Totals
+
+_GRAMMARS = (
+    *("structured_outputs", "regex", "ebnf", "grammar", "json_schema", "structural_tag"),
+    *("guided_json", "guided_regex", "guided_choice", "guided_grammar"),
+)
+# These change the prompt, or what is shown of it, in ways that would not survive a move.
+_OWN_PROMPTS = (
+    *("echo", "suffix", "prompt_logprobs", "prompt_embeds", "truncate_prompt_tokens"),
+    *("continue_final_message", "chat_template", "input_ids", "return_token_ids"),
+    *("kv_transfer_params", "thinking_token_budget", "stop_regex"),
+)
+_ENVELOPE = ("id", "object", "created", "model")
+_OF_SECOND_REQUEST = ("prompt_token_ids", "prompt_text", "timings")
+
+
+class ChatSplice(Splice):
+    api = "chat"
+    _nothing: Json = {"delta": {}}  # noqa: RUF012
+    _envelope: Json | None = None
+
+    def sampling(self) -> Json:
+        return dict(self.body)
+
+    def _check_body(self) -> None:
+        body = self.body
+        self._refuse("grammar", *_GRAMMARS)
+        is_free = (body.get("response_format") or {}).get("type", "text") == "text"
+        if not is_free or body.get("tool_choice") not in (None, "auto", "none"):
+            raise CannotMove("grammar")
+        self._refuse("special_prompt", *_OWN_PROMPTS)
+        if body.get("add_generation_prompt") is False or self._ends_with_answer():
+            raise CannotMove("special_prompt")
+        if False in (body.get("include_reasoning"), body.get("stream_reasoning")):
+            raise CannotMove("hidden_reasoning")
+
+    def _ends_with_answer(self) -> bool:
+        return bool(self.body["messages"][-1]["role"] == "assistant")
+
+    def _read(self, event: Json) -> None:
+        self._envelope = self._envelope or {key: event[key] for key in _ENVELOPE if key in event}
+        step = Step.of(event)
+        if step.calls:
+            raise CannotMove("tool_call")
+        self._note(step.reasoning, step.text)
+        self.is_finished |= step.finish_reason is not None
+        if event.get("usage") and not event.get("choices"):
+            self.body = self.body | {"stream_options": None}  # it has had its counts
+
+    def add(self, step: Step) -> bytes:
+        chunk = {key: value for key, value in step.chunk.items() if key not in _OF_SECOND_REQUEST}
+        if not chunk.get("choices"):
+            return b""
+        (choice := chunk["choices"][0]).pop("token_ids", None)
+        if self._envelope is None:
+            self._envelope = {key: chunk[key] for key in _ENVELOPE if key in chunk}
+        elif "role" in (choice.get("delta") or ()):
+            del choice["delta"]["role"]
+            if not (step.reasoning or step.text or step.calls or step.finish_reason):
+                return b""
+        self.is_finished = step.finish_reason is not None
+        return _event(chunk | self._envelope)
+
+    def end(self, last: Step, totals: Totals) -> bytes:
+        events, envelope = b"", self._envelope or {}
+        if not self.is_finished:
+            choice = {"index": 0, **self._nothing, "finish_reason": last.finish_reason}
+            events = _event(envelope | {"choices": [choice]})
+        if is_on((self.body.get("stream_options") or {}).get("include_usage")):
+            events += _event(envelope | {"choices": [], "usage": usage_of(totals)})
+        return events + b"data: [DONE]\n\n"
+
+
+class CompletionSplice(ChatSplice):
+    api = "completion"
+    _nothing: Json = {"text": ""}  # noqa: RUF012
+
+    def _ends_with_answer(self) -> bool:
+        return False
+
+
+def usage_of(totals: Totals) -> Json:
+    return {
+        "prompt_tokens": totals.prompt,
+        "completion_tokens": totals.output,
+        "total_tokens": totals.prompt + totals.output,
+        "prompt_tokens_details": {"cached_tokens": totals.cached},
+    }
+
+
+def _event(chunk: Json) -> bytes:
+    return b"data: %b\n\n" % msgspec.json.encode(chunk)

@@ -1,0 +1,113 @@
+"""What every API's splice has: the answer so far, and the ways to go on with it."""
+
+import re
+from abc import ABC, abstractmethod
+from collections.abc import Iterator
+from typing import Any
+
+import msgspec
+from msgspec import Struct
+
+from messages.requests import Obstacle
+
+Json = dict[str, Any]
+
+# What an event or a body of an unexpected shape raises here.
+ODD_SHAPE = (ValueError, LookupError, TypeError, AttributeError, RecursionError)
+
+_DATA = re.compile(rb"^data: ?(\{.*)$", re.MULTILINE)
+_SHARED_SAMPLING = (
+    *("model", "temperature", "top_p", "top_k", "min_p", "seed", "stop", "logit_bias"),
+    *("frequency_penalty", "presence_penalty", "repetition_penalty", "ignore_eos", "priority"),
+    *("cache_salt", "extra_key", "lora_path", "parallel_tool_calls"),
+)
+
+
+class CannotMove(Exception):
+    def __init__(self, obstacle: Obstacle) -> None:
+        super().__init__(obstacle)
+        self.obstacle = obstacle
+
+
+class Step(Struct, frozen=True):
+    """One chunk of a chat or a completion, and what it adds."""
+
+    chunk: Json
+    reasoning: str = ""
+    text: str = ""
+    calls: list[Json] = []
+    finish_reason: str | None = None
+    stop: str | None = None  # the stop string that ended it
+
+    @classmethod
+    def of(cls, chunk: Json) -> "Step":
+        choice = chunk["choices"][0] if chunk.get("choices") else {}
+        delta, stop = (
+            choice.get("delta") or {},
+            choice.get("stop_reason", choice.get("matched_stop")),
+        )
+        return cls(
+            chunk,
+            delta.get("reasoning") or delta.get("reasoning_content") or "",
+            delta.get("content") or choice.get("text") or "",
+            delta.get("tool_calls") or [],
+            choice.get("finish_reason"),
+            stop if isinstance(stop, str) else None,
+        )
+
+
+class Totals(Struct, frozen=True):
+    """The tokens of the whole answer, as if one worker had made it."""
+
+    prompt: int
+    cached: int
+    output: int
+
+
+def data_in(events: bytes) -> Iterator[Json]:
+    return map(msgspec.json.decode, _DATA.findall(events))
+
+
+class Splice(ABC):
+    """Made of a request's body and the events that its client has. May raise `CannotMove`."""
+
+    api: str  # as `ChatFormat.restate` names it
+    counting_route: str | None = None  # where an engine counts the tokens of such a body
+
+    def __init__(self, body: Json, sent: bytes) -> None:
+        self.body = body
+        self.is_finished = False  # only the counts and the closing events are missing
+        self.prompt_tokens: int | None = None  # if the stream has told
+        self._reasoning: list[str] = []
+        self._text: list[str] = []
+        self._check_body()
+        for event in data_in(sent):
+            self._read(event)
+        self.reasoning, self.text = "".join(self._reasoning), "".join(self._text)
+
+    def sampling(self) -> Json:
+        """The fields of a chat that generates as the body does, apart from its limit."""
+        return {name: self.body[name] for name in _SHARED_SAMPLING if name in self.body}
+
+    @abstractmethod
+    def add(self, step: Step) -> bytes: ...
+
+    @abstractmethod
+    def end(self, last: Step, totals: Totals) -> bytes:
+        """`last` has the finish reason."""
+
+    @abstractmethod
+    def _check_body(self) -> None: ...
+
+    @abstractmethod
+    def _read(self, event: Json) -> None: ...
+
+    def _note(self, reasoning: str, text: str) -> None:
+        if reasoning and self._text:  # no template has a place for it
+            raise CannotMove("unproven")
+        self._reasoning += [reasoning] if reasoning else []
+        self._text += [text] if text else []
+
+    def _refuse(self, obstacle: Obstacle, *fields: str) -> None:
+        if any(self.body.get(name) for name in fields):
+            raise CannotMove(obstacle)

@@ -1,0 +1,98 @@
+"""Finds a prompt that the second worker's tokenizer shows to be the old one, and what was sent."""
+
+from contextlib import suppress
+from typing import NamedTuple, Protocol
+
+from router.apis.splices.splice import CannotMove, Json
+from router.engines.client import Declined
+from router.engines.engine import Engine
+
+_REASONING, _TEXT = "QQreasoningQQ", "QQtextQQ"  # no template changes these
+_QUESTION = {"role": "user", "content": "Why?"}
+_MOST_RETOKENIZED = 16  # tokens at the old prompt's end, which may merge with what follows
+
+
+class WorkerTokenizer(Protocol):
+    """Both raise `ProbeFailed`, and `Declined` if the template objects."""
+
+    async def tokens(self, request: Json) -> list[int]:
+        """Of a `prompt`, or of a chat as `ChatFormat.restate` gives it."""
+
+    async def text(self, tokens: list[int]) -> str: ...
+
+
+class Prefilled(NamedTuple):
+    fields: Json  # that make the request go on from there
+    prompt_tokens: int  # of the old prompt
+    sent_tokens: int
+    ids: list[int] | None = None  # the whole prompt, if the reply must show that it was used
+
+
+async def prefilled_completion(tokenizer: WorkerTokenizer, body: Json, text: str) -> Prefilled:
+    if not isinstance(prompt := body["prompt"], str):
+        sent = await _tokens_of(tokenizer, text)
+        return Prefilled({"prompt": prompt + sent}, len(prompt), len(sent))
+    special = {"add_special_tokens": body.get("add_special_tokens") is not False}
+    old = await tokenizer.tokens({"prompt": prompt, **special})
+    new = await tokenizer.tokens({"prompt": prompt + text, **special})
+    return Prefilled({"prompt": prompt + text}, len(old), len(new) - len(old))
+
+
+async def prefilled_chat(
+    tokenizer: WorkerTokenizer, engine: Engine, chat: Json, reasoning: str, text: str
+) -> Prefilled:
+    """Through the template if that keeps the answer as it is, and else by token ids."""
+    old = await tokenizer.tokens(chat)
+    written = await _as_written(tokenizer, chat, reasoning, text) if reasoning else text
+    if not written:
+        return Prefilled({}, len(old), 0)
+    sent = await _tokens_of(tokenizer, written)
+    fields = engine.chat_format.prefilled(chat, reasoning, text, written)
+    with suppress(Declined):
+        new = await tokenizer.tokens(chat | fields)
+        if new == old + sent or _says(await _added(tokenizer, old, new), written, reasoning, text):
+            return Prefilled(fields, len(old), len(new) - len(old))
+    if by_ids := engine.chat_from_ids(old + sent):
+        return Prefilled(by_ids, len(old), len(sent), old + sent)
+    raise CannotMove("unproven")
+
+
+async def _as_written(tokenizer: WorkerTokenizer, chat: Json, reasoning: str, text: str) -> str:
+    """With the markers that the engine's parser took out, which a sample turn shows."""
+    turn = {"role": "assistant", "content": _TEXT, "reasoning_content": _REASONING}
+    old = await tokenizer.tokens(chat | {"messages": [_QUESTION]})
+    sample = {"messages": [_QUESTION, turn], "add_generation_prompt": False}
+    added = await _added(tokenizer, old, await tokenizer.tokens(chat | sample)) or ""
+    opening, _, rest = added.partition(_REASONING)
+    closing, has_text, _ = rest.partition(_TEXT)
+    if not has_text:
+        raise CannotMove("unproven")
+    written = _joined(opening, reasoning)
+    if text:
+        written += _joined(closing.lstrip() if reasoning[-1].isspace() else closing, text)
+    return written
+
+
+def _joined(marker: str, part: str) -> str:
+    """Some parsers leave the space around a marker in the parts, and others take it out."""
+    return (marker.rstrip() if part[0].isspace() else marker) + part
+
+
+def _says(added: str | None, written: str, reasoning: str, text: str) -> bool:
+    if added is None or not reasoning:
+        return added == written
+    parts_are_whole = reasoning.strip() in added and added.endswith((text or reasoning).lstrip())
+    return parts_are_whole and "".join(added.split()) == "".join(written.split())
+
+
+async def _added(tokenizer: WorkerTokenizer, old: list[int], new: list[int]) -> str | None:
+    """The text by which `new` goes on from `old`, if it does."""
+    start = max(0, len(old) - _MOST_RETOKENIZED)
+    if old[:start] != new[:start]:
+        return None
+    before, after = await tokenizer.text(old[start:]), await tokenizer.text(new[start:])
+    return after[len(before) :] if after.startswith(before) else None
+
+
+async def _tokens_of(tokenizer: WorkerTokenizer, text: str) -> list[int]:
+    return await tokenizer.tokens({"prompt": text, "add_special_tokens": False}) if text else []

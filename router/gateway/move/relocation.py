@@ -1,0 +1,184 @@
+"""One try at moving a stream: books a second worker, and has it begin."""
+
+from typing import NamedTuple, Self
+
+import msgspec
+import trio
+from msgspec.structs import replace
+
+from actors.attempt import Attempt
+from actors.probe import ProbeFailed
+from messages.fleet import Worker
+from messages.requests import MoveCause
+from messages.routing import UNSENT, Booking, Refusal
+from router.apis.splices import SPLICES
+from router.apis.splices.splice import ODD_SHAPE, CannotMove, Splice, Step
+from router.engines.chat_format import UnknownShape
+from router.engines.client import Declined, EngineClient, NotOffered
+from router.gateway.dispatch.booker import Booker
+from router.gateway.dispatch.dispatcher import Dispatcher
+from router.gateway.dispatch.send import Answer, Silence
+from router.gateway.large_bodies import in_body_thread
+from router.gateway.move.kept import Kept, unpacked
+from router.gateway.move.seam import Seam
+from router.gateway.move.sequel import Sequel, sequel_on
+from router.gateway.plan.legs import narrowed
+from router.gateway.plan.plan import Plan
+from router.gateway.request import OpenRequest
+from router.http.client import HttpClient, HttpError
+from router.http.wire import RefusalError
+from router.tree import CoreAccess
+
+_TRIES = 3  # workers that cannot be reached, as when a host has taken several with it
+_TOKENIZE_SECS = 10.0
+_SMALL_BYTES = 65536
+
+
+class Movers(NamedTuple):
+    """What all of a gateway's moves use."""
+
+    core: CoreAccess
+    client: HttpClient
+    dispatcher: Dispatcher
+
+
+class Resumed(NamedTuple):
+    attempt: Attempt
+    answer: Answer | None  # None if `events` end the stream
+    seam: Seam
+    events: bytes  # the first for the client
+
+
+class Relocation:
+    """Its methods raise `CannotMove`. Leaving the block releases all that was not `resume`d."""
+
+    def __init__(
+        self, movers: Movers, request: OpenRequest, kept: Kept, left: Worker, cause: MoveCause
+    ) -> None:
+        if not (plan := kept.plan):
+            raise CannotMove(kept.obstacle or "no_memory")
+        self._movers, self._request, self._kept, self._left = movers, request, kept, left
+        self._plan, self.attempt = self._confined(plan, cause), movers.core.attempt()
+        self._booker = Booker(movers.core, self._plan, self.attempt, None, request.spans)
+        self._splice: Splice | None = None
+        self._is_taken = False
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        self._booker.prefill.finish("cancelled")
+        if not self._is_taken:
+            self.attempt.reply = self.attempt.reply or UNSENT
+            self.attempt.finish("cancelled")
+
+    def _confined(self, plan: Plan, cause: MoveCause) -> Plan:
+        """To the left worker's likes. It is no retry, so admission may hold it like any other."""
+        core, left, routing = self._movers.core, self._left, plan.routing
+        pools, settings = core.fleet.value.models.get(routing.model), core.config.value.models
+        sides = settings[routing.model].shares if routing.model in settings else ()
+        alike = frozenset(
+            worker.id
+            for worker in (target.worker for target in (pools.targets if pools else ()))
+            if worker.id != left.id
+            and worker.facts.framework == left.facts.framework
+            and all(worker.has_label(side) == left.has_label(side) for side in sides)
+        )
+        routing = replace(
+            routing,
+            constraints=narrowed(routing.constraints, alike),
+            strict_priority=routing.strict_priority + 1,
+            takes_hint=False,
+            moved=cause,
+        )
+        return replace(plan, routing=routing, tokenized=None)
+
+    async def read(self) -> None:
+        """Parse the body and what was sent. No more may be sent from now on."""
+        if not self._kept.plan:
+            raise CannotMove(self._kept.obstacle or "no_memory")
+        packed, recent = self._kept.snapshot()
+        try:
+            if packed or len(self._plan.body) > _SMALL_BYTES:
+                self._splice = await in_body_thread(self._parse, packed, recent)
+            else:
+                self._splice = self._parse(packed, recent)
+        except (*ODD_SHAPE, StopIteration, RefusalError):
+            raise CannotMove("unproven") from None
+
+    def _parse(self, packed: list[bytes], recent: bytes) -> Splice:
+        plan = self._plan
+        body = msgspec.json.decode(plan.body) | plan.sampling_defaults(self._left)
+        return SPLICES[plan.endpoint.name](body, unpacked(packed, recent))
+
+    async def book(self) -> Booking:
+        self._booker.plan = self._plan
+        if isinstance(booking := await self._booker.book(), Refusal):
+            raise CannotMove("no_worker")
+        return booking
+
+    async def resume(self, booking: Booking) -> Resumed:
+        """After `read`. It returns once the second worker's first output is known to fit."""
+        for tries in range(1, _TRIES + 1):
+            if resumed := await self._resume_on(booking):
+                self._is_taken = True
+                return resumed
+            self._booker.failed(booking, "failed")
+            self._booker.prefill.finish("cancelled")
+            if tries < _TRIES:
+                booking = await self.book()
+        raise CannotMove("no_worker")
+
+    async def _resume_on(self, booking: Booking) -> Resumed | None:
+        """None if that worker cannot be reached."""
+        if (sequel := await self._sequel(booking.worker)) is None:
+            return None
+        seam, attempt = sequel.seam, self.attempt
+        if sequel.plan is None:
+            attempt.reply = UNSENT
+            attempt.finish("cancelled")
+            return Resumed(attempt, None, seam, seam.end(Step({}, finish_reason="length")))
+        self._booker.plan = sequel.plan
+        self._request.attempts += 1
+        try:
+            result = await self._movers.dispatcher.send(
+                self._booker, booking, self._request.attempts - 1
+            )
+        except RefusalError:
+            raise CannotMove("no_worker") from None
+        if isinstance(result, Silence):
+            if result.broke_off or result.timed_out:
+                raise CannotMove("failed_again")
+            return None
+        try:
+            return Resumed(attempt, result, seam, await _first_events(result, seam))
+        except BaseException:
+            result.response.release()
+            raise
+
+    async def _sequel(self, worker: Worker) -> Sequel | None:
+        assert self._splice
+        client = EngineClient(self._movers.client, worker.spec, _TOKENIZE_SECS)
+        try:
+            with trio.fail_after(_TOKENIZE_SECS):
+                return await sequel_on(worker, client, self._plan, self._splice)
+        except (Declined, NotOffered, UnknownShape, *ODD_SHAPE):
+            raise CannotMove("unproven") from None
+        except (ProbeFailed, trio.TooSlowError):
+            return None
+
+
+async def _first_events(answer: Answer, seam: Seam) -> bytes:
+    if answer.status != 200 or not answer.streamed:
+        raise CannotMove("refused")
+    response = answer.response
+    try:
+        while not (events := seam.feed(response.take())) and not (seam.has_begun or seam.fault):
+            if response.complete:
+                raise HttpError("the stream ended before its last event")
+            await response.fill(1)
+    except HttpError:
+        raise CannotMove("failed_again") from None
+    if not seam.has_begun:
+        raise CannotMove("unproven")
+    return events

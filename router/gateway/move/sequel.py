@@ -1,0 +1,110 @@
+"""Makes the request with which one worker goes on with another's answer."""
+
+from contextlib import suppress
+from typing import NamedTuple
+
+import msgspec
+from msgspec.structs import replace
+
+from messages.fleet import Worker
+from router.apis import find_endpoint
+from router.apis.body import OUTPUT_LIMITS, decoded_body
+from router.apis.splices.splice import CannotMove, Json, Splice
+from router.engines import engine_for
+from router.engines.chat_format import Traits
+from router.engines.client import EngineClient, NotOffered, as_count, as_table
+from router.gateway.move.proof import Prefilled, prefilled_chat, prefilled_completion
+from router.gateway.move.seam import Seam
+from router.gateway.plan.plan import Plan
+from router.prompts.exact.calibration import ask_traits
+
+_CHAT, _ = find_endpoint("POST", "/v1/chat/completions")
+
+
+class Sequel(NamedTuple):
+    seam: Seam
+    plan: Plan | None  # None if nothing is left to generate
+
+
+class _AskedTokenizer(NamedTuple):
+    """Implements `WorkerTokenizer`, by asking an HTTP worker."""
+
+    client: EngineClient
+    framework: str
+    model: str
+
+    async def tokens(self, request: Json) -> list[int]:
+        engine = engine_for(self.framework)
+        if "messages" in request:
+            request = engine.chat_format.tokenize_request(request)
+        return await engine.tokenize(self.client, {"model": self.model, **request})
+
+    async def text(self, tokens: list[int]) -> str:
+        return await engine_for(self.framework).detokenize(self.client, self.model, tokens)
+
+
+async def sequel_on(worker: Worker, client: EngineClient, plan: Plan, splice: Splice) -> Sequel:
+    """Raises `CannotMove`, or `ProbeFailed` if the worker does not answer."""
+    engine, body = engine_for(worker.facts.framework), splice.sampling()
+    tokenizer = _AskedTokenizer(client, worker.facts.framework, plan.routing.model)
+    limit = _limit_of(splice.body)
+    if splice.api == "completion":
+        prefilled = await prefilled_completion(tokenizer, body, splice.text)
+        limit = limit if "max_tokens" in body else limit or engine.default_completion_tokens
+    else:
+        traits = Traits() if splice.api == "chat" else await ask_traits(*tokenizer)
+        chat = engine.chat_format.restate(splice.api, splice.body, traits)
+        if chat.get("continue_final_message"):
+            raise CannotMove("special_prompt")
+        prefilled = await prefilled_chat(tokenizer, engine, chat, splice.reasoning, splice.text)
+        await _check_restatement(client, splice, prefilled, engine.restates_exactly)
+        body |= chat
+    seam = Seam(splice, prefilled, body.get("stop"))
+    if splice.is_finished or (limit and limit <= prefilled.sent_tokens):
+        return Sequel(seam, None)
+    return Sequel(seam, _plan_for(plan, _rest_of(body, prefilled, limit), splice.api))
+
+
+async def _check_restatement(
+    client: EngineClient, splice: Splice, prefilled: Prefilled, is_known: bool
+) -> None:
+    """Another API's request has become a chat, which must have the same prompt."""
+    if not splice.counting_route:
+        return
+    if (counted := splice.prompt_tokens) is None:
+        with suppress(NotOffered):
+            reply = await client.post_json(splice.counting_route, splice.body)
+            counted = as_count(as_table(reply).get("input_tokens"))
+    if not (counted == prefilled.prompt_tokens if counted else is_known):
+        raise CannotMove("unproven")
+
+
+def _limit_of(body: Json) -> int | None:
+    limit = next((body[name] for name in OUTPUT_LIMITS if body.get(name) is not None), 0)
+    return max(int(float(limit)), 0) or None
+
+
+def _rest_of(body: Json, prefilled: Prefilled, limit: int | None) -> Json:
+    rest = {name: value for name, value in body.items() if name not in OUTPUT_LIMITS}
+    options = as_table(body.get("stream_options")) | {"include_usage": True}
+    rest |= prefilled.fields | {"stream": True, "stream_options": options}
+    if limit or "prompt" in body:  # a completion without this field would stop at the default
+        rest["max_tokens"] = limit and limit - prefilled.sent_tokens
+    if body.get("min_tokens"):
+        rest["min_tokens"] = max(0, int(body["min_tokens"]) - prefilled.sent_tokens)
+    return rest
+
+
+def _plan_for(plan: Plan, body: Json, api: str) -> Plan:
+    endpoint = plan.endpoint if api == "completion" else _CHAT
+    fields = decoded_body(endpoint, b"", body).fields
+    isolation = plan.isolation and replace(plan.isolation, endpoint=endpoint, given=fields.names)
+    return replace(
+        plan,
+        endpoint=endpoint,
+        target=plan.target if endpoint is plan.endpoint else endpoint.name,
+        body=msgspec.json.encode(body),
+        fields=fields,
+        isolation=isolation,
+        stream_options=None,
+    )
