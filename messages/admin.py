@@ -58,6 +58,9 @@ class WorkerView(Struct, frozen=True, kw_only=True):
     spec: dict[str, Any]  # the settings that were given, without the secret ones
     secrets: tuple[str, ...]  # the names of those
     withdrawn: bool = False  # by its source, so it stays draining whatever an operator says
+    moving: bool = False  # its streams are being moved to other workers
+    idle: bool = False  # it is draining, and no request can be running there
+    idle_unknown: str | None = None  # why `in_flight` may miss some, while it is draining
     rejects_with: str | None = None  # the error status of all its latest replies
     # Some of the same in Dynamo's words.
     worker_id: int

@@ -102,6 +102,7 @@ class Batch(Struct, frozen=True, array_like=True):
     # These are not items, since a replica that met an unknown kind would skip the batch.
     places: list[Place] = []
     waiters: list[Waiter] = []  # all of the sender's, if it has several keys
+    vacated: list[str] = []  # workers whose streams an operator has told the sender to move
 
 
 class KeyUse(Struct, frozen=True, array_like=True):

@@ -15,7 +15,8 @@ class Listing(Struct, frozen=True):
     """A source's last good list. It stands while the source fails."""
 
     workers: tuple[WorkerSpec, ...] = ()
-    withdrawn: frozenset[str] = frozenset()  # the URLs of those that must get no new request
+    # The URLs of those that must get no new request, and the Unix time when their streams move.
+    withdrawn: dict[str, float | None] = {}
     state: SourceState = "starting"
     finding: Finding | None = None
 

@@ -82,6 +82,8 @@ class Worker(Struct, frozen=True, kw_only=True):
     draining: bool = False  # for either of the next two reasons
     drained: bool = False  # by an operator
     withdrawn: bool = False  # by its source, as a terminating pod is
+    moving: bool = False  # an operator wants its streams moved; it lasts while it is `drained`
+    moves_at: float | None = None  # the Unix time from which its source wants that
     tracker: Address[ToTracker]
     subscriber: Address[Resynchronise | PingBridge] | None = None  # None without a feed
 
@@ -96,6 +98,10 @@ class Worker(Struct, frozen=True, kw_only=True):
     @property
     def role(self) -> Role:
         return self.facts.role or "regular"
+
+    def is_vacated(self, now: float) -> bool:
+        """Whether its streams are to go on elsewhere. `now` is Unix time."""
+        return self.moving or (self.moves_at is not None and now >= self.moves_at)
 
     def has_label(self, label: str) -> bool:
         """Given as "name" or "name=value"."""
@@ -190,6 +196,7 @@ class UpdateWorker(Struct, frozen=True):
     reply: Reply[Worker | EditRefusal]
     settings: dict[str, Any] = {}  # checked fields of its `WorkerSpec`; the others stay
     draining: bool | None = None
+    moving: bool | None = None
 
 
 class RemoveWorker(Struct, frozen=True):

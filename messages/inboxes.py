@@ -70,7 +70,7 @@ TrackerInbox = (
 )
 RemoteIndexInbox = routing.Route
 SubscriberInbox = cache.Resynchronise | cache.PingBridge
-GatewayInbox = routing.Announce | routing.Abandon | routing.InspectSilence
+GatewayInbox = routing.Announce | routing.Abandon | routing.Vacate | routing.InspectSilence
 ReservationsInbox = (
     selection.Remember
     | selection.RecallSelection
@@ -115,5 +115,6 @@ GatewayProcessInbox = (
     | processes.GoUnready
     | processes.CallGateway
     | routing.Abandon
+    | routing.Vacate
     | routing.InspectSilence
 )

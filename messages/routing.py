@@ -373,6 +373,12 @@ class Abandon(Struct, frozen=True):
     reason: str
 
 
+class Vacate(Struct, frozen=True):
+    """To the gateway: move this worker's begun streams. It is repeated, for those yet to begin."""
+
+    worker_url: str
+
+
 class InspectSilence(Struct, frozen=True):
     """Tracker to gateway: how many seconds ago did an open response from there bring a byte?"""
 

@@ -12,6 +12,7 @@ import structlog
 import trio
 from msgspec.structs import replace
 
+from actors.gateway import keep_vacating
 from actors.runtime.replies import NoAnswer, ask
 from actors.runtime.snapshots import Published
 from messages.config import Config
@@ -108,6 +109,7 @@ class Daemon:
 
         prompts, metrics = Prompts(guarded, client, core.shared_key.seed), Metrics()
         core.keep_up({"connection_pool": client.run, **prompts.upkeep(core.fleet)})
+        core.keep_up({"vacating": partial(keep_vacating, core.fleet, core.gateway)})
         self._reports = Reports(metrics, prompts, core.gateway_processes)
         self.gateway: GatewayServer | GatewayProcesses
         if config.gateway_processes > 1:
@@ -211,6 +213,12 @@ class Daemon:
                 await trio.sleep(0.05)
         await predecessor.recollect()
         await predecessor.take_over(await self.gateway.unready_reason())
+        self.lifecycle.has_predecessor = True
+        nursery.start_soon(self._outlive, predecessor)
+
+    async def _outlive(self, predecessor: Predecessor) -> None:
+        await predecessor.wait_until_gone()
+        self.lifecycle.has_predecessor = False
 
     async def see_out(self) -> None:
         """After an upgrade: finish the open requests, and pass on what an older daemon says."""

@@ -212,7 +212,9 @@ class Core(CoreAccess):
             run = partial(run_ledger, self.ledger, store, self.config, self.selector, self.limiter)
             yield for_ever("ledger", run, self.ledger)
         if self._cluster_link:
-            cluster = Cluster(self._cluster_link, self.cluster_inbox, *peers, self.limiter)
+            cluster = Cluster(
+                self._cluster_link, self.cluster_inbox, *peers, self.limiter, self.gateway
+            )
             yield for_ever("cluster", cluster.run, self.cluster_inbox, max_backoff=2.0)
         if self._index_link:  # requests pass through it, so it is back soon
             inbox, secs = self.remote_index_inbox, self.config.value.indexer_timeout_secs

@@ -1,5 +1,6 @@
 """The cluster actor: the one connection to the store. Only a key's limits wait for it."""
 
+import math
 import time
 from collections.abc import AsyncIterator, Callable, Mapping, Sequence
 from contextlib import AbstractAsyncContextManager, suppress
@@ -22,6 +23,7 @@ from messages.address import Address
 from messages.cluster import HEARTBEAT_SECS, SILENCE_SECS, Batch, ClusterStatus, KeyReport, Topic
 from messages.fleet import Changed, Fleet, MergeWorkers
 from messages.inboxes import ClusterInbox, LimiterInbox, RegistryInbox, SelectorInbox
+from messages.routing import Vacate
 
 __all__ = ["Cluster", "ClusterLink", "ReplicaRoll", "Store"]
 
@@ -29,6 +31,7 @@ log = structlog.get_logger()
 
 _COMPARE_EVERY_SECS = 5.0  # even if nobody announced a change
 _PAUSE_SECS_PER_WORKER = 200e-6
+_VACATED_TOLD = 1024
 _TOPICS: dict[type, Topic] = {Batch: "replicas", KeyReport: "limits"}
 
 
@@ -64,12 +67,14 @@ class Cluster:
     _selector: Address[SelectorInbox]
     _registry: Address[RegistryInbox]
     _limiter: Address[LimiterInbox]
+    _gateway: Address[Vacate]
 
     def __post_init__(self) -> None:
         self._replicas, self._status = self._link.roll, self._link.status
         self._workers = SharedWorkers(self._link.records)
         self._stale_workers = Mailbox[Changed](1)  # one change stands for any number
         self._compared: object = None
+        self._vacated_told_at = -math.inf
 
     async def run(self) -> None:
         """Runs until the connection fails. The supervisor's backoff paces the next one."""
@@ -97,8 +102,16 @@ class Cluster:
 
     async def _send(self, store: Store) -> None:
         while True:
-            batch, write = await self._inbox.batch(), self._replicas.write
+            batch, write = map(self._with_vacated, await self._inbox.batch()), self._replicas.write
             await store.publish([(_TOPICS[type(each)], write(each)) for each in batch])
+
+    def _with_vacated(self, message: ClusterInbox) -> ClusterInbox:
+        """An order to move is not stored. The replica that got it repeats it to the others."""
+        if isinstance(message, Batch) and message.at > self._vacated_told_at + HEARTBEAT_SECS / 2:
+            self._vacated_told_at = message.at
+            urls = [worker.url for worker in self._fleet.value.workers.values() if worker.moving]
+            return replace(message, vacated=urls[:_VACATED_TOLD])
+        return message
 
     async def _receive(self, store: Store) -> None:
         async for topic, message in store.messages():
@@ -109,6 +122,9 @@ class Cluster:
                     self._limiter.offer(of_keys)
             elif heard := self._replicas.read(message, trio.current_time()):
                 self._selector.offer(heard)  # if it is refused, the selector sees a gap
+                for url in heard.batch.vacated[:_VACATED_TOLD]:
+                    if (edit := self._fleet.value.edits.get(url)) and edit.draining:
+                        self._gateway.offer(Vacate(url))
             elif self._replicas.round_trip > SILENCE_SECS:
                 # Starting afresh drops the backlog, which nothing else would bound.
                 raise ActorFailure("slow", f"messages take {self._replicas.round_trip:.0f} s")

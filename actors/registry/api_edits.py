@@ -16,7 +16,7 @@ def apply(roster: Roster, edit: Edit, now: float | None) -> Worker | EditRefusal
         case AddWorker():
             worker = roster.add(edit.spec, "api")
         case UpdateWorker():
-            worker = roster.update(edit.worker_id, edit.settings, edit.draining)
+            worker = roster.update(edit.worker_id, edit.settings, edit.draining, edit.moving)
         case RemoveWorker():
             worker = roster.remove(edit.worker_id)
     if isinstance(worker, EditRefusal):

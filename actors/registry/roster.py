@@ -71,9 +71,7 @@ class Roster:
     def identities(self) -> Identities:
         return identities_of(self._workers.values(), self.awaited, self._next_id)
 
-    def add(
-        self, spec: WorkerSpec, origin: Origin, drained: bool = False, withdrawn: bool = False
-    ) -> Worker | EditRefusal:
+    def add(self, spec: WorkerSpec, origin: Origin, drained: bool = False) -> Worker | EditRefusal:
         if spec.url in self._ids_by_url:
             message = f"{spec.url} is already worker {self._ids_by_url[spec.url]}."
             return EditRefusal("worker_exists", message)
@@ -91,7 +89,6 @@ class Roster:
             origin=origin,
             facts=WorkerFacts(),
             drained=drained,
-            withdrawn=withdrawn,
             tracker=Mailbox(4096, 64),  # when full, an observation is lost
         )
         self._orders.append(StartTracker(worker))
@@ -99,7 +96,11 @@ class Roster:
         return self.revise(worker)
 
     def update(
-        self, worker_id: int, settings: dict[str, Any], draining: bool | None
+        self,
+        worker_id: int,
+        settings: dict[str, Any],
+        draining: bool | None,
+        moving: bool | None = None,
     ) -> Worker | EditRefusal:
         """Change these settings only, on top of any edit that their author has not seen."""
         if (worker := self._workers.get(worker_id)) is None:
@@ -110,7 +111,8 @@ class Roster:
         if spec.url != worker.url:
             return EditRefusal("invalid_worker", "A worker's url cannot change: add a new worker.")
         drained = worker.drained if draining is None else draining
-        return self.revise(worker, spec=spec, drained=drained)
+        moving = worker.moving if moving is None else moving
+        return self.revise(worker, spec=spec, drained=drained, moving=moving)
 
     def remove(self, worker_id: int) -> Worker | EditRefusal:
         worker = self._workers.pop(worker_id, None)
@@ -142,12 +144,14 @@ class Roster:
     def follow(self, listed: Iterable[Listed]) -> list[Worker]:
         """Add or revise these workers, and return the revised ones. `retire` does the rest."""
         revised = []
-        for spec, origin, withdrawn in listed:
-            if worker := self.find(spec.url):
-                revised.append(self.revise(worker, spec=spec, origin=origin, withdrawn=withdrawn))
-            else:
-                known = self.edits.get(spec.url) or self.awaited.get(spec.url)
-                self.add(spec, origin, bool(known and known.draining), withdrawn)
+        for each in listed:
+            if worker := self.find(url := each.spec.url):
+                revised.append(self.revise(worker, **each._asdict()))
+                continue
+            known = self.edits.get(url) or self.awaited.get(url)
+            added = self.add(each.spec, each.origin, bool(known and known.draining))
+            if each.withdrawn and isinstance(added, Worker):
+                self.revise(added, **each._asdict())
         return revised
 
     def follow_policies(self) -> None:
@@ -218,7 +222,8 @@ class Roster:
 
     def revise(self, old: Worker, **changes: Any) -> Worker:
         new = replace(old, **changes)
-        new = replace(new, facts=_effective_facts(new), draining=new.drained or new.withdrawn)
+        draining, moving = new.drained or new.withdrawn, new.drained and new.moving
+        new = replace(new, facts=_effective_facts(new), draining=draining, moving=moving)
         cached_models = [model for model in new.facts.models if self._reads_cache(model)]
         has_feed = _has_remote_feed if self._remote_index_secs else _has_feed
         wants_feed = bool(cached_models) and has_feed(new)

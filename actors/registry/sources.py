@@ -29,18 +29,20 @@ class WorkerSource:
 class Listed(NamedTuple):
     spec: WorkerSpec
     origin: Origin
-    withdrawn: bool
+    withdrawn: bool = False
+    moves_at: float | None = None
 
 
 def listed_by(
     sources: Sequence[WorkerSource], configured: Sequence[WorkerSpec] = ()
 ) -> dict[str, Listed]:
     """By URL. A worker belongs to the configuration, or else to the first source that lists it."""
-    listed = {spec.url: Listed(spec, "config", False) for spec in configured}
+    listed = {spec.url: Listed(spec, "config") for spec in configured}
     for source in sources:
         latest = source.latest.value
         for spec in latest.workers:
-            listed.setdefault(spec.url, Listed(spec, source.origin, spec.url in latest.withdrawn))
+            leaving = spec.url in latest.withdrawn, latest.withdrawn.get(spec.url)
+            listed.setdefault(spec.url, Listed(spec, source.origin, *leaving))
     return listed
 
 

@@ -69,7 +69,9 @@ spec:
             timeoutSeconds: 10
           lifecycle:
             preStop:
-              sleep: {seconds: 120}  # the router drains the pod at once; open requests get this long
+              # The router drains the pod at once, and moves its streams after a quarter of this.
+              # What cannot move gets all of it.
+              sleep: {seconds: 120}
           resources:
             limits: {nvidia.com/gpu: 1}
           volumeMounts:

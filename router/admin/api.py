@@ -40,6 +40,7 @@ class Lifecycle:
     upgrade_error: str | None = None
     awaiting_restart: tuple[str, ...] = ()  # settings that a reload could not change
     stopping: bool = False
+    has_predecessor: bool = False  # the daemon before an upgrade is finishing its requests
     admin_token: AdminToken = field(default_factory=AdminToken)
 
 

@@ -109,7 +109,7 @@ async def get_metrics(admin: Admin) -> Response:
         scrape.families += _supervisor_families(answers["supervisor"])
     if answers["selector"]:
         totals = current_app.extensions.setdefault("fleet_totals", FleetTotals())
-        scrape.families += _selector_families(answers["selector"], fleet, totals)
+        scrape.families += _selector_families(admin, answers["selector"], fleet, totals)
         scrape.families += _pressure_families(answers["selector"])
         scrape.families += side_families(answers["selector"].sides)
         scrape.families += worker_families(answers["selector"], fleet)
@@ -182,9 +182,9 @@ def _supervisor_families(status: SupervisorStatus) -> Iterator[MetricFamily]:
 
 
 def _selector_families(
-    status: SelectorStatus, fleet: Fleet, totals: FleetTotals
+    admin: Admin, status: SelectorStatus, fleet: Fleet, totals: FleetTotals
 ) -> Iterator[MetricFamily]:
-    standings = [standing_of(worker, status.workers) for worker in fleet.workers.values()]
+    standings = [standing_of(admin, worker, status.workers) for worker in fleet.workers.values()]
     loads, statuses = [each.condition.load for each in standings], (e.status for e in standings)
     yield _gauge("workers", "Workers.", _tally(get_args(WorkerStatus), statuses), "status")
     yield _gauge("workers_available", "Workers that can take a request.", status.available_workers)

@@ -1,5 +1,6 @@
 """/workers: list, add, change, drain and remove."""
 
+import time
 from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any, NamedTuple
@@ -7,6 +8,7 @@ from typing import Any, NamedTuple
 import structlog
 import trio
 from msgspec import UNSET, UnsetType, defstruct
+from msgspec.structs import replace
 
 from actors.runtime.replies import ask
 from messages.address import Reply
@@ -24,6 +26,7 @@ from router.admin.dynamo_workers import (
     routing_group_of,
     settings_from,
 )
+from router.admin.idleness import why_idle_is_unknown
 from router.config.convert import convert, convert_values
 from router.config.schema import settings_of, stated
 from router.config.workers import checked_new_worker, checked_worker, secrets_of, worker_url
@@ -39,9 +42,9 @@ _VIEWS_PER_SLICE = 200
 _WorkerPatch = defstruct(
     "WorkerPatch",
     [(name, s.annotation | UnsetType, UNSET) for name, s in _SPEC.items()]
-    + [("draining", bool | UnsetType, UNSET)],
+    + [(name, bool | UnsetType, UNSET) for name in ("draining", "moving")],
 )
-_PATCHABLE = _SPEC | settings_of(defstruct("Drain", [("draining", bool)]))
+_PATCHABLE = _SPEC | settings_of(defstruct("Drain", [("draining", bool), ("moving", bool)]))
 
 
 @api.operation("GET", "/workers")
@@ -64,7 +67,7 @@ async def list_workers(
             continue
         if routing_group not in (None, routing_group_of(worker)):
             continue
-        views.append(view_of(standing_of(worker, loads)))
+        views.append(view_of(standing_of(admin, worker, loads)))
         if len(views) % _VIEWS_PER_SLICE == 0:
             await trio.lowlevel.checkpoint()
     return WorkerList(views)
@@ -86,24 +89,32 @@ async def add_worker(admin: Admin, body: dict[str, Any]) -> WorkerView:
     _require_sealing(admin, spec)
     worker = await _order(admin, partial(AddWorker, checked_new_worker(spec)))
     log.info("worker added through the API", worker=worker.url)
-    return view_of(standing_of(worker, {}))
+    return view_of(standing_of(admin, worker, {}))
 
 
 @api.operation("GET", "/workers/<int:id>")
 async def get_worker(admin: Admin, id: int) -> WorkerView:
     """One worker."""
-    return view_of(standing_of(_find(admin, id), await _loads(admin)))
+    return view_of(standing_of(admin, _find(admin, id), await _loads(admin)))
 
 
 @api.operation("PATCH", "/workers/<int:id>", documented_body=_WorkerPatch)
 async def update_worker(admin: Admin, id: int, body: dict[str, Any]) -> WorkerView:
-    """Replace the given settings; null restores a default. `draining` stops new requests."""
+    """Replace the given settings; null restores a default.
+
+    `draining` stops new requests. `moving` does so too, and moves the open streams elsewhere.
+    """
+    was_draining = _find(admin, id).draining
     loads = await _loads(admin)  # first, so that a failure here changes nothing
     current = _find(admin, id).spec
     if is_dynamos(body):
         body = settings_from(read_dynamos(body), id, _find(admin, id))
     given = {name: value for name, value in body.items() if value is not None or name not in _SPEC}
-    draining = convert_values(given, _PATCHABLE, "").get("draining")
+    values = convert_values(given, _PATCHABLE, "")
+    moving = values.get("moving")
+    draining = values.get("draining", moving or None)
+    if moving and not draining:
+        raise invalid("only a draining worker's streams can be moved")
     merged = {
         name: value
         for name, value in (stated(current) | body).items()
@@ -113,9 +124,11 @@ async def update_worker(admin: Admin, id: int, body: dict[str, Any]) -> WorkerVi
     if spec != current and _find(admin, id).origin == "api":
         _require_sealing(admin, spec)
     settings = {name: getattr(spec, name) for name in body if name in _SPEC}
-    worker = await _order(admin, partial(UpdateWorker, id, settings=settings, draining=draining))
+    order = partial(UpdateWorker, id, settings=settings, draining=draining, moving=moving)
+    worker = await _order(admin, order)
     log.info("worker changed through the API", worker=worker.url, fields=", ".join(body))
-    return view_of(standing_of(worker, loads))
+    view = view_of(standing_of(admin, worker, loads))
+    return view if was_draining else replace(view, idle=False)  # `loads` are from before
 
 
 @api.operation("DELETE", "/workers/<int:id>")
@@ -124,7 +137,7 @@ async def remove_worker(admin: Admin, id: int) -> WorkerView:
     loads = await _loads(admin)
     worker = await _order(admin, partial(RemoveWorker, id))
     log.info("worker removed through the API", worker=worker.url)
-    return view_of(standing_of(worker, loads))
+    return view_of(standing_of(admin, worker, loads))
 
 
 @api.operation("PATCH", "/workers", documented_body=_WorkerPatch)
@@ -143,16 +156,18 @@ class Standing(NamedTuple):
     worker: Worker
     condition: WorkerLoad
     status: WorkerStatus
+    idle_unknown: str | None = None
 
     @property
     def available(self) -> bool:
         return self.condition.available and not self.worker.draining
 
 
-def standing_of(worker: Worker, loads: Mapping[int, WorkerLoad]) -> Standing:
+def standing_of(admin: Admin, worker: Worker, loads: Mapping[int, WorkerLoad]) -> Standing:
     """A worker that the selector has not heard of yet is pending."""
     condition = loads.get(worker.id) or WorkerLoad(Load(worker_id=worker.id), False, 0, 0, 0.0)
-    return Standing(worker, condition, status_of(worker, condition.load))
+    unknown = why_idle_is_unknown(admin, worker) if worker.draining else None
+    return Standing(worker, condition, status_of(worker, condition.load), unknown)
 
 
 def status_of(worker: Worker, load: Load) -> WorkerStatus:
@@ -166,7 +181,7 @@ def status_of(worker: Worker, load: Load) -> WorkerStatus:
 
 
 def view_of(standing: Standing) -> WorkerView:
-    worker, condition, status = standing
+    worker, condition, status, unknown = standing
     load, facts, spec = condition.load, worker.facts, stated(worker.spec)
     return WorkerView(
         id=worker.id,
@@ -208,6 +223,9 @@ def view_of(standing: Standing) -> WorkerView:
         lifecycle=lifecycle_of(status, standing.available),
         not_schedulable_reasons=() if standing.available else (load.last_error or status,),
         withdrawn=worker.withdrawn,
+        moving=worker.is_vacated(time.time()),
+        idle=worker.draining and not (condition.in_flight or unknown),
+        idle_unknown=unknown,
         rejects_with=load.rejects_with,
     )
 

@@ -17,6 +17,8 @@ COMMANDS = {
     "demo": "Run the router with a simulated fleet and sample traffic.",
     "check": "Validate a configuration, and probe its workers, feeds and tokenizers.",
     "status": "Show a running router's workers and actors.",
+    "drain": "Stop a worker's new requests, and wait until it is idle.",
+    "resume": "Send requests to a drained worker again.",
     "replay": "Compare policies on a trace or a generated workload, or drive a router with it.",
 }
 

@@ -2,47 +2,29 @@
 
 import argparse
 import json
-import os
 import sys
 from collections import Counter
 from collections.abc import Iterator
-from contextlib import suppress
-from pathlib import Path
 from typing import TypeVar
-from urllib.parse import urlsplit
 
 import msgspec
 import trio
-from msgspec.structs import replace
 
 from actors.findings import cache_pressure
-from actors.runtime.snapshots import Published
-from messages.admin import ErrorResponse, QueueView, Verdict, WorkerList, WorkerView
-from messages.config import Config
+from messages.admin import QueueView, Verdict, WorkerList, WorkerView
 from messages.discovery import SourceList, SourceStatus
 from messages.remote_index import RemoteIndexStatus
 from messages.supervision import ActorStatus, SupervisorStatus
-from router.commands.terminal import counted, print_lines, printable, table
-from router.config.certificates import load_certificate
-from router.config.convert import ConfigError, convert
-from router.config.loader import read_toml
-from router.config.references import expand
-from router.config.workers import HTTP, worker_url
-from router.http.client import HttpClient, HttpError
-from router.process.listeners import is_loopback, listener_url
-from router.storage.admin_token import dashboard_url, read_admin_token
-from router.storage.state_folder import state_folder
+from router.commands.admin_port import AdminPort, add_admin_arguments
+from router.commands.terminal import counted, print_lines, table
+from router.storage.admin_token import dashboard_url
 
 T = TypeVar("T")
 
-TOKEN_VARIABLE = "WARMROUTE_ADMIN_TOKEN"
 EXIT_STATUSES = {"ok": 0, "impaired": 3, "down": 4}
 
 _JSON_VERSION = 1
-_UNITS_STATE = "/var/lib/warmroute"
-_ANSWER_SECS = 15.0
 _WAITING_SHOWN = 10
-_MAX_BYTES = 256 * 2**20
 
 
 class RouterState(SupervisorStatus, frozen=True, kw_only=True):
@@ -56,74 +38,26 @@ class RouterState(SupervisorStatus, frozen=True, kw_only=True):
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.epilog = (
-        f"The admin token is ${TOKEN_VARIABLE}, else the file's admin_token, else the one that "
-        "a router on this host has made."
-    )
-    add = parser.add_argument
-    add("--url", help="The admin port; else the file's, else http://127.0.0.1:30001.")
-    add("--config", metavar="FILE", type=Path, help="The router's TOML file.")
-    add("--ca-cert-path", metavar="PATH", help="Also trust this CA.")
-    add("--json", action="store_true", help="Print JSON.")
+    add_admin_arguments(parser)
+    parser.add_argument("--json", action="store_true", help="Print JSON.")
 
 
 def run(arguments: argparse.Namespace) -> int:
-    token = os.environ.get(TOKEN_VARIABLE, "").strip()
-    if not token.isprintable():
-        raise ConfigError(TOKEN_VARIABLE, "holds a control character")
-    config = _admin_settings(arguments.config, has_token=bool(token))
-    trusted = arguments.ca_cert_path or config.ca_cert_path or config.tls_cert_path
-    config = replace(config, ca_cert_path=trusted)
-    load_certificate(Config(ca_cert_path=trusted))
-    url = worker_url(arguments.url, "url", HTTP) if arguments.url else _admin_url(config)
-    given = token or config.admin_token
-    tokens = [given] if given else _made_tokens(config, url)
-    state = trio.run(_fetch, config, url, tokens)
+    port = AdminPort(arguments)
+    state = trio.run(_fetch, port)
     if arguments.json:
         head = {"version": _JSON_VERSION, "status": state.verdict.status}
         print(json.dumps(head | msgspec.to_builtins(state), indent=2))
     else:
         print_lines(_lines(state))
-        if tokens and not given and sys.stdout.isatty():  # else the token would reach a log
-            print_lines(["", f"Dashboard: {dashboard_url(url, tokens[0])}"])
+        if port.made_token and sys.stdout.isatty():  # else the token would reach a log
+            print_lines(["", f"Dashboard: {dashboard_url(port.url, port.made_token)}"])
     return EXIT_STATUSES[state.verdict.status]
 
 
-def _admin_settings(path: Path | None, has_token: bool) -> Config:
-    """Only these: the rest may need the service's secrets, or be what a reload has just refused."""
-    names = {"admin_host", "admin_port", "tls_cert_path", "ca_cert_path"}
-    if not has_token:
-        names.add("admin_token")
-    data = read_toml(path) if path else {}
-    settings = expand({name: data[name] for name in names & data.keys()}, os.environ)
-    with suppress(ConfigError):  # it may name a variable that only the service has
-        settings["state_dir"] = expand(data.get("state_dir"), os.environ)
-    return convert(settings, Config)
-
-
-def _made_tokens(config: Config, url: str) -> list[str]:
-    """Those that a router on that port may have made, whether a shell or a unit started it."""
-    parts = urlsplit(url)
-    if not (parts.hostname and parts.port and is_loopback(parts.hostname)):
-        return []
-    usual = Config(admin_host=parts.hostname, admin_port=parts.port)
-    folders = [state_folder(usual), Path(f"{_UNITS_STATE}-{parts.port}")]
-    if parts.port == config.admin_port:  # any other port may be another user's program
-        folders = [state_folder(config), *folders, Path(_UNITS_STATE)]
-    tokens = (read_admin_token(folder) for folder in folders if folder)
-    return list(dict.fromkeys(filter(None, tokens)))
-
-
-def _admin_url(config: Config) -> str:
-    return listener_url(config.admin_host, config.admin_port, encrypted=bool(config.tls_cert_path))
-
-
-async def _fetch(config: Config, url: str, tokens: list[str]) -> RouterState:
-    """Leaves the token that was accepted first in `tokens`."""
-    client = HttpClient(Published(config))
-
+async def _fetch(port: AdminPort) -> RouterState:
     async def get(path: str, kind: type[T]) -> T:
-        return await _get(client, url + path, tokens, kind)
+        return await port.call("GET", path, kind)
 
     fleet, tree = await get("/workers", WorkerList), await get("/supervisor", SupervisorStatus)
     has_index = any(actor.kind == "remote_index" for actor in tree.actors)
@@ -135,29 +69,6 @@ async def _fetch(config: Config, url: str, tokens: list[str]) -> RouterState:
         remote_index=await get("/remote_index", RemoteIndexStatus) if has_index else None,
         discovery=(await get("/discovery", SourceList)).sources,
     )
-
-
-async def _get(client: HttpClient, url: str, tokens: list[str], kind: type[T]) -> T:
-    headers = {"connection": "close"} | ({"authorization": f"Bearer {tokens[0]}"} if tokens else {})
-    try:
-        reply = await client.fetch(
-            "GET", url, headers=headers, timeout=_ANSWER_SECS, max_bytes=_MAX_BYTES
-        )
-        if reply.status == 200:
-            return msgspec.json.decode(reply.body, type=kind)
-        if reply.status == 401 and len(tokens) > 1:
-            del tokens[0]
-            return await _get(client, url, tokens, kind)
-        problem = msgspec.json.decode(reply.body, type=ErrorResponse).error.message
-        if reply.status == 401:
-            problem = f"set {TOKEN_VARIABLE} to the admin token, or give --config"
-            problem += "; if the router made the token, its log says where that is"
-        problem = f"answered {reply.status}: {problem}"
-    except HttpError as error:
-        problem = str(error)
-    except (ValueError, RecursionError):
-        problem = f"answered {reply.status}, but not as warmroute's admin port does"
-    raise OSError(printable(f"{url}: {problem[:500]}"))
 
 
 def _lines(state: RouterState) -> Iterator[str]:

@@ -12,6 +12,7 @@ from router.config.convert import ConfigError
 from router.config.discovery import found_worker, pod_labels, url_at
 from router.discovery.pods import Expired, Pod, PodsApi, ca_path
 from router.discovery.source import Source, SourceError, require_at_most
+from router.discovery.termination import moves_at
 from router.http.client import HttpClient, HttpError
 
 log = structlog.get_logger()
@@ -20,6 +21,7 @@ log = structlog.get_logger()
 class _Member(NamedTuple):
     spec: WorkerSpec
     withdrawn: bool
+    moves_at: float | None
 
 
 class KubernetesSource(Source):
@@ -97,7 +99,8 @@ class KubernetesSource(Source):
         entry = {"url": url, "labels": pod_labels(self.settings, pod.metadata.labels)}
         unready = any(c.type == "Ready" and c.status != "True" for c in status.conditions)
         withdrawn = unready or pod.metadata.deletion_timestamp is not None
-        return _Member(found_worker(self.settings, entry, pod.metadata.name), withdrawn)
+        spec = found_worker(self.settings, entry, pod.metadata.name)
+        return _Member(spec, withdrawn, moves_at(pod, self._pods.port))
 
     def _publish(self, *, live: bool) -> None:
         by_url: dict[str, _Member] = {}
@@ -105,5 +108,5 @@ class KubernetesSource(Source):
             # On a node's own network, a pod's replacement has the same address.
             if member.spec.url not in by_url or by_url[member.spec.url].withdrawn:
                 by_url[member.spec.url] = member
-        withdrawn = (url for url, member in by_url.items() if member.withdrawn)
+        withdrawn = {url: member.moves_at for url, member in by_url.items() if member.withdrawn}
         self.found((member.spec for member in by_url.values()), withdrawn, live=live)

@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Callable
+from datetime import datetime
 from typing import Any, TypeVar
 from urllib.parse import quote, urlencode
 
@@ -28,7 +29,8 @@ class Metadata(Struct, rename="camel"):
     name: str = ""
     labels: dict[str, str] = {}
     resource_version: str = ""
-    deletion_timestamp: str | None = None
+    deletion_timestamp: datetime | None = None  # when its grace ends
+    deletion_grace_period_seconds: int | None = None
     next_page: str = msgspec.field(default="", name="continue")
 
 
@@ -43,8 +45,31 @@ class PodStatus(Struct):
     conditions: list[Condition] = []
 
 
+class ContainerPort(Struct, rename="camel"):
+    container_port: int = 0
+
+
+class HookAction(Struct):
+    seconds: int = 0  # of a `sleep`
+    command: list[str] = []  # of an `exec`
+
+
+class ContainerHooks(Struct, rename="camel"):
+    pre_stop: dict[str, HookAction] = {}  # by kind; it has one
+
+
+class PodContainer(Struct):
+    ports: list[ContainerPort] = []
+    lifecycle: ContainerHooks = msgspec.field(default_factory=ContainerHooks)
+
+
+class PodSpec(Struct):
+    containers: list[PodContainer] = []
+
+
 class Pod(Struct):
     metadata: Metadata
+    spec: PodSpec = msgspec.field(default_factory=PodSpec)
     status: PodStatus = msgspec.field(default_factory=PodStatus)
 
 

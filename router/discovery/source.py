@@ -1,7 +1,7 @@
 """What all sources share: the last good list stands, and a failure is reported and tried again."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import ClassVar
 
 import structlog
@@ -56,10 +56,14 @@ class Source(WorkerSource, ABC):
             await trio.sleep(self.pause_secs)
 
     def found(
-        self, workers: Iterable[WorkerSpec], withdrawn: Iterable[str] = (), *, live: bool = True
+        self,
+        workers: Iterable[WorkerSpec],
+        withdrawn: Mapping[str, float | None] = {},
+        *,
+        live: bool = True,
     ) -> None:
         """Unless `live`, the list is used but does not end a failure."""
-        listing, before = Listing(tuple(workers), frozenset(withdrawn), "live"), self.latest.value
+        listing, before = Listing(tuple(workers), dict(withdrawn), "live"), self.latest.value
         if not live:
             listing = replace(listing, state=before.state, finding=before.finding)
         if listing != before:

@@ -21,7 +21,7 @@ from messages.config import Config
 from messages.fleet import Fleet
 from messages.inboxes import GatewayInbox, GatewayProcessInbox, Welcome
 from messages.processes import CallGateway, FleetChange, GoUnready, InspectGateway, Reconfigured
-from messages.routing import Abandon, InspectSilence, ResponseStored
+from messages.routing import Abandon, InspectSilence, ResponseStored, Vacate
 from router.config.certificates import load_certificate
 from router.config.convert import ConfigError
 from router.gateway import GatewayServer
@@ -95,7 +95,7 @@ class GatewayEnd(ProcessLink):
                 configure_logs(config.log_level, config.log_format)
                 self._config.publish(config)
                 self._nursery.start_soon(_renew_certificate, config, self._tls)
-            case Abandon() | InspectSilence():
+            case Abandon() | Vacate() | InspectSilence():
                 self._inbox.offer(message)
             case InspectGateway(reply):
                 report = replace(

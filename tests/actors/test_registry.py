@@ -259,7 +259,7 @@ def discovering(nursery, store=None):
     nursery.start_soon(core.run)
 
     async def after(*workers, withdrawn=(), secs=2):
-        found.publish(Listing(workers, frozenset(withdrawn), "live"))
+        found.publish(Listing(workers, dict.fromkeys(withdrawn), "live"))
         await trio.sleep(secs)
         return {w.url: (w.id, w.draining) for w in core.fleet.value.workers.values()}
 

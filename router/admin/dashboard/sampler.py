@@ -144,7 +144,7 @@ class Sampler:
         """It changes nothing, so any task may call it."""
         admin, fleet = self._admin, self._admin.core.fleet.value
         loads = selector.workers if selector else {}
-        workers = [standing_of(worker, loads) for worker in fleet.workers.values()]
+        workers = [standing_of(self._admin, worker, loads) for worker in fleet.workers.values()]
         workers.sort(key=_place_in_table)
         supervisor: SupervisorStatus | None = await inquire(
             admin.core.supervisor, InspectSupervisor

@@ -130,6 +130,7 @@ async def test_the_openapi_document_is_whole(nursery):
     assert schemas["WorkerPatch"]["properties"].keys() == {
         *schemas["WorkerSpec"]["properties"],
         "draining",
+        "moving",
     }
 
 
