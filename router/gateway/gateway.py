@@ -39,7 +39,8 @@ class Gateway:
         self._planner = Planner(core, prompts, self.rediscovery, metrics)
         self.dispatcher = Dispatcher(core, client, self._limits, metrics)
         self.reporter = Reporter(core, metrics)
-        self._movers, self.kept_room = Movers(core, client, self.dispatcher), KeptRoom()
+        self._movers = Movers(core, client, self._planner, self.dispatcher)
+        self.kept_room = KeptRoom()
 
     async def serve(self, request: OpenRequest) -> None:
         config = self._core.config.value

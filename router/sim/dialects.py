@@ -228,7 +228,7 @@ class ResponsesDialect(Dialect):
             self._of_part("output_text.done", text=self.text())
             + self._of_part("content_part.done", part=_output_text(self.text()))
             + self._event("output_item.done", output_index=0, item=response["output"][0])
-            + self._event("completed", response=response)
+            + self._event(response["status"], response=response)
         )
 
     def _of_part(self, name: str, **fields: object) -> bytes:

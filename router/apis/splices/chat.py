@@ -3,7 +3,7 @@
 import msgspec
 
 from router.apis.api import is_on
-from router.apis.splices.splice import CannotMove, Json, Splice, Step, Totals
+from router.apis.splices.splice import CannotMove, Chunk, Json, Splice, Totals
 
 _GRAMMARS = (
     *("structured_outputs", "regex", "ebnf", "grammar", "json_schema", "structural_tag"),
@@ -44,7 +44,7 @@ class ChatSplice(Splice):
 
     def _read(self, event: Json) -> None:
         self._envelope = self._envelope or {key: event[key] for key in _ENVELOPE if key in event}
-        step = Step.of(event)
+        step = Chunk.of(event)
         if step.calls:
             raise CannotMove("tool_call")
         self._note(step.reasoning, step.text)
@@ -52,8 +52,8 @@ class ChatSplice(Splice):
         if event.get("usage") and not event.get("choices"):
             self.body = self.body | {"stream_options": None}  # it has had its counts
 
-    def add(self, step: Step) -> bytes:
-        chunk = {key: value for key, value in step.chunk.items() if key not in _OF_SECOND_REQUEST}
+    def add(self, step: Chunk) -> bytes:
+        chunk = {key: value for key, value in step.fields.items() if key not in _OF_SECOND_REQUEST}
         if not chunk.get("choices"):
             return b""
         (choice := chunk["choices"][0]).pop("token_ids", None)
@@ -66,7 +66,7 @@ class ChatSplice(Splice):
         self.is_finished = step.finish_reason is not None
         return _event(chunk | self._envelope)
 
-    def end(self, last: Step, totals: Totals) -> bytes:
+    def end(self, last: Chunk, totals: Totals) -> bytes:
         events, envelope = b"", self._envelope or {}
         if not self.is_finished:
             choice = {"index": 0, **self._nothing, "finish_reason": last.finish_reason}

@@ -3,7 +3,7 @@
 import secrets
 
 from router.apis.api import named_event
-from router.apis.splices.splice import CannotMove, Json, Splice, Step, Totals
+from router.apis.splices.splice import CannotMove, Chunk, Json, Splice, Totals
 
 _STOP_REASONS = {"length": "max_tokens", "tool_calls": "tool_use"}
 _PROMPT_COUNTS = ("input_tokens", "cache_read_input_tokens", "cache_creation_input_tokens")
@@ -60,7 +60,7 @@ class MessagesSplice(Splice):
             case {"type": "message_delta"}:
                 self.is_finished = True
 
-    def add(self, step: Step) -> bytes:
+    def add(self, step: Chunk) -> bytes:
         events = b""
         for kind, text in ("thinking", step.reasoning), ("text", step.text):
             if text:
@@ -78,7 +78,7 @@ class MessagesSplice(Splice):
                 events += self._delta({"type": "input_json_delta", "partial_json": arguments})
         return events
 
-    def end(self, last: Step, totals: Totals) -> bytes:
+    def end(self, last: Chunk, totals: Totals) -> bytes:
         events = self._stop()
         if not self.is_finished:
             reason = _STOP_REASONS.get(last.finish_reason or "")

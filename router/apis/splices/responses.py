@@ -6,7 +6,7 @@ from contextlib import suppress
 import msgspec
 
 from router.apis.api import named_event
-from router.apis.splices.splice import ODD_SHAPE, CannotMove, Json, Splice, Step, Totals
+from router.apis.splices.splice import ODD_SHAPE, CannotMove, Chunk, Json, Splice, Totals
 
 # By the type of an item: the name of its text in events, and how its id begins.
 _KINDS = {
@@ -18,7 +18,7 @@ _KINDS = {
 _PART_ADDED, _ITEM_DONE = "response.content_part.added", "response.output_item.done"
 
 
-class _Item:
+class _OutputItem:
     def __init__(self, fields: Json, index: int) -> None:
         self.fields, self.kind = fields, fields["type"]
         self.pieces: list[str] = []
@@ -63,7 +63,7 @@ class ResponsesSplice(Splice):
 
     def __init__(self, body: Json, sent: bytes) -> None:
         self._response: Json = {}
-        self._items: list[_Item] = []
+        self._items: list[_OutputItem] = []
         self._sequence_number = -1
         super().__init__(body, sent)
         if not self._response:
@@ -91,7 +91,7 @@ class ResponsesSplice(Splice):
         elif kind == "response.output_item.added":
             if event["item"]["type"] not in ("message", "reasoning"):
                 raise CannotMove("tool_call")
-            self._items.append(_Item(event["item"], len(self._items)))
+            self._items.append(_OutputItem(event["item"], len(self._items)))
         elif "summary" in kind:
             raise CannotMove("hidden_reasoning")
         elif name := event.get("item_id") or (event.get("item") or {}).get("id"):
@@ -102,7 +102,7 @@ class ResponsesSplice(Splice):
                 item.pieces.append(text := event["delta"])
                 self._note(*((text, "") if item.kind == "reasoning" else ("", text)))
 
-    def add(self, step: Step) -> bytes:
+    def add(self, step: Chunk) -> bytes:
         events = b""
         for kind, text in ("reasoning", step.reasoning), ("message", step.text):
             if text:
@@ -124,7 +124,7 @@ class ResponsesSplice(Splice):
                 events += self._delta(arguments)
         return events
 
-    def end(self, last: Step, totals: Totals) -> bytes:
+    def end(self, last: Chunk, totals: Totals) -> bytes:
         events, is_cut = self._close(), last.finish_reason == "length"
         response = self._response | {
             "status": (status := "incomplete" if is_cut else "completed"),
@@ -144,7 +144,7 @@ class ResponsesSplice(Splice):
         events, index = self._close(), len(self._items)
         item_id = f"{_KINDS[kind][1]}_{secrets.token_hex(12)}"
         fields = {"id": item_id, "type": kind, "status": "in_progress", **own}
-        self._items.append(_Item(fields, index))
+        self._items.append(_OutputItem(fields, index))
         added = {"output_index": index, "item": fields}
         return events + self._event("response.output_item.added", added)
 
@@ -155,7 +155,7 @@ class ResponsesSplice(Splice):
         delta: Json = {"delta": text, "logprobs": []} if item.kind == "message" else {"delta": text}
         return self._add_part(item) + self._event(f"response.{item.name}.delta", item.place | delta)
 
-    def _add_part(self, item: _Item) -> bytes:
+    def _add_part(self, item: _OutputItem) -> bytes:
         if not item.has_parts or _PART_ADDED in item.told:
             return b""
         item.told.add(_PART_ADDED)

@@ -29,10 +29,10 @@ class CannotMove(Exception):
         self.obstacle = obstacle
 
 
-class Step(Struct, frozen=True):
+class Chunk(Struct, frozen=True):
     """One chunk of a chat or a completion, and what it adds."""
 
-    chunk: Json
+    fields: Json
     reasoning: str = ""
     text: str = ""
     calls: list[Json] = []
@@ -40,7 +40,7 @@ class Step(Struct, frozen=True):
     stop: str | None = None  # the stop string that ended it
 
     @classmethod
-    def of(cls, chunk: Json) -> "Step":
+    def of(cls, chunk: Json) -> "Chunk":
         choice = chunk["choices"][0] if chunk.get("choices") else {}
         delta, stop = (
             choice.get("delta") or {},
@@ -90,10 +90,10 @@ class Splice(ABC):
         return {name: self.body[name] for name in _SHARED_SAMPLING if name in self.body}
 
     @abstractmethod
-    def add(self, step: Step) -> bytes: ...
+    def add(self, step: Chunk) -> bytes: ...
 
     @abstractmethod
-    def end(self, last: Step, totals: Totals) -> bytes:
+    def end(self, last: Chunk, totals: Totals) -> bytes:
         """`last` has the finish reason."""
 
     @abstractmethod

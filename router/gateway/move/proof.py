@@ -21,45 +21,52 @@ class WorkerTokenizer(Protocol):
     async def text(self, tokens: list[int]) -> str: ...
 
 
-class Prefilled(NamedTuple):
+class Resumption(NamedTuple):
     fields: Json  # that make the request go on from there
     prompt_tokens: int  # of the old prompt
     sent_tokens: int
     ids: list[int] | None = None  # the whole prompt, if the reply must show that it was used
 
 
-async def prefilled_completion(tokenizer: WorkerTokenizer, body: Json, text: str) -> Prefilled:
+async def prefilled_completion(tokenizer: WorkerTokenizer, body: Json, text: str) -> Resumption:
     if not isinstance(prompt := body["prompt"], str):
         sent = await _tokens_of(tokenizer, text)
-        return Prefilled({"prompt": prompt + sent}, len(prompt), len(sent))
+        return Resumption({"prompt": prompt + sent}, len(prompt), len(sent))
     special = {"add_special_tokens": body.get("add_special_tokens") is not False}
     old = await tokenizer.tokens({"prompt": prompt, **special})
     new = await tokenizer.tokens({"prompt": prompt + text, **special})
-    return Prefilled({"prompt": prompt + text}, len(old), len(new) - len(old))
+    return Resumption({"prompt": prompt + text}, len(old), len(new) - len(old))
+
+
+async def begun_answer(
+    tokenizer: WorkerTokenizer, chat: Json, reasoning: str, text: str
+) -> tuple[list[int], str, list[int]]:
+    """The old prompt's tokens, what the model has written after them, and the tokens of that."""
+    written = await _as_written(tokenizer, chat, reasoning, text) if reasoning else text
+    return await tokenizer.tokens(chat), written, await _tokens_of(tokenizer, written)
 
 
 async def prefilled_chat(
     tokenizer: WorkerTokenizer, engine: Engine, chat: Json, reasoning: str, text: str
-) -> Prefilled:
+) -> Resumption:
     """Through the template if that keeps the answer as it is, and else by token ids."""
-    old = await tokenizer.tokens(chat)
-    written = await _as_written(tokenizer, chat, reasoning, text) if reasoning else text
+    old, written, sent = await begun_answer(tokenizer, chat, reasoning, text)
     if not written:
-        return Prefilled({}, len(old), 0)
-    sent = await _tokens_of(tokenizer, written)
+        return Resumption({}, len(old), 0)
     fields = engine.chat_format.prefilled(chat, reasoning, text, written)
     with suppress(Declined):
         new = await tokenizer.tokens(chat | fields)
         if new == old + sent or _says(await _added(tokenizer, old, new), written, reasoning, text):
-            return Prefilled(fields, len(old), len(new) - len(old))
+            return Resumption(fields, len(old), len(new) - len(old))
     if by_ids := engine.chat_from_ids(old + sent):
-        return Prefilled(by_ids, len(old), len(sent), old + sent)
+        return Resumption(by_ids, len(old), len(sent), old + sent)
     raise CannotMove("unproven")
 
 
 async def _as_written(tokenizer: WorkerTokenizer, chat: Json, reasoning: str, text: str) -> str:
     """With the markers that the engine's parser took out, which a sample turn shows."""
     turn = {"role": "assistant", "content": _TEXT, "reasoning_content": _REASONING}
+    chat = {name: value for name, value in chat.items() if name not in ("tools", "tool_choice")}
     old = await tokenizer.tokens(chat | {"messages": [_QUESTION]})
     sample = {"messages": [_QUESTION, turn], "add_generation_prompt": False}
     added = await _added(tokenizer, old, await tokenizer.tokens(chat | sample)) or ""

@@ -12,7 +12,7 @@ from messages.fleet import Worker
 from messages.requests import MoveCause
 from messages.routing import UNSENT, Booking, Refusal
 from router.apis.splices import SPLICES
-from router.apis.splices.splice import ODD_SHAPE, CannotMove, Splice, Step
+from router.apis.splices.splice import ODD_SHAPE, CannotMove, Chunk, Splice
 from router.engines.chat_format import UnknownShape
 from router.engines.client import Declined, EngineClient, NotOffered
 from router.gateway.dispatch.booker import Booker
@@ -21,9 +21,10 @@ from router.gateway.dispatch.send import Answer, Silence
 from router.gateway.large_bodies import in_body_thread
 from router.gateway.move.kept import Kept, unpacked
 from router.gateway.move.seam import Seam
-from router.gateway.move.sequel import Sequel, sequel_on
+from router.gateway.move.sequel import Sequel, sequel_over_grpc, sequel_over_http
 from router.gateway.plan.legs import narrowed
 from router.gateway.plan.plan import Plan
+from router.gateway.plan.planner import Planner
 from router.gateway.request import OpenRequest
 from router.http.client import HttpClient, HttpError
 from router.http.wire import RefusalError
@@ -39,6 +40,7 @@ class Movers(NamedTuple):
 
     core: CoreAccess
     client: HttpClient
+    planner: Planner
     dispatcher: Dispatcher
 
 
@@ -91,7 +93,7 @@ class Relocation:
             takes_hint=False,
             moved=cause,
         )
-        return replace(plan, routing=routing, tokenized=None)
+        return replace(plan, routing=routing)
 
     async def read(self) -> None:
         """Parse the body and what was sent. No more may be sent from now on."""
@@ -137,7 +139,7 @@ class Relocation:
         if sequel.plan is None:
             attempt.reply = UNSENT
             attempt.finish("cancelled")
-            return Resumed(attempt, None, seam, seam.end(Step({}, finish_reason="length")))
+            return Resumed(attempt, None, seam, seam.end(Chunk({}, finish_reason="length")))
         self._booker.plan = sequel.plan
         self._request.attempts += 1
         try:
@@ -157,12 +159,16 @@ class Relocation:
             raise
 
     async def _sequel(self, worker: Worker) -> Sequel | None:
-        assert self._splice
-        client = EngineClient(self._movers.client, worker.spec, _TOKENIZE_SECS)
+        movers, plan, splice = self._movers, self._plan, self._splice
+        assert splice
+        client = EngineClient(movers.client, worker.spec, _TOKENIZE_SECS)
         try:
             with trio.fail_after(_TOKENIZE_SECS):
-                return await sequel_on(worker, client, self._plan, self._splice)
-        except (Declined, NotOffered, UnknownShape, *ODD_SHAPE):
+                if worker.transport == "http":
+                    return await sequel_over_http(worker, client, plan, splice)
+                pools = movers.core.fleet.value.models[plan.routing.model]
+                return await sequel_over_grpc(worker, movers.planner.grpc, pools, plan, splice)
+        except (Declined, NotOffered, RefusalError, UnknownShape, *ODD_SHAPE):
             raise CannotMove("unproven") from None
         except (ProbeFailed, trio.TooSlowError):
             return None

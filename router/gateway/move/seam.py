@@ -5,8 +5,8 @@ from msgspec.structs import replace
 from messages.routing import Usage
 from router.apis.events import MAX_HELD_BYTES, end_of_events, error_in
 from router.apis.splices.chat import usage_of
-from router.apis.splices.splice import ODD_SHAPE, Json, Splice, Step, Totals, data_in
-from router.gateway.move.proof import Prefilled
+from router.apis.splices.splice import ODD_SHAPE, Chunk, Json, Splice, Totals, data_in
+from router.gateway.move.proof import Resumption
 
 _MAX_EVENT_BYTES = 16 * MAX_HELD_BYTES  # the first may list the whole prompt
 _LONGEST_STOP = 256  # characters of a stop string that are looked for before the seam
@@ -20,13 +20,13 @@ class Seam:
     is_over = False  # it has given the closing events
     has_begun = False  # the worker has generated something, and that fits what was sent
 
-    def __init__(self, splice: Splice, prefilled: Prefilled, stop: object) -> None:
-        self._splice, self._expected_ids = splice, prefilled.ids
-        self._sent_tokens = prefilled.sent_tokens
-        self.totals = Totals(prefilled.prompt_tokens, 0, prefilled.sent_tokens)
+    def __init__(self, splice: Splice, resumption: Resumption, stop: object) -> None:
+        self._splice, self._expected_ids = splice, resumption.ids
+        self._sent_tokens = resumption.sent_tokens
+        self.totals = Totals(resumption.prompt_tokens, 0, resumption.sent_tokens)
         self._held = b""
-        self._last = Step({}, finish_reason="stop")
-        self._first_steps: list[Step] = []
+        self._last = Chunk({}, finish_reason="stop")
+        self._first_steps: list[Chunk] = []
         self._stop_ends = _stop_ends(splice.text or splice.reasoning, stop)
 
     @property
@@ -52,7 +52,7 @@ class Seam:
             written += self.end(self._last)
         return written
 
-    def end(self, last: Step) -> bytes:
+    def end(self, last: Chunk) -> bytes:
         self.is_over = self.has_begun = True
         return self._splice.end(last, self.totals)
 
@@ -60,21 +60,21 @@ class Seam:
         if self._expected_ids and chunk.get("prompt_token_ids") != self._expected_ids:
             self.fault = "it did not use the prompt's token ids"
             return b""
-        self._expected_ids, step = None, Step.of(chunk)
+        self._expected_ids, step = None, Chunk.of(chunk)
         self._count(step)
         self._last = step if step.finish_reason else self._last
         return self._splice.add(step) if self.has_begun else self._begin(step)
 
-    def _count(self, step: Step) -> None:
-        if usage := step.chunk.get("usage"):
+    def _count(self, step: Chunk) -> None:
+        if usage := step.fields.get("usage"):
             cached = (usage.get("prompt_tokens_details") or {}).get("cached_tokens") or 0
             output = self._sent_tokens + usage["completion_tokens"]
             self.totals = Totals(self.totals.prompt, min(cached, self.totals.prompt), output)
-            step.chunk["usage"] = usage_of(self.totals)
+            step.fields["usage"] = usage_of(self.totals)
         elif step.reasoning or step.text or step.calls:  # until the engine has counted
             self.totals = replace(self.totals, output=self.totals.output + 1)
 
-    def _begin(self, step: Step) -> bytes:
+    def _begin(self, step: Chunk) -> bytes:
         """Steps wait until it is clear that no stop string lies across the seam."""
         self._first_steps.append(step)
         if step.reasoning and self._splice.text:
@@ -83,7 +83,7 @@ class Seam:
         new = "".join(each.reasoning + each.text for each in self._first_steps)
         for rest, stop in self._stop_ends:
             if new.startswith(rest):
-                return self.end(Step({}, finish_reason="stop", stop=stop))
+                return self.end(Chunk({}, finish_reason="stop", stop=stop))
         is_unclear = not new or any(rest.startswith(new) for rest, _ in self._stop_ends)
         if is_unclear and not (step.calls or step.finish_reason):
             return b""

@@ -1,22 +1,25 @@
 """Makes the request with which one worker goes on with another's answer."""
 
 from contextlib import suppress
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import msgspec
 from msgspec.structs import replace
 
-from messages.fleet import Worker
+from messages.fleet import ModelPools, Worker
 from router.apis import find_endpoint
 from router.apis.body import OUTPUT_LIMITS, decoded_body
 from router.apis.splices.splice import CannotMove, Json, Splice
 from router.engines import engine_for
 from router.engines.chat_format import Traits
 from router.engines.client import EngineClient, NotOffered, as_count, as_table
-from router.gateway.move.proof import Prefilled, prefilled_chat, prefilled_completion
+from router.gateway.move.proof import Resumption, begun_answer, prefilled_chat, prefilled_completion
 from router.gateway.move.seam import Seam
 from router.gateway.plan.plan import Plan
 from router.prompts.exact.calibration import ask_traits
+
+if TYPE_CHECKING:
+    from router.grpc.requests.preparer import GrpcPreparer
 
 _CHAT, _ = find_endpoint("POST", "/v1/chat/completions")
 
@@ -43,30 +46,57 @@ class _AskedTokenizer(NamedTuple):
         return await engine_for(self.framework).detokenize(self.client, self.model, tokens)
 
 
-async def sequel_on(worker: Worker, client: EngineClient, plan: Plan, splice: Splice) -> Sequel:
+async def sequel_over_http(
+    worker: Worker, client: EngineClient, plan: Plan, splice: Splice
+) -> Sequel:
     """Raises `CannotMove`, or `ProbeFailed` if the worker does not answer."""
     engine, body = engine_for(worker.facts.framework), splice.sampling()
     tokenizer = _AskedTokenizer(client, worker.facts.framework, plan.routing.model)
-    limit = _limit_of(splice.body)
     if splice.api == "completion":
-        prefilled = await prefilled_completion(tokenizer, body, splice.text)
-        limit = limit if "max_tokens" in body else limit or engine.default_completion_tokens
+        resumption = await prefilled_completion(tokenizer, body, splice.text)
     else:
         traits = Traits() if splice.api == "chat" else await ask_traits(*tokenizer)
         chat = engine.chat_format.restate(splice.api, splice.body, traits)
         if chat.get("continue_final_message"):
             raise CannotMove("special_prompt")
-        prefilled = await prefilled_chat(tokenizer, engine, chat, splice.reasoning, splice.text)
-        await _check_restatement(client, splice, prefilled, engine.restates_exactly)
+        resumption = await prefilled_chat(tokenizer, engine, chat, splice.reasoning, splice.text)
+        await _check_restatement(client, splice, resumption, engine.restates_exactly)
         body |= chat
-    seam = Seam(splice, prefilled, body.get("stop"))
-    if splice.is_finished or (limit and limit <= prefilled.sent_tokens):
+    return _sequel(worker, plan, splice, body, resumption)
+
+
+async def sequel_over_grpc(
+    worker: Worker, grpc: "GrpcPreparer", pools: ModelPools, plan: Plan, splice: Splice
+) -> Sequel:
+    """The router makes the prompt's tokens, and so adds to them. May raise `RefusalError`."""
+    tokenizer, body, written = grpc.tokenizer_of(worker, pools), splice.sampling(), ""
+    if splice.api == "completion":
+        resumption = await prefilled_completion(tokenizer, body, splice.text)
+    else:
+        old, written, sent = await begun_answer(tokenizer, body, splice.reasoning, splice.text)
+        resumption = Resumption({}, len(old), len(sent))
+    sequel = _sequel(worker, plan, splice, body, resumption)
+    if rest := sequel.plan:
+        decoded = decoded_body(rest.endpoint, rest.body, msgspec.json.decode(rest.body))
+        rest.tokenized, _ = await grpc.prepare(decoded, pools, None, written)
+        if not rest.tokenized:
+            raise CannotMove("refused")
+    return sequel
+
+
+def _sequel(
+    worker: Worker, plan: Plan, splice: Splice, body: Json, resumption: Resumption
+) -> Sequel:
+    seam, limit = Seam(splice, resumption, body.get("stop")), _limit_of(splice.body)
+    if splice.api == "completion" and "max_tokens" not in body:
+        limit = limit or engine_for(worker.facts.framework).default_completion_tokens
+    if splice.is_finished or (limit and limit <= resumption.sent_tokens):
         return Sequel(seam, None)
-    return Sequel(seam, _plan_for(plan, _rest_of(body, prefilled, limit), splice.api))
+    return Sequel(seam, _plan_for(plan, _rest_of(body, resumption, limit), splice.api))
 
 
 async def _check_restatement(
-    client: EngineClient, splice: Splice, prefilled: Prefilled, is_known: bool
+    client: EngineClient, splice: Splice, resumption: Resumption, is_known: bool
 ) -> None:
     """Another API's request has become a chat, which must have the same prompt."""
     if not splice.counting_route:
@@ -75,7 +105,7 @@ async def _check_restatement(
         with suppress(NotOffered):
             reply = await client.post_json(splice.counting_route, splice.body)
             counted = as_count(as_table(reply).get("input_tokens"))
-    if not (counted == prefilled.prompt_tokens if counted else is_known):
+    if not (counted == resumption.prompt_tokens if counted else is_known):
         raise CannotMove("unproven")
 
 
@@ -84,14 +114,14 @@ def _limit_of(body: Json) -> int | None:
     return max(int(float(limit)), 0) or None
 
 
-def _rest_of(body: Json, prefilled: Prefilled, limit: int | None) -> Json:
+def _rest_of(body: Json, resumption: Resumption, limit: int | None) -> Json:
     rest = {name: value for name, value in body.items() if name not in OUTPUT_LIMITS}
     options = as_table(body.get("stream_options")) | {"include_usage": True}
-    rest |= prefilled.fields | {"stream": True, "stream_options": options}
+    rest |= resumption.fields | {"stream": True, "stream_options": options}
     if limit or "prompt" in body:  # a completion without this field would stop at the default
-        rest["max_tokens"] = limit and limit - prefilled.sent_tokens
+        rest["max_tokens"] = limit and limit - resumption.sent_tokens
     if body.get("min_tokens"):
-        rest["min_tokens"] = max(0, int(body["min_tokens"]) - prefilled.sent_tokens)
+        rest["min_tokens"] = max(0, int(body["min_tokens"]) - resumption.sent_tokens)
     return rest
 
 

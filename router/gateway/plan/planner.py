@@ -145,7 +145,7 @@ class Planner:
         if salt := plan.isolation and plan.isolation.salt:
             body = replace(body, parsed=body.parsed | {"cache_salt": salt})
         elif pools.has_grpc:
-            plan.tokenized, tokens = await self._grpc.prepare(body, pools, plan.routing.adapter)
+            plan.tokenized, tokens = await self.grpc.prepare(body, pools, plan.routing.adapter)
             if plan.tokenized and plan.tokenized.workers is not None:
                 plan.confine_to(plan.tokenized.workers)
         if not body.endpoint.prefills:
@@ -165,7 +165,7 @@ class Planner:
             self._metrics.prompt_seconds.observe(perf_counter() - began)
 
     @cached_property
-    def _grpc(self) -> "GrpcPreparer":
+    def grpc(self) -> "GrpcPreparer":
         from router.grpc.requests.preparer import GrpcPreparer  # few routers need it
 
         return GrpcPreparer(self._core.config, self._prompts)

@@ -10,6 +10,7 @@ from messages.config import Config, ModelSettings
 from messages.fleet import ModelPools, Worker
 from router.apis.body import DecodedBody
 from router.grpc.requests.carried import Kind, carried_kind
+from router.grpc.requests.own_tokenizer import OwnTokenizer
 from router.grpc.requests.tokenized import Tokenized, Tokenizing
 from router.grpc.services.pool import GrpcPool, grpc_pool
 from router.http.wire import RefusalError
@@ -40,19 +41,28 @@ class GrpcPreparer:
         self._pools = FIFOCache[tuple[str, str | None], GrpcPool](_MAX_POOLS)
 
     async def prepare(
-        self, body: DecodedBody, pools: ModelPools, adapter: str | None
+        self, body: DecodedBody, pools: ModelPools, adapter: str | None, begun: str = ""
     ) -> tuple[Prepared | None, list[bytes]]:
         """Also gives the first prompt's tokens, in pieces. None leaves the request to HTTP workers.
 
-        Raises `RefusalError` if the model has none of those either.
+        Raises `RefusalError` if the model has none of those either. `begun` is what another worker
+        has written of a chat's answer.
         """
         everyone = self._pool(pools, None)
         try:
-            return await self._for_each_tokenizer(body, carried_kind(body, adapter), everyone)
+            return await self._for_each_tokenizer(
+                body, carried_kind(body, adapter), everyone, begun
+            )
         except RefusalError:
             if not everyone.has_http:
                 raise
             return None, []
+
+    def tokenizer_of(self, worker: Worker, pools: ModelPools) -> OwnTokenizer:
+        """Raises `KeyError` if it is not loaded."""
+        loaded, tokens = self._prompts.exact.tokenizers.loaded(pools.name), worker.facts.tokens
+        local = loaded.get(None) or loaded[tokens.tokenizer if tokens else None]
+        return OwnTokenizer(local, worker.facts.framework)
 
     def _pool(self, pools: ModelPools, tokenizer: str | None) -> GrpcPool:
         if (pool := self._pools.get((pools.name, tokenizer))) is None or pool.pools is not pools:
@@ -60,7 +70,7 @@ class GrpcPreparer:
         return pool
 
     async def _for_each_tokenizer(
-        self, body: DecodedBody, kind: Kind, everyone: GrpcPool
+        self, body: DecodedBody, kind: Kind, everyone: GrpcPool, begun: str
     ) -> tuple[Prepared, list[bytes]]:
         """A request is routed by the commonest tokenizer that takes it."""
         if everyone.framework is None:
@@ -70,7 +80,7 @@ class GrpcPreparer:
         for number, (checksum, local) in enumerate(loaded.items(), 1):
             pool = self._pool(everyone.pools, checksum)
             try:
-                found[checksum], pieces = await self._tokenize(body, kind, pool, local)
+                found[checksum], pieces = await self._tokenize(body, kind, pool, local, begun)
             except RefusalError:
                 if number == len(loaded) and not found:
                     raise
@@ -80,7 +90,7 @@ class GrpcPreparer:
         return Prepared(found, able if len(able) < len(everyone.workers) else None), first
 
     async def _tokenize(
-        self, body: DecodedBody, kind: Kind, pool: GrpcPool, local: "LocalTokenizer"
+        self, body: DecodedBody, kind: Kind, pool: GrpcPool, local: "LocalTokenizer", begun: str
     ) -> tuple[Tokenized, list[bytes]]:
         if pool.framework is None:  # the workers that had this tokenizer have just gone
             raise _none_answered(pool)
@@ -88,7 +98,7 @@ class GrpcPreparer:
         deadline = trio.current_time() + _TOKENIZE_SECS
         try:
             with self._prompts.turn_cache.memo() as memo:
-                work = Tokenizing(kind, pool, pool.framework, settings, local, memo).run
+                work = Tokenizing(kind, pool, pool.framework, settings, local, memo, begun).run
                 return await self._prompts.exact.tokenizing(deadline, work, body)
         except trio.TooSlowError:
             message = "The router has too many prompts to tokenize."

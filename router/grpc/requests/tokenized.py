@@ -8,7 +8,7 @@ import msgspec
 import numpy as np
 from msgspec import Struct
 
-from actors.blockkeys import pack_tokens
+from actors.blockkeys import TOKEN_BYTES, pack_tokens
 from messages.config import ModelSettings
 from router.apis.body import DecodedBody, Table
 from router.engines import engine_for
@@ -19,7 +19,7 @@ from router.grpc.replies.vocabulary import CONTEXT_TOKENS, Vocabulary
 from router.grpc.requests.answer_form import AnswerForm, constraint_of
 from router.grpc.requests.carried import Kind, NotCarried, able_workers, refuse_media
 from router.grpc.requests.chat_reading import ChatReading, chat_reading
-from router.grpc.requests.continued import continued_text
+from router.grpc.requests.continued import after_written, continued_text
 from router.grpc.services import service_for
 from router.grpc.services.pool import GrpcPool
 from router.grpc.services.sampling import Constraint, Sampling, sampling_in
@@ -57,6 +57,7 @@ class Tokenizing(Struct, frozen=True):
     settings: ModelSettings
     local: "LocalTokenizer"
     memo: Memo
+    begun: str = ""  # of a chat's answer, by another worker
 
     def run(self, body: DecodedBody) -> tuple[Tokenized, list[bytes]]:
         """Also gives the first prompt's tokens, in pieces, for routing."""
@@ -82,12 +83,17 @@ class Tokenizing(Struct, frozen=True):
         form, sampling = msgspec.convert(body, AnswerForm), sampling_in(body)
         constraint, n = constraint_of(form), form.n or 1
         pieces = self._chat(body) if self.kind == "chat" else []
+        before_answer = sum(map(len, pieces)) // TOKEN_BYTES
+        if self.begun:
+            pieces.append(self.local.encode(self.begun, add_special_tokens=False))
         prompts = [b"".join(pieces)] if pieces else self._prompts(body, n)
         ids = [np.frombuffer(prompt, "<u4") for prompt in prompts]
         contexts = [each[-CONTEXT_TOKENS:].tolist() for each in ids]
         reading, reasons_first = None, False
         if self.kind == "chat":
-            reading, constraint, reasons_first = self._chat_reading(body, ids[0], constraint)
+            prompt = ids[0][:before_answer]
+            reading, constraint, reasons_first = self._chat_reading(body, prompt, constraint)
+            reading = after_written(reading, self.begun) if reading and self.begun else reading
         self._check(ids, sampling, constraint)
         tokenized = Tokenized(
             prompts=list(map(service_for(self.framework).prompt, prompts)),

@@ -36,6 +36,7 @@ class Fault(Struct, frozen=True, kw_only=True):
     status: int | None = None  # answer with this error
     cut_after_tokens: int | None = None  # close the connection; 0: before any byte
     cut_after_bytes: int | None = None  # likewise, of a stream's body
+    stall: tuple[int, trio.Event] | None = None  # after so many tokens, until this is set
     last_words: bytes = b""  # sent just before that cut, which is then a proper end
 
 
@@ -164,4 +165,6 @@ class RiggedEngine(SimEngine):
         generated = await super()._pass_on(exchange, request, rank, index, seen)
         if fault.cut_after_tokens and generated >= fault.cut_after_tokens:
             raise _Cut
+        if fault.stall and generated >= fault.stall[0]:
+            await fault.stall[1].wait()
         return generated

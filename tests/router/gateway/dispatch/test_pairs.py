@@ -164,7 +164,7 @@ async def test_the_parsed_body_and_the_plan_are_freed_as_early_as_can_be(monkeyp
     gc.collect()
     gc.disable()  # a cycle must not be what frees them
     try:
-        async with running(*workers) as rig:
+        async with running(*workers, move_memory_mb=0) as rig:
             async with await rig.open(stream=True, prompt="a" * 2_000_000) as client:
                 await read_until(client, TOKEN)
                 assert [*alive, census()] == [(False, 1), (False, 1), (False, 0)]

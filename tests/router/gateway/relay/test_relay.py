@@ -143,8 +143,10 @@ async def test_any_split_of_the_bytes_relays_alike():
     assert {seen.body for seen in worker.requests} == {body}
 
 
-async def test_an_open_stream_holds_little_whatever_its_prompt():
-    async with running(Worker(streams(TOKEN, trio.Event()), keeps_bodies=False)) as rig:
+@pytest.mark.parametrize("megabytes", [0, 9])
+async def test_open_streams_hold_little_beyond_the_budget_for_moves(megabytes):
+    worker = Worker(streams(TOKEN, trio.Event()), keeps_bodies=False)
+    async with running(worker, move_memory_mb=megabytes) as rig:
         clients = []
         tracemalloc.start()
         try:
@@ -156,7 +158,8 @@ async def test_an_open_stream_holds_little_whatever_its_prompt():
             tracemalloc.stop()
         for client in clients:
             await client.aclose()
-    assert held / len(clients) < 100_000  # the client's and the worker's sides included
+    # The client's and the worker's sides are included.
+    assert held < megabytes * 2**20 + 100_000 * len(clients)
 
 
 async def test_a_50_megabyte_request_passes():

@@ -1,0 +1,114 @@
+"""A second worker's chunks after each event of a first one's stream, in every API."""
+
+import json
+
+import pytest
+
+from router.apis.api import named_event
+from router.apis.splices import SPLICES
+from router.apis.splices.splice import CannotMove, data_in
+from router.gateway.move.proof import Resumption
+from router.gateway.move.seam import Seam
+from tests.support.streams import CHAT, MESSAGES, RESPONSES, Heard, body_for, heard
+
+REASONING, TEXT = ["Hm", "m…", " so"], ["Grü", "ße ", "世界"]
+CALL = [{"name": "f", "arguments": ""}, {"arguments": '{"input":'}, {"arguments": '"x"}'}]
+PROMPT = 7
+OPENINGS = {
+    CHAT: b"",
+    MESSAGES: named_event("message_start", message={"usage": {"input_tokens": PROMPT}}),
+    RESPONSES: named_event("response.created", response={"id": "r"}, sequence_number=0),
+}
+
+
+def chunks(deltas, reason="stop", name="second", **first):
+    def chunk(**fields):
+        return b"data: %b\n\n" % json.dumps({"id": name, "created": 1, **fields}).encode()
+
+    def choice(delta, finish=None):
+        return [{"index": 0, "delta": delta, "finish_reason": finish}]
+
+    return b"".join(
+        [
+            chunk(choices=choice({"role": "assistant"}), **first),
+            *(chunk(choices=choice(delta)) for delta in deltas),
+            chunk(choices=choice({}, reason)),
+            chunk(choices=[], usage={"prompt_tokens": 99, "completion_tokens": len(deltas)}),
+            b"data: [DONE]\n\n",
+        ]
+    )
+
+
+def deltas(reasoning=REASONING, text=TEXT, call=()):
+    return [
+        *({"reasoning": each} for each in reasoning),
+        *({"content": each} for each in text),
+        *({"tool_calls": [{"index": 0, "function": each}]} for each in call),
+    ]
+
+
+def seam_after(path, sent, ids=None, stop=None, **fields):
+    splice = SPLICES[path](body_for(path, 50) | fields, sent)
+    said = sum(each in splice.reasoning + splice.text for each in REASONING + TEXT)
+    return Seam(splice, Resumption({}, PROMPT, said, ids), stop), said
+
+
+def stream(path, all_deltas, reason="stop", **fields):
+    """As events, of which the first opens the stream."""
+    seam, _ = seam_after(path, OPENINGS[path], **fields)
+    whole = OPENINGS[path] + seam.feed(chunks(all_deltas, reason, "first"))
+    return [event + b"\n\n" for event in whole.split(b"\n\n")[:-1]]
+
+
+@pytest.mark.parametrize("call", [(), CALL], ids=["plain", "call"])
+@pytest.mark.parametrize("path", OPENINGS)
+def test_after_any_event_the_client_hears_the_same(path, call):
+    reason, declined = "tool_calls" if call else "stop", 0
+    events = stream(path, whole := deltas(call=call), reason)
+    calls = (("f", '{"input":"x"}'),) if call else ()
+    expected = Heard("".join(TEXT), "".join(REASONING), calls, False, (PROMPT, len(whole)))
+    assert heard(path, list(data_in(b"".join(events)))) == expected
+    for count in range(1, len(events) - 1 - (path != RESPONSES)):
+        sent = b"".join(events[:count])
+        try:
+            seam, said = seam_after(path, sent)
+        except CannotMove as error:
+            assert error.obstacle == "tool_call" and b'"f"' in sent
+            declined += 1
+            continue
+        if not seam._splice.is_finished:
+            rest = chunks(whole[said:], reason)
+            sent += b"".join(seam.feed(rest[at : at + 37]) for at in range(0, len(rest), 37))
+            assert heard(path, list(data_in(sent))) == expected and seam.is_over
+    assert bool(declined) == bool(call)
+
+
+def test_a_custom_tool_gets_its_input_and_not_json():
+    events = stream(RESPONSES, deltas(call=CALL), tools=[{"type": "custom", "name": "f"}])
+    assert heard(RESPONSES, list(data_in(b"".join(events)))).calls == (("f", "x"),)
+
+
+@pytest.mark.parametrize("path", OPENINGS)
+@pytest.mark.parametrize(("stop", "text"), [("ße 世界", "Grüße "), (["ße 世!", "x"], "Grüße 世界")])
+def test_a_stop_string_across_the_seam_ends_the_answer(path, stop, text):
+    events = stream(path, deltas(()))
+    sent = b"".join(events[: 1 + next(n for n, each in enumerate(events) if "ße".encode() in each)])
+    seam, _ = seam_after(path, sent, stop=stop)
+    sent += seam.feed(chunks(deltas((), "世界")))
+    assert heard(path, list(data_in(sent))).text == text
+
+
+def test_a_worker_that_misreads_the_prompt_gives_nothing():
+    sent = b"".join(stream(CHAT, deltas())[:5])
+    for ids, rest in [
+        ([1, 2], chunks(deltas((), TEXT), prompt_token_ids=[1])),
+        ([1, 2], chunks(deltas((), TEXT))),
+        (None, chunks(deltas())),
+        (None, b'data: {"choices": 1}\n\n'),
+        (None, b'data: {"error": {"code": 500}}\n\n'),
+    ]:
+        seam, _ = seam_after(CHAT, sent, ids)
+        assert seam.feed(rest) == b"" and seam.fault and not seam.has_begun
+    seam, _ = seam_after(CHAT, sent, [1, 2])
+    assert b"token_ids" not in seam.feed(chunks(deltas((), TEXT), prompt_token_ids=[1, 2]))
+    assert seam.is_over
