@@ -14,6 +14,7 @@ from router.gateway.plan.rediscovery import Rediscovery
 from router.gateway.relay.errors import ErrorsToClient
 from router.gateway.relay.meter import Meter
 from router.gateway.relay.relay import Relay
+from router.gateway.relay.stream import StreamRelay
 from router.gateway.report.reporter import Reporter
 from router.gateway.request import OpenRequest
 from router.http.bodies import HeldBodies
@@ -45,6 +46,7 @@ class Gateway:
     async def serve(self, request: OpenRequest) -> None:
         config = self._core.config.value
         self.reporter.begin(request)
+        kept = None
         try:
             async with ErrorsToClient(request):
                 if is_own_route(request.exchange):
@@ -52,9 +54,14 @@ class Gateway:
                     return
                 with Deadline(request, config), request.attempt:
                     answer, kept = await self._find_answer(request)
-                    mover = Mover(self._movers, request, kept) if kept else None
-                    await Relay(request, answer, config, self._metrics, mover).run()
+                    if kept:
+                        mover = Mover(self._movers, request, kept)
+                        await StreamRelay(request, answer, config, self._metrics, mover).run()
+                    else:
+                        await Relay(request, answer, config, self._metrics).run()
         finally:
+            if kept:
+                kept.give_up()
             finished = self.reporter.report(request)
             self._limits.leave(request, finished)
 
@@ -70,6 +77,6 @@ class Gateway:
         answer = await self.dispatcher.dispatch(request, plan)
         self._metrics.released_bytes += len(plan.body)
         self._bodies.release(request.exchange)
-        if not (answer.streamed and answer.status == 200):
+        if not answer.streamed:
             return answer, None
         return answer, Kept(plan, self.kept_room, request.exchange.tenant, self._core.config.value)

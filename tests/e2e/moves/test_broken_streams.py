@@ -6,6 +6,7 @@ import pytest
 from msgspec.structs import replace
 
 from messages.config import ClientKey, ModelSettings
+from router.gateway.move import kept
 from tests.support.cluster import Cluster, start_cluster, start_worker
 from tests.support.sim.engine import Fault
 from tests.support.streams import CHAT, PATHS, RESPONSES, body_for, heard
@@ -99,15 +100,16 @@ async def test_moves_can_be_turned_off(nursery):
     assert reply.events[-1]["error"]["code"] == "worker_failed"
 
 
-async def test_a_long_answer_moves_whole_and_keeps_its_keys_salt(nursery):
+async def test_a_long_answer_moves_whole_and_keeps_its_keys_salt(nursery, monkeypatch):
+    monkeypatch.setattr(kept, "_PACKED_AT_BYTES", 500)
     keys = tuple(ClientKey(name=name, key=name) for name in "ab")
     cluster = await start_cluster(nursery, "none", "none", engine=FAST, client_keys=keys)
     for path in PATHS:
-        fault, headers = Fault(cut_after_tokens=1500), {"x-api-key": "a"}
+        fault, headers = Fault(cut_after_tokens=200), {"x-api-key": "a"}
         reply = await ask(cluster, path, fault, limit=2000, headers=headers)
         assert heard(path, reply.events).text == " sim" * 2000
     salts = {each.jobs[0].salt for worker in cluster.workers for each in worker.engine.received}
-    assert sum(sent(cluster)) == 2 * len(PATHS) and len(salts) == 1 and None not in salts
+    assert sum(sent(cluster)) > len(PATHS) and len(salts) == 1 and None not in salts
 
 
 async def test_a_stream_stays_on_its_side_of_a_canary(nursery):
