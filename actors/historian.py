@@ -22,15 +22,18 @@ from messages.history import (
     HistoryTotals,
     InspectHistory,
     Recall,
+    RecallMoves,
     Record,
     RoutingEvent,
 )
 from messages.inboxes import HistorianInbox, SelectorInbox
+from messages.requests import Move, MovesMade
 from messages.routing import UNSENT, Decision, Finished, FirstToken
 
 RECORDS_KEPT = 4096
 NOTABLE_KEPT = 1024  # of each kind
 _RUNNING_KEPT = 32768
+_MOVES_OF_AN_ID = 32
 _EXAMPLES = 4
 _FEW = 64
 _FILING_SECS = 1.0
@@ -84,6 +87,7 @@ class History:
         self._notable = defaultdict[str, deque[_Entry]](lambda: deque(maxlen=NOTABLE_KEPT))
         # By request: how its last attempt went badly.
         self._retried = FIFOCache[str, str](NOTABLE_KEPT)
+        self.moves = FIFOCache[str, tuple[Move, ...]](RECORDS_KEPT)  # by request
 
     def file(self, decision: Decision) -> None:
         # Most are never asked for, so only those that would keep a large fleet alive are condensed.
@@ -120,6 +124,10 @@ class History:
         elif (entry.first_token_at or end.at) - decision.at + decision.queued_secs > self.slow_secs:
             self._notable["slow"].append(entry)
 
+    def moved(self, made: MovesMade) -> None:
+        earlier = self.moves.get(made.request_id, ())
+        self.moves[made.request_id] = (*earlier, *made.moves)[-_MOVES_OF_AN_ID:]
+
     def recall(self, limit: int, request_id: str | None = None) -> list[Record]:
         entries: Iterable[_Entry] = reversed(self._latest)
         if request_id is not None:
@@ -153,8 +161,10 @@ async def run_historian(
                     history.file(event)
                 elif isinstance(event, Finished):
                     history.finished(event)
-                else:
+                elif isinstance(event, FirstToken):
                     history.first_token(event)
+                else:
+                    history.moved(event)
                 if number % 256 == 0:
                     await trio.lowlevel.checkpoint()
         match question:
@@ -162,6 +172,8 @@ async def run_historian(
                 answer(question.reply, history.recall_notable(question.limit))
             case Recall():
                 answer(question.reply, history.recall(question.limit, question.request_id))
+            case RecallMoves():
+                answer(question.reply, history.moves.get(question.request_id, ()))
             case InspectHistory():
                 answer(question.reply, replace(history.totals))
             case None:

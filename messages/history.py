@@ -8,9 +8,10 @@ from messages.address import Reply
 from messages.config import Role
 from messages.fleet import Target
 from messages.load import CachePressure, WaitingRequest
+from messages.requests import Move, MoveCause, MovesMade, RequestView
 from messages.routing import Decision, Finished, FirstToken, HoldReason, Outcome, TransferHint
 
-RoutingEvent = Decision | FirstToken | Finished
+RoutingEvent = Decision | FirstToken | Finished | MovesMade
 
 
 class Record(Struct, frozen=True):
@@ -41,6 +42,13 @@ class Recall(Struct, frozen=True):
     limit: int
     request_id: str | None = None
     notable: bool = False  # only those of slow, failed and refused requests
+
+
+class RecallMoves(Struct, frozen=True):
+    """Those of the requests with this id that have ended."""
+
+    reply: Reply[tuple[Move, ...]]
+    request_id: str
 
 
 class InspectHistory(Struct, frozen=True):
@@ -101,6 +109,7 @@ class DecisionSummary(Struct, frozen=True, kw_only=True):
     session: str | None  # a keyed hash of a coding agent's conversation id
     held_for: HoldReason | None  # why it waited
     outcome: AttemptOutcome | None  # None if it was refused, or is a dry run
+    moved: MoveCause | None = None  # why it was to go on with an answer that another worker began
 
 
 class ExplainedDecision(DecisionSummary, frozen=True, kw_only=True):
@@ -109,7 +118,7 @@ class ExplainedDecision(DecisionSummary, frozen=True, kw_only=True):
     excluded: list[Excluded]
     refusal: str | None = None  # in a dry run, what the client would be told
     transfer_hint: TransferHint | None = None
-    attempt: int = 1  # legs of one attempt share it; it starts again if a client reuses the id
+    attempt: int = 1  # legs and moves share it; it starts again if a client reuses the id
     further_leg: bool = False  # of the same attempt as the one before it
     why: str = ""  # in a sentence, for people
     rule: str | None = None  # the one that `cache_aware` applied
@@ -126,3 +135,5 @@ class Explanation(Struct, frozen=True):
     attempts: list[ExplainedDecision]  # oldest first
     waiting: WaitingRequest | None = None  # if it is in the router now
     pressure: CachePressure | None = None  # on its model's caches now
+    moves: tuple[Move, ...] = ()  # each try, oldest first
+    open: tuple[RequestView, ...] = ()  # the requests with this id that have yet to end

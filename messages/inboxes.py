@@ -11,6 +11,7 @@ from messages import (
     load,
     memory,
     processes,
+    requests,
     routing,
     selection,
     supervision,
@@ -45,6 +46,7 @@ SelectorInbox = (
     | routing.ResponseStored
     | routing.Announced
     | routing.StopAdmitting
+    | requests.MovesMade
     | load.Load
     | load.InspectActivity
     | load.InspectSelector
@@ -90,7 +92,7 @@ LimiterInbox = (
     | upgrade.TakeDebts
 )
 LedgerInbox = upgrade.SharedBindings | upgrade.SyncLedger
-HistorianInbox = history.Recall | history.InspectHistory
+HistorianInbox = history.Recall | history.RecallMoves | history.InspectHistory
 ClusterInbox = cluster.Batch | cluster.KeyReport
 SamplerInbox = supervision.Watching
 
@@ -114,6 +116,7 @@ GatewayProcessInbox = (
     | processes.InspectGateway
     | processes.GoUnready
     | processes.CallGateway
+    | requests.FindRequests
     | routing.Abandon
     | routing.Vacate
     | routing.InspectSilence

@@ -5,7 +5,10 @@ from typing import Literal
 
 from msgspec import Struct
 
+from messages.address import Reply
+
 MoveCause = Literal["worker_failed", "worker_timeout", "worker_error", "worker_unhealthy", "drain"]
+WHILE_FLOWING: tuple[MoveCause, ...] = ("worker_unhealthy", "drain")  # the others are breaks
 # Why a stream was not moved. docs/gateway.md explains each.
 Obstacle = Literal[
     "turned_off",
@@ -34,6 +37,46 @@ class Move(Struct, frozen=True, kw_only=True, omit_defaults=True):
     obstacle: Obstacle | None = None
 
 
+class MovesMade(Struct, frozen=True, tag=True):
+    """Gateway to historian, by way of the selector, once the request has ended."""
+
+    request_id: str
+    moves: tuple[Move, ...]
+
+
+class RequestView(Struct, frozen=True, kw_only=True):
+    """A request that is open in the gateway."""
+
+    request_id: str
+    handle: str  # tells it from others to which clients gave the same id
+    key: str | None
+    model: str | None
+    worker: str | None  # None while it waits for its first
+    age_secs: float
+    moves: tuple[Move, ...]
+
+
+class RequestList(Struct, frozen=True):
+    total: int
+    requests: list[RequestView]  # the admin API gives only the oldest
+
+
+class RequestFilter(Struct, frozen=True, kw_only=True):
+    """None matches any."""
+
+    request_id: str | None = None
+    worker: str | None = None
+    handles: frozenset[str] | None = None
+
+
+class FindRequests(Struct, frozen=True):
+    """To a gateway process."""
+
+    wanted: RequestFilter
+    ends_them: bool
+    reply: Reply[RequestList]
+
+
 class FinishedRequest(Struct, frozen=True, kw_only=True):
     """Never a prompt or a secret. The names are public, and docs/operations.md explains each."""
 
@@ -47,7 +90,7 @@ class FinishedRequest(Struct, frozen=True, kw_only=True):
     status: int  # as sent; 499 if the client left before one
     error: str | None = None  # the code of the router's refusal, or of what cut the response short
     worker: str | None = None  # the last one that it was sent to
-    attempts: int = 0
+    attempts: int = 0  # without its moves
     queue_secs: float = 0.0
     first_token_secs: float | None = None  # only streams show one
     duration_secs: float
@@ -58,3 +101,4 @@ class FinishedRequest(Struct, frozen=True, kw_only=True):
     cached_tokens: int | None = None
     completion_tokens: int | None = None
     estimated: bool = False  # those three are the router's, for want of the engine's
+    moves: tuple[Move, ...] = ()

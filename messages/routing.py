@@ -158,6 +158,7 @@ class Decision(Struct, frozen=True, tag=True):
     held_for: HoldReason | None = None  # if it waited: cache pressure, or else the last reason
     hint: TransferHint | None = None
     rule: str | None = None  # which of its rules a policy without costs applied
+    moved: MoveCause | None = None  # as in `Request`
 
     @property
     def facts(self) -> dict[str, Column]:

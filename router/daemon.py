@@ -118,8 +118,8 @@ class Daemon:
             self.gateway = GatewayServer(core, client, prompts, metrics)
             core.keep_up(self.gateway.upkeep)
 
-        unready_reason = self.gateway.unready_reason
-        admin = Admin(core, prompts, self._reports, state, self.lifecycle, unready_reason)
+        questions = self.gateway.unready_reason, self.gateway.find_requests
+        admin = Admin(core, prompts, self._reports, state, self.lifecycle, *questions)
         self._sampler = Sampler(admin)
         self._app = create_app(admin, self._sampler)
 

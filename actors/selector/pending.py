@@ -72,6 +72,11 @@ class PendingRequest:
         return self.waiting_since - max(self.route.request.priority_jump, 0.0)
 
     @property
+    def is_new(self) -> bool:
+        """Else it is being moved, and goes before the new ones of its key and its priority."""
+        return not self.route.request.moved
+
+    @property
     def class_name(self) -> str:
         return self.route.request.queue_class or DEFAULT_CLASS
 

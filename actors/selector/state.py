@@ -28,6 +28,7 @@ from messages.load import (
     SelectorStatus,
 )
 from messages.memory import Recollect, TakeMemories
+from messages.requests import MovesMade
 from messages.routing import (
     Announce,
     Announced,
@@ -142,6 +143,8 @@ class Selector:
                 self._pass_on(message, now)
             case StopAdmitting():
                 self.admission.close(now)
+            case MovesMade():
+                self.admission.decisions.append(message)
             case Changed():
                 pass
             case _:

@@ -12,6 +12,7 @@ from quart import Blueprint, Response, current_app, request
 
 from actors.runtime.replies import NoAnswer, ask
 from messages.address import Address, Reply
+from messages.requests import RequestFilter, RequestView
 from messages.selection import Body
 from router.apis.large_json import LargeJson
 from router.config.convert import convert
@@ -54,6 +55,7 @@ class Admin:
     state: StateFile | None
     lifecycle: Lifecycle
     unready_reason: Callable[[], Awaitable[str | None]]  # what /readiness itself asks
+    find_requests: Callable[[RequestFilter, bool], Awaitable[list[RequestView]]]  # True ends them
 
 
 def current_admin() -> Admin:

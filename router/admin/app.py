@@ -14,6 +14,7 @@ from router.admin import (
     index,
     metrics,
     openapi,
+    requests,
     selection,
     status,
     workers,
@@ -27,7 +28,7 @@ from router.http.wire import RefusalError, internal_error
 
 log = structlog.get_logger()
 
-API_MODULES = (workers, status, explanations, metrics, selection, index, openapi)
+API_MODULES = (workers, status, requests, explanations, metrics, selection, index, openapi)
 _ERROR_TYPES = {401: "authentication_error", 403: "permission_error"}
 
 

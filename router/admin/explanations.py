@@ -1,6 +1,7 @@
 """/explanations and /explain: why a request went where it did, and where one would go."""
 
 import time
+from contextlib import suppress
 from functools import partial
 from typing import Any
 
@@ -9,7 +10,7 @@ from msgspec.structs import asdict, replace
 from quart import request
 
 from actors.historian import chosen_row, condense
-from actors.runtime.replies import ask
+from actors.runtime.replies import NoAnswer, ask
 from messages.fleet import Target
 from messages.history import (
     AttemptOutcome,
@@ -21,12 +22,15 @@ from messages.history import (
     Explanation,
     NamedTarget,
     Recall,
+    RecallMoves,
     Record,
 )
 from messages.load import InspectSelector, SelectorStatus
+from messages.requests import Move, RequestView
 from messages.routing import Booking, Refusal
 from router.admin.api import Admin, AdminApi, inquire, invalid, request_bytes
 from router.admin.reasons import numbered, with_reasons
+from router.admin.requests import list_requests
 from router.apis import find_endpoint
 from router.gateway.accept.acceptor import Accepted
 from router.gateway.accept.decode import decode_body
@@ -63,19 +67,27 @@ async def list_decisions(
 async def get_explanation(admin: Admin, request_id: str) -> Explanation:
     """Every attempt and leg of a recent request: its candidates, their costs, and who was out.
 
-    For a request that is still waiting, it tells why.
+    For a request that is still waiting, it tells why. `moves` are the tries to move its stream.
     """
     # The selector first, or a request that is sent between the two questions is in neither answer.
     status = await _selector_status(admin, request_id)
     waiting = next(iter(status.longest_waiting), None) if status else None
     question = partial(Recall, limit=_ATTEMPTS, request_id=request_id)
     records: list[Record] = await ask(admin.core.historian, question)
-    if not (records or waiting):
+    moves: tuple[Move, ...] = await ask(
+        admin.core.historian, partial(RecallMoves, request_id=request_id)
+    )
+    running: list[RequestView] = []
+    with suppress(NoAnswer):
+        running = (await list_requests(admin, request_id)).requests[:_ATTEMPTS]
+    if not (records or waiting or running):
         message = f"no recent decision has the request id {request_id[:200]!r}"
         raise RefusalError(404, "explanation_not_found", message)
     attempts = numbered([explain(record) for record in reversed(records)])
-    pressure = status.pressure.get((waiting or attempts[-1]).model) if status else None
-    return Explanation(request_id, attempts, waiting, pressure)
+    latest = waiting or (attempts[-1] if attempts else None)
+    pressure = status.pressure.get(latest.model) if status and latest else None
+    moves += tuple(move for each in running for move in each.moves)
+    return Explanation(request_id, attempts, waiting, pressure, moves, tuple(running))
 
 
 @api.operation("POST", "/explain", documented_body=dict[str, Any])
@@ -137,6 +149,7 @@ def summarise(record: Record) -> DecisionSummary:
         session=decision.session,
         held_for=decision.held_for,
         outcome=None if row is None else _outcome(record),
+        moved=decision.moved,
     )
 
 

@@ -64,7 +64,7 @@ def with_reasons(decision: ExplainedDecision) -> ExplainedDecision:
 
 
 def numbered(decisions: list[ExplainedDecision]) -> list[ExplainedDecision]:
-    """Tells a further leg of an attempt from a retry, and both from a request with the same id."""
+    """Tells a further leg of an attempt from a retry, a move, and a request with the same id."""
     found: list[ExplainedDecision] = []
     legs: list[ExplainedDecision] = []
     number = 1
@@ -78,7 +78,8 @@ def numbered(decisions: list[ExplainedDecision]) -> list[ExplainedDecision]:
         elif repeats or (legs and (decision.role == "regular" or "regular" in roles)):
             results = (leg.outcome.result if leg.outcome else "refused" for leg in legs)
             went_wrong = any(result in ("failed", "declined", "refused") for result in results)
-            number, legs = number + 1 if went_wrong else 1, []
+            went_wrong &= not legs[0].moved  # nothing is retried after a move
+            number, legs = number if decision.moved else number + 1 if went_wrong else 1, []
         found.append(replace(decision, attempt=number, further_leg=falls_back or bool(legs)))
         legs.append(decision)
     return found

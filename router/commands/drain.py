@@ -10,6 +10,7 @@ from urllib.parse import quote
 import trio
 
 from messages.admin import WorkerList, WorkerView
+from messages.requests import RequestList
 from router.commands.admin_port import AdminCallFailed, AdminPort, add_admin_arguments
 from router.commands.terminal import counted, print_lines, printable
 
@@ -17,6 +18,7 @@ TIMED_OUT, UNKNOWN_WORKER = 3, 4
 
 _POLL_SECS = 0.2
 _PROGRESS_SECS = 1.0
+_REQUESTS_NAMED = 10
 _OUTAGE_SECS = 30.0  # as while the router restarts
 
 
@@ -87,6 +89,7 @@ async def _drain(port: AdminPort, arguments: argparse.Namespace) -> int:
         awaited, now = _awaited(worker), trio.current_time()
         if now >= deadline:
             complain(f"{worker.url} is not idle after {arguments.timeout:g} s: {awaited}")
+            await _name_requests(port, worker.url)
             complain("it stays drained until `warmroute resume`")
             return TIMED_OUT
         if awaited != told and now >= told_at + _PROGRESS_SECS:
@@ -107,6 +110,14 @@ async def _look_at(port: AdminPort, url: str, deadline: float) -> WorkerView:
             if (error.status or 500) < 500 or trio.current_time() > give_up_at:
                 raise
         await trio.sleep(_POLL_SECS)
+
+
+async def _name_requests(port: AdminPort, url: str) -> None:
+    found = await port.call("GET", f"/requests?worker={quote(url)}", RequestList)
+    for each in found.requests[:_REQUESTS_NAMED]:
+        obstacle = each.moves[-1].obstacle if each.moves else None
+        why = f", and cannot move: {obstacle}" if obstacle else ""
+        complain(f"request {each.request_id} has run for {each.age_secs:.0f} s{why}")
 
 
 def _awaited(worker: WorkerView) -> str:

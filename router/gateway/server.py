@@ -1,5 +1,6 @@
 """Whether the gateway takes requests at all: its connections, its readiness and its shutdown."""
 
+import os
 from collections.abc import Sequence
 from typing import Any
 
@@ -7,13 +8,14 @@ import trio
 
 from actors.runtime.replies import NoAnswer, ask
 from messages.load import InspectSelector, SelectorStatus
+from messages.requests import RequestFilter, RequestView
 from messages.routing import StopAdmitting
 from router.apis import require_get
 from router.gateway.accept.acceptor import shutting_down
 from router.gateway.accept.cors import allow_origin, is_preflight
 from router.gateway.gateway import Gateway
 from router.gateway.relay.errors import FAREWELL_SECS, note_refusal
-from router.gateway.report.reporter import PROBES
+from router.gateway.report.reporter import ENDED_BY_OPERATOR, PROBES
 from router.gateway.request import OpenRequest
 from router.http.client import HttpClient
 from router.http.server import Exchange, HttpServer
@@ -46,6 +48,7 @@ class GatewayServer:
         self._drained = trio.Event()
         metrics.open_connections = lambda: self._http.open_connections
         metrics.held_bytes = lambda: self._http.bodies.total
+        metrics.kept_bytes = lambda: gateway.kept_room.total
 
     @property
     def open_connections(self) -> int:
@@ -104,6 +107,23 @@ class GatewayServer:
         self.had_initial_workers = True
         return None if self._prompts.ready else "Tokenizers are still loading."
 
+    async def find_requests(self, wanted: RequestFilter, ends_them: bool) -> list[RequestView]:
+        found = []
+        for request in self._open:
+            matches = wanted.request_id in (None, request.id) and wanted.worker in (
+                None,
+                request.worker,
+            )
+            if not matches or request.interruption or request.exchange.finished:
+                continue
+            view = _view_of(request)
+            if wanted.handles is None or view.handle in wanted.handles:
+                found.append(view)
+                if ends_them:  # with a status that clients do not retry
+                    message = "The router's operator ended this request."
+                    request.interrupt(RefusalError(410, ENDED_BY_OPERATOR, message))
+        return found
+
     def go_unready(self) -> None:
         """Serve as before, but fail /readiness, and make clients connect anew."""
         self._unready = True
@@ -144,3 +164,15 @@ class GatewayServer:
         self._keeps_alive = False
         for request in self._open:
             request.exchange.keep_alive = False
+
+
+def _view_of(request: OpenRequest) -> RequestView:
+    return RequestView(
+        request_id=request.id,
+        handle=f"{os.getpid()}-{int(request.began * 1e9):x}",
+        key=request.key_name,
+        model=request.model or None,
+        worker=request.worker,
+        age_secs=round(trio.current_time() - request.began, 3),
+        moves=request.moves,
+    )

@@ -21,6 +21,7 @@ from messages.config import Config
 from messages.fleet import Fleet
 from messages.inboxes import GatewayInbox, GatewayProcessInbox, Welcome
 from messages.processes import CallGateway, FleetChange, GoUnready, InspectGateway, Reconfigured
+from messages.requests import FindRequests, RequestList
 from messages.routing import Abandon, InspectSilence, ResponseStored, Vacate
 from router.config.certificates import load_certificate
 from router.config.convert import ConfigError
@@ -108,6 +109,8 @@ class GatewayEnd(ProcessLink):
                 self._gateway.go_unready()
             case CallGateway():
                 self._nursery.start_soon(self._call, message)
+            case FindRequests():
+                self._nursery.start_soon(self._find, message)
             case _:
                 assert_never(message)
 
@@ -140,6 +143,10 @@ class GatewayEnd(ProcessLink):
 
     async def _call(self, call: CallGateway) -> None:
         answer(call.reply, await getattr(self._gateway, call.method)())
+
+    async def _find(self, find: FindRequests) -> None:
+        found = await self._gateway.find_requests(find.wanted, find.ends_them)
+        answer(find.reply, RequestList(len(found), found))
 
 
 async def _renew_certificate(config: Config, tls: ssl.SSLContext | None) -> None:

@@ -19,6 +19,7 @@ import trio
 from actors.runtime.failure import ActorFailure
 from actors.runtime.replies import NoAnswer, ask, ask_each
 from messages.processes import CallGateway, GatewayMethod, GatewayReport, GoUnready, InspectGateway
+from messages.requests import FindRequests, RequestFilter, RequestList, RequestView
 from router.gateway.report.tallies import Reports
 from router.multiprocess.core_end import CoreEnd
 from router.multiprocess.handoff import ConnectionHandoff
@@ -89,6 +90,15 @@ class GatewayProcesses:
     async def unready_reason(self) -> str | None:
         reasons = await self._call("unready_reason", 2 * _ANSWER_SECS, self._reports.late)
         return next(filter(None, reasons), None) if reasons else "No gateway process is answering."
+
+    async def find_requests(self, wanted: RequestFilter, ends_them: bool) -> list[RequestView]:
+        peers = dict(self._core.gateway_processes)
+        question = partial(FindRequests, wanted, ends_them)
+        answers: dict[int, RequestList] = await ask_each(peers, question, _ANSWER_SECS)
+        found = [view for each in answers.values() for view in each.requests]
+        if not found and len(answers) < len(peers):
+            raise NoAnswer("a gateway process does not answer")
+        return found
 
     def go_unready(self) -> None:
         self._unready = True

@@ -10,6 +10,7 @@ from typing import Any
 from msgspec.structs import replace
 
 from messages.processes import MetricFamily
+from messages.requests import Move
 from router.process.json_lines import JsonLines
 from router.process.token_counts import TokenCounts
 
@@ -95,6 +96,9 @@ class Metrics:
         self.transfer_hints = self.hinted_tokens = self.released_bytes = 0
         self.open_connections: Callable[[], int] = lambda: 0  # until a server is there to ask
         self.held_bytes: Callable[[], int] = lambda: 0
+        self.kept_bytes: Callable[[], int] = lambda: 0
+        self._moves, self._declined_moves = Counter[str](), Counter[tuple[str, str]]()
+        self._move_gaps = defaultdict[tuple[str], Timings](partial(Timings, _REQUEST_BUCKETS))
         self.access_log, self.recording = JsonLines("access log"), JsonLines("recording")
         self.tokens = TokenCounts()
         self._routing = {
@@ -117,6 +121,7 @@ class Metrics:
         yield family("counter", "transfer_hint_tokens", meaning, self.hinted_tokens)
         meaning = "Responses that failed after the client had their first byte."
         yield family("counter", "broken_responses", meaning, self.broken_responses, "reason")
+        yield from self._move_families()
         meaning = "Client connections to the gateway."
         yield family("gauge", "open_connections", meaning, self.open_connections())
         meaning = "Bytes of request bodies that count towards max_total_payload_size."
@@ -134,6 +139,26 @@ class Metrics:
         yield histogram("routing_seconds", meaning, self._routing, "phase")
         for name, meaning, counts in self.tokens.series():
             yield family("counter", name, meaning, counts, "key", "model", "kind", most=None)
+
+    def _move_families(self) -> Iterator[MetricFamily]:
+        meaning = "Streams that went on on another worker, counted when they end."
+        yield family("counter", "moves", meaning, self._moves, "cause")
+        meaning = "Moves that were not made, by what stood in the way."
+        yield family(
+            "counter", "moves_declined", meaning, self._declined_moves, "cause", "obstacle"
+        )
+        meaning = "For how long a move left the client without output."
+        yield histogram("move_gap_seconds", meaning, self._move_gaps, "cause")
+        meaning = "Bytes that streams keep so that they can move; move_memory_mb limits them."
+        yield family("gauge", "move_bytes_kept", meaning, self.kept_bytes())
+
+    def count_moves(self, moves: Iterable[Move]) -> None:
+        for move in moves:
+            if move.obstacle:
+                self._declined_moves[move.cause, move.obstacle] += 1
+            else:
+                self._moves[move.cause] += 1
+                self._move_gaps[(move.cause,)].observe(move.gap_secs or 0.0)
 
     def request_ended(self, route: str, model: str, status: int, seconds: float) -> None:
         model = self._model_label(model)

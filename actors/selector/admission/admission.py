@@ -26,7 +26,8 @@ from actors.selector.placement.placement import OVERLOADED, Placement
 from messages.cluster import Place
 from messages.config import Config
 from messages.history import RoutingEvent
-from messages.routing import Column, Leg, Refusal, Route
+from messages.requests import WHILE_FLOWING
+from messages.routing import Column, Refusal, Route
 
 _REFRESHES_PER_PASS = 32
 # These keep a long queue from taking the whole core.
@@ -147,7 +148,7 @@ class Admission:
                 refreshes += self._refresh_overlaps(entry, now)
             if now < entry.deadline:
                 this.look_again_by(entry.deadline)
-                if self._lacks_slot(entry.route.leg) or not this.is_worth_trying(entry):
+                if self._lacks_slot(entry.route) or not this.is_worth_trying(entry):
                     continue
             if hold := self._place_or_hold(entry, now, this.ahead.get(entry.route.request.model)):
                 this.held(entry, hold)
@@ -245,7 +246,7 @@ class Admission:
     def _propose(
         self, entry: PendingRequest, now: float, ahead: Column | None = None
     ) -> Proposal | Refusal:
-        if self._lacks_slot(entry.route.leg):
+        if self._lacks_slot(entry.route):
             return _AT_CAPACITY
         try:
             return self._placement.propose(entry, now, ahead)
@@ -255,10 +256,12 @@ class Admission:
             self._placement.plugin_failures.record(name, error)
             return FAILED
 
-    def _lacks_slot(self, leg: Leg) -> bool:
+    def _lacks_slot(self, route: Route) -> bool:
         if (limit := self._placement.config.max_concurrent_requests) is None:
             return False
-        return leg.books and not leg.admitted and self._placement.bookings.slots_taken >= limit
+        # A stream that still flows has its slot, and would wait for itself to end.
+        has_slot = route.leg.admitted or route.request.moved in WHILE_FLOWING
+        return route.leg.books and not has_slot and self._placement.bookings.slots_taken >= limit
 
     def _answer_at_once(
         self, entry: PendingRequest, proposal: Proposal | Refusal, now: float

@@ -96,7 +96,9 @@ class ColdQueues:
         for entry in self.by_attempt.values():
             taken[entry.tenant] += size(entry)
         held = self.by_attempt.values()
-        return max(reversed(held), key=lambda e: (taken[e.tenant], size(e), e.counts_as_arrived))
+        return max(
+            reversed(held), key=lambda e: (taken[e.tenant], e.is_new, size(e), e.counts_as_arrived)
+        )
 
     def _heads_at(self, now: float) -> list[PendingRequest]:
         if now >= self._ordered_at + _REORDER_SECS:
@@ -107,11 +109,11 @@ class ColdQueues:
         return self._heads
 
     def _place(self, now: float, entry: PendingRequest) -> tuple[float, ...]:
-        """By priority; then the key with the least room for its weight; then by their waits."""
+        """By priority; then the key with the least room for its weight; moved ones; waits."""
         request, table, room = entry.route.request, self._table, 0.0
         if table.shares.is_on and (model := table.models.get(request.model)):
             room = room_of(entry.tenant, model, table.contexts[request.model], now)
             room /= table.shares.key(entry.tenant).weight
         overdue_secs = max(0.0, now - entry.waiting_since - OVERDUE_SECS)
-        waited = waited_as_if_large(entry, now)
-        return -request.strict_priority, room, -overdue_secs, -waited, entry.route.attempt
+        waits = -overdue_secs, -waited_as_if_large(entry, now)
+        return -request.strict_priority, room, entry.is_new, *waits, entry.route.attempt

@@ -152,7 +152,8 @@ def _may_be_forced(
     # A prompt that was sent again is not refused any sooner, but all of its wait counts here.
     is_due = now >= entry.last_chance_at - (entry.arrived - entry.waiting_since)
     is_last_chance = is_due and entry.cache_deadline == math.inf
-    if not is_last_chance and (not is_ripe(entry) or any(map(is_ripe, ahead))):
+    is_next = not any(is_ripe(each) or (entry.is_new and not each.is_new) for each in ahead)
+    if not (is_last_chance or (is_next and is_ripe(entry))):
         return False
     positions, _ = table.models[name].available(Leg(role=entry.route.leg.role), None)
     running = table.readonly[Col.RUNNING][table.models[name].rows[positions]]

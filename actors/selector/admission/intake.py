@@ -55,7 +55,8 @@ class Intake:
         if leg.books and leg.prefills and contexts:
             entry.long_prompt = contexts.arrived(request.prompt, request.agent, now)
             if entry.long_prompt:
-                entry.waiting_since = contexts.newcomers.waiting_since(entry.long_prompt, now)
+                if entry.is_new:  # else any earlier wait has bought it a turn already
+                    entry.waiting_since = contexts.newcomers.waiting_since(entry.long_prompt, now)
                 self._limit_hold(entry)
         return None
 
@@ -97,6 +98,11 @@ def _checked(classified: Request, original: Request, config: Config) -> Request:
     constraints = classified.constraints
     if constraints is not None:
         constraints = msgspec.convert(msgspec.to_builtins(constraints), Constraints)
+    able = original.constraints.allowed_workers if original.moved and original.constraints else None
+    if able is not None:  # no other worker can go on with its answer
+        own = constraints or Constraints()
+        asked = able if own.allowed_workers is None else own.allowed_workers
+        constraints = replace(own, allowed_workers=able & asked)
     return replace(
         original,
         priority_jump=classified.priority_jump,

@@ -44,13 +44,18 @@ class Queue:
         return len(self) < config.queue_size and self._class_has_room(entry, config)
 
     def displaced_by(self, entry: PendingRequest, config: Config) -> PendingRequest:
-        """Which leaves a full queue: the newest of the key with the most, or else the newcomer."""
+        """Which leaves a full queue: the newest of the key with the most, or else the newcomer.
+
+        A moved request stays, or takes the place of a new one of its own key.
+        """
         waiting = self._shares.waiting
         [(waiter, most)] = waiting.most_common(1)
         if waiter[1] == entry.tenant or most <= waiting[entry.waiter] + 1:
-            return entry
+            if entry.is_new:
+                return entry
+            waiter = entry.waiter
         any_class = self._class_has_room(entry, config)
-        theirs = (each for each in reversed(self.by_attempt.values()) if each.waiter == waiter)
+        theirs = (e for e in reversed(self.by_attempt.values()) if e.waiter == waiter and e.is_new)
         return next((e for e in theirs if any_class or e.class_name == entry.class_name), entry)
 
     def push(self, entry: PendingRequest, config: Config) -> None:
@@ -61,7 +66,7 @@ class Queue:
         if (settings.queue_policy or config.queue_policy) == "shortest_first":
             turn += entry.prefill_secs / _AGEING
         deadline = entry.deadline if entry.urgent else math.inf
-        entry.order = (-request.strict_priority, deadline, turn, entry.route.attempt)
+        entry.order = (-request.strict_priority, entry.is_new, deadline, turn, entry.route.attempt)
         entry.work = max(1, int(request.prompt.tokens - cached_tokens))
         self._classes.setdefault(entry.class_name, _Class(settings.quantum)).waiting.add(entry)
         self.by_attempt[entry.route.attempt] = entry

@@ -65,6 +65,7 @@ def _decision(entry: PendingRequest, now: float, basis: str, *outcome: Any) -> D
         index_fallback=route.index_fallback,
         session=request.agent.session if request.agent else None,
         held_for="cache_pressure" if entry.was_held else entry.held_for,
+        moved=request.moved,
     )
 
 

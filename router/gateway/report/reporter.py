@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 import trio
 
 from messages.config import Config
-from messages.requests import FinishedRequest
+from messages.requests import FinishedRequest, MovesMade
 from messages.routing import Usage
 from router.gateway.plan.plan import Plan
 from router.gateway.report.failure_log import CLIENT_LEFT, FailureLog
@@ -24,6 +24,7 @@ if TYPE_CHECKING:
     from router.gateway.report.spans import Spans
 
 PROBES = ("/health", "/readiness")
+ENDED_BY_OPERATOR = "ended_by_operator"
 
 
 class Reporter:
@@ -65,6 +66,9 @@ class Reporter:
         status = request.exchange.status or request.refusal_status or CLIENT_LEFT
         if request.counted:
             self._metrics.request_ended(request.endpoint.name, request.model, status, seconds)
+        if request.moves:
+            self._metrics.count_moves(request.moves)
+            self._core.selector.offer(MovesMade(request.id, request.moves))
         wanted = (readers := self.readers) or request.meter or request.spans
         if wanted and request.exchange.path not in PROBES:
             finished = _finished(request, status, seconds)
@@ -96,7 +100,7 @@ def _finished(request: OpenRequest, status: int, seconds: float) -> FinishedRequ
         delivered, worked = exchange.finished or request.had_last_event, request.answer_status < 400
     else:  # without an answer, an engine worked on it unless the attempts failed
         delivered = bool(exchange.status) and not request.stream_keep_alive
-        worked = error in (None, "request_timeout")
+        worked = error in (None, "request_timeout", ENDED_BY_OPERATOR)
     used, estimated = Usage(), False
     if meter and request.attempts and worked:
         used, estimated = meter.used(request.predicted_cached_tokens or 0)
@@ -111,7 +115,7 @@ def _finished(request: OpenRequest, status: int, seconds: float) -> FinishedRequ
         status=status,
         error=error or (None if delivered else "client_left"),
         worker=request.worker,
-        attempts=request.attempts,
+        attempts=request.attempts - sum(move.to is not None for move in request.moves),
         queue_secs=round(request.queued_secs, 6),
         first_token_secs=request.first_token_secs and round(request.first_token_secs, 6),
         duration_secs=round(seconds, 6),
@@ -121,4 +125,5 @@ def _finished(request: OpenRequest, status: int, seconds: float) -> FinishedRequ
         cached_tokens=used.cached_tokens,
         completion_tokens=used.output_tokens,
         estimated=estimated,
+        moves=request.moves,
     )

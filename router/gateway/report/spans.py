@@ -4,11 +4,12 @@ import time
 from typing import Any
 from urllib.parse import urlsplit
 
+import msgspec
 from opentelemetry.propagate import extract, inject
 from opentelemetry.trace import Span, SpanKind, StatusCode, Tracer, set_span_in_context
 
 from messages.fleet import Worker
-from messages.requests import FinishedRequest
+from messages.requests import FinishedRequest, Move
 from messages.routing import Booking, Leg, Refusal
 from router.gateway.plan.plan import Plan
 from router.http.exchange import Exchange
@@ -31,6 +32,7 @@ class Spans:
         self._request = tracer.start_span(exchange.method, clients, SpanKind.SERVER, url)
         self._context = set_span_in_context(self._request, clients)
         self._attempts: dict[int, Span] = {}  # those that have not ended
+        self._sent: list[tuple[str, int, int]] = []  # each one's worker, attempt and time
 
     def selected(self, leg: Leg, answer: Booking | Refusal, secs: float, waited: bool) -> None:
         """The selector has just answered. A request that waits is placed when its wait ends."""
@@ -52,7 +54,11 @@ class Spans:
     def sending(self, booking: Booking, retries: int, plan: Plan) -> Headers:
         """Gives the headers that make this attempt the parent of the engine's span."""
         attributes = _target(booking) | _connection(booking.worker, plan)
-        attributes["http.request.resend_count"] = retries
+        moved = plan.routing.moved
+        attributes |= (
+            {"warmroute.move.cause": moved} if moved else {"http.request.resend_count": retries}
+        )
+        self._sent.append((booking.worker.url, booking.attempt, time.time_ns()))
         self._request.set_attribute("gen_ai.provider.name", booking.worker.facts.framework)
         span = self._tracer.start_span("attempt", self._context, SpanKind.CLIENT, attributes)
         self._attempts[booking.attempt] = span
@@ -74,6 +80,8 @@ class Spans:
         failed = finished.status >= 500 or (
             finished.status < 400 and error not in (None, "client_left")
         )
+        for move in finished.moves:
+            self._note_move(move)
         for attempt in self._attempts.values():
             if failed:
                 _fail(attempt, error or str(finished.status))
@@ -97,6 +105,22 @@ class Spans:
         if failed:
             _fail(span, error or str(finished.status))
         span.end()
+
+    def _note_move(self, move: Move) -> None:
+        """The attempt on the worker that it left ends when the next one began."""
+        left = next(
+            (a for url, a, _ in self._sent if url == move.left and a in self._attempts), None
+        )
+        began = next((at for url, a, at in self._sent if url == move.to and a > (left or 0)), None)
+        fields = msgspec.to_builtins(move)
+        self._request.add_event(
+            "move", {f"warmroute.move.{k}": v for k, v in fields.items()}, began
+        )
+        if left and not move.obstacle:
+            span = self._attempts.pop(left)
+            if move.cause != "drain":
+                _fail(span, move.cause)
+            span.end(began)
 
 
 def _target(booking: Booking) -> dict[str, Any]:

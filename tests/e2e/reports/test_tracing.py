@@ -155,3 +155,26 @@ async def test_a_bad_variable_only_turns_tracing_off(nursery):
         await client.chat("Hello", TRACED)
         assert "must be http/protobuf or grpc" in daemon.output
     assert worker.engine.received[0].headers["traceparent"] == TRACED["traceparent"]
+
+
+async def test_a_move_ends_one_attempt_and_is_no_resend(nursery, collector):
+    workers = [await start_worker(nursery, "none", speed=1000) for _ in range(2)]
+    workers[1].engine.faults = faults = workers[0].engine.faults
+    async with traced(nursery, workers, collector.ports[""]) as (daemon, client):
+        await eventually(lambda: daemon.output.count("worker ready") == 2)
+        faults.append(Fault(cut_after_tokens=2))
+        await client.chat("Go on", TRACED, max_tokens=50)
+        daemon.process.terminate()
+        assert await daemon.wait() == 0
+
+    [request], (left, moved) = (
+        collector.named("POST /v1/chat/completions"),
+        collector.named("attempt"),
+    )
+    [event] = request.events
+    assert attributes(event).pop("warmroute.move.gap_secs") > 0
+    assert attributes(event)["warmroute.move.to"] == attributes(moved)["warmroute.worker"]
+    assert attributes(moved)["warmroute.move.cause"] == "worker_failed"
+    assert "http.request.resend_count" not in attributes(moved)
+    assert [span.status.code == ERROR for span in (request, left, moved)] == [False, True, False]
+    assert left.end_time_unix_nano <= moved.start_time_unix_nano

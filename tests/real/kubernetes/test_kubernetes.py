@@ -1,5 +1,6 @@
 """Discovery and the manifests, against a real API server: `make test-kubernetes`."""
 
+from contextlib import AsyncExitStack
 from urllib.parse import urlsplit
 
 import pytest
@@ -10,11 +11,13 @@ from actors.runtime.snapshots import Published
 from messages.config import DiscoverySettings, KubernetesPods
 from messages.discovery import Listing
 from router.discovery import pods
+from tests.e2e.moves.draining import FAST, LONG, SLOW, begun
 from tests.real.kubernetes.server import ApiServer, Namespace, manifests
 from tests.router.config.files import load
 from tests.support.cluster import Cluster, start_worker
 from tests.support.faults import holding
 from tests.support.replicas import listed
+from tests.support.streams import CHAT, heard
 from tests.support.waiting import eventually
 
 pytestmark = [pytest.mark.opt_in("WARMROUTE_TEST_KUBERNETES"), pytest.mark.timeout(400)]
@@ -124,6 +127,24 @@ async def test_a_pods_life_under_the_manifests_configuration(
         await listed(cluster.admin, "status", {worker.url: "draining"})
         namespace.delete_pod("a")
         await listed(cluster.admin, "status", {})
+
+
+async def test_a_terminating_pods_stream_moves_before_its_sigterm(nursery, namespace, tmp_path):
+    first, second = [await start_worker(nursery, "none", **each) for each in (SLOW, FAST)]
+    spec = manifest("Deployment", "vllm")["spec"]["template"]["spec"] | {"nodeName": "node"}
+    pod = {"metadata": {"name": "a", "labels": {"app": "vllm"}}, "spec": spec}
+    namespace.server.call("POST", f"{namespace.path}/pods", pod)
+    namespace.set_status("a", True, phase="Running", podIP="127.0.0.1")
+    cluster = await outside(nursery, namespace, tmp_path, urlsplit(first.url).port)
+    await cluster.settled([first])
+    async with AsyncExitStack() as stack:
+        reply = await begun(stack, cluster, CHAT, LONG)
+        await cluster.admin.post("/workers", {"url": second.url})
+        namespace.delete_pod("a", grace_secs=20)
+        deleted_at = trio.current_time()
+        await eventually(lambda: second.engine.received)
+        assert 3 < trio.current_time() - deleted_at < 15
+        assert heard(CHAT, (await reply.read()).events).text == " sim" * LONG
 
 
 async def test_pages_ipv6_finished_pods_and_many_labels(nursery, namespace, tmp_path, monkeypatch):

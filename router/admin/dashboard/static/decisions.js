@@ -25,7 +25,8 @@ export function decisions(list, notable) {
     return h("tr", { "data-key": `${id} ${role}` },
       h("td.wordy", requestLink(id), h("small.muted", clock(decision.at))),
       h("td.wordy", chosen
-        ? fullName(named(chosen), role !== "regular" && h("small.muted", ` ${role}`))
+        ? fullName(named(chosen), role !== "regular" && h("small.muted", ` ${role}`),
+          decision.moved && h("small.muted", " moved"))
         : fullName(h("span.muted", words(decision.basis)))),
       h("td.number", count(decision.prompt_tokens)),
       h("td", chosen && h("div.gauge.short", bar([["warm", share]]), percent(share))),

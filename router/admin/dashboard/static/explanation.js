@@ -1,7 +1,9 @@
 // One request: each attempt and leg, why its worker won, and what came of it.
 
 import { cachedShare, named, result, toneOf } from "./decisions.js";
-import { bar, clock, count, figure, fullName, h, percent, pill, plural, seconds, table, words } from "./dom.js";
+import {
+  bar, clock, control, count, figure, fullName, h, host, percent, pill, plural, seconds, table, words,
+} from "./dom.js";
 import { whyWaiting, workingSet } from "./pressure.js";
 
 const TONES = ["blue", "warm", "violet", "teal", "red", "grey", "warn", "good"];
@@ -14,11 +16,20 @@ const REASONS = {
   other_transport: "cannot take this request over its transport",
   adapter_missing: "does not list the adapter",
 };
+const CAUSES = {
+  drain: "its worker is being drained",
+  worker_failed: "its worker broke off",
+  worker_timeout: "its worker fell silent",
+  worker_error: "its worker sent an error",
+  worker_unhealthy: "its worker is unhealthy",
+};
 
 const facts = (pairs) =>
   h("dl", pairs.filter(Boolean).map(([name, value]) => h("div", h("dt.muted", name), h("dd", value))));
 
-export const explanation = ({ attempts, waiting, pressure }) => [
+export const explanation = ({ attempts, waiting, pressure, moves, open }, board) => [
+  open.length > 0 && h("section.attempt", h("h3", "Open now"), openRequests(open, board)),
+  moves.length > 0 && h("section.attempt", h("h3", "Moves"), moveTable(moves)),
   grouped(attempts).map((legs, at, all) => attempt(legs, at, all.length)),
   waiting && h("section.attempt",
     h("h3", "Still waiting ", pill("warn", whyWaiting(waiting.reason))),
@@ -33,6 +44,20 @@ export const explanation = ({ attempts, waiting, pressure }) => [
   pressure && h("p.muted", `The model's working set now: ${workingSet(pressure)}.`),
 ];
 
+const openRequests = (open, board) =>
+  table(["Worker", "Key", ">Open for", ...(board.may_change ? [">Action"] : [])], open.map((each) => h("tr",
+    h("td.lead", each.worker ? fullName(host(each.worker)) : "none yet"),
+    h("td.wordy", each.key ?? "–"),
+    h("td.number", seconds(each.age_secs)),
+    board.may_change && h("td.number.action",
+      control(board, "endRequest", `${each.request_id} ${each.handle}`, "End")))));
+
+const moveTable = (moves) => table(["From", "To", "Cause", ">Gap"], moves.map((move) => h("tr",
+  h("td.lead", fullName(host(move.left))),
+  h("td.wordy", move.obstacle ? pill("warn", `declined: ${words(move.obstacle)}`) : move.to ? fullName(host(move.to)) : "nothing was left"),
+  h("td.wordy", CAUSES[move.cause] ?? words(move.cause)),
+  h("td.number", seconds(move.gap_secs)))));
+
 /** The legs of each attempt. */
 function grouped(legs) {
   const attempts = [];
@@ -44,10 +69,11 @@ function grouped(legs) {
 }
 
 function attempt(legs, at, total) {
-  const number = legs[0].attempt;
+  const { attempt: number, moved } = legs[0];
   const first = at ? "Another request with this id" : total > 1 ? "First attempt" : "One attempt";
   return h("section.attempt",
-    h("h3", number > 1 ? `Attempt ${number}, a retry` : first, legs.length > 1 && `, in ${legs.length} legs`),
+    h("h3", moved ? `A move, since ${CAUSES[moved] ?? words(moved)}` : number > 1 ? `Attempt ${number}, a retry` : first,
+      legs.length > 1 && `, in ${legs.length} legs`),
     legs.map(leg));
 }
 

@@ -55,11 +55,10 @@ export function workers(board) {
 }
 
 function workerRow(worker, board) {
-  const { id, url, speed, draining } = worker;
+  const { id, url, speed } = worker;
   const about = [`#${id}`, ...worker.models, worker.role !== "regular" && worker.role,
     worker.ranks > 1 && `${worker.ranks} ranks`,
     ...Object.entries(worker.labels).map((label) => label.join("="))].filter(Boolean).join(" · ");
-  const verb = draining ? "Resume" : "Drain";
   return h("tr", { "data-key": url },
     h("td.lead", fullName(h("b", host(url)), h("small.muted.about", about))),
     h("td.wordy", status(worker)),
@@ -75,14 +74,19 @@ function workerRow(worker, board) {
       `${count(worker.predicted_cached_tokens)} / ${count(worker.reported_cached_tokens)}`),
     h("td.number", { title: "Recent replies whose cached tokens were as predicted" },
       percent(worker.prediction_accuracy)),
-    board.may_change && h("td.number.action", !worker.withdrawn && control(board, verb.toLowerCase(), url, verb)));
+    board.may_change && h("td.number.action", !worker.withdrawn && controls(worker, board)));
 }
 
-function status({ status: name, breaker, degraded, last_error, rejects_with, withdrawn, origin }) {
+const controls = ({ url, draining, moving, idle }, board) => h("div.controls", draining
+  ? [control(board, "resume", url, "Resume"), !moving && !idle && control(board, "move", url, "Move streams")]
+  : [control(board, "drain", url, "Drain"), control(board, "drainAndMove", url, "Drain and move")]);
+
+function status({ status: name, breaker, degraded, last_error, rejects_with, withdrawn, origin, moving, idle, idle_unknown }) {
   const trouble = name === "degraded" ? degraded.detail : name !== "ready" && last_error;
-  const remark = withdrawn ? `withdrawn by its source (${origin})` : trouble;
+  const remark = withdrawn ? `withdrawn by its source (${origin})` : trouble || idle_unknown;
   return h("div.status",
     pill(STATUSES[name], name), " ",
+    idle ? [pill("good", "idle"), " "] : moving && [pill("info", "moving streams"), " "],
     rejects_with && [pill("bad", `answers ${rejects_with}`), " "],
     breaker !== "closed" && pill("bad", `breaker ${words(breaker)}`),
     remark && h("small.muted.remark", { title: remark }, remark));

@@ -13,7 +13,7 @@ import { crashes, crashHistory, tree } from "./supervision.js";
 import { usage } from "./usage.js";
 import { drainWarning, restartWarning } from "./warnings.js";
 
-const PROTOCOL_VERSION = 3;
+const PROTOCOL_VERSION = 4;
 const BAD_TOKEN = 4401;
 const TOO_MANY_PAGES = 4429;
 const SILENCE_MS = 15000;
@@ -179,18 +179,17 @@ function askFirst(warning, verb, subject, makeChange) {
 }
 
 // By URL, since an id may be another worker's after a restart.
-const setDraining = (url, draining, done) =>
-  change("PATCH", `workers?url=${encodeURIComponent(url)}`, { draining }, done);
+const patchWorker = (url, fields, done) => change("PATCH", `workers?url=${encodeURIComponent(url)}`, fields, done);
 
-function drain(url) {
+function drain(url, moving = false) {
   const { rows } = board.workers;
   for (const [each, at] of drainedAt) {
     if (performance.now() - at > UNSEEN_MS || rows.some((row) => row.url === each && row.draining)) drainedAt.delete(each);
   }
   const warning = drainWarning(rows.find((row) => row.url === url), drainedAt.size, board.cluster);
-  return askFirst(warning, "Drain", url, () => {
+  return askFirst(warning, moving ? "Drain and move" : "Drain", url, () => {
     drainedAt.set(url, performance.now());
-    return setDraining(url, true, `${url} gets no new requests.`);
+    return patchWorker(url, { draining: true, moving }, `${url} gets no new requests${moving ? ", and its streams move" : ""}.`);
   });
 }
 
@@ -202,9 +201,16 @@ function setTheme(theme) {
 
 const actions = {
   drain,
+  drainAndMove: (url) => drain(url, true),
+  move: (url) => patchWorker(url, { moving: true }, `The streams of ${url} move.`),
+  endRequest(value) {
+    const [id, handle] = value.split(" ");
+    return askFirst("Its client gets an error, and the engine stops working on it.", "End", `request ${id}`, () =>
+      change("DELETE", `requests?${new URLSearchParams({ request_id: id, handle })}`, undefined, `Request ${id} is ended.`));
+  },
   resume(url) {
     drainedAt.delete(url);
-    return setDraining(url, false, `${url} is resumed.`);
+    return patchWorker(url, { draining: false }, `${url} is resumed.`);
   },
   restart: (name) => askFirst(restartWarning(name), "Restart", name,
     () => change("POST", "supervisor/restart", { name }, `Restarting ${name}.`)),
@@ -235,7 +241,7 @@ const actions = {
   async explain(id) {
     if (!id) return toast("Enter a request id: the x-request-id of a response.");
     const found = await call("GET", `explanations?request_id=${encodeURIComponent(id)}`);
-    openDialog(`Request ${id}`, explanation(found));
+    openDialog(`Request ${id}`, explanation(found, board));
   },
 };
 
