@@ -23,10 +23,17 @@ class Reply:
     async def read(self, events=None):
         """Read to the end, or until this many events are in. A cut raises HttpError."""
         self.body += self._upstream.take()
-        while not self._upstream.complete and (events is None or len(self.events) < events):
-            await self._upstream.fill(1)
-            self.body += self._upstream.take()
+        while not self.is_complete and (events is None or len(self.events) < events):
+            await self.read_more()
         return self
+
+    async def read_more(self):
+        await self._upstream.fill(1)
+        self.body += self._upstream.take()
+
+    @property
+    def is_complete(self):
+        return self._upstream.complete
 
     @property
     def json(self):

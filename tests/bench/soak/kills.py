@@ -27,6 +27,8 @@ ENGINE = {"block_size": 16, "kv_capacity_tokens": 65536, "speed": 4, "tokens_per
 USERS = 32
 SAMPLES = 20
 HANG_UP_SHARE = 0.1
+UNMOVABLE_SHARE = 0.05
+UNMOVABLE = {"several_answers": {"n": 2}, "special_prompt": {"echo": True}}  # by obstacle
 REFUSED_SHARE = 0.05  # of conversations, which start with a request that must be refused
 _LARGE = b'{"x":[' + b'"' + b"a" * 1_100_000 + b'",' + b"[]," * 5000  # it is parsed in a thread
 # Each with its headers, and the status that it must get.
@@ -45,7 +47,7 @@ REFUSED = (
 ACTOR_KILLS = (0.1, 0.7)
 MEMORY_GROWTH = 0.03  # from the run's second quarter to its last
 GAUGES = ("in_flight_requests", "queued_requests", "queued_tokens", "open_connections")
-GAUGES += ("request_bytes_held",)
+GAUGES += ("request_bytes_held", "move_bytes_kept")
 
 
 class Soak:
@@ -148,6 +150,9 @@ class Soak:
         stream, tokens = self._random.random() < 0.6, self._random.randint(1, 24)
         hangs_up = self._random.random() < HANG_UP_SHARE
         body = self.client.chat_body(messages, stream, max_tokens=2000 if hangs_up else tokens)
+        obstacle = None
+        if stream and self._random.random() < UNMOVABLE_SHARE:
+            body |= UNMOVABLE[obstacle := self._random.choice([*UNMOVABLE])]
         began = trio.current_time()
         try:
             with trio.move_on_after(self._random.uniform(0, 0.2) if hangs_up else math.inf):
@@ -156,11 +161,11 @@ class Soak:
                 if reply.status != 200:
                     return self._failed(reply)
                 if stream and "error" in reply.events[-1]:
-                    if self._met_outage(began, reply.worker):
-                        return "streams cut by their engine's death"
+                    if obstacle and self._met_outage(began, reply.worker):
+                        return f"cut with their engine: {obstacle}"
                     return self._failed(reply.events[-1])
                 if not hangs_up:
-                    if reply.text != OUTPUT_TEXT * tokens:
+                    if reply.text != OUTPUT_TEXT * tokens * body.get("n", 1):
                         return self._failed(reply)
                     return "streamed" if stream else "not streamed"
         except HttpError as error:
@@ -207,6 +212,17 @@ class Soak:
                 await process.start()
                 await self._wait_until_live([url])
                 self._unharmed.discard(kind)
+            for order in ({"moving": True}, {"draining": False}):
+                await self._insist(engine, order)
+                await trio.sleep(0.3)
+
+    async def _insist(self, url, order):
+        """The registry may be restarting."""
+
+        async def is_taken():
+            return (await self.admin.request("PATCH", f"/workers?url={url}", order)).status == 200
+
+        await eventually(is_taken)
 
     async def _kill_actors(self, over):
         first, last = (share * self.requests for share in ACTOR_KILLS)
@@ -276,7 +292,8 @@ class Soak:
         # A probe's connection to each worker comes and goes.
         spare = self.figures["descriptors after"] - self.figures["descriptors before"]
         assert spare <= len(FEEDS), f"{spare} more descriptors than before"
-        self.figures["retries"] = int(totals["retries_total"])
+        for name in ("retries", "moves", "moves_declined"):
+            self.figures[name.replace("_", " ")] = int(totals[f"{name}_total"])
         return True
 
     async def _metrics(self):
