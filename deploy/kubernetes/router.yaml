@@ -72,7 +72,7 @@ spec:
             timeoutSeconds: 5
           resources:
             requests: {cpu: "1", memory: 1Gi}
-            limits: {memory: 4Gi}  # above index_memory_mb and max_total_payload_size together
+            limits: {memory: 4Gi}  # above index_memory_mb, move_memory_mb and max_total_payload_size together
           securityContext:
             allowPrivilegeEscalation: false
             readOnlyRootFilesystem: true
