@@ -5,12 +5,12 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from functools import partial
 from itertools import accumulate, islice
-from typing import Any
+from typing import Any, get_args
 
 from msgspec.structs import replace
 
 from messages.processes import MetricFamily
-from messages.requests import Move
+from messages.requests import Move, MoveCause
 from router.process.json_lines import JsonLines
 from router.process.token_counts import TokenCounts
 
@@ -97,7 +97,8 @@ class Metrics:
         self.open_connections: Callable[[], int] = lambda: 0  # until a server is there to ask
         self.held_bytes: Callable[[], int] = lambda: 0
         self.kept_bytes: Callable[[], int] = lambda: 0
-        self._moves, self._declined_moves = Counter[str](), Counter[tuple[str, str]]()
+        self._moves = Counter[str](dict.fromkeys(get_args(MoveCause), 0))
+        self._declined_moves = Counter[tuple[str, str]]()
         self._move_gaps = defaultdict[tuple[str], Timings](partial(Timings, _REQUEST_BUCKETS))
         self.access_log, self.recording = JsonLines("access log"), JsonLines("recording")
         self.tokens = TokenCounts()

@@ -75,11 +75,11 @@ def _document(random: Random) -> _Session:
     document = 1024 + _around(random, 16_000, 0.6)
     turns = [
         _Turn(
-            random.expovariate(1 / 10),
+            random.expovariate(1 / 10) if number else 0.0,
             document + _around(random, 300, 0.8),
             _around(random, 200, 0.7),
         )
-        for _ in range(1 + int(random.expovariate(1 / 5)))
+        for number in range(1 + int(random.expovariate(1 / 5)))
     ]
     return _Session(turns, random.randrange(8), 1024, document)
 

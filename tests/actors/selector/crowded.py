@@ -4,6 +4,7 @@ from itertools import count
 
 from messages.config import ClientKey
 from messages.fleet import WorkerFacts
+from messages.load import RankLoad
 from tests.actors.selector.rig import Rig, prompt
 
 SIZE, AGENTS, PAUSE = 32_000, 10, 10.0
@@ -43,3 +44,29 @@ def full(capacity=(SIZE + 64) * AGENTS, rig=None, pause=PAUSE, returning=True, t
 def keys(**settings):
     """Client keys, from each one's name and settings."""
     return tuple(ClientKey(name=name, key=name, **own) for name, own in settings.items())
+
+
+def crowded(tenant="", **settings):
+    """Its agents have also paused for longer, so they are expected after a few idle seconds."""
+    rig = full(rig=Rig(0, **settings), tenant=tenant)
+    work(rig, 2, pause=25, tenant=tenant)
+    work(rig, tenant=tenant)
+    return rig
+
+
+def report_a_queue(rig, secs):
+    for _ in range(secs // 2):
+        rig.load(1, report=(RankLoad(running=4, waiting=4),), reported_at=rig.now)
+        rig.wait(2)
+
+
+def with_four_slots(**config):
+    """One worker whose reports have shown that it runs four sequences, and queues the rest."""
+    rig = Rig(1, client_keys=keys(a={}, b={}), **config)
+    rig.finish(rig.ask(64, tenant="b"))
+    calls = [rig.ask(64, tenant="a", streamed=False) for _ in range(8)]
+    for _ in range(3):
+        report_a_queue(rig, 2)
+        calls.append(rig.ask(64, tenant="a", streamed=False))
+    assert calls[-1].waiting
+    return rig, calls

@@ -14,6 +14,7 @@ from messages.routing import Announce, TransferHint
 from messages.supervision import RestartChild
 from router.admin import explanations
 from router.discovery.source import Source
+from tests.e2e.dashboard.page import CUT_OFF, look_up
 from tests.support.browser import needs_chromium
 from tests.support.client import document
 from tests.support.cluster import Cluster, start_cluster, start_worker
@@ -25,9 +26,6 @@ pytestmark = needs_chromium
 
 LONG_MODEL = "example-organisation/Large-Language-Model-70B-Instruct-2507-FP8-dynamic-v"
 LABELS = {"topology.kubernetes.io/zone": "europe-west4-a", "app.kubernetes.io/name": "vllm-70b"}
-# Whatever scrolls sideways, or shows only a part of a name.
-CUT_OFF = """[document.documentElement, ...document.querySelectorAll(".scroll, td, dialog")]
-    .filter(e => e.scrollWidth > e.clientWidth + 1).map(e => e.innerText.slice(0, 80))"""
 
 
 def drained(cluster):
@@ -44,14 +42,6 @@ async def sign_in(browser, cluster, token):
     await browser.type(token)
     await browser.press("Enter")
     await browser.sees("#link", "Live")
-
-
-async def look_up(browser, request_id):
-    await browser.evaluate(
-        f"document.getElementById('request-id').value = {json.dumps(request_id)}"
-    )
-    await browser.click("#request-id")
-    await browser.press("Enter")
 
 
 async def test_a_double_click_drains_one_worker(nursery, browser):
@@ -267,7 +257,9 @@ async def start_platform(nursery, folder, monkeypatch):
         headers = {"authorization": f"Bearer {'k' * 20}"}
         await cluster.client.chat(document(f"topic {number % 4}"), headers)
     found = Source.found  # as a source does for a terminating pod
-    monkeypatch.setattr(Source, "found", lambda self, specs: found(self, specs, [workers[2].url]))
+    monkeypatch.setattr(
+        Source, "found", lambda self, specs: found(self, specs, {workers[2].url: None})
+    )
     listed.write_text(listed.read_text() + "\n")
     return cluster
 

@@ -2,7 +2,7 @@
 
 from contextlib import AsyncExitStack
 
-from tests.e2e.dashboard.test_controls import CUT_OFF, look_up
+from tests.e2e.dashboard.page import CUT_OFF, look_up
 from tests.e2e.moves.draining import LONG, begun, patch, two_workers
 from tests.support.browser import needs_chromium
 from tests.support.streams import CHAT, heard

@@ -8,9 +8,9 @@ import pytest
 
 from tests.real.engines import conversations
 from tests.real.engines.clients import Clients
+from tests.real.engines.over_grpc import BODIES, asking, outcome, routing
 from tests.real.engines.predictions import BLOCK_TOKENS, cached_as_predicted, is_live
 from tests.real.engines.servers import sglang, sglang_over_grpc, wait_until
-from tests.real.engines.test_vllm_grpc import BODIES, asking, outcome, routing
 from tests.support.command import warmroute
 
 pytestmark = [pytest.mark.opt_in("WARMROUTE_TEST_ENGINES"), pytest.mark.timeout(1200)]

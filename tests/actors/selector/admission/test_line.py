@@ -7,18 +7,10 @@ from msgspec.structs import replace
 
 from messages.fleet import WorkerFacts
 from messages.routing import Agent, Constraints, Leg
-from tests.actors.selector.crowded import SIZE, cold_prompt, full, keys, stranger, work
-from tests.actors.selector.rig import QUEUES, Rig, prompt
+from tests.actors.selector.crowded import SIZE, cold_prompt, crowded, full, keys, stranger, work
+from tests.actors.selector.rig import QUEUES, prompt
 
 WANTED = 100_000  # tokens
-
-
-def crowded(tenant="", **settings):
-    """Its agents have also paused for longer, so they are expected after a few idle seconds."""
-    rig = full(rig=Rig(0, **settings), tenant=tenant)
-    work(rig, 2, pause=25, tenant=tenant)
-    work(rig, tenant=tenant)
-    return rig
 
 
 def disguise(random):

@@ -5,9 +5,15 @@ from msgspec.structs import replace
 
 from actors.selector.admission import intake
 from messages.routing import Constraints
-from tests.actors.selector.admission.test_line import crowded
-from tests.actors.selector.admission.test_shares import with_four_slots
-from tests.actors.selector.crowded import SIZE, cold_prompt, keys, stranger, work
+from tests.actors.selector.crowded import (
+    SIZE,
+    cold_prompt,
+    crowded,
+    keys,
+    stranger,
+    with_four_slots,
+    work,
+)
 from tests.actors.selector.rig import Rig
 
 BROKEN = {"moved": "worker_failed"}

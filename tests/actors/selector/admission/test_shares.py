@@ -15,7 +15,16 @@ from router.sim.replay.agents import Patience
 from router.sim.replay.trace import TraceRow
 from router.sim.replay.virtual import simulate
 from router.sim.settings import EngineSettings
-from tests.actors.selector.crowded import AGENTS, SIZE, full, keys, stranger, work
+from tests.actors.selector.crowded import (
+    AGENTS,
+    SIZE,
+    full,
+    keys,
+    report_a_queue,
+    stranger,
+    with_four_slots,
+    work,
+)
 from tests.actors.selector.replica_rig import Replica, exchange
 from tests.actors.selector.rig import Rig
 
@@ -83,24 +92,6 @@ def test_a_lower_priority_runs_on_what_is_left():
     crowded, sparse = (run(own, high=(n, *BATCH[1:]), low=BATCH) for n in (24, 2))
     assert len(crowded["low"]) < 0.05 * len(crowded["high"])
     assert len(sparse["low"]) > 2 * len(sparse["high"]) > 0
-
-
-def report_a_queue(rig, secs):
-    for _ in range(secs // 2):
-        rig.load(1, report=(RankLoad(running=4, waiting=4),), reported_at=rig.now)
-        rig.wait(2)
-
-
-def with_four_slots(**config):
-    """One worker whose reports have shown that it runs four sequences, and queues the rest."""
-    rig = Rig(1, client_keys=keys(a={}, b={}), **config)
-    rig.finish(rig.ask(64, tenant="b"))
-    calls = [rig.ask(64, tenant="a", streamed=False) for _ in range(8)]
-    for _ in range(3):
-        report_a_queue(rig, 2)
-        calls.append(rig.ask(64, tenant="a", streamed=False))
-    assert calls[-1].waiting
-    return rig, calls
 
 
 def test_an_engines_slots_are_learned_and_kept_full():
