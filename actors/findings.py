@@ -11,6 +11,13 @@ from messages.load import CachePressure
 
 @unique
 class Cause(Enum):
+    # What clients suffer. These remedies are for when its cause is not known.
+    unanswered = "Read that engine's log, and drain its worker meanwhile."
+    abandoned = "Open the slow requests under Decisions, to see where their time went."
+    late = "Open the slow requests under Decisions, and compare the workers' speeds."
+    queueing = "Compare the workers' open requests, and look for pins and sessions."
+    hits_lost = "Open a further turn under Decisions, and compare its candidates' cached tokens."
+
     # A worker.
     unreachable = "Check the engine, its URL and its api_key. It joins once it answers."
     unhealthy = "Check the engine, its URL and its api_key. It rejoins once it answers."
@@ -25,6 +32,10 @@ class Cause(Enum):
         "Turn on the engine's prefix cache. If it is on, the engine evicts sooner than the router "
         "thinks: give the worker a feed, or correct its kv_capacity_tokens and "
         "kv_host_capacity_tokens."
+    )
+    hits_short = (
+        "Check that nothing else sends requests to that engine. Without a feed, correct the "
+        "worker's kv_capacity_tokens; with one, check that it is this engine's."
     )
     hits_unreported = "Run warmroute check: it prints the flag that makes the engine report them."
     cache_unused = "Turn on the engine's prefix cache."
@@ -184,13 +195,17 @@ def bridge_silent() -> Finding:
 def cache_pressure(model: str, pressure: CachePressure) -> Finding | None:
     if not (held := pressure.held_requests):
         return None
-    workers = pressure.workers_needed
     return Cause.cache_pressure(
         f"Sent now, {'it' if held == 1 else 'they'} would evict contexts that are about to return. "
         + working_set(pressure),
-        f"{workers:,} more worker{'s' * (workers != 1)}",
+        more_workers(pressure),
         title=f"{held:,} cold prompt{' is' if held == 1 else 's are'} held for {model}",
     )
+
+
+def more_workers(pressure: CachePressure) -> str:
+    workers = max(1, pressure.workers_needed)
+    return f"{workers:,} more worker{'s' * (workers != 1)}"
 
 
 def working_set(pressure: CachePressure) -> str:

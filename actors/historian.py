@@ -4,8 +4,7 @@ import math
 from collections import defaultdict, deque
 from collections.abc import Iterable
 from contextlib import suppress
-from heapq import nlargest
-from itertools import chain, islice
+from itertools import chain, islice, zip_longest
 from typing import assert_never
 
 import trio
@@ -22,18 +21,18 @@ from messages.history import (
     HistoryTotals,
     InspectHistory,
     Recall,
-    RecallMoves,
+    RecallEnds,
     Record,
     RoutingEvent,
 )
 from messages.inboxes import HistorianInbox, SelectorInbox
-from messages.requests import Move, MovesMade
+from messages.requests import RequestEnded
 from messages.routing import UNSENT, Decision, Finished, FirstToken
 
 RECORDS_KEPT = 4096
 NOTABLE_KEPT = 1024  # of each kind
 _RUNNING_KEPT = 32768
-_MOVES_OF_AN_ID = 32
+_ENDS_OF_AN_ID = 8
 _EXAMPLES = 4
 _FEW = 64
 _FILING_SECS = 1.0
@@ -75,6 +74,10 @@ class _Entry:
         return replace(record, first_token_at=self.first_token_at, end=self.end)
 
 
+def _latest_first(entry: _Entry) -> float:
+    return -entry.decision.at
+
+
 class History:
     """The latest attempts, those still running, and for longer those that went badly."""
 
@@ -87,7 +90,8 @@ class History:
         self._notable = defaultdict[str, deque[_Entry]](lambda: deque(maxlen=NOTABLE_KEPT))
         # By request: how its last attempt went badly.
         self._retried = FIFOCache[str, str](NOTABLE_KEPT)
-        self.moves = FIFOCache[str, tuple[Move, ...]](RECORDS_KEPT)  # by request
+        # By request. Anyone can be refused at the door, so those are kept apart from the planned.
+        self._ends = [FIFOCache[str, tuple[RequestEnded, ...]](RECORDS_KEPT) for _ in range(2)]
 
     def file(self, decision: Decision) -> None:
         # Most are never asked for, so only those that would keep a large fleet alive are condensed.
@@ -124,9 +128,12 @@ class History:
         elif (entry.first_token_at or end.at) - decision.at + decision.queued_secs > self.slow_secs:
             self._notable["slow"].append(entry)
 
-    def moved(self, made: MovesMade) -> None:
-        earlier = self.moves.get(made.request_id, ())
-        self.moves[made.request_id] = (*earlier, *made.moves)[-_MOVES_OF_AN_ID:]
+    def request_ended(self, end: RequestEnded) -> None:
+        ends = self._ends[end.was_planned]
+        ends[end.request_id] = (*ends.get(end.request_id, ()), end)[-_ENDS_OF_AN_ID:]
+
+    def ends_of(self, request_id: str) -> tuple[RequestEnded, ...]:
+        return tuple(end for ends in self._ends for end in ends.get(request_id, ()))
 
     def recall(self, limit: int, request_id: str | None = None) -> list[Record]:
         entries: Iterable[_Entry] = reversed(self._latest)
@@ -139,8 +146,9 @@ class History:
         return [entry.record() for entry in islice(sent, limit)]
 
     def recall_notable(self, limit: int) -> list[Record]:
-        latest = (islice(reversed(entries), limit) for entries in self._notable.values())
-        found = nlargest(limit, chain(*latest), key=lambda each: each.decision.at)
+        """The latest of each kind in turn, so that a flood of one kind hides no other."""
+        rounds = zip_longest(*map(reversed, self._notable.values()))
+        found = sorted(islice(filter(None, chain.from_iterable(rounds)), limit), key=_latest_first)
         return [entry.record() for entry in found]
 
 
@@ -164,7 +172,7 @@ async def run_historian(
                 elif isinstance(event, FirstToken):
                     history.first_token(event)
                 else:
-                    history.moved(event)
+                    history.request_ended(event)
                 if number % 256 == 0:
                     await trio.lowlevel.checkpoint()
         match question:
@@ -172,8 +180,8 @@ async def run_historian(
                 answer(question.reply, history.recall_notable(question.limit))
             case Recall():
                 answer(question.reply, history.recall(question.limit, question.request_id))
-            case RecallMoves():
-                answer(question.reply, history.moves.get(question.request_id, ()))
+            case RecallEnds():
+                answer(question.reply, history.ends_of(question.request_id))
             case InspectHistory():
                 answer(question.reply, replace(history.totals))
             case None:

@@ -8,10 +8,10 @@ from messages.address import Reply
 from messages.config import Role
 from messages.fleet import Target
 from messages.load import CachePressure, WaitingRequest
-from messages.requests import Move, MoveCause, MovesMade, RequestView
+from messages.requests import Move, MoveCause, RequestEnded, RequestView
 from messages.routing import Decision, Finished, FirstToken, HoldReason, Outcome, TransferHint
 
-RoutingEvent = Decision | FirstToken | Finished | MovesMade
+RoutingEvent = Decision | FirstToken | Finished | RequestEnded
 
 
 class Record(Struct, frozen=True):
@@ -44,10 +44,8 @@ class Recall(Struct, frozen=True):
     notable: bool = False  # only those of slow, failed and refused requests
 
 
-class RecallMoves(Struct, frozen=True):
-    """Those of the requests with this id that have ended."""
-
-    reply: Reply[tuple[Move, ...]]
+class RecallEnds(Struct, frozen=True):
+    reply: Reply[tuple[RequestEnded, ...]]
     request_id: str
 
 
@@ -118,6 +116,7 @@ class ExplainedDecision(DecisionSummary, frozen=True, kw_only=True):
     excluded: list[Excluded]
     refusal: str | None = None  # in a dry run, what the client would be told
     transfer_hint: TransferHint | None = None
+    timeline: int | None = None  # its request's place in `Explanation.timelines`
     attempt: int = 1  # legs and moves share it; it starts again if a client reuses the id
     further_leg: bool = False  # of the same attempt as the one before it
     why: str = ""  # in a sentence, for people
@@ -130,6 +129,27 @@ class DecisionList(Struct, frozen=True):
     decisions: list[DecisionSummary]
 
 
+PhaseName = Literal[
+    "reading", "waiting", "prefill", "decoding", "answering", "failed_attempt", "retrying", "moving"
+]
+
+
+class Phase(Struct, frozen=True):
+    name: PhaseName
+    secs: float
+
+
+class Timeline(Struct, frozen=True, kw_only=True):
+    """One request, as its client saw it."""
+
+    began: float  # Unix time
+    total_secs: float
+    phases: list[Phase]  # they add up to that
+    is_open: bool
+    status: int | None  # these two as in the access log, if it moved or was not served
+    error: str | None
+
+
 class Explanation(Struct, frozen=True):
     request_id: str
     attempts: list[ExplainedDecision]  # oldest first
@@ -137,3 +157,4 @@ class Explanation(Struct, frozen=True):
     pressure: CachePressure | None = None  # on its model's caches now
     moves: tuple[Move, ...] = ()  # each try, oldest first
     open: tuple[RequestView, ...] = ()  # the requests with this id that have yet to end
+    timelines: list[Timeline] = []  # one for each request with this id, oldest first

@@ -46,7 +46,7 @@ SelectorInbox = (
     | routing.ResponseStored
     | routing.Announced
     | routing.StopAdmitting
-    | requests.MovesMade
+    | requests.RequestEnded
     | load.Load
     | load.InspectActivity
     | load.InspectSelector
@@ -92,7 +92,7 @@ LimiterInbox = (
     | upgrade.TakeDebts
 )
 LedgerInbox = upgrade.SharedBindings | upgrade.SyncLedger
-HistorianInbox = history.Recall | history.RecallMoves | history.InspectHistory
+HistorianInbox = history.Recall | history.RecallEnds | history.InspectHistory
 ClusterInbox = cluster.Batch | cluster.KeyReport
 SamplerInbox = supervision.Watching
 

@@ -9,6 +9,7 @@ from messages.cache import FeedCheckpoints
 from messages.findings import Finding
 from messages.fleet import WorkerFacts
 from messages.routing import BookedWork, HoldReason, Outcome, Prompt, Usage
+from messages.service import Symptoms
 from messages.tallies import Side, Tally
 
 Health = Literal["pending", "ready", "unhealthy", "asleep"]
@@ -64,6 +65,7 @@ class Ended(Struct, frozen=True):
     usage: Usage | None = None
     reference_secs: float | None = None  # the reference engine's time for it, under that load
     reply: str | None = None  # as in `Finished`, unless it was to a bad request
+    tokens_ahead: int = 0  # that its target had yet to prefill when it was booked
 
 
 class Activity(ToTracker, frozen=True):
@@ -111,6 +113,8 @@ class Load(Struct, frozen=True, kw_only=True):
     transfers_fail: bool = False  # its replies show that transfer hints bring it nothing
     rejects_with: str | None = None  # the error status of all its latest replies
     hits: Literal["missing", "unreported"] | None = None  # in replies where some were expected
+    hits_short: float | None = None  # the share of its predicted hits that is not there, if large
+    keeps_failing: bool = False  # its errors opened its breaker, and no trial has passed since
     degraded: Finding | None = None
     predicted_cached_tokens: int = 0  # both summed over the replies that reported a figure
     reported_cached_tokens: int = 0
@@ -140,9 +144,9 @@ class CachePressure(Struct, frozen=True, kw_only=True):
     """How one model's contexts fit into its available workers' KV caches."""
 
     capacity_tokens: int  # 0 if no worker tells
-    working_set_tokens: int  # running, held, or cached and expected back
+    working_set_tokens: int  # running, held, or expected back
     held_requests: int
-    workers_needed: int  # roughly how many more would end the holding
+    workers_needed: int  # more, for its compute and its caches; negative if some can go
 
 
 class WaitingRequest(Struct, frozen=True, kw_only=True):
@@ -163,7 +167,8 @@ class SelectorStatus(Struct, frozen=True, kw_only=True):
     queued: int
     queued_tokens: dict[str, tuple[int, int]]  # by model: requests and prompt tokens
     plugin_failures: dict[str, int]
-    pressure: dict[str, CachePressure] = {}  # by model; these two come with `workers`
+    pressure: dict[str, CachePressure] = {}  # by model; these three come with `workers`
+    symptoms: dict[str, Symptoms] = {}
     longest_waiting: list[WaitingRequest] = []
     cache_holds: dict[str, int] = {}  # by how they ended
     approximated: dict[str, int] = {}  # bookings made without a feed's overlaps, by cause

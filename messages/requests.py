@@ -37,10 +37,15 @@ class Move(Struct, frozen=True, kw_only=True, omit_defaults=True):
     obstacle: Obstacle | None = None
 
 
-class MovesMade(Struct, frozen=True, tag=True):
-    """Gateway to historian, by way of the selector, once the request has ended."""
+class RequestEnded(Struct, frozen=True, tag=True):
+    """Gateway to historian, by way of the selector. Only for one that moved, or was not served."""
 
     request_id: str
+    began: float  # these two on trio's clock
+    at: float
+    status: int  # these two as in `FinishedRequest`
+    error: str | None
+    was_planned: bool  # else it was refused before its model was known
     moves: tuple[Move, ...]
 
 
@@ -53,6 +58,7 @@ class RequestView(Struct, frozen=True, kw_only=True):
     model: str | None
     worker: str | None  # None while it waits for its first
     age_secs: float
+    began: float  # on the router's own clock, as in its explanation's attempts
     moves: tuple[Move, ...]
 
 

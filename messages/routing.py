@@ -98,6 +98,8 @@ class Request(Struct, frozen=True, kw_only=True):
     stated_cached_tokens: int | None = None  # on its pinned target; booked in the index's place
     overrides: dict[str, float] = {}  # policy settings for this request alone
     moved: MoveCause | None = None  # why it goes on with an answer that another worker began
+    began: float | None = None  # when the gateway had its head; it tells apart those with one id
+    asked_at: float | None = None  # when it had its body too; None if no client awaits its start
 
 
 class Overlaps(Struct, frozen=True):
@@ -158,7 +160,9 @@ class Decision(Struct, frozen=True, tag=True):
     held_for: HoldReason | None = None  # if it waited: cache pressure, or else the last reason
     hint: TransferHint | None = None
     rule: str | None = None  # which of its rules a policy without costs applied
-    moved: MoveCause | None = None  # as in `Request`
+    moved: MoveCause | None = None  # these three as in `Request`
+    began: float | None = None
+    streamed: bool = False
 
     @property
     def facts(self) -> dict[str, Column]:

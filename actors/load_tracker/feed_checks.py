@@ -7,6 +7,7 @@ from typing import Literal
 from cachetools import FIFOCache
 
 from actors.findings import Cause, block_size_mismatch, bridge_silent, missed_events
+from actors.load_tracker.shortfall import Shortfall
 from messages.findings import Finding
 from messages.fleet import Worker
 from messages.load import FeedStatus
@@ -49,6 +50,7 @@ class FeedChecks:
         self.gives_only_limit = False  # as a hybrid model's feed without its checkpoints
         self.hits: Literal["missing", "unreported"] | None = None
         self._hitless = 0
+        self.shortfall = Shortfall()
         self.predicted_tokens = 0
         self.reported_tokens = 0
         self.silent_from: float | None = None  # when the feed's silence stops being lag
@@ -77,7 +79,9 @@ class FeedChecks:
             self._outage = status if status.state == "down" else None
         self.feed = status
 
-    def replied(self, booking: BookedWork, usage: Usage, block_size: int, now: float) -> None:
+    def replied(
+        self, booking: BookedWork, usage: Usage, block_size: int, now: float, tokens_ahead: int = 0
+    ) -> None:
         # Only a batch's first prompt is predicted, and engines differ in how they count copies.
         if booking.guessed or booking.sequences > 1:
             return
@@ -98,8 +102,12 @@ class FeedChecks:
         if (usage.prompt_tokens or booking.prompt_tokens) - cached >= 2 * block_size:
             self._expect_events(booking, feed, now)
         self._was_silent |= self.silent_from is not None and now >= self.silent_from
-        if booking.feed_cached_tokens is not None and feed.block_size in (None, block_size):
-            self._check_prediction(booking, usage, booking.feed_cached_tokens, block_size)
+        if (predicted := booking.feed_cached_tokens) is None:
+            return
+        # The prefills ahead of it may have evicted as many tokens, which no feed could foresee.
+        may_be_evicted = 0 < predicted - cached <= tokens_ahead
+        if feed.block_size in (None, block_size) and not may_be_evicted:
+            self._check_prediction(booking, usage, predicted, block_size)
 
     def _count_hits(
         self, booking: BookedWork, usage: Usage, expected: int, block_size: int
@@ -115,8 +123,12 @@ class FeedChecks:
             by_feed = not (
                 self.gives_only_limit or booking.feature_set in self.doubted_feature_sets
             )
-            self.predicted_tokens += predicted if by_feed and predicted is not None else expected
+            promised = predicted if by_feed and predicted is not None else expected
+            self.predicted_tokens += promised
             self.reported_tokens += usage.cached_tokens
+            if usage.prompt_tokens and promised >= max(_LATE_TOKENS, 2 * block_size):
+                promised = promised * usage.prompt_tokens // booking.prompt_tokens  # as it counts
+                self.shortfall.note(promised, usage.cached_tokens, 2 * block_size)
 
     def _expect_events(self, booking: BookedWork, feed: FeedStatus, now: float) -> None:
         """The request has stored new blocks."""

@@ -31,6 +31,7 @@ class WorkerState:
         self.last_error: str | None = None
         self.suspect = False  # a request failed since the last probe
         self.answered_at = -math.inf
+        self._keeps_failing = False
         self._rejections = Rejections()
         self._prefills = PrefillSpeed()
         self._answers = AnswerSpeed()
@@ -53,7 +54,7 @@ class WorkerState:
         for prefill in activity.prefills:
             self._prefills.learn(prefill)
             if not prefill.booked.remote:  # another replica may reach a worker that this cannot
-                self.answered_at = max(self.answered_at, prefill.at)
+                self.answered_at, self._keeps_failing = max(self.answered_at, prefill.at), False
                 if self.breaker.state == "half_open":  # a trial may stream for minutes
                     self.breaker.succeeded(config, prefill.booked.attempt)
         for ended in activity.ended:
@@ -79,6 +80,7 @@ class WorkerState:
             busy = silent_secs < 2 * config.health_check_timeout_secs
             self.probes.failed(failure, config, excused=busy)
             if not busy:
+                self._keeps_failing = False  # its engine may be restarting
                 self.last_error = str(failure)[:300]
 
     def load(self, now: float) -> Load:
@@ -87,6 +89,7 @@ class WorkerState:
         degraded = feed_checks.finding(self.worker, now)
         # Passed over like a worker whose breaker errors have opened: it is still a last resort.
         frozen = self.progress.finding() if self.probes.health == "ready" else None
+        computes_prompts = self.worker.role in ("regular", "prefill")
         return Load(
             worker_id=self.worker.id,
             health=self.probes.health,
@@ -101,7 +104,9 @@ class WorkerState:
             doubted_feature_sets=feed_checks.doubted_feature_sets,
             transfers_fail=feed_checks.transfers.raised and bool(self.worker.spec.kv_p2p),
             rejects_with=self._rejections.status(self.worker.spec, now),
-            hits=feed_checks.hits if self.worker.role in ("regular", "prefill") else None,
+            hits=feed_checks.hits if computes_prompts else None,
+            hits_short=feed_checks.shortfall.share if computes_prompts else None,
+            keeps_failing=self._keeps_failing,
             degraded=frozen or degraded,
             predicted_cached_tokens=feed_checks.predicted_tokens,
             reported_cached_tokens=feed_checks.reported_tokens,
@@ -111,11 +116,12 @@ class WorkerState:
     def _judge(self, ended: Ended, config: Config) -> None:
         self._rejections.ended(ended, self.worker.spec)
         if ended.outcome == "ok":
-            self.answered_at = max(self.answered_at, ended.at)
+            self.answered_at, self._keeps_failing = max(self.answered_at, ended.at), False
             self.breaker.succeeded(config, ended.booked.attempt)
             block_size = self.worker.facts.block_size or _USUAL_BLOCK_SIZE
             self.feed_checks.gives_only_limit = self.worker.facts.checkpoints == "presumed"
-            self.feed_checks.replied(ended.booked, ended.usage or _NO_USAGE, block_size, ended.at)
+            usage, ahead = ended.usage or _NO_USAGE, ended.tokens_ahead
+            self.feed_checks.replied(ended.booked, usage, block_size, ended.at, ahead)
         elif ended.outcome == "failed":
             self._request_failed(config, ended.at, responsive=False)
 
@@ -125,6 +131,7 @@ class WorkerState:
         self.breaker.failed(config, at, responsive, weight)
         if self.breaker.state == "open":
             self.last_error = self.last_error or "Requests to it keep failing."
+            self._keeps_failing = responsive
         self.suspect = True
 
 
@@ -136,6 +143,7 @@ def is_news(old: Load, new: Load) -> bool:
         or (old.degraded, old.doubted_feature_sets) != (new.degraded, new.doubted_feature_sets)
         or old.transfers_fail != new.transfers_fail
         or (old.rejects_with, old.hits) != (new.rejects_with, new.hits)
+        or (old.keeps_failing, old.hits_short) != (new.keeps_failing, new.hits_short)
         or old.feed is not new.feed
         or was.queues != now.queues
         or abs(now.slowness / was.slowness - 1) > _NOTABLE_SPEED

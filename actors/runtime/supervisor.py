@@ -201,7 +201,9 @@ class Supervisor:
     def _restart(self, name: str, reason: str) -> bool:
         if (child := self._children.get(name)) is None:
             return False
-        if child.started_at is not None:
+        if not child.spec.run:  # a branch, whose life is that of its children
+            child.started_at = trio.current_time()
+        elif child.started_at is not None:
             child.requested_restart = reason
             if reason == "drill" and child.task:
                 child.drill_traceback = _where_it_waits(child.task)

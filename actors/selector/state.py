@@ -12,6 +12,7 @@ from actors.selector.memory.keeper import MemoryKeeper
 from actors.selector.placement.placement import Placement
 from actors.selector.replicas.sharing import ReplicaSync
 from actors.selector.replicas.succession import Succession
+from actors.selector.service.watch import ServiceWatch
 from actors.selector.status import status_of
 from messages.address import Address
 from messages.cluster import Heard, Membership
@@ -28,7 +29,7 @@ from messages.load import (
     SelectorStatus,
 )
 from messages.memory import Recollect, TakeMemories
-from messages.requests import MovesMade
+from messages.requests import RequestEnded
 from messages.routing import (
     Announce,
     Announced,
@@ -60,9 +61,10 @@ class Selector:
         self._succession = succession or Succession()
         bindings = self._succession.bindings
         self.placement = Placement(config, Random(seed), bindings["session"], bindings["response"])
-        self.admission = Admission(self.placement)
+        self.admission = Admission(self.placement, self._succession.history)
         self.table = self.placement.table
         self.bookings = self.placement.bookings
+        self.service = ServiceWatch(self.table, self.bookings)
         self.memory = MemoryKeeper(self.table, self.bookings.caches, self._succession)
         crashed, self._succession.table = self._succession.table, self.table
         if crashed:
@@ -110,6 +112,7 @@ class Selector:
             self._succession.follow(fleet)
             self.memory.follow()
             self.placement.tallies.follow_fleet()
+            self.service.follow_fleet()
             self.admission.recheck_soon(now)
         self.bookings.advance(now)
 
@@ -143,7 +146,7 @@ class Selector:
                 self._pass_on(message, now)
             case StopAdmitting():
                 self.admission.close(now)
-            case MovesMade():
+            case RequestEnded():
                 self.admission.decisions.append(message)
             case Changed():
                 pass
@@ -184,7 +187,9 @@ class Selector:
     def status(
         self, with_workers: bool, now: float, request_id: str | None = None
     ) -> SelectorStatus:
-        return status_of(self.admission, self.placement, with_workers, now, request_id)
+        return status_of(
+            self.admission, self.placement, self.service, with_workers, now, request_id
+        )
 
     def _answer(self, question: _Question, now: float) -> None:
         match question:
@@ -214,6 +219,7 @@ class Selector:
 
     def _first_token(self, token: FirstToken) -> None:
         self.admission.decisions.append(token)
+        self.service.first_token(token)
         if (tallies := self.placement.tallies).is_on:
             tallies.first_token(self.bookings.by_attempt.get(token.attempt), token.at)
         self.bookings.prefilled(token.attempt, token.at)
@@ -229,12 +235,14 @@ class Selector:
 
     def _close(self, finished: Finished) -> None:
         queue = self.admission.queue
-        if not (booking := self.bookings.close(finished)):
-            self.admission.drop(finished.attempt, "client_left")
-            return
-        self.admission.decisions.append(finished)
+        self.admission.decisions.append(finished)  # an earlier selector may have booked it
+        self.service.ended(finished)
         if self.placement.tallies.is_on:
-            self.placement.tallies.ended(booking, finished)
+            self.placement.tallies.ended(self.bookings.by_attempt.get(finished.attempt), finished)
+        if not (booking := self.bookings.close(finished)):
+            if entry := self.admission.abandon(finished.attempt, finished.at):
+                self.service.left_queue(entry, finished.at)
+            return
         if self.replicas:
             self.replicas.closed(finished)
         if not (queue.by_attempt or booking.target.worker.subscriber):

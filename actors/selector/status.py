@@ -1,16 +1,15 @@
 """What the selector tells of itself when asked."""
 
-from collections import defaultdict
 from heapq import nsmallest
 
 from actors.selector.admission.admission import Admission
-from actors.selector.admission.cold_queues import ColdQueues
 from actors.selector.loads.table import Table
 from actors.selector.loads.targets import Col, TargetState
 from actors.selector.pending import PendingRequest
 from actors.selector.placement.placement import Placement
-from actors.selector.pressure.report import kept_tokens, pressure_on
-from messages.load import CachePressure, SelectorStatus, WaitingRequest, WorkerLoad
+from actors.selector.pressure.report import kept_tokens
+from actors.selector.service.watch import ServiceWatch
+from messages.load import SelectorStatus, WaitingRequest, WorkerLoad
 
 _WAITING_LISTED = 50
 
@@ -18,6 +17,7 @@ _WAITING_LISTED = 50
 def status_of(
     admission: Admission,
     placement: Placement,
+    service: ServiceWatch,
     with_workers: bool,
     now: float,
     request_id: str | None,
@@ -28,6 +28,10 @@ def status_of(
         request = entry.route.request
         requests, tokens = queued.get(request.model, (0, 0))
         queued[request.model] = (requests + 1, tokens + request.prompt.tokens)
+    # No worker would end a wait for max_concurrent_requests.
+    for_workers = () if admission.is_at_limit else admission.queue.by_attempt.values()
+    held = admission.cold_queues.by_attempt.values()
+    symptoms, pressure = service.survey(for_workers, held, now) if with_workers else ({}, {})
     return SelectorStatus(
         available_workers=table.available_workers
         or sum(table.targets[worker][0].usable for worker in table.open_breakers),
@@ -38,12 +42,13 @@ def status_of(
         queued=len(waiting),
         queued_tokens=queued,
         plugin_failures=dict(placement.plugin_failures),
-        pressure=_pressure(table, admission.cold_queues, now) if with_workers else {},
+        pressure=pressure,
+        symptoms=symptoms,
         longest_waiting=_longest(waiting, now, request_id) if with_workers else [],
         cache_holds=dict(admission.cache_holds),
         approximated=dict(placement.approximated),
         workers=_worker_loads(table, now) if with_workers else {},
-        sides=placement.tallies.sides() if with_workers else [],
+        sides=placement.tallies.sides(now) if with_workers else [],
         tallies=placement.tallies.workers() if with_workers else {},
     )
 
@@ -64,16 +69,6 @@ def _worker_loads(table: Table, now: float) -> dict[int, WorkerLoad]:
         )
 
     return {worker_id: summed(targets) for worker_id, targets in table.targets.items()}
-
-
-def _pressure(table: Table, cold_queues: ColdQueues, now: float) -> dict[str, CachePressure]:
-    held = defaultdict[str, list[int]](list)
-    for entry in cold_queues.by_attempt.values():
-        held[entry.route.request.model].append(entry.route.request.prompt.tokens)
-    return {
-        name: pressure_on(model, table.contexts[name], held[name], now)
-        for name, model in table.models.items()
-    }
 
 
 def _longest(

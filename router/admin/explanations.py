@@ -3,6 +3,7 @@
 import time
 from contextlib import suppress
 from functools import partial
+from itertools import chain
 from typing import Any
 
 import trio
@@ -22,15 +23,16 @@ from messages.history import (
     Explanation,
     NamedTarget,
     Recall,
-    RecallMoves,
+    RecallEnds,
     Record,
 )
 from messages.load import InspectSelector, SelectorStatus
-from messages.requests import Move, RequestView
+from messages.requests import RequestEnded, RequestView
 from messages.routing import Booking, Refusal
 from router.admin.api import Admin, AdminApi, inquire, invalid, request_bytes
 from router.admin.reasons import numbered, with_reasons
 from router.admin.requests import list_requests
+from router.admin.timelines import timelines
 from router.apis import find_endpoint
 from router.gateway.accept.acceptor import Accepted
 from router.gateway.accept.decode import decode_body
@@ -69,25 +71,33 @@ async def get_explanation(admin: Admin, request_id: str) -> Explanation:
 
     For a request that is still waiting, it tells why. `moves` are the tries to move its stream.
     """
-    # The selector first, or a request that is sent between the two questions is in neither answer.
-    status = await _selector_status(admin, request_id)
-    waiting = next(iter(status.longest_waiting), None) if status else None
-    question = partial(Recall, limit=_ATTEMPTS, request_id=request_id)
-    records: list[Record] = await ask(admin.core.historian, question)
-    moves: tuple[Move, ...] = await ask(
-        admin.core.historian, partial(RecallMoves, request_id=request_id)
-    )
+    # In this order, a request that goes on between two questions is in the answer to one.
     running: list[RequestView] = []
     with suppress(NoAnswer):
         running = (await list_requests(admin, request_id)).requests[:_ATTEMPTS]
-    if not (records or waiting or running):
-        message = f"no recent decision has the request id {request_id[:200]!r}"
+    status = await _selector_status(admin, request_id)
+    waiting = next(iter(status.longest_waiting), None) if status else None
+    now, historian = trio.current_time(), admin.core.historian
+    question = partial(Recall, limit=_ATTEMPTS, request_id=request_id)
+    records: list[Record] = (await ask(historian, question))[::-1]
+    records.sort(key=lambda each: each.decision.began or each.decision.at)
+    ends: tuple[RequestEnded, ...] = await ask(
+        historian, partial(RecallEnds, request_id=request_id)
+    )
+    if not (records or waiting or running or ends):
+        message = f"no recent request has the id {request_id[:200]!r}"
         raise RefusalError(404, "explanation_not_found", message)
-    attempts = numbered([explain(record) for record in reversed(records)])
+    since = now - waiting.waited_secs if waiting else None
+    by_start = timelines(records, ends, [each.began for each in running], since, now)
+    places = {began: place for place, began in enumerate(by_start)}
+    attempts = numbered(
+        [replace(explain(each), timeline=places.get(each.decision.began or -1)) for each in records]
+    )
     latest = waiting or (attempts[-1] if attempts else None)
     pressure = status.pressure.get(latest.model) if status and latest else None
-    moves += tuple(move for each in running for move in each.moves)
-    return Explanation(request_id, attempts, waiting, pressure, moves, tuple(running))
+    moves = tuple(chain(*(each.moves for each in ends), *(each.moves for each in running)))
+    found = [replace(each, began=_unix_time(each.began)) for each in by_start.values()]
+    return Explanation(request_id, attempts, waiting, pressure, moves, tuple(running), found)
 
 
 @api.operation("POST", "/explain", documented_body=dict[str, Any])
@@ -136,7 +146,7 @@ def summarise(record: Record) -> DecisionSummary:
     decision, row = record.decision, chosen_row(record.decision)
     return DecisionSummary(
         request_id=decision.request_id,
-        at=time.time() - (trio.current_time() - decision.at),
+        at=_unix_time(decision.at),
         model=decision.model,
         role=decision.role,
         basis=decision.basis,
@@ -151,6 +161,10 @@ def summarise(record: Record) -> DecisionSummary:
         outcome=None if row is None else _outcome(record),
         moved=decision.moved,
     )
+
+
+def _unix_time(at: float) -> float:
+    return time.time() - (trio.current_time() - at)
 
 
 def _outcome(record: Record) -> AttemptOutcome:

@@ -40,9 +40,9 @@ _HOLD_OUTCOMES = ("room", "budget", "deadline", "refused", "client_left")
 # By model: the field of `CachePressure`, and the meaning.
 _PRESSURE_GAUGES = {
     "kv_capacity_tokens": ("capacity_tokens", "Room in the available workers' KV caches."),
-    "working_set_tokens": ("working_set_tokens", "Running, held, or cached and expected back."),
+    "working_set_tokens": ("working_set_tokens", "Running, held, or expected back."),
     "held_requests": ("held_requests", "Cold prompts that wait to spare the caches."),
-    "workers_needed": ("workers_needed", "Roughly how many more workers would end the holding."),
+    "workers_needed": ("workers_needed", "Roughly how many more; negative if some can go."),
 }
 
 # Counts that each worker keeps from its own start: its feed's field, if one, and the meaning.

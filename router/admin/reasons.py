@@ -69,6 +69,8 @@ def numbered(decisions: list[ExplainedDecision]) -> list[ExplainedDecision]:
     legs: list[ExplainedDecision] = []
     number = 1
     for decision in decisions:
+        if legs and legs[-1].timeline != decision.timeline:
+            number, legs = 1, []
         # When no pair can be booked, the same attempt goes on to its next choice of workers.
         falls_back = bool(legs) and legs[-1].chosen is None and legs[-1].role != "regular"
         roles = {leg.role for leg in legs}
@@ -86,6 +88,8 @@ def numbered(decisions: list[ExplainedDecision]) -> list[ExplainedDecision]:
 
 
 def _why(decision: ExplainedDecision, unit: str | None) -> str:
+    if decision.basis == "client_left":
+        return "Its client left while it waited in the router."
     if not decision.candidates:
         return f"No worker was chosen: {decision.basis.replace('_', ' ')}."
     winner, *others = decision.candidates

@@ -7,7 +7,7 @@ from typing import TypeVar
 from messages.fleet import Fleet
 from messages.load import SelectorStatus, WorkerLoad
 from messages.processes import MetricFamily
-from messages.tallies import LATENCY_BOUNDS, Side, Tally
+from messages.tallies import FINE_BOUNDS, LATENCY_BOUNDS, Side, Tally
 from router.process.metrics import MAX_SERIES, Timings, family, histogram
 
 Key = TypeVar("Key", bound=tuple[str, ...])  # the values of the labels
@@ -56,12 +56,13 @@ def _tallied(
     attempts = {(*key, end): n for key, tally in shown for end, n in tally.attempts.items()}
     name, meaning = f"{prefix}_attempts", "Attempts, by how they ended."
     yield family("counter", name, meaning, attempts, *labels, "outcome", most=None)
-    for name, field, meaning in (
-        ("time_to_first_token", "first_token", "From booking to a stream's first token."),
-        ("duration", "duration", "From booking to the end of a whole answer."),
+    # There may be many workers, so theirs are coarse.
+    fine = FINE_BOUNDS if prefix == "side" else LATENCY_BOUNDS
+    for name, field, bounds, meaning in (
+        ("time_to_first_token", "first_token", fine, "A stream's wait for its first token."),
+        ("duration", "duration", LATENCY_BOUNDS, "From booking to the end of a whole answer."),
     ):
-        series = {key: Timings(LATENCY_BOUNDS) for key, _ in shown}
+        series = {key: Timings(bounds) for key, _ in shown}
         for key, tally in shown:
-            latencies = getattr(tally, field)
-            series[key].counts, series[key].total = latencies.counts, latencies.total_secs
+            series[key].add(getattr(tally, field))
         yield histogram(f"{prefix}_{name}_seconds", meaning, series, *labels)

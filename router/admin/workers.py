@@ -175,7 +175,7 @@ def status_of(worker: Worker, load: Load) -> WorkerStatus:
         return "draining"
     if load.health != "ready":
         return load.health
-    if load.breaker == "open":
+    if load.breaker == "open" or load.keeps_failing:
         return "unhealthy"
     return "degraded" if load.degraded else "ready"
 

@@ -174,5 +174,6 @@ def _view_of(request: OpenRequest) -> RequestView:
         model=request.model or None,
         worker=request.worker,
         age_secs=round(trio.current_time() - request.began, 3),
+        began=request.began,
         moves=request.moves,
     )

@@ -1,5 +1,6 @@
 """Families of metrics as plain data, and the instruments that the gateway updates as it works."""
 
+import math
 from bisect import bisect_left
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping
@@ -11,12 +12,13 @@ from msgspec.structs import replace
 
 from messages.processes import MetricFamily
 from messages.requests import Move, MoveCause
+from messages.tallies import FINE_BOUNDS, LATENCY_BOUNDS, Latencies
 from router.process.json_lines import JsonLines
 from router.process.token_counts import TokenCounts
 
 MAX_SERIES = 512  # in one family
 _MAX_MODELS = 256
-_REQUEST_BUCKETS = (0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 120, 300, 1800)
+_MAX_KEYED = 64  # pairs of a model and a key, each with about a hundred series
 _ROUTING_BUCKETS = (0.0001, 0.00025, 0.0005, 0.001, 0.0025, 0.005, 0.01, 0.025, 0.1, 0.25, 1, 5)
 
 
@@ -66,6 +68,12 @@ class Timings:
         self.counts[bisect_left(self._bounds, seconds)] += 1
         self.total += seconds
 
+    def add(self, latencies: Latencies) -> None:
+        for bound, count in zip((*FINE_BOUNDS, math.inf), latencies.counts, strict=True):
+            if count:
+                self.counts[bisect_left(self._bounds, bound)] += count
+        self.total += latencies.total_secs
+
     def buckets(self) -> list[tuple[str, int]]:
         bounds = [*(str(float(bound)) for bound in self._bounds), "+Inf"]
         return list(zip(bounds, accumulate(self.counts), strict=True))
@@ -99,17 +107,18 @@ class Metrics:
         self.kept_bytes: Callable[[], int] = lambda: 0
         self._moves = Counter[str](dict.fromkeys(get_args(MoveCause), 0))
         self._declined_moves = Counter[tuple[str, str]]()
-        self._move_gaps = defaultdict[tuple[str], Timings](partial(Timings, _REQUEST_BUCKETS))
+        self._move_gaps = defaultdict[tuple[str], Timings](partial(Timings, LATENCY_BOUNDS))
         self.access_log, self.recording = JsonLines("access log"), JsonLines("recording")
         self.tokens = TokenCounts()
         self._routing = {
             (each,): Timings(_ROUTING_BUCKETS) for each in ("parse", "prompt", "select")
         }
         self.parse_seconds, self.prompt_seconds, self.select_seconds = self._routing.values()
-        self._requests = defaultdict[tuple[str, str, int], int](int)
-        self._duration = defaultdict[tuple[str, str], Timings](partial(Timings, _REQUEST_BUCKETS))
-        self._first_token = defaultdict[tuple[str], Timings](partial(Timings, _REQUEST_BUCKETS))
+        self._requests = defaultdict[tuple[str, str, int, str], int](int)
+        self._duration = defaultdict[tuple[str, ...], Timings](partial(Timings, LATENCY_BOUNDS))
+        self._first_token = defaultdict[tuple[str, str], Timings](partial(Timings, FINE_BOUNDS))
         self._models: set[str] = set()
+        self._keyed: set[tuple[str, str]] = set()
 
     def families(self) -> Iterator[MetricFamily]:
         meaning = "Further attempts, by what ended the one before: a status, connection or timeout."
@@ -128,14 +137,16 @@ class Metrics:
         meaning = "Bytes of request bodies that count towards max_total_payload_size."
         yield family("gauge", "request_bytes_held", meaning, self.held_bytes())
         meaning = "Requests by the status sent; 499 if the client left before one."
-        requests, labels = self._requests, ("route", "model", "status")
+        requests, labels = self._requests, ("route", "model", "status", "key")
         yield family("counter", "requests", meaning, requests, *labels, most=None)
         meaning = "Bytes of request bodies freed before their responses were relayed."
         yield family("counter", "request_bytes_released_early", meaning, self.released_bytes)
         meaning = "From a request's head to the end of its response."
-        yield histogram("request_duration_seconds", meaning, self._duration, "route", "model")
-        meaning = "From a streamed request's head to its first generated chunk."
-        yield histogram("time_to_first_token_seconds", meaning, self._first_token, "model")
+        yield histogram(
+            "request_duration_seconds", meaning, self._duration, "route", "model", "key"
+        )
+        meaning = "From a stream's head to its first generated chunk, or until its client gave up."
+        yield histogram("time_to_first_token_seconds", meaning, self._first_token, "model", "key")
         meaning = "Time to parse the body, read the prompt and select a worker, queueing aside."
         yield histogram("routing_seconds", meaning, self._routing, "phase")
         for name, meaning, counts in self.tokens.series():
@@ -161,15 +172,24 @@ class Metrics:
                 self._moves[move.cause] += 1
                 self._move_gaps[(move.cause,)].observe(move.gap_secs or 0.0)
 
-    def request_ended(self, route: str, model: str, status: int, seconds: float) -> None:
-        model = self._model_label(model)
-        self._requests[route, model, status] += 1
-        self._duration[route, model].observe(seconds)
+    def request_ended(
+        self, route: str, model: str, key: str | None, status: int, seconds: float
+    ) -> None:
+        model, key = self._labels(model, key or "")
+        self._requests[route, model, status, key] += 1
+        self._duration[route, model, key].observe(seconds)
 
-    def first_token(self, model: str, seconds: float) -> None:
-        self._first_token[(self._model_label(model),)].observe(seconds)
+    def first_token(self, model: str, key: str | None, seconds: float) -> None:
+        self._first_token[self._labels(model, key or "")].observe(seconds)
 
-    def _model_label(self, model: str) -> str:
+    def _labels(self, model: str, key: str) -> tuple[str, str]:
+        if (labels := (model, key)) in self._keyed:
+            return labels
         if len(self._models) < _MAX_MODELS:
             self._models.add(model)
-        return model if model in self._models else "other"
+        if model not in self._models:
+            return "other", key and "other"
+        if len(self._keyed) < _MAX_KEYED:
+            self._keyed.add(labels)
+            return labels
+        return model, key and "other"

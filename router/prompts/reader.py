@@ -28,6 +28,7 @@ from router.prompts.rough.flatten import flatten
 from router.prompts.rough.flattener import FlatPrompt
 from router.prompts.turn_cache import Memo, TurnCache
 
+_LONG_BYTES = 16384
 _MOST_STATED = 2**20  # tokens
 _MOST_TOKENS = 2**26  # a long query with many documents could claim any number
 _ROOT_FIELDS = frozenset({"cache_salt", "extra_key", "lora_path"})
@@ -75,7 +76,8 @@ class Prompts:
         tokens: list[bytes] | None = None,  # the first prompt's, in pieces, if they are known
     ) -> Prompt:
         """Never raises: judging a body is for the engine, so an odd one is routed by load."""
-        hashed = pools.indexer is not None or self._config.value.record_trace
+        # Under any policy, the keys of a long prompt show what hits its traffic allows.
+        hashed = pools.indexer or len(body.raw) >= _LONG_BYTES or self._config.value.record_trace
         root = self._root(body.parsed, adapter) if hashed else None
         sources = self.exact.sources(pools)
         with self.turn_cache.memo() as memo:

@@ -33,7 +33,6 @@ _REFRESHES_PER_PASS = 32
 # These keep a long queue from taking the whole core.
 _PAUSE_PER_PROPOSAL_SECS, _PAUSE_PER_ENTRY_SECS = 2.5e-4, 3e-5
 _STALE_OVERLAP_SECS = 1.0
-_EVENTS_KEPT = 32768  # three a request
 
 _AT_CAPACITY = Refusal("workers_overloaded", "The router is at max_concurrent_requests.")
 _SHUTTING_DOWN = Refusal("shutting_down", "The router is shutting down.")
@@ -43,14 +42,14 @@ FAILED = Refusal("router_unavailable", "Routing this request failed; the router'
 
 
 class Admission:
-    def __init__(self, placement: Placement) -> None:
+    def __init__(self, placement: Placement, decisions: deque[RoutingEvent]) -> None:
         self.queue = Queue(placement.table.shares)
         self._contenders = Contenders(placement)
         self.cold_queues = self._contenders.cold
         self.cache_holds = Counter[str]()  # by how they ended
         self.due_at = math.inf  # when `serve_queue` next has something to do
         self._placement = placement
-        self.decisions = deque[RoutingEvent](maxlen=_EVENTS_KEPT)  # until the historian asks
+        self.decisions = decisions  # until the historian asks
         self.intake = Intake(placement)
         self._rested_at = -math.inf
         self.closed = False
@@ -113,10 +112,17 @@ class Admission:
     def waiting(self) -> list[PendingRequest]:
         return [*self.queue.by_attempt.values(), *self.cold_queues.by_attempt.values()]
 
-    def drop(self, attempt: int, why: str) -> None:
+    def abandon(self, attempt: int, now: float) -> PendingRequest | None:
+        """Its caller has left."""
+        if entry := self._drop(attempt, "client_left"):
+            self.decisions.append(explain.refused(entry, "client_left", now))
+        return entry
+
+    def _drop(self, attempt: int, why: str) -> PendingRequest | None:
         entry = self.queue.remove(attempt) or self.cold_queues.remove(attempt)
         if entry and entry.was_held:
             self.cache_holds[why] += 1
+        return entry
 
     def recheck_soon(self, now: float) -> None:
         """Something happened that may let a waiting request go."""
@@ -239,7 +245,7 @@ class Admission:
             return
         if self.queue.by_attempt or self.cold_queues.by_attempt:
             forced_by = "budget" if now < entry.cache_deadline else "deadline"
-            self.drop(entry.route.attempt, forced_by if entry.is_forced else "room")
+            self._drop(entry.route.attempt, forced_by if entry.is_forced else "room")
         if decision := commit(self._placement, entry, proposal, now):
             self.decisions.append(decision)
 
@@ -256,12 +262,16 @@ class Admission:
             self._placement.plugin_failures.record(name, error)
             return FAILED
 
+    @property
+    def is_at_limit(self) -> bool:
+        limit = self._placement.config.max_concurrent_requests
+        return limit is not None and self._placement.bookings.slots_taken >= limit
+
     def _lacks_slot(self, route: Route) -> bool:
-        if (limit := self._placement.config.max_concurrent_requests) is None:
+        if not (self.is_at_limit and route.leg.books):
             return False
         # A stream that still flows has its slot, and would wait for itself to end.
-        has_slot = route.leg.admitted or route.request.moved in WHILE_FLOWING
-        return route.leg.books and not has_slot and self._placement.bookings.slots_taken >= limit
+        return not (route.leg.admitted or route.request.moved in WHILE_FLOWING)
 
     def _answer_at_once(
         self, entry: PendingRequest, proposal: Proposal | Refusal, now: float
@@ -282,7 +292,7 @@ class Admission:
         return bool(pools and pools.indexer and pools.indexer.queries.offer(question))
 
     def _refuse(self, entry: PendingRequest, refusal: Refusal, now: float) -> None:
-        self.drop(entry.route.attempt, "refused")
+        self._drop(entry.route.attempt, "refused")
         decision = explain.refused(entry, refusal.code, now)
         if not entry.route.leg.books:
             answer(entry.route.reply, replace(refusal, decision=decision))

@@ -34,7 +34,10 @@ class AttemptListener(Protocol):
 class ActiveAttempt:
     """An attempt, from its booking to its end."""
 
-    __slots__ = ("booked", "chooser", "long_prompt", "session", "target", "timed")
+    __slots__ = (
+        *("asked_at", "booked", "chooser", "long_prompt", "session", "target", "timed"),
+        *("tokens_ahead", "waited_from", "went_first"),
+    )
 
     def __init__(
         self,
@@ -49,6 +52,14 @@ class ActiveAttempt:
         self.chooser = chooser
         self.session: Binding | None = None
         self.timed = True  # False for another replica's that was heard of late
+        self.asked_at: float | None = None  # by a client of this replica who awaits its prefill
+        self.waited_from = booked.at  # its client's time counts against its target from then
+        self.tokens_ahead = 0  # to prefill there, when it was booked
+        self.went_first = booked.streamed and not (target.prefilling or target.is_queueing)
+
+    @property
+    def awaits_token(self) -> bool:
+        return self.booked.streamed and self.booked.attempt in self.target.prefilling
 
 
 class Bookings:
@@ -77,6 +88,7 @@ class Bookings:
         self._sequence += 1
         self.changes += 1
         self.by_attempt[booked.attempt] = booking
+        booking.tokens_ahead = int(self._table.cells[Col.PREFILL_TOKENS][booking.target.row])
         self._table.book(booking.target, booked, prefilling, self._sequence)
         self._count(booked, 1)
         if self._table.shares.is_on:
@@ -98,6 +110,8 @@ class Bookings:
             return
         self.changes += 1
         target, booked = booking.target, booking.booked
+        if booked.streamed:
+            target.served_at, target.served_up_to = now, max(target.served_up_to, booked.at)
         if timed and booking.timed and booked.streamed:
             oldest = next(each for each in target.prefilling.values() if each.streamed)
             others = self._table.cells[Col.ACTIVE_TOKENS][target.row] - booked.prompt_tokens
@@ -115,6 +129,9 @@ class Bookings:
         unprefilled = attempt in booking.target.prefilling
         self.changes += unprefilled
         if finished.outcome == "ok":
+            booking.target.served += 1
+            booking.target.served_work += booking.booked.work
+            booking.target.served_at = finished.at
             if unprefilled:
                 self.in_flight.prefilled(attempt, finished.at)
         elif unprefilled or finished.outcome != "cancelled":
@@ -186,7 +203,8 @@ class Bookings:
             return
         ends = target.unreported_ends
         reply = None if finished.bad_request else finished.reply
-        ends.append(Ended(booked, finished.outcome, finished.at, usage, reference_secs, reply))
+        outcome, ahead = finished.outcome, booking.tokens_ahead
+        ends.append(Ended(booked, outcome, finished.at, usage, reference_secs, reply, ahead))
         if (
             finished.at >= target.told_at + _BATCH_SECS
             or finished.outcome in ("failed", "declined")

@@ -9,7 +9,7 @@ from actors.selector.loads.reference_time import ReferenceClock
 from actors.selector.pressure.cache_model import CacheModel
 from actors.selector.pressure.presumed_checkpoints import PresumedCheckpoints
 from messages.fleet import Worker
-from messages.load import Ended, Load, Prefill
+from messages.load import Ended, Load, Prefill, RankLoad
 from messages.routing import BookedWork
 
 _next_column = count().__next__
@@ -77,6 +77,9 @@ class TargetState:
         self.prefilling: dict[int, BookedWork] = {}  # oldest first
         self.work = 0.0
         self.streamed_work = 0.0
+        self.served, self.served_work = 0, 0.0  # whole answers in all, and their prefills' work
+        self.served_at = -math.inf  # its latest first token or whole answer
+        self.served_up_to = -math.inf  # the latest booking that has had its first token
 
     @property
     def unavailable(self) -> str | None:
@@ -91,3 +94,23 @@ class TargetState:
         """Also as a last resort: error responses alone never leave a request without a worker."""
         reason = self.unavailable
         return reason is None or (reason == "breaker_open" and self.load.responsive)
+
+    @property
+    def report(self) -> RankLoad | None:
+        """Its engine's own, of this rank."""
+        return next((each for each in self.load.report if each.rank == self.rank), None)
+
+    @property
+    def is_queueing(self) -> bool:
+        """Its engine is at work, and says that other requests wait."""
+        report = self.report
+        return bool(report and report.running and report.waiting and not self.unavailable)
+
+    def reports_idle(self, since: float) -> bool:
+        report, at = self.report, self.load.reported_at
+        return bool(report and at and at >= since and not (report.running or report.waiting))
+
+    def waiting(self) -> int:
+        """Requests that its engine has yet to start on. Not those that it has passed over."""
+        in_line = sum(each.at >= self.served_up_to for each in self.prefilling.values()) - 1
+        return max(in_line, report.waiting if (report := self.report) else 0)

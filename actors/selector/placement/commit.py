@@ -42,6 +42,9 @@ def commit(
     if cause := _why_approximated(route, proposal):
         placement.approximated[cause] += 1
     active = ActiveAttempt(booked, target, entry.long_prompt, proposal.chooser)
+    active.waited_from = entry.arrived if leg.tried else request.asked_at or entry.arrived
+    if leg.prefills and leg.role != "encode":
+        active.asked_at = request.asked_at
     on_device = proposal.candidates._overlaps.device.item(proposal.position)
     placement.bookings.open(active, request.prompt, on_device, leg.prefills, now)
     proposal.chooser.booked(request, booking)

@@ -66,6 +66,8 @@ def _decision(entry: PendingRequest, now: float, basis: str, *outcome: Any) -> D
         session=request.agent.session if request.agent else None,
         held_for="cache_pressure" if entry.was_held else entry.held_for,
         moved=request.moved,
+        began=request.began,
+        streamed=request.streamed,
     )
 
 

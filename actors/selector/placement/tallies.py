@@ -14,7 +14,15 @@ from actors.selector.loads.table import Table
 from actors.selector.placement.canaries import members
 from messages.config import Config
 from messages.routing import UNSENT, Finished
-from messages.tallies import LATENCY_BOUNDS, MOST_WORKERS_TALLIED, REST, Latencies, Side, Tally
+from messages.tallies import (
+    FINE_BOUNDS,
+    LEAST_TELLING_WAIT_SECS,
+    MOST_WORKERS_TALLIED,
+    REST,
+    Latencies,
+    Side,
+    Tally,
+)
 
 
 class Tallies:
@@ -40,24 +48,26 @@ class Tallies:
         self._by_worker = {each: self._by_worker.get(each) or Tally() for each in oldest}
 
     def first_token(self, booking: ActiveAttempt | None, at: float) -> None:
-        if (
-            booking
-            and booking.booked.streamed
-            and booking.booked.attempt in booking.target.prefilling
-        ):
+        if booking and booking.awaits_token:
             for tally in self._of(booking):
-                _observe(tally.first_token, at - booking.booked.at)
+                _observe(tally.first_token, at - booking.waited_from)
 
-    def ended(self, booking: ActiveAttempt, finished: Finished) -> None:
-        for tally in () if finished.reply == UNSENT else self._of(booking):
+    def ended(self, booking: ActiveAttempt | None, finished: Finished) -> None:
+        """Before the bookings hear of it."""
+        if not booking or finished.reply == UNSENT:
+            return
+        secs = finished.at - booking.waited_from
+        for tally in self._of(booking):
             tally.attempts[finished.outcome] += 1
             if finished.outcome == "ok":
                 _observe(tally.duration, finished.at - booking.booked.at)
+            elif booking.awaits_token and secs >= LEAST_TELLING_WAIT_SECS:
+                _observe(tally.first_token, secs)
 
     def workers(self) -> dict[int, Tally]:
         return {worker_id: _copied(tally) for worker_id, tally in self._by_worker.items()}
 
-    def sides(self) -> list[Side]:
+    def sides(self, now: float) -> list[Side]:
         found = []
         for (name, side), tally in self._by_side.items():
             shares, targets = self.shares[name], []
@@ -70,6 +80,12 @@ class Tallies:
                     share=shares.get(side, max(0.0, round(1 - sum(shares.values()), 9))),
                     available_workers=len({each.worker.id for each in targets if each.usable}),
                     tally=_copied(tally),
+                    unanswered_secs=[
+                        now - booked.at
+                        for target in targets
+                        for booked in target.prefilling.values()
+                        if booked.streamed and now - booked.at >= LEAST_TELLING_WAIT_SECS
+                    ],
                 )
             )
         return found
@@ -86,7 +102,7 @@ class Tallies:
 
 
 def _observe(latencies: Latencies, secs: float) -> None:
-    latencies.counts[bisect_left(LATENCY_BOUNDS, secs)] += 1
+    latencies.counts[bisect_left(FINE_BOUNDS, secs)] += 1
     latencies.total_secs += secs
 
 

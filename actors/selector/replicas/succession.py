@@ -1,7 +1,7 @@
 """The bindings, and those who keep copies: the ledger, and the other daemons of an upgrade.
 
 It outlives a crash of the selector, since nobody could tell that again who owns a response.
-So does the last selector's table, for the next one to salvage.
+So do the last selector's table, for the next one to salvage, and what the historian has yet to hear.
 """
 
 import math
@@ -15,9 +15,11 @@ from actors.selector.loads.table import Table
 from messages.address import Address
 from messages.cluster import BindingKind, Bound
 from messages.fleet import Fleet
+from messages.history import RoutingEvent
 from messages.upgrade import ShareBindings, SharedBindings
 
 _AT_ONCE = 2000
+_EVENTS_KEPT = 32768  # three a request
 _ABSENT_KEPT = 16384  # workers
 
 _Keeper = Address[SharedBindings]
@@ -27,6 +29,7 @@ class Succession:
     def __init__(self, key_seed: int = 0) -> None:
         self.due_at = math.inf
         self.table: Table | None = None
+        self.history = deque[RoutingEvent](maxlen=_EVENTS_KEPT)
         self.bindings: dict[BindingKind, Bindings] = {
             "response": Bindings(key_seed),
             "session": Bindings(key_seed),

@@ -13,6 +13,7 @@ from messages.findings import Finding, Level
 from messages.load import UNAUTHORISED, Load
 from messages.supervision import CrashRecord
 from router.admin.dashboard.survey import REQUESTED, RouterSurvey, held_requests
+from router.admin.dashboard.symptoms import SYMPTOMS, is_thrashing, symptom_findings
 from router.admin.workers import Standing
 
 LATELY_SECS = 60
@@ -27,11 +28,13 @@ _NEARLY_FULL = 0.8  # of the caches' capacity
 _SOME_ERRORS, _MANY_ERRORS = 0.01, 0.25
 _LONG_LAG_SECS = 0.25
 _MOST_FINDINGS = 12
+_EVICTED = ("hits_missing", "hits_short")
 _MISMATCHES = ("key_mismatch", "version_mismatch")
 # Warnings about the load, or about what has passed. Nothing is broken now, so the status stays ok.
 _NO_IMPAIRMENT = (
     *("crash", "errors", "long_queue", "indexer_late", "index_shedding"),
-    *("cache_pressure", "holding_off", "changing_head"),
+    *("cache_pressure", "holding_off", "changing_head", "hits_short"),
+    *("abandoned", "late", "queueing", "hits_lost"),
 )
 _APPROXIMATED: dict[str, tuple[Level, str]] = {
     "indexer_late": ("warning", "Requests were routed without the index, which answered late"),
@@ -46,6 +49,11 @@ _REPLY_FAULTS: dict[str, tuple[Level, str, str]] = {
         "warning",
         "reporting no cached tokens",
         "the latest replies that should have hit the cache all report none.",
+    ),
+    "hits_short": (
+        "warning",
+        "missing predicted cache hits",
+        "a large part of the tokens that should have been cached were not.",
     ),
     "hits_unreported": (
         "info",
@@ -69,7 +77,7 @@ def verdict(survey: RouterSurvey) -> Verdict:
         status = "impaired"
     if not (ready and any(each.available for each in survey.workers)):
         status = "down"
-    if len(problems) == 1 or (problems and problems[0].level == "error"):
+    if len(problems) == 1 or (problems and _is_pressing(problems[0])):
         headline = problems[0].title
     elif problems:
         headline = f"{len(problems)} problems to look at"
@@ -80,10 +88,14 @@ def verdict(survey: RouterSurvey) -> Verdict:
     return Verdict(status, headline, ready, found)
 
 
+def _is_pressing(finding: Finding) -> bool:
+    return finding.level == "error" or finding.cause in SYMPTOMS
+
+
 def findings(survey: RouterSurvey) -> list[Finding]:
-    """The gravest first."""
+    """The gravest first, and among equals what clients suffer."""
     checks = (
-        *(_lifecycle, _service, _workers, _replies, _cluster, _remote_index),
+        *(_lifecycle, _service, symptom_findings, _workers, _replies, _cluster, _remote_index),
         *(_crashes, _traffic, _caches, _parts),
     )
     found = [finding for check in checks for finding in islice(check(survey), _MOST_FINDINGS)]
@@ -189,7 +201,8 @@ def _replies(survey: RouterSurvey) -> Iterator[Finding]:
     for each in filter(lambda each: each.available, survey.workers):
         load = each.condition.load
         for cause in reply_faults(load):
-            groups[cause].append(each)
+            if not (cause in _EVICTED and is_thrashing(survey, each.worker.facts.models)):
+                groups[cause].append(each)
         if not load.rejects_with:
             accepting.update((model, each.worker.role) for model in each.worker.facts.models)
     for cause, workers in groups.items():
@@ -207,6 +220,8 @@ def reply_faults(load: Load) -> Iterator[str]:
         yield "unauthorised" if load.rejects_with in UNAUTHORISED else "rejecting"
     if load.hits and not load.degraded:  # which has a better remedy
         yield f"hits_{load.hits}"
+    elif load.hits_short and not load.degraded:
+        yield "hits_short"
     if load.transfers_fail:
         yield "transfers_failing"
 
@@ -284,7 +299,9 @@ def _traffic(survey: RouterSurvey) -> Iterator[Finding]:
     queued = survey.selector.queued - held_requests(survey.selector) if survey.selector else 0
     places = survey.config.queue_size
     wait = survey.lately.get("queued_secs", 0) / (survey.lately.get("decisions") or 1)
-    if queued and (queued >= places / 2 or wait >= _LONG_WAIT_SECS):
+    symptoms = survey.selector.symptoms.values() if survey.selector else ()
+    is_told = any(each.late or each.queueing_secs for each in symptoms)
+    if queued and (queued >= places / 2 or (wait >= _LONG_WAIT_SECS and not is_told)):
         detail = f"{queued:,} of {places:,} places are taken, and the mean wait is {wait:.1f} s."
         yield Cause.long_queue(detail, title="The queue is long")
 
@@ -296,11 +313,12 @@ def _caches(survey: RouterSurvey) -> Iterator[Finding]:
     if (selector := survey.selector) is None:
         return
     slow = {each.model for each in selector.longest_waiting if each.waited_secs >= _LONG_WAIT_SECS}
+    thrashing = {model for model, each in selector.symptoms.items() if each.lost_hits}
     for model, pressure in selector.pressure.items():
         is_full = pressure.working_set_tokens >= _NEARLY_FULL * pressure.capacity_tokens > 0
         if model in slow and (finding := cache_pressure(model, pressure)):
             yield finding
-        elif is_full and survey.config.cache_wait_secs == 0:
+        elif is_full and survey.config.cache_wait_secs == 0 and model not in thrashing:
             detail = f"Contexts may be evicting each other. {working_set(pressure)}"
             yield Cause.holding_off(detail, title=f"The caches of {model} are full")
 

@@ -23,7 +23,7 @@ from router.admin.guard import may_change, public, token_matches
 
 blueprint = Blueprint("dashboard", __name__)
 
-PROTOCOL_VERSION = 4
+PROTOCOL_VERSION = 5
 MAX_PAGES = 64
 BAD_MESSAGE, BAD_TOKEN, TOO_MANY_PAGES = 4400, 4401, 4429  # close codes
 

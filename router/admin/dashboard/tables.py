@@ -115,7 +115,7 @@ def fleet_summary(survey: RouterSurvey) -> Json:
 
 def pressure_summary(selector: SelectorStatus) -> Json:
     pressure = selector.pressure
-    pressed = nlargest(_MODELS_SHOWN, sorted(pressure), lambda name: pressure[name].held_requests)
+    pressed = nlargest(_MODELS_SHOWN, sorted(pressure), lambda name: pressure[name].workers_needed)
     return {
         "models": [{"model": name, **asdict(pressure[name])} for name in sorted(pressed)],
         "hidden_models": len(pressure) - len(pressed),

@@ -3,6 +3,7 @@
 from functools import partial
 from time import perf_counter
 
+import trio
 from msgspec import Struct
 
 from actors.runtime.snapshots import Published
@@ -33,6 +34,8 @@ class Accepted(Struct, frozen=True, kw_only=True):
     stored_id: str | None = None  # of the response that the path names
     key: ClientKey | None = None
     cache_secrets: CacheSecrets | None = None  # as they were when its key was checked
+    began: float | None = None  # these two as in `Request`
+    asked_at: float | None = None
 
     @property
     def tenant(self) -> str:
@@ -72,6 +75,8 @@ class Acceptor:
         raw = await self._read_body(exchange)
         return Accepted(
             id=request.id,
+            began=request.began,
+            asked_at=trio.current_time(),
             method=exchange.method,
             target=_target(exchange.path if stored_id else request.endpoint.name, exchange.query),
             headers=exchange.headers,

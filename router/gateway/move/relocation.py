@@ -92,6 +92,7 @@ class Relocation:
             strict_priority=routing.strict_priority + 1,
             takes_hint=False,
             moved=cause,
+            asked_at=None,
         )
         return replace(plan, routing=routing)
 

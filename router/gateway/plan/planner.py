@@ -102,6 +102,8 @@ class Planner:
         follows = accepted.stored_id or fields.follows
         routing = Request(
             id=accepted.id,
+            began=accepted.began,
+            asked_at=accepted.asked_at if endpoint.prefills else None,
             model=model,
             prompt=_NO_PROMPT if endpoint.body == "none" else _UNREAD_PROMPT,
             adapter=adapter and adapter[:_NAME_CHARACTERS],

@@ -230,7 +230,7 @@ class StreamRelay(Relay):
         if self._events.generating:
             self._retire(StreamRelay._await_first_token)
             self._request.first_token_secs = seconds = trio.current_time() - self._request.began
-            self._metrics.first_token(self._request.model, seconds)
+            self._metrics.first_token(self._request.model, self._request.key_name, seconds)
             self._attempt.first_token()
             self._answer.response.expect_bytes_every(self._config.idle_timeout_secs)
         return events

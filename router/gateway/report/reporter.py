@@ -8,8 +8,9 @@ from typing import TYPE_CHECKING
 import trio
 
 from messages.config import Config
-from messages.requests import FinishedRequest, MovesMade
+from messages.requests import FinishedRequest, RequestEnded
 from messages.routing import Usage
+from messages.tallies import LEAST_TELLING_WAIT_SECS
 from router.gateway.plan.plan import Plan
 from router.gateway.report.failure_log import CLIENT_LEFT, FailureLog
 from router.gateway.report.trace import outline, trace_row
@@ -25,6 +26,7 @@ if TYPE_CHECKING:
 
 PROBES = ("/health", "/readiness")
 ENDED_BY_OPERATOR = "ended_by_operator"
+_WAITED_IN_VAIN = ("client_left", "request_timeout", "worker_timeout", "queue_timeout")
 
 
 class Reporter:
@@ -65,10 +67,7 @@ class Reporter:
         seconds, finished = trio.current_time() - request.began, None
         status = request.exchange.status or request.refusal_status or CLIENT_LEFT
         if request.counted:
-            self._metrics.request_ended(request.endpoint.name, request.model, status, seconds)
-        if request.moves:
-            self._metrics.count_moves(request.moves)
-            self._core.selector.offer(MovesMade(request.id, request.moves))
+            self._count(request, status, seconds)
         wanted = (readers := self.readers) or request.meter or request.spans
         if wanted and request.exchange.path not in PROBES:
             finished = _finished(request, status, seconds)
@@ -84,6 +83,29 @@ class Reporter:
         self.log.write(request, status, seconds)
         return finished
 
+    def _count(self, request: OpenRequest, status: int, seconds: float) -> None:
+        metrics, model, key = self._metrics, request.model, request.key_name
+        metrics.request_ended(request.endpoint.name, model, key, status, seconds)
+        error = _error_of(request)
+        is_unanswered = request.streamed and request.first_token_secs is None
+        if is_unanswered and error in _WAITED_IN_VAIN and seconds >= LEAST_TELLING_WAIT_SECS:
+            metrics.first_token(model, key, seconds)
+        if error or request.moves:  # of any other, the selector has heard enough
+            metrics.count_moves(request.moves)
+            times, was_planned = (request.began, request.began + seconds), bool(model)
+            ended = RequestEnded(request.id, *times, status, error, was_planned, request.moves)
+            self._core.selector.offer(ended)
+
+
+def _error_of(request: OpenRequest) -> str | None:
+    if request.error_code:
+        return request.error_code
+    if request.answer_status:  # clients hang up as soon as they have a stream's last event
+        delivered = request.exchange.finished or request.had_last_event
+    else:
+        delivered = bool(request.exchange.status) and not request.stream_keep_alive
+    return None if delivered else "client_left"
+
 
 def _span_starter() -> "Callable[[Exchange, str], Spans] | None":
     if not (found := tracer()):
@@ -96,10 +118,8 @@ def _span_starter() -> "Callable[[Exchange, str], Spans] | None":
 def _finished(request: OpenRequest, status: int, seconds: float) -> FinishedRequest:
     meter, error, exchange = request.meter, request.error_code, request.exchange
     if request.answer_status:
-        # Clients hang up as soon as they have a stream's last event.
-        delivered, worked = exchange.finished or request.had_last_event, request.answer_status < 400
+        worked = request.answer_status < 400
     else:  # without an answer, an engine worked on it unless the attempts failed
-        delivered = bool(exchange.status) and not request.stream_keep_alive
         worked = error in (None, "request_timeout", ENDED_BY_OPERATOR)
     used, estimated = Usage(), False
     if meter and request.attempts and worked:
@@ -113,7 +133,7 @@ def _finished(request: OpenRequest, status: int, seconds: float) -> FinishedRequ
         model=request.model or None,
         streamed=request.streamed,
         status=status,
-        error=error or (None if delivered else "client_left"),
+        error=_error_of(request),
         worker=request.worker,
         attempts=request.attempts - sum(move.to is not None for move in request.moves),
         queue_secs=round(request.queued_secs, 6),

@@ -10,7 +10,7 @@ export const cachedShare = (tokens, decision) => Math.min(1, tokens / (decision.
 export const toneOf = ({ outcome }) => RESULTS[outcome?.result] ?? "bad";
 
 export function result(decision) {
-  if (!decision.chosen) return pill("bad", "refused");
+  if (!decision.chosen) return pill("bad", decision.basis === "client_left" ? "abandoned" : "refused");
   const { result: name, reply } = decision.outcome;
   if (toneOf(decision) !== "bad") return pill(toneOf(decision), name);
   return pill("bad", +reply >= 400 ? `error ${reply}` : SILENCES[reply] ?? (reply ? "broke off" : "failed"));

@@ -16,6 +16,16 @@ const REASONS = {
   other_transport: "cannot take this request over its transport",
   adapter_missing: "does not list the adapter",
 };
+const PHASES = {
+  reading: ["teal", "Reading and tokenizing"],
+  waiting: ["warn", "Waiting in the router"],
+  prefill: ["violet", "Until the first token"],
+  decoding: ["blue", "Decoding"],
+  answering: ["blue", "Prefill and decoding"],
+  failed_attempt: ["red", "A failed attempt"],
+  retrying: ["grey", "Before the retry"],
+  moving: ["warm", "Moving"],
+};
 const CAUSES = {
   drain: "its worker is being drained",
   worker_failed: "its worker broke off",
@@ -27,7 +37,8 @@ const CAUSES = {
 const facts = (pairs) =>
   h("dl", pairs.filter(Boolean).map(([name, value]) => h("div", h("dt.muted", name), h("dd", value))));
 
-export const explanation = ({ attempts, waiting, pressure, moves, open }, board) => [
+export const explanation = ({ attempts, waiting, pressure, moves, open, timelines }, board) => [
+  timelines.map((each) => timeline(each, timelines.length > 1)),
   open.length > 0 && h("section.attempt", h("h3", "Open now"), openRequests(open, board)),
   moves.length > 0 && h("section.attempt", h("h3", "Moves"), moveTable(moves)),
   grouped(attempts).map((legs, at, all) => attempt(legs, at, all.length)),
@@ -43,6 +54,15 @@ export const explanation = ({ attempts, waiting, pressure, moves, open }, board)
     ])),
   pressure && h("p.muted", `The model's working set now: ${workingSet(pressure)}.`),
 ];
+
+function timeline({ began, total_secs: total, phases, is_open: isOpen, status, error }, isOneOfSeveral) {
+  const tone = (phase) => PHASES[phase.name][0];
+  return h("section.attempt.timeline",
+    h("h3", isOneOfSeveral && `The request of ${clock(began)}: `, `${isOpen ? "Open for" : "Took"} ${seconds(total)} `,
+      error && pill("bad", `${status} ${words(error)}`)),
+    bar(phases.map((phase) => [tone(phase), phase.secs / total])),
+    facts(phases.map((phase) => [[h(`i.${tone(phase)}`), PHASES[phase.name][1]], seconds(phase.secs)])));
+}
 
 const openRequests = (open, board) =>
   table(["Worker", "Key", ">Open for", ...(board.may_change ? [">Action"] : [])], open.map((each) => h("tr",
@@ -94,10 +114,7 @@ function leg(decision) {
       chosen && ["Cached: best candidate", count(decision.best_cached_tokens)],
       hint && ["Told to copy", `${count(hint.tokens)} tokens from ${named(hint)}`],
       decision.index_fallback && ["Cached tokens", "Guessed: the remote index did not answer"],
-      ["Queued", seconds(decision.queued_secs)],
       decision.held_for && ["Why it waited", whyWaiting(decision.held_for)],
-      reported("First token", outcome?.first_token_secs, seconds),
-      reported("Took", outcome?.duration_secs, seconds),
       reported("Output tokens", outcome?.output_tokens, count),
     ]),
     chosen && candidates(decision),
@@ -119,7 +136,7 @@ function candidates(decision) {
   const [scale, symbol] = unit !== "seconds" ? [1, unit] : most < 1 ? [1000, "ms"] : [1, "s"];
   const amount = (cost) => [figure(cost * scale), symbol && h("small.muted", ` ${symbol}`)];
   const headings = ["Candidate", ">Cached tokens", ">Running",
-    ...terms.map((term) => `>${words(term)}`), ...(scored ? [">Cost", "Made of"] : [])];
+    ...terms.map((term) => `>Cost of ${words(term)}`), ...(scored ? [">Total cost", "Made of"] : [])];
   return [
     table(headings, leading.map((candidate) =>
       h(candidate.chosen ? "tr.chosen" : "tr",

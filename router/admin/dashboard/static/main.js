@@ -13,20 +13,27 @@ import { crashes, crashHistory, tree } from "./supervision.js";
 import { usage } from "./usage.js";
 import { drainWarning, restartWarning } from "./warnings.js";
 
-const PROTOCOL_VERSION = 4;
+const PROTOCOL_VERSION = 5;
 const BAD_TOKEN = 4401;
 const TOO_MANY_PAGES = 4429;
 const SILENCE_MS = 15000;
 const UNSEEN_MS = 10000; // the longest that a board takes to show a change
+const FOLLOW_MS = 1000;
+const SLOW_MS = 500;
+const LONGEST_TOKEN = 4096;
+const PAUSED = "Paused while you choose";
 const THEMES = ["auto", "light", "dark"];
 
 const view = {};
 const drainedAt = new Map(); // by URL, until the board shows it
 let token = sessionStorage.getItem("token") ?? "";
 let socket, board, pointer, watchdog, toastTimer, opener, confirmed, listedNotable;
+let shownFinding; // the subject of the finding whose "Show" has set the workers' filter
 let failures = 0;
+let openings = 0; // of the dialog
 
 function connect() {
+  if (token.length > LONGEST_TOKEN) return askForToken(); // the router would only hang up
   const url = new URL("dashboard/live", location.href);
   url.protocol = url.protocol.replace("http", "ws");
   socket = new WebSocket(url);
@@ -100,6 +107,7 @@ function askForToken() {
 
 function render() {
   document.title = `${board.headline} · warmroute`;
+  if (shownFinding && !board.findings.some(({ subject }) => subject === shownFinding)) filterWorkers("");
   byId("sign-out").hidden = !token;
   byId("read-only").hidden = board.may_change;
   const { models, workers: size } = board.fleet;
@@ -108,7 +116,9 @@ function render() {
   show(byId("charts"), charts(board.points, pointer));
   byId("pressure").hidden = !board.pressure?.models.length;
   show(byId("working-sets"), board.pressure && workingSets(board.pressure));
-  if (!standsStill(byId("waiting"))) show(byId("waiting"), board.pressure && waiting(board.pressure));
+  const holds = standsStill(byId("waiting"));
+  show(byId("waiting-paused"), holds && PAUSED);
+  if (!holds) show(byId("waiting"), board.pressure && waiting(board.pressure));
   // It never shrinks, or the buttons below would jump as requests come and go.
   byId("waiting").style.minHeight = `${byId("waiting").offsetHeight}px`;
   show(byId("pools"), pools(board));
@@ -126,7 +136,7 @@ function render() {
   show(byId("crashes"), crashes(board));
   const paused = standsStill(byId("decisions")) && listedNotable === board.view.notable;
   listedNotable = board.view.notable;
-  show(byId("paused"), paused && "Paused while you choose");
+  show(byId("paused"), paused && PAUSED);
   if (!paused) show(byId("decisions"), decisions(board.decisions, listedNotable));
   fitTables();
 }
@@ -152,18 +162,20 @@ async function change(method, path, body, done) {
   wish({}, true);
 }
 
-function toast(text) {
+function toast(text, ms = 5000) {
   show(byId("toast"), h("span", text));
   clearTimeout(toastTimer);
-  toastTimer = setTimeout(() => show(byId("toast")), 5000);
+  toastTimer = setTimeout(() => show(byId("toast")), ms);
 }
 
 function openDialog(title, content) {
   const dialog = byId("dialog");
+  openings++;
   show(byId("dialog-title"), title);
   show(byId("dialog-body"), content);
   byId("dialog-body").classList.remove("stacked");
   dialog.classList.toggle("question", Boolean(confirmed));
+  show(byId("toast"));
   if (!dialog.open) dialog.showModal();
   dialog.scrollTop = 0;
   fitTables();
@@ -191,6 +203,12 @@ function drain(url, moving = false) {
     drainedAt.set(url, performance.now());
     return patchWorker(url, { draining: true, moving }, `${url} gets no new requests${moving ? ", and its streams move" : ""}.`);
   });
+}
+
+function filterWorkers(search) {
+  shownFinding = null;
+  if (byId("worker-search").value !== search) byId("worker-search").value = search;
+  wish({ worker_search: search, worker_page: 0 });
 }
 
 function setTheme(theme) {
@@ -230,9 +248,10 @@ const actions = {
   close: () => byId("dialog").close(),
   theme: () => setTheme(THEMES[(THEMES.indexOf(localStorage.getItem("theme")) + 1) % THEMES.length]),
   findWorkers(search) {
-    byId("worker-search").value = search;
-    byId("worker-search").focus();
-    wish({ worker_search: search, worker_page: 0 });
+    filterWorkers(search);
+    byId("worker-search").focus({ preventScroll: true });
+    byId("worker-search").closest("section").scrollIntoView();
+    shownFinding = search;
   },
   async showCrashes(name) {
     const found = await call("GET", `supervisor/crashes?actor=${encodeURIComponent(name)}`);
@@ -240,27 +259,44 @@ const actions = {
   },
   async explain(id) {
     if (!id) return toast("Enter a request id: the x-request-id of a response.");
-    const found = await call("GET", `explanations?request_id=${encodeURIComponent(id)}`);
+    const ask = () => call("GET", `explanations?request_id=${encodeURIComponent(id)}`);
+    const found = await ask();
     openDialog(`Request ${id}`, explanation(found, board));
+    follow(found, ask);
   },
 };
 
+/** Keeps the dialog's explanation up to date, for as long as its request is open. */
+async function follow(found, ask) {
+  const opening = openings;
+  const isShown = () => opening === openings && byId("dialog").open;
+  while (isShown() && (found.open.length || found.waiting)) {
+    await new Promise((resolve) => setTimeout(resolve, FOLLOW_MS));
+    found = await ask().catch(() => found);
+    if (isShown()) show(byId("dialog-body"), explanation(found, board));
+  }
+}
+
 async function act(action, value, element) {
   if (!byId("dialog").open) opener = { element, card: element.closest("main > section") };
+  const slow = setTimeout(() => toast("Waiting for the router to answer…", SILENCE_MS), SLOW_MS);
   try {
     await actions[action](value);
   } catch (error) {
-    toast(`That failed: ${error.message}`);
+    const silence = "The router did not answer. It may yet do that, so look before you try again.";
+    toast(error.name === "TimeoutError" ? silence : `That failed: ${error.message}`);
+  } finally {
+    clearTimeout(slow);
   }
 }
 
 // `detail` counts a pointer's quick clicks, and is 0 for the keyboard.
-document.addEventListener("click", ({ target, detail }) => {
+document.addEventListener("click", ({ target, detail, pointerType }) => {
   const control = target.closest("[data-action]:not([aria-disabled])");
   if (!control) return;
   const changes = control.matches(".changes");
   if (detail > 1 && (changes || control.closest("dialog"))) return;
-  if (changes && detail && hasJustMoved(control)) return toast("That row had just moved, so nothing was done. Click again.");
+  if ((changes || pointerType === "touch") && detail && hasJustMoved(control)) return toast("That row had just moved, so nothing was done. Click again.");
   act(control.dataset.action, control.dataset.value, control);
 });
 byId("dialog").onclose = () => {
@@ -275,7 +311,7 @@ addEventListener("resize", () => {
   fitTables(true);
 });
 byId("decision-kind").onchange = ({ target }) => wish({ notable: target.value === "notable" });
-byId("worker-search").oninput = ({ target }) => wish({ worker_search: target.value, worker_page: 0 });
+byId("worker-search").oninput = ({ target }) => filterWorkers(target.value);
 byId("actor-search").oninput = ({ target }) => wish({ actor_search: target.value, actor_page: 0 });
 byId("lookup").onsubmit = (event) => {
   event.preventDefault();

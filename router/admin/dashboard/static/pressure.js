@@ -15,6 +15,10 @@ export const workingSet = ({ working_set_tokens: needed, capacity_tokens: capaci
   ? `${count(needed)} of ${count(capacity)} tokens (${percent(needed / capacity)})`
   : "the caches' capacity is not known yet, so no cold prompt is held");
 
+const advice = (needed) => needed !== 0 && (needed > 0
+  ? `About ${plural(needed, "more worker")} would end the waiting.`
+  : `At this load, ${plural(-needed, "worker")} could go.`);
+
 export const workingSets = ({ models, hidden_models }) => [
   models.map((each) => {
     const { model, working_set_tokens: needed, capacity_tokens: capacity, held_requests: held } = each;
@@ -23,8 +27,7 @@ export const workingSets = ({ models, hidden_models }) => [
       h("p.wraps", h("b", model)),
       h("p.muted", `Working set: ${workingSet(each)}`),
       capacity > 0 && bar([["blue", Math.min(needed, capacity) / whole], ["warn", (needed - capacity) / whole]]),
-      held > 0 && h("p", pill("warn", `${count(held)} held`),
-        ` About ${plural(each.workers_needed, "more worker")} would end the waiting.`));
+      h("p", held > 0 && [pill("warn", `${count(held)} held`), " "], advice(each.workers_needed)));
   }),
   hidden_models > 0 && h("p.muted", `and ${plural(hidden_models, "more model")}`),
 ];

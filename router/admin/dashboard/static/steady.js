@@ -5,6 +5,7 @@ const CHOOSING_MS = 20000;
 
 const movedAt = new WeakMap();
 let hovered = null; // by a mouse: `:hover` would stay where a finger last was
+let touched = null; // a finger cannot hover, so its first touch stops the list
 let choosingUntil = 0;
 let usesKeyboard = false;
 
@@ -12,9 +13,12 @@ document.addEventListener("pointermove", ({ target, pointerType }) => {
   hovered = pointerType === "mouse" ? target.closest?.("table") : null;
   choosingUntil = performance.now() + CHOOSING_MS;
 });
-document.addEventListener("pointerdown", ({ pointerType }) => {
+document.addEventListener("pointerdown", ({ target, pointerType }) => {
   usesKeyboard = false;
-  if (pointerType !== "mouse") hovered = null;
+  if (pointerType === "mouse") return;
+  hovered = null;
+  touched = target.closest?.("table");
+  choosingUntil = performance.now() + CHOOSING_MS;
 });
 document.addEventListener("keydown", ({ key }) => {
   usesKeyboard ||= key === "Tab";
@@ -24,13 +28,13 @@ document.documentElement.addEventListener("pointerleave", () => { hovered = null
 
 /** Whether someone is picking a row in `list`, which should therefore stand still. */
 export const isChoosingIn = (list) => performance.now() < choosingUntil
-  && (list.contains(hovered) || (usesKeyboard && list.contains(document.activeElement)));
+  && (list.contains(hovered) || list.contains(touched) || (usesKeyboard && list.contains(document.activeElement)));
 
 /** Whether the button came to its place, or to its meaning, too lately to have been seen there. */
 export const hasJustMoved = (control) => performance.now() - (movedAt.get(control) ?? -Infinity) < REACTION_MS;
 
 function places() {
-  return new Map([...document.querySelectorAll("main .changes")].map((control) => {
+  return new Map([...document.querySelectorAll("main .changes, main .link.id")].map((control) => {
     const { top, right } = control.getBoundingClientRect();
     return [control, { top, right, meaning: `${control.dataset.action} ${control.dataset.value}` }];
   }));

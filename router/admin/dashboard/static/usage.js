@@ -7,15 +7,15 @@ export function usage({ rows, total }) {
   const name = (text) => h("td.wordy", fullName(text));
   return [
     table(["Key", "Model", ">Prompt", ">Of it, cached", ">Completion", ">Estimated"], rows.map((row) =>
-      h("tr", { "data-key": JSON.stringify([row.key, row.model]) },
+      h(row.model === null ? "tr.total" : "tr", { "data-key": JSON.stringify([row.key, row.model]) },
         name(row.key || "(no key)"),
-        name(row.model),
+        name(row.model ?? "all its models"),
         h("td.number", count(row.prompt)),
         h("td.number", count(row.cached)),
         h("td.number", count(row.completion)),
         h("td.number.muted", { title: "Prompt and completion tokens that the engine did not report" },
           count(row.estimated))))),
     total > rows.length && h("div.pager",
-      h("span.muted", `The ${rows.length} largest of ${count(total)}; /metrics has them all`)),
+      h("span.muted", `The first ${rows.length} rows of ${count(total)}; /metrics has them all`)),
   ];
 }

@@ -1,0 +1,1 @@
+"""The verdict of a running router, against what its clients measured."""
