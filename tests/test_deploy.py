@@ -133,6 +133,23 @@ def test_the_routers_pod_has_its_secrets_and_waits_out_the_drain(tmp_path):
     assert (config.host, config.admin_host) == ("*", "*")  # a pod's address may be IPv6
 
 
+def test_the_wheel_carries_what_the_manual_installs():
+    setuptools = tomllib.loads((ROOT / "pyproject.toml").read_text())["tool"]["setuptools"]
+    [(folder, patterns)] = setuptools["data-files"].items()
+    carried = {str(path.relative_to(ROOT)) for each in patterns for path in ROOT.glob(each)}
+    manual = (ROOT / "docs/deployment.md").read_text()
+    installs = "\n".join(re.findall(r"^install .*", manual, re.M))
+    assert carried >= set(re.findall(r"deploy/\S+", installs)) > {"deploy/warmroute.toml"}
+    assert f"`cd /opt/warmroute/{folder.removesuffix('/deploy')}`" in manual
+
+
+def test_the_wheel_carries_every_file_of_the_packages():
+    setuptools = tomllib.loads((ROOT / "pyproject.toml").read_text())["tool"]["setuptools"]
+    patterns = ["*.py", "*.pyc", *setuptools["package-data"]["*"]]
+    files = (path for name in ("router", "actors", "messages") for path in (ROOT / name).rglob("*"))
+    assert [path for path in files if path.is_file() and not any(map(path.match, patterns))] == []
+
+
 def test_the_image_has_every_extra_that_users_need():
     offered = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
     installed = re.search(r"'\.\[(.*)]'", (DEPLOY / "Dockerfile").read_text())[1].split(",")
