@@ -18,7 +18,7 @@ help:
 	@echo "make soak     send 100,000 requests while killing workers, bridges and actors"
 	@echo "make lint     check style, types and imports"
 	@echo "make format   format the code"
-	@echo "make docs     regenerate the tables of docs/configuration.md"
+	@echo "make docs     regenerate the tables of docs/configuration.md and docs/migrating.md"
 	@echo "make bench    measure CPU and memory beside other routers (rows go in ARGS)"
 	@echo "make bench-routing TRACE=FILE  compare routing with other routers' (flags go in ARGS)"
 	@echo "make bench-cluster TRACE=FILE  compare three replicas with one router (flags go in ARGS)"

@@ -2,8 +2,9 @@
 
 import argparse
 import json
+import shlex
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from functools import partial
 
 import trio
@@ -16,15 +17,25 @@ from messages.findings import Finding
 from router.commands import raise_descriptor_limit
 from router.commands.checks import check_fleet
 from router.commands.checks.report import CheckReport
+from router.commands.flag_report import (
+    flag_json,
+    flag_lines,
+    parse_or_refuse,
+    parse_rewritten,
+    proposal_lines,
+)
 from router.commands.terminal import counted, print_lines
 from router.config import access
 from router.config.certificates import load_certificate
+from router.config.convert import ConfigError
 from router.config.loader import add_config_arguments, load_config
+from router.config.migration.review import FlagReview, review_flags
 from router.discovery import Discovery, list_once, statuses_of
 from router.process.logs import configure_logs
 from router.storage.shared_key import load_shared_key
 
 _JSON_VERSION = 1
+_BAD_FLAGS = 2  # as for any bad setting
 _SWITCHES = {
     "--offline": "Only validate the configuration.",
     "--passive": "Send no inference request; else each worker gets a few, of one output token.",
@@ -39,7 +50,19 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_config_arguments(parser)
 
 
+def parse(parser: argparse.ArgumentParser, words: Sequence[str]) -> argparse.Namespace:
+    review = review_flags(parser, words)
+    if not review.is_foreign:
+        return parse_or_refuse(parser, words)
+    arguments = parse_rewritten(parser, review)
+    arguments.flag_review = review
+    return arguments
+
+
 def run(arguments: argparse.Namespace) -> int:
+    review: FlagReview | None = getattr(arguments, "flag_review", None)
+    if review and not _report_flags(arguments, review):
+        return _BAD_FLAGS
     config = load_config(arguments)
     load_certificate(config)
     load_shared_key(config.shared_key_path)
@@ -68,12 +91,38 @@ def run(arguments: argparse.Namespace) -> int:
     levels = Counter(finding.level for finding in findings)
     failed = bool(levels["error"] or (arguments.strict and levels["warning"]))
     if arguments.json:
-        report = {"version": _JSON_VERSION, "ok": not failed, "findings": [*map(_json, findings)]}
-        print(json.dumps(report, indent=2))
+        _print_json(not failed, findings, review)
     else:
         summary = f"{counted(levels['error'], 'error')}, {counted(levels['warning'], 'warning')}."
         print_lines([*_lines(findings), summary])
     return int(failed)
+
+
+def _report_flags(arguments: argparse.Namespace, review: FlagReview) -> bool:
+    """Whether `serve` would take them as they are. If not, this is the whole report."""
+    found, command = CheckReport("configuration"), None
+    try:
+        load_config(arguments)
+        if review.refused:
+            command = shlex.join(["warmroute", "serve", *review.words_to_show()])
+    except ConfigError as error:
+        found.error("settings", str(error))
+    usable = not (review.refused or found.all)
+    if not arguments.json:
+        print_lines(["flags", *flag_lines(review.flags), "", *_lines(found.all)])
+        print_lines(proposal_lines(review, command))
+    elif not usable:
+        _print_json(False, found.all, review, command)
+    return usable
+
+
+def _print_json(
+    ok: bool, findings: list[Finding], review: FlagReview | None, command: str | None = None
+) -> None:
+    report = {"version": _JSON_VERSION, "ok": ok, "findings": [*map(_json, findings)]}
+    if review:
+        report |= {"flags": [*map(flag_json, review.flags)], "command": command}
+    print(json.dumps(report, indent=2))
 
 
 def _with_discovered(config: Config, found: CheckReport) -> Config:

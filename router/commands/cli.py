@@ -2,6 +2,7 @@
 
 import argparse
 import importlib
+import re
 import sys
 from collections.abc import Sequence
 from importlib.metadata import version
@@ -11,6 +12,7 @@ from actors.runtime.failure import first_cause
 from router.config.convert import ConfigError, nearest
 
 # Each is a module of router.commands, with `add_arguments(parser)` and `run(arguments) -> int`.
+# One with the flags of `serve` also has `parse(parser, words)`, which knows other routers' flags.
 COMMANDS = {
     "serve": "Run the router.",
     "bridge": "Serve one engine's KV events to routers, over a websocket.",
@@ -36,7 +38,7 @@ class _Parser(argparse.ArgumentParser):
         arguments, unknown = self.parse_known_args(words)
         for word in unknown:
             if word.startswith("--"):
-                flag = word.partition("=")[0]
+                flag = re.split(r"[^\w-]", word)[0]
                 self.error(f"unknown flag {flag}{nearest(flag, self._option_string_actions)}")
         if unknown:
             self.error("a value is not attached to any flag")
@@ -73,4 +75,5 @@ def _run(words: list[str]) -> int:
         allow_abbrev=False,  # a later flag would change what an abbreviation means
     )
     command.add_arguments(parser)
-    return int(command.run(parser.parse_strictly(words[1:])))
+    parse = getattr(command, "parse", _Parser.parse_strictly)
+    return int(command.run(parse(parser, words[1:])))

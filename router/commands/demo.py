@@ -6,6 +6,7 @@ from functools import partial
 import trio
 
 from router.commands import raise_descriptor_limit, until_stopped
+from router.commands.flag_report import parse_or_refuse
 from router.config.convert import ConfigError
 from router.config.loader import add_config_arguments, load_config
 from router.process.logs import configure_logs
@@ -13,6 +14,8 @@ from router.sim.demo import run_demo
 from router.sim.demo_agents import AGENTS, run_agents_demo
 
 _MOST_AGENTS = 200
+
+parse = parse_or_refuse
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -13,6 +13,7 @@ import trio
 from actors.runtime.supervisor import CrashLoop
 from messages.config import Config
 from router.commands import STOP_SIGNALS, announce_ready, raise_descriptor_limit
+from router.commands.flag_report import parse_or_refuse
 from router.config.convert import ConfigError
 from router.config.loader import add_config_arguments, load_config
 from router.daemon import Daemon, in_time, serve
@@ -26,6 +27,8 @@ log = structlog.get_logger()
 _EXIT_SECS = 30.0  # after the drain
 
 Load = Callable[[], Config]
+
+parse = parse_or_refuse
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -55,8 +55,8 @@ def convert_values(
     }
 
 
-def nearest(name: str, known: Iterable[str]) -> str:
-    matches = difflib.get_close_matches(name[:_SHOWN_CHARACTERS].lower(), list(known), 1, 0.4)
+def nearest(name: str, known: Iterable[str], closeness: float = 0.4) -> str:
+    matches = difflib.get_close_matches(name[:_SHOWN_CHARACTERS].lower(), known, 1, closeness)
     return f"; the nearest known one is {matches[0]}" if matches else ""
 
 
@@ -122,6 +122,7 @@ def _scalar(value: Any, shape: Shape, key: str) -> Any:
     except ValueError:
         hidden = shape.secret or isinstance(given, Referenced | dict | list)
         hidden |= isinstance(given, str) and isinstance(shape.type, inspect.StrType)
+        hidden |= "@" in str(given)  # a URL with a password, given to the wrong setting
         shown = "" if hidden else f", not {ascii(given)[:_SHOWN_CHARACTERS]}"
         if isinstance(shape.type, inspect.StrType) and isinstance(given, int | float | date):
             shown += "; put it in quotes"

@@ -92,6 +92,12 @@ def given_flags(arguments: argparse.Namespace, settings: Mapping[str, Setting]) 
     return {name: value for name, value in vars(arguments).items() if name in settings}
 
 
+def without_no_limit(data: Mapping[str, Any]) -> dict[str, Any]:
+    """SMG writes "no limit" as -1 or 0. As a flag, either also lifts the file's limit."""
+    unlimited = str(data.get("max_concurrent_requests")) in ("-1", "0")
+    return {**data, "max_concurrent_requests": None} if unlimited else dict(data)
+
+
 def spelled(value: object) -> str:
     return str(value).lower() if isinstance(value, bool) else str(value)
 

@@ -6,7 +6,7 @@ import os
 import re
 import tomllib
 import unicodedata
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from difflib import get_close_matches
 from pathlib import Path
 from typing import Any
@@ -27,10 +27,10 @@ from messages.tallies import REST
 from router.config import access
 from router.config.convert import ConfigError, convert, convert_values, respelled, subkey
 from router.config.discovery import checked_discovery
-from router.config.flags import add_flags, given_flags, shorten_help
+from router.config.flags import add_flags, given_flags, shorten_help, without_no_limit
 from router.config.isolation import check_isolation
 from router.config.references import expand
-from router.config.schema import Setting, settings_of
+from router.config.schema import Setting, item_shape, settings_of
 from router.config.store import store_address
 from router.config.text import read_text
 from router.config.workers import HTTP, checked_new_worker, worker_url
@@ -78,7 +78,21 @@ def add_config_arguments(parser: argparse.ArgumentParser) -> None:
     add_flags(parser, "settings", _config_flags())
     add_flags(parser, "cluster", _cluster_flags())
     add_flags(parser, "policy settings", _policy_flags())
-    shorten_help(parser, _LISTING_FLAGS.union(_config_flags(), _cluster_flags(), _policy_flags()))
+    shorten_help(parser, _LISTING_FLAGS.union(flag_settings()))
+
+
+def flag_settings() -> dict[str, Setting]:
+    return _config_flags() | _cluster_flags() | _policy_flags()
+
+
+def check_flag(flag: str, values: Sequence[str]) -> None:
+    """What can be told of one flag alone, without following a reference. Raises `ConfigError`."""
+    name, settings = flag.removeprefix("--").replace("-", "_"), flag_settings()
+    if name in settings and values and not any("${" in value for value in values):
+        value = list(values) if item_shape(settings[name].shape) else values[0]
+        convert_values(without_no_limit({name: value}), settings, "")
+        for url in values if name == "worker_urls" else ():
+            worker_url(url, name)
 
 
 def load_config(
@@ -100,7 +114,7 @@ def load_config(
             table[name.removeprefix("cluster_")] = value
     if isinstance(table := data.setdefault("aliases", {}), dict):
         table |= dict(map(_alias, arguments.model_alias))
-    config = convert(expand(data, environment), Config)
+    config = convert(without_no_limit(expand(data, environment)), Config)
 
     legs = [("--prefill", _prefill(words)) for words in arguments.prefill]
     legs += [("--decode", {"url": url, "role": "decode"}) for url in arguments.decode]

@@ -1,4 +1,6 @@
-"""Fills the tables of docs/configuration.md from the structs. `make docs` runs it."""
+"""Fills the manual's tables of settings, and of other routers' flags. `make docs` runs it."""
+
+from collections import defaultdict
 
 from actors.selector import policy_settings_types
 from messages.config import (
@@ -14,11 +16,13 @@ from messages.config import (
 )
 from router.bridge import BridgeSettings
 from router.config.flags import COMMON_SETTINGS, spelled
+from router.config.migration.table import rules
 from router.config.schema import settings_of
 from router.daemon import RESTART_SETTINGS
 from tests.support.paths import ROOT
 
 PAGE = ROOT / "docs" / "configuration.md"
+MIGRATING = ROOT / "docs" / "migrating.md"
 
 # Each of these has a section of its own.
 TABLES = {
@@ -87,6 +91,27 @@ def filled(page):
         "cluster": struct_table(ClusterSettings),
         "bridge": struct_table(BridgeSettings, flags=True),
     }
+    return with_tables(page, tables)
+
+
+def flag_row(rule):
+    flags = ", ".join(f"`{flag}`" for flag in rule.flags)
+    if rule.values:
+        flags += " with " + " or ".join(f"`{each}`" if each else "no value" for each in rule.values)
+    if rule.program and rule.verdict != "other_default":
+        flags += f" of {rule.program}"
+    advice = f"Write `{rule.write}`. {rule.note}" if rule.write else rule.note
+    return f"| {flags} | {advice.strip() or 'The same.'} |\n"
+
+
+def filled_with_flags(page):
+    tables = defaultdict(lambda: "| Flags | In warmroute |\n|---|---|\n")
+    for rule in rules():
+        tables[rule.verdict] += flag_row(rule)
+    return with_tables(page, tables)
+
+
+def with_tables(page, tables):
     for name, text in tables.items():
         before, marker, rest = page.partition(f"<!-- table: {name} -->\n")
         page = before + marker + text + rest[rest.index("<!-- end -->") :]
@@ -95,3 +120,4 @@ def filled(page):
 
 if __name__ == "__main__":
     PAGE.write_text(filled(PAGE.read_text()))
+    MIGRATING.write_text(filled_with_flags(MIGRATING.read_text()))

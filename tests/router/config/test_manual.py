@@ -4,12 +4,17 @@ from messages.config import Config
 from router.config.loader import policy_settings
 from router.config.schema import settings_of
 from tests.router.config.files import load
-from tests.router.config.manual import PAGE, filled
+from tests.router.config.manual import MIGRATING, PAGE, filled, filled_with_flags
 
 
 def test_the_tables_match_the_structs():
     page = PAGE.read_text()
     assert page == filled(page), "run `make docs`"
+
+
+def test_the_other_routers_flags_match_their_table():
+    page = MIGRATING.read_text()
+    assert page == filled_with_flags(page), "run `make docs`"
 
 
 def test_every_setting_has_a_row_or_a_section():

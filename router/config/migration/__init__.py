@@ -1,0 +1,1 @@
+"""Reads a command line that was written for SMG or vllm-router."""
