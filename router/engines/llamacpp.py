@@ -10,9 +10,9 @@ from messages.load import RankLoad
 from router.engines.client import EngineClient, as_count, as_name, as_table
 from router.engines.engine import Engine, tokens_in
 from router.engines.handoff import Amend
+from router.engines.llamacpp_chat import LlamaCppChat, with_steady_billing
 from router.engines.prometheus import samples
 
-_REQUEST_HASH = re.compile(r"cch=\w{5};")
 _SLOT = re.compile(rb'"id_slot": ?\d+')
 _NAME_THEIR_SLOT = ("/completion", "/infill")
 # /v1/messages drops `cache_prompt`. So do embeddings, which reuse prompts with `--pooling last`.
@@ -29,6 +29,8 @@ class LlamaCpp(Engine):
         (b"Jinja Exception", 400),  # the template refuses the conversation
         (b"is too large to process", 400),  # for an embedding
     )
+    chat_format = LlamaCppChat()
+    restates_exactly = True
     stream_usage = "unasked"  # as `timings`, which asking would move to the hidden chunk
     partly_counted_routes = ("/v1/chat/completions", "/v1/completions", "/v1/responses")
     reuses_in_isolation = trusts_media_ids = False
@@ -37,7 +39,7 @@ class LlamaCpp(Engine):
     load_flag = "--metrics"
 
     def kept_of_billing(self, text: str) -> str:
-        return _REQUEST_HASH.sub("cch=fffff;", text, count=1)
+        return with_steady_billing(text)
 
     def isolating_fields(
         self, path: str, given: frozenset[str], version: str | None, salt: str | None

@@ -53,6 +53,7 @@ class Sglang(Engine):
     handoff = SglangHandoff
     calls_encoders = health_generates = restates_exactly = True
     detokenized_field = "text"
+    mirrors_reasoning = True
     stream_usage = "last_chunk"
     partly_counted_routes = ("/v1/rerank",)
     trusts_media_ids = False

@@ -48,8 +48,15 @@ class ChatSplice(Splice):
         if step.calls:
             raise CannotMove("tool_call")
         self._note(step.reasoning, step.text)
+        self._note_ending(step)
+
+    def _note_ending(self, step: Chunk) -> None:
         self.is_finished |= step.finish_reason is not None
-        if event.get("usage") and not event.get("choices"):
+        self.ran_out |= step.finish_reason == "length"
+        is_running_count = (self.body.get("stream_options") or {}).get("continuous_usage_stats")
+        # llama.cpp gives a completion's counts with its finish reason.
+        is_last = not step.fields.get("choices") or (step.finish_reason and not is_running_count)
+        if is_last and step.fields.get("usage"):
             self.body = self.body | {"stream_options": None}  # it has had its counts
 
     def add(self, step: Chunk) -> bytes:
@@ -63,7 +70,7 @@ class ChatSplice(Splice):
             del choice["delta"]["role"]
             if not (step.reasoning or step.text or step.calls or step.finish_reason):
                 return b""
-        self.is_finished = step.finish_reason is not None
+        self._note_ending(step)
         return _event(chunk | self._envelope)
 
     def end(self, last: Chunk, totals: Totals) -> bytes:

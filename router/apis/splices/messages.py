@@ -14,12 +14,13 @@ class MessagesSplice(Splice):
     counting_route = "/v1/messages/count_tokens"
 
     _index = -1  # of the last block
-    _open: str | None = None  # its type, until it has stopped
-    _is_signed = False
+    _takes: str | None = None  # its type, while more can be added to it
     _cached: int | None = None
 
-    def __init__(self, body: Json, sent: bytes) -> None:
-        super().__init__(body, sent)
+    def __init__(self, body: Json, sent: bytes, mirrors_reasoning: bool = False) -> None:
+        # Whether each block that has not stopped lacks a signature. llama.cpp stops all at its end.
+        self._open: dict[int, bool] = {}
+        super().__init__(body, sent, mirrors_reasoning)
         if self.prompt_tokens is None:
             raise CannotMove("unproven")
         self.prompt_tokens = self.prompt_tokens or None  # some engines open with a count of 0
@@ -50,13 +51,16 @@ class MessagesSplice(Splice):
             case {"type": "content_block_start", "content_block": block}:
                 if block["type"] not in ("text", "thinking"):
                     raise CannotMove("tool_call")
-                self._index, self._open, self._is_signed = event["index"], block["type"], False
+                self._note_start(event["index"], block["type"])
                 self._note(block.get("thinking", ""), block.get("text", ""))
             case {"type": "content_block_delta", "delta": delta}:
                 self._note(delta.get("thinking", ""), delta.get("text", ""))
-                self._is_signed |= delta["type"] == "signature_delta"
+                if delta["type"] == "signature_delta":
+                    self._open[event["index"]] = False
+                    self._takes = None if event["index"] == self._index else self._takes
             case {"type": "content_block_stop"}:
-                self._open = None if event["index"] == self._index else self._open
+                del self._open[event["index"]]
+                self._takes = None if event["index"] == self._index else self._takes
             case {"type": "message_delta"}:
                 self.is_finished = True
 
@@ -64,7 +68,7 @@ class MessagesSplice(Splice):
         events = b""
         for kind, text in ("thinking", step.reasoning), ("text", step.text):
             if text:
-                if self._open != kind or self._is_signed:
+                if self._takes != kind:
                     events += self._start({"type": kind, kind: ""})
                 events += self._delta({"type": f"{kind}_delta", kind: text})
         for call in step.calls:
@@ -94,16 +98,21 @@ class MessagesSplice(Splice):
 
     def _start(self, block: Json) -> bytes:
         events = self._stop()
-        self._index, self._open, self._is_signed = self._index + 1, block["type"], False
+        self._note_start(self._index + 1, block["type"])
         return events + named_event("content_block_start", index=self._index, content_block=block)
+
+    def _note_start(self, index: int, kind: str) -> None:
+        self._index, self._takes, self._open[index] = index, kind, kind == "thinking"
 
     def _delta(self, delta: Json) -> bytes:
         return named_event("content_block_delta", index=self._index, delta=delta)
 
     def _stop(self) -> bytes:
-        kind, self._open, events = self._open, None, b""
-        if (
-            kind == "thinking" and not self._is_signed
-        ):  # clients send it back, and engines ignore it
-            events = self._delta({"type": "signature_delta", "signature": secrets.token_hex(16)})
-        return events + named_event("content_block_stop", index=self._index) if kind else b""
+        events = b""
+        for index, lacks_signature in self._open.items():
+            if lacks_signature:  # clients send it back, and engines ignore it
+                delta = {"type": "signature_delta", "signature": secrets.token_hex(16)}
+                events += named_event("content_block_delta", index=index, delta=delta)
+            events += named_event("content_block_stop", index=index)
+        self._open, self._takes = {}, None
+        return events

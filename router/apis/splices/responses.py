@@ -15,18 +15,20 @@ _KINDS = {
     "function_call": ("function_call_arguments", "fc"),
     "custom_tool_call": ("custom_tool_call_input", "ctc"),
 }
-_PART_ADDED, _ITEM_DONE = "response.content_part.added", "response.output_item.done"
+_ITEM_DONE = "response.output_item.done"
 
 
 class _OutputItem:
-    def __init__(self, fields: Json, index: int) -> None:
+    def __init__(self, fields: Json, index: int, summarises: bool) -> None:
         self.fields, self.kind = fields, fields["type"]
         self.pieces: list[str] = []
         self.told: set[str] = set()  # the types of the events that the client has had of it
-        self.name = _KINDS[self.kind][0]
+        self.is_summary = summarises and self.kind == "reasoning"
+        self.name = "reasoning_summary_text" if self.is_summary else _KINDS[self.kind][0]
+        self.part_event = f"response.{'reasoning_summary' if self.is_summary else 'content'}_part"
         self.place = {"output_index": index, "item_id": fields["id"]}
         if self.has_parts:
-            self.place["content_index"] = 0
+            self.place["summary_index" if self.is_summary else "content_index"] = 0
 
     @property
     def has_parts(self) -> bool:
@@ -38,7 +40,7 @@ class _OutputItem:
 
     def part(self, text: str) -> Json:
         notes: Json = {"annotations": []} if self.kind == "message" else {}
-        return {"type": self.name, "text": text, **notes}
+        return {"type": "summary_text" if self.is_summary else self.name, "text": text, **notes}
 
     def closing(self) -> list[tuple[str, Json]]:
         """All the events that end it, each with its own fields."""
@@ -47,7 +49,10 @@ class _OutputItem:
         events: list[tuple[str, Json]] = [(done, whole | {"name": self.fields.get("name")})]
         if self.has_parts:
             whole, part = {"content": [self.part(text)]}, {"part": self.part(text)}
-            events = [(done, {"text": text, "logprobs": []}), ("response.content_part.done", part)]
+            events = [(done, {"text": text, "logprobs": []}), (f"{self.part_event}.done", part)]
+            if self.is_summary:
+                content = [{"type": "reasoning_text", "text": text}]
+                whole = {"summary": [self.part(text)], "content": content}
         elif self.kind == "custom_tool_call":
             with suppress(*ODD_SHAPE):  # the template was shown a function of one argument
                 text = msgspec.json.decode(text)["input"]
@@ -61,11 +66,11 @@ class ResponsesSplice(Splice):
     api = "responses"
     counting_route = "/v1/responses/input_tokens"
 
-    def __init__(self, body: Json, sent: bytes) -> None:
+    def __init__(self, body: Json, sent: bytes, mirrors_reasoning: bool = False) -> None:
         self._response: Json = {}
         self._items: list[_OutputItem] = []
         self._sequence_number = -1
-        super().__init__(body, sent)
+        super().__init__(body, sent, mirrors_reasoning)
         if not self._response:
             raise CannotMove("unproven")
 
@@ -81,6 +86,9 @@ class ResponsesSplice(Splice):
             raise CannotMove("special_prompt")
         if body.get("include_reasoning") is False:
             raise CannotMove("hidden_reasoning")
+        self._summarises = self._mirrors_reasoning and bool(
+            (body.get("reasoning") or {}).get("summary")
+        )
         self._custom_tools = {tool["name"] for tool in tools if tool["type"] == "custom"}
 
     def _read(self, event: Json) -> None:
@@ -91,8 +99,8 @@ class ResponsesSplice(Splice):
         elif kind == "response.output_item.added":
             if event["item"]["type"] not in ("message", "reasoning"):
                 raise CannotMove("tool_call")
-            self._items.append(_OutputItem(event["item"], len(self._items)))
-        elif "summary" in kind:
+            self._items.append(_OutputItem(event["item"], len(self._items), self._summarises))
+        elif "summary" in kind and not self._summarises:
             raise CannotMove("hidden_reasoning")
         elif name := event.get("item_id") or (event.get("item") or {}).get("id"):
             item = next(each for each in self._items if each.fields["id"] == name)
@@ -144,7 +152,7 @@ class ResponsesSplice(Splice):
         events, index = self._close(), len(self._items)
         item_id = f"{_KINDS[kind][1]}_{secrets.token_hex(12)}"
         fields = {"id": item_id, "type": kind, "status": "in_progress", **own}
-        self._items.append(_OutputItem(fields, index))
+        self._items.append(_OutputItem(fields, index, self._summarises))
         added = {"output_index": index, "item": fields}
         return events + self._event("response.output_item.added", added)
 
@@ -156,10 +164,10 @@ class ResponsesSplice(Splice):
         return self._add_part(item) + self._event(f"response.{item.name}.delta", item.place | delta)
 
     def _add_part(self, item: _OutputItem) -> bytes:
-        if not item.has_parts or _PART_ADDED in item.told:
+        if not item.has_parts or (kind := f"{item.part_event}.added") in item.told:
             return b""
-        item.told.add(_PART_ADDED)
-        return self._event(_PART_ADDED, item.place | {"part": item.part("")})
+        item.told.add(kind)
+        return self._event(kind, item.place | {"part": item.part("")})
 
     def _close(self) -> bytes:
         events = b""

@@ -42,10 +42,8 @@ class Chunk(Struct, frozen=True):
     @classmethod
     def of(cls, chunk: Json) -> "Chunk":
         choice = chunk["choices"][0] if chunk.get("choices") else {}
-        delta, stop = (
-            choice.get("delta") or {},
-            choice.get("stop_reason", choice.get("matched_stop")),
-        )
+        delta = choice.get("delta") or {}
+        stop = choice.get("stop_reason") or choice.get("matched_stop")  # vLLM's, and SGLang's
         return cls(
             chunk,
             delta.get("reasoning") or delta.get("reasoning_content") or "",
@@ -54,6 +52,15 @@ class Chunk(Struct, frozen=True):
             choice.get("finish_reason"),
             stop if isinstance(stop, str) else None,
         )
+
+    def without_first(self, size: int) -> "Chunk":
+        """Of its reasoning, or else of its text. `fields` is changed."""
+        choice = self.fields["choices"][0]
+        holder = choice.get("delta") or choice
+        for name in ("reasoning", "reasoning_content") if self.reasoning else ("content", "text"):
+            if holder.get(name):
+                holder[name] = holder[name][size:]
+        return self.of(self.fields)
 
 
 class Totals(Struct, frozen=True):
@@ -74,9 +81,10 @@ class Splice(ABC):
     api: str  # as `ChatFormat.restate` names it
     counting_route: str | None = None  # where an engine counts the tokens of such a body
 
-    def __init__(self, body: Json, sent: bytes) -> None:
-        self.body = body
+    def __init__(self, body: Json, sent: bytes, mirrors_reasoning: bool = False) -> None:
+        self.body, self._mirrors_reasoning = body, mirrors_reasoning  # as in `Engine`
         self.is_finished = False  # only the counts and the closing events are missing
+        self.ran_out = False  # it finished at its limit
         self.prompt_tokens: int | None = None  # if the stream has told
         self._reasoning: list[str] = []
         self._text: list[str] = []

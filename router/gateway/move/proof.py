@@ -38,33 +38,43 @@ async def prefilled_completion(tokenizer: WorkerTokenizer, body: Json, text: str
     return Resumption({"prompt": prompt + text}, len(old), len(new) - len(old))
 
 
+class BegunAnswer(NamedTuple):
+    """Its parts are without the space that belongs to the markers around them."""
+
+    written: str  # both parts, with the markers that the engine's parser took out
+    reasoning: str
+    text: str
+
+
 async def begun_answer(
     tokenizer: WorkerTokenizer, chat: Json, reasoning: str, text: str
-) -> tuple[list[int], str, list[int]]:
+) -> tuple[list[int], BegunAnswer, list[int]]:
     """The old prompt's tokens, what the model has written after them, and the tokens of that."""
-    written = await _as_written(tokenizer, chat, reasoning, text) if reasoning else text
-    return await tokenizer.tokens(chat), written, await _tokens_of(tokenizer, written)
+    begun = BegunAnswer(text, "", text)
+    if reasoning:
+        begun = _between(*await _markers(tokenizer, chat), reasoning, text)
+    return await tokenizer.tokens(chat), begun, await _tokens_of(tokenizer, begun.written)
 
 
 async def prefilled_chat(
     tokenizer: WorkerTokenizer, engine: Engine, chat: Json, reasoning: str, text: str
 ) -> Resumption:
     """Through the template if that keeps the answer as it is, and else by token ids."""
-    old, written, sent = await begun_answer(tokenizer, chat, reasoning, text)
-    if not written:
+    old, begun, sent = await begun_answer(tokenizer, chat, reasoning, text)
+    if not begun.written:
         return Resumption({}, len(old), 0)
-    fields = engine.chat_format.prefilled(chat, reasoning, text, written)
+    fields = engine.chat_format.prefilled(chat, begun.reasoning, begun.text, begun.written)
     with suppress(Declined):
         new = await tokenizer.tokens(chat | fields)
-        if new == old + sent or _says(await _added(tokenizer, old, new), written, reasoning, text):
+        if new == old + sent or await _added(tokenizer, old, new) == begun.written:
             return Resumption(fields, len(old), len(new) - len(old))
     if by_ids := engine.chat_from_ids(old + sent):
         return Resumption(by_ids, len(old), len(sent), old + sent)
     raise CannotMove("unproven")
 
 
-async def _as_written(tokenizer: WorkerTokenizer, chat: Json, reasoning: str, text: str) -> str:
-    """With the markers that the engine's parser took out, which a sample turn shows."""
+async def _markers(tokenizer: WorkerTokenizer, chat: Json) -> tuple[str, str]:
+    """What a sample turn shows before its reasoning, and after it."""
     turn = {"role": "assistant", "content": _TEXT, "reasoning_content": _REASONING}
     chat = {name: value for name, value in chat.items() if name not in ("tools", "tool_choice")}
     old = await tokenizer.tokens(chat | {"messages": [_QUESTION]})
@@ -74,22 +84,23 @@ async def _as_written(tokenizer: WorkerTokenizer, chat: Json, reasoning: str, te
     closing, has_text, _ = rest.partition(_TEXT)
     if not has_text:
         raise CannotMove("unproven")
+    return opening, closing
+
+
+def _between(opening: str, closing: str, reasoning: str, text: str) -> BegunAnswer:
     written = _joined(opening, reasoning)
     if text:
         written += _joined(closing.lstrip() if reasoning[-1].isspace() else closing, text)
-    return written
+        reasoning = reasoning.removesuffix(closing.removesuffix(closing.lstrip()))
+        text = text.removeprefix(closing.removeprefix(closing.rstrip()))
+    return BegunAnswer(
+        written, reasoning.removeprefix(opening.removeprefix(opening.rstrip())), text
+    )
 
 
 def _joined(marker: str, part: str) -> str:
     """Some parsers leave the space around a marker in the parts, and others take it out."""
     return (marker.rstrip() if part[0].isspace() else marker) + part
-
-
-def _says(added: str | None, written: str, reasoning: str, text: str) -> bool:
-    if added is None or not reasoning:
-        return added == written
-    parts_are_whole = reasoning.strip() in added and added.endswith((text or reasoning).lstrip())
-    return parts_are_whole and "".join(added.split()) == "".join(written.split())
 
 
 async def _added(tokenizer: WorkerTokenizer, old: list[int], new: list[int]) -> str | None:

@@ -13,6 +13,7 @@ from messages.requests import MoveCause
 from messages.routing import UNSENT, Booking, Refusal
 from router.apis.splices import SPLICES
 from router.apis.splices.splice import ODD_SHAPE, CannotMove, Chunk, Splice
+from router.engines import engine_for
 from router.engines.chat_format import UnknownShape
 from router.engines.client import Declined, EngineClient, NotOffered
 from router.gateway.dispatch.booker import Booker
@@ -21,7 +22,7 @@ from router.gateway.dispatch.send import Answer, Silence
 from router.gateway.large_bodies import in_body_thread
 from router.gateway.move.kept import Kept, unpacked
 from router.gateway.move.seam import Seam
-from router.gateway.move.sequel import Sequel, sequel_over_grpc, sequel_over_http
+from router.gateway.move.sequel import Sequel, overlap_for, sequel_over_grpc, sequel_over_http
 from router.gateway.plan.legs import narrowed
 from router.gateway.plan.plan import Plan
 from router.gateway.plan.planner import Planner
@@ -63,12 +64,16 @@ class Relocation:
         self._plan, self.attempt = self._confined(plan, cause), movers.core.attempt()
         self._booker = Booker(movers.core, self._plan, self.attempt, None, request.spans)
         self._splice: Splice | None = None
+        self._overlap = ""
         self._is_taken = False
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *error: object) -> None:
+        self._release()
+
+    def _release(self) -> None:
         self._booker.prefill.finish("cancelled")
         if not self._is_taken:
             self.attempt.reply = self.attempt.reply or UNSENT
@@ -106,13 +111,15 @@ class Relocation:
                 self._splice = await in_body_thread(self._parse, packed, recent)
             else:
                 self._splice = self._parse(packed, recent)
+            self._overlap = overlap_for(self._splice)
         except (*ODD_SHAPE, StopIteration, RefusalError):
             raise CannotMove("unproven") from None
 
     def _parse(self, packed: list[bytes], recent: bytes) -> Splice:
         plan = self._plan
         body = msgspec.json.decode(plan.body) | plan.sampling_defaults(self._left)
-        return SPLICES[plan.endpoint.name](body, unpacked(packed, recent))
+        engine = engine_for(self._left.facts.framework)
+        return SPLICES[plan.endpoint.name](body, unpacked(packed, recent), engine.mirrors_reasoning)
 
     async def book(self) -> Booking:
         self._booker.plan = self._plan
@@ -122,6 +129,17 @@ class Relocation:
 
     async def resume(self, booking: Booking) -> Resumed:
         """After `read`. It returns once the second worker's first output is known to fit."""
+        try:
+            return await self._resume(booking)
+        except CannotMove as declined:
+            if not self._overlap or declined.obstacle != "unproven":
+                raise
+        # A random answer need not come out the same again, so it goes on from its very end.
+        self._overlap = ""
+        self._release()
+        return await self._resume(await self.book())
+
+    async def _resume(self, booking: Booking) -> Resumed:
         for tries in range(1, _TRIES + 1):
             if resumed := await self._resume_on(booking):
                 self._is_taken = True
@@ -166,9 +184,10 @@ class Relocation:
         try:
             with trio.fail_after(_TOKENIZE_SECS):
                 if worker.transport == "http":
-                    return await sequel_over_http(worker, client, plan, splice)
+                    return await sequel_over_http(worker, client, plan, splice, self._overlap)
                 pools = movers.core.fleet.value.models[plan.routing.model]
-                return await sequel_over_grpc(worker, movers.planner.grpc, pools, plan, splice)
+                grpc = movers.planner.grpc
+                return await sequel_over_grpc(worker, grpc, pools, plan, splice, self._overlap)
         except (Declined, NotOffered, RefusalError, UnknownShape, *ODD_SHAPE):
             raise CannotMove("unproven") from None
         except (ProbeFailed, trio.TooSlowError):

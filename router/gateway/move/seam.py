@@ -20,7 +20,10 @@ class Seam:
     is_over = False  # it has given the closing events
     has_begun = False  # the worker has generated something, and that fits what was sent
 
-    def __init__(self, splice: Splice, resumption: Resumption, stop: object) -> None:
+    def __init__(
+        self, splice: Splice, resumption: Resumption, stop: object, overlap: str = ""
+    ) -> None:
+        self.overlap = overlap  # what the worker has yet to repeat of what was sent
         self._splice, self._expected_ids = splice, resumption.ids
         self._sent_tokens = resumption.sent_tokens
         self.totals = Totals(resumption.prompt_tokens, 0, resumption.sent_tokens)
@@ -63,6 +66,10 @@ class Seam:
         self._expected_ids, step = None, Chunk.of(chunk)
         self._count(step)
         self._last = step if step.finish_reason else self._last
+        if self.overlap:
+            step = self._past_overlap(step)
+            if self.overlap:
+                return b""
         return self._splice.add(step) if self.has_begun else self._begin(step)
 
     def _count(self, step: Chunk) -> None:
@@ -73,6 +80,18 @@ class Seam:
             step.fields["usage"] = usage_of(self.totals)
         elif step.reasoning or step.text or step.calls:  # until the engine has counted
             self.totals = replace(self.totals, output=self.totals.output + 1)
+
+    def _past_overlap(self, step: Chunk) -> Chunk:
+        in_text = bool(self._splice.text)
+        said = (step.text if in_text else step.reasoning)[: len(self.overlap)]
+        has_left = step.calls or step.finish_reason or (step.text and not in_text)
+        is_astray = (has_left and said != self.overlap) or (in_text and step.reasoning)
+        if is_astray or not self.overlap.startswith(said):
+            self.fault = "it did not repeat the end of what was sent"
+        elif said:
+            self.overlap = self.overlap[len(said) :]
+            return step.without_first(len(said))
+        return step
 
     def _begin(self, step: Chunk) -> bytes:
         """Steps wait until it is clear that no stop string lies across the seam."""

@@ -1,5 +1,6 @@
 """Makes the request with which one worker goes on with another's answer."""
 
+import re
 from contextlib import suppress
 from typing import TYPE_CHECKING, NamedTuple
 
@@ -22,11 +23,33 @@ if TYPE_CHECKING:
     from router.grpc.requests.preparer import GrpcPreparer
 
 _CHAT, _ = find_endpoint("POST", "/v1/chat/completions")
+_LAST_WORD = re.compile(r"(?:(?<=\w)\W+\w*|^\W*\w*)\Z")  # no token spans a word's end
+_LONGEST_OVERLAP = 64
 
 
 class Sequel(NamedTuple):
     seam: Seam
     plan: Plan | None  # None if nothing is left to generate
+
+
+def overlap_for(splice: Splice) -> str:
+    """The end of what was sent, which the second worker had better write again.
+
+    A prompt that ends in other tokens than the model wrote leads it astray. Space is cut into
+    tokens by what follows it, and an engine that looks for stop strings may send half a token.
+    """
+    sent = splice.text or splice.reasoning
+    if splice.is_finished or not (sent[-1:].isspace() or splice.sampling().get("stop")):
+        return ""
+    found = _LAST_WORD.search(sent, max(0, len(sent) - _LONGEST_OVERLAP))
+    return found[0] if found else ""
+
+
+def _prefill(splice: Splice, overlap: str) -> tuple[str, str]:
+    """Its reasoning, and its text."""
+    if splice.text:
+        return splice.reasoning, splice.text.removesuffix(overlap)
+    return splice.reasoning.removesuffix(overlap), ""
 
 
 class _AskedTokenizer(NamedTuple):
@@ -47,35 +70,43 @@ class _AskedTokenizer(NamedTuple):
 
 
 async def sequel_over_http(
-    worker: Worker, client: EngineClient, plan: Plan, splice: Splice
+    worker: Worker, client: EngineClient, plan: Plan, splice: Splice, overlap: str
 ) -> Sequel:
     """Raises `CannotMove`, or `ProbeFailed` if the worker does not answer."""
     engine, body = engine_for(worker.facts.framework), splice.sampling()
     tokenizer = _AskedTokenizer(client, worker.facts.framework, plan.routing.model)
+    reasoning, text = _prefill(splice, overlap)
     if splice.api == "completion":
-        resumption = await prefilled_completion(tokenizer, body, splice.text)
+        resumption = await prefilled_completion(tokenizer, body, text)
     else:
         traits = Traits() if splice.api == "chat" else await ask_traits(*tokenizer)
         chat = engine.chat_format.restate(splice.api, splice.body, traits)
-        if chat.get("continue_final_message"):
+        is_on_budget = "thinking_budget_tokens" in chat and not text  # it would start anew
+        if chat.get("continue_final_message") or is_on_budget:
             raise CannotMove("special_prompt")
-        resumption = await prefilled_chat(tokenizer, engine, chat, splice.reasoning, splice.text)
+        resumption = await prefilled_chat(tokenizer, engine, chat, reasoning, text)
         await _check_restatement(client, splice, resumption, engine.restates_exactly)
         body |= chat
-    return _sequel(worker, plan, splice, body, resumption)
+    return _sequel(worker, plan, splice, body, resumption, overlap)
 
 
 async def sequel_over_grpc(
-    worker: Worker, grpc: "GrpcPreparer", pools: ModelPools, plan: Plan, splice: Splice
+    worker: Worker,
+    grpc: "GrpcPreparer",
+    pools: ModelPools,
+    plan: Plan,
+    splice: Splice,
+    overlap: str,
 ) -> Sequel:
     """The router makes the prompt's tokens, and so adds to them. May raise `RefusalError`."""
     tokenizer, body, written = grpc.tokenizer_of(worker, pools), splice.sampling(), ""
+    reasoning, text = _prefill(splice, overlap)
     if splice.api == "completion":
-        resumption = await prefilled_completion(tokenizer, body, splice.text)
+        resumption = await prefilled_completion(tokenizer, body, text)
     else:
-        old, written, sent = await begun_answer(tokenizer, body, splice.reasoning, splice.text)
-        resumption = Resumption({}, len(old), len(sent))
-    sequel = _sequel(worker, plan, splice, body, resumption)
+        old, begun, sent = await begun_answer(tokenizer, body, reasoning, text)
+        resumption, written = Resumption({}, len(old), len(sent)), begun.written
+    sequel = _sequel(worker, plan, splice, body, resumption, overlap)
     if rest := sequel.plan:
         decoded = decoded_body(rest.endpoint, rest.body, msgspec.json.decode(rest.body))
         rest.tokenized, _ = await grpc.prepare(decoded, pools, None, written)
@@ -85,11 +116,15 @@ async def sequel_over_grpc(
 
 
 def _sequel(
-    worker: Worker, plan: Plan, splice: Splice, body: Json, resumption: Resumption
+    worker: Worker, plan: Plan, splice: Splice, body: Json, resumption: Resumption, overlap: str
 ) -> Sequel:
-    seam, limit = Seam(splice, resumption, body.get("stop")), _limit_of(splice.body)
+    limit = _limit_of(splice.body)
     if splice.api == "completion" and "max_tokens" not in body:
         limit = limit or engine_for(worker.facts.framework).default_completion_tokens
+    if splice.is_finished:  # at its limit, or else with a token that is not shown
+        counted = limit if splice.ran_out and limit else resumption.sent_tokens + 1
+        resumption = resumption._replace(sent_tokens=counted)
+    seam = Seam(splice, resumption, body.get("stop"), overlap)
     if splice.is_finished or (limit and limit <= resumption.sent_tokens):
         return Sequel(seam, None)
     return Sequel(seam, _plan_for(plan, _rest_of(body, resumption, limit), splice.api))

@@ -85,6 +85,11 @@ class Server:
                 os.killpg(process.pid, signal.SIGKILL)
             process.wait()
 
+    @property
+    def pid(self):
+        """None once it has been killed."""
+        return self._process and self._process.pid
+
     def logged(self, text):
         """How many times."""
         return self._log.read_text(errors="replace").count(text)
@@ -110,21 +115,33 @@ class Router(Server):
         self._admin_url = f"http://127.0.0.1:{admin_port}"
 
     def workers(self):
+        return self._call("GET", "/workers")["workers"]
+
+    def change_worker(self, url, **fields):
+        return self._call("PATCH", f"/workers?url={url}", json.dumps(fields).encode())
+
+    def _call(self, method, path, body=None):
         headers = {"authorization": f"Bearer {_ADMIN_TOKEN}"}
-        return json.loads(get(Request(f"{self._admin_url}/workers", headers=headers)))["workers"]
+        return json.loads(get(Request(self._admin_url + path, body, headers, method=method)))
+
+    def command(self, *words):
+        """Runs `warmroute` with these words on this router."""
+        environment = os.environ | {"WARMROUTE_ADMIN_TOKEN": _ADMIN_TOKEN}
+        command = warmroute(*words, "--url", self._admin_url)
+        subprocess.run(command, env=environment, check=True, timeout=300)
 
     def wait_for(self, **fields):
         """Until every worker shows these values."""
         wait_until(lambda: all(fields.items() <= each.items() for each in self.workers()))
 
 
-def llamacpp(folder):
+def llamacpp(folder, template=TEMPLATE, slots=2):
     [port] = free_ports(1)
     command = [
         *(INSTALLED / "llamacpp/bin/llama-server", "--model", MODEL_FOLDER / "model.gguf"),
         *("--alias", MODEL, "--host", "127.0.0.1", "--port", port),
-        *("--jinja", "--chat-template-file", TEMPLATE, "--metrics", "--offline", "--no-ui"),
-        *("--ctx-size", 4096, "--parallel", 2, "--threads", 1),
+        *("--jinja", "--chat-template-file", template, "--metrics", "--offline", "--no-ui"),
+        *("--ctx-size", 4096, "--parallel", slots, "--threads", 1),
     ]
     return Server(folder, "llamacpp", port, command)
 
