@@ -190,8 +190,7 @@ class ResponsesDialect(Dialect):
         prompt, cached, output = self.counts()
         part = _output_text(self.text())
         message = {"id": f"msg_{self.id}", "type": "message", "role": "assistant"}
-        # SGLang calls it so when it reaches its limit, as every simulated answer does.
-        return self.envelope("incomplete" if self.is_sglang else "completed") | {
+        return self.envelope("incomplete") | {  # every simulated answer reaches its limit
             "output": [message | {"status": "completed", "content": [part]}],
             "usage": {
                 "input_tokens": prompt,

@@ -41,9 +41,31 @@ async def test_a_cut_at_any_byte_changes_nothing(nursery, path):
     assert expected.text == " sim" * 3
     for size in range(len(whole.body) + 1):
         found = heard(path, (await ask(cluster, path, Fault(cut_after_bytes=size))).events)
-        # The simulator calls a response complete even at its limit.
-        assert found._replace(ran_out=expected.ran_out) == expected, size
-        assert found.ran_out == expected.ran_out or path == RESPONSES
+        assert found == expected, size
+    await cluster.settled()
+
+
+@pytest.mark.parametrize(
+    ("said", "stop", "prefills", "rest"),
+    [
+        (" si", None, [" sim si"], " sim"),
+        (" si", ["x"], [" sim"], "m sim"),  # half a token, which the second worker completes
+        (" ", None, [" sim"], "sim sim"),
+        (" ox", ["x."], [" sim", " sim ox"], " sim"),  # by chance, so it does not come again
+    ],
+)
+async def test_an_end_that_may_lie_inside_a_token_is_written_again(
+    nursery, said, stop, prefills, rest
+):
+    cluster = await start_cluster(nursery, "none", "none", engine=FAST)
+    whole = await ask(cluster, CHAT)
+    role, first, *_ = (event + b"\n\n" for event in whole.body.split(b"\n\n"))
+    words = role + first + first.replace(b" sim", said.encode())
+    reply = await ask(cluster, CHAT, Fault(cut_after_bytes=0, last_words=words), stop=stop)
+    assert heard(CHAT, reply.events).text == " sim" + said + rest
+    bodies = [each.body for worker in cluster.workers for each in worker.engine.received]
+    turns = [body["messages"][-1] for body in bodies]
+    assert [turn["content"] for turn in turns if turn["role"] == "assistant"] == prefills
     await cluster.settled()
 
 

@@ -9,7 +9,7 @@ from router.apis.splices import SPLICES
 from router.apis.splices.splice import CannotMove, data_in
 from router.gateway.move.proof import Resumption
 from router.gateway.move.seam import Seam
-from tests.support.streams import CHAT, MESSAGES, RESPONSES, Heard, body_for, heard
+from tests.support.streams import CHAT, COMPLETIONS, MESSAGES, RESPONSES, Heard, body_for, heard
 
 REASONING, TEXT = ["Hm", "m…", " so"], ["Grü", "ße ", "世界"]
 CALL = [{"name": "f", "arguments": ""}, {"arguments": '{"input":'}, {"arguments": '"x"}'}]
@@ -96,6 +96,60 @@ def test_a_stop_string_across_the_seam_ends_the_answer(path, stop, text):
     seam, _ = seam_after(path, sent, stop=stop)
     sent += seam.feed(chunks(deltas((), "世界")))
     assert heard(path, list(data_in(sent))).text == text
+
+
+@pytest.mark.parametrize("path", OPENINGS)
+@pytest.mark.parametrize(("said", "overlap"), [(2, "m…"), (5, "üße ")])
+def test_what_is_written_again_is_not_heard_again(path, said, overlap):
+    whole, seam = deltas(), seam_after(path, OPENINGS[path])[0]
+    sent = OPENINGS[path] + seam.feed(b"\n\n".join(chunks(whole).split(b"\n\n")[: said + 1]))
+    sent += seam.feed(b"\n\n")
+    [(name, following)] = whole[said].items()
+    for again in overlap, overlap[0] + "?":
+        seam = Seam(SPLICES[path](body_for(path, 50), sent), Resumption({}, 7, 0), None, overlap)
+        rest = seam.feed(
+            chunks([{name: again[0]}, {name: again[1:] + following}, *whole[said + 1 :]])
+        )
+        if again == overlap:
+            found = heard(path, list(data_in(sent + rest)))
+            assert (found.reasoning, found.text) == ("".join(REASONING), "".join(TEXT))
+        else:
+            assert rest == b"" and seam.fault and not seam.has_begun
+
+
+def test_blocks_that_llamacpp_leaves_open_are_all_stopped():
+    sent = b"".join(
+        e for e in stream(MESSAGES, deltas())[:9] if b"stop" not in e and b"sig" not in e
+    )
+    seam, said = seam_after(MESSAGES, sent)
+    rest = list(data_in(seam.feed(chunks(deltas()[said:]))))
+    assert [event["index"] for event in rest if event["type"] == "content_block_stop"] == [0, 1]
+    assert [event["index"] for event in rest if "signature" in event.get("delta", ())] == [0]
+
+
+def test_a_completion_that_is_counted_with_its_finish_reason_is_counted_once():
+    last = {"choices": [{"text": "!", "finish_reason": "stop"}], "usage": {"completion_tokens": 1}}
+    events = b"data: %b\n\ndata: [DONE]\n\n" % json.dumps(last).encode()
+    [only] = data_in(seam_after(COMPLETIONS, b"")[0].feed(events))
+    assert only["usage"]["total_tokens"] == PROMPT + 1
+
+
+def test_a_summary_goes_on_only_if_it_is_all_of_the_reasoning():
+    body = body_for(RESPONSES, 50) | {"reasoning": {"summary": "auto"}}
+
+    def after(sent, rest, mirrors=True):
+        seam = Seam(SPLICES[RESPONSES](body, sent, mirrors), Resumption({}, PROMPT, 0), None)
+        return sent + seam.feed(chunks(rest))
+
+    events = after(OPENINGS[RESPONSES], deltas()).split(b"\n\n")
+    sent = b"\n\n".join([*events[:4], b""])
+    found = list(data_in(after(sent, deltas()[1:])))
+    assert heard(RESPONSES, found).reasoning == (reasoning := "".join(REASONING))
+    assert [each["delta"] for each in found if "summary_text.delta" in each["type"]] == REASONING
+    summary = found[-1]["response"]["output"][0]["summary"]
+    assert summary == [{"type": "summary_text", "text": reasoning}]
+    with pytest.raises(CannotMove, match="hidden_reasoning"):
+        after(sent, deltas()[1:], mirrors=False)
 
 
 def test_a_worker_that_misreads_the_prompt_gives_nothing():
