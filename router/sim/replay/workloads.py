@@ -100,14 +100,13 @@ def generate(workload: Workload, requests: int, fleet_speed: float, seed: int) -
     random, ids = Random(seed), count(1_000_000)
     rows: list[TraceRow] = []
     started = 0.0
-    for _ in range(requests):  # a later session cannot be among the first, as each has a turn
+    while True:
         rows += _rows(workload.session(random), started, ids)
         started += random.expovariate(workload.sessions_per_second * fleet_speed)
-        if len(rows) > 4 * requests:
+        if len(rows) > 2 * requests:
             rows = sorted(rows, key=lambda row: row.timestamp)[:requests]
-            if rows[-1].timestamp < started * 1000:
-                break
-    return sorted(rows, key=lambda row: row.timestamp)[:requests]
+            if rows[-1].timestamp < started * 1000:  # no later session can be among them
+                return rows
 
 
 def generate_sessions(seed: int = 0, scale: float = 1.0) -> list[Session]:
