@@ -12,7 +12,7 @@ Length = Annotated[int, Meta(ge=0, le=LONGEST_TOKENS)]
 
 
 class RecordedRequest(Struct, frozen=True, kw_only=True):
-    recording: Literal[1] = 1  # the format's version
+    recording: Literal[1, 2] = 2  # the format's version
     timestamp: Milliseconds  # of its arrival, in Unix time
     duration: Milliseconds
     model: str
@@ -22,3 +22,8 @@ class RecordedRequest(Struct, frozen=True, kw_only=True):
     hash_ids: list[int]
     prompt_tokens: Length | None = None  # the engine's own count
     output_length: Length
+    # Since version 2. With these, a replay can fit the simulated engine to the real ones.
+    worker: str | None = None  # a keyed hash of its URL
+    queued: Milliseconds = 0  # in the router
+    first_token: Milliseconds | None = None  # from its arrival; only streams show one
+    cached_tokens: Length = 0  # the engine's count, or else the router's

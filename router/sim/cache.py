@@ -7,7 +7,7 @@ chain's shared, used and cached blocks each form a prefix of it, which bisection
 from bisect import bisect_left
 from collections import Counter
 from collections.abc import Container, Iterator
-from itertools import chain, islice
+from itertools import chain, islice, repeat
 
 
 class PrefixCache:
@@ -64,7 +64,7 @@ class PrefixCache:
             if others := further.pop(key) - 1:
                 further[key] = others
         self._used.difference_update(freed := keys[shared:])
-        self._idle.update(dict.fromkeys(reversed(freed)))
+        self._idle.update(zip(reversed(freed), repeat(None)))
 
     def store(self, keys: list[int]) -> tuple[list[int], list[int]]:
         """Keep a chain that nothing is using. Returns the blocks added, and those evicted."""

@@ -1,8 +1,7 @@
 """One rank's continuous batching, as synchronous state that takes time as an argument.
 
-The costs are round estimates, and measure no real GPU. Every decoder gains one token a step, so
-they are kept as a count and a sum of contexts, and a run of steps without prefill is priced at
-once.
+Every decoder gains one token a step, so they are kept as a count and a sum of contexts, and a run
+of steps without prefill is priced at once.
 """
 
 import heapq
@@ -21,15 +20,11 @@ from router.sim.sparse_group import SparseGroup
 from router.sim.tokenizer import OUTPUT_TOKEN
 
 PREFILL_TOKENS_PER_STEP = 8192
-STEP_SECS = 8e-3
-PREFILL_TOKEN_SECS = 32e-6
-ATTENTION_PAIR_SECS = 1.05e-9
-DECODE_CONTEXT_TOKEN_SECS = 50e-9
 HOST_LOAD_TOKEN_SECS = 3e-6  # 128 KiB over PCIe
 
 
 class Job(Struct, eq=False):
-    """One sequence. Its sender gives the first seven fields; the scheduler keeps the rest."""
+    """One sequence. Its sender gives the first eight fields; the scheduler keeps the rest."""
 
     tokens: bytes  # the prompt, from `pack_tokens`
     max_tokens: int  # exactly this many are generated
@@ -38,6 +33,7 @@ class Job(Struct, eq=False):
     salt: str | None = None
     media: list[MediaSpan] = []
     received: bool = False  # another engine has computed its prompt
+    known_hit: int | None = None  # its cached tokens, whatever the cache holds
 
     cached_tokens: int = 0
     generated: int = 0  # as last reported
@@ -157,8 +153,10 @@ class Scheduler:
             self.wake_at = self._end_of(self._run_steps)
 
     def _end_of(self, steps: int, prefill_secs: float = 0.0) -> float:
-        context = steps * self._context + len(self._decoding) * steps * (steps - 1) // 2
-        decode_secs = steps * STEP_SECS + context * DECODE_CONTEXT_TOKEN_SECS
+        costs, decoders = self.settings.costs, len(self._decoding)
+        context = steps * self._context + decoders * steps * (steps - 1) // 2
+        step_secs = costs.step_secs + decoders * costs.decoder_secs
+        decode_secs = steps * step_secs + context * costs.context_token_secs
         secs = decode_secs * self.settings.decode_cost + prefill_secs
         return self._run_started_at + secs / self.settings.speed
 
@@ -177,12 +175,12 @@ class Scheduler:
         self.wake_at = self._end_of(self._run_steps, prefill_secs) if self._run_steps else math.inf
 
     def _schedule_prefill(self) -> float:
-        budget, secs = PREFILL_TOKENS_PER_STEP, 0.0
-        pair_secs = ATTENTION_PAIR_SECS * self.settings.attention_cost
+        budget, secs, costs = PREFILL_TOKENS_PER_STEP, 0.0, self.settings.costs
+        pair_secs = costs.attention_pair_secs * self.settings.attention_cost
         job = self._prefilling[0] if self._prefilling else self._admit()
         while job is not None:
             count = min(budget, job.prompt_tokens - job.prefilled)
-            secs += count * (PREFILL_TOKEN_SECS + pair_secs * (job.prefilled + count / 2))
+            secs += count * (costs.prefill_token_secs + pair_secs * (job.prefilled + count / 2))
             job.prefilled += count
             # As in vLLM, blocks count as cached once scheduled: a sibling in this step hits them.
             self._fill(job, job.tokens, job.prefilled // self.settings.block_size)
@@ -192,7 +190,7 @@ class Scheduler:
         return secs + loaded * HOST_LOAD_TOKEN_SECS
 
     def _admit(self) -> Job | None:
-        if not self.waiting:
+        if not self.waiting or self.running == self.settings.max_running:
             return None
         job, size = self.waiting[0], self.settings.block_size
         matched = self.cache.match(job.keys)
@@ -210,8 +208,8 @@ class Scheduler:
         job.prefilled = job.cached_tokens = min(held, (job.prompt_tokens - 1) // size) * size
         self.prompt_tokens_total += job.prompt_tokens
         self.cached_tokens_total += job.cached_tokens
-        if job.received:
-            job.prefilled = job.cached_tokens = job.prompt_tokens - 1
+        if (hit := job.prompt_tokens if job.received else job.known_hit) is not None:
+            job.prefilled = job.cached_tokens = min(hit, job.prompt_tokens - 1)
         self._prefilling.append(self.waiting.popleft())
         return job
 

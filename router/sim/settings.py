@@ -1,7 +1,7 @@
 """What a simulated engine is like.
 
 The defaults have the reference engine's speed. They describe no real GPU: for an 8B model, the
-cache alone would take about 160 GB.
+cache alone would take about 160 GB. `hardware.py` has some that do.
 """
 
 from typing import Annotated, Literal
@@ -18,6 +18,18 @@ from messages.config import (
     Settings,
     about,
 )
+
+
+class StepCosts(Settings, frozen=True, kw_only=True):
+    """A step takes the sum of the first five."""
+
+    step_secs: Positive = 8e-3
+    prefill_token_secs: Positive = 32e-6
+    attention_pair_secs: NonNegative = 1.05e-9  # a token that is prefilled, and an earlier one
+    decoder_secs: NonNegative = 0.0  # for each request that is decoding,
+    context_token_secs: NonNegative = 50e-9  # and for each token of its context
+    # Tokenizing and the network, which hold up no other request. Only virtual time adds it.
+    overhead_secs: NonNegative = 0.0
 
 
 class EngineSettings(Settings, frozen=True, kw_only=True):
@@ -37,7 +49,9 @@ class EngineSettings(Settings, frozen=True, kw_only=True):
     p2p_tokens_per_sec: Annotated[
         Positive | None, about("Gives it a p2p tier, which sends to peers at this rate.")
     ] = None
-    speed: Annotated[Positive, about("How many times faster than the reference engine.")] = 1
+    max_running: Annotated[Count | None, about("The most requests in a batch.")] = None
+    costs: Annotated[StepCosts, about("What its steps take.")] = StepCosts()
+    speed: Annotated[Positive, about("How many times faster than those costs it is.")] = 1
     attention_cost: Annotated[NonNegative, about("Scales the cost of attention in prefill.")] = 1
     decode_cost: Annotated[Positive, about("Scales the cost of a decoding step.")] = 1
     tokens_per_chunk: Annotated[Count, about("The most tokens in one chunk of a stream.")] = 1

@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from msgspec.structs import replace
 
 from messages.recording import LONGEST_TOKENS, TOKENS_PER_ID, RecordedRequest
+from router.sim.replay.results import Result
 
 _MODELS_NAMED = 10
 
@@ -30,6 +31,20 @@ def with_delays(rows: list[RecordedRequest]) -> Iterator[tuple[RecordedRequest, 
     for row in rows:
         yield row, max(0.0, row.timestamp - ended.get(row.session_id, row.timestamp))
         ended[row.session_id] = row.timestamp + row.duration
+
+
+def as_results(rows: list[RecordedRequest]) -> list[Result]:
+    """What their clients saw. The first token of an answer that was not streamed is NaN."""
+    return [
+        Result(
+            at=(row.timestamp - rows[0].timestamp) / 1000,
+            prompt_tokens=row.prompt_tokens or row.input_length,
+            first_token_secs=(row.first_token or math.nan) / 1000,
+            total_secs=max(row.duration, 1) / 1000,
+            cached_tokens=row.cached_tokens,
+        )
+        for row in rows
+    ]
 
 
 def _scaled(row: RecordedRequest, ratio: float) -> RecordedRequest:

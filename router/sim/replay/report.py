@@ -1,6 +1,7 @@
 """One self-contained HTML page: the table, and plots as inline SVG."""
 
 import math
+from collections.abc import Container
 from html import escape
 from typing import NamedTuple
 
@@ -16,6 +17,7 @@ from router.sim.replay.results import (
     failures,
     summarise,
 )
+from router.sim.replay.sizing import LatencyTarget
 
 _COLOURS = ("#d9480f", "#1c7ed6", "#2f9e44", "#9c36b5", "#c99700", "#0ca6a6", "#868e96")
 _WIDTH, _HEIGHT, _LEFT, _BOTTOM, _PAD = 520, 300, 58, 44, 14
@@ -92,14 +94,41 @@ def render_agent_report(
     }
     x = _Axis("Agents", _round_ticks(max(agents.max() for agents, _ in lines.values())))
     y = _Axis("Turns a second", _round_ticks(max(rate.max() for _, rate in lines.values()) or 1))
-    plot = _plot("Throughput", x, y, lines, pens, dots=True)
+    plot = _plot("Throughput", x, y, lines, pens, dotted=lines)
     return _page(
         f"{about} {AGENT_LEGEND}", _table(("Agents", *AGENT_HEADINGS), rows), errors, [plot]
     )
 
 
-def _page(about: str, table: str, errors: list[str], plots: list[str]) -> str:
-    notes = "".join(f"<p>{escape(error)}</p>" for error in errors)
+def render_sizing_report(
+    runs: dict[int, list[Result]],
+    target: LatencyTarget,
+    notes: list[str],
+    headings: tuple[str, ...],
+    cells: list[list[str]],
+) -> str:
+    """`runs` are by the number of workers. The first note is the answer."""
+    x = _Axis("Workers", _round_ticks(max(*runs, 4)))
+    goal = np.array([0, max(x.ticks)]), np.full(2, target.secs)
+    pens = {"Simulated": _pen(1), "Target": f'stroke="{_COLOURS[0]}" stroke-dasharray="6 3"'}
+    curves: list[tuple[str, list[float], _Lines]] = [
+        (f"{target.name}, and the target", [*map(target.reached, runs.values())], {"Target": goal}),
+        ("Mean end-to-end time", [summarise(each).mean_total for each in runs.values()], {}),
+    ]
+    plots = []
+    for title, secs, more in curves:
+        if (known := np.isfinite(secs)).any():
+            curve = {"Simulated": (np.array([*runs])[known], np.array(secs)[known])}
+            plots.append(_log_plot(title, x, curve | more, pens, dotted=curve))
+    rows = [
+        f'<tr><th scope="row">{escape(name)}</th><td>{"</td><td>".join(figures)}</td></tr>'
+        for name, *figures in cells
+    ]
+    return _page(notes[0], _table(headings, rows), notes[1:], plots)
+
+
+def _page(about: str, table: str, remarks: list[str], plots: list[str]) -> str:
+    notes = "".join(f"<p>{escape(remark)}</p>" for remark in remarks)
     return (
         '<!doctype html><html lang="en"><meta charset="utf-8"><title>warmroute replay</title>'
         '<meta name="viewport" content="width=device-width, initial-scale=1">'
@@ -158,15 +187,17 @@ def _log_ticks(low: float, high: float) -> dict[float, str]:
     return {mark: label for mark, label in marks.items() if first <= mark <= last}
 
 
-def _log_plot(title: str, x: _Axis, lines: _Lines, pens: dict[str, str]) -> str:
+def _log_plot(
+    title: str, x: _Axis, lines: _Lines, pens: dict[str, str], dotted: Container[str] = ()
+) -> str:
     logs = {n: (at, np.log10(np.maximum(secs, _SHORTEST_SECS))) for n, (at, secs) in lines.items()}
     everything = np.concatenate([secs for _, secs in logs.values()])
     y = _Axis("Seconds, log scale", _log_ticks(everything.min(), everything.max()))
-    return _plot(title, x, y, logs, pens)
+    return _plot(title, x, y, logs, pens, dotted)
 
 
 def _plot(
-    title: str, x: _Axis, y: _Axis, lines: _Lines, pens: dict[str, str], dots: bool = False
+    title: str, x: _Axis, y: _Axis, lines: _Lines, pens: dict[str, str], dotted: Container[str]
 ) -> str:
     right, floor = _WIDTH - 2 * _PAD, _HEIGHT - _BOTTOM
     parts = []
@@ -184,7 +215,7 @@ def _plot(
         parts.append(
             f'<polyline points="{points}" {pens[name]}><title>{escape(name)}</title></polyline>'
         )
-        if dots:
+        if name in dotted:
             for a, b in zip(across, up, strict=True):
                 parts.append(f'<circle cx="{a:.1f}" cy="{b:.1f}" r="3" {pens[name]}/>')
     return (

@@ -39,7 +39,7 @@ class RunSummary(NamedTuple):
 
     def cells(self) -> list[str]:
         *times, hits, failed = self
-        return [*map(_seconds, times), _share(hits), str(failed)]
+        return [*map(seconds, times), _share(hits), str(failed)]
 
 
 HEADINGS = ("Mean TTFT", "p50 TTFT", "p99 TTFT", "Mean E2E", "p99 E2E", "Cache hits", "Failed")
@@ -47,7 +47,8 @@ HEADINGS = ("Mean TTFT", "p50 TTFT", "p99 TTFT", "Mean E2E", "p99 E2E", "Cache h
 
 def summarise(results: list[Result]) -> RunSummary:
     good = [result for result in results if result.error is None]
-    first = np.array([result.first_token_secs for result in good] or [np.nan])
+    shown = (r.first_token_secs for r in good if not np.isnan(r.first_token_secs))
+    first = np.array([*shown] or [np.nan])
     total = np.array([result.total_secs for result in good] or [np.nan])
     counted = sum(result.prompt_tokens for result in good if result.cached_tokens is not None)
     return RunSummary(
@@ -76,7 +77,7 @@ class AgentSummary(NamedTuple):
 
     def cells(self) -> list[str]:
         counts = map(str, self[6:])
-        return [f"{self[0]:.2f}", _share(self.cache_hits), *map(_seconds, self[2:6]), *counts]
+        return [f"{self[0]:.2f}", _share(self.cache_hits), *map(seconds, self[2:6]), *counts]
 
 
 AGENT_HEADINGS = (
@@ -120,7 +121,9 @@ def summarise_agents(
     )
 
 
-def _seconds(secs: float) -> str:
+def seconds(secs: float) -> str:
+    if secs == np.inf:
+        return "never"
     return "-" if np.isnan(secs) else f"{secs:.{3 if secs < 1 else 2}f}"
 
 

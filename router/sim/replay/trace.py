@@ -1,30 +1,32 @@
 """Requests to replay: read from a trace of arrivals or of sessions, and turned into prompts."""
 
-import gzip
-import json
-import lzma
-import re
-import zlib
-from collections.abc import Callable, Generator
-from contextlib import closing
+import math
+from collections.abc import Callable, Iterator
 from hashlib import shake_128
-from io import TextIOWrapper
 from itertools import islice
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Literal, TypeVar
 
 import msgspec
 import numpy as np
 from msgspec import Struct
+from msgspec.structs import replace
 from numpy.typing import NDArray
 
 from messages.recording import TOKENS_PER_ID, Length, Milliseconds, RecordedRequest
 from router.sim.replay.recorded import prepared, with_delays
+from router.sim.replay.trace_file import (
+    AZURE_HEADER,
+    AzureTable,
+    TraceError,
+    filled_lines,
+    format_of,
+)
 
-_LONGEST_LINE = 2**20
-_RECORDED = re.compile(r'"recording"\s*:\s*"?\d')
+TimeUnit = Literal["ms", "s"]
+
+_MOST_CSV_ROWS = 1_000_000  # a week of Azure's has tens of millions
 _CHARACTERS_PER_MESSAGE = 8192
-_OPENERS: dict[str, Callable[..., Any]] = {".gz": gzip.open, ".xz": lzma.open}
 _FIRST_TOKEN, _TOKENS = 1000, 30_000  # ordinary tokens in any common vocabulary
 # With its space, each word is one token for most tokenizers, the simulated one included.
 _WORDS = np.frombuffer(
@@ -34,10 +36,6 @@ _WORDS = np.frombuffer(
 )
 
 
-class TraceError(ValueError):
-    """The message names the file, the line and the cause."""
-
-
 class TraceRow(Struct, frozen=True):
     """One request. Rows whose `hash_ids` start alike share that prefix."""
 
@@ -45,13 +43,16 @@ class TraceRow(Struct, frozen=True):
     input_length: Length
     output_length: Length
     hash_ids: list[int]
+    tokens_per_id: int = TOKENS_PER_ID
 
     @property
     def max_tokens(self) -> int:
         return max(1, self.output_length)
 
     def token_ids(self) -> NDArray[np.uint32]:
-        noise = b"".join(shake_128(b"%d" % id_).digest(2 * TOKENS_PER_ID) for id_ in self.hash_ids)
+        size = min(self.tokens_per_id, self.input_length)
+        ids = self.hash_ids[: -(-self.input_length // size)]
+        noise = b"".join(shake_128(b"%d" % id_).digest(2 * size) for id_ in ids)
         drawn: NDArray[np.uint32] = np.frombuffer(noise, "<u2", self.input_length).astype("<u4")
         return drawn % _TOKENS + _FIRST_TOKEN
 
@@ -78,57 +79,122 @@ class SessionTurn(Struct, frozen=True):
     output_length: Length
     hash_ids: list[int]
     delay: Milliseconds = 0  # from the end of the previous answer
+    tokens_per_id: int = TOKENS_PER_ID
 
     def row(self) -> TraceRow:
-        return TraceRow(0, self.input_length, self.output_length, self.hash_ids)
+        return TraceRow(0, self.input_length, self.output_length, self.hash_ids, self.tokens_per_id)
 
 
 Session = list[SessionTurn]
 _Line = TypeVar("_Line", TraceRow, SessionTurn, RecordedRequest)
+_Sized = TypeVar("_Sized", TraceRow, SessionTurn)
 
 
 def read_trace(
-    path: Path, skip: int = 0, limit: int | None = None, model: str | None = None
+    path: Path,
+    skip: int = 0,
+    limit: int | None = None,
+    model: str | None = None,
+    unit: TimeUnit | None = None,
 ) -> list[TraceRow]:
-    """Up to `limit` rows after the first `skip`, in order of arrival."""
-    if recorded := _read_recorded(path, model, skip, limit):
-        return [
-            TraceRow(r.timestamp, r.input_length, r.output_length, r.hash_ids) for r in recorded
+    """Up to `limit` rows after the first `skip`, in order of arrival, timed in milliseconds."""
+    form = format_of(path)
+    if form == "recorded":
+        rows = [
+            TraceRow(r.timestamp, r.input_length, r.output_length, r.hash_ids)
+            for r in read_recorded(path, model, skip, limit)
         ]
-    return sorted(_read(path, TraceRow, skip, limit), key=lambda row: row.timestamp)
+    elif form == "azure":
+        rows = _read_azure(path, skip, limit)
+    else:
+        rows = _read_json(path, TraceRow, skip, limit)
+    if form != "azure" and (unit == "s" or (form == "alibaba" and not unit)):
+        rows = [replace(row, timestamp=row.timestamp * 1000) for row in rows]
+    return sorted(rows, key=lambda row: row.timestamp)
 
 
 def read_sessions(path: Path, model: str | None = None) -> list[Session]:
+    if (form := format_of(path)) == "azure":
+        raise TraceError(f"{path} has no sessions; replay it without --agents")
     recorded = [
         SessionTurn(row.session_id, row.input_length, row.output_length, row.hash_ids, delay)
-        for row, delay in with_delays(_read_recorded(path, model))
+        for row, delay in with_delays(read_recorded(path, model) if form == "recorded" else [])
     ]
     sessions: dict[str | int, Session] = {}
-    for turn in recorded or _read(path, SessionTurn):
+    for turn in recorded or _read_json(path, SessionTurn):
         sessions.setdefault(turn.session_id, []).append(turn)
     return list(sessions.values())
 
 
-def _read_recorded(
-    path: Path, model: str | None, skip: int = 0, limit: int | None = None
+def read_recorded(
+    path: Path, model: str | None = None, skip: int = 0, limit: int | None = None
 ) -> list[RecordedRequest]:
-    """Empty if the trace is not one that a router recorded."""
-    with closing(_lines(path)) as lines:
-        if not _RECORDED.search(next((line for line in lines if line.strip()), "")):
-            return []
-    rows = _read(path, RecordedRequest, skip, limit)
+    size = _IdSize(TOKENS_PER_ID, TOKENS_PER_ID)
+    rows = _read(
+        path, filled_lines(path), lambda _, line: _parse(line, RecordedRequest, size), skip, limit
+    )
     try:
         return prepared(rows, model)
     except ValueError as error:
         raise TraceError(f"{path} {error}") from None
 
 
-def _read(path: Path, kind: type[_Line], skip: int = 0, limit: int | None = None) -> list[_Line]:
+class _IdSize(Struct):
+    """The numbers of tokens that an id may stand for, going by the rows so far."""
+
+    least: int = 1
+    most: float = math.inf
+
+    @property
+    def likeliest(self) -> int:
+        usual = (TOKENS_PER_ID, 1 << (self.least - 1).bit_length(), self.least)
+        return next(size for size in usual if self.least <= size <= self.most)
+
+    def narrow(self, tokens: int, ids: int) -> None:
+        """Only the last id of a row may stand for fewer."""
+        least = max(self.least, -(-tokens // max(ids, 1)))
+        most = min(self.most, (tokens - 1) // (ids - 1)) if ids > 1 else self.most
+        if least > most or not ids:
+            raise ValueError(
+                f"{tokens} tokens need {-(-tokens // self.likeliest)} hash_ids, "
+                f"one for each {self.likeliest}, and the row has {ids}"
+            )
+        self.least, self.most = least, most
+
+
+def _read_json(
+    path: Path, kind: type[_Sized], skip: int = 0, limit: int | None = None
+) -> list[_Sized]:
+    size = _IdSize()
+    rows = _read(path, filled_lines(path), lambda _, line: _parse(line, kind, size), skip, limit)
+    return [replace(row, tokens_per_id=size.likeliest) for row in rows]
+
+
+def _read_azure(path: Path, skip: int, limit: int | None) -> list[TraceRow]:
+    table = AzureTable(filled_lines(path))
+
+    def parse(number: int, line: str) -> TraceRow:
+        """One id of its own stands for the whole prompt."""
+        time, prompt, answer = table.parse(line)
+        return TraceRow(time, max(prompt, 1), answer, [number], max(prompt, 1))
+
+    rows = _read(path, table.rows, parse, skip, limit or _MOST_CSV_ROWS + 1)
+    if len(rows) > _MOST_CSV_ROWS:
+        raise TraceError(f"{path} has over {_MOST_CSV_ROWS:,} rows; take some with --requests")
+    return rows
+
+
+def _read(
+    path: Path,
+    lines: Iterator[tuple[int, str]],
+    parse: Callable[[int, str], _Line],
+    skip: int,
+    limit: int | None,
+) -> list[_Line]:
     rows: list[_Line] = []
-    filled = ((number, line) for number, line in enumerate(_lines(path), 1) if line.strip())
-    for number, line in islice(filled, skip, limit and skip + limit):
+    for number, line in islice(lines, skip, limit and skip + limit):
         try:
-            rows.append(_parse(line, kind))
+            rows.append(parse(number, line))
         except (ValueError, RecursionError) as error:
             raise TraceError(f"{path}, line {number}: {error}") from None
     if not rows:
@@ -136,18 +202,12 @@ def _read(path: Path, kind: type[_Line], skip: int = 0, limit: int | None = None
     return rows
 
 
-def _lines(path: Path) -> Generator[str]:
-    with _OPENERS.get(path.suffix.lower(), open)(path, "rb") as raw:
-        try:
-            file = TextIOWrapper(raw, json.detect_encoding(raw.peek(4)))
-            yield from iter(lambda: file.readline(_LONGEST_LINE), "")
-        except (OSError, EOFError, UnicodeError, lzma.LZMAError, zlib.error) as error:
-            raise TraceError(f"{path} cannot be read: {error}") from None
-
-
-def _parse(line: str, kind: type[_Line]) -> _Line:
+def _parse(line: str, kind: type[_Line], size: _IdSize) -> _Line:
     if not line.lstrip().startswith("{"):
-        raise ValueError("each line must hold one JSON object, with no array or comment around it")
+        raise ValueError(
+            "each line must hold one JSON object, with no array or comment around it; "
+            f"a CSV file needs the columns {AZURE_HEADER}"
+        )
     fields = msgspec.json.decode(line, type=dict[str, msgspec.Raw])
     if kind is TraceRow and "session_id" in fields and "timestamp" not in fields:
         raise ValueError("a trace of sessions has no timestamps; replay it with --agents N")
@@ -156,11 +216,7 @@ def _parse(line: str, kind: type[_Line]) -> _Line:
     row = msgspec.json.decode(line, type=kind, strict=False)
     if not row.input_length:
         raise ValueError("input_length must be at least 1")
-    if len(row.hash_ids) != (needed := -(-row.input_length // TOKENS_PER_ID)):
-        raise ValueError(
-            f"{row.input_length} tokens need {needed} hash_ids, one for each {TOKENS_PER_ID}, "
-            f"and the row has {len(row.hash_ids)}"
-        )
+    size.narrow(row.input_length, len(row.hash_ids))
     return row
 
 

@@ -8,8 +8,8 @@ from functools import partial
 from itertools import count
 from random import Random
 
+import numpy as np
 import trio
-import trio.testing
 from msgspec.structs import replace
 from xxhash import xxh3_64_digest, xxh3_64_intdigest
 
@@ -119,7 +119,26 @@ def simulate(
             services.cancel_scope.cancel()
 
     with _repeatable_scheduling(seed):
-        trio.run(run, clock=trio.testing.MockClock(autojump_threshold=0))
+        trio.run(run, clock=_JumpingClock())
+
+
+class _JumpingClock(trio.abc.Clock):
+    """Jumps to the next deadline when no task can run.
+
+    Trio's `MockClock` first waits a turn of the loop for sockets and threads, and there are none.
+    """
+
+    _now = 0.0
+
+    def start_clock(self) -> None:
+        pass
+
+    def current_time(self) -> float:
+        return self._now
+
+    def deadline_to_sleep_time(self, deadline: float) -> float:
+        self._now = max(self._now, deadline)
+        return 0.0
 
 
 @contextmanager
@@ -213,7 +232,7 @@ class _Gateway:
         rank, every = engines[url].rank, booking.progress_every
         job.keys = passage.keys.get(rank.scheduler.settings.block_size, []).copy()
         job.streamed = self._streamed and every > 0
-        await trio.sleep(passage.hop_secs)
+        await trio.sleep(passage.hop_secs + rank.scheduler.settings.costs.overhead_secs)
         try:
             rank.scheduler.check(job)
         except ValueError:
@@ -239,9 +258,10 @@ class _Gateway:
 
 def _stand_in_tokens(row: TraceRow) -> bytes:
     """Alike wherever the row's real tokens are alike, which is all that a cache can tell."""
-    marks = (xxh3_64_digest(b"%d" % id_) for id_ in row.hash_ids)
-    tokens = b"".join(mark * (TOKENS_PER_ID * TOKEN_BYTES // len(mark)) for mark in marks)
-    return tokens[: row.input_length * TOKEN_BYTES]
+    marks = np.frombuffer(b"".join([xxh3_64_digest(b"%d" % id_) for id_ in row.hash_ids]), "u8")
+    size = min(row.tokens_per_id, row.input_length)
+    by_id = marks.repeat(-(-size // 2)).view("u4").reshape(len(marks), -1)  # a mark is two tokens
+    return by_id[:, :size].reshape(-1)[: row.input_length].tobytes()
 
 
 def _prompt(
@@ -254,7 +274,7 @@ def _prompt(
     sizes, tokens, root = set(pools.block_sizes), job.tokens, root_key(salt=job.salt)
     wanted = sizes | {rough_tokens} if pools.indexer else sizes
     keys = {size: chain(tokens, size * TOKEN_BYTES, root) for size in wanted}
-    head = TraceRow(0, min(row.input_length, _HEAD_TOKENS), 0, row.hash_ids[:1])
+    head = replace(row, input_length=min(row.input_length, _HEAD_TOKENS))
     prompt = Prompt(
         tokens=row.input_length,
         counted=bool(sizes),

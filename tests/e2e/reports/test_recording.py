@@ -44,6 +44,9 @@ async def test_recorded_traffic_replays_with_its_hits(nursery, tmp_path, process
     assert [row["output_length"] for row in found] == [4, 9, 4]
     assert [shared(one["hash_ids"], row["hash_ids"]) for row in (two, other)] == [5, 0]
     assert one["session_id"] == two["session_id"] != other["session_id"]
+    assert [row["cached_tokens"] > 2500 for row in found] == [False, True, False]
+    assert one["first_token"] is None and 0 < two["first_token"] <= two["duration"] + 1
+    assert len({row["worker"] for row in found}) == 1 and "127.0.0.1" not in path.read_text()
     assert sorted(map(len, read_sessions(path))) == [1, 2]
 
     flags = "--policies", "fastest", "--workers", 1, "--speedup", 0.01

@@ -3,12 +3,16 @@ import sys
 
 import pytest
 import trio
+from msgspec.json import Encoder
 
 from router.sim.replay.live import LiveReplay
 from router.sim.replay.report import render_report
 from router.sim.replay.results import Result
+from router.sim.replay.sizing import LatencyTarget
 from router.sim.replay.trace import TraceRow
+from router.sim.settings import EngineSettings
 from tests.bench.peers import free_port
+from tests.router.sim.replay.recordings import recording, replayed
 from tests.support.cluster import start_cluster, start_worker
 from tests.support.sim.engine import Fault
 
@@ -51,6 +55,8 @@ async def test_policies_are_compared_in_a_table_and_a_report(tmp_path):
         ("--agents 2 --run-secs 300", "must be over --warmup-secs"),
         ("--agents 2 --requests 5", "cannot go with --agents"),
         ("--run-secs 500", "needs --agents"),
+        ("--hardware h100", "must be one of reference, "),
+        ("--target-ttft 1 --agents 2", "cannot go with --agents"),
         ("--model m", "needs --url"),
         ("--trace trace --report trace", "would overwrite the trace"),
         ("--report missing/page.html", "cannot write"),
@@ -62,6 +68,45 @@ async def test_a_mistake_is_one_line(tmp_path, flags, message):
     status, output = await replay(tmp_path, *flags.split())
     assert (status, output.count("\n")) == (2, 1)
     assert message in output
+
+
+@pytest.mark.parametrize(
+    ("limit", "said"),
+    [
+        ({"max_running": 2}, "limited to 2"),
+        ({"kv_capacity_tokens": 4096}, "The waits are those of a cache of about 4,"),
+    ],
+)
+def test_a_fleet_is_sized_from_a_recording(tmp_path, limit, said):
+    blocks = [[*range(9 * n, 9 * n + (1, 1, 1, 6, 2)[n % 5])] for n in range(40)]
+    rows = [
+        TraceRow(600 * n, 512 * len(ids) - 130, 60 + n * 37 % 60, ids)
+        for n, ids in enumerate(blocks)
+    ]
+    slow = EngineSettings(speed=0.2, **limit)
+    (tmp_path / "trace").write_bytes(Encoder().encode_lines(recording(rows, [slow])))
+    target = LatencyTarget(2, 95)
+    fewest = next(n for n in range(1, 9) if target.is_met(replayed(rows, [slow] * n)))
+    status, output = trio.run(replay, tmp_path, "--trace", "trace", "--target-ttft", "2")
+    assert status == 0, output
+    assert fewest > 1
+    for text in (output, (tmp_path / "replay.html").read_text()):
+        assert "The fit is close" in text and said in text
+        assert f"Fewest workers for a p95 TTFT of 2 s: {fewest}." in text
+
+
+@pytest.mark.parametrize(
+    ("flags", "cause"),
+    [
+        ("--hardware deepseek-r1-8xh200", "More stop helping at about 0.2"),
+        ("--kv-capacity-tokens 512", "Too many requests fail: longer than"),
+    ],
+)
+async def test_a_target_that_no_fleet_meets(tmp_path, flags, cause):
+    (tmp_path / "trace").write_text(ROW % 0 + ROW % 9000)
+    status, output = await replay(tmp_path, *f"--trace trace --target-ttft 0.1 {flags}".split())
+    assert status == 1
+    assert "is not fitted" in output and cause in output
 
 
 async def test_a_router_is_driven_in_real_time(nursery, tmp_path):

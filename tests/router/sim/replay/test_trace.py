@@ -13,7 +13,9 @@ from router.sim.replay.trace import (
     read_trace,
 )
 from router.sim.replay.workloads import WORKLOADS, generate
+from router.sim.settings import EngineSettings
 from router.sim.tokenizer import encode, unpack
+from tests.router.sim.replay.recordings import replayed
 
 GOOD = {"timestamp": 0, "input_length": 600, "output_length": 5, "hash_ids": [1, 2]}
 
@@ -76,6 +78,67 @@ def test_a_compressed_trace(tmp_path, name, compress):
 def test_timestamps_in_seconds_are_noticed(timestamps, suspect):
     rows = [TraceRow(at, 1, 1, [1]) for at in timestamps]
     assert (is_dated_in_seconds(rows) or is_brief_flood(rows)) == suspect
+
+
+def shared_tokens(rows):
+    """As the engine of a virtual replay finds them, and as a real one would."""
+    results = replayed(rows, [EngineSettings(block_size=1)])
+    pairs = zip(*(row.token_ids() for row in rows), strict=False)
+    return results[1].cached_tokens, next(at for at, (a, b) in enumerate(pairs) if a != b)
+
+
+@pytest.mark.parametrize("size", [1, 3, 16, 100, 512, 1024])
+def test_the_rows_tell_how_many_tokens_an_id_stands_for(tmp_path, size):
+    first = line(input_length=3 * size + 1, hash_ids=[1, 2, 3, 4])
+    second = line(timestamp=9000, input_length=4 * size, hash_ids=[1, 2, 5, 4])
+    (path := tmp_path / "trace").write_text(f"{first}\n{second}")
+    assert shared_tokens(read_trace(path)) == (2 * size, 2 * size)
+
+
+def test_alibabas_times_are_in_seconds(tmp_path):
+    rows = [line(parent_chat_id=-1, timestamp=at, input_length=20) for at in (0.5, 61.25)]
+    (path := tmp_path / "trace").write_text("\n".join(rows))
+    assert [arrivals(read_trace(path, unit=unit), 1)[1] for unit in (None, "s")] == [60.75] * 2
+    assert {row.tokens_per_id for row in read_trace(path)} == {16}
+
+
+AZURE = """TIMESTAMP,ContextTokens,GeneratedTokens
+2023-11-16 18:15:46.5000000,900,44
+2023-11-16 18:15:50.7500000,1000,0
+"""
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        AZURE,
+        AZURE.replace("0000,", "000+00:00,"),
+        "Our trace\n\n" + AZURE.replace(",", ";").lower() + ";;\n",
+        AZURE.replace("P,", "P,NumImages,").replace("0000,", "Z,1,").replace(" ", "T"),
+    ],
+)
+def test_azures_rows_share_no_prefix(tmp_path, text):
+    (path := tmp_path / "trace").write_text(text)
+    rows = read_trace(path)
+    assert arrivals(rows, 1) == [0, 4.25]
+    assert [(row.input_length, row.output_length) for row in rows] == [(900, 44), (1000, 0)]
+    assert shared_tokens(rows) == (0, 0)
+    assert read_trace(path, skip=1) == rows[1:]
+
+
+@pytest.mark.parametrize(
+    ("bad", "cause"),
+    [
+        ("15:46.5,9,9", "TIMESTAMP is '15:46.5'"),
+        ("2023-11-16 18:16,2.000,9", "ContextTokens is '2.000'"),
+        ("2023-11-16 18:16,9,-1", "GeneratedTokens is '-1'"),
+        ("2023-11-16 18:16,2,000,9", "it has 4 cells"),
+    ],
+)
+def test_a_bad_cell_is_named(tmp_path, bad, cause):
+    (path := tmp_path / "trace").write_text(AZURE + bad)
+    with pytest.raises(TraceError, match=f"line 4: {cause}"):
+        read_trace(path)
 
 
 def test_a_window_of_a_trace(tmp_path):

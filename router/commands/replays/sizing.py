@@ -1,0 +1,169 @@
+"""`warmroute replay --target-ttft`: fits the engine to a recording, and finds the fleet's size."""
+
+import math
+from collections.abc import Callable
+from functools import cache, partial
+from pathlib import Path
+
+from msgspec.structs import replace
+
+from messages.recording import RecordedRequest
+from router.commands.replays.output import Runs, print_table, run_all, say
+from router.commands.replays.settings import ReplaySettings, configs, engine, fleet, requests
+from router.sim.replay.fit import FEWEST_ROWS, EngineFit, fit_capacity, fit_costs, peak_tokens
+from router.sim.replay.recorded import as_results
+from router.sim.replay.report import render_sizing_report
+from router.sim.replay.results import Result, seconds, summarise
+from router.sim.replay.sizing import LatencyTarget, search
+from router.sim.replay.trace import read_recorded
+from router.sim.replay.trace_file import format_of
+from router.sim.replay.virtual import replay_virtual
+from router.sim.settings import EngineSettings
+
+_SETS_COSTS = {"hardware", "engine_speeds", "attention_cost", "decode_cost"}
+_CLOSE, _VERY_CLOSE = 1.3, 1.1  # times the recorded figure, or its inverse
+
+_Note = Callable[[str], None]
+
+
+def size_fleet(settings: ReplaySettings, given: set[str], target_secs: float) -> tuple[str, Runs]:
+    target, notes = LatencyTarget(target_secs, settings.percentile), list[str]()
+    [config], rows = configs(settings, ()), requests(settings)
+
+    def note(text: str) -> None:
+        notes.append(text)
+        say(text)
+
+    @cache
+    def replay(kind: EngineSettings, speedup: float, workers: int) -> list[Result]:
+        engines, name = fleet(settings, kind, workers), _counted(workers)
+        run = partial(replay_virtual, rows, config, engines, speedup=speedup, seed=settings.seed)
+        return run_all({name: run}, len(rows), len)[name]
+
+    kind, start, compared = engine(settings), settings.workers, Runs()
+    if recorded := _fit_for(settings, given, note):
+        start = start if "workers" in given else len({row.worker for row in recorded})
+        real, fit = as_results(recorded), fit_costs(recorded)
+        note(_describe(fit))
+        kind = replace(kind, costs=fit.costs, max_running=fit.limits.requests)
+
+        def ratios(kind: EngineSettings) -> dict[str, float]:
+            return _ratios(real, replay(kind, 1, start), target)
+
+        if not settings.kv_capacity_tokens:
+            kind = _with_cache(kind, recorded, lambda kind: _farthest(ratios(kind)), note)
+        note(_closeness(ratios(kind)))
+        compared = {f"Recorded on {start}": real, f"Simulated on {start}": replay(kind, 1, start)}
+    fewest, runs = search(partial(replay, kind, settings.speedup), target, start)
+
+    named = {_counted(workers): results for workers, results in runs.items()}
+    headings = (target.name, "p50 TTFT", "Mean E2E", "p99 E2E", "Cache hits", "Failed")
+    cells = [[name, *_cells(results, target)] for name, results in (compared | named).items()]
+    summary = (
+        f"{len(rows)} requests at {settings.speedup:g}x speed, with the policy {config.policy}, "
+        "on simulated engines. Times are in seconds."
+    )
+    print_table(summary, headings, cells)
+    say(answer := _answer(fewest, runs, target))
+    page = render_sizing_report(runs, target, [answer, *notes, summary], headings, cells)
+    return page, named if fewest else {}
+
+
+def _fit_for(settings: ReplaySettings, given: set[str], note: _Note) -> list[RecordedRequest]:
+    """The rows to fit the engine to. If there are none, it says why."""
+    rows = []
+    if chosen := sorted(given & _SETS_COSTS):
+        reason = f"--{chosen[0].replace('_', '-')} is given"
+    elif not settings.trace or format_of(path := Path(settings.trace)) != "recorded":
+        reason = "these requests were not recorded by a router. Choose one with --hardware"
+    else:
+        rows = read_recorded(path, settings.recorded_model, settings.skip, settings.requests)
+        reason = f"a fit takes {FEWEST_ROWS} requests that name their worker, as version 2 does"
+    if len(rows := [row for row in rows if row.worker]) >= FEWEST_ROWS:
+        return rows
+    note(f"The engine is {settings.hardware}, and is not fitted: {reason}.")
+    return []
+
+
+def _with_cache(
+    kind: EngineSettings,
+    rows: list[RecordedRequest],
+    distance: Callable[[EngineSettings], float],
+    note: _Note,
+) -> EngineSettings:
+    """A cache shows its size by its hits, or else by the waits when it is full."""
+
+    def sized(tokens: int) -> EngineSettings:
+        longest = max(row.input_length + row.output_length for row in rows) + kind.block_size
+        return replace(kind, kv_capacity_tokens=max(tokens, longest))
+
+    tokens, or_more = fit_capacity(rows)
+    full = peak_tokens(rows)
+    tokens = max(tokens, full, kind.kv_capacity_tokens if or_more else 0)
+    if (off := distance(sized(tokens))) > _VERY_CLOSE and distance(sized(full)) < math.sqrt(off):
+        note(f"The waits are those of a cache of about {full:,} tokens.")
+        return sized(full)
+    note(
+        f"The trace does not show the size of a cache, so {tokens:,} tokens are assumed. "
+        "Give the real size with --kv-capacity-tokens."
+        if or_more
+        else f"The hits are those of a cache of about {tokens:,} tokens."
+    )
+    return sized(tokens)
+
+
+def _describe(fit: EngineFit) -> str:
+    costs, most = fit.costs, fit.limits.requests
+    limit = f" Its batches are limited to {most}." if most else ""
+    first = (
+        "None was streamed, so first tokens are inferred"
+        if math.isnan(fit.first_token_error)
+        else f"Its TTFT is off by {fit.first_token_error:.0%}"
+    )
+    return (
+        f"The engine is fitted to {fit.requests} requests. A step takes "
+        f"{costs.step_secs * 1e3:,.1f} ms, and {costs.decoder_secs * 1e3:,.2f} ms for each request "
+        f"that is decoding, {costs.context_token_secs * 1e9:,.0f} ns for each token of its "
+        f"context, {costs.prefill_token_secs * 1e6:,.0f} µs for each token of prefill and "
+        f"{costs.attention_pair_secs * 1e9:,.2f} ns for each pair of tokens. A request has "
+        f"{costs.overhead_secs * 1e3:,.0f} ms of overhead.{limit} "
+        f"The median request's E2E is off by {fit.total_error:.0%}. {first}."
+    )
+
+
+def _ratios(real: list[Result], simulated: list[Result], target: LatencyTarget) -> dict[str, float]:
+    ratios = {"mean E2E": summarise(simulated).mean_total / summarise(real).mean_total}
+    if not math.isnan(reached := target.reached(real)):
+        ratios[target.name] = target.reached(simulated) / reached
+    return ratios
+
+
+def _farthest(ratios: dict[str, float]) -> float:
+    return max(max(ratio, 1 / ratio) for ratio in ratios.values())
+
+
+def _closeness(ratios: dict[str, float]) -> str:
+    shown = ", and the ".join(f"{name} is {ratio:.2f} times" for name, ratio in ratios.items())
+    close = _farthest(ratios) <= _CLOSE
+    verdict = "The fit is close" if close else "The fit is poor, so take the answer as rough"
+    return f"{verdict}: on the fleet that was recorded, the simulated {shown} the real one."
+
+
+def _cells(results: list[Result], target: LatencyTarget) -> list[str]:
+    _, median, _, *rest = summarise(results).cells()
+    return [seconds(target.reached(results)), median, *rest]
+
+
+def _answer(fewest: int | None, runs: dict[int, list[Result]], target: LatencyTarget) -> str:
+    wanted = f"a {target.name} of {target.secs:g} s"
+    if fewest:
+        return f"Fewest workers for {wanted}: {fewest}."
+    best = min(map(target.reached, runs.values()))
+    if best == math.inf:
+        errors = sorted({result.error for result in runs[max(runs)] if result.error})
+        return f"No number of workers gives {wanted}. Too many requests fail: {', '.join(errors)}."
+    return f"No number of workers gives {wanted}. More stop helping at about {seconds(best)} s."
+
+
+def _counted(workers: int) -> str:
+    return f"{workers} worker{'s' * (workers > 1)}"

@@ -1,0 +1,103 @@
+"""A trace's file: its lines, which format they are in, and the rows of Azure's CSV files."""
+
+import csv
+import gzip
+import json
+import lzma
+import re
+import zlib
+from collections.abc import Callable, Generator, Iterator
+from contextlib import closing
+from datetime import UTC, datetime
+from io import TextIOWrapper
+from itertools import islice
+from pathlib import Path
+from typing import Any, Literal
+
+import msgspec
+
+from messages.recording import Length
+
+TraceFormat = Literal["mooncake", "recorded", "alibaba", "azure"]
+
+_LONGEST_LINE = 2**20
+_OPENERS: dict[str, Callable[..., Any]] = {".gz": gzip.open, ".xz": lzma.open}
+_RECORDED = re.compile(r'"recording"\s*:\s*"?\d')
+_LINES_TO_HEADER = 10
+_AZURE_COLUMNS = ("TIMESTAMP", "ContextTokens", "GeneratedTokens")
+AZURE_HEADER = ",".join(_AZURE_COLUMNS)
+
+
+class TraceError(ValueError):
+    """The message names the file, the line and the cause."""
+
+
+def filled_lines(path: Path) -> Generator[tuple[int, str]]:
+    """Each with its number."""
+    with _OPENERS.get(path.suffix.lower(), open)(path, "rb") as raw:
+        try:
+            file = TextIOWrapper(raw, json.detect_encoding(raw.peek(4)))
+            lines = iter(lambda: file.readline(_LONGEST_LINE), "")
+            yield from ((number, line) for number, line in enumerate(lines, 1) if line.strip())
+        except (OSError, EOFError, UnicodeError, lzma.LZMAError, zlib.error) as error:
+            raise TraceError(f"{path} cannot be read: {error}") from None
+
+
+def format_of(path: Path) -> TraceFormat:
+    with closing(filled_lines(path)) as lines:
+        for _, line in islice(lines, _LINES_TO_HEADER):
+            if _RECORDED.search(line):
+                return "recorded"
+            if line.lstrip().startswith("{"):
+                return "alibaba" if '"parent_chat_id"' in line else "mooncake"
+            if _is_azure_header(line):
+                return "azure"
+    return "mooncake"
+
+
+def _is_azure_header(line: str) -> bool:
+    return all(name.lower() in line.lower() for name in _AZURE_COLUMNS)
+
+
+class AzureTable:
+    """Takes the lines up to the header. `rows` gives those that follow."""
+
+    def __init__(self, lines: Iterator[tuple[int, str]]) -> None:
+        header = next(line for _, line in lines if _is_azure_header(line))
+        self._delimiter = max(",;\t|", key=header.count)
+        self._names = [name.lower() for name in self._cells(header)]
+        self.rows = (each for each in lines if each[1].strip(f'{self._delimiter}" \r\n'))
+
+    def parse(self, line: str) -> tuple[float, int, int]:
+        """Milliseconds of Unix time, and the tokens of the prompt and of the answer."""
+        cells = self._cells(line)
+        if len(cells) < len(self._names) or any(cells[len(self._names) :]):
+            raise ValueError(f"it has {len(cells)} cells, and the header has {len(self._names)}")
+        named = dict(zip(self._names, cells, strict=False))
+        time, prompt, answer = (named.get(name.lower(), "") for name in _AZURE_COLUMNS)
+        return _unix_ms(time), _tokens("ContextTokens", prompt), _tokens("GeneratedTokens", answer)
+
+    def _cells(self, line: str) -> list[str]:
+        try:
+            cells = next(csv.reader([line], delimiter=self._delimiter, skipinitialspace=True))
+        except csv.Error as error:
+            raise ValueError(error) from None
+        return [cell.strip() for cell in cells]
+
+
+def _unix_ms(cell: str) -> float:
+    try:
+        time = datetime.fromisoformat(cell)
+    except ValueError:
+        raise ValueError(f"TIMESTAMP is {cell[:40]!r}, not like 2024-05-10 18:15:46.68") from None
+    return time.replace(tzinfo=time.tzinfo or UTC).timestamp() * 1000
+
+
+def _tokens(column: str, cell: str) -> int:
+    try:
+        if not re.search(r"\.\d{3}$", cell):  # 2.000 may be two, or two thousand
+            count: int = msgspec.convert(cell, Length, strict=False)
+            return count
+    except msgspec.ValidationError:
+        pass
+    raise ValueError(f"{column} is {cell[:40]!r}, not a number of tokens in plain digits")
