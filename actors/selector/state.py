@@ -78,7 +78,7 @@ class Selector:
         # While it recovers from a crash, requests wait for these to be heard from.
         self._awaited_workers: set[int] = set()
         self._awaited_callers = 0
-        self._deferred: list[Route] = []
+        self._deferred: list[Route | InspectSelector] = []
         self._deferred_until = math.inf
 
     @property
@@ -92,6 +92,11 @@ class Selector:
     def _is_recovered(self) -> bool:
         is_heard = not self._awaited_workers and self._awaited_callers <= 0
         return is_heard and self.memory.due_at == math.inf
+
+    def _must_defer(self, message: Route | InspectSelector) -> bool:
+        """Until the bookings are announced again, every worker would look idle."""
+        is_early = isinstance(message, Route) or self._awaited_callers > 0
+        return is_early and self._deferred_until < math.inf
 
     def recover(self, callers: Sequence[Address[Announce]], now: float) -> None:
         """After a crash, ask the trackers for their loads, and the callers for their bookings."""
@@ -118,11 +123,10 @@ class Selector:
 
     def handle(self, message: SelectorInbox, now: float) -> None:
         match message:
+            case Route() | InspectSelector() if self._must_defer(message):
+                self._deferred.append(message)
             case Route():
-                if self._deferred_until < math.inf:
-                    self._deferred.append(message)
-                else:
-                    self.admission.arrive(message, now)
+                self.admission.arrive(message, now)
             case Finished():
                 self._close(message)
                 self.admission.recheck_soon(now)
@@ -160,8 +164,8 @@ class Selector:
         if self._deferred_until < math.inf and (self._is_recovered or now >= self._deferred_until):
             self._deferred_until = math.inf
             deferred, self._deferred = self._deferred, []
-            for route in deferred:
-                self.admission.arrive(route, now)
+            for message in deferred:
+                self.handle(message, now)
         if now >= self.admission.due_at:
             self.admission.serve_queue(now)
         # Not a part of `due_at`: timers are dear, and the historian calls once a second anyway.
@@ -181,8 +185,8 @@ class Selector:
 
     def abandon(self) -> None:
         """Hang up on the waiting callers, so that they ask the next selector at once."""
-        for route in (*self._deferred, *(entry.route for entry in self.admission.waiting())):
-            route.reply.close()
+        for asked in (*self._deferred, *(entry.route for entry in self.admission.waiting())):
+            asked.reply.close()
 
     def status(
         self, with_workers: bool, now: float, request_id: str | None = None

@@ -13,6 +13,7 @@ _ERROR = re.compile(
     rb'\n(?:data: ?\{ ?"(?:error": ?["{]|(?:object|type)": ?"error")'
     rb"|event: ?(?:error|response\.failed)\r?\n|error:)"
 )
+_ABORT = re.compile(rb'"finish_reason": ?"(?:abort|error)"')
 _ERROR_CODE = re.compile(rb'"code": ?([45]\d\d)\b')
 _ERROR_NAMES = {
     b"invalid_request_error": 400,
@@ -54,6 +55,14 @@ def error_in(events: bytes, before: re.Pattern[bytes] | None = None) -> bytes | 
     if not (error := _ERROR.search(b"\n" + events)):
         return None
     return None if before and before.search(events, 0, error.start()) else events[error.start() :]
+
+
+def failure_in(events: bytes) -> bytes | None:
+    """As `error_in`, but also a chunk with which an engine gives up, as when it is stopped."""
+    if abort := _ABORT.search(events):
+        before = events[: end_of_events(events[: abort.start()])]
+        return (error_in(before) or b"") + events[len(before) :]
+    return error_in(events)
 
 
 def stated_status(error: bytes) -> int:

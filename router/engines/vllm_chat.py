@@ -33,7 +33,7 @@ _UNSHOWN_BLOCKS = ("redacted_thinking", "tool_reference", *_TOOL_CHANGES)
 
 
 class VllmChat(ChatFormat):
-    chat_fields = (
+    chat_fields: tuple[str, ...] = (
         *("messages", "tools", "tool_choice", "documents", "reasoning_effort"),
         *("chat_template_kwargs", "add_generation_prompt", "continue_final_message"),
         "add_special_tokens",

@@ -5,22 +5,13 @@ import msgspec
 from router.apis.api import is_on
 from router.apis.splices.splice import CannotMove, Chunk, Json, Splice, Totals
 
-_GRAMMARS = (
-    *("structured_outputs", "regex", "ebnf", "grammar", "json_schema", "structural_tag"),
-    *("guided_json", "guided_regex", "guided_choice", "guided_grammar"),
-)
-# These change the prompt, or what is shown of it, in ways that would not survive a move.
-_OWN_PROMPTS = (
-    *("echo", "suffix", "prompt_logprobs", "prompt_embeds", "truncate_prompt_tokens"),
-    *("continue_final_message", "chat_template", "input_ids", "return_token_ids"),
-    *("kv_transfer_params", "thinking_token_budget", "stop_regex"),
-)
 _ENVELOPE = ("id", "object", "created", "model")
 _OF_SECOND_REQUEST = ("prompt_token_ids", "prompt_text", "timings")
 
 
 class ChatSplice(Splice):
     api = "chat"
+    _lost_in_restating = ()
     _nothing: Json = {"delta": {}}  # noqa: RUF012
     _envelope: Json | None = None
 
@@ -29,15 +20,11 @@ class ChatSplice(Splice):
 
     def _check_body(self) -> None:
         body = self.body
-        self._refuse("grammar", *_GRAMMARS)
         is_free = (body.get("response_format") or {}).get("type", "text") == "text"
         if not is_free or body.get("tool_choice") not in (None, "auto", "none"):
             raise CannotMove("grammar")
-        self._refuse("special_prompt", *_OWN_PROMPTS)
         if body.get("add_generation_prompt") is False or self._ends_with_answer():
             raise CannotMove("special_prompt")
-        if False in (body.get("include_reasoning"), body.get("stream_reasoning")):
-            raise CannotMove("hidden_reasoning")
 
     def _ends_with_answer(self) -> bool:
         return bool(self.body["messages"][-1]["role"] == "assistant")

@@ -84,8 +84,6 @@ class ResponsesSplice(Splice):
         # Each engine has its own way to name the tools of a namespace.
         if body.get("truncation") == "auto" or any(tool["type"] == "namespace" for tool in tools):
             raise CannotMove("special_prompt")
-        if body.get("include_reasoning") is False:
-            raise CannotMove("hidden_reasoning")
         self._summarises = self._mirrors_reasoning and bool(
             (body.get("reasoning") or {}).get("summary")
         )

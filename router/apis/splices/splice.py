@@ -21,6 +21,17 @@ _SHARED_SAMPLING = (
     *("frequency_penalty", "presence_penalty", "repetition_penalty", "ignore_eos", "priority"),
     *("cache_salt", "extra_key", "lora_path", "parallel_tool_calls"),
 )
+_GRAMMARS = (
+    *("structured_outputs", "regex", "ebnf", "grammar", "json_schema", "structural_tag"),
+    *("guided_json", "guided_regex", "guided_choice", "guided_grammar"),
+)
+# These change the prompt, or what is shown of it, in ways that would not survive a move.
+_OWN_PROMPTS = (
+    *("echo", "suffix", "prompt_logprobs", "prompt_embeds", "truncate_prompt_tokens"),
+    *("continue_final_message", "chat_template", "input_ids", "return_token_ids"),
+    *("kv_transfer_params", "thinking_token_budget", "stop_regex"),
+    *("include_stop_str_in_output", "no_stop_trim"),
+)
 
 
 class CannotMove(Exception):
@@ -80,6 +91,10 @@ class Splice(ABC):
 
     api: str  # as `ChatFormat.restate` names it
     counting_route: str | None = None  # where an engine counts the tokens of such a body
+    # Some engines heed these in any API, and others only in a chat.
+    _lost_in_restating: tuple[str, ...] = (
+        *("stop_token_ids", "vllm_xargs", "mm_processor_kwargs", "min_tokens", "bad_words"),
+    )
 
     def __init__(self, body: Json, sent: bytes, mirrors_reasoning: bool = False) -> None:
         self.body, self._mirrors_reasoning = body, mirrors_reasoning  # as in `Engine`
@@ -88,6 +103,7 @@ class Splice(ABC):
         self.prompt_tokens: int | None = None  # if the stream has told
         self._reasoning: list[str] = []
         self._text: list[str] = []
+        self._check_shared_fields()
         self._check_body()
         for event in data_in(sent):
             self._read(event)
@@ -96,6 +112,10 @@ class Splice(ABC):
     def sampling(self) -> Json:
         """The fields of a chat that generates as the body does, apart from its limit."""
         return {name: self.body[name] for name in _SHARED_SAMPLING if name in self.body}
+
+    def forget_prompt(self) -> None:
+        """Once the second request is made, since the splice lasts as long as the stream."""
+        self.body = {"stream_options": self.body.get("stream_options")}
 
     @abstractmethod
     def add(self, step: Chunk) -> bytes: ...
@@ -109,6 +129,15 @@ class Splice(ABC):
 
     @abstractmethod
     def _read(self, event: Json) -> None: ...
+
+    def _check_shared_fields(self) -> None:
+        body = self.body
+        self._refuse("grammar", *_GRAMMARS)
+        self._refuse("special_prompt", *_OWN_PROMPTS, *self._lost_in_restating)
+        if self._lost_in_restating and body.get("skip_special_tokens") is False:
+            raise CannotMove("special_prompt")
+        if False in (body.get("include_reasoning"), body.get("stream_reasoning")):
+            raise CannotMove("hidden_reasoning")
 
     def _note(self, reasoning: str, text: str) -> None:
         if reasoning and self._text:  # no template has a place for it

@@ -24,7 +24,7 @@ from router.engines.handoff import Amend
 from router.gateway.dispatch.transports import Transports
 from router.gateway.plan.edits import Changes
 from router.gateway.plan.plan import Plan
-from router.http.client import HttpError, HttpTimeout, OutOfResources
+from router.http.client import HttpError, HttpRefused, HttpTimeout, OutOfResources
 from router.http.response import Errand, WorkerResponse
 
 if TYPE_CHECKING:
@@ -68,6 +68,7 @@ class Silence(Struct, frozen=True):
     message: str
     outcome: Outcome  # "cancelled" if the router itself could not make the attempt
     broke_off: bool  # the worker began to answer, so the request may be the cause
+    refused: bool = False  # the connection was, so the worker never saw the request
 
 
 Result = Answer | Silence
@@ -158,7 +159,7 @@ def silence(plan: Plan, booking: Booking, error: HttpError, heard: bool = False)
     message = f"The worker {url} failed: {error}."
     if isinstance(error, OutOfResources):
         message = f"The router lacks the resources to reach a worker: {error}."
-    return Silence(booking, timed_out, message, outcome, broke_off)
+    return Silence(booking, timed_out, message, outcome, broke_off, isinstance(error, HttpRefused))
 
 
 def discard(result: Result | None) -> None:

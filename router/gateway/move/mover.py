@@ -9,11 +9,11 @@ from messages.requests import Move, MoveCause
 from messages.routing import Booking
 from router.apis.splices.splice import CannotMove
 from router.gateway.move.kept import Kept
-from router.gateway.move.relocation import Movers, Relocation, Resumed
+from router.gateway.move.relocation import MOST_FAILED, Movers, Relocation, Resumed
 from router.gateway.relay.keep_alive import KeepAlive
 from router.gateway.request import OpenRequest
 
-_MOST_MOVES = 16  # declined ones too
+_MOST_TRIES = 16  # that found a second worker
 _PASSING = ("no_worker", "refused", "failed_again")  # obstacles that may be gone next time
 _ASK_AGAIN_SECS = 5.0
 
@@ -24,7 +24,8 @@ Meanwhile = Callable[[Callable[[], Awaitable[None]]], Awaitable[bool]]
 class Mover:
     def __init__(self, movers: Movers, request: OpenRequest, kept: Kept) -> None:
         self._movers, self._request, self.kept = movers, request, kept
-        self._has_broken = False
+        self._failed: set[int] = set()  # the workers that failed while they had this request
+        self._tries = 0
         self._declined_at: float | None = None
 
     def is_worth_asking(self) -> bool:
@@ -35,10 +36,6 @@ class Mover:
         return is_due and self.kept.plan is not None
 
     async def after_break(self, left: Worker, cause: MoveCause) -> Resumed | None:
-        """A request that two workers fail at may be the cause, so it gets no third."""
-        if self._has_broken and self.kept.plan:
-            self.kept.give_up("failed_again")
-        self._has_broken = True
         return await self._move(left, cause, None)
 
     async def while_flowing(
@@ -51,8 +48,12 @@ class Mover:
         self, left: Worker, cause: MoveCause, meanwhile: Meanwhile | None
     ) -> Resumed | None:
         request, booking = self._request, None
+        if cause != "drain":
+            self._failed.add(left.id)
         try:
-            with Relocation(self._movers, request, self.kept, left, cause) as relocation:
+            with Relocation(
+                self._movers, request, self.kept, left, cause, self._failed
+            ) as relocation:
                 if meanwhile and not (booking := await _booked(relocation, meanwhile)):
                     return None
                 stopped_at = trio.current_time()
@@ -60,7 +61,8 @@ class Mover:
         except CannotMove as declined:
             self._note(Move(cause=cause, left=left.url, obstacle=declined.obstacle))
             self._declined_at = trio.current_time()
-            if self.kept.plan and declined.obstacle not in _PASSING:
+            is_lasting = declined.obstacle not in _PASSING or len(self._failed) >= MOST_FAILED
+            if self.kept.plan and is_lasting:
                 self.kept.give_up(declined.obstacle)
             return None
         to, gap = resumed.answer and resumed.answer.booking.worker, trio.current_time() - stopped_at
@@ -76,7 +78,6 @@ class Mover:
         keep_alive = KeepAlive(exchange, request.id, event)
         relocation.attempt.on_wait = request.attempt.on_wait
         try:
-            await relocation.read()
             return await relocation.resume(booking or await relocation.book())
         finally:
             with trio.move_on_after(_ASK_AGAIN_SECS, shield=True):
@@ -86,7 +87,8 @@ class Mover:
         moves = self._request.moves
         if not (move.obstacle and moves and moves[-1] == move):
             self._request.moves = (*moves, move)
-        if len(moves) >= _MOST_MOVES and self.kept.plan:
+        self._tries += move.obstacle != "no_worker"
+        if self._tries >= _MOST_TRIES and self.kept.plan:
             self.kept.give_up("failed_again")
 
 

@@ -30,8 +30,10 @@ class Resumption(NamedTuple):
 
 async def prefilled_completion(tokenizer: WorkerTokenizer, body: Json, text: str) -> Resumption:
     if not isinstance(prompt := body["prompt"], str):
-        sent = await _tokens_of(tokenizer, text)
-        return Resumption({"prompt": prompt + sent}, len(prompt), len(sent))
+        new = prompt + await _tokens_of(tokenizer, text)
+        if text and await _added(tokenizer, prompt, new) != text:  # some put a space before it
+            raise CannotMove("unproven")
+        return Resumption({"prompt": new}, len(prompt), len(new) - len(prompt))
     special = {"add_special_tokens": body.get("add_special_tokens") is not False}
     old = await tokenizer.tokens({"prompt": prompt, **special})
     new = await tokenizer.tokens({"prompt": prompt + text, **special})

@@ -1,9 +1,12 @@
 """One try at moving a stream: books a second worker, and has it begin."""
 
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager, nullcontext
 from typing import NamedTuple, Self
 
 import msgspec
 import trio
+from msgspec import Struct, field
 from msgspec.structs import replace
 
 from actors.attempt import Attempt
@@ -16,6 +19,7 @@ from router.apis.splices.splice import ODD_SHAPE, CannotMove, Chunk, Splice
 from router.engines import engine_for
 from router.engines.chat_format import UnknownShape
 from router.engines.client import Declined, EngineClient, NotOffered
+from router.gateway.dispatch.blame import FAULTS
 from router.gateway.dispatch.booker import Booker
 from router.gateway.dispatch.dispatcher import Dispatcher
 from router.gateway.dispatch.send import Answer, Silence
@@ -31,18 +35,22 @@ from router.http.client import HttpClient, HttpError
 from router.http.wire import RefusalError
 from router.tree import CoreAccess
 
+MOST_FAILED = 2  # workers; the request may be the cause, so it gets no further one
+
 _TRIES = 3  # workers that cannot be reached, as when a host has taken several with it
 _TOKENIZE_SECS = 10.0
 _SMALL_BYTES = 65536
+_MOST_LARGE = 8  # bodies above that size that are decoded at once
 
 
-class Movers(NamedTuple):
+class Movers(Struct, frozen=True):
     """What all of a gateway's moves use."""
 
     core: CoreAccess
     client: HttpClient
     planner: Planner
     dispatcher: Dispatcher
+    large: trio.CapacityLimiter = field(default_factory=lambda: trio.CapacityLimiter(_MOST_LARGE))
 
 
 class Resumed(NamedTuple):
@@ -56,15 +64,23 @@ class Relocation:
     """Its methods raise `CannotMove`. Leaving the block releases all that was not `resume`d."""
 
     def __init__(
-        self, movers: Movers, request: OpenRequest, kept: Kept, left: Worker, cause: MoveCause
+        self,
+        movers: Movers,
+        request: OpenRequest,
+        kept: Kept,
+        left: Worker,
+        cause: MoveCause,
+        failed: set[int],
     ) -> None:
+        """It adds to `failed` each worker that fails once it has the request."""
         if not (plan := kept.plan):
             raise CannotMove(kept.obstacle or "no_memory")
+        self._failed = failed
         self._movers, self._request, self._kept, self._left = movers, request, kept, left
         self._plan, self.attempt = self._confined(plan, cause), movers.core.attempt()
         self._booker = Booker(movers.core, self._plan, self.attempt, None, request.spans)
-        self._splice: Splice | None = None
         self._overlap = ""
+        self._may_overlap = True
         self._is_taken = False
 
     def __enter__(self) -> Self:
@@ -94,26 +110,29 @@ class Relocation:
         routing = replace(
             routing,
             constraints=narrowed(routing.constraints, alike),
-            strict_priority=routing.strict_priority + 1,
             takes_hint=False,
             moved=cause,
             asked_at=None,
         )
         return replace(plan, routing=routing)
 
-    async def read(self) -> None:
-        """Parse the body and what was sent. No more may be sent from now on."""
-        if not self._kept.plan:
-            raise CannotMove(self._kept.obstacle or "no_memory")
-        packed, recent = self._kept.snapshot()
-        try:
-            if packed or len(self._plan.body) > _SMALL_BYTES:
-                self._splice = await in_body_thread(self._parse, packed, recent)
-            else:
-                self._splice = self._parse(packed, recent)
-            self._overlap = overlap_for(self._splice)
-        except (*ODD_SHAPE, StopIteration, RefusalError):
-            raise CannotMove("unproven") from None
+    @asynccontextmanager
+    async def _splice(self) -> AsyncIterator[Splice]:
+        """Of what was sent so far. A decoded body is large, so it lasts only for the block."""
+        is_large = len(self._plan.body) > _SMALL_BYTES
+        async with self._movers.large if is_large else nullcontext():
+            if not self._kept.plan:
+                raise CannotMove(self._kept.obstacle or "no_memory")
+            packed, recent = self._kept.snapshot()
+            try:
+                if packed or is_large:
+                    splice = await in_body_thread(self._parse, packed, recent)
+                else:
+                    splice = self._parse(packed, recent)
+            except (*ODD_SHAPE, StopIteration, RefusalError):
+                raise CannotMove("unproven") from None
+            yield splice
+            splice.forget_prompt()
 
     def _parse(self, packed: list[bytes], recent: bytes) -> Splice:
         plan = self._plan
@@ -122,20 +141,24 @@ class Relocation:
         return SPLICES[plan.endpoint.name](body, unpacked(packed, recent), engine.mirrors_reasoning)
 
     async def book(self) -> Booking:
+        """No worker is booked for a stream that already cannot move."""
+        async with self._splice():
+            if len(self._failed) >= MOST_FAILED:
+                raise CannotMove("failed_again")
         self._booker.plan = self._plan
         if isinstance(booking := await self._booker.book(), Refusal):
             raise CannotMove("no_worker")
         return booking
 
     async def resume(self, booking: Booking) -> Resumed:
-        """After `read`. It returns once the second worker's first output is known to fit."""
+        """No more may be sent meanwhile. It returns once the new output is known to fit."""
         try:
             return await self._resume(booking)
         except CannotMove as declined:
             if not self._overlap or declined.obstacle != "unproven":
                 raise
         # A random answer need not come out the same again, so it goes on from its very end.
-        self._overlap = ""
+        self._may_overlap = False
         self._release()
         return await self._resume(await self.book())
 
@@ -168,26 +191,34 @@ class Relocation:
         except RefusalError:
             raise CannotMove("no_worker") from None
         if isinstance(result, Silence):
-            if result.broke_off or result.timed_out:
+            if not result.refused:
+                self._failed.add(result.booking.worker.id)
+            if len(self._failed) >= MOST_FAILED:
                 raise CannotMove("failed_again")
             return None
         try:
             return Resumed(attempt, result, seam, await _first_events(result, seam))
-        except BaseException:
+        except BaseException as error:
+            if isinstance(error, CannotMove) and error.obstacle == "failed_again":
+                self._failed.add(result.booking.worker.id)
             result.response.release()
             raise
 
     async def _sequel(self, worker: Worker) -> Sequel | None:
-        movers, plan, splice = self._movers, self._plan, self._splice
-        assert splice
+        movers, plan = self._movers, self._plan
         client = EngineClient(movers.client, worker.spec, _TOKENIZE_SECS)
         try:
-            with trio.fail_after(_TOKENIZE_SECS):
-                if worker.transport == "http":
-                    return await sequel_over_http(worker, client, plan, splice, self._overlap)
-                pools = movers.core.fleet.value.models[plan.routing.model]
-                grpc = movers.planner.grpc
-                return await sequel_over_grpc(worker, grpc, pools, plan, splice, self._overlap)
+            async with self._splice() as splice:
+                self._overlap = overlap = overlap_for(splice) if self._may_overlap else ""
+                with trio.fail_after(_TOKENIZE_SECS):
+                    if worker.transport == "http":
+                        sequel = await sequel_over_http(worker, client, plan, splice, overlap)
+                    else:
+                        pools = movers.core.fleet.value.models[plan.routing.model]
+                        grpc = movers.planner.grpc
+                        sequel = await sequel_over_grpc(worker, grpc, pools, plan, splice, overlap)
+            sequel.seam.note_cached(self._request.predicted_cached_tokens or 0)
+            return sequel
         except (Declined, NotOffered, RefusalError, UnknownShape, *ODD_SHAPE):
             raise CannotMove("unproven") from None
         except (ProbeFailed, trio.TooSlowError):
@@ -196,7 +227,7 @@ class Relocation:
 
 async def _first_events(answer: Answer, seam: Seam) -> bytes:
     if answer.status != 200 or not answer.streamed:
-        raise CannotMove("refused")
+        raise CannotMove("failed_again" if answer.status in FAULTS else "refused")
     response = answer.response
     try:
         while not (events := seam.feed(response.take())) and not (seam.has_begun or seam.fault):
@@ -206,5 +237,5 @@ async def _first_events(answer: Answer, seam: Seam) -> bytes:
     except HttpError:
         raise CannotMove("failed_again") from None
     if not seam.has_begun:
-        raise CannotMove("unproven")
+        raise CannotMove("failed_again" if seam.has_failed else "unproven")
     return events

@@ -3,7 +3,7 @@
 from msgspec.structs import replace
 
 from messages.routing import Usage
-from router.apis.events import MAX_HELD_BYTES, end_of_events, error_in
+from router.apis.events import MAX_HELD_BYTES, end_of_events, failure_in
 from router.apis.splices.chat import usage_of
 from router.apis.splices.splice import ODD_SHAPE, Chunk, Json, Splice, Totals, data_in
 from router.gateway.move.proof import Resumption
@@ -17,6 +17,7 @@ class Seam:
     """No I/O. Once it has a `fault`, it gives nothing more."""
 
     fault: str | None = None
+    has_failed = False  # that fault is the worker's, and no misfit
     is_over = False  # it has given the closing events
     has_begun = False  # the worker has generated something, and that fits what was sent
 
@@ -36,13 +37,17 @@ class Seam:
     def usage(self) -> Usage:
         return Usage(self.totals.prompt, self.totals.cached, self.totals.output)
 
+    def note_cached(self, tokens: int) -> None:
+        """On the first worker. What the second one held is not the client's affair."""
+        self.totals = replace(self.totals, cached=min(tokens, self.totals.prompt))
+
     def feed(self, data: bytes) -> bytes:
         self._held += data
         end = end_of_events(self._held)
         events, self._held, written = self._held[:end], self._held[end:], b""
         if self.fault or self.is_over:
             return b""
-        if error := error_in(events):
+        if error := failure_in(events):
             events = events[: -len(error)]
         try:
             for chunk in data_in(events):
@@ -51,6 +56,7 @@ class Seam:
             self.fault = "it sent an event of an unknown shape"
         if error or len(self._held) > _MAX_EVENT_BYTES:
             self.fault = "it sent an error event" if error else "it sent too long an event"
+            self.has_failed = bool(error)
         if events.rstrip().endswith(b"[DONE]") and not (self.fault or self.is_over):
             written += self.end(self._last)
         return written
@@ -74,9 +80,10 @@ class Seam:
 
     def _count(self, step: Chunk) -> None:
         if usage := step.fields.get("usage"):
-            cached = (usage.get("prompt_tokens_details") or {}).get("cached_tokens") or 0
+            # Its count has the tokens of any images, which a tokenizer may leave out.
+            prompt = max(self.totals.prompt, usage.get("prompt_tokens", 0) - self._sent_tokens)
             output = self._sent_tokens + usage["completion_tokens"]
-            self.totals = Totals(self.totals.prompt, min(cached, self.totals.prompt), output)
+            self.totals = Totals(prompt, self.totals.cached, output)
             step.fields["usage"] = usage_of(self.totals)
         elif step.reasoning or step.text or step.calls:  # until the engine has counted
             self.totals = replace(self.totals, output=self.totals.output + 1)

@@ -14,6 +14,7 @@ from router.apis.splices.splice import CannotMove, Json, Splice
 from router.engines import engine_for
 from router.engines.chat_format import Traits
 from router.engines.client import EngineClient, NotOffered, as_count, as_table
+from router.gateway.large_bodies import in_thread_if_large
 from router.gateway.move.proof import Resumption, begun_answer, prefilled_chat, prefilled_completion
 from router.gateway.move.seam import Seam
 from router.gateway.plan.plan import Plan
@@ -80,14 +81,15 @@ async def sequel_over_http(
         resumption = await prefilled_completion(tokenizer, body, text)
     else:
         traits = Traits() if splice.api == "chat" else await ask_traits(*tokenizer)
-        chat = engine.chat_format.restate(splice.api, splice.body, traits)
+        restate = engine.chat_format.restate
+        chat = await in_thread_if_large(plan.body, restate, splice.api, splice.body, traits)
         is_on_budget = "thinking_budget_tokens" in chat and not text  # it would start anew
         if chat.get("continue_final_message") or is_on_budget:
             raise CannotMove("special_prompt")
         resumption = await prefilled_chat(tokenizer, engine, chat, reasoning, text)
         await _check_restatement(client, splice, resumption, engine.restates_exactly)
         body |= chat
-    return _sequel(worker, plan, splice, body, resumption, overlap)
+    return await _sequel(worker, plan, splice, body, resumption, overlap)
 
 
 async def sequel_over_grpc(
@@ -106,16 +108,17 @@ async def sequel_over_grpc(
     else:
         old, begun, sent = await begun_answer(tokenizer, body, reasoning, text)
         resumption, written = Resumption({}, len(old), len(sent)), begun.written
-    sequel = _sequel(worker, plan, splice, body, resumption, overlap)
+    sequel = await _sequel(worker, plan, splice, body, resumption, overlap)
     if rest := sequel.plan:
-        decoded = decoded_body(rest.endpoint, rest.body, msgspec.json.decode(rest.body))
+        fields = await in_thread_if_large(rest.body, msgspec.json.decode, rest.body)
+        decoded = decoded_body(rest.endpoint, rest.body, fields)
         rest.tokenized, _ = await grpc.prepare(decoded, pools, None, written)
         if not rest.tokenized:
             raise CannotMove("refused")
     return sequel
 
 
-def _sequel(
+async def _sequel(
     worker: Worker, plan: Plan, splice: Splice, body: Json, resumption: Resumption, overlap: str
 ) -> Sequel:
     limit = _limit_of(splice.body)
@@ -127,7 +130,8 @@ def _sequel(
     seam = Seam(splice, resumption, body.get("stop"), overlap)
     if splice.is_finished or (limit and limit <= resumption.sent_tokens):
         return Sequel(seam, None)
-    return Sequel(seam, _plan_for(plan, _rest_of(body, resumption, limit), splice.api))
+    rest = _rest_of(body, resumption, limit)
+    return Sequel(seam, await in_thread_if_large(plan.body, _plan_for, plan, rest, splice.api))
 
 
 async def _check_restatement(

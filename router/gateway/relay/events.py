@@ -4,7 +4,7 @@ from collections import deque
 
 from messages.routing import Usage
 from router.apis import Api
-from router.apis.events import BLANK_LINES, MAX_HELD_BYTES, end_of_events, error_in
+from router.apis.events import BLANK_LINES, MAX_HELD_BYTES, end_of_events, error_in, failure_in
 from router.apis.usage import TAIL_BYTES
 from router.http.wire import RefusalError
 
@@ -30,7 +30,7 @@ class EventStream:
         """Return the whole events so far. Half of one would garble an error event after it."""
         if self._held or not data.endswith(b"\n\n"):
             data = self._whole_events(data)
-        if self.withholds_errors and (self.withheld or b'"error"' in data):
+        if self.withholds_errors and (self.withheld or b'"error"' in data or b'"abort"' in data):
             data = self._before_error(data)
         if not self.generating:
             content = self._api.content.search(data)
@@ -47,7 +47,7 @@ class EventStream:
         return data
 
     def _before_error(self, events: bytes) -> bytes:
-        error = events if self.withheld else error_in(events) or b""
+        error = events if self.withheld else failure_in(events) or b""
         self.withheld = (self.withheld + error)[:MAX_HELD_BYTES]
         return events[: len(events) - len(error)]
 

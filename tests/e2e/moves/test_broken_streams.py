@@ -1,5 +1,6 @@
 """A stream whose simulated engine breaks off goes on on another, or ends in an error."""
 
+import json
 from random import Random
 
 import pytest
@@ -9,11 +10,24 @@ from messages.config import ClientKey, ModelSettings
 from router.gateway.move import kept
 from tests.support.cluster import Cluster, start_cluster, start_worker
 from tests.support.sim.engine import Fault
-from tests.support.streams import CHAT, PATHS, RESPONSES, body_for, heard
+from tests.support.streams import CHAT, COMPLETIONS, PATHS, RESPONSES, body_for, heard
 
 FAST = {"speed": 1000}
 NO_BREAKERS = {"cb_failure_threshold": 10**6}
 DEAD = b'data: {"error": {"message": "EngineCore died.", "code": 500}}\n\ndata: [DONE]\n\n'
+
+
+def saying(*texts, reason=None):
+    """A fault whose stream is these chunks, of a chat or a completion, and no more."""
+    choices = [{"index": 0, "delta": {"content": text}, "text": text} for text in texts]
+    chunks = [
+        {"id": "a", "created": 1, "choices": [each | {"finish_reason": None}]} for each in choices
+    ]
+    chunks += [
+        {"id": "a", "created": 1, "choices": [{"index": 0, "finish_reason": reason}]}
+    ] * bool(reason)
+    words = "".join(f"data: {json.dumps(each)}\n\n" for each in chunks)
+    return Fault(cut_after_bytes=0, last_words=(words + "data: [DONE]\n\n" * bool(reason)).encode())
 
 
 async def ask(cluster, path, *faults, limit=3, headers=None, **fields):
@@ -58,10 +72,7 @@ async def test_an_end_that_may_lie_inside_a_token_is_written_again(
     nursery, said, stop, prefills, rest
 ):
     cluster = await start_cluster(nursery, "none", "none", engine=FAST)
-    whole = await ask(cluster, CHAT)
-    role, first, *_ = (event + b"\n\n" for event in whole.body.split(b"\n\n"))
-    words = role + first + first.replace(b" sim", said.encode())
-    reply = await ask(cluster, CHAT, Fault(cut_after_bytes=0, last_words=words), stop=stop)
+    reply = await ask(cluster, CHAT, saying(" sim", said), stop=stop)
     assert heard(CHAT, reply.events).text == " sim" + said + rest
     bodies = [each.body for worker in cluster.workers for each in worker.engine.received]
     turns = [body["messages"][-1] for body in bodies]
@@ -90,6 +101,9 @@ async def test_an_engines_last_error_event_is_withheld(nursery):
         (CHAT, {"include_reasoning": False}),
         ("/v1/completions", {"echo": True}),
         (RESPONSES, {"store": True}),
+        (RESPONSES, {"structured_outputs": {"regex": "a+"}}),
+        (RESPONSES, {"stop_token_ids": [7]}),
+        (RESPONSES, {"skip_special_tokens": False}),
     ],
 )
 async def test_what_cannot_be_proven_ends_in_an_error_event(nursery, path, fields):
@@ -98,10 +112,50 @@ async def test_what_cannot_be_proven_ends_in_an_error_event(nursery, path, field
     assert b"worker_failed" in reply.body and sum(sent(cluster)) == 1
 
 
-async def test_a_request_that_breaks_two_engines_gets_no_third(nursery):
+@pytest.mark.parametrize("path", PATHS)
+async def test_an_answer_that_a_stopping_engine_aborts_is_not_called_whole(nursery, path):
+    cluster = await start_cluster(nursery, *["none"] * 3, engine=FAST, **NO_BREAKERS)
+    abort = saying(" sim", reason="abort")
+    if path in (CHAT, COMPLETIONS):
+        reply = await ask(cluster, path, abort, limit=50)
+        assert heard(path, reply.events).text == " sim" * 50 and b"abort" not in reply.body
+    reply = await ask(cluster, path, Fault(cut_after_tokens=2), abort, limit=50)
+    assert b"worker_failed" in reply.body
+
+
+@pytest.mark.parametrize(
+    "second", [Fault(cut_after_tokens=2), Fault(cut_after_tokens=0), Fault(status=500)]
+)
+async def test_a_request_that_breaks_two_engines_gets_no_third(nursery, second):
     cluster = await start_cluster(nursery, *["none"] * 4, engine=FAST)
-    reply = await ask(cluster, CHAT, *[Fault(cut_after_tokens=2)] * 4, limit=50)
-    assert reply.events[-1]["error"]["code"] == "worker_failed" and sum(sent(cluster)) == 2
+    reply = await ask(cluster, CHAT, Fault(cut_after_tokens=2), *[second] * 4, limit=50)
+    assert reply.events[-1]["error"]["code"] == "worker_failed"
+    assert sum(map(bool, sent(cluster))) == 2
+    await cluster.settled()
+
+
+async def test_the_usage_has_the_first_workers_cached_tokens(nursery):
+    cluster = await start_cluster(nursery, "native", "native", engine=FAST)
+    long = {"messages": [{"role": "user", "content": "A long question. " * 500}]}
+    await ask(cluster, CHAT, **long)
+    await cluster.settled()
+    whole = await ask(cluster, CHAT, limit=50, **long)
+    moved = await ask(cluster, CHAT, Fault(cut_after_tokens=2), limit=50, **long)
+    assert moved.events[-1]["usage"] == whole.events[-1]["usage"]
+    assert whole.events[-1]["usage"]["prompt_tokens_details"]["cached_tokens"] > 0
+
+
+async def test_a_pairs_stream_moves_to_another_pair(nursery):
+    roles = ("prefill", "decode", "decode")
+    workers = [await start_worker(nursery, "none", role=role, **FAST) for role in roles]
+    specs = tuple(replace(each.spec, role=role) for each, role in zip(workers, roles, strict=True))
+    cluster = Cluster(nursery, workers, workers=specs)
+    await cluster.start_router()
+    await cluster.settled()
+    workers[1].engine.faults = workers[2].engine.faults = faults = workers[1].engine.faults
+    faults.append(Fault(cut_after_tokens=2))
+    reply = await cluster.client.post(CHAT, body_for(CHAT, 50))
+    assert heard(CHAT, reply.events).text == " sim" * 50 and sent(cluster) == [2, 1, 1]
     await cluster.settled()
 
 

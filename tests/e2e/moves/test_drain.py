@@ -6,6 +6,7 @@ from functools import partial
 import pytest
 import trio
 
+from router.gateway.move import mover
 from tests.e2e.moves.draining import FAST, LONG, SLOW, begun, patch, run, two_workers
 from tests.support.cluster import start_cluster, start_worker
 from tests.support.command import free_ports, running, warmroute
@@ -145,3 +146,20 @@ async def test_a_worker_is_not_idle_while_the_replaced_daemon_uses_it(nursery, m
             code, said = await drain("--timeout", "1")
             assert code == 3 and "the daemon before an upgrade" in said, said
         assert (await drain())[0] == 0
+
+
+async def test_a_stream_that_fails_on_two_other_workers_is_left_where_it_is(nursery, monkeypatch):
+    monkeypatch.setattr(mover, "_ASK_AGAIN_SECS", 0.05)
+    cluster, _, second = await two_workers(nursery)
+    async with AsyncExitStack() as stack:
+        await begun(stack, cluster, CHAT, LONG)
+        others = [second, *[await start_worker(nursery, "none", **FAST) for _ in range(2)]]
+        for worker in others:
+            worker.engine.faults.extend([Fault(status=500)] * 9)
+        for worker in others[1:]:
+            await cluster.admin.request("POST", "/workers", {"url": worker.url})
+            await shows(cluster, worker, status="ready")
+        await patch(cluster, second, draining=False)
+        code, said = await run(cluster, "drain", "1", "--move", "--timeout", "2")
+        assert code == 3 and "cannot move: failed_again" in said, said
+        assert sum(bool(worker.engine.received) for worker in others) <= 2

@@ -2,9 +2,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from actors.runtime.mailbox import Mailbox
+from actors.runtime.replies import Answers
 from actors.selector.loads.in_flight import PrefixesInFlight
 from actors.selector.state import Selector
-from messages.load import RankLoad, Republish
+from messages.load import InspectSelector, RankLoad, Republish
 from messages.routing import Announce, Announced, Finished
 from tests.actors.selector.rig import QUEUES, Rig, prompt
 
@@ -60,10 +61,12 @@ def test_a_new_selector_takes_over_bookings_from_their_callers():
     assert [*worker.tracker.pending(), *caller.pending()] == [Republish(), Announce()]
     early = rig.ask()
     rig.load(1)
-    assert not early.heard
+    rig.tell(InspectSelector(status := Answers()))
+    assert not early.heard and not status.unread
     rig.tell(Finished(leaving.attempt, "ok", rig.now), Announced([staying.heard[-1].booked], []))
 
     assert (early.worker, rig.column("running")) == (1, [2])
+    assert status.unread[0].in_flight == 2
     rig.finish(staying)
     rig.finish(early)
     rig.wait(10)

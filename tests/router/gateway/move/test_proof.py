@@ -6,7 +6,7 @@ import pytest
 
 from router.apis.splices.splice import CannotMove
 from router.engines import engine_for
-from router.gateway.move.proof import prefilled_chat
+from router.gateway.move.proof import prefilled_chat, prefilled_completion
 
 CHAT = {"messages": [{"role": "user", "content": "Hi"}]}
 
@@ -44,3 +44,16 @@ async def test_other_space_needs_token_ids(kept, text):
         await prefilled_chat(Letters(kept), engine_for("llamacpp"), CHAT, "Hm.", text)
     found = await prefilled_chat(Letters(kept), engine_for("vllm"), CHAT, "Hm.", text)
     assert (await Letters().text(found.ids)).endswith(text) and "messages" not in found.fields
+
+
+class SpacedLetters(Letters):
+    async def tokens(self, request):
+        return [ord(" "), *await super().tokens(request)]
+
+
+async def test_a_prompt_of_ids_goes_on_only_with_the_very_text():
+    body = {"prompt": [ord("a")]}
+    found = await prefilled_completion(Letters(), body, "b")
+    assert found.fields == {"prompt": [ord("a"), ord("b")]}
+    with pytest.raises(CannotMove, match="unproven"):
+        await prefilled_completion(SpacedLetters(), body, "b")

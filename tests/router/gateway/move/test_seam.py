@@ -33,7 +33,7 @@ def chunks(deltas, reason="stop", name="second", **first):
             chunk(choices=choice({"role": "assistant"}), **first),
             *(chunk(choices=choice(delta)) for delta in deltas),
             chunk(choices=choice({}, reason)),
-            chunk(choices=[], usage={"prompt_tokens": 99, "completion_tokens": len(deltas)}),
+            chunk(choices=[], usage={"prompt_tokens": PROMPT, "completion_tokens": len(deltas)}),
             b"data: [DONE]\n\n",
         ]
     )
