@@ -257,7 +257,7 @@ class Config(Settings, frozen=True, kw_only=True):
 
     # Admission
     max_concurrent_requests: Annotated[
-        Count | None, about("The most requests running at once; others wait.")
+        Count | None, about("The most requests running at once; others wait. -1 or 0 is no limit.")
     ] = None
     worker_max_concurrent_requests: Annotated[
         Count | None, about("The most requests running on one worker's rank.")
