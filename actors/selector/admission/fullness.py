@@ -6,14 +6,13 @@ from weakref import WeakKeyDictionary
 
 from actors.selector.admission.late_binding import busy_secs
 from actors.selector.loads.table import Table
-from actors.selector.loads.targets import Col, TargetState
+from actors.selector.loads.targets import USABLE_KV, Col, TargetState
 from actors.selector.pending import PendingRequest
 from actors.selector.placement.choice import Proposal
 from actors.selector.pressure.long_prompts import size_scale
 from messages.load import RankLoad
 from messages.routing import Request
 
-_FULL = 0.95  # of a device's KV cache; the rest is for growing answers, and keys under their share
 _MOST_AWAITED = 0.4  # of a device; to wait for more room than that would leave it idle
 _YIELD_AGAIN_SECS = 2.0  # if that replica had no use for it
 _YIELD_SECS = 0.1  # for another replica to hear of room, and take it
@@ -163,7 +162,7 @@ def _fits(
 ) -> bool:
     """On its device, of which so many tokens are `taken`, with such an answer to each sequence."""
     capacity, prompt = target.worker.facts.kv_capacity_tokens, request.prompt
-    if not capacity or (room := capacity * _FULL - taken) >= capacity * _MOST_AWAITED:
+    if not capacity or (room := capacity * USABLE_KV - taken) >= capacity * _MOST_AWAITED:
         return True
     needed = prompt.tokens * size_scale(prompt) * token_scale + answer_tokens * request.sequences
     return needed <= room or needed - target.cache.running_among(prompt.rough) * token_scale <= room

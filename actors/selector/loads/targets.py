@@ -12,6 +12,8 @@ from messages.fleet import Worker
 from messages.load import Ended, Load, Prefill, RankLoad
 from messages.routing import BookedWork
 
+USABLE_KV = 0.95  # of a KV cache; running answers, and the next turns, grow into the rest
+
 _next_column = count().__next__
 
 

@@ -4,7 +4,7 @@ import numpy as np
 
 from actors.selector.loads.model_rows import ModelRows
 from actors.selector.loads.table import Table
-from actors.selector.loads.targets import Col, TargetState
+from actors.selector.loads.targets import USABLE_KV, Col, TargetState
 from actors.selector.pending import PendingRequest
 from actors.selector.pressure.long_prompts import LONG_PROMPT_TOKENS
 from actors.selector.pressure.returns import Context
@@ -14,7 +14,6 @@ from messages.routing import Column, Rows
 HARMFUL = 0.4
 
 _MOST_ASSESSED, _ASSESSED_IF_WARM = 32, 2  # targets
-_USABLE = 0.95  # of a cache; running answers, and the next warm turns, grow into the rest
 _USABLE_IF_TIERED = 0.82  # its device is full long before, so more contexts would only queue
 _WORTH_IF_OWED = 2.0  # so a key with more room than another evicts its own contexts first
 _CLEARLY_MORE = 1.1  # or two keys with about the same room would evict each other in turn
@@ -52,7 +51,7 @@ class Harm:
     def _on_one(self, target: TargetState, tokens: float, own: Context | None) -> float:
         returns, now = self._contexts.returns, self._now
         capacity, worker = target.cache.capacity, target.worker
-        usable = _USABLE_IF_TIERED if capacity.is_tiered(worker) else _USABLE
+        usable = _USABLE_IF_TIERED if capacity.is_tiered(worker) else USABLE_KV
         room = capacity.tokens(worker) * usable / self._contexts.token_scale
         victims, running = target.cache.evicted_by(tokens, room, own)
         lost = running * returns.soon(Context(now), now) if running else 0.0

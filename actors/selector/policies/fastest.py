@@ -4,6 +4,7 @@ import numpy as np
 
 from actors.blockkeys import landmarks
 from actors.selector.columns import highest, lowest
+from actors.selector.loads.targets import USABLE_KV
 from actors.selector.policy import (
     Booking,
     Candidates,
@@ -25,7 +26,6 @@ _SECS_PER_ACTIVE_TOKEN = np.array(0.001 / 512)
 _SECS_PER_RUNNING = np.array(0.0005)
 
 _SECS_PER_EXCESS_TOKEN = 3e-5
-_FULL = 0.95  # of capacity; outputs grow into the rest
 _HOST_CREDIT, _SHARED_CREDIT, _DISK_CREDIT = 0.75, 0.5, 0.25
 _EVICTION_WEIGHT = 8.0  # an evicted context is prefilled again, and evicts the next
 _OVERDUE_WEIGHT = 0.5  # a first token that is late is likely to be later still
@@ -74,8 +74,8 @@ class TimeCost(Scorer):
         if candidates.leg.prefills:
             self._add_prefill_terms(terms, request, candidates, cached)
         tokens, capacity = request.prompt.tokens, candidates.kv_capacity
-        if highest(active) + tokens > lowest(capacity) * _FULL:
-            excess = active + tokens - capacity * _FULL
+        if highest(active) + tokens > lowest(capacity) * USABLE_KV:
+            excess = active + tokens - capacity * USABLE_KV
             if highest(excess) > 0:
                 # Running requests may share the cached part, so only the rest surely needs room.
                 terms["kv_full"] = np.clip(excess, 0, tokens - cached) * _SECS_PER_EXCESS_TOKEN
