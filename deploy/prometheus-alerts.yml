@@ -60,8 +60,26 @@ groups:
         annotations:
           summary: "One in twenty streams of {{ $labels.model }} waits over 10 s for a token."
           description: >-
-            If warmroute_held_requests is above 0, the caches are too small for the agents. Else look
-            at the queue and at cache hits. Set this threshold to your own target.
+            `warmroute status` gives the cause, if it is known. Set this threshold to your own target.
+      - alert: WarmrouteClientsGivingUp
+        expr: >-
+          sum by (instance, model) (rate(warmroute_requests_total{status="499"}[5m]))
+          / sum by (instance, model) (rate(warmroute_requests_total[5m])) > 0.1
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $value | humanizePercentage }} of clients of {{ $labels.model }} leave unanswered."
+          description: "`warmroute status` gives the cause, if it is known."
+      # Each replica judges the whole fleet, so their figures must not be added up.
+      - alert: WarmrouteTooFewWorkers
+        expr: >-
+          avg by (model) (avg_over_time(warmroute_workers_needed[10m])) > 0.5
+          unless sum by (model) (max_over_time(warmroute_held_requests[10m])) > 0
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: "The workers of {{ $labels.model }} have more work than they can do."
+          description: Add about {{ $value | printf "%.0f" }} more, or send less.
       - alert: WarmrouteWorkersUnhealthy
         expr: warmroute_workers{status=~"unhealthy|pending"} > 0
         for: 10m
@@ -73,7 +91,9 @@ groups:
   - name: warmroute-cache
     rules:
       - alert: WarmrouteCachesTooSmall
-        expr: avg_over_time(warmroute_workers_needed[10m]) > 0.5    # a passing hold is no fault
+        expr: >-    # a passing hold is no fault
+          avg_over_time(warmroute_workers_needed[10m]) > 0.5
+          and max_over_time(warmroute_held_requests[10m]) > 0
         for: 5m
         labels: {severity: warning}
         annotations:

@@ -14,6 +14,7 @@ from tests.support.paths import ROOT
 DEPLOY = ROOT / "deploy"
 SERVICES = sorted(DEPLOY.glob("*.service"))
 ROUTERS = ["warmroute.service", "warmroute@.service"]
+SHORT = {"warmroute_workers_needed": "-2x9 2x19"}  # first too many, and then too few
 
 needs_systemd = pytest.mark.skipif(
     not shutil.which("systemd-analyze"), reason="systemd-analyze is not installed"
@@ -94,24 +95,27 @@ def test_the_manual_has_the_steps_that_make_test_systemd_runs():
 
 @pytest.mark.skipif(not shutil.which("promtool"), reason="promtool is not installed")
 @pytest.mark.parametrize(
-    ("alert", "series", "values"),
+    ("alert", "series", "fires_by"),
     [
-        ("WarmrouteAbsent", "up", "1x9 stale"),
-        ("WarmrouteDown", "up", "1x9 0x9"),
-        ("WarmrouteReloadFailed", "warmroute_reload_failed", "0x9 1x9"),
-        ("WarmrouteUpgradeFailed", "warmroute_upgrade_failed", "0x9 1x9"),
+        ("WarmrouteAbsent", {"up": "1x9 stale"}, "12m"),
+        ("WarmrouteDown", {"up": "1x9 0x9"}, "12m"),
+        ("WarmrouteReloadFailed", {"warmroute_reload_failed": "0x9 1x9"}, "12m"),
+        ("WarmrouteUpgradeFailed", {"warmroute_upgrade_failed": "0x9 1x9"}, "12m"),
+        ("WarmrouteTooFewWorkers", SHORT | {"warmroute_held_requests": "0x29"}, "25m"),
+        ("WarmrouteCachesTooSmall", SHORT | {"warmroute_held_requests": "0x9 5x19"}, "25m"),
     ],
 )
-def test_an_alert_fires_only_after_its_fault(tmp_path, alert, series, values):
+def test_an_alert_fires_only_after_its_fault(tmp_path, alert, series, fires_by):
     firing = f'count(ALERTS{{alertname="{alert}", alertstate="firing"}}) or vector(0)'
     case = {
         "interval": "1m",
         "input_series": [
-            {"series": f'{series}{{job="warmroute", instance="a"}}', "values": values}
+            {"series": f'{name}{{job="warmroute", instance="a"}}', "values": values}
+            for name, values in series.items()
         ],
         "promql_expr_test": [
             {"expr": firing, "eval_time": time, "exp_samples": [{"labels": "{}", "value": count}]}
-            for time, count in (("9m", 0), ("12m", 1))
+            for time, count in (("9m", 0), (fires_by, 1))
         ],
     }
     tests = {"rule_files": [str(DEPLOY / "prometheus-alerts.yml")], "tests": [case]}
