@@ -53,7 +53,7 @@ async def test_a_crash_appears_live_and_markup_stays_text(nursery, tmp_path, mon
         await browser.click("[data-action=explain][data-value='a/b']")
         await browser.sees("#dialog", f"m{MARKUP}")
         await browser.sees("#dialog .chosen", reply.worker.removeprefix("http://"))
-        await browser.sees("#dialog thead", "Prefill")
+        await browser.sees("#dialog thead", "Cost of prefill")
 
         assert await browser.evaluate("document.images.length") == 1  # the logo
         await browser.resize(360, 800)
@@ -102,7 +102,7 @@ async def test_an_operator_signs_in_and_works_by_keyboard(nursery, tmp_path):
         await browser.click("#request-id")
         await browser.type("unknown")
         await browser.press("Enter")
-        await browser.sees("#toast", "no recent decision")
+        await browser.sees("#toast", "no recent request")
         await browser.click("#worker-search")
         await browser.type("absent")
         await browser.sees("#workers", "No worker matches")

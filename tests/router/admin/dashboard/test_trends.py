@@ -14,18 +14,19 @@ def test_growth_survives_a_restart_and_a_missed_reading():
 
 def test_rates_and_percentiles_follow_the_gateway():
     metrics, trends = Metrics(), Trends()
-    metrics.first_token("old", 100)
+    metrics.first_token("old", None, 100)
     trends.gateway.add(0, gateway_counts(metrics.families()))
     for status in [200] * 6 + [400, 499, 429, 503]:
-        metrics.request_ended("/generate", "m", status, 1)
+        metrics.request_ended("/generate", "m", None, status, 1)
     metrics.broken_responses["cut"] += 1
-    for seconds in [0.07] * 95 + [3] * 5:
-        metrics.first_token("m", seconds)
+    for key, seconds in [("a", 0.07)] * 95 + [("b", 3.2)] * 5:
+        metrics.first_token("m", key, seconds)
     trends.gateway.add(2, gateway_counts(metrics.families()))
     trends.plot(2, running=4, queued=1)
     [point] = trends.points
     assert (point.requests, point.errors, point.running, point.queued) == (5, 1.5, 4, 1)
-    assert 0.05 < point.ttft_p50 < point.ttft_p90 <= 0.1 and 2.5 < point.ttft_p99 <= 5
+    found = [point.ttft_p50, point.ttft_p90, point.ttft_p99]
+    assert found == pytest.approx([0.07, 0.07, 3.2], rel=0.1)
 
 
 @pytest.mark.parametrize(
