@@ -24,3 +24,4 @@ class Symptoms(Struct, frozen=True, kw_only=True):
     usual_secs: float = 0.0  # to the first token of a request that has none before it
     queueing_secs: float | None = None  # the mean wait for an engine's attention
     lost_hits: float | None = None  # the share of long prompts' tokens that was computed twice
+    is_uneven: bool = False  # some workers are nearly idle beside the others

@@ -82,6 +82,7 @@ class FeedChecks:
     def replied(
         self, booking: BookedWork, usage: Usage, block_size: int, now: float, tokens_ahead: int = 0
     ) -> None:
+        """The prefills ahead of it may have evicted `tokens_ahead`, which no feed could foresee."""
         # Only a batch's first prompt is predicted, and engines differ in how they count copies.
         if booking.guessed or booking.sequences > 1:
             return
@@ -93,7 +94,7 @@ class FeedChecks:
                 self.transfers.check(lost and self.lost_hints > self.introductions)
             return
         expected = booking.prompt_tokens - booking.uncached_tokens
-        self._count_hits(booking, usage, expected, block_size)
+        self._count_hits(booking, usage, expected, block_size, tokens_ahead)
         if (feed := self.feed) is None or feed.state != "live":
             return
         cached = expected if usage.cached_tokens is None else usage.cached_tokens
@@ -104,13 +105,12 @@ class FeedChecks:
         self._was_silent |= self.silent_from is not None and now >= self.silent_from
         if (predicted := booking.feed_cached_tokens) is None:
             return
-        # The prefills ahead of it may have evicted as many tokens, which no feed could foresee.
         may_be_evicted = 0 < predicted - cached <= tokens_ahead
         if feed.block_size in (None, block_size) and not may_be_evicted:
             self._check_prediction(booking, usage, predicted, block_size)
 
     def _count_hits(
-        self, booking: BookedWork, usage: Usage, expected: int, block_size: int
+        self, booking: BookedWork, usage: Usage, expected: int, block_size: int, tokens_ahead: int
     ) -> None:
         if usage.cached_tokens:
             self._hitless, self.hits = 0, None
@@ -128,7 +128,7 @@ class FeedChecks:
             self.reported_tokens += usage.cached_tokens
             if usage.prompt_tokens and promised >= max(_LATE_TOKENS, 2 * block_size):
                 promised = promised * usage.prompt_tokens // booking.prompt_tokens  # as it counts
-                self.shortfall.note(promised, usage.cached_tokens, 2 * block_size)
+                self.shortfall.note(promised, usage.cached_tokens, 2 * block_size + tokens_ahead)
 
     def _expect_events(self, booking: BookedWork, feed: FeedStatus, now: float) -> None:
         """The request has stored new blocks."""

@@ -19,7 +19,6 @@ from messages.supervision import (
     SupervisorStatus,
 )
 from router.admin.api import Admin, AdminApi, inquire, invalid
-from router.admin.dashboard.findings import verdict
 from router.discovery import statuses_of
 from router.http.wire import RefusalError
 
@@ -32,7 +31,8 @@ async def get_status(admin: Admin) -> Verdict:
     sampler, _ = current_app.extensions["dashboard"]
     question = partial(InspectSelector, workers=True)
     selector: SelectorStatus | None = await inquire(admin.core.selector, question)
-    return verdict(await sampler.survey(selector))
+    verdict: Verdict = sampler.judge(await sampler.survey(selector))
+    return verdict
 
 
 @api.operation("GET", "/queue")

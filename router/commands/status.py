@@ -79,8 +79,9 @@ def _lines(state: RouterState) -> Iterator[str]:
     yield f"{verdict.status}: {available} of {fleet} available, {requests} open"
     if index := state.remote_index:
         yield f"The remote index at {index.url} is {index.state}."
+    is_holding = any(each.held_requests for each in state.queue.pressure.values())
     for finding in verdict.findings:
-        if finding.cause == "cache_pressure":  # told with the queue
+        if finding.cause == "cache_pressure" and is_holding:  # told with the queue
             continue
         yield f"{finding.title}: {finding.detail}"
         if finding.remedy:

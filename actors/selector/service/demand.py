@@ -2,6 +2,7 @@
 
 from collections import deque
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import numpy as np
 
@@ -13,16 +14,24 @@ _MEAN_SECS = 60.0  # no worker is called spare before that has passed, as after 
 _SHORTEST_SAMPLE_SECS = 0.5
 _SERVING_SECS = 5.0
 _QUEUEING = ((2.0, 0.25), (1.0, 0.1))  # seconds, and share of requests: to raise, and to clear
+_IDLE, _UNEVEN = 0.25, 0.25  # of the mean number of requests; of the targets
 _CATCH_UP_SECS = 120.0  # in which further workers should end a backlog
 _USE_WHEN_ADDING, _USE_WHEN_REMOVING = 0.8, 0.6  # the gap keeps an autoscaler from swinging
+
+
+class _Sample(NamedTuple):
+    waiting: float  # requests
+    open: float
+    served: float  # requests a second
+    busy: float  # targets, by the share of their time
+    idle_share: float  # of the targets, beside others that have far more to do
 
 
 class Demand:
     def __init__(self, now: float) -> None:
         self._since = self._at = now
         self._totals: dict[TargetState, tuple[int, float]] = {}
-        # Means: requests that wait, that are open, and that end a second; and busy targets.
-        self._means = [0.0, 0.0, 0.0, 0.0]
+        self._means = _Sample(0.0, 0.0, 0.0, 0.0, 0.0)
         self._samples = deque[tuple[float, ...]]()  # when each span began, its length, and those
         self._most_running = 1.0  # that one target has been seen to run at once
         self.queueing_secs: float | None = None  # the mean wait, if it is long
@@ -46,19 +55,28 @@ class Demand:
                 at_once = report.running if (report := target.report) else requests
                 self._most_running = max(self._most_running, min(at_once, requests - behind))
         queued *= is_moving
-        self._samples.append((self._at, secs, waiting + queued, running + queued, served, busy))
+        few = _IDLE * (running // len(targets))
+        idle = sum(table.cells[Col.REQUESTS][each.row] < few for each in targets) / len(targets)
+        sample = _Sample(waiting + queued, running + queued, served, busy, idle)
+        self._samples.append((self._at, secs, *sample))
         while len(self._samples) > 1 and self._samples[1][0] <= now - _MEAN_SECS:
             self._samples.popleft()
         samples = np.array(self._samples)
-        self._means = np.average(samples[:, 2:], axis=0, weights=samples[:, 1]).tolist()
+        self._means = _Sample(*np.average(samples[:, 2:], axis=0, weights=samples[:, 1]).tolist())
         self._at = now
         self._judge_queueing(now)
+
+    @property
+    def is_uneven(self) -> bool:
+        return self._means.idle_share >= _UNEVEN
 
     def workers_needed(self, targets: Sequence[TargetState], is_late: bool, now: float) -> float:
         """Negative if some can go. `is_late`: its clients' first tokens are."""
         workers = len({target.worker.id for target in targets})
-        waiting, running, served, busy = self._means
+        waiting, running, served, busy, _ = self._means
         if self.queueing_secs or (is_late and waiting >= len(targets) / 2):
+            if self.is_uneven:  # further workers would be idle too
+                return 0.0
             backlog = min(1.0, waiting / (served * _CATCH_UP_SECS + 1e-9))
             return workers * ((1 + backlog) / _USE_WHEN_ADDING - 1)
         if is_late or now < self._since + _MEAN_SECS:
@@ -68,7 +86,7 @@ class Demand:
         return min(0.0, max(1.0, needed * workers) - workers)
 
     def _judge_queueing(self, now: float) -> None:
-        waiting, running, served, _ = self._means
+        waiting, running, served, *_ = self._means
         secs = min(waiting / (served or 1e-9), now - self._since)  # Little's law
         least_secs, least_share = _QUEUEING[self.queueing_secs is not None]
         is_long = secs >= least_secs and waiting >= max(least_share * running, least_secs / 2)

@@ -4,14 +4,16 @@ import math
 from collections.abc import Iterator, Mapping, Sequence
 
 from actors.selector.loads.bookings import ActiveAttempt
+from actors.selector.loads.reference_time import prefill_secs
 from actors.selector.loads.targets import TargetState
+from actors.selector.service.demand import Demand
 from actors.selector.service.evidence import Evidence
 from messages.routing import BookedWork, Finished
 from messages.service import Symptoms, Unanswered, Waits
 
 _OVERHEAD_SECS = 0.02  # of a first token on the reference engine
 _LATE_SECS, _LATE_TIMES = 2.0, 5.0  # a late first token takes more than both
-_OVERDUE_SECS, _OVERDUE_TIMES = 15.0, 10.0
+_OVERDUE_SECS, _OVERDUE_TIMES = 15.0, 5.0
 _OVERDUE_UNTIMED_SECS = 60.0  # while nothing is known of the engines' speed
 _OVERDUE_KEPT_SECS = 60.0
 _MEMORY = 50  # observations
@@ -79,7 +81,7 @@ class SymptomWatch:
         self,
         targets: Sequence[TargetState],
         bookings: Mapping[int, ActiveAttempt],
-        queueing_secs: float | None,
+        demands: Sequence[Demand],
         now: float,
     ) -> Symptoms:
         late, abandoned = (
@@ -93,7 +95,8 @@ class SymptomWatch:
             abandoned=abandoned,
             unanswered=self._find_unanswered(targets, bookings, now),
             lost_hits=lost.part / lost.whole if lost else None,
-            queueing_secs=queueing_secs,
+            queueing_secs=max((each.queueing_secs or 0 for each in demands), default=0) or None,
+            is_uneven=any(each.is_uneven for each in demands),
         )
 
     def _expected(self, work: float) -> float:
@@ -121,17 +124,20 @@ class SymptomWatch:
     def _overdue(
         self, target: TargetState, bookings: Mapping[int, ActiveAttempt], now: float
     ) -> Iterator[BookedWork]:
+        work = 0.0  # of one and those before it, if none should find its prompt cached
         for attempt, at in target.booked_at.items():
             if now - at < _OVERDUE_SECS:
                 return
             booked = (booking := bookings[attempt]).booked
+            if attempt in target.prefilling:
+                work += max(booked.work, prefill_secs(booked.prompt_tokens, 0.0))
             if booking.asked_at is None or booked.model != self._model:
                 continue
             if not booked.streamed:  # it may be long, so only its engine can tell that it is lost
                 if target.reports_idle(since=at + _OVERDUE_SECS):
                     yield booked
             elif attempt in target.prefilling:
-                limit = _OVERDUE_TIMES * self._expected(booked.work) or _OVERDUE_UNTIMED_SECS
+                limit = _OVERDUE_TIMES * self._expected(work) or _OVERDUE_UNTIMED_SECS
                 next_since = at if at < target.served_up_to else max(at, target.served_at)
                 if now - next_since > max(limit, _OVERDUE_SECS):
                     yield booked

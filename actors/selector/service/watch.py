@@ -62,9 +62,8 @@ class ServiceWatch:
         symptoms, pressure = {}, {}
         for name, model in self._table.models.items():
             pools = self._sample(name, model, by_pool, now)
-            waits = max((demand.queueing_secs or 0 for demand, _ in pools), default=0) or None
-            bookings = self._bookings.by_attempt
-            found = self._watches[name].judge(model.targets, bookings, waits, now)
+            demands, bookings = [demand for demand, _ in pools], self._bookings.by_attempt
+            found = self._watches[name].judge(model.targets, bookings, demands, now)
             caches = cache_use(self._table, model, held_tokens[name], now)
             symptoms[name], pressure[name] = (
                 found,

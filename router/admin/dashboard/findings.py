@@ -12,6 +12,7 @@ from messages.admin import Verdict
 from messages.findings import Finding, Level
 from messages.load import UNAUTHORISED, Load
 from messages.supervision import CrashRecord
+from router.admin.dashboard.relapses import Relapses
 from router.admin.dashboard.survey import REQUESTED, RouterSurvey, held_requests
 from router.admin.dashboard.symptoms import SYMPTOMS, is_thrashing, symptom_findings
 from router.admin.workers import Standing
@@ -33,7 +34,7 @@ _MISMATCHES = ("key_mismatch", "version_mismatch")
 # Warnings about the load, or about what has passed. Nothing is broken now, so the status stays ok.
 _NO_IMPAIRMENT = (
     *("crash", "errors", "long_queue", "indexer_late", "index_shedding"),
-    *("cache_pressure", "holding_off", "changing_head", "hits_short"),
+    *("cache_pressure", "changing_head", "hits_short"),
     *("abandoned", "late", "queueing", "hits_lost"),
 )
 _APPROXIMATED: dict[str, tuple[Level, str]] = {
@@ -68,8 +69,10 @@ _REPLY_FAULTS: dict[str, tuple[Level, str, str]] = {
 }
 
 
-def verdict(survey: RouterSurvey) -> Verdict:
+def verdict(survey: RouterSurvey, relapses: Relapses | None = None, now: float = 0.0) -> Verdict:
     found = findings(survey)
+    if relapses:
+        found = _gravest(found + relapses.lingering(found, now))
     problems = [finding for finding in found if finding.level != "info"]
     ready = not (survey.unready_reason or survey.lifecycle.stopping)
     status: Literal["ok", "impaired", "down"] = "ok"
@@ -98,7 +101,10 @@ def findings(survey: RouterSurvey) -> list[Finding]:
         *(_lifecycle, _service, symptom_findings, _workers, _replies, _cluster, _remote_index),
         *(_crashes, _traffic, _caches, _parts),
     )
-    found = [finding for check in checks for finding in islice(check(survey), _MOST_FINDINGS)]
+    return _gravest([each for check in checks for each in islice(check(survey), _MOST_FINDINGS)])
+
+
+def _gravest(found: list[Finding]) -> list[Finding]:
     return sorted(found, key=lambda finding: get_args(Level).index(finding.level))[:_MOST_FINDINGS]
 
 
@@ -319,8 +325,8 @@ def _caches(survey: RouterSurvey) -> Iterator[Finding]:
         if model in slow and (finding := cache_pressure(model, pressure)):
             yield finding
         elif is_full and survey.config.cache_wait_secs == 0 and model not in thrashing:
-            detail = f"Contexts may be evicting each other. {working_set(pressure)}"
-            yield Cause.holding_off(detail, title=f"The caches of {model} are full")
+            detail = f"Contexts may soon evict each other. {working_set(pressure)}"
+            yield Cause.holding_off(detail, level="info", title=f"The caches of {model} are full")
 
 
 def _parts(survey: RouterSurvey) -> Iterator[Finding]:

@@ -17,12 +17,14 @@ from msgspec.structs import asdict
 from actors.runtime.replies import ask_each
 from actors.runtime.snapshots import Published
 from messages.cache import IndexStatus, InspectIndex
+from messages.admin import Verdict
 from messages.history import HistoryTotals, InspectHistory, Recall, Record
 from messages.load import InspectSelector, SelectorStatus
 from messages.supervision import InspectSupervisor, SupervisorStatus
 from router.admin.api import ANSWER_SECS, Admin, inquire
 from router.admin.dashboard.canaries import SideTrends
 from router.admin.dashboard.findings import JUST_NOW_SECS, LATELY_SECS, verdict
+from router.admin.dashboard.relapses import Relapses
 from router.admin.dashboard.survey import RouterSurvey, held_requests
 from router.admin.dashboard.tables import (
     ActorTree,
@@ -71,6 +73,7 @@ class Sampler:
         self._trends = Trends()
         self._totals = FleetTotals()
         self._sides = SideTrends()
+        self._relapses = Relapses()
         self._messages: tuple[float, dict[str, int]] = (0.0, {})
 
     async def run(self) -> None:
@@ -171,9 +174,12 @@ class Sampler:
             | self._trends.routing.growth(LATELY_SECS)[0],
         )
 
+    def judge(self, survey: RouterSurvey) -> Verdict:
+        return verdict(survey, self._relapses, trio.current_time())
+
     async def _overview(self, selector: SelectorStatus | None) -> Overview:
         survey = await self.survey(selector)
-        summary, supervisor = asdict(verdict(survey)), survey.supervisor
+        summary, supervisor = asdict(self.judge(survey)), survey.supervisor
         await trio.lowlevel.checkpoint()
         summary |= {
             "policy": survey.config.policy,

@@ -93,6 +93,9 @@ def _why_waiting(
         return _UNKNOWN
     if holding := cache_pressure(model, pressure):
         return _Reason("Cold prompts are held, since the caches are full.", holding.remedy)
+    if symptoms.is_uneven and pressure.workers_needed <= 0:
+        remedy = "Use the default policy, and look for pins, sessions and required labels."
+        return _Reason("Some workers are crowded while others are nearly idle.", remedy)
     if why_lost:
         return _Reason("Prompts are computed again that could have been cached.", why_lost.remedy)
     selector, limit = survey.selector, survey.config.max_concurrent_requests

@@ -56,7 +56,7 @@ CASES = {
     ],
     "warning cache_pressure": [pressed(held=600, waited=30, others=3)],
     "warning long_queue, warning cache_pressure": [pressed(held=1, waited=30, others=600)],
-    "warning holding_off": [pressed(cache_wait_secs=0)],
+    "info holding_off": [pressed(cache_wait_secs=0)],
     "warning changing_head": [
         survey(WELL, gateway=GatewayReport(changing_heads={"other": "Move it."}))
     ],
