@@ -1,9 +1,10 @@
 """A row of a recorded trace. It is in Mooncake's format, with further fields."""
 
-from typing import Annotated, Literal
+from typing import Annotated
 
 from msgspec import Meta, Struct
 
+RECORDING_VERSION = 2
 TOKENS_PER_ID = 512
 LONGEST_TOKENS = 2**24
 
@@ -12,7 +13,7 @@ Length = Annotated[int, Meta(ge=0, le=LONGEST_TOKENS)]
 
 
 class RecordedRequest(Struct, frozen=True, kw_only=True):
-    recording: Literal[1, 2] = 2  # the format's version
+    recording: Annotated[int, Meta(ge=1)] = RECORDING_VERSION
     timestamp: Milliseconds  # of its arrival, in Unix time
     duration: Milliseconds
     model: str

@@ -32,9 +32,7 @@ from router.sim.replay.results import (
     summarise,
     summarise_agents,
 )
-from router.sim.replay.trace import (
-    read_sessions,
-)
+from router.sim.replay.trace import read_sessions
 from router.sim.replay.trace_file import TraceError
 from router.sim.replay.virtual import replay_agents, replay_virtual
 from router.sim.replay.workloads import WORKLOADS, generate_sessions

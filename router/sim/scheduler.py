@@ -8,6 +8,7 @@ import heapq
 import math
 from bisect import bisect_left
 from collections import deque
+from typing import NamedTuple
 
 from msgspec import Struct
 
@@ -23,6 +24,13 @@ PREFILL_TOKENS_PER_STEP = 8192
 HOST_LOAD_TOKEN_SECS = 3e-6  # 128 KiB over PCIe
 
 
+class KnownHit(NamedTuple):
+    """What a real engine had cached of a prompt. It counts in place of what this cache holds."""
+
+    tokens: int
+    needs: int = 0  # but only if this cache holds so many
+
+
 class Job(Struct, eq=False):
     """One sequence. Its sender gives the first eight fields; the scheduler keeps the rest."""
 
@@ -33,7 +41,7 @@ class Job(Struct, eq=False):
     salt: str | None = None
     media: list[MediaSpan] = []
     received: bool = False  # another engine has computed its prompt
-    known_hit: int | None = None  # its cached tokens, whatever the cache holds
+    known_hit: KnownHit | None = None
 
     cached_tokens: int = 0
     generated: int = 0  # as last reported
@@ -208,8 +216,9 @@ class Scheduler:
         job.prefilled = job.cached_tokens = min(held, (job.prompt_tokens - 1) // size) * size
         self.prompt_tokens_total += job.prompt_tokens
         self.cached_tokens_total += job.cached_tokens
-        if (hit := job.prompt_tokens if job.received else job.known_hit) is not None:
-            job.prefilled = job.cached_tokens = min(hit, job.prompt_tokens - 1)
+        known = KnownHit(job.prompt_tokens) if job.received else job.known_hit
+        if known and held >= known.needs // size:
+            job.prefilled = job.cached_tokens = min(known.tokens, job.prompt_tokens - 1)
         self._prefilling.append(self.waiting.popleft())
         return job
 
@@ -290,7 +299,12 @@ class Scheduler:
         del self._decoding[job]
         self._context -= job.prompt_tokens + job.generated
         self._streams -= job.streamed
-        # No request can contain the output before now, so its blocks are cached in one go.
+        if (job.prompt_tokens + job.generated - 1) // self.settings.block_size > len(job.keys):
+            self._cache_output(job)
+        self.cache.release(job.keys, self._blocks_for(job))
+
+    def _cache_output(self, job: Job) -> None:
+        """No request can contain it before it ends, so its blocks are cached in one go."""
         tokens = job.tokens + OUTPUT_TOKEN * (job.generated - 1)
         size = self.settings.block_size * TOKEN_BYTES
         root = root_key(job.adapter, job.salt)
@@ -299,7 +313,6 @@ class Scheduler:
         else:
             job.keys += chain(tokens[len(job.keys) * size :], size, (job.keys or [root])[-1])
         self._fill(job, tokens, len(job.keys))
-        self.cache.release(job.keys, self._blocks_for(job))
 
     def _drop_aborted(self) -> None:
         for job in self._aborted:

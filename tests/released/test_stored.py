@@ -65,6 +65,13 @@ async def test_its_recorded_trace(tmp_path):
     )
 
 
+async def test_sizing_says_what_its_recorded_trace_lacks(tmp_path):
+    command = warmroute("replay", "--trace", FIXTURES / "ae8ee81/trace.jsonl", "--target-ttft", 1)
+    said = (await trio.run_process(command, capture_stdout=True, cwd=tmp_path)).stdout.decode()
+    assert "3 of 3 rows are of version 1, and lack their workers" in said
+    assert re.search(r"Fewest workers .*: 1\. .* no real GPU", said)
+
+
 @pytest.fixture(params=["plain", "sealed"])
 def cluster(request, tmp_path, written):
     """What a replica wrote, and its key."""

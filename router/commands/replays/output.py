@@ -8,11 +8,7 @@ from rich.progress import MofNCompleteColumn, Progress
 from rich.table import Column, Table
 from rich.text import Text
 
-from router.sim.replay.results import (
-    HEADINGS,
-    Record,
-    Result,
-)
+from router.sim.replay.results import HEADINGS, Record, Result
 
 Replay = Callable[[Record], None]
 Runs = dict[str, list[Result]]

@@ -107,7 +107,10 @@ class ReplaySettings(Settings, frozen=True, kw_only=True):
     cache_wait_secs: Annotated[
         NonNegative | None, about("The longest that a cold prompt is held; overrides that file.")
     ] = None
-    workers: Annotated[Annotated[int, Meta(gt=0, le=MOST_WORKERS)], about("Simulated engines.")] = 8
+    workers: Annotated[
+        Annotated[int, Meta(gt=0, le=MOST_WORKERS)],
+        about("Simulated engines. To size a fleet, those that served the recording."),
+    ] = 8
     hardware: Annotated[Name, about(f"One of {', '.join(HARDWARE)}.")] = "reference"
     engine_speeds: Annotated[
         tuple[_Factor, ...], about("The engines' speeds, in turn; the hardware's own is 1.")
@@ -199,6 +202,8 @@ def requests(settings: ReplaySettings) -> list[TraceRow]:
         workload = WORKLOADS[settings.workload]
         return generate(workload, count or _GENERATED_REQUESTS, speed, settings.seed)
     path, unit = Path(settings.trace), settings.timestamp_unit
+    if unit and format_of(path) == "azure":
+        raise ConfigError("--timestamp-unit", "has no effect on a CSV file, whose times are dates")
     rows = read_trace(path, settings.skip, settings.requests, settings.recorded_model, unit)
     if not unit and is_dated_in_seconds(rows):
         reason = "the timestamps look like seconds since 1970; say whether they are s or ms"

@@ -10,17 +10,19 @@ from msgspec.structs import replace
 from messages.recording import RecordedRequest
 from router.commands.replays.output import Runs, print_table, run_all, say
 from router.commands.replays.settings import ReplaySettings, configs, engine, fleet, requests
+from router.config.convert import ConfigError
 from router.sim.replay.fit import FEWEST_ROWS, EngineFit, fit_capacity, fit_costs, peak_tokens
-from router.sim.replay.recorded import as_results
+from router.sim.replay.recorded import as_results, most_workers
 from router.sim.replay.report import render_sizing_report
 from router.sim.replay.results import Result, seconds, summarise
 from router.sim.replay.sizing import LatencyTarget, search
-from router.sim.replay.trace import read_recorded
+from router.sim.replay.trace import as_trace, read_recorded
 from router.sim.replay.trace_file import format_of
 from router.sim.replay.virtual import replay_virtual
 from router.sim.settings import EngineSettings
 
 _SETS_COSTS = {"hardware", "engine_speeds", "attention_cost", "decode_cost"}
+_BASIS = {"reference": "reference engines, which stand for no real GPU"}
 _CLOSE, _VERY_CLOSE = 1.3, 1.1  # times the recorded figure, or its inverse
 
 _Note = Callable[[str], None]
@@ -41,10 +43,15 @@ def size_fleet(settings: ReplaySettings, given: set[str], target_secs: float) ->
         return run_all({name: run}, len(rows), len)[name]
 
     kind, start, compared = engine(settings), settings.workers, Runs()
+    basis = _BASIS.get(settings.hardware, f"{settings.hardware} engines")
+    if given & _SETS_COSTS - {"hardware"}:
+        basis = "engines of the speed that you gave"
     if recorded := _fit_for(settings, given, note):
-        start = start if "workers" in given else len({row.worker for row in recorded})
+        rows = as_trace(recorded)  # `replay` has not yet run
+        start = start if "workers" in given else most_workers(recorded)
         real, fit = as_results(recorded), fit_costs(recorded)
-        note(_describe(fit))
+        for line in _describe(fit):
+            note(line)
         kind = replace(kind, costs=fit.costs, max_running=fit.limits.requests)
 
         def ratios(kind: EngineSettings) -> dict[str, float]:
@@ -53,6 +60,8 @@ def size_fleet(settings: ReplaySettings, given: set[str], target_secs: float) ->
         if not settings.kv_capacity_tokens:
             kind = _with_cache(kind, recorded, lambda kind: _farthest(ratios(kind)), note)
         note(_closeness(ratios(kind)))
+        close = _farthest(ratios(kind)) <= _CLOSE
+        basis = f"engines that fit the recording {'closely' if close else 'poorly'}"
         compared = {f"Recorded on {start}": real, f"Simulated on {start}": replay(kind, 1, start)}
     fewest, runs = search(partial(replay, kind, settings.speedup), target, start)
 
@@ -60,29 +69,37 @@ def size_fleet(settings: ReplaySettings, given: set[str], target_secs: float) ->
     headings = (target.name, "p50 TTFT", "Mean E2E", "p99 E2E", "Cache hits", "Failed")
     cells = [[name, *_cells(results, target)] for name, results in (compared | named).items()]
     summary = (
-        f"{len(rows)} requests at {settings.speedup:g}x speed, with the policy {config.policy}, "
-        "on simulated engines. Times are in seconds."
+        f"{len(rows)} requests at {settings.speedup:g}x speed, with the policy {config.policy}. "
+        "Times are in seconds."
     )
     print_table(summary, headings, cells)
-    say(answer := _answer(fewest, runs, target))
+    say(answer := f"{_answer(fewest, runs, target)} That is on simulated {basis}.")
     page = render_sizing_report(runs, target, [answer, *notes, summary], headings, cells)
     return page, named if fewest else {}
 
 
 def _fit_for(settings: ReplaySettings, given: set[str], note: _Note) -> list[RecordedRequest]:
     """The rows to fit the engine to. If there are none, it says why."""
-    rows = []
     if chosen := sorted(given & _SETS_COSTS):
-        reason = f"--{chosen[0].replace('_', '-')} is given"
-    elif not settings.trace or format_of(path := Path(settings.trace)) != "recorded":
-        reason = "these requests were not recorded by a router. Choose one with --hardware"
-    else:
-        rows = read_recorded(path, settings.recorded_model, settings.skip, settings.requests)
-        reason = f"a fit takes {FEWEST_ROWS} requests that name their worker, as version 2 does"
-    if len(rows := [row for row in rows if row.worker]) >= FEWEST_ROWS:
-        return rows
-    note(f"The engine is {settings.hardware}, and is not fitted: {reason}.")
-    return []
+        note(f"The engine is not fitted, since --{chosen[0].replace('_', '-')} is given.")
+        return []
+    remedy = "Record your traffic with record_trace, or choose an engine with --hardware."
+    if not settings.trace or format_of(path := Path(settings.trace)) != "recorded":
+        note(f"The engine is not fitted, since only a recording has times to fit it to. {remedy}")
+        return []
+    if settings.timestamp_unit == "s":
+        raise ConfigError("--timestamp-unit", "a recording is in ms")
+    rows = read_recorded(path, settings.recorded_model, settings.skip, settings.requests)
+    timed = [row for row in rows if row.worker]
+    if older := len(rows) - len(timed):
+        lack = "lack their workers, hits and first tokens' times"
+        note(f"{older:,} of {len(rows):,} rows are of version 1, and {lack}.")
+    if len(timed) < FEWEST_ROWS:
+        note(f"The engine is not fitted, since that takes {FEWEST_ROWS} full rows. {remedy}")
+        return []
+    if older:
+        note("They are left out.")
+    return timed
 
 
 def _with_cache(
@@ -112,26 +129,29 @@ def _with_cache(
     return sized(tokens)
 
 
-def _describe(fit: EngineFit) -> str:
+def _describe(fit: EngineFit) -> list[str]:
     costs, most = fit.costs, fit.limits.requests
-    limit = f" Its batches are limited to {most}." if most else ""
     first = (
-        "None was streamed, so first tokens are inferred"
+        ". None was streamed, so first tokens are inferred"
         if math.isnan(fit.first_token_error)
-        else f"Its TTFT is off by {fit.first_token_error:.0%}"
+        else f", and its TTFT by {fit.first_token_error:.0%}"
     )
-    return (
-        f"The engine is fitted to {fit.requests} requests. A step takes "
-        f"{costs.step_secs * 1e3:,.1f} ms, and {costs.decoder_secs * 1e3:,.2f} ms for each request "
-        f"that is decoding, {costs.context_token_secs * 1e9:,.0f} ns for each token of its "
-        f"context, {costs.prefill_token_secs * 1e6:,.0f} µs for each token of prefill and "
-        f"{costs.attention_pair_secs * 1e9:,.2f} ns for each pair of tokens. A request has "
-        f"{costs.overhead_secs * 1e3:,.0f} ms of overhead.{limit} "
-        f"The median request's E2E is off by {fit.total_error:.0%}. {first}."
-    )
+    return [
+        f"The engine is fitted to {fit.requests} requests. "
+        f"The median request's E2E is off by {fit.total_error:.0%}{first}.",
+        f"  Step: {costs.step_secs * 1e3:,.1f} ms",
+        f"  Decoding: {costs.decoder_secs * 1e3:,.2f} ms a request, "
+        f"and {costs.context_token_secs * 1e9:,.0f} ns a token of its context",
+        f"  Prefill: {costs.prefill_token_secs * 1e6:,.0f} µs a token, "
+        f"and {costs.attention_pair_secs * 1e9:,.2f} ns a pair of tokens",
+        f"  Overhead: {costs.overhead_secs * 1e3:,.0f} ms a request",
+        f"  Batches: {f'limited to {most} requests' if most else 'no limit seen'}",
+    ]
 
 
 def _ratios(real: list[Result], simulated: list[Result], target: LatencyTarget) -> dict[str, float]:
+    if target.reached(simulated) == math.inf:
+        return {target.name: math.inf}
     ratios = {"mean E2E": summarise(simulated).mean_total / summarise(real).mean_total}
     if not math.isnan(reached := target.reached(real)):
         ratios[target.name] = target.reached(simulated) / reached
@@ -143,6 +163,8 @@ def _farthest(ratios: dict[str, float]) -> float:
 
 
 def _closeness(ratios: dict[str, float]) -> str:
+    if _farthest(ratios) == math.inf:
+        return "The fit is poor: on the fleet that was recorded, too many simulated requests fail."
     shown = ", and the ".join(f"{name} is {ratio:.2f} times" for name, ratio in ratios.items())
     close = _farthest(ratios) <= _CLOSE
     verdict = "The fit is close" if close else "The fit is poor, so take the answer as rough"

@@ -7,7 +7,7 @@ plays no part. The costs are adjusted until the simulated times are nearest to t
 import math
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Sequence
-from functools import partial
+from functools import lru_cache, partial
 from heapq import heappop, heappush
 from typing import NamedTuple
 
@@ -18,7 +18,8 @@ from actors.blockkeys import TOKEN_BYTES
 from messages.recording import LONGEST_TOKENS, TOKENS_PER_ID, RecordedRequest
 from messages.routing import Column
 from router.sim.cache import PrefixCache
-from router.sim.scheduler import Job, Scheduler
+from router.sim.replay.recorded import with_shown_tokens
+from router.sim.scheduler import Job, KnownHit, Scheduler
 from router.sim.settings import EngineSettings, StepCosts
 
 FEWEST_ROWS = 20
@@ -32,6 +33,8 @@ _PROBES = np.geomspace(0.2, 0.01, 14)  # the changes by which slopes are measure
 _DAMPINGS = (0.001, 0.03, 1.0)
 _LONGEST_STRIDE = 4.0
 _NEGLIGIBLE = 0.05
+
+_blank = lru_cache(_TIMED_ROWS)(bytes)  # the same prompts are made for every trial
 
 _Served = list[list[RecordedRequest]]  # by worker, in the order in which they were sent
 
@@ -76,7 +79,7 @@ class TimedEngine:
         self, at: float, prompt: int, output: int, cached: int = 0, ids: Sequence[int] = ()
     ) -> list[float]:
         """The list gains the time of the first token, and then that of the last."""
-        job = Job(bytes(prompt * TOKEN_BYTES), max(output, 1), known_hit=cached)
+        job = Job(_blank(prompt * TOKEN_BYTES), max(output, 1), known_hit=KnownHit(cached))
         job.keys = list(ids[: prompt // self._scheduler.settings.block_size])
         self._scheduler.submit(job, at)
         return self._open.setdefault(job, [])
@@ -98,7 +101,7 @@ class TimedEngine:
 
 def fit_costs(rows: list[RecordedRequest]) -> EngineFit:
     """The rows must name their workers."""
-    served = _busiest(rows, _TIMED_ROWS, lambda row: 1)
+    served = _busiest(rows, _TIMED_ROWS, lambda row: 1, _from_its_rush)
     sample = [row for each in served for row in each]
     queued = np.array([[row.queued] for row in sample])
     recorded = np.array([(row.first_token or math.nan, row.duration) for row in sample]) - queued
@@ -133,7 +136,8 @@ def fit_capacity(rows: list[RecordedRequest]) -> tuple[int, bool]:
     sizes = [least]
     while sizes[-1] < most:
         sizes.append(math.ceil(sizes[-1] * _CAPACITY_STEP))
-    wrong = np.array([sum(_mispredicted(each, size) for each in served) for size in sizes])
+    shown = [[*with_shown_tokens(each)] for each in served]
+    wrong = np.array([sum(_mispredicted(each, size) for each in shown) for size in sizes])
     best = np.flatnonzero(wrong == wrong.min())
     if wrong.min() >= _CLEARLY_BETTER * wrong[-1]:
         return sizes[best[0]] * TOKENS_PER_ID, True
@@ -189,7 +193,10 @@ def _sent_at(row: RecordedRequest) -> float:
 
 
 def _busiest(
-    rows: list[RecordedRequest], budget: int, size: Callable[[RecordedRequest], int]
+    rows: list[RecordedRequest],
+    budget: int,
+    size: Callable[[RecordedRequest], int],
+    stretch: Callable[[list[RecordedRequest]], list[RecordedRequest]] = list,
 ) -> _Served:
     """A request's time depends on its neighbours, so a sample takes whole stretches of a worker."""
     workers = defaultdict(list)
@@ -197,9 +204,22 @@ def _busiest(
         workers[row.worker].append(row)
     served = []
     for each in sorted(workers.values(), key=len, reverse=True):
-        taken = [row for row in each if (budget := budget - size(row)) >= 0]
+        taken = [row for row in stretch(each) if (budget := budget - size(row)) >= 0]
         served += [taken] if taken else []
     return served
+
+
+def _from_its_rush(rows: list[RecordedRequest]) -> list[RecordedRequest]:
+    """A quiet hour does not show what a batch costs, so the sample is where rows come thickest."""
+    if len(rows) <= _TIMED_ROWS:
+        return rows
+    sent = np.array([*map(_sent_at, rows)])
+    thickest = int(np.argmin(sent[_TIMED_ROWS:] - sent[:-_TIMED_ROWS]))
+    # The simulated engine starts empty, so it starts where the real one had the least left to do.
+    ends = np.sort([(row.timestamp + row.duration) / 1000 for row in rows])
+    near = np.arange(thickest, max(thickest - _TIMED_ROWS // 2, 0) - 1, -1)
+    unfinished = near - np.searchsorted(ends, sent[near])
+    return rows[near[np.argmin(unfinished)] :]
 
 
 def _prompt_tokens(row: RecordedRequest) -> int:
@@ -266,10 +286,11 @@ def _peaks(served: _Served) -> tuple[int, int]:
     return requests, blocks * TOKENS_PER_ID
 
 
-def _mispredicted(rows: list[RecordedRequest], blocks: int) -> int:
+def _mispredicted(rows: list[tuple[RecordedRequest, int]], blocks: int) -> int:
     """Whole blocks of hits, that a cache of this size would have had in excess or lacked."""
     cache, wrong = PrefixCache(blocks), 0
-    for row in rows:
-        wrong += abs(len(cache.match(row.hash_ids)) - row.cached_tokens // TOKENS_PER_ID)
+    for row, shown in rows:
+        hit = min(row.cached_tokens, shown)  # the rest was there before the recording began
+        wrong += abs(len(cache.match(row.hash_ids)) - hit // TOKENS_PER_ID)
         cache.store(row.hash_ids)
     return wrong

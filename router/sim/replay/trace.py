@@ -14,7 +14,7 @@ from msgspec.structs import replace
 from numpy.typing import NDArray
 
 from messages.recording import TOKENS_PER_ID, Length, Milliseconds, RecordedRequest
-from router.sim.replay.recorded import prepared, with_delays
+from router.sim.replay.recorded import hidden_hits, prepared, with_delays
 from router.sim.replay.trace_file import (
     AZURE_HEADER,
     AzureTable,
@@ -22,6 +22,7 @@ from router.sim.replay.trace_file import (
     filled_lines,
     format_of,
 )
+from router.sim.scheduler import KnownHit
 
 TimeUnit = Literal["ms", "s"]
 
@@ -44,6 +45,8 @@ class TraceRow(Struct, frozen=True):
     output_length: Length
     hash_ids: list[int]
     tokens_per_id: int = TOKENS_PER_ID
+    warm_tokens: Length = 0  # leading ones, that were cached before the trace began
+    known_hit: KnownHit | None = None
 
     @property
     def max_tokens(self) -> int:
@@ -100,10 +103,7 @@ def read_trace(
     """Up to `limit` rows after the first `skip`, in order of arrival, timed in milliseconds."""
     form = format_of(path)
     if form == "recorded":
-        rows = [
-            TraceRow(r.timestamp, r.input_length, r.output_length, r.hash_ids)
-            for r in read_recorded(path, model, skip, limit)
-        ]
+        rows = as_trace(read_recorded(path, model, skip, limit))
     elif form == "azure":
         rows = _read_azure(path, skip, limit)
     else:
@@ -139,6 +139,13 @@ def read_recorded(
         raise TraceError(f"{path} {error}") from None
 
 
+def as_trace(rows: list[RecordedRequest]) -> list[TraceRow]:
+    return [
+        TraceRow(r.timestamp, r.input_length, r.output_length, r.hash_ids, TOKENS_PER_ID, *hidden)
+        for r, hidden in zip(rows, hidden_hits(rows), strict=True)
+    ]
+
+
 class _IdSize(Struct):
     """The numbers of tokens that an id may stand for, going by the rows so far."""
 
@@ -171,7 +178,7 @@ def _read_json(
 
 
 def _read_azure(path: Path, skip: int, limit: int | None) -> list[TraceRow]:
-    table = AzureTable(filled_lines(path))
+    table = AzureTable(path)
 
     def parse(number: int, line: str) -> TraceRow:
         """One id of its own stands for the whole prompt."""

@@ -6,7 +6,7 @@ import json
 import lzma
 import re
 import zlib
-from collections.abc import Callable, Generator, Iterator
+from collections.abc import Callable, Generator
 from contextlib import closing
 from datetime import UTC, datetime
 from io import TextIOWrapper
@@ -22,8 +22,8 @@ TraceFormat = Literal["mooncake", "recorded", "alibaba", "azure"]
 
 _LONGEST_LINE = 2**20
 _OPENERS: dict[str, Callable[..., Any]] = {".gz": gzip.open, ".xz": lzma.open}
-_RECORDED = re.compile(r'"recording"\s*:\s*"?\d')
-_LINES_TO_HEADER = 10
+_RECORDED = re.compile(r'"recording"\s*:\s*("?\d|.*"duration")')
+_LINES_TO_HEADER, _LONGEST_HEADER = 10, 2**16
 _AZURE_COLUMNS = ("TIMESTAMP", "ContextTokens", "GeneratedTokens")
 AZURE_HEADER = ",".join(_AZURE_COLUMNS)
 
@@ -56,25 +56,34 @@ def format_of(path: Path) -> TraceFormat:
 
 
 def _is_azure_header(line: str) -> bool:
-    return all(name.lower() in line.lower() for name in _AZURE_COLUMNS)
+    """It may lack a column, which is then named."""
+    return sum(_plain(name) in _plain(line) for name in _AZURE_COLUMNS) > 1
+
+
+def _plain(name: str) -> str:
+    return re.sub(r"[\s_-]", "", name).lower()
 
 
 class AzureTable:
-    """Takes the lines up to the header. `rows` gives those that follow."""
+    """`rows` gives the lines after the header."""
 
-    def __init__(self, lines: Iterator[tuple[int, str]]) -> None:
+    def __init__(self, path: Path) -> None:
+        lines = filled_lines(path)
         header = next(line for _, line in lines if _is_azure_header(line))
         self._delimiter = max(",;\t|", key=header.count)
-        self._names = [name.lower() for name in self._cells(header)]
+        names = [_plain(name) for name in self._cells(header[:_LONGEST_HEADER])]
+        if missing := [name for name in _AZURE_COLUMNS if _plain(name) not in names]:
+            raise TraceError(f"{path} has no column {missing[0]}; it needs {AZURE_HEADER}")
+        self._width = len(names)
+        self._columns = [names.index(_plain(name)) for name in _AZURE_COLUMNS]
         self.rows = (each for each in lines if each[1].strip(f'{self._delimiter}" \r\n'))
 
     def parse(self, line: str) -> tuple[float, int, int]:
         """Milliseconds of Unix time, and the tokens of the prompt and of the answer."""
         cells = self._cells(line)
-        if len(cells) < len(self._names) or any(cells[len(self._names) :]):
-            raise ValueError(f"it has {len(cells)} cells, and the header has {len(self._names)}")
-        named = dict(zip(self._names, cells, strict=False))
-        time, prompt, answer = (named.get(name.lower(), "") for name in _AZURE_COLUMNS)
+        if len(cells) < self._width or any(cells[self._width :]):
+            raise ValueError(f"it has {len(cells)} cells, and the header has {self._width}")
+        time, prompt, answer = (cells[column] for column in self._columns)
         return _unix_ms(time), _tokens("ContextTokens", prompt), _tokens("GeneratedTokens", answer)
 
     def _cells(self, line: str) -> list[str]:

@@ -35,6 +35,7 @@ _HOP_SECS = 0.0005  # between the router and an engine
 # Each request keeps its own slightly different time, so that those of one instant keep their order.
 _SKEW_SECS = 1e-9
 _HEAD_TOKENS = 256
+_LONGEST_WARM_UP_SECS = 3600.0
 
 # Makes a client, from the name of its key, if it has one, and whether it asks for streams.
 Clients = Callable[[str, bool], Send]
@@ -78,6 +79,7 @@ def replay_virtual(
         async def one(row: TraceRow, at: float) -> None:
             record(await send(row, at, Patience(), ""))
 
+        await _warm_up(rows, clients("", True), len(engines))
         start = trio.current_time()
         async with trio.open_nursery() as requests:
             for number, (row, at) in enumerate(zip(rows, arrivals(rows, speedup), strict=True)):
@@ -85,6 +87,25 @@ def replay_virtual(
                 requests.start_soon(one, row, at)
 
     simulate(arrive, config, engines, seed)
+
+
+async def _warm_up(rows: list[TraceRow], send: Send, workers: int) -> None:
+    """Sends what was cached before the trace began, so that the router knows where it is too.
+
+    What is needed first goes last, and so is the last to be evicted.
+    """
+    earlier = [row for row in rows if row.warm_tokens]
+    until = Patience(trio.current_time() + _LONGEST_WARM_UP_SECS)
+
+    async def keep_sending() -> None:
+        while earlier and trio.current_time() < until.whole:
+            row = earlier.pop()
+            prefix = TraceRow(0, row.warm_tokens, 1, row.hash_ids, row.tokens_per_id)
+            await send(prefix, 0, until, "")
+
+    async with trio.open_nursery() as senders:
+        for _ in range(min(workers, len(earlier))):
+            senders.start_soon(keep_sending)
 
 
 def replay_agents(
@@ -190,6 +211,7 @@ class _Gateway:
     async def send(self, row: TraceRow, at: float, until: Patience, session: str) -> Result:
         began = trio.current_time()
         job = Job(_stand_in_tokens(row), row.max_tokens, salt=self._key or None)
+        job.known_hit = row.known_hit
         pools = self._core.fleet.value.models[self._model]
         prompt, keys = _prompt(row, job, pools, self._rough_tokens)
         request = Request(

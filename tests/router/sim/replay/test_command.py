@@ -4,6 +4,7 @@ import sys
 import pytest
 import trio
 from msgspec.json import Encoder
+from msgspec.structs import replace
 
 from router.sim.replay.live import LiveReplay
 from router.sim.replay.report import render_report
@@ -84,7 +85,9 @@ def test_a_fleet_is_sized_from_a_recording(tmp_path, limit, said):
         for n, ids in enumerate(blocks)
     ]
     slow = EngineSettings(speed=0.2, **limit)
-    (tmp_path / "trace").write_bytes(Encoder().encode_lines(recording(rows, [slow])))
+    recorded = recording(rows, [slow])
+    before_an_upgrade = replace(recorded[0], recording=1, worker=None, output_length=4000)
+    (tmp_path / "trace").write_bytes(Encoder().encode_lines([before_an_upgrade, *recorded]))
     target = LatencyTarget(2, 95)
     fewest = next(n for n in range(1, 9) if target.is_met(replayed(rows, [slow] * n)))
     status, output = trio.run(replay, tmp_path, "--trace", "trace", "--target-ttft", "2")
@@ -92,6 +95,7 @@ def test_a_fleet_is_sized_from_a_recording(tmp_path, limit, said):
     assert fewest > 1
     for text in (output, (tmp_path / "replay.html").read_text()):
         assert "The fit is close" in text and said in text
+        assert "1 of 41 rows are of version 1" in text
         assert f"Fewest workers for a p95 TTFT of 2 s: {fewest}." in text
 
 

@@ -4,8 +4,10 @@ import pytest
 from msgspec.structs import replace
 
 from router.sim.replay.fit import BatchLimits, fit_capacity, fit_costs
+from router.sim.replay.recorded import as_results, most_workers
 from router.sim.replay.results import Result, summarise
 from router.sim.replay.sizing import LatencyTarget, search
+from router.sim.replay.trace import TraceRow, as_trace
 from router.sim.replay.workloads import WORKLOADS, generate
 from router.sim.settings import EngineSettings, StepCosts
 from tests.router.sim.replay.recordings import recording, replayed
@@ -45,6 +47,39 @@ def test_hits_show_the_size_of_a_cache_that_evicts(capacity, shows):
     found, or_more = fit_capacity(recording(rows, [engine]))
     assert or_more != shows
     assert found == pytest.approx(capacity, rel=0.2) if shows else found < capacity
+
+
+@pytest.mark.parametrize("events", [True, False])
+def test_a_recording_of_a_warm_fleet_replays_warm(events):
+    engines = [replace(ENGINE, events=events, speed=2)] * 3
+    recorded = recording(generate(WORKLOADS["agents"], 160, fleet_speed=1, seed=3), engines)[100:]
+    real, again = summarise(as_results(recorded)), summarise(replayed(as_trace(recorded), engines))
+    assert again.cache_hits == pytest.approx(real.cache_hits, abs=0.02)
+    assert again.mean_ttft == pytest.approx(real.mean_ttft, rel=0.2)
+
+
+def test_a_hit_on_the_previous_answer_counts_only_where_the_prompt_is_cached():
+    rows = [TraceRow(0, 600, 900, [1, 2]), TraceRow(60_000, 1530, 1, [1, 3, 4])]
+    first, second = recording(rows, [ENGINE])
+    rows = as_trace([first, replace(second, session_id=first.session_id, cached_tokens=1488)])
+    assert replayed(rows, [ENGINE])[1].cached_tokens == 1488
+    evicting = TraceRow(50_000, 2000, 1, [5, 6, 7, 8])
+    small = replace(ENGINE, kv_capacity_tokens=2048)
+    assert replayed([rows[0], evicting, rows[1]], [small])[2].cached_tokens == 0
+
+
+def test_the_fit_looks_at_the_rush_and_not_at_the_quiet_start(monkeypatch):
+    monkeypatch.setattr("router.sim.replay.fit._TIMED_ROWS", 30)
+    times = [*range(0, 400_000, 10_000), *range(400_000, 404_000, 100)]
+    rows = [TraceRow(at, 100 + n * 37 % 400, 30 + n % 7, [n]) for n, at in enumerate(times)]
+    fit = fit_costs(recording(rows, [ENGINE]))
+    assert fit.costs.decoder_secs == pytest.approx(COSTS.decoder_secs, rel=0.2)
+
+
+def test_a_worker_that_was_replaced_counts_once():
+    [row] = recording([TraceRow(0, 1, 1, [1])], [ENGINE])
+    rows = [replace(row, timestamp=1000 * n, worker=name) for n, name in enumerate("ababacac")]
+    assert most_workers(rows) == 2
 
 
 @pytest.mark.parametrize("start", [1, 5, 13, 40])

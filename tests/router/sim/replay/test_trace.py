@@ -114,6 +114,7 @@ AZURE = """TIMESTAMP,ContextTokens,GeneratedTokens
         AZURE,
         AZURE.replace("0000,", "000+00:00,"),
         "Our trace\n\n" + AZURE.replace(",", ";").lower() + ";;\n",
+        AZURE.replace("Tokens", " tokens"),
         AZURE.replace("P,", "P,NumImages,").replace("0000,", "Z,1,").replace(" ", "T"),
     ],
 )
@@ -138,6 +139,22 @@ def test_azures_rows_share_no_prefix(tmp_path, text):
 def test_a_bad_cell_is_named(tmp_path, bad, cause):
     (path := tmp_path / "trace").write_text(AZURE + bad)
     with pytest.raises(TraceError, match=f"line 4: {cause}"):
+        read_trace(path)
+
+
+def test_a_missing_column_is_named(tmp_path):
+    (path := tmp_path / "trace").write_text(AZURE.replace("GeneratedTokens", "Answer"))
+    with pytest.raises(TraceError, match="has no column GeneratedTokens"):
+        read_trace(path)
+
+
+@pytest.mark.parametrize(
+    ("version", "cause"), [(3, "version 3, which takes a newer"), (None, r"line 1: .*\.recording")]
+)
+def test_a_recording_of_an_unknown_version_is_refused(tmp_path, version, cause):
+    row = line(recording=version, duration=1, model="m", session_id="s")
+    (path := tmp_path / "trace").write_text(row)
+    with pytest.raises(TraceError, match=cause):
         read_trace(path)
 
 
