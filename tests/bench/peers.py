@@ -3,6 +3,7 @@
 import json
 import os
 import socket
+import ssl
 import subprocess
 import sys
 import time
@@ -16,6 +17,9 @@ VERSIONS = {"smg": "1.13.0", "vllm-router": "0.1.17", "ai-dynamo-runtime": "1.6.
 
 _LOOPBACK = "127.0.0.1"
 _START_SECS = 120
+
+ANY_CERTIFICATE = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)  # the benchmarks make their own
+ANY_CERTIFICATE.check_hostname, ANY_CERTIFICATE.verify_mode = False, ssl.CERT_NONE
 
 
 def install(package):
@@ -72,7 +76,8 @@ def warmroute(*flags, log):
 def _rust_router(command, worker_urls, log):
     port = free_port()
     command += ["--host", _LOOPBACK, "--port", port, "--worker-urls", *worker_urls]
-    command += ["--prometheus-host", _LOOPBACK, "--prometheus-port", free_port()]
+    command += ["--prometheus-host", _LOOPBACK]
+    command += [] if "--prometheus-port" in command else ["--prometheus-port", free_port()]
     return serving([*command, "--worker-startup-check-interval", 1], port, log)
 
 
@@ -97,7 +102,7 @@ def running(command, log, environment=None):
 @contextmanager
 def serving(command, port, log, environment=None, ready_at="/readiness"):
     """Gives the URL and the process once it is ready."""
-    url = f"http://{_LOOPBACK}:{port}"
+    url = f"{'https' if '--tls-cert-path' in command else 'http'}://{_LOOPBACK}:{port}"
     with running(command, log, environment) as process:
         deadline = time.monotonic() + _START_SECS
         while not _answers(url + ready_at):
@@ -108,7 +113,8 @@ def serving(command, port, log, environment=None, ready_at="/readiness"):
 
 
 def _answers(url):
-    direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+    secure = urllib.request.HTTPSHandler(context=ANY_CERTIFICATE)
+    direct = urllib.request.build_opener(urllib.request.ProxyHandler({}), secure)
     try:
         with direct.open(url, timeout=2):
             return True

@@ -21,6 +21,7 @@ from tests.bench.cpu.agent_turns import agent
 from tests.bench.cpu.flood import flood
 from tests.bench.cpu.gateway import chunk, fleet, grpc, idle, processes, request, scaling, streams
 from tests.bench.cpu.index import feed, index
+from tests.bench.cpu.interfaces import interfaces
 from tests.bench.cpu.selection import select
 from tests.bench.cpu.tokenizing import turn
 
@@ -41,6 +42,7 @@ ROWS = {
         turn,
         agent,
         scaling,
+        interfaces,
     )
 }
 

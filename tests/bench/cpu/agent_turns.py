@@ -3,15 +3,12 @@
 import json
 import random
 import shutil
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack, closing
+from contextlib import ExitStack, contextmanager
 from functools import partial
-from http.client import HTTPConnection
 from itertools import count
 from pathlib import Path
 from pydoc_data.topics import topics
 from statistics import mean, median
-from urllib.parse import urlsplit
 
 import msgspec
 from huggingface_hub import snapshot_download
@@ -24,6 +21,7 @@ from tests.bench.cpu.tokenizing import TOKENIZER
 from tests.bench.cpu.workers import MODEL
 from tests.support.paths import FIXTURES
 
+_ROUTE = "/v1/chat/completions"
 _CHATS = 8  # at once
 _TOOLS = 20
 _LENGTHS = range(160, 241, 2)  # a chat's messages, turn by turn
@@ -52,42 +50,31 @@ def _step(chance):
     ]
 
 
-def turns(seed):
+def turns(seed, lengths=_LENGTHS):
     """The bodies of one chat's turns. Its tools follow its messages, so they move."""
     chance, tools = random.Random(seed), list(map(_tool, range(_TOOLS)))
     messages = [
         {"role": "system", "content": rig.prose(8000)},
         {"role": "user", "content": rig.prose(500, chance.random())},
     ]
-    while len(messages) < _LENGTHS[-1]:
+    while len(messages) < lengths[-1]:
         messages += _step(chance)
-    chats = ({"model": MODEL, "messages": messages[:n], "tools": tools} for n in _LENGTHS)
+    chats = ({"model": MODEL, "messages": messages[:n], "tools": tools} for n in lengths)
     return list(map(msgspec.json.encode, chats))
-
-
-def _converse(url, bodies):
-    with closing(HTTPConnection(urlsplit(url).netloc, timeout=60)) as connection:
-        for body in bodies:
-            headers = {"content-type": "application/json"}
-            connection.request("POST", "/v1/chat/completions", body, headers)
-            reply = connection.getresponse()
-            if (text := reply.read()) and reply.status != 200:
-                raise Invalid(f"{url} answered {reply.status}: {text[:300]}")
 
 
 def _cpu_a_turn(router, chats):
     window = Window(router)
-    with ThreadPoolExecutor(len(chats)) as pool:
-        list(pool.map(partial(_converse, router.url), chats))
+    rig.converse(router.url, [[("POST", _ROUTE, body) for body in bodies] for bodies in chats])
     used = window.close()
     if used["requests"] != sum(map(len, chats)):
         raise Invalid(f"{router.name} answered without its workers")
     return used["cpu"] / used["requests"] * 1e3
 
 
-def _round(router, seeds):
+def new_chats(router, seeds, lengths=_LENGTHS):
     """New chats each time, and the same ones for each router."""
-    chats = [turns(next(seeds)) for _ in range(_CHATS)]
+    chats = [turns(next(seeds), lengths) for _ in range(_CHATS)]
     return {
         "first": _cpu_a_turn(router, [bodies[:1] for bodies in chats]),
         "further": _cpu_a_turn(router, [bodies[1:] for bodies in chats]),
@@ -99,22 +86,28 @@ def tokenizer_with_tools():
     folder, source = rig.OUTPUT / "tokenizer", TOKENIZER
     if not Path(source).is_dir():
         source = snapshot_download(source, allow_patterns=["token*.json", "special*.json"])
-    shutil.copytree(source, folder, ignore=shutil.ignore_patterns("*.safetensors"))
+    weights = shutil.ignore_patterns("*.safetensors")
+    shutil.copytree(source, folder, ignore=weights, dirs_exist_ok=True)
     shutil.copy(_TEMPLATE, folder / "chat_template.jinja")
     return str(folder)
+
+
+@contextmanager
+def tokenizing_router():
+    with rig.router(OURS, FEW, feeds=True, tokenizer=tokenizer_with_tools()) as router:
+        yield router
+        if any(router.metric(f'approximated_requests_total{{cause="{c}"}}') for c in CAUSES):
+            raise Invalid("some turns were not tokenized")
 
 
 def agent(repeats):
     """CPU a turn: 8 chats at once with 20 tools, each growing from 160 to 240 messages"""
     with ExitStack() as stack:
         routers = {name: stack.enter_context(rig.router(name, FEW)) for name in (OURS, "smg")}
-        tokenizing = rig.router(OURS, FEW, feeds=True, tokenizer=tokenizer_with_tools())
-        routers[_TOKENIZING] = exact = stack.enter_context(tokenizing)
-        runs = {name: partial(_round, router, count()) for name, router in routers.items()}
+        routers[_TOKENIZING] = stack.enter_context(tokenizing_router())
+        runs = {name: partial(new_chats, router, count()) for name, router in routers.items()}
         interleaved(runs, 1)  # to warm up
         samples = interleaved(runs, repeats)
-        if any(exact.metric(f'approximated_requests_total{{cause="{c}"}}') for c in CAUSES):
-            raise Invalid("some turns were not tokenized")
     ours, smg = (median(samples[name, "further"]) for name in (OURS, "smg"))
     targets = {
         OURS: ("<=", 0.7 * smg, "(0.7 x smg)"),

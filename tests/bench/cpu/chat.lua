@@ -1,17 +1,19 @@
--- Chats that differ from their first bytes on. Arguments: a seed, and a body with @ for a number.
-local before, after, number
+-- Bodies that all differ. Arguments: a seed, and a body with @ in each place for a number.
+local parts = {}
 
 function init(args)
   math.randomseed(tonumber(args[1]))
   local file = assert(io.open(args[2]))
-  before, after = file:read("*a"):match("^(.-)@(.*)$")
+  for part in (file:read("*a") .. "@"):gmatch("([^@]*)@") do
+    parts[#parts + 1] = part
+  end
   file:close()
+  wrk.headers["Content-Type"] = "application/json"
 end
 
 function request()
-  number = string.format("%08x%08x", math.random(2 ^ 30), math.random(2 ^ 30))
-  local headers = { ["Content-Type"] = "application/json" }
-  return wrk.format("POST", "/v1/chat/completions", headers, before .. number .. after)
+  local number = string.format("%08x%08x", math.random(2 ^ 30), math.random(2 ^ 30))
+  return wrk.format("POST", nil, nil, table.concat(parts, number))
 end
 
 function done(summary, latency)

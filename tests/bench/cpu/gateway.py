@@ -19,9 +19,9 @@ _CHAT_BYTES = 4096
 _AT_ONCE = 32
 
 
-def load(router, secs=2, size=_CHAT_BYTES):
+def load(router, secs=2, size=_CHAT_BYTES, body=None, **options):
     window = Window(router)
-    with rig.wrk(router.url, rig.chat(size), _AT_ONCE, secs) as process:
+    with rig.wrk(router.url, body or rig.chat(size), _AT_ONCE, secs, **options) as process:
         summary = rig.wrk_summary(process)
     used = window.close()
     if not summary["requests"] <= used["requests"] > 0:
@@ -62,7 +62,7 @@ def request(repeats):
     yield Figure("the workers' load under smg", samples["smg", "workers"], "% core")
 
 
-def _stream(router, streams, pace, secs=2):
+def stream(router, streams, pace, secs=2):
     workers = router.workers
     whole = Window(router)
     with rig.wrk(router.url, rig.chat(_CHAT_BYTES, pace), streams, 60) as process:
@@ -85,7 +85,7 @@ def _stream(router, streams, pace, secs=2):
 def chunk(repeats):
     """CPU a streamed chunk: 200 streams, 50 chunks a second each"""
     with rig.routers(FEW) as routers:
-        runs = {router.name: partial(_stream, router, 200, 50) for router in routers}
+        runs = {router.name: partial(stream, router, 200, 50) for router in routers}
         samples = interleaved(runs, repeats)
     smg = median(samples["smg", "cpu"])
     yield from _each(samples, "cpu", "CPU a chunk", "µs", "<=", smg, "(smg)")
@@ -95,9 +95,9 @@ def grpc(repeats):
     """The loads of `request` and `chunk` on gRPC workers, so with tokenizing and detokenizing"""
     with rig.router(OURS, FEW, grpc=True) as ours, rig.router("smg", FEW, grpc=True) as smg:
         for router in (ours, smg):
-            rig.wait_until(partial(_answers, router), f"{router.name}'s tokenizer", 60)
+            rig.wait_until(partial(answers, router), f"{router.name}'s tokenizer", 60)
         requests = interleaved(_warm_loads((ours, smg)), repeats)
-        runs = {router.name: partial(_stream, router, 200, 50) for router in (ours, smg)}
+        runs = {router.name: partial(stream, router, 200, 50) for router in (ours, smg)}
         tokens = interleaved(runs, repeats)
     for work, samples in (("request", requests), ("token", tokens)):
         limit = "<=", 2 * median(samples["smg", "cpu"]), "(2 x smg)"
@@ -107,7 +107,7 @@ def grpc(repeats):
         yield Figure(f"tokens in a prompt: {name}", requests[name, "prompt_tokens"], "")
 
 
-def _answers(router):
+def answers(router):
     try:
         return b" word" in rig.call(f"{router.url}/v1/chat/completions", json.loads(rig.chat(200)))
     except Invalid:
@@ -119,7 +119,7 @@ def processes(repeats):
     with rig.router(OURS, FEW) as one, rig.router(OURS, FEW, processes=2) as two:
         load(one, secs=1), load(two, secs=1)
         requests = interleaved({1: partial(load, one), 2: partial(load, two)}, repeats)
-        runs = {1: partial(_stream, one, 200, 50), 2: partial(_stream, two, 200, 50)}
+        runs = {1: partial(stream, one, 200, 50), 2: partial(stream, two, 200, 50)}
         chunks = interleaved(runs, repeats)
         window = Window(two)
         time.sleep(4)
@@ -216,8 +216,8 @@ def scaling(repeats):
         load(router, secs=1)
         runs = {f"a {kb} kB chat": partial(load, router, 1, kb * 1024) for kb in (4, 40, 400)}
         # The same chunks a second in all, so that neither load fills the core.
-        runs["a chunk, 200 streams"] = partial(_stream, router, 200, 50, 1)
-        runs["a chunk, 2,000 streams"] = partial(_stream, router, 2000, 5, 1)
+        runs["a chunk, 200 streams"] = partial(stream, router, 200, 50, 1)
+        runs["a chunk, 2,000 streams"] = partial(stream, router, 2000, 5, 1)
         samples = interleaved(runs, repeats)
     figures = [Figure(f"CPU for {name}", samples[name, "cpu"], "µs") for name in runs]
     yield from figures

@@ -8,13 +8,17 @@ import subprocess
 import sys
 import time
 from collections import Counter
-from contextlib import ExitStack, contextmanager
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass
-from http.client import HTTPConnection
+from functools import partial
+from http.client import HTTPConnection, HTTPSConnection
 from itertools import count
 from pathlib import Path
 from pydoc_data.topics import topics
 from urllib.parse import urlsplit
+
+import trustme
 
 from tests.bench import peers
 from tests.bench.cpu.workers import MODEL
@@ -23,6 +27,7 @@ OUTPUT = peers.BENCH / f"cpu-{os.getpid()}"  # logs and inputs, kept if a row fa
 OURS = "warmroute"
 ROUTERS = (OURS, "smg", "vllm-router")
 FEW, MANY = 8, 4000  # workers
+KEYS = {"first": "a-key-for-the-benchmark-1", "second": "a-key-for-the-benchmark-2"}
 
 _WORDS = re.findall("[A-Za-z]+[.,]?", " ".join(topics.values()))  # real English, always at hand
 _serial = count(1)
@@ -33,18 +38,27 @@ class Invalid(Exception):
 
 
 def call(url, body=None, method=None):
-    parts = urlsplit(url)
-    connection = HTTPConnection(parts.netloc, timeout=30)
-    try:
-        data = None if body is None else json.dumps(body).encode()
-        headers = {"content-type": "application/json"}
-        connection.request(method or ("POST" if data else "GET"), parts.path, data, headers)
-        reply = connection.getresponse()
-        if reply.status != 200:
-            raise Invalid(f"{url} answered {reply.status}: {reply.read(300)}")
-        return reply.read()
-    finally:
-        connection.close()
+    data = None if body is None else json.dumps(body).encode()
+    return _converse(url, [(method or ("POST" if data else "GET"), urlsplit(url).path, data)])
+
+
+def converse(url, conversations):
+    """All at once, each on a connection of its own. Each is a list of (method, path, body)."""
+    with ThreadPoolExecutor(len(conversations)) as pool:
+        list(pool.map(partial(_converse, url), conversations))
+
+
+def _converse(url, calls):
+    parts, secure = urlsplit(url), partial(HTTPSConnection, context=peers.ANY_CERTIFICATE)
+    connect = secure if parts.scheme == "https" else HTTPConnection
+    headers = {"content-type": "application/json", "authorization": f"Bearer {KEYS['first']}"}
+    with closing(connect(parts.netloc, timeout=60)) as connection:
+        for method, path, data in calls:
+            connection.request(method, path, data, headers)
+            text = (reply := connection.getresponse()).read()
+            if reply.status != 200:
+                raise Invalid(f"{parts.netloc}{path} answered {reply.status}: {text[:300]}")
+    return text
 
 
 def wait_until(condition, what, secs=300, every=0.1):
@@ -101,8 +115,10 @@ class Workers:
     def publish(self, **order):
         call(f"{self.urls[0]}/publish", order)
 
-    def config_file(self, feeds=False, tokenizer=None):
+    def config_file(self, feeds=False, tokenizer=None, keys=False):
         lines = [f"models.{MODEL}.tokenizer = {json.dumps(tokenizer)}"] if tokenizer else []
+        for name, key in KEYS.items() if keys else ():
+            lines += ["[[client_keys]]", f'name = "{name}"', f'key = "{key}"']
         for url in self.urls:
             lines += ["[[workers]]", f'url = "{url}"']
             lines += [f'kv_events = "{url.replace("http", "ws")}/feed"'] if feeds else []
@@ -143,25 +159,47 @@ class Router:
         return sum(worker["is_healthy"] for worker in listed)
 
 
+def tls_flags():
+    trustme.CA().issue_cert("127.0.0.1").private_key_and_cert_chain_pem.write_to_path(
+        path := OUTPUT / f"certificate-{next(_serial)}.pem"
+    )
+    return "--tls-cert-path", path, "--tls-key-path", path
+
+
 @contextmanager
-def router(name, size, *, feeds=False, tokenizer=None, module="router", processes=1, grpc=False):
+def router(
+    name,
+    size,
+    *flags,
+    feeds=False,
+    tokenizer=None,
+    module="router",
+    processes=1,
+    grpc=False,
+    keys=False,
+):
     """Gives the router once it can use all of its workers."""
     log, admin_port = OUTPUT / f"{name}-{next(_serial)}.log", peers.free_port()
     with (grpc_workers if grpc else instant_workers)(size) as workers:
         if name == OURS:
             port = peers.free_port()
             command = [sys.executable, "-m", module, "serve", "--port", port, "--state-dir", "off"]
-            command += ["--gateway-processes", processes, "--admin-port", admin_port, "--config"]
-            start = peers.serving([*command, workers.config_file(feeds, tokenizer)], port, log)
+            command += ["--gateway-processes", processes, "--admin-port", admin_port, *flags]
+            command += ["--config", workers.config_file(feeds, tokenizer, keys)]
+            start = peers.serving(command, port, log)
         elif name == "smg":
             # Its default limits are below 4,000 workers joining and 5,000 open streams.
             limits = ("--job-queue-capacity", 2 * MANY, "--max-concurrent-requests", 0)
-            flags = ("--policy", "cache_aware", *limits)
+            flags += ("--policy", "cache_aware", "--prometheus-port", admin_port, *limits)
+            if keys:
+                flags += ("--api-key", KEYS["first"], f"--tenant-api-key=second:{KEYS['second']}")
             start = peers.smg(workers.urls, *flags, log=log, tokenizes=grpc)
         else:
             start = peers.vllm_router(workers.urls, "--policy", "cache_aware", log=log)
         with start as (url, process):
-            started = Router(name, url, process.pid, f"http://127.0.0.1:{admin_port}", workers)
+            scheme = urlsplit(url).scheme if name == OURS else "http"
+            admin_url = f"{scheme}://127.0.0.1:{admin_port}"
+            started = Router(name, url, process.pid, admin_url, workers)
             pause = 0.1 + size / 2000  # listing a large fleet is costly
             wait_until(lambda: started.ready_workers() == size, f"{name}'s workers", every=pause)
             if feeds:
@@ -188,11 +226,12 @@ def chat(size, chunks_a_second=0):
     return json.dumps(body, separators=(",", ":"))
 
 
-def wrk(url, body, connections, secs):
+def wrk(url, body, connections, secs, route="/v1/chat/completions", headers=None):
     seed, script = next(_serial), Path(__file__).with_name("chat.lua")
     (file := OUTPUT / "body.json").write_text(body)
     options = ("-t1", f"-c{connections}", f"-d{secs}s", "--timeout", "60s", "-s", script)
-    return program("wrk", *options, url, "--", seed, file)
+    options += tuple(f"-H{name}: {value}" for name, value in (headers or {}).items())
+    return program("wrk", *options, url + route, "--", seed, file)
 
 
 def wrk_summary(process):

@@ -35,6 +35,7 @@ _HEARTBEAT_SECS = int(settings_of(BridgeSettings)["heartbeat_secs"].default)
 _EVENT_KEYS = 250
 _UPDATE_KEYS = 1000
 _LIVE = PublisherStatus(state="live", block_size=BLOCK_SIZE, heard_ranks=(0,))
+_INFERENCE = (b"/completions", b"/responses", b"/messages", b"/generate", b"/embeddings")
 _LENGTH = re.compile(rb"(?i)\ncontent-length: *(\d+)")
 _PACE = re.compile(rb'"max_tokens": ?(\d+)')
 
@@ -204,7 +205,7 @@ class Workers:
 
     def answer(self, connection, head, body):
         method, path, _ = head.split(b" ", 2)
-        if method == b"POST" and path.endswith(b"/completions"):
+        if method == b"POST" and path.endswith(_INFERENCE):
             self.counts["requests"] += 1
             if b'"stream":true' not in body:
                 return _ANSWER
