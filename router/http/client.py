@@ -15,7 +15,9 @@ from actors.runtime.deadlines import Waiter
 from actors.runtime.snapshots import Published
 from actors.runtime.tls import client_context
 from messages.config import Config
+from router.http.link import Carrier
 from router.http.response import Errand, HttpError, HttpRefused, HttpTimeout, OutOfResources
+from router.http.tls import TlsSession
 from router.http.upstream import Upstream
 from router.http.wire import Body, Headers, format_head
 
@@ -155,9 +157,7 @@ class HttpClient:
             del self._idle[upstream.origin]
         return upstream
 
-    async def dial(
-        self, origin: str, deadline: float, protocol: str | None = None
-    ) -> trio.abc.Stream:
+    async def dial(self, origin: str, deadline: float, protocol: str | None = None) -> Carrier:
         """A new connection, outside the pool. Over TLS it asks for `protocol`."""
         place = _locate(origin)
         try:
@@ -168,10 +168,8 @@ class HttpClient:
                 try:
                     if context is None:
                         return stream
-                    secured = trio.SSLStream(
-                        stream, context, server_hostname=place.host, https_compatible=True
-                    )
-                    await secured.do_handshake()
+                    secured = TlsSession(stream, context, place.host)
+                    await secured.shake_hands()
                     return secured
                 except BaseException:
                     stream.socket.close()

@@ -13,13 +13,15 @@ from actors.runtime.snapshots import Published
 from messages.config import Config
 from router.http.bodies import HeldBodies
 from router.http.exchange import Exchange, RequestHead
-from router.http.link import Link, LinkError
+from router.http.link import Carrier, Link, LinkError
+from router.http.tls import TlsSession
 from router.http.wire import Headers, RefusalError, add_header, format_head, internal_error
 
 __all__ = ["Exchange", "Handler", "HttpServer", "RefusalError"]
 
 Handler = Callable[[Exchange], Awaitable[None]]
 Observer = Callable[[Exchange, RefusalError], None]
+_Accepted = trio.SocketStream | trio.SSLStream[trio.SocketStream]
 
 _READ_AHEAD_BYTES = 65536
 _LINGER_SECS = 2.0  # after the last byte of a refused upload
@@ -61,10 +63,11 @@ class HttpServer:
         """Run until cancelled, then close the listeners and every connection."""
         await trio.serve_listeners(self._serve_connection, list(listeners))
 
-    async def _serve_connection(self, stream: trio.abc.Stream) -> None:
+    async def _serve_connection(self, stream: _Accepted) -> None:
         connection = None
         try:
-            self._connections.add(connection := _Connection(stream, self._config, self.bodies))
+            carrier = _carrier_of(stream)
+            self._connections.add(connection := _Connection(carrier, self._config, self.bodies))
             if self.open_connections > (limit := self._config.value.max_connections):
                 message = f"The router has its limit of {limit} connections (max_connections)."
                 connection.refuse(
@@ -83,10 +86,8 @@ class HttpServer:
 
 
 class _Connection(Link):
-    def __init__(
-        self, stream: trio.abc.Stream, config: Published[Config], bodies: HeldBodies
-    ) -> None:
-        super().__init__(stream)
+    def __init__(self, carrier: Carrier, config: Published[Config], bodies: HeldBodies) -> None:
+        super().__init__(carrier)
         self._bodies = bodies
         self.present = trio.CancelScope()  # cancelled when the client leaves
         self._config = config
@@ -113,6 +114,7 @@ class _Connection(Link):
 
     async def serve(self, handler: Handler, refused: Observer | None) -> None:
         patience = self._config.value.client_head_timeout_secs
+        await self.secure(patience)
         while await self._await_request(patience):
             exchange = self._exchanges[0]
             if exchange.fault and refused:
@@ -123,7 +125,8 @@ class _Connection(Link):
             if not exchange.finished or self.closed:
                 return
             if not exchange.keep_alive:
-                await self._take_leave(unread=not exchange.uploaded or bool(self._ahead))
+                if self._ahead or not exchange.uploaded:
+                    await self._linger()
                 return
             self._exchanges.popleft()
             patience = self._config.value.client_keep_alive_secs
@@ -154,22 +157,18 @@ class _Connection(Link):
                 self.refuse(RefusalError(408, "request_timeout", message))
         return True
 
-    async def _take_leave(self, unread: bool) -> None:
+    async def _linger(self) -> None:
         # Closing on unread bytes resets the connection, which may destroy the response.
         self._discarding = True
         self.resume()
         with (
-            trio.move_on_after(_LONGEST_LINGER_SECS if unread else _LINGER_SECS),
+            trio.move_on_after(_LONGEST_LINGER_SECS),
             suppress(trio.BrokenResourceError, trio.ClosedResourceError),
         ):
-            if unread:
-                if isinstance(self.stream, trio.SocketStream):
-                    await self.stream.send_eof()
-                self.deadline = trio.current_time() + _LINGER_SECS
-                while await self.wait():
-                    pass
-            elif isinstance(self.stream, trio.SSLStream):
-                await self.stream.aclose()
+            await self.stream.send_eof()
+            self.deadline = trio.current_time() + _LINGER_SECS
+            while await self.wait():
+                pass
 
     def refuse(self, refusal: RefusalError) -> None:
         """Answer the arriving request with an error, in its turn, and parse nothing more."""
@@ -287,6 +286,12 @@ class _Connection(Link):
             self._uploading.uploaded = True
             self._uploading = None
             self.wake()
+
+
+def _carrier_of(stream: _Accepted) -> Carrier:
+    if isinstance(stream, trio.SSLStream):  # which has not begun its handshake
+        return TlsSession(stream.transport_stream, stream.context)
+    return stream
 
 
 async def _answer(exchange: Exchange, handler: Handler) -> None:

@@ -6,7 +6,7 @@ from collections.abc import Callable
 import httptools
 import trio
 
-from router.http.link import Link, LinkError
+from router.http.link import Carrier, Link, LinkError
 from router.http.response import HttpError, HttpTimeout, WorkerResponse
 from router.http.wire import Body, add_header
 
@@ -15,10 +15,8 @@ _ONE_PACKET_BYTES = 65536
 
 
 class Upstream(Link, WorkerResponse):
-    def __init__(
-        self, stream: trio.abc.Stream, origin: str, pool: Callable[["Upstream"], None]
-    ) -> None:
-        Link.__init__(self, stream)
+    def __init__(self, carrier: Carrier, origin: str, pool: Callable[["Upstream"], None]) -> None:
+        Link.__init__(self, carrier)
         WorkerResponse.__init__(self)
         self._pool = pool
         self.origin = origin

@@ -20,7 +20,7 @@ from router.prompts.budget import Budget, OverBudget
 from router.prompts.chains import chains_of
 from router.prompts.exact.reading import CAUSES, Exact, Inexact, Reading
 from router.prompts.exact.token_sources import excludes_any, token_sources
-from router.prompts.exact.tokens import INLINE_BYTES, ExactTokens
+from router.prompts.exact.tokens import ExactTokens
 from router.prompts.media.tokens import MediaTokens
 from router.prompts.mooncake import Mooncake
 from router.prompts.rough.changing_heads import ChangingHeads
@@ -29,6 +29,7 @@ from router.prompts.rough.flattener import FlatPrompt
 from router.prompts.turn_cache import Memo, TurnCache
 
 _LONG_BYTES = 16384
+_QUICK_BYTES = 2**20  # flattened in about the time that decoding them took; more go to a thread
 _MOST_STATED = 2**20  # tokens
 _MOST_TOKENS = 2**26  # a long query with many documents could claim any number
 _ROOT_FIELDS = frozenset({"cache_salt", "extra_key", "lora_path"})
@@ -140,7 +141,7 @@ class Prompts:
     ) -> FlatPrompt:
         arguments = body, framework, root, memo
         try:
-            return flatten(*arguments, Budget(INLINE_BYTES))
+            return flatten(*arguments, Budget(_QUICK_BYTES))
         except OverBudget:
             return await self.exact.in_thread(flatten, *arguments, Budget(math.inf))
 

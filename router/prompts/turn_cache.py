@@ -46,7 +46,9 @@ class Memo:
         """`make(stretch, *args, **means)`. The result must not depend on the `means`."""
         if stretch.digest is None:
             return make(stretch, *args, **means)
-        value: T | None = self._known.get(key := (make, stretch.digest, args))
+        key = make, stretch.digest, args
+        # Work that began at once, and was begun again in a thread, has used some already.
+        value: T | None = self._known.get(key, self._used.get(key))
         self._used[key] = value = make(stretch, *args, **means) if value is None else value
         return value
 

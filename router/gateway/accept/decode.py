@@ -25,7 +25,7 @@ from router.prompts.turn_cache import TurnCache
 
 MAX_FIELDS = 1024  # at the top of a body, where they are listed and edited
 
-_QUICK_BRACKETS = 40_000  # lists and objects are the slowest values to make
+_QUICK_VALUES = 60_000  # before decoding, only lists and objects count: they are the slowest to make
 _SHORT_BYTES = 2**16  # such a body is quicker to decode than to count or to look up
 _MAX_MESSAGES = 8192  # of a chat that is looked up
 
@@ -43,7 +43,7 @@ async def decode_body(
     if len(text) <= min(LARGE_BYTES, max_values):  # a value takes a byte at least
         try:
             parsed, turns = _at_once(text, endpoint.turns_field, turn_cache)
-            _check_depth(parsed, MAX_JSON_DEPTH)
+            _values_in(parsed, MAX_JSON_DEPTH)
             return decoded_body(endpoint, raw, _as_object(parsed), turns)
         except (ValueError, RecursionError):
             pass  # the thread decides, and names the fault
@@ -59,7 +59,7 @@ def _at_once(text: bytes, field: str | None, turn_cache: TurnCache) -> tuple[Any
     if messages := _messages_in(text, field) if field else []:
         start, end = _offset(messages[0], text), _offset(messages[-1], text) + len(messages[-1])
         text = text[:start] + text[end:]
-    spare = _QUICK_BRACKETS - _brackets_in(text, _QUICK_BRACKETS)
+    spare = _QUICK_VALUES - _brackets_in(text, _QUICK_VALUES)
     parsed = _decoded(text)
     if not messages:
         return parsed, []
@@ -69,8 +69,8 @@ def _at_once(text: bytes, field: str | None, turn_cache: TurnCache) -> tuple[Any
     with turn_cache.memo() as memo:
         for stretch in turns:
             spare -= memo.of(stretch, _validated, most_brackets=spare)
-    if spare < 0:
-        raise ValueError("too many brackets")
+            if spare < 0:
+                raise ValueError("too many values")
     return parsed, turns
 
 
@@ -115,24 +115,28 @@ def _offset(part: Raw, text: bytes) -> int:
 
 
 def _validated(stretch: Stretch, most_brackets: int) -> int:
-    """How many brackets it has."""
-    brackets = _brackets_in(stretch.text, most_brackets)
-    _check_depth(stretch.messages, MAX_JSON_DEPTH - 1)  # their list lies in the body
-    return brackets
+    """How many values it has."""
+    _brackets_in(stretch.text, most_brackets)
+    return _values_in(stretch.messages, MAX_JSON_DEPTH - 1)  # their list lies in the body
 
 
 def _brackets_in(text: bytes, most: int) -> int:
-    """At least as many as it has lists and objects."""
+    """At least as many as it has lists and objects, unless it is too short for that to matter."""
+    if len(text) < _SHORT_BYTES:
+        return 0
     folded = np.frombuffer(text, np.uint8) | ord("[") ^ ord("{")  # they differ in one bit
     if (brackets := int(np.count_nonzero(folded == ord("{")))) > most:
         raise ValueError("too many brackets")
     return brackets
 
 
-def _check_depth(value: Any, most: int) -> None:
-    level = [value]
-    for _ in range(most):
+def _values_in(value: Any, most_depth: int) -> int:
+    """Also refuses one that is nested too deeply."""
+    level, values = [value], 0
+    for _ in range(most_depth):
         if not (level := gc.get_referents(*level)):  # the values in its lists and objects
-            return
+            return values
+        values += len(level)
     if any(isinstance(each, list | dict) for each in level):
         raise too_deep()
+    return values

@@ -94,7 +94,7 @@ def _text_bytes(body: Table, budget: Budget) -> int:
 
 def _string_bytes(text: str) -> int:
     if text.isascii():
-        return len(text) + hidden_bytes(text)
+        return len(text) + (hidden_bytes(text.encode()) if "~" in text else 0)
     total = 0
     for start in range(0, len(text), _STEP_CHARACTERS):
         checkpoint()

@@ -20,7 +20,7 @@ from h2.exceptions import H2Error
 from h2.settings import SettingCodes, Settings
 
 from router.grpc.client.wire import Code, Status, Unframer, framed, status_in
-from router.http.link import Link, LinkError
+from router.http.link import Carrier, Link, LinkError
 from router.http.response import HttpError, HttpTimeout
 
 STREAM_WINDOW = 2**16  # the most that a paused call can still be sent
@@ -96,9 +96,9 @@ class _H2(H2Connection):
 
 
 class Connection(Link):
-    def __init__(self, stream: trio.abc.Stream, changed: Callable[["Connection"], None]) -> None:
+    def __init__(self, carrier: Carrier, changed: Callable[["Connection"], None]) -> None:
         """`changed` is called when it has closed, or may have room for another call."""
-        super().__init__(stream)
+        super().__init__(carrier)
         self.calls: dict[int, Call] = {}
         self.greeted = trio.Event()  # the server has told its limits, or has gone
         self.error = "the connection closed"

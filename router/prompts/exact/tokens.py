@@ -33,7 +33,7 @@ if TYPE_CHECKING:
 
 T = TypeVar("T")
 
-INLINE_BYTES = 2**18  # well under a millisecond of hashing; more goes to a thread
+_INLINE_BYTES = 2**18  # well under a millisecond of hashing; more goes to a thread
 MAX_REMOTE_BYTES = 2 * 2**20  # more would stall the worker, and parsing its answer stall us
 _MAX_TOKENIZED_BYTES = 16 * 2**20  # some four million tokens
 _INLINE_BLOCKS = 4096
@@ -103,7 +103,7 @@ class ExactTokens:
         return await in_thread(work, *args, abandon_on_cancel=True, limiter=self._hashing)
 
     async def _soon(self, reading: Reading, work: Callable[..., T], *args: object) -> T:
-        if reading.flat.length <= INLINE_BYTES:
+        if reading.flat.length <= _INLINE_BYTES:
             return work(*args)
         return await self.in_thread(work, *args)
 

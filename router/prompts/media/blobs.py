@@ -7,14 +7,14 @@ from xxhash import xxh3_128_hexdigest
 
 _BLOB_BYTES = 65536
 _BLOB = re.compile(rb'"data(?::[\w.+/-]{1,99};base64,|": ?")(?=[\w+/\\]{%d})' % _BLOB_BYTES)
-_ABRIDGED = re.compile(r"~abridged:(\d{1,12}):\w{32}")
+_ABRIDGED = re.compile(rb"~abridged:(\d{1,12}):\w{32}")
 _BACKSLASH = ord("\\")
 _SEARCH_BYTES = 2**20  # at a time, since no other thread runs meanwhile
 
 
 def abridged(body: bytes) -> bytes:
     """Put its length and digest in the place of each long base64 string."""
-    if len(body) < _BLOB_BYTES:
+    if len(body) < _BLOB_BYTES or _is_spaced(body):
         return body
     view, kept = memoryview(body), 0
     parts: list[bytes | memoryview] = []
@@ -25,9 +25,15 @@ def abridged(body: bytes) -> bytes:
     return b"".join((*parts, view[kept:])) if parts else body
 
 
-def hidden_bytes(text: str) -> int:
-    """How much `abridged` took out of the strings in a text, which have since been decoded."""
-    return sum(map(int, _ABRIDGED.findall(text))) if "~" in text else 0
+def hidden_bytes(text: bytes) -> int:
+    """How much `abridged` took out of the strings in a text."""
+    return sum(map(int, _ABRIDGED.findall(text))) if b"~" in text else 0
+
+
+def _is_spaced(body: bytes) -> bool:
+    """A long string would cover one of these steps, and base64 has no spaces. Text soon has one."""
+    step = _BLOB_BYTES // 2
+    return all(body.find(b" ", end - step, end) >= 0 for end in range(step, len(body) + 1, step))
 
 
 def _blobs(body: bytes) -> Iterator[tuple[int, int]]:

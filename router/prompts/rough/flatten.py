@@ -133,7 +133,7 @@ def _add_batch(found: FlatPrompt, flat: Flattener, others: list[Any], preamble: 
     rest = Flattener(flat.framework, flat.budget)
     sizes = rest.add_each(others)
     found.beyond = sum(sizes) + preamble * len(others)
-    found.characters += rest.finish("opaque").characters + preamble * len(others)
+    found.characters += rest.joined()[1] + preamble * len(others)
     found.longest = max(found.length, preamble + max(sizes))
     flat.left_out += rest.left_out
 
@@ -157,7 +157,7 @@ def _bytes_aside(body: DecodedBody, read: Collection[str], length: int, budget: 
     budget.spend(len(body.raw) - max(length, sum(len(stretch.text) for stretch in body.turns)))
     names = (body.parsed.keys() - fields.SETTINGS).difference(read)
     encoded = msgspec.json.encode([body.parsed[name] for name in names])
-    size = min(len(encoded) + hidden_bytes(encoded.decode()), len(body.raw))
+    size = min(len(encoded) + hidden_bytes(encoded), len(body.raw))
     size = max(size, TOKEN_BYTES * encoded.count(b","))  # they may part token ids
     return size if size > _UNCOUNTED_BYTES else 0
 
@@ -191,9 +191,8 @@ def _addition(
     alone = Flattener(framework, budget)
     alone.pieces.append("")  # so that its first piece gets a separator too
     alone.add(stretch.messages)
-    flat = alone.finish("opaque")
-    rough = b""
+    (data, characters), rough = alone.joined(), b""
     if parent is not None:
-        rough, left_over = chain_onward(left_over + flat.data, ROUGH_BLOCK_BYTES, parent)
-    tallies = flat.length, flat.characters, alone.media, alone.items, alone.left_out
+        rough, left_over = chain_onward(left_over + data, ROUGH_BLOCK_BYTES, parent)
+    tallies = len(data), characters, alone.media, alone.items, alone.left_out
     return _Addition(rough, left_over, *tallies)

@@ -21,6 +21,7 @@ from router.prompts.rough.changing_heads import WATCHED_CHARACTERS
 Form = Literal["ids", "text", "chat", "responses", "messages", "opaque"]
 
 _HEAD_CHARACTERS = 1024
+_WIDEST_CHARACTER = 4  # bytes
 _LABEL_CHARACTERS = 64  # an unknown field with no more is an id or a mark, and may come and go
 _MEDIA_BYTES = 512 * TOKEN_BYTES  # a guess at the tokens of one image or clip
 _ITEM_COST = 256  # visiting an item takes about as long as hashing this many bytes
@@ -114,13 +115,12 @@ class Flattener:
         if isinstance(text := item.get("text"), str) and text.startswith(BILLING_LINE):
             item = item | {"text": (kept := engine_for(self.framework).kept_of_billing(text))}
             self.left_out += len(text.encode()) - len(kept.encode())
-        for field in fields.TEXT_FIELDS:
-            if value := item.get(field):
-                self.add(value, depth + 1)
-        for field in fields.CALL_FIELDS:
-            if value := item.get(field):
-                self.pieces.append(msgspec.json.encode(value).decode())
-        self._add_unknown(item, fields.KNOWN_FIELDS)
+        for value in filter(None, map(item.get, fields.TEXT_FIELDS)):
+            self.add(value, depth + 1)
+        for value in filter(None, map(item.get, fields.CALL_FIELDS)):
+            self.pieces.append(msgspec.json.encode(value).decode())
+        if not fields.KNOWN_FIELDS.issuperset(item):
+            self._add_unknown(item, fields.KNOWN_FIELDS)
 
     def _add_unknown(self, item: dict[str, Any], known: frozenset[str]) -> None:
         if len(item) > _USUAL_FIELDS:
@@ -157,16 +157,20 @@ class Flattener:
         digest = xxh3_128_hexdigest(identity)
         self.pieces.append((digest * (length // len(digest) + 1))[:length])
 
+    def joined(self) -> tuple[bytes, int]:
+        """All that it has gathered, and how many characters of that are text."""
+        self.budget.spend(length := sum(map(len, self.pieces)))
+        # Encoded apart, since one wide character would make Python widen all of the joined text.
+        data = b"\0".join(map(str.encode, self.pieces))
+        self.left_out += hidden_bytes(data)
+        return data, length - self.media * _MEDIA_BYTES
+
     def finish(self, form: Form) -> FlatPrompt:
-        length = sum(map(len, self.pieces))
-        self.budget.spend(length)
-        text = "\0".join(self.pieces)
-        data = text.encode()
-        self.left_out += hidden_bytes(text)
-        head = xxh3_64_intdigest(text[:_HEAD_CHARACTERS].encode()) if length else None
-        characters = length - self.media * _MEDIA_BYTES
+        (data, characters), end = self.joined(), self.tools_end + WATCHED_CHARACTERS
+        text = data[: end * _WIDEST_CHARACTER].decode(errors="ignore")  # the last may be cut
+        head = xxh3_64_intdigest(text[:_HEAD_CHARACTERS].encode()) if any(self.pieces) else None
         found = FlatPrompt("opaque" if self.media else form, data, len(data), characters, head)
-        if len(text) >= (end := self.tools_end + WATCHED_CHARACTERS):
+        if len(text) >= end:
             found.after_tools = text[self.tools_end : end]
         return found
 

@@ -53,5 +53,5 @@ def test_only_media_is_abridged_and_it_keeps_its_identity():
 def test_an_abridged_text_tells_how_long_it_was():
     blobs = [{"url": "data:image/png;base64," + "A" * 70_000}, {"data": "B" * 90_000}]
     first, second = json.loads(abridged(json.dumps(blobs).encode()))
-    assert (hidden_bytes(first["url"]), hidden_bytes(second["data"])) == (70_000, 90_000)
-    assert hidden_bytes(second["data"] * 2) == 180_000
+    url, data = first["url"].encode(), second["data"].encode()
+    assert (hidden_bytes(url), hidden_bytes(data), hidden_bytes(data * 2)) == (70_000, 90_000, 180_000)
