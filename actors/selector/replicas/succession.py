@@ -1,7 +1,7 @@
 """The bindings, and those who keep copies: the ledger, and the other daemons of an upgrade.
 
 It outlives a crash of the selector, since nobody could tell that again who owns a response.
-So do the last selector's table, for the next one to salvage, and what the historian has yet to hear.
+So do the last selector's table, for the next to salvage, and what the historian has yet to hear.
 """
 
 import math

@@ -16,8 +16,8 @@ from msgspec.structs import asdict
 
 from actors.runtime.replies import ask_each
 from actors.runtime.snapshots import Published
-from messages.cache import IndexStatus, InspectIndex
 from messages.admin import Verdict
+from messages.cache import IndexStatus, InspectIndex
 from messages.history import HistoryTotals, InspectHistory, Recall, Record
 from messages.load import InspectSelector, SelectorStatus
 from messages.supervision import InspectSupervisor, SupervisorStatus

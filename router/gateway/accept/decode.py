@@ -25,7 +25,7 @@ from router.prompts.turn_cache import TurnCache
 
 MAX_FIELDS = 1024  # at the top of a body, where they are listed and edited
 
-_QUICK_VALUES = 60_000  # before decoding, only lists and objects count: they are the slowest to make
+_QUICK_VALUES = 60_000  # before decoding, only lists and objects count: they are slowest to make
 _SHORT_BYTES = 2**16  # such a body is quicker to decode than to count or to look up
 _MAX_MESSAGES = 8192  # of a chat that is looked up
 

@@ -53,7 +53,8 @@ async def test_workers_that_are_called_spare_can_go(nursery, autojump_clock):
     await traffic.watch(30)
     assert await traffic.workers_needed() == 0  # it is too soon to tell
     await traffic.watch(50)
-    assert -4 <= (needed := await traffic.workers_needed()) <= -2
+    needed = await traffic.workers_needed()
+    assert -4 <= needed <= -2
     for worker in cluster.workers[:-needed]:
         await cluster.admin.request("DELETE", f"/workers?url={worker.url}")
     await traffic.watch(60)

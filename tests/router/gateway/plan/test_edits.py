@@ -54,4 +54,8 @@ def test_an_abridged_text_tells_how_long_it_was():
     blobs = [{"url": "data:image/png;base64," + "A" * 70_000}, {"data": "B" * 90_000}]
     first, second = json.loads(abridged(json.dumps(blobs).encode()))
     url, data = first["url"].encode(), second["data"].encode()
-    assert (hidden_bytes(url), hidden_bytes(data), hidden_bytes(data * 2)) == (70_000, 90_000, 180_000)
+    assert (hidden_bytes(url), hidden_bytes(data), hidden_bytes(data * 2)) == (
+        70_000,
+        90_000,
+        180_000,
+    )
