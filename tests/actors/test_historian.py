@@ -124,3 +124,4 @@ def test_a_flood_of_errors_pushes_out_only_errors():
     for number in range(2, NOTABLE_KEPT + 10):
         attempt(history, f"bad {number}", number, "declined")
     assert [len(history.recall(10, name)) for name in ("slow", "bad 2", "bad 20")] == [1, 0, 1]
+    assert "slow" in {record.decision.request_id for record in history.recall_notable(15)}

@@ -139,6 +139,11 @@ class Browser:
                 "Input.dispatchMouseEvent", type=kind, button="left", clickCount=nth, **point
             )
 
+    async def tap(self, point):
+        await self.send("Emulation.setTouchEmulationEnabled", enabled=True)
+        await self.send("Input.dispatchTouchEvent", type="touchStart", touchPoints=[point])
+        await self.send("Input.dispatchTouchEvent", type="touchEnd", touchPoints=[])
+
     async def count(self, selector):
         return await self.evaluate(f"document.querySelectorAll({json.dumps(selector)}).length")
 

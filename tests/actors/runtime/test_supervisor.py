@@ -118,6 +118,8 @@ async def test_a_branch_is_restarted_and_stopped_with_all_below_it(nursery, auto
     await trio.sleep(1)
     assert await ask(inbox, partial(RestartChild, "branch", "operator"))
     await trio.sleep(1)
-    assert (await ask(inbox, InspectSupervisor)).failures == {n: {"operator": 1} for n in "ab"}
+    status = await ask(inbox, InspectSupervisor)
+    assert status.failures == {n: {"operator": 1} for n in "ab"}
+    assert all(actor.uptime_secs <= 1 for actor in status.actors if actor.name != "supervisor")
     inbox.deliver(StopChild("branch"))
     assert [actor.name for actor in (await ask(inbox, InspectSupervisor)).actors] == ["supervisor"]

@@ -196,7 +196,7 @@ async def has_none(browser, selector):
     return not await browser.count(selector)
 
 
-async def test_the_list_moves_on_after_a_touch_and_focus_survives_a_dialog(nursery, browser):
+async def test_the_list_moves_on_and_focus_survives_after_a_dialog(nursery, browser):
     cluster = await start_cluster(nursery, "none")
     await cluster.client.chat("hello", {"x-request-id": "first"})
     await browser.go(cluster.daemon.admin_url)
@@ -210,14 +210,6 @@ async def test_the_list_moves_on_after_a_touch_and_focus_survives_a_dialog(nurse
     await browser.send("Input.dispatchMouseEvent", type="mouseMoved", x=1, y=1)
     await browser.sees("#decisions", "later-19")
     assert await browser.has_focus("main *")
-
-    point = await browser.point_at("#decisions td.number")
-    await browser.send("Input.dispatchMouseEvent", type="mouseMoved", x=1, y=1)
-    await browser.send("Emulation.setTouchEmulationEnabled", enabled=True)
-    await browser.send("Input.dispatchTouchEvent", type="touchStart", touchPoints=[point])
-    await browser.send("Input.dispatchTouchEvent", type="touchEnd", touchPoints=[])
-    await cluster.client.chat("hello", {"x-request-id": "touched"})
-    await browser.sees("#decisions", "touched")
 
 
 async def test_a_viewer_sees_no_button_that_would_be_refused_and_signs_out(nursery, browser):

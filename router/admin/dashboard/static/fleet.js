@@ -27,7 +27,7 @@ export function findings(board) {
         h("div",
           h("p", h("b", finding.title), " ", h("span.muted", finding.detail)),
           finding.remedy && h("p.remedy", finding.remedy)),
-        finding.subject && button("plain", "findWorkers", finding.subject, "Show")))));
+        finding.subject && button("plain", "showFinding", finding.subject, "Show")))));
 }
 
 export function pools({ fleet }) {

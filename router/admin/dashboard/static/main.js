@@ -251,7 +251,10 @@ const actions = {
     filterWorkers(search);
     byId("worker-search").focus({ preventScroll: true });
     byId("worker-search").closest("section").scrollIntoView();
-    shownFinding = search;
+  },
+  showFinding(subject) {
+    actions.findWorkers(subject);
+    shownFinding = subject;
   },
   async showCrashes(name) {
     const found = await call("GET", `supervisor/crashes?actor=${encodeURIComponent(name)}`);
