@@ -4,6 +4,7 @@ import os
 from uuid import uuid4
 
 import pytest
+import structlog
 
 
 @pytest.fixture(autouse=True, scope="session")
@@ -18,6 +19,13 @@ def all_state(tmp_path_factory):
 def state_home(all_state, monkeypatch):
     monkeypatch.setenv("XDG_STATE_HOME", str(folder := all_state / uuid4().hex))
     return folder
+
+
+@pytest.fixture(autouse=True)
+def default_logs():
+    """A command that runs in this process sets the level, which would hide later tests' lines."""
+    yield
+    structlog.reset_defaults()
 
 
 def pytest_configure(config):

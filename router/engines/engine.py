@@ -36,6 +36,7 @@ class Engine:
     trusts_media_ids = True  # it caches an item under the client's id for it, without the salt
     health_generates = False  # the check for a `stalled` engine passes on any step's end
     restates_exactly = False  # its `chat_format` is its own, and not only the likeliest
+    extra_arguments = ""  # the field of a request that passes anything on to its plugins
     mirrors_reasoning = False  # asked for a summary of its reasoning, it streams all of it so
     default_completion_tokens: int | None = 16  # of a completion that gives no limit
     detokenized_field = "prompt"  # in the reply of /detokenize

@@ -38,6 +38,7 @@ _OTHERS_SALTED_SINCE = (0, 22, 0)
 class Vllm(Engine):
     failing_paths = ("/health",)  # its core has died
     handoff = VllmHandoff
+    extra_arguments = "vllm_xargs"
     takes_transfer_hints = restates_exactly = True
     stream_usage = "last_chunk"
     uncached_routes = ("/v1/images/",)

@@ -63,5 +63,6 @@ def _uncached(contexts: Contexts, is_followed: bool, now: float) -> float:
     return step * sum(
         context.tokens * contexts.returns.ever(context, now)
         for context in surveyed
-        if context.gap == math.inf and (context.was_evicted or not is_followed)
+        if context.gap == math.inf or context.is_awaited
+        if context.was_evicted or not is_followed
     )

@@ -93,7 +93,7 @@ class Splice(ABC):
     counting_route: str | None = None  # where an engine counts the tokens of such a body
     # Some engines heed these in any API, and others only in a chat.
     _lost_in_restating: tuple[str, ...] = (
-        *("stop_token_ids", "vllm_xargs", "mm_processor_kwargs", "min_tokens", "bad_words"),
+        *("stop_token_ids", "mm_processor_kwargs", "min_tokens", "bad_words"),
     )
 
     def __init__(self, body: Json, sent: bytes, mirrors_reasoning: bool = False) -> None:

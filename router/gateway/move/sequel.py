@@ -79,6 +79,8 @@ async def sequel_over_http(
     reasoning, text = _prefill(splice, overlap)
     if splice.api == "completion":
         resumption = await prefilled_completion(tokenizer, body, text)
+    elif splice.api != "chat" and splice.body.get(engine.extra_arguments):
+        raise CannotMove("special_prompt")  # the chat would lack them
     else:
         traits = Traits() if splice.api == "chat" else await ask_traits(*tokenizer)
         restate = engine.chat_format.restate

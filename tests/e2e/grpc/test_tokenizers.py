@@ -101,6 +101,8 @@ async def test_a_worker_whose_tokenizer_is_not_loaded_gets_no_others(nursery, mo
     else:
         odd.engine.archive = b""
     cluster = await route(nursery, usual, odd, policy="round_robin")
+    await prompts_of(cluster, usual)  # the other may have been found first, and served meanwhile
+    odd.engine.received.clear()
     assert await prompts_of(cluster, usual) == [{b"v1"}]
     assert not odd.engine.received
 

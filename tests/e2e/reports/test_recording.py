@@ -54,7 +54,7 @@ async def test_recorded_traffic_replays_with_its_hits(nursery, tmp_path, process
     async with running(command) as replay:
         assert await replay.wait() == 0
         assert "3 requests of trace.jsonl" in replay.output
-        assert " 36." in replay.output  # 2,560 of the 7,000 tokens are hits
+        assert " 42." in replay.output  # 3,000 of the 7,000 tokens are hits, as they really were
 
 
 async def test_a_reload_starts_and_stops_it_and_each_router_has_its_own_key(nursery, tmp_path):

@@ -114,7 +114,7 @@ async def test_a_thrashing_fleet_blames_no_worker(nursery, autojump_clock, seed,
     assert "evict each other" in found["hits_lost"]["detail"], found
     assert "cache_wait_secs" in found["hits_lost"]["remedy"]
     assert found.keys() <= {"hits_lost", "late", "queueing"} and traffic.changes() == 1
-    assert 2 <= await traffic.workers_needed() <= 5  # five would hold all of the contexts
+    assert 3 <= await traffic.workers_needed() <= 4  # five in all would hold the contexts
 
 
 @pytest.mark.parametrize("feed", ["none", "zmq"])

@@ -9,7 +9,7 @@ from contextlib import suppress
 from pathlib import Path
 from urllib.request import ProxyHandler, Request, build_opener
 
-from tests.support.command import free_ports, warmroute
+from tests.support.command import children_of, free_ports, warmroute
 
 INSTALLED = Path(os.environ.get("WARMROUTE_TEST_ENGINES", ""))
 MODEL = "small"
@@ -221,3 +221,9 @@ def sglang_over_grpc(folder):
         "SMG_SGLANG_SERVICER_WARMUP": "off",  # it takes many minutes on a CPU
     }
     return sglang(folder, "--grpc-mode", "--kv-events-config", events, environment=environment)
+
+
+def core_of(pid):
+    """The process in which a vLLM computes."""
+    [core] = (c for c in children_of(pid) if b"Engine" in Path(f"/proc/{c}/cmdline").read_bytes())
+    return core

@@ -2,15 +2,13 @@
 
 import os
 import signal
-from pathlib import Path
 
 import pytest
 import trio
 
 from messages.config import Config, WorkerSpec
-from tests.real.engines.servers import MODEL, TEXT_MODEL, vllm_and_bridge, vllm_over_grpc
+from tests.real.engines.servers import MODEL, TEXT_MODEL, core_of, vllm_and_bridge, vllm_over_grpc
 from tests.support.cluster import Cluster, start_worker
-from tests.support.command import children_of
 from tests.support.waiting import eventually
 
 pytestmark = [pytest.mark.opt_in("WARMROUTE_TEST_ENGINES"), pytest.mark.timeout(1200)]
@@ -27,11 +25,6 @@ PACE = ("health_check_interval_secs", "load_monitor_interval")
 def engine(request, tmp_path):
     with SERVERS[request.param](tmp_path) as server:
         yield server.url.replace("http", request.param), server._process.pid
-
-
-def core_of(pid):
-    [core] = (c for c in children_of(pid) if b"Engine" in Path(f"/proc/{c}/cmdline").read_bytes())
-    return core
 
 
 async def test_a_long_prefill_is_kept_and_a_frozen_core_is_passed_over(nursery, engine):

@@ -11,8 +11,7 @@ from tests.real.engines import thinkers
 from tests.real.engines.moves import Cuts, Interruptions
 from tests.real.engines.moving_fleet import moving_fleet
 from tests.real.engines.questions import QUESTIONS, refrain, story
-from tests.real.engines.servers import MODEL
-from tests.real.engines.test_vllm_frozen import core_of
+from tests.real.engines.servers import MODEL, core_of
 
 pytestmark = [pytest.mark.opt_in("WARMROUTE_TEST_ENGINES"), pytest.mark.timeout(1200)]
 

@@ -40,7 +40,7 @@ async def test_a_request_and_its_response_pass_unchanged():
     }
     async with running(worker) as rig:
         response = await rig.fetch("POST", CHAT + "?v=1", body, sent)
-        labels = {"route": CHAT, "model": "m", "status": "201"}
+        labels = {"route": CHAT, "model": "m", "status": "201", "key": ""}
         await until(lambda: rig.metric("requests_total", **labels) == 1)
     [seen] = worker.requests
     assert (seen.path, seen.query, seen.body) == (CHAT, "v=1", body)

@@ -97,7 +97,7 @@ async def test_large_bodies_share_a_bound_that_small_ones_ignore():
             refused = await rig.post(prompt=large)
             assert error_code(refused) == (503, "too_many_large_requests")
             assert refused.headers["retry-after"] == "1"
-            assert rig.metric("requests_total", route="other", model="", status="503") == 1
+            assert rig.metric("requests_total", route="other", model="", status="503", key="") == 1
             await late.send_all(large.encode())
             assert b"too_many_large_requests" in await read_to_end(late)
             assert (await rig.post(prompt="a" * 60_000)).status == 200

@@ -59,7 +59,7 @@ async def test_each_event_is_relayed_before_the_next_exists(transport):
         assert [(each.outcome, each.usage) for each in rig.told(Finished)] == [
             ("ok", Usage(9, None, 2))
         ]
-        assert rig.metric("time_to_first_token_seconds_count", model="m") == 1
+        assert rig.metric("time_to_first_token_seconds_count", model="m", key="") == 1
 
 
 async def test_a_slow_client_slows_the_worker_and_loses_nothing(transport):

@@ -1,5 +1,6 @@
 """The client's reading of bytes, however they are cut and whatever they are."""
 
+from collections import deque
 from itertools import pairwise
 
 import pytest
@@ -18,6 +19,7 @@ seeded = settings(derandomize=True, max_examples=150, deadline=None, database=No
 REQUEST = [(b":method", b"POST"), (b":scheme", b"http"), (b":authority", b"a"), (b":path", b"/m")]
 HEAD = [(":status", "200"), ("content-type", "application/grpc")]
 messages = st.lists(st.binary(max_size=40), max_size=6)
+_far_ends = deque(maxlen=1)  # of the latest connection, which would end without it
 cuts = st.lists(st.integers(0, 400), max_size=12)
 
 
@@ -40,7 +42,7 @@ class Collected:
 
 async def call_to_a_script():
     """The connection, what its one call receives, and an h2 server that has the request."""
-    ours, theirs = trio.testing.memory_stream_pair()
+    ours, theirs = map(trio.SocketStream, trio.socket.socketpair())
     connection, collected = Connection(ours, lambda _: None), Collected()
     server = H2Connection(H2Configuration(client_side=False))
     server.initiate_connection()
@@ -48,6 +50,7 @@ async def call_to_a_script():
     connection.call(REQUEST, b"request", collected)
     await trio.testing.wait_all_tasks_blocked()
     server.receive_data(bytes(await theirs.receive_some()))
+    _far_ends.append(theirs)
     return connection, collected, server
 
 

@@ -69,11 +69,13 @@ def test_a_hit_on_the_previous_answer_counts_only_where_the_prompt_is_cached():
 
 
 def test_the_fit_looks_at_the_rush_and_not_at_the_quiet_start(monkeypatch):
-    monkeypatch.setattr("router.sim.replay.fit._TIMED_ROWS", 30)
-    times = [*range(0, 400_000, 10_000), *range(400_000, 404_000, 100)]
-    rows = [TraceRow(at, 100 + n * 37 % 400, 30 + n % 7, [n]) for n, at in enumerate(times)]
+    monkeypatch.setattr("router.sim.replay.fit._TIMED_ROWS", 60)
+    rows = [TraceRow(10_000 * n, 200, 30, [-n]) for n in range(70)]
+    rush = generate(WORKLOADS["short"], 60, fleet_speed=0.2, seed=0)
+    rows += [replace(row, timestamp=row.timestamp + 10**6) for row in rush]
     fit = fit_costs(recording(rows, [ENGINE]))
-    assert fit.costs.decoder_secs == pytest.approx(COSTS.decoder_secs, rel=0.2)
+    found, real = (each.decoder_secs + 300 * each.context_token_secs for each in (fit.costs, COSTS))
+    assert found == pytest.approx(real, rel=0.2)  # for a request of the usual length
 
 
 def test_a_worker_that_was_replaced_counts_once():
