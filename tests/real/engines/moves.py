@@ -71,14 +71,17 @@ class Cuts:
         """As if by chance, the first engine said what the second would not."""
         fleet.make_whole()
         fleet.ask(story(8), tape := Tape())
-        before, _, after = tape.response.partition(b'" story"')
-        start = before + rb'" ox \n"' + first_events(after, 1)
+        before, _, after = tape.response.partition(b" story")
+        more, after = after.split(b'"', 1)  # SGLang sends several tokens at once
+        spaces = " " * (1 + len(more))  # so that the HTTP chunk keeps its length
+        start = before + rf' ox{spaces}\n"'.encode() + first_events(after, 1)
         fleet.take_moves()
         if self.goes_on_after_space:
-            sent, rest = "The ox \n", {"max_tokens": 4}
-            expected = fleet.ask(("completion", {"prompt": STORY_PROMPT + sent} | rest))
-            answer = fleet.ask(story(8), start)
-            assert (answer.text, answer.tokens[1]) == (sent + expected.text, 8)
+            answer, sent = fleet.ask(story(8), start), f"The ox{spaces}\n"
+            prompt = {"prompt": STORY_PROMPT + sent}
+            tokens, _ = fleet.ask(("completion", prompt | {"max_tokens": 1})).tokens
+            rest = fleet.ask(("completion", prompt | {"max_tokens": 8 + answer.tokens[0] - tokens}))
+            assert (answer.text, answer.tokens[1]) == (sent + rest.text, 8)
         else:
             with pytest.raises(openai.APIError, match="failed"):
                 fleet.ask(story(8), start)
