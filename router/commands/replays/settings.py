@@ -89,7 +89,7 @@ class ReplaySettings(Settings, frozen=True, kw_only=True):
         Positive | None, about("Find the fewest workers that give first tokens in these seconds.")
     ] = None
     percentile: Annotated[
-        Annotated[float, Meta(gt=0, le=100)], about("The percentile that must meet that target.")
+        Annotated[float, Meta(gt=1, le=100)], about("The percentile that must meet that target.")
     ] = 95
 
     agents: Annotated[
@@ -168,7 +168,8 @@ def check(settings: ReplaySettings, given: set[str]) -> None:
     report = Path(settings.report)
     if report.is_dir() or not os.access(report if report.exists() else report.parent, os.W_OK):
         raise ConfigError("report", f"cannot write {report}")
-    if settings.trace and report.exists() and report.samefile(settings.trace):
+    trace = settings.trace
+    if trace and Path(trace).exists() and report.exists() and report.samefile(trace):
         raise ConfigError("report", "would overwrite the trace")
 
 

@@ -16,7 +16,7 @@ from router.sim.replay.recorded import as_results, most_workers
 from router.sim.replay.report import render_sizing_report
 from router.sim.replay.results import Result, seconds, summarise
 from router.sim.replay.sizing import LatencyTarget, search
-from router.sim.replay.trace import as_trace, read_recorded
+from router.sim.replay.trace import as_trace, describe_pace, read_recorded
 from router.sim.replay.trace_file import format_of
 from router.sim.replay.virtual import replay_virtual
 from router.sim.settings import EngineSettings
@@ -42,6 +42,8 @@ def size_fleet(settings: ReplaySettings, given: set[str], target_secs: float) ->
         run = partial(replay_virtual, rows, config, engines, speedup=speedup, seed=settings.seed)
         return run_all({name: run}, len(rows), len)[name]
 
+    if not settings.trace:
+        note(f"The workload's rate is set by --workers {settings.workers}. {describe_pace(rows)}")
     kind, start, compared = engine(settings), settings.workers, Runs()
     basis = _BASIS.get(settings.hardware, f"{settings.hardware} engines")
     if given & _SETS_COSTS - {"hardware"}:

@@ -19,6 +19,7 @@ from router.sim.replay.trace_file import (
     AZURE_HEADER,
     AzureTable,
     TraceError,
+    TraceFormat,
     filled_lines,
     format_of,
 )
@@ -101,7 +102,7 @@ def read_trace(
     unit: TimeUnit | None = None,
 ) -> list[TraceRow]:
     """Up to `limit` rows after the first `skip`, in order of arrival, timed in milliseconds."""
-    form = format_of(path)
+    form = _checked_format(path, model)
     if form == "recorded":
         rows = as_trace(read_recorded(path, model, skip, limit))
     elif form == "azure":
@@ -114,7 +115,7 @@ def read_trace(
 
 
 def read_sessions(path: Path, model: str | None = None) -> list[Session]:
-    if (form := format_of(path)) == "azure":
+    if (form := _checked_format(path, model)) == "azure":
         raise TraceError(f"{path} has no sessions; replay it without --agents")
     recorded = [
         SessionTurn(row.session_id, row.input_length, row.output_length, row.hash_ids, delay)
@@ -130,11 +131,12 @@ def read_recorded(
     path: Path, model: str | None = None, skip: int = 0, limit: int | None = None
 ) -> list[RecordedRequest]:
     size = _IdSize(TOKENS_PER_ID, TOKENS_PER_ID)
+    most = None if model else limit  # other models' rows do not count
     rows = _read(
-        path, filled_lines(path), lambda _, line: _parse(line, RecordedRequest, size), skip, limit
+        path, filled_lines(path), lambda _, line: _parse(line, RecordedRequest, size), skip, most
     )
     try:
-        return prepared(rows, model)
+        return prepared(rows, model)[:limit]
     except ValueError as error:
         raise TraceError(f"{path} {error}") from None
 
@@ -144,6 +146,12 @@ def as_trace(rows: list[RecordedRequest]) -> list[TraceRow]:
         TraceRow(r.timestamp, r.input_length, r.output_length, r.hash_ids, TOKENS_PER_ID, *hidden)
         for r, hidden in zip(rows, hidden_hits(rows), strict=True)
     ]
+
+
+def _checked_format(path: Path, model: str | None) -> TraceFormat:
+    if (form := format_of(path)) != "recorded" and model:
+        raise TraceError(f"{path} is not a recording, so --recorded-model has no effect")
+    return form
 
 
 class _IdSize(Struct):

@@ -2,14 +2,12 @@
 
 import csv
 import gzip
-import json
 import lzma
 import re
 import zlib
 from collections.abc import Callable, Generator
 from contextlib import closing
 from datetime import UTC, datetime
-from io import TextIOWrapper
 from itertools import islice
 from pathlib import Path
 from typing import Any, Literal
@@ -34,13 +32,18 @@ class TraceError(ValueError):
 
 def filled_lines(path: Path) -> Generator[tuple[int, str]]:
     """Each with its number."""
-    with _OPENERS.get(path.suffix.lower(), open)(path, "rb") as raw:
-        try:
-            file = TextIOWrapper(raw, json.detect_encoding(raw.peek(4)))
+    if not path.is_file():  # a pipe would lose its start, since a trace is opened more than once
+        cause = "is not a plain file; save the trace to one" if path.exists() else "does not exist"
+        raise TraceError(f"{path} {cause}")
+    try:
+        with _OPENERS.get(path.suffix.lower(), open)(path, "rt", encoding="utf-8-sig") as file:
             lines = iter(lambda: file.readline(_LONGEST_LINE), "")
             yield from ((number, line) for number, line in enumerate(lines, 1) if line.strip())
-        except (OSError, EOFError, UnicodeError, lzma.LZMAError, zlib.error) as error:
-            raise TraceError(f"{path} cannot be read: {error}") from None
+    except UnicodeError:
+        remedy = "save it as that, or name it .gz or .xz if it is compressed"
+        raise TraceError(f"{path} is not UTF-8 text; {remedy}") from None
+    except (OSError, EOFError, lzma.LZMAError, zlib.error) as error:
+        raise TraceError(f"{path} cannot be read: {error}") from None
 
 
 def format_of(path: Path) -> TraceFormat:

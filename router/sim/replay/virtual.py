@@ -36,6 +36,7 @@ _HOP_SECS = 0.0005  # between the router and an engine
 _SKEW_SECS = 1e-9
 _HEAD_TOKENS = 256
 _LONGEST_WARM_UP_SECS = 3600.0
+_LONGEST_PAUSE_SECS = 7200.0  # an idle fleet is still probed, which takes real time
 
 # Makes a client, from the name of its key, if it has one, and whether it asks for streams.
 Clients = Callable[[str, bool], Send]
@@ -80,10 +81,12 @@ def replay_virtual(
             record(await send(row, at, Patience(), ""))
 
         await _warm_up(rows, clients("", True), len(engines))
-        start = trio.current_time()
+        start, previous, skipped = trio.current_time(), 0.0, 0.0
         async with trio.open_nursery() as requests:
             for number, (row, at) in enumerate(zip(rows, arrivals(rows, speedup), strict=True)):
-                await trio.sleep_until(start + at + (number + 1) * _SKEW_SECS)
+                skipped += max(at - previous - _LONGEST_PAUSE_SECS, 0)
+                previous = at
+                await trio.sleep_until(start + (at - skipped) + (number + 1) * _SKEW_SECS)
                 requests.start_soon(one, row, at)
 
     simulate(arrive, config, engines, seed)

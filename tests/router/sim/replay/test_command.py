@@ -58,6 +58,10 @@ async def test_policies_are_compared_in_a_table_and_a_report(tmp_path):
         ("--run-secs 500", "needs --agents"),
         ("--hardware h100", "must be one of reference, "),
         ("--target-ttft 1 --agents 2", "cannot go with --agents"),
+        ("--target-ttft 1 --percentile 0.95", "above 1"),
+        ("--trace missing --report trace", "missing does not exist"),
+        ("--trace trace --recorded-model m", "is not a recording"),
+        ("--trace sessions --agents 2 --recorded-model m", "is not a recording"),
         ("--model m", "needs --url"),
         ("--trace trace --report trace", "would overwrite the trace"),
         ("--report missing/page.html", "cannot write"),
@@ -111,6 +115,13 @@ async def test_a_target_that_no_fleet_meets(tmp_path, flags, cause):
     status, output = await replay(tmp_path, *f"--trace trace --target-ttft 0.1 {flags}".split())
     assert status == 1
     assert "is not fitted" in output and cause in output
+
+
+async def test_sizing_for_a_workload_tells_its_rate(tmp_path):
+    flags = "--workload short --requests 20 --workers 2 --target-ttft 9"
+    status, output = await replay(tmp_path, *flags.split())
+    assert status == 0, output
+    assert "rate is set by --workers 2" in output and "requests a second" in output
 
 
 async def test_a_router_is_driven_in_real_time(nursery, tmp_path):

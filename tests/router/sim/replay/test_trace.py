@@ -1,6 +1,7 @@
 import gzip
 import json
 import lzma
+import os
 
 import pytest
 
@@ -24,12 +25,25 @@ def line(**changes):
     return json.dumps(GOOD | changes)
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-32"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig"])
 @pytest.mark.parametrize("newline", ["\n", "\r\n", "\r"])
 def test_a_trace_is_read_however_it_was_saved(tmp_path, encoding, newline):
     lines = [line(timestamp=3000, note="é"), "", line(timestamp=1000)]
     (path := tmp_path / "trace").write_bytes(newline.join(lines).encode(encoding))
     assert arrivals(read_trace(path), speedup=4) == [0, 0.5]
+
+
+@pytest.mark.parametrize("data", [line().encode("utf-16"), gzip.compress(b"{}", mtime=0)])
+def test_a_file_that_is_not_utf_8_is_named(tmp_path, data):
+    (path := tmp_path / "trace").write_bytes(data)
+    with pytest.raises(TraceError, match="is not UTF-8 text"):
+        read_trace(path)
+
+
+def test_a_pipe_is_refused(tmp_path):
+    os.mkfifo(path := tmp_path / "trace")
+    with pytest.raises(TraceError, match="is not a plain file"):
+        read_trace(path)
 
 
 @pytest.mark.parametrize(
@@ -163,6 +177,20 @@ def test_a_window_of_a_trace(tmp_path):
     assert [row.timestamp for row in read_trace(path, skip=1, limit=2)] == [1, 2]
     with pytest.raises(TraceError, match="no rows after the first 5"):
         read_trace(path, skip=5)
+
+
+def test_only_the_chosen_models_rows_count_towards_a_limit(tmp_path):
+    recorded = {"recording": 2, "duration": 1, "session_id": "s"}
+    lines = [line(timestamp=n, model=model, **recorded) for n, model in enumerate("ababab")]
+    (path := tmp_path / "trace").write_text("\n".join(lines))
+    assert [row.timestamp for row in read_trace(path, limit=2, model="b")] == [1, 3]
+
+
+def test_a_pause_of_years_is_cut_short():
+    rows = [TraceRow(at, 600, 5, [1, 2]) for at in (0, 1.7e12, 1.7e12 + 9000)]
+    results = replayed(rows, [EngineSettings()])
+    assert [result.at for result in results] == arrivals(rows, 1)
+    assert [result.cached_tokens for result in results] == [0, 576, 576]
 
 
 def test_equal_ids_give_equal_prefixes_as_tokens_and_as_text():
