@@ -76,8 +76,9 @@ class Attempt:
         self.id = 0  # 0 while there is nothing to release
         self.booking: Booking | None = None
         self.prefilled = False
-        self.reply: str | None = None  # these two as in `Finished`
+        self.reply: str | None = None  # these three as in `Finished`
         self.bad_request = False
+        self.silent_secs = 0.0
         self.queued: Queued | None = None  # while it waits in the selector's queue
         self.waited = False  # whether the last `select` did
         self.on_wait: Callable[[Queued | None], None] | None = None  # told of changes to that
@@ -173,8 +174,8 @@ class Attempt:
             return
         if self._answers is not None:
             self._answers.close()  # the selector cannot book from now on, but it may have
-        now = trio.current_time()
-        self._selector.deliver(Finished(self.id, outcome, now, usage, self.reply, self.bad_request))
+        seen = self.reply, self.bad_request, self.silent_secs
+        self._selector.deliver(Finished(self.id, outcome, trio.current_time(), usage, *seen))
         self.forget()
 
     def forget(self) -> None:
@@ -183,4 +184,4 @@ class Attempt:
         if self.queued:
             self._note_wait(None)
         self.id, self.booking, self._answers, self.prefilled = 0, None, None, False
-        self.reply, self.bad_request = None, False
+        self.reply, self.bad_request, self.silent_secs = None, False, 0.0

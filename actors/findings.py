@@ -121,7 +121,7 @@ class Cause(Enum):
     crash = "The supervisor restarts it. Its traceback is under Supervision."
     crash_loop = "Open the actor's crashes under Supervision."
     errors = "Look for refusals under Decisions, and for errors under Workers."
-    long_queue = "Add workers, or raise max_concurrent_requests if the engines have room."
+    long_queue = "Raise max_concurrent_requests. If the engines have no room, add workers too."
     indexer_late = "Check the router's CPU, and the indexers under Supervision."
     index_shedding = "Raise index_memory_mb."
     plugin = "Its traceback is in the log. A request that it fails is routed by load."

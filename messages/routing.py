@@ -353,6 +353,7 @@ class Finished(Struct, frozen=True, tag=True):
     usage: Usage | None = None
     reply: str | None = None  # the worker's status, or "timeout" or "connection"
     bad_request: bool = False  # that status is the client's doing, and says nothing of the worker
+    silent_secs: float = 0.0  # for which its stream had brought nothing, roughly
 
 
 class Blamed(ToTracker, frozen=True):

@@ -61,10 +61,12 @@ class Selector:
         self._succession = succession or Succession()
         bindings = self._succession.bindings
         self.placement = Placement(config, Random(seed), bindings["session"], bindings["response"])
-        self.admission = Admission(self.placement, self._succession.history)
         self.table = self.placement.table
         self.bookings = self.placement.bookings
         self.service = ServiceWatch(self.table, self.bookings)
+        self.admission = Admission(
+            self.placement, self._succession.history, self.service.turned_away
+        )
         self.memory = MemoryKeeper(self.table, self.bookings.caches, self._succession)
         crashed, self._succession.table = self._succession.table, self.table
         if crashed:

@@ -133,6 +133,11 @@ class Link(Waiter, ABC):
             if self._reactor:
                 self._reactor.watch(self._fd, self)
 
+    def say_farewell(self) -> None:
+        """After the last write."""
+        if self._tls and not (self.closed or self._unsent):
+            self._send_now(self._tls.farewell())
+
     def close(self) -> None:
         if self.closed:
             return

@@ -125,6 +125,7 @@ class _Connection(Link):
             if not exchange.finished or self.closed:
                 return
             if not exchange.keep_alive:
+                self.say_farewell()
                 if self._ahead or not exchange.uploaded:
                     await self._linger()
                 return

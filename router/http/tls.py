@@ -55,6 +55,12 @@ class TlsSession:
             pass
         return b"".join(parts)
 
+    def farewell(self) -> bytes:
+        """The alert by which the peer tells a whole response from one that was cut off."""
+        with suppress(ssl.SSLError):  # it would wait for the peer's
+            self._ssl.unwrap()
+        return self.replies()
+
     def replies(self) -> bytes:
         """What the protocol itself has to send."""
         return self._outgoing.read() if self._outgoing.pending else b""

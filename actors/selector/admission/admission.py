@@ -2,6 +2,7 @@
 
 import math
 from collections import Counter, deque
+from collections.abc import Callable
 
 from msgspec.structs import replace
 
@@ -38,11 +39,18 @@ _AT_CAPACITY = Refusal("workers_overloaded", "The router is at max_concurrent_re
 _SHUTTING_DOWN = Refusal("shutting_down", "The router is shutting down.")
 _NO_TURN = Refusal("queue_full", "The workers are full, and so is the queue for them.")
 _NO_ROOM = Refusal("queue_full", "The caches are full, and so is the queue for them.")
+_FOR_WANT_OF_ROOM = ("workers_overloaded", "queue_full", "queue_timeout")
 FAILED = Refusal("router_unavailable", "Routing this request failed; the router's log says why.")
 
 
 class Admission:
-    def __init__(self, placement: Placement, decisions: deque[RoutingEvent]) -> None:
+    def __init__(
+        self,
+        placement: Placement,
+        decisions: deque[RoutingEvent],
+        turned_away: Callable[[PendingRequest], None],
+    ) -> None:
+        self._turned_away = turned_away  # told of each refusal for want of room on the workers
         self.queue = Queue(placement.table.shares)
         self._contenders = Contenders(placement)
         self.cold_queues = self._contenders.cold
@@ -298,3 +306,5 @@ class Admission:
             answer(entry.route.reply, replace(refusal, decision=decision))
         elif answer(entry.route.reply, refusal):
             self.decisions.append(decision)
+            if refusal.code in _FOR_WANT_OF_ROOM and not self.is_at_limit:
+                self._turned_away(entry)

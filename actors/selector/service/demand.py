@@ -15,6 +15,7 @@ _SHORTEST_SAMPLE_SECS = 0.5
 _SERVING_SECS = 5.0
 _QUEUEING = ((2.0, 0.25), (1.0, 0.1))  # seconds, and share of requests: to raise, and to clear
 _IDLE, _UNEVEN = 0.25, 0.25  # of the mean number of requests; of the targets
+_SHEDDING, _FEWEST_SHED = 0.05, 4  # of the requests that are served; requests
 _CATCH_UP_SECS = 120.0  # in which further workers should end a backlog
 _USE_WHEN_ADDING, _USE_WHEN_REMOVING = 0.8, 0.6  # the gap keeps an autoscaler from swinging
 
@@ -23,6 +24,7 @@ class _Sample(NamedTuple):
     waiting: float  # requests
     open: float
     served: float  # requests a second
+    shed: float  # likewise
     busy: float  # targets, by the share of their time
     idle_share: float  # of the targets, beside others that have far more to do
 
@@ -31,8 +33,11 @@ class Demand:
     def __init__(self, now: float) -> None:
         self._since = self._at = now
         self._totals: dict[TargetState, tuple[int, float]] = {}
-        self._means = _Sample(0.0, 0.0, 0.0, 0.0, 0.0)
-        self._samples = deque[tuple[float, ...]]()  # when each span began, its length, and those
+        self._means = _Sample(0.0, 0.0, 0.0, 0.0, 0.0, 0.0)
+        self._samples = deque[tuple[float, ...]]()  # a span's start, length and targets; those
+        self._fewest_targets = 0  # in that time
+        self._has_grown = False  # so that the means describe a smaller fleet
+        self.turned_away = 0  # requests, since the last sample
         self._most_running = 1.0  # that one target has been seen to run at once
         self.queueing_secs: float | None = None  # the mean wait, if it is long
 
@@ -57,28 +62,33 @@ class Demand:
         queued *= is_moving
         few = _IDLE * (running // len(targets))
         idle = sum(table.cells[Col.REQUESTS][each.row] < few for each in targets) / len(targets)
-        sample = _Sample(waiting + queued, running + queued, served, busy, idle)
-        self._samples.append((self._at, secs, *sample))
+        shed, self.turned_away = is_moving * self.turned_away / secs, 0
+        sample = _Sample(waiting + queued, running + queued, served, shed, busy, idle)
+        self._samples.append((self._at, secs, len(targets), *sample))
         while len(self._samples) > 1 and self._samples[1][0] <= now - _MEAN_SECS:
             self._samples.popleft()
         samples = np.array(self._samples)
-        self._means = _Sample(*np.average(samples[:, 2:], axis=0, weights=samples[:, 1]).tolist())
+        self._means = _Sample(*np.average(samples[:, 3:], axis=0, weights=samples[:, 1]).tolist())
+        self._fewest_targets = int(samples[:, 2].min())
+        self._has_grown = self._fewest_targets < len(targets)
         self._at = now
         self._judge_queueing(now)
 
     @property
     def is_uneven(self) -> bool:
-        return self._means.idle_share >= _UNEVEN
+        return self._means.idle_share >= _UNEVEN and not self._has_grown
 
     def workers_needed(self, targets: Sequence[TargetState], is_late: bool, now: float) -> float:
         """Negative if some can go. `is_late`: its clients' first tokens are."""
         workers = len({target.worker.id for target in targets})
-        waiting, running, served, busy, _ = self._means
-        if self.queueing_secs or (is_late and waiting >= len(targets) / 2):
+        waiting, running, served, shed, busy, _ = self._means
+        is_shedding = shed >= max(_SHEDDING * served, _FEWEST_SHED / _MEAN_SECS)
+        if self.queueing_secs or is_shedding or (is_late and waiting >= len(targets) / 2):
             if self.is_uneven:  # further workers would be idle too
                 return 0.0
-            backlog = min(1.0, waiting / (served * _CATCH_UP_SECS + 1e-9))
-            return workers * ((1 + backlog) / _USE_WHEN_ADDING - 1)
+            excess = min(1.0, (shed + waiting / _CATCH_UP_SECS) / (served + 1e-9))
+            measured_on = min(1.0, self._fewest_targets / len(targets))
+            return workers * max(0.0, measured_on * (1 + excess) / _USE_WHEN_ADDING - 1)
         if is_late or now < self._since + _MEAN_SECS:
             return 0.0
         # An engine's limit on requests is not known, so count only on what one has shown.

@@ -16,6 +16,7 @@ _LATE_SECS, _LATE_TIMES = 2.0, 5.0  # a late first token takes more than both
 _OVERDUE_SECS, _OVERDUE_TIMES = 15.0, 5.0
 _OVERDUE_UNTIMED_SECS = 60.0  # while nothing is known of the engines' speed
 _OVERDUE_KEPT_SECS = 60.0
+_LATE_BECOMES_USUAL_SECS = 3600.0  # since the engines or the prompts may have changed for good
 _MEMORY = 50  # observations
 _WORKERS_NAMED = 3
 
@@ -40,13 +41,15 @@ class SymptomWatch:
         # Of requests that had none before them: the time to the first token, and their work.
         self._first_token, self._work, self._whole_answer = Usual(), Usual(), Usual()
         self._unanswered: tuple[Unanswered, float] | None = None  # and when it was last seen
+        self._on_time_at = math.inf  # when first tokens were last not late
 
     def first_token(self, booking: ActiveAttempt, asked_at: float, at: float) -> None:
         booked, secs = booking.booked, at - asked_at
         is_late = self._first_token.value and secs > self._patience(booked.work)
         self._late.note(at, bool(is_late), secs)
         self._abandoned.note(at, 0)
-        if booking.went_first and not booked.guessed:
+        is_usual = not is_late or at > self._on_time_at + _LATE_BECOMES_USUAL_SECS
+        if is_usual and booking.went_first and not booked.guessed:
             self._first_token.note(max(0.0, at - booked.at))
             self._work.note(_OVERHEAD_SECS + booked.work)
 
@@ -77,6 +80,13 @@ class SymptomWatch:
             if is_streamed:
                 self._late.note(at, 1, secs)
 
+    def stalled(self, end: Finished, worker_url: str) -> None:
+        """Amid a stream. Silence alone shows nothing: an engine may hold back a tool call."""
+        if end.outcome == "cancelled":
+            self._abandoned.note(end.at, 1, end.silent_secs)
+        elif end.outcome == "failed":
+            self._unanswered = Unanswered(1, end.silent_secs, [worker_url]), end.at
+
     def judge(
         self,
         targets: Sequence[TargetState],
@@ -88,6 +98,8 @@ class SymptomWatch:
             Waits(each.bad, each.requests, each.size / each.bad) if each else None
             for each in (self._late.judge(now), self._abandoned.judge(now))
         )
+        if not late:
+            self._on_time_at = now
         lost = self._lost_hits.judge(now)
         return Symptoms(
             late=late,

@@ -46,11 +46,17 @@ class ServiceWatch:
             watch.ended(booking, end, self._table.models[booked.model].pools.indexer is not None)
             if end.outcome == "cancelled" and (booking.awaits_token or not booked.streamed):
                 watch.given_up(booked.streamed, booked.work, end.at - booking.asked_at, end.at)
+            elif end.silent_secs:
+                watch.stalled(end, booking.target.worker.url)
 
     def left_queue(self, entry: PendingRequest, now: float) -> None:
         request, asked_at = entry.route.request, entry.route.request.asked_at
         if asked_at is not None and (watch := self._watches.get(request.model)):
             watch.given_up(request.streamed, entry.prefill_secs, now - asked_at, now)
+
+    def turned_away(self, entry: PendingRequest) -> None:
+        if demand := self._demands.get(entry.pool):
+            demand.turned_away += 1
 
     def survey(
         self, queued: Iterable[PendingRequest], held: Iterable[PendingRequest], now: float

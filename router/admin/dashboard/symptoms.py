@@ -62,8 +62,8 @@ def _worst_wait(model: str, symptoms: Symptoms) -> Finding | None:
         )
     if waits := symptoms.abandoned:
         return Cause.abandoned(
-            f"{waits.requests:,} of {waits.among:,} left without any output, after "
-            f"{_secs(waits.mean_secs)} on average.",
+            f"{waits.requests:,} of {waits.among:,} left, after {_secs(waits.mean_secs)} without "
+            "output on average.",
             title=f"Clients of {model} give up waiting",
         )
     if waits := symptoms.late:

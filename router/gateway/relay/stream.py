@@ -12,6 +12,7 @@ from router.gateway.dispatch.send import Answer, event_status
 from router.gateway.move.mover import Mover
 from router.gateway.move.relocation import Resumed
 from router.gateway.move.seam import Seam
+from router.gateway.relay import keep_alive
 from router.gateway.relay.events import EventStream
 from router.gateway.relay.relay import Relay
 from router.gateway.relay.stream_usage import without_usage_chunk, without_usage_fields
@@ -142,7 +143,10 @@ class StreamRelay(Relay):
     def _tick(self) -> None:
         self._is_silent, self._latest = self._events.latest is self._latest, self._events.latest
         if self._is_silent:
+            self._attempt.silent_secs += keep_alive.EVERY_SECS
             self._answer.response.call_away()
+        else:
+            self._attempt.silent_secs = 0.0
 
     async def _judge_error(self, events: EventStream) -> None:
         """The client gets an engine's error event only if the stream cannot go on elsewhere."""

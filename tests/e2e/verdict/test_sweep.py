@@ -6,7 +6,8 @@ from statistics import fmean
 import pytest
 import trio
 
-from tests.e2e.verdict.traffic import Traffic, problems, start_fleet
+from tests.e2e.verdict.traffic import ENGINE, Traffic, problems, start_fleet
+from tests.support.cluster import start_worker
 from tests.support.sim.engine import Fault
 
 TWO = ("none", "none")
@@ -136,3 +137,60 @@ async def test_a_worker_that_lacks_a_quarter_of_its_predicted_hits(nursery, auto
         await traffic.watch(1)
     assert 0.7 < fmean(each.cached_share for each in traffic.seen) < 0.8
     assert problems(traffic.verdicts[-1]).keys() == {"hits_short"} and traffic.changes() == 1
+
+
+@pytest.mark.parametrize(("patience", "symptom"), [(30, "abandoned"), (150, "unanswered")])
+async def test_streams_that_stall_after_their_first_token(
+    nursery, autojump_clock, patience, symptom
+):
+    cluster = await start_fleet(nursery, TWO, {"tokens_per_chunk": 1})
+    traffic = Traffic(cluster, nursery, 12)
+    for worker in cluster.workers:
+        worker.engine.faults.extend([Fault(stall=(2, trio.Event()))] * 100)
+
+    async def ask():
+        with trio.move_on_after(patience):
+            await traffic.ask(traffic.text(200))
+
+    for _ in range(6):
+        nursery.start_soon(ask)
+    assert symptom in problems(await traffic.watch(patience + 5)) and not traffic.seen
+
+
+async def test_a_fleet_that_refuses_its_excess_needs_workers(nursery, autojump_clock):
+    cluster = await start_fleet(nursery, TWO, worker_max_concurrent_requests=2, queue_size=0)
+    traffic = Traffic(cluster, nursery, 13)
+    traffic.arrivals(6, 4000)
+    await traffic.watch(40)
+    assert fmean(each.status == 429 for each in traffic.seen) > 0.5
+    assert await traffic.workers_needed() >= 2
+
+
+async def test_workers_that_were_just_added_count(nursery, autojump_clock):
+    cluster = await start_fleet(nursery, TWO)
+    traffic = Traffic(cluster, nursery, 1)
+    traffic.arrivals(3.3, 4000)
+    await traffic.watch(70)
+    assert await traffic.workers_needed() > 0
+    for _ in range(6):
+        worker = await start_worker(nursery, "none", **ENGINE)
+        await cluster.admin.request("POST", "/workers", {"url": worker.url})
+    for _ in range(7):
+        assert "default policy" not in str(await traffic.watch(10))
+        assert await traffic.workers_needed() <= 0
+
+
+async def test_a_lasting_slowdown_stays_late(nursery, autojump_clock):
+    cluster = await start_fleet(nursery, TWO)
+    traffic = Traffic(cluster, nursery, 14)
+    traffic.arrivals(0.3, 500)
+    await traffic.watch(120)
+    for worker in cluster.workers:
+
+        async def slowly(received, take=worker.engine._take_fault):
+            await trio.sleep(4)
+            return await take(received)
+
+        worker.engine._take_fault = slowly
+    assert "late" in problems(await traffic.watch(900))
+    assert traffic.median_wait() > 4 and traffic.changes() == 1

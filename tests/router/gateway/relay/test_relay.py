@@ -86,6 +86,20 @@ async def test_a_slow_client_slows_the_worker_and_loses_nothing(transport):
         assert response.take() == b"".join(map(event, range(events))) + DONE
 
 
+async def test_a_whole_response_ends_with_the_alert_that_says_so():
+    authority, served = trustme.CA(), ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+    authority.issue_cert("127.0.0.1").configure_cert(served)
+    authority.configure_trust(trusting := ssl.create_default_context())
+    async with running(Worker(streams(TOKEN, DONE)), tls=served) as rig:
+        port = int(rig.url.rpartition(":")[2])
+        client = await trio.open_ssl_over_tcp_stream("127.0.0.1", port, ssl_context=trusting)
+        head = f"POST {CHAT} HTTP/1.0\r\ncontent-length: 15\r\n\r\n"
+        await client.send_all(head.encode() + b'{"stream":true}')
+        received = b"".join([part async for part in client])  # raises if it is merely closed
+        await client.transport_stream.aclose()
+    assert received.endswith(TOKEN + DONE)
+
+
 async def test_a_worker_with_an_unknown_certificate_is_not_trusted():
     context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
     trustme.CA().issue_cert("127.0.0.1").configure_cert(context)
