@@ -12,6 +12,7 @@ from actors.attempt import Attempt, Caller
 from actors.runtime.mailbox import Mailbox
 from actors.runtime.replies import answer
 from actors.runtime.snapshots import Published
+from actors.runtime.told_time import ToldTime
 from messages.config import Config
 from messages.inboxes import ReservationsInbox
 from messages.routing import DEFAULT_BLOCK_SIZE, Announce, Booking
@@ -50,13 +51,13 @@ class Reservations:
         self._caller = caller
         self._claims: dict[str, int] = {}  # tickets
         self._reserved: OrderedDict[str, _Reservation] = OrderedDict()
-        self._now = 0.0
+        self._time = ToldTime()
         self._selections = TTLCache[str, Selection](
-            MAX_SELECTION_KEYS, SELECTION_TTL_SECS, lambda: self._now, _room_for
+            MAX_SELECTION_KEYS, SELECTION_TTL_SECS, self._time, _room_for
         )
 
     def handle(self, message: ReservationsInbox, now: float) -> None:
-        self._now = now
+        self._time.now = now
         match message:
             case Remember():
                 self._selections[message.id] = message.selection
@@ -85,7 +86,7 @@ class Reservations:
 
     def expire(self, now: float, ttl_secs: float) -> float:
         """Returns when the next reservation is due."""
-        self._now = now
+        self._time.now = now
         self._selections.expire()
         while self._reserved:
             oldest = next(iter(self._reserved.values()))

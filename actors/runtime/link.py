@@ -119,6 +119,7 @@ class ProcessLink:
                 nursery.cancel_scope.cancel()
         finally:
             self.open = False
+            self._encoders, self._decoders = {}, []  # their hooks would keep them in a cycle
             for each in list(self._exported.values()):
                 if isinstance(each, Answers):
                     each.close()

@@ -9,6 +9,7 @@ from cachetools import LRUCache
 from msgspec.structs import replace
 
 from actors.runtime.replies import answer
+from actors.runtime.told_time import ToldTime
 from actors.selector.loads.cache_follower import CacheFollower
 from actors.selector.loads.table import Table
 from actors.selector.memory.recollection import Recollection
@@ -40,7 +41,7 @@ class MemoryKeeper:
     def __init__(self, table: Table, caches: CacheFollower, succession: Succession) -> None:
         self.due_at = math.inf
         self._table, self._caches, self._succession = table, caches, succession
-        self._now = 0.0
+        self._time = ToldTime()
         self._readers = LRUCache[int, Iterator[list[Memory]]](_MOST_READERS)
         self._for_successor = self._recollection(table)
         self._salvaged: Iterator[list[Memory]] = iter(())
@@ -70,7 +71,7 @@ class MemoryKeeper:
         self.due_at = -math.inf
 
     def tell(self, question: Recollect, now: float) -> None:
-        self._now = now
+        self._time.now = now
         if question.begin:
             self._readers[question.reader] = self._pieces(question.begin)
         if not (pieces := self._readers.get(question.reader)):
@@ -86,7 +87,7 @@ class MemoryKeeper:
         self.due_at = -math.inf
 
     def restore_some(self, now: float, max_sessions: int) -> None:
-        self._now = now
+        self._time.now = now
         while self._due:
             memory, taken_at = taken = self._due.popleft()
             if self._restore(_aged(memory, now - taken_at), now, max_sessions):
@@ -125,18 +126,20 @@ class MemoryKeeper:
         if audience == "successor":
             self._for_successor = recollection
         else:
-            for bound in self._succession.sessions(lambda: self._now):
+            for bound in self._succession.sessions(self._time):
                 yield [SessionsMemory(bound)]
         yield from recollection.of_models()
         # What has yet to be put back is passed on, or two quick restarts would lose it.
-        unplaced = [x for x in (*self._awaiting, *self._due) if self._now < x[1] + _AWAITED_SECS]
+        unplaced = [
+            x for x in (*self._awaiting, *self._due) if self._time.now < x[1] + _AWAITED_SECS
+        ]
         for memory, taken_at in unplaced:
-            yield [_aged(memory, self._now - taken_at)]
+            yield [_aged(memory, self._time.now - taken_at)]
         urls = {memory.url for memory, _ in unplaced if isinstance(memory, TargetMemory)}
         yield from recollection.of_targets(urls)
 
     def _recollection(self, table: Table) -> Recollection:
-        return Recollection(table, lambda: self._now)
+        return Recollection(table, self._time)
 
 
 def _aged(memory: Memory, secs: float) -> Memory:
