@@ -174,8 +174,10 @@ class Attempt:
             return
         if self._answers is not None:
             self._answers.close()  # the selector cannot book from now on, but it may have
-        seen = self.reply, self.bad_request, self.silent_secs
-        self._selector.deliver(Finished(self.id, outcome, trio.current_time(), usage, *seen))
+        now = trio.current_time()
+        self._selector.deliver(
+            Finished(self.id, outcome, now, usage, self.reply, self.bad_request, self.silent_secs)
+        )
         self.forget()
 
     def forget(self) -> None:

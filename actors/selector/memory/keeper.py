@@ -43,7 +43,7 @@ class MemoryKeeper:
         self._table, self._caches, self._succession = table, caches, succession
         self._time = ToldTime()
         self._readers = LRUCache[int, Iterator[list[Memory]]](_MOST_READERS)
-        self._for_successor = self._recollection(table)
+        self._for_successor = Recollection(table, self._time)
         self._salvaged: Iterator[list[Memory]] = iter(())
         self._due = deque[_Taken]()
         self._awaiting = deque[_Taken](maxlen=_MOST_AWAITING)
@@ -66,7 +66,7 @@ class MemoryKeeper:
 
     def salvage(self, table: Table) -> None:
         """Of a selector that crashed. If that fails too, the next one gets only what was read."""
-        recollection = self._recollection(table)
+        recollection = Recollection(table, self._time)
         self._salvaged = chain(recollection.of_models(), recollection.of_targets())
         self.due_at = -math.inf
 
@@ -122,7 +122,7 @@ class MemoryKeeper:
         if audience == "news":
             yield from self._for_successor.of_targets()
             return
-        recollection = self._recollection(self._table)
+        recollection = Recollection(self._table, self._time)
         if audience == "successor":
             self._for_successor = recollection
         else:
@@ -137,9 +137,6 @@ class MemoryKeeper:
             yield [_aged(memory, self._time.now - taken_at)]
         urls = {memory.url for memory, _ in unplaced if isinstance(memory, TargetMemory)}
         yield from recollection.of_targets(urls)
-
-    def _recollection(self, table: Table) -> Recollection:
-        return Recollection(table, self._time)
 
 
 def _aged(memory: Memory, secs: float) -> Memory:

@@ -34,9 +34,8 @@ class Demand:
         self._since = self._at = now
         self._totals: dict[TargetState, tuple[int, float]] = {}
         self._means = _Sample(0.0, 0.0, 0.0, 0.0, 0.0, 0.0)
-        self._samples = deque[tuple[float, ...]]()  # a span's start, length and targets; those
-        self._fewest_targets = 0  # in that time
-        self._has_grown = False  # so that the means describe a smaller fleet
+        self._samples = deque[tuple[float, ...]]()  # start, length, targets, then a `_Sample`
+        self._fewest_targets = 0  # among the samples
         self.turned_away = 0  # requests, since the last sample
         self._most_running = 1.0  # that one target has been seen to run at once
         self.queueing_secs: float | None = None  # the mean wait, if it is long
@@ -70,13 +69,13 @@ class Demand:
         samples = np.array(self._samples)
         self._means = _Sample(*np.average(samples[:, 3:], axis=0, weights=samples[:, 1]).tolist())
         self._fewest_targets = int(samples[:, 2].min())
-        self._has_grown = self._fewest_targets < len(targets)
         self._at = now
         self._judge_queueing(now)
 
     @property
     def is_uneven(self) -> bool:
-        return self._means.idle_share >= _UNEVEN and not self._has_grown
+        has_grown = self._fewest_targets < len(self._totals)  # new workers start idle
+        return self._means.idle_share >= _UNEVEN and not has_grown
 
     def workers_needed(self, targets: Sequence[TargetState], is_late: bool, now: float) -> float:
         """Negative if some can go. `is_late`: its clients' first tokens are."""
