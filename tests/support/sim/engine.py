@@ -8,6 +8,7 @@ from functools import partial
 
 import trio
 from msgspec import Struct
+from msgspec.structs import replace
 
 from router.sim.dialects import ChatDialect, Json
 from router.sim.engine import ODD_BODY, EngineError, SimEngine, invalid, parse_body
@@ -162,6 +163,13 @@ class RiggedEngine(SimEngine):
 
     async def _pass_on(self, exchange, request, rank, index, seen):
         _, fault = _serving.get()
+        if (most := fault.cut_after_tokens) and request.streamed:
+            job = request.jobs[index]
+            if await rank.progress(job, seen) > most:  # a fast engine may even have finished
+                request.jobs[index] = replace(job, generated=most)
+                events, request.jobs[index] = request.delta(index, seen), job
+                await exchange.send(events)
+                raise _Cut
         generated = await super()._pass_on(exchange, request, rank, index, seen)
         if fault.cut_after_tokens and generated >= fault.cut_after_tokens:
             raise _Cut
